@@ -1,0 +1,55 @@
+"""The command line that rustc, Clippy and rustdoc share."""
+
+load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
+load(":providers.bzl", "LibraryInfo")
+
+RUSTC_ATTRS = TOOLCHAIN_ATTRS | {"_rustc": file_attr("//tools/rust/private:rustc.sh")}
+
+def crate_arguments(crate):
+    """Returns the arguments of rustc.sh that describe a crate and its dependencies.
+
+    Args:
+      crate: a CrateInfo.
+    """
+    arguments = [crate.root.path, "--crate-name=" + crate.name, "--edition=" + crate.edition]
+    arguments.append("--test" if crate.type == "test" else "--crate-type=" + crate.type)
+    arguments += ['--cfg=feature="%s"' % feature for feature in crate.features]
+    arguments += ["--set-env=%s=%s" % variable for variable in crate.rustc_env.items()]
+    return arguments + dependency_arguments(crate.deps)
+
+def dependency_arguments(deps):
+    """Returns the arguments of rustc.sh that make libraries available.
+
+    Args:
+      deps: targets that have a LibraryInfo.
+    """
+    libraries = [dep[LibraryInfo] for dep in deps]
+    arguments = []
+    for library in libraries:
+        flag = "--extern-pointer" if library.rlib.extension == "pointer" else "--extern"
+        arguments.append("%s=%s=%s" % (flag, library.crate_name, library.rlib.path))
+    search_dirs = depset(transitive = [library.search_dirs for library in libraries])
+    return arguments + ["-Ldependency=" + folder for folder in search_dirs.to_list()]
+
+def crate_inputs(crate):
+    """Returns a depset of the files that compiling a crate reads."""
+    libraries = [dep[LibraryInfo].files for dep in crate.deps]
+    return depset(crate.srcs, transitive = [crate.compile_data] + libraries)
+
+def run_on_crate(ctx, program, crate, arguments, **kwargs):
+    """Registers an action that runs one of the compiler's front ends on a crate.
+
+    Args:
+      ctx: the context of a rule or aspect that has RUSTC_ATTRS.
+      program: `rustc`, `clippy-driver` or `rustdoc`.
+      crate: a CrateInfo.
+      arguments: what to pass besides the description of the crate.
+      **kwargs: passed on to `ctx.actions.run`.
+    """
+    run_with_toolchain(
+        ctx,
+        script = ctx.file._rustc,
+        arguments = [program] + crate_arguments(crate) + arguments,
+        inputs = crate_inputs(crate),
+        **kwargs
+    )
