@@ -1,0 +1,3 @@
+#pragma once
+
+constexpr float kScale = 3.0f;
