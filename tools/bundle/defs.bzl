@@ -1,0 +1,75 @@
+"""Packs tests and programs for a machine that has a GPU and no Bazel."""
+
+load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
+load("//tools/toolchains:scripts.bzl", "shell_quote")
+
+def _executable(target):
+    return target[DefaultInfo].files_to_run.executable
+
+def _run_test_command(test):
+    env = test[RunEnvironmentInfo].environment if RunEnvironmentInfo in test else {}
+    words = ["//%s:%s" % (test.label.package, test.label.name)]
+    words += ["%s=%s" % variable for variable in env.items()]
+    words.append("./" + _executable(test).short_path)
+    return "run_test %s\n" % " ".join([shell_quote(word) for word in words])
+
+def _test_bundle_impl(ctx):
+    test_list = ctx.actions.declare_file(ctx.label.name + ".tests.sh")
+    ctx.actions.write(test_list, "".join([_run_test_command(test) for test in ctx.attr.tests]))
+
+    files = {
+        ".bundle/tally.sh": ctx.file._tally,
+        ".bundle/tests.sh": test_list,
+        "run-tests": ctx.file._run_tests,
+    }
+    for target in ctx.attr.tests + ctx.attr.binaries:
+        if not _executable(target):
+            fail("%s is not a program" % target.label)
+        for file in [_executable(target)] + target[DefaultInfo].default_runfiles.files.to_list():
+            if file.short_path.startswith("../"):
+                fail("%s needs %s, which is outside the workspace" % (target.label, file.short_path))
+            files[file.short_path] = file
+
+    programs = [_executable(binary) for binary in ctx.attr.binaries]
+    manifest = ctx.actions.declare_file(ctx.label.name + ".manifest.json")
+    ctx.actions.write(manifest, json.encode({
+        "files": {name: file.path for name, file in files.items()},
+        "links": {"bin/" + program.basename: "../" + program.short_path for program in programs},
+        "root": ctx.label.name,
+    }))
+
+    run_with_toolchain(
+        ctx,
+        script = ctx.file._exec,
+        arguments = ["python", ctx.file._archive.path, manifest.path, ctx.outputs.archive.path],
+        inputs = depset([ctx.file._archive, manifest] + files.values()),
+        outputs = [ctx.outputs.archive],
+        mnemonic = "TestBundle",
+        progress_message = "Bundling %{label}",
+    )
+
+_test_bundle = rule(
+    implementation = _test_bundle_impl,
+    attrs = TOOLCHAIN_ATTRS | {
+        "binaries": attr.label_list(),
+        "tests": attr.label_list(),
+        "_archive": file_attr("//tools/bundle:archive.py"),
+        "_exec": file_attr("//tools/toolchains:exec.sh"),
+        "_run_tests": file_attr("//tools/bundle:run-tests"),
+        "_tally": file_attr("//tools/bundle:tally.sh"),
+    },
+    outputs = {"archive": "%{name}.tar.gz"},
+)
+
+def test_bundle(name, tests, binaries = [], **kwargs):
+    """Makes <name>.tar.gz, which unpacks to the folder <name> with the script `run-tests` in it.
+
+    Programs and their data lie at their rootpaths. A test keeps its `env`, but not its `args`.
+
+    Args:
+      name: the target's name.
+      tests: rust_test targets.
+      binaries: other programs, each of which also gets a link in the folder `bin`.
+      **kwargs: attributes common to all rules.
+    """
+    _test_bundle(name = name, testonly = True, binaries = binaries, tests = tests, **kwargs)

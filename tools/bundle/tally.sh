@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# Counts test cases, for a bundle's run-tests and for .ci/run.
+
+passed=0
+failed=0
+skipped=0
+
+# Usage: tally STATUS [LOG]
+# Adds one finished program, given its exit status. A libtest program counts as its cases and any
+# other as one case. A case that printed `SKIPPED <name>: <reason>` has not passed.
+tally() {
+  local status=$1 log=${2:-/dev/null}
+  local pattern='test result: [A-Za-z]+\. [0-9]+ passed; [0-9]+ failed; [0-9]+ ignored'
+  local results ok=0 bad=0 ignored=0 declined a b c
+
+  results=$(grep -a -o -E "$pattern" "$log" | tr -c '0-9\n' ' ' || true)
+  # rustdoc reports once per batch of examples. Elsewhere, an earlier report is a child process's.
+  if ! grep -a -q -E '^test .* \(line [0-9]+\)' "$log"; then
+    results=${results##*$'\n'}
+  fi
+
+  if [[ -n $results ]]; then
+    while read -r a b c; do
+      ((ok += a, bad += b, ignored += c, 1))
+    done <<<"$results"
+  elif ((status == 0)); then
+    ok=1
+  fi
+  if ((status != 0 && bad == 0)); then
+    bad=1
+  fi
+
+  # Not anchored: with one thread, libtest has begun the line before the case runs.
+  declined=$(grep -a -o -E 'SKIPPED [^ ]+: ' "$log" | sort -u | wc -l || true)
+  declined=$((declined < ok ? declined : ok))
+  ((passed += ok - declined, failed += bad, skipped += ignored + declined, 1))
+}
+
+# Prints the totals, and fails if a case did.
+report_tally() {
+  local line="$passed passed, $failed failed"
+  if ((skipped > 0)); then
+    line+=", $skipped skipped"
+  fi
+  echo "$line"
+  ((failed == 0))
+}
