@@ -5,6 +5,7 @@ Bazel's own sh_test and py_test resolve toolchains, and would download rule sets
 
 load(":actions.bzl", "TOOLCHAIN_ATTRS")
 
+# CALLER_PATH is for a script that runs the user's own programs, such as Bazel.
 _LAUNCHER = """\
 #!/bin/bash
 export TOOLCHAIN_STAMP=$PWD/{stamp} TOOLCHAIN_ENV=$PWD/{env} CALLER_PATH=$PATH
