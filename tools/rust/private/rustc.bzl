@@ -6,10 +6,13 @@ load(":providers.bzl", "LibraryInfo")
 RUSTC_ATTRS = TOOLCHAIN_ATTRS | {"_rustc": file_attr("//tools/rust/private:rustc.sh")}
 
 def crate_arguments(crate):
-    """Returns the arguments of rustc.sh that describe a crate and its dependencies.
+    """Describes a crate and its dependencies to the compiler.
 
     Args:
       crate: a CrateInfo.
+
+    Returns:
+      Arguments for rustc.sh.
     """
     arguments = [crate.root.path, "--crate-name=" + crate.name, "--edition=" + crate.edition]
     arguments.append("--test" if crate.type == "test" else "--crate-type=" + crate.type)
@@ -18,10 +21,13 @@ def crate_arguments(crate):
     return arguments + dependency_arguments(crate.deps)
 
 def dependency_arguments(deps):
-    """Returns the arguments of rustc.sh that make libraries available.
+    """Makes libraries available to the compiler.
 
     Args:
       deps: targets that have a LibraryInfo.
+
+    Returns:
+      Arguments for rustc.sh.
     """
     libraries = [dep[LibraryInfo] for dep in deps]
     arguments = []
