@@ -1,0 +1,25 @@
+//! What every other crate agrees on: element types, topology, the window's layout, errors and the
+//! kernels' ABI. Nothing here does I/O.
+#![warn(missing_docs)]
+
+mod dtype;
+mod error;
+mod fault;
+mod kernel;
+mod split;
+mod topology;
+mod window;
+
+/// The definitions of `cuda/common/abi.h`.
+#[allow(missing_docs, clippy::all, rustdoc::all)]
+pub mod abi {
+    include!(env!("FERRY_ABI"));
+}
+
+pub use dtype::{DType, Element};
+pub use error::{Error, Result, check_limit};
+pub use fault::{describe_fault, operation_name};
+pub use kernel::Kernel;
+pub use split::EvenSplit;
+pub use topology::Topology;
+pub use window::{MIN_STAGING_BYTES, WindowLayout};

@@ -1,0 +1,51 @@
+//! Where things lie in a rank's window.
+
+use std::ops::Range;
+
+use crate::{Error, Result, abi};
+
+/// The least normal-mode staging that a group can have.
+pub const MIN_STAGING_BYTES: usize = 64 << 10;
+
+/// Every part of a window starts on a multiple of this.
+const ALIGNMENT: usize = 4096;
+
+/// The byte ranges of a window, after its `abi::WindowHeader`. All but the arena's end are the
+/// same on every rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WindowLayout {
+    /// Normal-mode staging.
+    pub staging: Range<usize>,
+    /// The low-latency slots.
+    pub low_latency: Range<usize>,
+    /// What is lent to the caller.
+    pub arena: Range<usize>,
+}
+
+impl WindowLayout {
+    /// Lays out parts of the given sizes.
+    pub fn new(staging_bytes: usize, low_latency_bytes: usize, arena_bytes: usize) -> Result<Self> {
+        // Far beyond any memory, and small enough that no sum of offsets overflows.
+        const MAX_BYTES: usize = 1 << 48;
+        let mut end = size_of::<abi::WindowHeader>();
+        let mut place = |what, bytes: usize, min: usize| {
+            if !(min..=MAX_BYTES).contains(&bytes) {
+                let (value, min, max) = (bytes as u64, min as u64, MAX_BYTES as u64);
+                return Err(Error::Limit { what, value, min, max });
+            }
+            let begin = end.next_multiple_of(ALIGNMENT);
+            end = begin + bytes;
+            Ok(begin..end)
+        };
+        Ok(Self {
+            staging: place("the staging size in bytes", staging_bytes, MIN_STAGING_BYTES)?,
+            low_latency: place("the low-latency staging size in bytes", low_latency_bytes, 0)?,
+            arena: place("the arena size in bytes", arena_bytes, 0)?,
+        })
+    }
+
+    /// The size of the window.
+    pub fn bytes(&self) -> usize {
+        self.arena.end
+    }
+}
