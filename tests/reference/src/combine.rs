@@ -1,0 +1,131 @@
+//! The arithmetic of combine, a row at a time. Every sum is in float32 and starts from +0.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+use multiversion::multiversion;
+
+use crate::{Routing, Token};
+
+/// An element type that combine sums.
+pub trait Real: Pod {
+    /// The only NaN that combine produces: the sign bit clear and every other bit set.
+    const NAN: Self;
+
+    /// The same value in float32.
+    fn widen(self) -> f32;
+
+    /// The nearest value, ties to even.
+    fn nearest(value: f32) -> Self;
+
+    /// [`Real::nearest`], with every NaN made [`Real::NAN`].
+    #[inline]
+    fn round(value: f32) -> Self {
+        if value.is_nan() { Self::NAN } else { Self::nearest(value) }
+    }
+}
+
+impl Real for bf16 {
+    const NAN: Self = bf16::from_bits(0x7fff);
+
+    #[inline]
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    #[inline]
+    fn nearest(value: f32) -> Self {
+        bf16::from_f32(value)
+    }
+}
+
+impl Real for f16 {
+    const NAN: Self = f16::from_bits(0x7fff);
+
+    #[inline]
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    #[inline]
+    fn nearest(value: f32) -> Self {
+        f16::from_f32(value)
+    }
+}
+
+impl Real for f32 {
+    const NAN: Self = f32::from_bits(0x7fff_ffff);
+
+    #[inline]
+    fn widen(self) -> f32 {
+        self
+    }
+
+    #[inline]
+    fn nearest(value: f32) -> Self {
+        value
+    }
+}
+
+/// A token's result in normal mode. `rows` are its biases, then the share of each of
+/// [`Routing::holders`]. With a row per rank and no weights, a rank's share is simply its row.
+pub fn combine<T: Real>(hidden: usize, rows: impl IntoIterator<Item: AsRef<[T]>>) -> Vec<T> {
+    // fma(1, x, sum) is sum + x exactly.
+    share(hidden, rows.into_iter().map(|row| (1.0, row)))
+}
+
+/// What a rank contributes to a token when it has weights or a row per expert. `rows` are
+/// `(weight, row)` in the order of [`Routing::experts_on`]; without weights, each is 1.
+pub fn share<T: Real, R: AsRef<[T]>>(
+    hidden: usize,
+    rows: impl IntoIterator<Item = (f32, R)>,
+) -> Vec<T> {
+    let mut sums = vec![0.0; hidden];
+    for (weight, row) in rows {
+        assert_eq!(row.as_ref().len(), hidden, "a row has the wrong length");
+        accumulate(&mut sums, weight, row.as_ref());
+    }
+    sums.into_iter().map(T::round).collect()
+}
+
+/// A token's result in low-latency mode: one rounding, and a term for every routed slot.
+/// `weights` has the token's `topk` weights, and `row_of` gives an expert's output for the token.
+pub fn low_latency_combine<T: Real, R: AsRef<[T]>>(
+    routing: &Routing,
+    token: Token,
+    hidden: usize,
+    weights: &[f32],
+    mut row_of: impl FnMut(usize) -> R,
+) -> Vec<T> {
+    share(hidden, routing.routed_slots(token).map(|(slot, expert)| (weights[slot], row_of(expert))))
+}
+
+// Without the instruction, `mul_add` is a library call per element, with the same result.
+#[multiversion(targets("x86_64+avx2+fma"))]
+fn accumulate<T: Real>(sums: &mut [f32], weight: f32, row: &[T]) {
+    for (sum, value) in sums.iter_mut().zip(row) {
+        *sum = weight.mul_add(value.widen(), *sum);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use googletest::prelude::*;
+
+    use super::*;
+
+    #[gtest]
+    fn sums_round_once_and_to_even() {
+        let sum = |rows: &[f32]| combine(1, rows.iter().map(|&row| [bf16::from_f32(row)]))[0];
+        expect_eq!(sum(&[256.0, 1.0]).to_f32(), 256.0);
+        expect_eq!(sum(&[258.0, 1.0]).to_f32(), 260.0);
+        expect_eq!(sum(&[256.0, 1.0, 1.0]).to_f32(), 258.0);
+        expect_eq!(sum(&[-0.0]).to_bits(), 0);
+        expect_eq!(sum(&[f32::INFINITY, f32::NEG_INFINITY]).to_bits(), 0x7fff);
+    }
+
+    #[gtest]
+    fn a_product_is_not_rounded_before_it_is_added() {
+        let x = 1.0 + f32::EPSILON;
+        expect_eq!(share(1, [(-1.0, [x * x]), (x, [x])]), [f32::EPSILON * f32::EPSILON]);
+    }
+}

@@ -1,0 +1,24 @@
+//! What Ferry computes, written as plain loops.
+//!
+//! The reference holds a whole group's [`Routing`] and answers with indices and single rows, never
+//! with whole tensors, so a large run can be checked row by row in little memory.
+//!
+//! | Question | Answer |
+//! |---|---|
+//! | Where does an expert live? | [`Routing::local_experts`], [`Routing::rank_of`] |
+//! | What does layout count? | [`Routing::layout`] |
+//! | Which token is each dispatched row? | [`Routing::rank_plan`], [`Routing::expert_plan`], [`Routing::packed`] |
+//! | What does combine give? | [`combine`] of each holder's row or [`share`]; [`low_latency_combine`] |
+//! | What does the FP8 cast give? | [`quantize`] |
+
+mod combine;
+mod fp8;
+mod layout;
+mod plan;
+mod routing;
+
+pub use combine::{Real, combine, low_latency_combine, share};
+pub use fp8::{Quantized, SCALE_BLOCK, ScaleFormat, from_e4m3, quantize, to_e4m3};
+pub use layout::Layout;
+pub use plan::{ExpertPlan, ExpertRow, PackedExpert, RankPlan};
+pub use routing::{Routing, Token, even_share};
