@@ -1,0 +1,208 @@
+//! Messages as frames on one non-blocking socket whose other end has proven the secret.
+//!
+//! A frame is a kind byte, the payload's length as a little-endian `u32`, and the payload. A
+//! descriptor travels with the first byte of its frame.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown, recvmsg, sendmsg, shutdown,
+};
+
+use crate::transport::{Farewell, MAX_CAUSE_BYTES, MAX_VALUE_BYTES, Message, lock};
+
+const HEADER_BYTES: usize = 5;
+const RANK_BYTES: usize = size_of::<usize>();
+
+const READY: u8 = 1;
+const VALUE: u8 = 2;
+const DESCRIPTOR: u8 = 3;
+const RECEIPT: u8 = 4;
+const CLOSED: u8 = 5;
+const FAILED: u8 = 6;
+
+pub(super) struct Connection {
+    socket: OwnedFd,
+    outgoing: Mutex<VecDeque<Frame>>,
+    incoming: Mutex<Incoming>,
+}
+
+struct Frame {
+    header: [u8; HEADER_BYTES],
+    payload: Arc<[u8]>,
+    descriptor: Option<Arc<OwnedFd>>,
+    sent: usize,
+}
+
+/// The frame that is arriving. Nothing past its end is read, so the socket stays readable for as
+/// long as a message is waiting.
+#[derive(Default)]
+struct Incoming {
+    bytes: Vec<u8>,
+    filled: usize,
+    descriptor: Option<OwnedFd>,
+}
+
+impl Connection {
+    pub(super) fn new(socket: OwnedFd) -> Self {
+        Self { socket, outgoing: Mutex::default(), incoming: Mutex::default() }
+    }
+
+    pub(super) fn send(&self, message: &Message) -> io::Result<()> {
+        lock(&self.outgoing).extend(Frame::encode(message));
+        self.flush()
+    }
+
+    pub(super) fn say(&self, farewell: &Farewell) {
+        // A rank that is leaving has nobody to report an error to, and its peer sees a death.
+        let _ = self.send(&Message::Left(farewell.clone()));
+    }
+
+    pub(super) fn is_sending(&self) -> bool {
+        !lock(&self.outgoing).is_empty()
+    }
+
+    /// Writes as much as the socket takes.
+    pub(super) fn flush(&self) -> io::Result<()> {
+        let mut outgoing = lock(&self.outgoing);
+        while let Some(frame) = outgoing.front_mut() {
+            match frame.write(self.socket.as_fd()) {
+                Ok(true) => drop(outgoing.pop_front()),
+                Ok(false) | Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => break,
+                // The peer has left. Receiving says why, after all that it sent before.
+                Err(Errno::PIPE | Errno::CONNRESET) => outgoing.clear(),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// The next message, if all of it has arrived.
+    pub(super) fn receive(&self, peer: usize) -> io::Result<Option<Message>> {
+        let mut incoming = lock(&self.incoming);
+        loop {
+            let mut length = HEADER_BYTES;
+            if let Some(&[kind, a, b, c, d]) = incoming.bytes[..incoming.filled].first_chunk() {
+                let payload = u32::from_le_bytes([a, b, c, d]) as usize;
+                if !is_well_formed(kind, payload) {
+                    let cause = format!("it sent a malformed frame: kind {kind}, {payload} bytes");
+                    return Ok(Some(Message::Left(Farewell::failed(peer, &cause))));
+                }
+                length += payload;
+            }
+            if incoming.filled == length {
+                return mem::take(&mut *incoming).decode(peer).map(Some);
+            }
+            incoming.bytes.resize(length, 0);
+            match incoming.read(self.socket.as_fd()) {
+                Ok(0) | Err(Errno::CONNRESET) => return Ok(Some(Message::Left(Farewell::Died))),
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // Closing alone would not reach the peer while a forked child holds a copy.
+        let _ = shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+fn is_well_formed(kind: u8, payload: usize) -> bool {
+    match kind {
+        READY | DESCRIPTOR | RECEIPT | CLOSED => payload == 0,
+        VALUE => payload <= MAX_VALUE_BYTES,
+        FAILED => (RANK_BYTES..=RANK_BYTES + MAX_CAUSE_BYTES).contains(&payload),
+        _ => false,
+    }
+}
+
+impl Frame {
+    /// A death has no frame: it is the end of the stream.
+    fn encode(message: &Message) -> Option<Self> {
+        let (kind, payload, descriptor): (u8, Arc<[u8]>, _) = match message {
+            Message::Ready => (READY, Arc::default(), None),
+            Message::Value(bytes) => (VALUE, bytes.clone(), None),
+            Message::Descriptor(fd) => (DESCRIPTOR, Arc::default(), Some(fd.clone())),
+            Message::Receipt => (RECEIPT, Arc::default(), None),
+            Message::Left(Farewell::Closed) => (CLOSED, Arc::default(), None),
+            Message::Left(Farewell::Failed { culprit, cause }) => {
+                (FAILED, [&culprit.to_le_bytes(), cause.as_bytes()].concat().into(), None)
+            }
+            Message::Left(Farewell::Died) => return None,
+        };
+        let [a, b, c, d] = (payload.len() as u32).to_le_bytes();
+        Some(Self { header: [kind, a, b, c, d], payload, descriptor, sent: 0 })
+    }
+
+    /// Returns whether the whole frame has been written.
+    fn write(&mut self, socket: BorrowedFd<'_>) -> Result<bool, Errno> {
+        let rest = [
+            IoSlice::new(&self.header[self.sent.min(HEADER_BYTES)..]),
+            IoSlice::new(&self.payload[self.sent.saturating_sub(HEADER_BYTES)..]),
+        ];
+        let rights = self.descriptor.as_ref().map(|fd| fd.as_fd());
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if rights.is_some() && self.sent == 0 {
+            control.push(SendAncillaryMessage::ScmRights(rights.as_slice()));
+        }
+        self.sent += sendmsg(socket, &rest, &mut control, SendFlags::NOSIGNAL)?;
+        Ok(self.sent == HEADER_BYTES + self.payload.len())
+    }
+}
+
+impl Incoming {
+    fn read(&mut self, socket: BorrowedFd<'_>) -> Result<usize, Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut rest = [IoSliceMut::new(&mut self.bytes[self.filled..])];
+        let count = recvmsg(socket, &mut rest, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
+        self.filled += count;
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(fds) = message {
+                self.descriptor = fds.last();
+            }
+        }
+        Ok(count)
+    }
+
+    /// The frame must be complete and well formed.
+    fn decode(self, peer: usize) -> io::Result<Message> {
+        let payload = &self.bytes[HEADER_BYTES..];
+        Ok(match self.bytes[0] {
+            READY => Message::Ready,
+            VALUE => Message::Value(payload.into()),
+            DESCRIPTOR => Message::Descriptor(Arc::new(self.descriptor.ok_or_else(|| {
+                io::Error::other(format!(
+                    "the descriptor of rank {peer} did not arrive; \
+                     this process may be at its limit of open files (ulimit -n)"
+                ))
+            })?)),
+            RECEIPT => Message::Receipt,
+            CLOSED => Message::Left(Farewell::Closed),
+            FAILED => {
+                let (culprit, cause) = payload.split_first_chunk().expect("a well-formed frame");
+                let cause = String::from_utf8_lossy(cause);
+                Message::Left(Farewell::failed(usize::from_le_bytes(*culprit), &cause))
+            }
+            kind => unreachable!("no frame of kind {kind} is well formed"),
+        })
+    }
+}
