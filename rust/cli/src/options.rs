@@ -1,0 +1,133 @@
+//! The command line's grammar.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedI64ValueParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use serde::Serialize;
+
+use crate::models::{MODELS, Model};
+
+pub const MAX_RANKS: usize = 64;
+pub const MAX_TOKENS: usize = 1 << 23;
+pub const MAX_HIDDEN: usize = 1 << 24;
+pub const MAX_EXPERTS: usize = 4096;
+pub const MAX_TOPK: usize = 32;
+const MAX_SMS: usize = 128;
+
+/// Dispatch and combine for Mixture-of-Experts layers, checked and timed.
+#[derive(Debug, Parser)]
+#[command(name = "ferry")]
+pub struct CommandLine {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Dispatch, apply stand-in experts, combine, and check every element
+    Run(Options),
+    /// Time each call, and compare it with the memory's copy bandwidth
+    Bench(Options),
+}
+
+#[derive(Debug, Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Options {
+    /// Recorded routing: safetensors (topk_idx, optional topk_weights) or a 2-D integer .npy
+    #[arg(long, value_name = "FILE")]
+    pub routing: Option<PathBuf>,
+
+    /// Take --hidden, --experts and --topk from a well-known model
+    #[arg(long, value_name = "NAME", value_parser = model(), ignore_case = true)]
+    pub model: Option<Model>,
+
+    /// Ranks, each a thread
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
+    pub ranks: Option<usize>,
+
+    /// Tokens per rank; with --routing, the most that a rank takes of its share
+    #[arg(long, value_name = "N", value_parser = count(0, MAX_TOKENS))]
+    pub tokens: Option<usize>,
+
+    /// Elements in a token's row
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_HIDDEN))]
+    pub hidden: Option<usize>,
+
+    /// Experts of all ranks together
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_EXPERTS))]
+    pub experts: Option<usize>,
+
+    /// Experts per token
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_TOPK))]
+    pub topk: Option<usize>,
+
+    /// How dispatched rows travel; combine is always BF16
+    #[arg(long, value_enum, default_value_t = Precision::Bf16)]
+    pub dtype: Precision,
+
+    /// Normal for training and prefill, low-latency for decoding
+    #[arg(long, value_enum, default_value_t = Mode::Normal)]
+    pub mode: Mode,
+
+    /// The executor; auto takes a GPU if there is one
+    #[arg(long, value_enum, env = "FERRY_DEVICE", default_value_t = DeviceChoice::Auto)]
+    pub device: DeviceChoice,
+
+    /// SMs per rank on a GPU
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_SMS))]
+    pub sms: Option<usize>,
+
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    Bf16,
+    Fp8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    Normal,
+    LowLatency,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum DeviceChoice {
+    Auto,
+    Cuda,
+    Cpu,
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Bf16 => "BF16",
+            Self::Fp8 => "FP8",
+        })
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Normal => "normal",
+            Self::LowLatency => "low-latency",
+        })
+    }
+}
+
+fn count(least: usize, most: usize) -> RangedI64ValueParser<usize> {
+    RangedI64ValueParser::new().range(least as i64..=most as i64)
+}
+
+fn model() -> impl TypedValueParser<Value = Model> {
+    PossibleValuesParser::new(MODELS.map(|model| model.name))
+        .try_map(|name| Model::named(&name).ok_or("no such model"))
+}
