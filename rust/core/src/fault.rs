@@ -85,11 +85,7 @@ pub fn describe_fault(
         abi::FAULT_OVERFLOW => {
             Error::Overflow { rank, call, rows: fault.theirs, capacity: fault.ours }
         }
-        abi::FAULT_STALE_PLAN => mismatch(
-            "the rows between them, as the layout changed after the plan was made,",
-            fault.ours.to_string(),
-            fault.theirs.to_string(),
-        ),
+        abi::FAULT_OUT_OF_TURN => Error::TooManyInFlight { limit: fault.ours as usize },
         _ => Error::Stalled { rank, operation, call },
     }
 }

@@ -9,18 +9,19 @@ def _rust_bindgen_impl(ctx):
     run_with_toolchain(
         ctx,
         script = ctx.file._exec,
-        arguments = arguments + ctx.attr.bindgen_flags + ["--"] + ctx.attr.clang_flags,
-        inputs = depset([generator, header]),
+        arguments = arguments + ctx.attr.bindgen_flags + ["--", "-I."] + ctx.attr.clang_flags,
+        inputs = depset([generator, header] + ctx.files.cc_lib),
         outputs = [ctx.outputs.out],
         mnemonic = "RustBindgen",
         progress_message = "Generating bindings for " + header.short_path,
     )
 
 rust_bindgen = rule(
-    doc = "Writes <name>.rs from a header that includes only system headers.",
+    doc = "Writes <name>.rs from a header.",
     implementation = _rust_bindgen_impl,
     attrs = TOOLCHAIN_ATTRS | {
         "bindgen_flags": attr.string_list(doc = "Those of bindgen's flags that the generator has."),
+        "cc_lib": attr.label(doc = "The headers that `header` includes.", allow_files = [".h"]),
         "clang_flags": attr.string_list(),
         "header": attr.label(allow_single_file = [".h"], mandatory = True),
         "_exec": file_attr("//tools/toolchains:exec.sh"),

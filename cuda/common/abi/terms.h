@@ -1,0 +1,98 @@
+// Limits, element types, and the terms that the ranks of a call agree on.
+#ifndef CUDA_COMMON_ABI_TERMS_H_
+#define CUDA_COMMON_ABI_TERMS_H_
+
+#include <stdint.h>
+
+/// An address in the executor's memory.
+typedef uint64_t Address;
+
+enum Limit {
+  MAX_NODE_RANKS = 64,
+  MAX_RANKS = 1024,
+  MAX_EXPERTS = 4096,
+  MAX_TOPK = 32,
+  /// Tokens of one rank in one call. A signal counts a call's steps in 24 bits.
+  MAX_TOKENS = 1 << 23,
+  MAX_LOW_LATENCY_TOKENS = 1 << 16,
+  /// Blocks of a kernel that talks to peers, and so the largest SM budget.
+  MAX_CHANNELS = 128,
+  MAX_RING_DEPTH = 32,
+  MAX_CALLS_IN_FLIGHT = 8,
+  MAX_LOW_LATENCY_SLOTS = 2 * MAX_CALLS_IN_FLIGHT,
+};
+
+enum Geometry {
+  /// Tokens that one `Tile` describes.
+  TILE_TOKENS = 32,
+  /// Tokens that a block of the layout kernel takes at a time.
+  LAYOUT_CHUNK_TOKENS = 128,
+  /// Rounds of a staged dispatch that are in the window at once.
+  DISPATCH_BUFFERS = 3,
+  /// Warps in a block of the combine kernel.
+  COMBINE_WARPS = 20,
+  /// The bytes of a row that one adding warp holds in its registers.
+  ADDER_BYTES = 7 * 512,
+  /// Shared memory that a block needs for itself, for each peer and for each row buffer.
+  BLOCK_STATE_BYTES = 256,
+  PEER_STATE_BYTES = 64,
+  BUFFER_STATE_BYTES = 48,
+  /// Channels of a row that share one FP8 scale.
+  SCALE_BLOCK = 128,
+  /// In a table of 16-bit expert ids, a slot that goes nowhere.
+  NO_EXPERT = 0xffff,
+};
+
+enum ElementType {
+  TYPE_BF16 = 1,
+  TYPE_F16,
+  TYPE_F32,
+  TYPE_F64,
+  TYPE_F8E4M3,
+  TYPE_F8E5M2,
+  TYPE_U8,
+  TYPE_I8,
+  TYPE_I16,
+  TYPE_I32,
+  TYPE_I64,
+};
+
+enum Operation {
+  OP_BARRIER = 1,
+  OP_COUNT,
+  OP_PLAN,
+  OP_DISPATCH,
+  OP_DISPATCH_WEIGHTS,
+  OP_COMBINE,
+  OP_COMBINE_WEIGHTS,
+  OP_LOW_LATENCY_DISPATCH,
+  OP_LOW_LATENCY_COMBINE,
+};
+
+/// What the ranks of a call must agree on. The first term that differs is the one reported.
+enum Term {
+  /// Calls that the rank has refused so far. The kernel fills it in.
+  TERM_REFUSALS,
+  TERM_OPERATION,
+  TERM_CHANNELS,
+  TERM_EXPERTS,
+  TERM_TOPK,
+  TERM_TYPE,
+  TERM_HIDDEN,
+  TERM_SCALES,
+  /// 0 for a row per rank, else the alignment of each expert's rows.
+  TERM_ALIGNMENT,
+  TERM_WEIGHTED,
+  TERM_MAX_TOKENS,
+  /// A low-latency dispatch's `Cast`, or whether a low-latency combine is split.
+  TERM_VARIANT,
+  /// `PlanHeader::id`. The kernel fills it in.
+  TERM_PLAN,
+  NUM_TERMS,
+};
+
+typedef struct Terms {
+  uint32_t values[NUM_TERMS];
+} Terms;
+
+#endif  // CUDA_COMMON_ABI_TERMS_H_

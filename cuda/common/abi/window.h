@@ -1,0 +1,103 @@
+// The window: a `WindowHeader`, staging, the low-latency slots and the arena. It starts as zeros.
+#ifndef CUDA_COMMON_ABI_WINDOW_H_
+#define CUDA_COMMON_ABI_WINDOW_H_
+
+#include "cuda/common/abi/terms.h"
+
+/// What one channel of a rank tells the same channel of one peer as a normal-mode call begins.
+typedef struct Descriptor {
+  Terms terms;
+  /// The sender's tokens.
+  uint32_t tokens;
+  /// How many of them go to the peer, and which of those belong to this channel.
+  uint32_t sent_rows;
+  uint32_t sent_begin;
+  uint32_t sent_end;
+  /// Where the peer's tokens begin among the rows that the sender holds.
+  uint32_t held_begin;
+  uint32_t scale_row_stride;
+  uint32_t scale_column_stride;
+  /// Where in the sender's window its lent tensors are, or 0 for "staged".
+  uint64_t rows_offset;
+  uint64_t scales_offset;
+} Descriptor;
+
+/// What one channel receives from one peer. Only that peer writes it.
+typedef struct Mailbox {
+  Descriptor descriptor;
+  /// The call that `descriptor` belongs to.
+  uint64_t epoch;
+  /// The peer's progress: `epoch << 24 | steps`.
+  uint64_t step;
+  /// By round of a staged dispatch, modulo 4: `sent_end` as far as that round.
+  uint32_t round_end[4];
+  /// Pieces that the peer has put into its ring in this window, and taken from this rank's ring in
+  /// its own. Both start from 0 with each descriptor.
+  uint32_t filled;
+  uint32_t freed;
+} Mailbox;
+
+/// What a low-latency slot receives from one peer, besides data.
+typedef struct LowLatencyMailbox {
+  Terms terms;
+  uint32_t tokens;
+  /// Where in the peer's window its lent rows are, or 0 if it pushes them.
+  uint64_t rows_offset;
+  /// By block: the last call whose send half that block has finished.
+  uint64_t sent[MAX_CHANNELS];
+} LowLatencyMailbox;
+
+/// Sums that the blocks of the layout kernel build together. The last block leaves them at zero.
+typedef struct LayoutScratch {
+  uint32_t finished_blocks;
+  /// The complement of the flat index of the first id out of range, or 0.
+  uint32_t first_unrouted;
+  uint32_t tokens_per_node[MAX_RANKS];
+  uint32_t tokens_per_expert[MAX_EXPERTS];
+} LayoutScratch;
+
+/// Bytes of rows and scales that this rank's normal-mode calls have moved, by peer.
+typedef struct Traffic {
+  uint64_t written[MAX_NODE_RANKS];
+  uint64_t read[MAX_NODE_RANKS];
+} Traffic;
+
+typedef struct WindowHeader {
+  Mailbox mailboxes[MAX_CHANNELS][MAX_NODE_RANKS];
+  LowLatencyMailbox low_latency[MAX_LOW_LATENCY_SLOTS][MAX_NODE_RANKS];
+  /// By block and peer: the last low-latency call in which it finished reading lent rows.
+  uint64_t low_latency_read[MAX_CHANNELS][MAX_NODE_RANKS];
+  /// By rank, this one included: the calls that it has refused.
+  uint32_t refusals[MAX_NODE_RANKS];
+  /// This rank's tokens per expert, for the peers to read while a plan is made.
+  uint32_t tokens_per_expert[MAX_EXPERTS];
+
+  // No peer touches the rest.
+
+  /// The calls that each channel has begun.
+  uint64_t epochs[MAX_CHANNELS];
+  /// The low-latency calls begun, and the last one received in each slot. Every block has its own
+  /// copy, and keeps those of absent blocks up to date.
+  uint64_t low_latency_epochs[MAX_CHANNELS];
+  uint64_t low_latency_received[MAX_CHANNELS][MAX_LOW_LATENCY_SLOTS];
+  Traffic traffic;
+  LayoutScratch layout;
+  /// Nonzero once a fault is recorded. Every later call returns at once.
+  uint32_t failed;
+  uint32_t reserved;
+} WindowHeader;
+
+/// A rank's view of its node. Every kernel that talks to peers takes one.
+typedef struct Peers {
+  Address windows[MAX_NODE_RANKS];
+  /// This rank's `Status`.
+  Address status;
+  uint64_t timeout_ns;
+  /// Where normal-mode staging lies in each window. It is free whenever a call begins.
+  uint64_t staging_offset;
+  uint64_t staging_bytes;
+  uint32_t rank;
+  uint32_t ranks;
+} Peers;
+
+#endif  // CUDA_COMMON_ABI_WINDOW_H_

@@ -1,0 +1,181 @@
+// The row mover behind scatter and gather: a warp that loads a row into shared memory once and
+// stores it to any number of places.
+//
+// It uses TMA wherever an address and a size are multiples of 16, and plain copies elsewhere.
+#ifndef CUDA_COMMON_MOVER_CUH_
+#define CUDA_COMMON_MOVER_CUH_
+
+#include "cuda/common/wait.cuh"
+
+namespace ferry {
+
+/// Calls `work(T{})` with the widest type whose size divides `bits`.
+template <class Work>
+FERRY_DEVICE void with_widest_word(uint64_t bits, Work work) {
+  if (bits % 16 == 0) return work(uint4{});
+  if (bits % 4 == 0) return work(uint32_t{});
+  if (bits % 2 == 0) return work(uint16_t{});
+  work(uint8_t{});
+}
+
+FERRY_DEVICE uint64_t alignment_bits(const void* pointer, uint32_t bytes) {
+  return reinterpret_cast<uint64_t>(pointer) | bytes;
+}
+
+/// A warp copies from global memory, which a peer may have written, to memory aligned to 16.
+FERRY_DEVICE void copy_in(char* to, const char* from, uint32_t bytes) {
+  with_widest_word(alignment_bits(from, bytes), [&]<class Word>(Word) {
+#pragma unroll 4
+    for (uint32_t index = lane_index(); index < bytes / sizeof(Word); index += kWarpSize) {
+      reinterpret_cast<Word*>(to)[index] = __ldcg(reinterpret_cast<const Word*>(from) + index);
+    }
+  });
+}
+
+/// A warp copies from shared memory that is aligned to 16.
+FERRY_DEVICE void copy_out(char* to, const char* from, uint32_t bytes) {
+  with_widest_word(alignment_bits(to, bytes), [&]<class Word>(Word) {
+#pragma unroll 2
+    for (uint32_t index = lane_index(); index < bytes / sizeof(Word); index += kWarpSize) {
+      reinterpret_cast<Word*>(to)[index] = reinterpret_cast<const Word*>(from)[index];
+    }
+  });
+}
+
+FERRY_DEVICE void zero_bytes(char* to, uint32_t bytes) {
+  with_widest_word(alignment_bits(to, bytes), [&]<class Word>(Word zero) {
+#pragma unroll 1
+    for (uint32_t index = lane_index(); index < bytes / sizeof(Word); index += kWarpSize) {
+      reinterpret_cast<Word*>(to)[index] = zero;
+    }
+  });
+}
+
+/// A warp starts to fill `buffer`. `barrier` gets one arrival, from lane 0, and its phase
+/// completes once the bytes are there.
+FERRY_DEVICE void start_load(char* buffer, const char* from, uint32_t bytes, uint64_t* barrier,
+                             ptx::Policy policy) {
+  if (alignment_bits(from, bytes) % 16 == 0) {
+#if FERRY_HAS_TMA
+    if (lane_index() == 0) ptx::bulk_load(buffer, from, bytes, barrier, policy);
+    return;
+#else
+    for (uint32_t offset = lane_index() * 16; offset < bytes; offset += kWarpSize * 16) {
+      ptx::async_load_16(buffer + offset, from + offset);
+    }
+    ptx::async_hold(barrier);
+#endif
+  } else {
+    copy_in(buffer, from, bytes);
+    ptx::fence_bulk_shared();
+  }
+  __syncwarp();
+  if (lane_index() == 0) ptx::barrier_arrive(barrier);
+}
+
+/// Where a row and its scales are. A null `row` means "nowhere".
+struct RowPlace {
+  char* row = nullptr;
+  uint32_t* scales = nullptr;
+  uint32_t scale_stride = 1;
+};
+
+/// Row `index` of a dense matrix and its scales.
+FERRY_DEVICE RowPlace row_of(Address rows, uint32_t row_bytes, const Scales& scales,
+                             uint64_t index) {
+  return {at<char>(rows) + index * row_bytes, at<uint32_t>(scales.data) + index * scales.row_stride,
+          scales.column_stride};
+}
+
+/// A staged token: its row, padded to 16 bytes, then its scales.
+FERRY_DEVICE RowPlace staged_row(char* token, uint32_t row_bytes) {
+  return {token, reinterpret_cast<uint32_t*>(token + ceil_div(row_bytes, 16) * 16)};
+}
+
+/// All lanes of a warp call each method together.
+class Mover {
+ public:
+  FERRY_DEVICE Mover(const Call& call, char* buffer, uint32_t buffer_bytes, uint64_t* barrier)
+      : call_(call), buffer_(buffer), buffer_bytes_(buffer_bytes), barrier_(barrier) {
+    if (lane_index() == 0) ptx::barrier_init(barrier, 1);
+    __syncwarp();
+  }
+
+  /// Starts to load a piece, once the stores of the last one have left the buffer.
+  FERRY_DEVICE void load(const char* from, uint32_t bytes, ptx::Policy policy) {
+    ptx::bulk_wait_read();
+    __syncwarp();
+    start_load(buffer_, from, bytes, barrier_, policy);
+  }
+
+  FERRY_DEVICE void await_load() {
+    await_copy(call_, barrier_, parity_);
+    parity_ ^= 1;
+  }
+
+  /// Starts to store the piece to the `to` of every lane in which that is not null.
+  FERRY_DEVICE void store(char* to, uint32_t bytes, ptx::Policy policy) {
+#if FERRY_HAS_TMA
+    if (to && alignment_bits(to, bytes) % 16 == 0) {
+      ptx::bulk_store(to, buffer_, bytes, policy);
+      to = nullptr;
+    }
+    ptx::bulk_commit();
+#endif
+    for (uint32_t lanes = __ballot_sync(kAllLanes, to); lanes; lanes &= lanes - 1) {
+      copy_out(from_lane(to, lowest_bit(lanes)), buffer_, bytes);
+    }
+  }
+
+  /// Moves a whole row and its scales to each lane's `to`.
+  FERRY_DEVICE void move(const RowPlace& from, const RowPlace& to, uint32_t row_bytes,
+                         uint32_t scale_columns, ptx::Policy load_policy,
+                         ptx::Policy store_policy) {
+    for (uint32_t offset = 0; offset < row_bytes; offset += buffer_bytes_) {
+      const uint32_t bytes = min(buffer_bytes_, row_bytes - offset);
+      load(from.row + offset, bytes, load_policy);
+      if (offset == 0) move_scales(from, to, scale_columns);
+      await_load();
+      store(to.row ? to.row + offset : nullptr, bytes, store_policy);
+    }
+  }
+
+  /// Completes the stores, so that a release by any lane publishes them.
+  FERRY_DEVICE void drain() {
+    ptx::bulk_wait();
+    ptx::fence_bulk_global();
+    __syncwarp();
+  }
+
+ private:
+  FERRY_DEVICE static void move_scales(const RowPlace& from, const RowPlace& to, uint32_t columns) {
+    constexpr uint32_t kInFlight = 2;
+    for (uint32_t base = 0; base < columns; base += kInFlight * kWarpSize) {
+      uint32_t words[kInFlight];
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        const uint32_t column = base + i * kWarpSize + lane_index();
+        if (column < columns) words[i] = __ldcg(from.scales + uint64_t{column} * from.scale_stride);
+      }
+      for (uint32_t lanes = __ballot_sync(kAllLanes, to.row); lanes; lanes &= lanes - 1) {
+        uint32_t* scales = from_lane(to.scales, lowest_bit(lanes));
+        const uint32_t stride = __shfl_sync(kAllLanes, to.scale_stride, lowest_bit(lanes));
+#pragma unroll
+        for (uint32_t i = 0; i < kInFlight; ++i) {
+          const uint32_t column = base + i * kWarpSize + lane_index();
+          if (column < columns) __stcg(scales + uint64_t{column} * stride, words[i]);
+        }
+      }
+    }
+  }
+
+  const Call& call_;
+  char* buffer_;
+  uint32_t buffer_bytes_;
+  uint64_t* barrier_;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace ferry
+
+#endif  // CUDA_COMMON_MOVER_CUH_

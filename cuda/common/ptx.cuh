@@ -1,0 +1,196 @@
+// All inline PTX, behind named functions.
+#ifndef CUDA_COMMON_PTX_CUH_
+#define CUDA_COMMON_PTX_CUH_
+
+#include <stdint.h>
+
+#define FERRY_DEVICE __device__ __forceinline__
+#define FERRY_HAS_TMA (__CUDA_ARCH__ >= 900)
+
+namespace ferry::ptx {
+
+FERRY_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+FERRY_DEVICE uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// Signals in global memory have system scope, since a peer is another GPU or the host.
+
+FERRY_DEVICE uint32_t load_relaxed(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+FERRY_DEVICE uint32_t load_acquire(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+FERRY_DEVICE uint64_t load_acquire(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+FERRY_DEVICE void store_relaxed(uint32_t* word, uint32_t value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+FERRY_DEVICE void store_release(uint32_t* word, uint32_t value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+FERRY_DEVICE void store_release(uint64_t* word, uint64_t value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+FERRY_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+FERRY_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// Signals between the warps of a block.
+
+FERRY_DEVICE uint32_t load_acquire_shared(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];"
+               : "=r"(value)
+               : "r"(shared_address(word))
+               : "memory");
+  return value;
+}
+
+FERRY_DEVICE void store_release_shared(uint32_t* word, uint32_t value) {
+  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(word)), "r"(value)
+               : "memory");
+}
+
+FERRY_DEVICE void or_release_shared(uint32_t* word, uint32_t bits) {
+  asm volatile("red.release.cta.shared.or.b32 [%0], %1;" ::"r"(shared_address(word)), "r"(bits)
+               : "memory");
+}
+
+/// Counts from 0 to `last` and round again. Returns the old value.
+FERRY_DEVICE uint32_t increment_shared(uint32_t* word, uint32_t last) {
+  uint32_t old;
+  asm volatile("atom.acq_rel.cta.shared.inc.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "r"(shared_address(word)), "r"(last)
+               : "memory");
+  return old;
+}
+
+FERRY_DEVICE void barrier_init(uint64_t* barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
+#if FERRY_HAS_TMA
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+FERRY_DEVICE void barrier_arrive(uint64_t* barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+                   shared_address(barrier))
+               : "memory");
+}
+
+/// Whether the last phase of this parity has completed. A new barrier has passed phase 1.
+FERRY_DEVICE bool barrier_passed(uint64_t* barrier, uint32_t parity) {
+  uint32_t passed;
+#if FERRY_HAS_TMA
+#define FERRY_BARRIER_TEST "mbarrier.try_wait"
+#else
+#define FERRY_BARRIER_TEST "mbarrier.test_wait"
+#endif
+  asm volatile("{ .reg .pred p; " FERRY_BARRIER_TEST
+               ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(shared_address(barrier)), "r"(parity)
+               : "memory");
+#undef FERRY_BARRIER_TEST
+  return passed;
+}
+
+/// An L2 eviction policy.
+enum class Policy : uint64_t {};
+
+/// For data that is not read again soon.
+FERRY_DEVICE Policy evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return Policy{policy};
+}
+
+FERRY_DEVICE Policy evict_normal() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return Policy{policy};
+}
+
+#if FERRY_HAS_TMA
+
+/// Arrives at `barrier`, whose phase then also waits for the copy.
+FERRY_DEVICE void bulk_load(void* shared, const void* global, uint32_t bytes, uint64_t* barrier,
+                            Policy policy) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+FERRY_DEVICE void bulk_store(void* global, const void* shared, uint32_t bytes, Policy policy) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
+          global),
+      "r"(shared_address(shared)), "r"(bytes), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+FERRY_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until this thread's bulk stores have read their source.
+FERRY_DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+/// Waits until this thread's bulk stores are complete. That alone does not publish them.
+FERRY_DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+/// Orders bulk copies against ordinary accesses to global memory, in both directions.
+FERRY_DEVICE void fence_bulk_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+FERRY_DEVICE void fence_bulk_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+#else
+
+FERRY_DEVICE void async_load_16(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
+
+/// Holds the current phase of `barrier` open until this thread's asynchronous loads are complete.
+FERRY_DEVICE void async_hold(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+FERRY_DEVICE void bulk_commit() {}
+FERRY_DEVICE void bulk_wait_read() {}
+FERRY_DEVICE void bulk_wait() {}
+FERRY_DEVICE void fence_bulk_global() {}
+FERRY_DEVICE void fence_bulk_shared() {}
+
+#endif
+
+}  // namespace ferry::ptx
+
+#endif  // CUDA_COMMON_PTX_CUH_

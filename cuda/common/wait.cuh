@@ -1,0 +1,167 @@
+// Bounded waits, and how a kernel reports why it gave up.
+//
+// After a rank's first fault every wait in its kernels fails, they signal nothing more, and later
+// kernels return at once. Peers learn of it through the control channel.
+#ifndef CUDA_COMMON_WAIT_CUH_
+#define CUDA_COMMON_WAIT_CUH_
+
+#include "cuda/common/warp.cuh"
+
+namespace ferry {
+
+/// The call that a kernel is part of.
+struct Call {
+  const Peers& peers;
+  const Terms& terms;
+  /// In shared memory, which keeps it out of the registers of the loops that may wait.
+  const uint64_t& epoch;
+
+  FERRY_DEVICE WindowHeader* window(uint32_t rank) const {
+    return at<WindowHeader>(peers.windows[rank]);
+  }
+
+  FERRY_DEVICE WindowHeader* self() const { return window(peers.rank); }
+  FERRY_DEVICE Status* status() const { return at<Status>(peers.status); }
+  FERRY_DEVICE bool has_failed() const { return ptx::load_relaxed(&self()->failed); }
+
+  /// Records a fault, unless there is one already. Returns false.
+  FERRY_DEVICE bool fail(FaultKind kind, uint32_t peer, uint64_t ours = 0, uint64_t theirs = 0,
+                         uint32_t term = 0) const {
+    if (atomicCAS(&self()->failed, 0, 1) == 0) {
+      Fault& fault = status()->fault;
+      fault.peer = peer;
+      fault.operation = terms.values[TERM_OPERATION];
+      fault.term = term;
+      fault.call = epoch;
+      fault.ours = ours;
+      fault.theirs = theirs;
+      ptx::store_release(&fault.kind, kind);
+    }
+    return false;
+  }
+
+  /// Whether `peer`'s terms, which are in global memory, equal `ours`. Fails if not.
+  FERRY_DEVICE bool agrees(const Terms& ours, uint32_t peer, const Terms& theirs) const {
+    uint32_t term = NUM_TERMS, our_value = 0, their_value = 0;
+#pragma unroll
+    for (int index = NUM_TERMS - 1; index >= 0; --index) {
+      const uint32_t value = __ldcg(&theirs.values[index]);
+      if (value != ours.values[index]) {
+        term = index, our_value = ours.values[index], their_value = value;
+      }
+    }
+    if (term == NUM_TERMS) return true;
+    if (term != TERM_REFUSALS) return fail(FAULT_MISMATCH, peer, our_value, their_value, term);
+    return fail(FAULT_PEER_REFUSED, their_value > our_value ? peer : peers.rank);
+  }
+
+  /// `terms`, with those that only the device knows.
+  FERRY_DEVICE Terms all_terms(Address plan_header) const {
+    Terms all = terms;
+    all.values[TERM_REFUSALS] = __ldcg(&self()->refusals[peers.rank]);
+    all.values[TERM_PLAN] = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
+    return all;
+  }
+};
+
+/// One thread's patience with one wait. Polls are cheap; only every so often does it read the
+/// clock and the status block, which is in host memory.
+class Patience {
+ public:
+  /// Call after each poll that found `peer`'s signal missing. False means "give up".
+  FERRY_DEVICE bool waits_for_peer(const Call& call, uint32_t peer) {
+    if (++polls_ % kPollsPerCheck != 0) return true;
+    if (call.has_failed()) return false;
+    // A peer may signal and then leave, so its leaving counts only after another poll.
+    if (verdict_ != FAULT_NONE) return call.fail(verdict_, peer);
+    if (ptx::load_relaxed(&call.status()->abort)) return call.fail(FAULT_ABORTED, peer);
+    if (ptx::load_acquire(&call.status()->gone[peer])) verdict_ = FAULT_PEER_GONE;
+    if (waited() > call.peers.timeout_ns) return call.fail(FAULT_TIMEOUT, peer);
+    return true;
+  }
+
+  /// The same for a peer's first signal of a call, which never comes if it refused the call.
+  FERRY_DEVICE bool waits_for_entry(const Call& call, uint32_t peer, const Terms& ours) {
+    if (!waits_for_peer(call, peer)) return false;
+    if (polls_ % kPollsPerCheck == 0 &&
+        ptx::load_acquire(&call.self()->refusals[peer]) > ours.values[TERM_REFUSALS]) {
+      verdict_ = FAULT_PEER_REFUSED;
+    }
+    return true;
+  }
+
+  /// The same for another warp of this block. That warp may itself be waiting for a peer, and
+  /// knows better whom to blame, so this deadline is later.
+  FERRY_DEVICE bool waits_for_block(const Call& call) {
+    if (++polls_ % kPollsPerCheck != 0) return true;
+    return !call.has_failed() && within_block_deadline(call);
+  }
+
+  /// The same for a copy into shared memory, which must be waited for even after a fault.
+  FERRY_DEVICE bool waits_for_copy(const Call& call) {
+    return ++polls_ % kPollsPerCheck != 0 || within_block_deadline(call);
+  }
+
+ private:
+  static constexpr uint32_t kPollsPerCheck = 256;
+  static constexpr uint64_t kSecond = 1'000'000'000;
+
+  FERRY_DEVICE bool within_block_deadline(const Call& call) {
+    return waited() / 4 <= call.peers.timeout_ns + kSecond ||
+           call.fail(FAULT_STALLED, call.peers.rank);
+  }
+
+  FERRY_DEVICE uint64_t waited() {
+    const uint64_t now = ptx::nanoseconds();
+    // The timer follows the host's clock, which can be set back.
+    if (since_ == 0 || now < since_) since_ = now;
+    return now - since_;
+  }
+
+  uint32_t polls_ = 0;
+  FaultKind verdict_ = FAULT_NONE;
+  uint64_t since_ = 0;
+};
+
+/// Waits until `peer` has raised `signal` to `value`, and acquires what it wrote before.
+FERRY_DEVICE bool await_signal(const Call& call, uint32_t peer, const uint64_t* signal,
+                               uint64_t value) {
+  for (Patience patience; ptx::load_acquire(signal) < value;) {
+    if (!patience.waits_for_peer(call, peer)) return false;
+  }
+  return true;
+}
+
+/// The same for the signal with which `peer` enters a call.
+FERRY_DEVICE bool await_entry(const Call& call, uint32_t peer, const uint64_t* signal,
+                              const Terms& ours) {
+  for (Patience patience; ptx::load_acquire(signal) < call.epoch;) {
+    if (!patience.waits_for_entry(call, peer, ours)) return false;
+  }
+  return true;
+}
+
+/// Waits, as a whole warp, until `ready()` holds in every lane.
+template <class Ready>
+FERRY_DEVICE bool await_block(const Call& call, Ready ready) {
+  for (Patience patience; !__all_sync(kAllLanes, ready());) {
+    if (!__all_sync(kAllLanes, patience.waits_for_block(call))) return false;
+  }
+  return true;
+}
+
+FERRY_DEVICE bool await_barrier(const Call& call, uint64_t* barrier, uint32_t parity) {
+  return await_block(call, [&] { return ptx::barrier_passed(barrier, parity); });
+}
+
+/// Waits, as a whole warp, for a copy that it has started.
+FERRY_DEVICE void await_copy(const Call& call, uint64_t* barrier, uint32_t parity) {
+  for (Patience patience; !ptx::barrier_passed(barrier, parity);) {
+    if (!patience.waits_for_copy(call)) break;
+  }
+  __syncwarp();
+}
+
+}  // namespace ferry
+
+#endif  // CUDA_COMMON_WAIT_CUH_

@@ -1,0 +1,142 @@
+// Counts one rank's tokens per rank, node and expert, and finds each token's place among those that
+// go to a rank. No block waits for another: the one that finishes last completes the sums.
+#include "cuda/common/routing.cuh"
+
+namespace ferry {
+namespace {
+
+constexpr uint32_t kChunkTiles = LAYOUT_CHUNK_TOKENS / TILE_TOKENS;
+
+struct Tables {
+  /// `[experts]`, for all of the block's chunks.
+  uint32_t* tokens_per_expert;
+  /// `[kChunkTiles][ranks]` and `[kChunkTiles][nodes]`: a bit for each token of the chunk.
+  uint32_t* rank_bits;
+  uint32_t* node_bits;
+};
+
+FERRY_DEVICE void mark_chunk(const LayoutArgs& args, const Tables& tables, Range chunk) {
+  const SlotReader reader({args.topk_idx, args.id_bytes}, args.topk, args.experts);
+  const ExpertSplit split(args.experts, args.ranks);
+  const uint32_t step = reader.tokens_per_warp();
+  for (uint32_t token = chunk.begin + warp_index() * step; token < chunk.end;
+       token += warp_count() * step) {
+    const Slot slot = reader.read({token, chunk.end});
+    if (slot.exists) at<uint16_t>(args.ids)[slot.index] = slot.expert;
+    if (slot.out_of_range) {
+      atomicMax(&at<LayoutScratch>(args.scratch)->first_unrouted, ~uint32_t(slot.index));
+    }
+    if (!slot.counts) continue;
+    const uint32_t rank = split.rank_of(slot.expert);
+    const uint32_t node = args.nodes == 1 ? 0 : __ldg(at<uint32_t>(args.node_of_rank) + rank);
+    const uint32_t tile = (slot.token - chunk.begin) / TILE_TOKENS;
+    const uint32_t bit = 1u << slot.token % TILE_TOKENS;
+    atomicAdd(&tables.tokens_per_expert[slot.expert], 1);
+    atomicOr(&tables.rank_bits[tile * args.ranks + rank], bit);
+    atomicOr(&tables.node_bits[tile * args.nodes + node], bit);
+  }
+}
+
+FERRY_DEVICE void store_chunk(const LayoutArgs& args, const Tables& tables, Range chunk) {
+  const uint32_t first_tile = chunk.begin / TILE_TOKENS;
+  const uint32_t tiles = min(kChunkTiles, args.tokens / TILE_TOKENS + 1 - first_tile);
+  for (uint32_t i = threadIdx.x; i < tiles * args.ranks; i += blockDim.x) {
+    at<Tile>(args.tiles)[first_tile * args.ranks + i].bits = tables.rank_bits[i];
+  }
+  uint8_t* in_rank = at<uint8_t>(args.token_in_rank) + uint64_t{chunk.begin} * args.ranks;
+  for (uint32_t i = threadIdx.x; i < chunk.size() * args.ranks; i += blockDim.x) {
+    const uint32_t token = i / args.ranks, rank = i % args.ranks;
+    in_rank[i] = tables.rank_bits[token / TILE_TOKENS * args.ranks + rank] >> token % TILE_TOKENS & 1;
+  }
+  for (uint32_t node = threadIdx.x; node < args.nodes; node += blockDim.x) {
+    uint32_t tokens = 0;
+    for (uint32_t tile = 0; tile < kChunkTiles; ++tile) {
+      tokens += __popc(tables.node_bits[tile * args.nodes + node]);
+    }
+    atomicAdd(&at<LayoutScratch>(args.scratch)->tokens_per_node[node], tokens);
+  }
+}
+
+/// A warp fills in `Tile::before` for one rank. Each lane takes a run of tiles at a time.
+FERRY_DEVICE void sum_tiles(const LayoutArgs& args, uint32_t rank) {
+  constexpr uint32_t kRun = 8;
+  const uint32_t tiles = args.tokens / TILE_TOKENS + 1;
+  Tile* column = at<Tile>(args.tiles) + rank;
+  uint32_t total = 0;
+  for (uint32_t base = 0; base < tiles; base += kRun * kWarpSize) {
+    const uint32_t first = base + lane_index() * kRun;
+    uint32_t counts[kRun], sum = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < kRun; ++i) {
+      counts[i] = first + i < tiles ? __popc(__ldcg(&column[(first + i) * args.ranks].bits)) : 0;
+      sum += counts[i];
+    }
+    uint32_t before = total + inclusive_sum(sum) - sum;
+#pragma unroll
+    for (uint32_t i = 0; i < kRun; ++i) {
+      if (first + i < tiles) column[(first + i) * args.ranks].before = before;
+      before += counts[i];
+    }
+    total = __shfl_sync(kAllLanes, before, kWarpSize - 1);
+  }
+  if (lane_index() == 0) at<uint32_t>(args.tokens_per_rank)[rank] = total;
+}
+
+FERRY_DEVICE void finish(const LayoutArgs& args) {
+  LayoutScratch& scratch = *at<LayoutScratch>(args.scratch);
+  // The first warps sum tiles, so the last threads begin here.
+  const uint32_t thread = blockDim.x - 1 - threadIdx.x;
+  for (uint32_t i = thread; i <= args.experts + args.nodes; i += blockDim.x) {
+    if (i < args.experts) {
+      at<uint32_t>(args.tokens_per_expert)[i] = atomicExch(&scratch.tokens_per_expert[i], 0);
+    } else if (const uint32_t node = i - args.experts; node < args.nodes) {
+      at<uint32_t>(args.tokens_per_node)[node] = atomicExch(&scratch.tokens_per_node[node], 0);
+    } else if (const uint32_t first = atomicExch(&scratch.first_unrouted, 0)) {
+      report_unrouted(args.status, {args.topk_idx, args.id_bytes}, ~first, args.topk, args.experts);
+    }
+  }
+  __syncwarp();
+  for (uint32_t rank = warp_index(); rank < args.ranks; rank += warp_count()) sum_tiles(args, rank);
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    ferry_layout(const __grid_constant__ LayoutArgs args) {
+  LayoutScratch& scratch = *at<LayoutScratch>(args.scratch);
+  SharedMemory shared;
+  const Tables tables = {shared.take<uint32_t>(args.experts),
+                         shared.take<uint32_t>(kChunkTiles * args.ranks),
+                         shared.take<uint32_t>(kChunkTiles * args.nodes)};
+  for (uint32_t i = threadIdx.x; i < args.experts; i += blockDim.x) tables.tokens_per_expert[i] = 0;
+
+  // The chunk that begins at the end has no tokens, but it has the last tile.
+  for (uint32_t begin = blockIdx.x * LAYOUT_CHUNK_TOKENS; begin <= args.tokens;
+       begin += gridDim.x * LAYOUT_CHUNK_TOKENS) {
+    const Range chunk = {begin, min(args.tokens, begin + LAYOUT_CHUNK_TOKENS)};
+    for (uint32_t i = threadIdx.x; i < kChunkTiles * (args.ranks + args.nodes); i += blockDim.x) {
+      tables.rank_bits[i] = 0;
+    }
+    __syncthreads();
+    mark_chunk(args, tables, chunk);
+    __syncthreads();
+    store_chunk(args, tables, chunk);
+    __syncthreads();
+  }
+  for (uint32_t i = threadIdx.x; i < args.experts; i += blockDim.x) {
+    if (const uint32_t tokens = tables.tokens_per_expert[i]) {
+      atomicAdd(&scratch.tokens_per_expert[i], tokens);
+    }
+  }
+  __syncthreads();
+
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    ptx::fence_device();
+    is_last = atomicInc(&scratch.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+    if (is_last) ptx::fence_device();
+  }
+  if (__syncthreads_or(is_last)) finish(args);
+}
+
+}  // namespace ferry
