@@ -39,6 +39,16 @@ FERRY_DEVICE uint64_t load_acquire(const uint64_t* word) {
   return value;
 }
 
+/// Two neighbouring signals, aligned to 8, in one trip.
+FERRY_DEVICE uint2 load_acquire_pair(const uint32_t* words) {
+  uint2 pair;
+  asm volatile("ld.acquire.sys.global.v2.u32 {%0, %1}, [%2];"
+               : "=r"(pair.x), "=r"(pair.y)
+               : "l"(words)
+               : "memory");
+  return pair;
+}
+
 FERRY_DEVICE void store_relaxed(uint32_t* word, uint32_t value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }

@@ -98,7 +98,7 @@ typedef struct PlanArgs {
 enum ExpandPhase {
   /// Fills `block_counts`.
   EXPAND_COUNT,
-  /// Fills `PlanView::slot_row`, with -1 past the last held row.
+  /// Fills `PlanView::slot_row` for the held rows.
   EXPAND_PLACE,
   /// Fills `row_weights`.
   EXPAND_WEIGHTS,

@@ -29,7 +29,8 @@ enum Geometry {
   LAYOUT_CHUNK_TOKENS = 128,
   /// Rounds of a staged dispatch that are in the window at once.
   DISPATCH_BUFFERS = 3,
-  /// Warps in a block of the combine kernel.
+  /// The most warps in a block of the dispatch kernel, and those in one of the combine kernel.
+  DISPATCH_WARPS = 24,
   COMBINE_WARPS = 20,
   /// The bytes of a row that one adding warp holds in its registers.
   ADDER_BYTES = 7 * 512,
@@ -93,6 +94,7 @@ enum Term {
 
 typedef struct Terms {
   uint32_t values[NUM_TERMS];
+  uint32_t reserved;
 } Terms;
 
 #endif  // CUDA_COMMON_ABI_TERMS_H_

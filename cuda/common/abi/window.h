@@ -17,6 +17,7 @@ typedef struct Descriptor {
   uint32_t held_begin;
   uint32_t scale_row_stride;
   uint32_t scale_column_stride;
+  uint32_t reserved;
   /// Where in the sender's window its lent tensors are, or 0 for "staged".
   uint64_t rows_offset;
   uint64_t scales_offset;
@@ -41,6 +42,7 @@ typedef struct Mailbox {
 typedef struct LowLatencyMailbox {
   Terms terms;
   uint32_t tokens;
+  uint32_t reserved;
   /// Where in the peer's window its lent rows are, or 0 if it pushes them.
   uint64_t rows_offset;
   /// By block: the last call whose send half that block has finished.

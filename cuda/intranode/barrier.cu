@@ -1,0 +1,12 @@
+// A call that moves nothing.
+#include "cuda/intranode/channel.cuh"
+
+namespace ferry {
+
+extern "C" __global__ void __launch_bounds__(MAX_NODE_RANKS)
+    ferry_barrier(const __grid_constant__ BarrierArgs args) {
+  const Channel channel(args.peers, args.terms);
+  if (channel.enter(0, [](auto&&...) {}, [](auto&&...) {})) channel.take_step(1);
+}
+
+}  // namespace ferry

@@ -1,0 +1,139 @@
+// A channel: one block, which works with the block of the same index on every rank of the node and
+// with no other block of its own rank.
+//
+// A call begins with an exchange of descriptors and ends with a step that all ranks take. Between
+// calls, therefore, no peer touches this rank's staging, its mailboxes' contents or a lent tensor.
+#ifndef CUDA_INTRANODE_CHANNEL_CUH_
+#define CUDA_INTRANODE_CHANNEL_CUH_
+
+#include "cuda/common/routing.cuh"
+#include "cuda/common/wait.cuh"
+
+namespace ferry {
+
+/// This channel's share of a rank's tokens.
+FERRY_DEVICE Range channel_tokens(uint32_t tokens) {
+  return Range{0, tokens}.part(blockIdx.x, gridDim.x);
+}
+
+/// Where the rows of `source` begin among those that this rank holds.
+FERRY_DEVICE uint32_t held_begin(const PlanView& plan, uint32_t source) {
+  return source == 0 ? 0 : __ldcg(at<uint32_t>(plan.source_end) + source - 1);
+}
+
+/// Fills in what this channel sends to `peer`.
+FERRY_DEVICE void describe_sent(Descriptor& ours, const TileTable& tiles, uint32_t tokens,
+                                uint32_t peer) {
+  const Range own = channel_tokens(tokens);
+  ours.tokens = tokens;
+  ours.sent_rows = tiles.position(tokens, peer);
+  ours.sent_begin = tiles.position(own.begin, peer);
+  ours.sent_end = tiles.position(own.end, peer);
+}
+
+class Channel {
+ public:
+  FERRY_DEVICE Channel(const Peers& peers, const Terms& terms) : call{peers, terms, epoch()} {}
+
+  FERRY_DEVICE uint32_t rank() const { return call.peers.rank; }
+  FERRY_DEVICE uint32_t ranks() const { return call.peers.ranks; }
+
+  /// The peer that comes `turn`th for this channel. Starting points differ, which keeps all links
+  /// busy at once.
+  FERRY_DEVICE uint32_t peer_at(uint32_t turn) const { return wrap(rank() + 1 + turn, ranks()); }
+
+  FERRY_DEVICE Mailbox& inbox(uint32_t peer) const {
+    return call.self()->mailboxes[blockIdx.x][peer];
+  }
+
+  FERRY_DEVICE Mailbox& outbox(uint32_t peer) const {
+    return call.window(peer)->mailboxes[blockIdx.x][rank()];
+  }
+
+  /// Entry `index` of this channel's `count` entries of `bytes` in the staging of `owner`.
+  FERRY_DEVICE char* staging(uint32_t owner, uint32_t index, uint32_t count, uint32_t bytes) const {
+    return at<char>(call.peers.windows[owner]) + call.peers.staging_offset +
+           (uint64_t{blockIdx.x} * count + index) * bytes;
+  }
+
+  /// The block begins the call. For each peer, this rank included, the thread of that index calls
+  /// `describe(peer, ours)` and, if the terms agree, `meet(peer, ours, theirs)`. What the block
+  /// wrote before its last barrier is published with the descriptor.
+  template <class Describe, class Meet>
+  FERRY_DEVICE bool enter(Address plan_header, Describe describe, Meet meet) const {
+    uint64_t& epochs = call.self()->epochs[blockIdx.x];
+    bool ok = true;
+    if (const uint32_t peer = threadIdx.x; peer < ranks()) {
+      const uint64_t next = __ldcg(&epochs) + 1;
+      Descriptor ours = {call.all_terms(plan_header)};
+      describe(peer, ours);
+      epoch() = next;
+      ok = !call.has_failed();
+      if (ok) {
+        Mailbox& out = outbox(peer);
+        out.descriptor = ours;
+        out.filled = out.freed = 0;
+        ptx::store_release(&out.epoch, next);
+        const Mailbox& in = inbox(peer);
+        ok = await_entry(call, peer, &in.epoch, ours.terms) &&
+             call.agrees(ours.terms, peer, in.descriptor.terms);
+        if (ok) meet(peer, ours, in.descriptor);
+      }
+    }
+    ok = __syncthreads_and(ok);
+    if (threadIdx.x == 0) epochs = call.epoch;
+    // What peers wrote before their descriptors may be read by bulk copies.
+    ptx::fence_bulk_global();
+    return ok;
+  }
+
+  FERRY_DEVICE void announce(uint32_t peer, uint32_t step) const {
+    ptx::store_release(&outbox(peer).step, signal(step));
+  }
+
+  FERRY_DEVICE bool await_step(uint32_t peer, uint32_t step) const {
+    return await_signal(call, peer, &inbox(peer).step, signal(step));
+  }
+
+  /// A barrier of this channel on all ranks, unless a thread is not `ok`. Steps count from 1.
+  FERRY_DEVICE bool take_step(uint32_t step, bool ok = true) const {
+    if (!__syncthreads_and(ok)) return false;
+    if (threadIdx.x < ranks()) {
+      announce(threadIdx.x, step);
+      ok = await_step(threadIdx.x, step);
+    }
+    return __syncthreads_and(ok);
+  }
+
+  /// Adds to the bytes moved between this rank and `peer`.
+  FERRY_DEVICE void count_traffic(uint32_t peer, uint64_t written, uint64_t read) const {
+    if (peer == rank()) return;
+    Traffic& traffic = call.self()->traffic;
+    atomicAdd(reinterpret_cast<unsigned long long*>(&traffic.written[peer]), written);
+    atomicAdd(reinterpret_cast<unsigned long long*>(&traffic.read[peer]), read);
+  }
+
+  const Call call;
+
+ private:
+  FERRY_DEVICE static uint64_t& epoch() {
+    __shared__ uint64_t epoch;
+    return epoch;
+  }
+
+  FERRY_DEVICE uint64_t signal(uint32_t step) const { return call.epoch << 24 | step; }
+};
+
+/// The largest `value_of(peer)`, in every lane of the warp.
+template <class Value>
+FERRY_DEVICE uint32_t largest_over_peers(const Channel& channel, Value value_of) {
+  uint32_t largest = 0;
+  for (uint32_t peer = lane_index(); peer < channel.ranks(); peer += kWarpSize) {
+    largest = max(largest, value_of(peer));
+  }
+  return __reduce_max_sync(kAllLanes, largest);
+}
+
+}  // namespace ferry
+
+#endif  // CUDA_INTRANODE_CHANNEL_CUH_

@@ -1,0 +1,109 @@
+// Brings one float per slot back to the tokens' owners. In each round the holders write into the
+// owner's staging, `[holder][token][slot]`, and the owner sums.
+#include "cuda/intranode/channel.cuh"
+
+namespace ferry {
+namespace {
+
+constexpr uint32_t kThreads = 1024;
+
+struct Owner {
+  /// This channel's tokens on the owner, the rows held for them, and those of the current round.
+  Range tokens;
+  uint32_t rows_end;
+  Range round_rows;
+};
+
+FERRY_DEVICE float* inbox(const CombineWeightsArgs& args, const Channel& channel, uint32_t owner,
+                          uint32_t holder) {
+  return reinterpret_cast<float*>(channel.staging(
+      owner, holder, channel.ranks(), args.round_tokens * args.plan.topk * sizeof(float)));
+}
+
+/// The first of `rows` whose token is not below `token`.
+FERRY_DEVICE uint32_t first_row_from(const PlanView& plan, Range rows, uint32_t token) {
+  while (rows.size() > 0) {
+    const uint32_t middle = rows.begin + rows.size() / 2;
+    if (__ldg(at<uint32_t>(plan.source_token) + middle) < token) {
+      rows.begin = middle + 1;
+    } else {
+      rows.end = middle;
+    }
+  }
+  return rows.begin;
+}
+
+FERRY_DEVICE float slot_value(const CombineWeightsArgs& args, uint64_t index) {
+  if (!args.plan.slot_row) return __ldg(at<float>(args.input) + index);
+  const int32_t row = __ldg(at<int32_t>(args.plan.slot_row) + index);
+  return row == -1 ? 0 : __ldg(at<float>(args.input) + (row < 0 ? -2 - row : row));
+}
+
+FERRY_DEVICE void send(const CombineWeightsArgs& args, const Channel& channel, Owner* owners,
+                       uint32_t round) {
+  const uint32_t topk = args.plan.topk;
+  if (threadIdx.x < channel.ranks()) {
+    Owner& owner = owners[threadIdx.x];
+    const uint32_t end = owner.tokens.run(round, args.round_tokens).end;
+    Range rows = {owner.round_rows.end, owner.rows_end};
+    if (end < owner.tokens.end) rows.end = first_row_from(args.plan, rows, end);
+    owner.round_rows = rows;
+  }
+  __syncthreads();
+  for (uint32_t turn = 0; turn < channel.ranks(); ++turn) {
+    const uint32_t peer = channel.peer_at(turn);
+    const Range rows = owners[peer].round_rows;
+    const uint32_t first = owners[peer].tokens.begin + round * args.round_tokens;
+    float* to = inbox(args, channel, peer, channel.rank());
+    for (uint32_t i = threadIdx.x; i < rows.size() * topk; i += kThreads) {
+      const uint32_t token = __ldg(at<uint32_t>(args.plan.source_token) + rows.begin + i / topk);
+      to[(token - first) * topk + i % topk] = slot_value(args, uint64_t{rows.begin} * topk + i);
+    }
+  }
+}
+
+FERRY_DEVICE void sum(const CombineWeightsArgs& args, const Channel& channel, uint32_t round) {
+  const uint32_t topk = args.plan.topk;
+  const Range tokens = channel_tokens(args.plan.tokens).run(round, args.round_tokens);
+  const TileTable tiles = {args.plan.tiles, channel.ranks()};
+  for (uint32_t i = threadIdx.x; i < tokens.size() * topk; i += kThreads) {
+    const uint32_t token = tokens.begin + i / topk;
+    float total = 0;
+#pragma unroll 4
+    for (uint32_t holder = 0; holder < channel.ranks(); ++holder) {
+      const float value = __ldcg(inbox(args, channel, channel.rank(), holder) + i);
+      if (goes_there(tiles.tile(token, holder), token)) total += value;
+    }
+    at<float>(args.output)[tokens.begin * topk + i] = total;
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    ferry_combine_weights(const __grid_constant__ CombineWeightsArgs args) {
+  __shared__ Owner owners[MAX_NODE_RANKS];
+  const Channel channel(args.peers, args.terms);
+  const auto describe = [&](uint32_t peer, Descriptor& ours) {
+    describe_sent(ours, {args.plan.tiles, channel.ranks()}, args.plan.tokens, peer);
+    ours.held_begin = held_begin(args.plan, peer);
+  };
+  const auto meet = [&](uint32_t peer, const Descriptor& ours, const Descriptor& theirs) {
+    owners[peer] = {channel_tokens(theirs.tokens),
+                    ours.held_begin + theirs.sent_end,
+                    {0, ours.held_begin + theirs.sent_begin}};
+  };
+  if (!channel.enter(args.plan.header, describe, meet)) return;
+
+  const uint32_t tokens =
+      largest_over_peers(channel, [&](uint32_t peer) { return owners[peer].tokens.size(); });
+  // The owner's sum of the last round reads only its own staging, so no step need follow it.
+  for (uint32_t round = 0; round == 0 || round * args.round_tokens < tokens; ++round) {
+    if (round > 0 && !channel.take_step(2 * round)) return;
+    send(args, channel, owners, round);
+    if (!channel.take_step(2 * round + 1)) return;
+    sum(args, channel, round);
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,272 @@
+// Dispatch. Each token is loaded once, and stored straight to its final row on every rank whose
+// output is lent. For the other ranks it is staged once, and they gather it.
+//
+// Staging goes in rounds that are small enough to stay in L2. A mover's loop is
+//
+//   wait until every rank has scattered round r - 1;  scatter round r;  gather round r - 1
+//
+// so a rank that has scattered round r has gathered round r - 2, and three buffers suffice. One
+// warp signals for all movers, which spares them the system-wide fence.
+#include "cuda/common/mover.cuh"
+#include "cuda/intranode/channel.cuh"
+
+namespace ferry {
+namespace {
+
+struct Peer {
+  /// Where this rank's first row goes in the peer's output. Null if the peer gathers.
+  RowPlace output;
+  uint32_t scale_row_stride;
+  /// This channel's tokens on the peer.
+  Range tokens;
+  /// Where the peer's rows begin among those held here.
+  uint32_t held_begin;
+  /// By round, modulo 4: how many of the peer's rows come before the end of that round.
+  uint32_t round_end[4];
+  /// Whether the peer's output is the caller's own memory.
+  bool is_staged;
+};
+static_assert(sizeof(Peer) <= PEER_STATE_BYTES);
+
+struct RoundBarriers {
+  /// Every mover here has scattered the round.
+  uint64_t scattered;
+  /// Every rank has, and `Peer::round_end` is filled in.
+  uint64_t ready;
+};
+
+class Dispatcher {
+ public:
+  FERRY_DEVICE Dispatcher(const DispatchArgs& args, RoundBarriers& barriers)
+      : args_(args), plan_(args.plan), channel_(args.peers, args.terms), barriers_(barriers) {
+    SharedMemory shared;
+    buffers_ = shared.take<char>(movers() * args.piece_bytes);
+    loaded_ = shared.take<uint64_t>(movers());
+    peers_ = shared.take<Peer>(channel_.ranks());
+  }
+
+  FERRY_DEVICE void run() const {
+    if (threadIdx.x == 0) {
+      ptx::barrier_init(&barriers_.scattered, movers());
+      ptx::barrier_init(&barriers_.ready, 1);
+    }
+    if (!enter()) return;
+    const bool in_rounds =
+        largest_over_peers(channel_, [&](uint32_t peer) -> uint32_t { return peers_[peer].is_staged; });
+    const uint32_t tokens =
+        largest_over_peers(channel_, [&](uint32_t peer) { return peers_[peer].tokens.size(); });
+    const uint32_t rounds = in_rounds ? ceil_div(tokens, args_.round_tokens) : 0;
+    const bool ok = warp_index() == movers() ? signal_rounds(rounds) : move_rows(rounds);
+    channel_.take_step(rounds + 1, ok);
+  }
+
+ private:
+  FERRY_DEVICE static uint32_t movers() { return warp_count() - 1; }
+  FERRY_DEVICE TileTable tiles() const { return {plan_.tiles, channel_.ranks()}; }
+
+  FERRY_DEVICE RowPlace output_row(uint32_t row) const {
+    return row_of(args_.output, args_.row_bytes, args_.output_scales, row);
+  }
+
+  FERRY_DEVICE RowPlace staged(uint32_t rank, uint32_t round, uint32_t offset) const {
+    const uint32_t index = round % DISPATCH_BUFFERS * args_.round_tokens + offset;
+    return staged_row(
+        channel_.staging(rank, index, DISPATCH_BUFFERS * args_.round_tokens, args_.staged_bytes),
+        args_.row_bytes);
+  }
+
+  FERRY_DEVICE bool enter() const {
+    const auto describe = [&](uint32_t peer, Descriptor& ours) {
+      describe_sent(ours, tiles(), plan_.tokens, peer);
+      ours.held_begin = held_begin(plan_, peer);
+      ours.scale_row_stride = args_.output_scales.row_stride;
+      ours.scale_column_stride = args_.output_scales.column_stride;
+      ours.rows_offset = args_.output_offset;
+      ours.scales_offset = args_.output_scales_offset;
+    };
+    const auto meet = [&](uint32_t rank, const Descriptor& ours, const Descriptor& theirs) {
+      Peer peer = {.scale_row_stride = theirs.scale_row_stride,
+                   .tokens = channel_tokens(theirs.tokens),
+                   .held_begin = ours.held_begin,
+                   .round_end = {0, 0, 0, theirs.sent_begin},
+                   .is_staged = theirs.rows_offset == 0};
+      if (rank == channel_.rank() && !plan_.slot_row) {
+        peer.output = output_row(ours.held_begin);
+      } else if (!peer.is_staged) {
+        const Address window = args_.peers.windows[rank];
+        const Scales scales = {window + theirs.scales_offset, theirs.scale_row_stride,
+                               theirs.scale_column_stride};
+        peer.output = row_of(window + theirs.rows_offset, args_.row_bytes, scales, theirs.held_begin);
+      }
+      peers_[rank] = peer;
+      const uint64_t bytes = args_.row_bytes + uint64_t{args_.scale_columns} * 4;
+      channel_.count_traffic(rank, peer.is_staged ? 0 : (ours.sent_end - ours.sent_begin) * bytes,
+                             ours.rows_offset ? 0 : (theirs.sent_end - theirs.sent_begin) * bytes);
+    };
+    return channel_.enter(plan_.header, describe, meet);
+  }
+
+  FERRY_DEVICE bool signal_rounds(uint32_t rounds) const {
+    const Range tokens = channel_tokens(plan_.tokens);
+    for (uint32_t round = 0; round < rounds; ++round) {
+      const uint32_t end = tokens.run(round, args_.round_tokens).end;
+      for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) {
+        channel_.outbox(peer).round_end[round % 4] = tiles().position(end, peer);
+      }
+      if (!await_barrier(channel_.call, &barriers_.scattered, round % 2)) return false;
+      for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) {
+        channel_.announce(peer, round + 1);
+      }
+      bool ok = true;
+      for (uint32_t peer = lane_index(); ok && peer < channel_.ranks(); peer += kWarpSize) {
+        ok = channel_.await_step(peer, round + 1);
+        peers_[peer].round_end[round % 4] = __ldcg(&channel_.inbox(peer).round_end[round % 4]);
+      }
+      ptx::fence_bulk_global();
+      if (!__all_sync(kAllLanes, ok)) return false;
+      __syncwarp();
+      if (lane_index() == 0) ptx::barrier_arrive(&barriers_.ready);
+    }
+    return true;
+  }
+
+  FERRY_DEVICE bool move_rows(uint32_t rounds) const {
+    const uint32_t warp = warp_index();
+    Mover mover(channel_.call, buffers_ + warp * args_.piece_bytes, args_.piece_bytes,
+                loaded_ + warp);
+    const Range tokens = channel_tokens(plan_.tokens);
+    // Movers take rows in turn across all rounds. This many rows come before this mover's next.
+    uint32_t skip = warp;
+    bool ok = true;
+    for (uint32_t round = 0; round <= rounds; ++round) {
+      if (round > 0 && !(ok = await_barrier(channel_.call, &barriers_.ready, (round - 1) % 2))) break;
+      const Range now = rounds == 0 ? tokens : tokens.run(round, args_.round_tokens);
+      const bool scatters = skip < now.size();
+      for (; skip < now.size(); skip += movers()) scatter(mover, now.begin + skip, round, skip);
+      skip -= now.size();
+      if (round < rounds) {
+        if (scatters) mover.drain();
+        if (lane_index() == 0) ptx::barrier_arrive(&barriers_.scattered);
+      }
+      if (round > 0 && args_.output_offset == 0) gather(mover, round - 1, skip);
+    }
+    if (ok && args_.padding != PADDING_UNTOUCHED) zero_padding();
+    mover.drain();
+    return ok;
+  }
+
+  /// A token has at most 32 destinations, so each gets a lane. The ranks that gather share one.
+  FERRY_DEVICE void scatter(Mover& mover, uint32_t token, uint32_t round, uint32_t offset) const {
+    RowPlace to;
+    bool stages = false;
+    uint32_t taken = 0;
+    for (uint32_t base = 0; base < channel_.ranks(); base += kWarpSize) {
+      uint32_t rank = 0, position = 0;
+      bool direct = false;
+      if (base + lane_index() < channel_.ranks()) {
+        rank = channel_.peer_at(base + lane_index());
+        const Tile tile = tiles().tile(token, rank);
+        position = position_in(tile, token);
+        direct = goes_there(tile, token) && peers_[rank].output.row;
+        stages |= goes_there(tile, token) && !direct;
+      }
+      const uint32_t lanes = __ballot_sync(kAllLanes, direct);
+      bool takes = direct;
+      if (base > 0) {
+        // The n-th lane that is still free takes the n-th of these.
+        const uint32_t from = __fns(lanes, 0, __popc(~taken & bits_below(lane_index())) + 1);
+        takes = !to.row && from < kWarpSize;
+        rank = __shfl_sync(kAllLanes, rank, from);
+        position = __shfl_sync(kAllLanes, position, from);
+      }
+      if (takes) {
+        const Peer& peer = peers_[rank];
+        to = {peer.output.row + uint64_t{position} * args_.row_bytes,
+              peer.output.scales + uint64_t{position} * peer.scale_row_stride,
+              peer.output.scale_stride};
+      }
+      taken = __ballot_sync(kAllLanes, to.row);
+    }
+    ptx::Policy policy = ptx::evict_first();
+    if (__any_sync(kAllLanes, stages)) {
+      if (lane_index() == lowest_bit(~taken)) {
+        to = staged(channel_.rank(), round, offset);
+        policy = ptx::evict_normal();
+      }
+    } else if (taken == 0) {
+      return;
+    }
+    mover.move(row_of(args_.input, args_.row_bytes, args_.input_scales, token), to, args_.row_bytes,
+               args_.scale_columns, ptx::evict_first(), policy);
+  }
+
+  /// Takes this mover's share of a round's rows. Channels begin with different sources.
+  FERRY_DEVICE void gather(Mover& mover, uint32_t round, uint32_t& skip) const {
+    const uint32_t start = blockIdx.x % channel_.ranks();
+    for (uint32_t turn = 0; turn < channel_.ranks(); ++turn) {
+      const uint32_t source = channel_.peer_at(wrap(start + turn, channel_.ranks()));
+      if (source == channel_.rank() && !plan_.slot_row) continue;
+      const Peer& peer = peers_[source];
+      const Range rows = {peer.round_end[(round - 1) % 4], peer.round_end[round % 4]};
+      for (; skip < rows.size(); skip += movers()) {
+        const uint32_t row = peer.held_begin + rows.begin + skip;
+        const uint32_t token = __ldg(at<uint32_t>(plan_.source_token) + row);
+        const uint32_t offset = token - peer.tokens.begin - round * args_.round_tokens;
+        const int32_t destination = output_index(row);
+        mover.move(staged(source, round, offset),
+                   destination < 0 ? RowPlace{} : output_row(destination), args_.row_bytes,
+                   args_.scale_columns, ptx::evict_normal(), ptx::evict_first());
+      }
+      skip -= rows.size();
+    }
+  }
+
+  /// The output row to which this lane copies a held row. Negative for none.
+  FERRY_DEVICE int32_t output_index(uint32_t row) const {
+    if (!plan_.slot_row) return lane_index() == 0 ? row : -1;
+    if (lane_index() >= plan_.topk) return -1;
+    return __ldg(at<int32_t>(plan_.slot_row) + uint64_t{row} * plan_.topk + lane_index());
+  }
+
+  FERRY_DEVICE void zero_padding() const {
+    const uint32_t* expert_begin = at<uint32_t>(plan_.expert_begin);
+    const uint32_t gaps =
+        plan_.slot_row ? ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank()).size() : 0;
+    const uint32_t all_movers = gridDim.x * movers();
+    uint32_t skip = warp_index() * gridDim.x + blockIdx.x;
+    for (uint32_t gap = 0; gap < gaps + (args_.padding == PADDING_ZERO_ALL); ++gap) {
+      Range rows = {at<PlanHeader>(plan_.header)->rows, plan_.output_rows};
+      if (plan_.slot_row) rows.begin = __ldg(expert_begin + gap);
+      if (gap < gaps) {
+        rows.begin += __ldg(at<uint32_t>(plan_.rows_per_expert) + gap);
+        rows.end = __ldg(expert_begin + gap + 1);
+      }
+      for (; skip < rows.size(); skip += all_movers) {
+        const RowPlace place = output_row(rows.begin + skip);
+        zero_bytes(place.row, args_.row_bytes);
+        for (uint32_t column = lane_index(); column < args_.scale_columns; column += kWarpSize) {
+          place.scales[uint64_t{column} * place.scale_stride] = 0;
+        }
+      }
+      skip -= rows.size();
+    }
+  }
+
+  const DispatchArgs& args_;
+  const PlanView& plan_;
+  const Channel channel_;
+  RoundBarriers& barriers_;
+  char* buffers_;
+  uint64_t* loaded_;
+  Peer* peers_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(DISPATCH_WARPS* kWarpSize, 1)
+    ferry_dispatch(const __grid_constant__ DispatchArgs args) {
+  __shared__ RoundBarriers barriers;
+  Dispatcher(args, barriers).run();
+}
+
+}  // namespace ferry

@@ -1,0 +1,243 @@
+// Makes a plan: each rank stages its routing, and every peer picks out the rows that it will hold.
+#include "cuda/intranode/channel.cuh"
+
+namespace ferry {
+namespace {
+
+constexpr uint32_t kThreads = 1024;
+
+struct Source {
+  /// This channel's tokens on the source.
+  Range tokens;
+  uint32_t rows;
+  uint32_t held_begin;
+};
+
+/// One round of one channel's routing in a window. Its size is that of `plan_round_bytes` on the
+/// host.
+struct Staged {
+  Tile* tiles;
+  float* weights;
+  uint16_t* ids;
+};
+
+class Planner {
+ public:
+  FERRY_DEVICE Planner(const PlanArgs& args, Source* sources)
+      : args_(args), plan_(args.plan), channel_(args.peers, args.terms), sources_(sources) {}
+
+  FERRY_DEVICE void run() const {
+    if (__syncthreads_or(threadIdx.x == 0 && channel_.call.has_failed())) return;
+    if (!is(OP_COUNT)) stage(0);
+    if (!is(OP_DISPATCH_WEIGHTS) && blockIdx.x == 0) publish_expert_counts();
+    __syncthreads();
+    if (!enter()) return;
+
+    const uint32_t rows = place_sources();
+    if (is(OP_PLAN) && rows > plan_.capacity) {
+      channel_.call.fail(FAULT_OVERFLOW, channel_.rank(), plan_.capacity, rows);
+      return;
+    }
+    bool ok = is(OP_DISPATCH_WEIGHTS) || blockIdx.x != 0 || sum_experts(rows);
+    uint32_t step = 0;
+    if (!is(OP_COUNT)) {
+      const uint32_t tokens =
+          largest_over_peers(channel_, [&](uint32_t peer) { return sources_[peer].tokens.size(); });
+      for (uint32_t round = 0; round * args_.round_tokens < tokens; ++round) {
+        if (round > 0) {
+          if (!channel_.take_step(++step, ok)) return;
+          stage(round);
+          if (!channel_.take_step(++step)) return;
+        }
+        pick(round, min(args_.round_tokens, tokens - round * args_.round_tokens));
+      }
+      fill_rest(rows);
+    }
+    channel_.take_step(++step, ok);
+  }
+
+ private:
+  FERRY_DEVICE bool is(Operation operation) const {
+    return args_.terms.values[TERM_OPERATION] == operation;
+  }
+
+  FERRY_DEVICE Staged staged(uint32_t rank) const {
+    const uint32_t tiles = (args_.round_tokens / TILE_TOKENS + 2) * channel_.ranks();
+    const uint32_t slots = args_.round_tokens * plan_.topk;
+    const uint32_t bytes = ceil_div(tiles * sizeof(Tile) + slots * 6, 128) * 128;
+    Tile* first = reinterpret_cast<Tile*>(channel_.staging(rank, 0, 1, bytes));
+    float* weights = reinterpret_cast<float*>(first + tiles);
+    return {first, weights, reinterpret_cast<uint16_t*>(weights + slots)};
+  }
+
+  FERRY_DEVICE void stage(uint32_t round) const {
+    const Range tokens = channel_tokens(plan_.tokens).run(round, args_.round_tokens);
+    const Staged to = staged(channel_.rank());
+    const uint32_t first_tile = tokens.begin / TILE_TOKENS * channel_.ranks();
+    const uint32_t tiles = (tokens.end / TILE_TOKENS + 1) * channel_.ranks() - first_tile;
+    for (uint32_t i = kThreads - 1 - threadIdx.x; i < tiles; i += kThreads) {
+      const Tile tile = load_tile(at<Tile>(args_.tiles) + first_tile + i);
+      to.tiles[i] = tile;
+      if (is(OP_PLAN)) at<Tile>(plan_.tiles)[first_tile + i] = tile;
+    }
+    const uint32_t first_slot = tokens.begin * plan_.topk;
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x; i < tokens.size() * plan_.topk; i += kThreads) {
+      if (args_.ids) to.ids[i] = __ldg(at<uint16_t>(args_.ids) + first_slot + i);
+      if (args_.weights) to.weights[i] = __ldg(at<float>(args_.weights) + first_slot + i);
+    }
+  }
+
+  FERRY_DEVICE void publish_expert_counts() const {
+    for (uint32_t expert = threadIdx.x; expert < plan_.experts; expert += kThreads) {
+      channel_.call.self()->tokens_per_expert[expert] =
+          __ldg(at<uint32_t>(args_.tokens_per_expert) + expert);
+    }
+  }
+
+  FERRY_DEVICE bool enter() const {
+    return channel_.enter(
+        is(OP_DISPATCH_WEIGHTS) ? plan_.header : 0,
+        [&](uint32_t peer, Descriptor& ours) {
+          describe_sent(ours, {args_.tiles, channel_.ranks()}, plan_.tokens, peer);
+        },
+        [&](uint32_t peer, const Descriptor&, const Descriptor& theirs) {
+          sources_[peer] = {channel_tokens(theirs.tokens), theirs.sent_rows};
+        });
+  }
+
+  /// Finds where each source's rows begin, and returns the rows of all.
+  FERRY_DEVICE uint32_t place_sources() const {
+    if (warp_index() == 0) {
+      running_sum(
+          channel_.ranks(), [&](uint32_t peer) { return sources_[peer].rows; },
+          [&](uint32_t peer, uint32_t before) {
+            sources_[peer].held_begin = before;
+            if (is(OP_PLAN) && blockIdx.x == 0) {
+              at<uint32_t>(plan_.source_end)[peer] = before + sources_[peer].rows;
+            }
+          });
+    }
+    __syncthreads();
+    const Source& last = sources_[channel_.ranks() - 1];
+    return last.held_begin + last.rows;
+  }
+
+  /// Adds up the peers' counts for the local experts, and records the totals.
+  FERRY_DEVICE bool sum_experts(uint32_t rows) const {
+    __shared__ uint32_t counts[MAX_EXPERTS];
+    const Range experts = ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank());
+    for (uint32_t local = threadIdx.x; local < experts.size(); local += kThreads) {
+      uint32_t count = 0;
+#pragma unroll 8
+      for (uint32_t peer = 0; peer < channel_.ranks(); ++peer) {
+        count += __ldcg(&channel_.call.window(peer)->tokens_per_expert[experts.begin + local]);
+      }
+      counts[local] = count;
+    }
+    __syncthreads();
+    if (warp_index() != 0) return true;
+
+    const uint64_t expert_rows = running_sum(
+        experts.size(),
+        [&](uint32_t local) {
+          return uint64_t{ceil_div(counts[local], plan_.alignment)} * plan_.alignment;
+        },
+        [&](uint32_t local, uint64_t before) {
+          if (!is(OP_PLAN)) return;
+          at<uint32_t>(plan_.rows_per_expert)[local] = counts[local];
+          at<uint32_t>(plan_.expert_begin)[local] = before;
+        });
+    if (lane_index() != 0) return true;
+    if (is(OP_COUNT)) {
+      channel_.call.status()->rank_rows = rows;
+      channel_.call.status()->expert_rows = expert_rows;
+      return true;
+    }
+    at<uint32_t>(plan_.expert_begin)[experts.size()] = expert_rows;
+    *at<PlanHeader>(plan_.header) = {static_cast<uint32_t>(channel_.call.epoch), rows};
+    return !plan_.slot_row || expert_rows <= plan_.output_rows ||
+           channel_.call.fail(FAULT_OVERFLOW, channel_.rank(), plan_.output_rows, expert_rows);
+  }
+
+  /// A thread takes the same slot of the same token of each source, a few sources at a time.
+  FERRY_DEVICE void pick(uint32_t round, uint32_t most_tokens) const {
+    constexpr uint32_t kInFlight = 4;
+    const Range experts = ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank());
+    const Staged own = staged(channel_.rank());
+    for (uint32_t i = threadIdx.x; i < most_tokens * plan_.topk; i += kThreads) {
+      const uint32_t offset = i / plan_.topk, slot = i - offset * plan_.topk;
+      for (uint32_t turn = 0; turn < channel_.ranks(); turn += kInFlight) {
+        Tile tiles[kInFlight] = {};
+        uint32_t ids[kInFlight], tokens[kInFlight];
+        float weights[kInFlight];
+#pragma unroll
+        for (uint32_t j = 0; j < kInFlight; ++j) {
+          if (turn + j >= channel_.ranks()) break;
+          const uint32_t source = channel_.peer_at(turn + j);
+          const Range range = sources_[source].tokens;
+          const uint32_t first = range.begin + round * args_.round_tokens;
+          tokens[j] = first + offset;
+          if (tokens[j] >= range.end) continue;
+          const auto theirs = [&]<class T>(T* ours) {
+            const Address* windows = args_.peers.windows;
+            return at<T>(reinterpret_cast<Address>(ours) - windows[channel_.rank()] + windows[source]);
+          };
+          const uint32_t tile = tokens[j] / TILE_TOKENS - first / TILE_TOKENS;
+          tiles[j] = load_tile(theirs(own.tiles + tile * channel_.ranks() + channel_.rank()));
+          if (is(OP_PLAN)) ids[j] = __ldcg(theirs(own.ids + i));
+          if (args_.held_weights) weights[j] = __ldcg(theirs(own.weights + i));
+        }
+#pragma unroll
+        for (uint32_t j = 0; j < kInFlight; ++j) {
+          if (!goes_there(tiles[j], tokens[j])) continue;
+          const uint32_t row =
+              sources_[channel_.peer_at(turn + j)].held_begin + position_in(tiles[j], tokens[j]);
+          hold(row, slot, tokens[j], experts.contains(ids[j]) ? ids[j] - experts.begin : -1,
+               weights[j]);
+        }
+      }
+    }
+  }
+
+  FERRY_DEVICE void hold(uint32_t row, uint32_t slot, uint32_t token, int32_t local_expert,
+                         float weight) const {
+    const uint64_t index = uint64_t{row} * plan_.topk + slot;
+    const IdTable held_ids = {args_.held_ids, args_.id_bytes};
+    if (is(OP_PLAN)) {
+      held_ids.set(index, local_expert);
+      if (slot == 0) at<uint32_t>(plan_.source_token)[row] = token;
+    } else {
+      local_expert = held_ids[index];
+    }
+    if (args_.held_weights) at<float>(args_.held_weights)[index] = local_expert < 0 ? 0 : weight;
+  }
+
+  /// Marks the rows past the last held one as empty.
+  FERRY_DEVICE void fill_rest(uint32_t rows) const {
+    const uint32_t thread = blockIdx.x * kThreads + threadIdx.x, threads = gridDim.x * kThreads;
+    const uint64_t end = uint64_t{plan_.capacity} * plan_.topk;
+    for (uint64_t i = uint64_t{rows} * plan_.topk + thread; i < end; i += threads) {
+      if (is(OP_PLAN)) IdTable{args_.held_ids, args_.id_bytes}.set(i, -1);
+      if (args_.held_weights) at<float>(args_.held_weights)[i] = 0;
+    }
+    for (uint32_t row = rows + thread; is(OP_PLAN) && row < plan_.capacity; row += threads) {
+      at<int32_t>(plan_.source_token)[row] = -1;
+    }
+  }
+
+  const PlanArgs& args_;
+  const PlanView& plan_;
+  const Channel channel_;
+  Source* sources_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    ferry_plan(const __grid_constant__ PlanArgs args) {
+  __shared__ Source sources[MAX_NODE_RANKS];
+  Planner(args, sources).run();
+}
+
+}  // namespace ferry

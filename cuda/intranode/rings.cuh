@@ -1,0 +1,189 @@
+// The rings through which combine returns rows that its owner cannot read in place.
+//
+// Each channel has a ring for every holder, in the owner's staging. Piece `n` of a call goes to
+// slot `n % depth`. Many warps fill and empty a ring, in any order, and set a bit in shared memory
+// for each piece. Two warps turn those bits into counts for the peer, so only they touch signals in
+// global memory, and one fence publishes the stores of all.
+//
+// A piece is claimed only once its slot is free. No warp therefore waits while it holds something
+// that another needs, and the rings cannot deadlock at any depth.
+#ifndef CUDA_INTRANODE_RINGS_CUH_
+#define CUDA_INTRANODE_RINGS_CUH_
+
+#include "cuda/common/reducer.cuh"
+#include "cuda/intranode/channel.cuh"
+
+namespace ferry {
+
+/// Pieces that finish out of order, at most 32 apart, and how many have finished without a gap.
+struct Progress {
+  uint32_t bits;
+  uint32_t count;
+
+  FERRY_DEVICE Notice notice(uint32_t piece) { return Notice(&bits, piece); }
+
+  /// Takes the bits that extend `count`. Only one thread does so.
+  FERRY_DEVICE bool advance() {
+    const uint32_t set = ptx::load_acquire_shared(&bits);
+    const uint32_t ahead = __funnelshift_r(set, set, count);
+    const uint32_t run = ahead & ~(ahead + 1);
+    if (run == 0) return false;
+    atomicAnd(&bits, ~__funnelshift_l(run, run, count));
+    count += __popc(run);
+    return true;
+  }
+};
+
+/// A channel's dealings with one peer in combine. Counts are in pieces.
+struct Link {
+  /// The peer as a holder: its rows for this rank if they can be read in place, else null.
+  const char* rows;
+  /// How many of those rows belong to earlier channels.
+  uint32_t first_position;
+  uint32_t expected;
+  uint32_t arrived;
+  Progress consumed;
+
+  /// The peer as an owner: the first of its rows that this channel returns.
+  uint32_t first_row;
+  uint32_t owed;
+  uint32_t allowed;
+  uint32_t claimed;
+  Progress stored;
+};
+static_assert(sizeof(Link) <= PEER_STATE_BYTES);
+
+/// A piece that a warp has taken on itself to return.
+struct Claim {
+  static constexpr uint32_t kNobody = MAX_NODE_RANKS;
+  uint32_t owner = kNobody;
+  uint32_t piece = 0;
+
+  FERRY_DEVICE explicit operator bool() const { return owner != kNobody; }
+};
+
+class Rings {
+ public:
+  FERRY_DEVICE Rings(const Channel& channel, const CombineArgs& args, Link* links)
+      : channel_(channel), args_(args), links_(links) {}
+
+  FERRY_DEVICE char* slot(uint32_t owner, uint32_t holder, uint32_t piece) const {
+    const uint32_t depth = args_.ring_depth;
+    return channel_.staging(owner, holder * depth + piece % depth, channel_.ranks() * depth,
+                            args_.piece_bytes);
+  }
+
+  /// The warp claims a piece whose slot is free, if there is one, looking at `first` first.
+  FERRY_DEVICE Claim try_claim(uint32_t first) const {
+    for (uint32_t base = 0; base < channel_.ranks(); base += kWarpSize) {
+      const bool looks = base + lane_index() < channel_.ranks();
+      const uint32_t owner = looks ? wrap(first + base + lane_index(), channel_.ranks()) : 0;
+      Link& link = links_[owner];
+      const uint32_t piece = ptx::load_acquire_shared(&link.claimed);
+      const bool is_free = looks && piece < ptx::load_acquire_shared(&link.allowed);
+      for (uint32_t lanes = __ballot_sync(kAllLanes, is_free); lanes; lanes &= lanes - 1) {
+        const uint32_t lane = lowest_bit(lanes);
+        const bool won = lane_index() == lane && atomicCAS(&link.claimed, piece, piece + 1) == piece;
+        if (__any_sync(kAllLanes, won)) {
+          __syncwarp();
+          return {__shfl_sync(kAllLanes, owner, lane), __shfl_sync(kAllLanes, piece, lane)};
+        }
+      }
+    }
+    return {};
+  }
+
+  /// The warp waits for a claim. It gets none once all are taken, or if it gives up and clears `ok`.
+  FERRY_DEVICE Claim await_claim(uint32_t first, bool& ok) const {
+    Claim claim;
+    ok = await_block(channel_.call, [&] {
+      if ((claim = try_claim(first))) return true;
+      const auto unclaimed = [](Link& link) {
+        return ptx::load_acquire_shared(&link.claimed) < link.owed;
+      };
+      if (!any_link(unclaimed)) return true;
+      __nanosleep(kNap);
+      return false;
+    });
+    return claim;
+  }
+
+  FERRY_DEVICE bool await_arrival(uint32_t holder, uint32_t piece) const {
+    return await_block(channel_.call, [&] {
+      if (ptx::load_acquire_shared(&links_[holder].arrived) > piece) return true;
+      __nanosleep(kNap);
+      return false;
+    });
+  }
+
+  /// The life of the warp that tells owners of stored pieces.
+  FERRY_DEVICE bool announce_stores() const {
+    while (any_link([](Link& link) { return link.stored.count < link.owed; })) {
+      uint32_t advanced = 0;
+      const bool ok = await_block(channel_.call, [&] {
+        for (uint32_t owner = lane_index(); owner < channel_.ranks(); owner += kWarpSize) {
+          advanced |= links_[owner].stored.advance() << owner / kWarpSize;
+        }
+        if (__any_sync(kAllLanes, advanced)) return true;
+        __nanosleep(kNap);
+        return false;
+      });
+      if (!ok) return false;
+      ptx::fence_system();
+      for (uint32_t owner = lane_index(); advanced; owner += kWarpSize, advanced >>= 1) {
+        if (advanced & 1) {
+          ptx::store_relaxed(&channel_.outbox(owner).filled, links_[owner].stored.count);
+        }
+      }
+    }
+    return true;
+  }
+
+  /// The life of the warp that watches the peers' counts and tells holders of free slots. Once
+  /// every piece has arrived, no holder needs to hear of any.
+  FERRY_DEVICE bool watch_peers() const {
+    for (Patience patience;;) {
+      bool moved = false;
+      uint32_t awaited = Claim::kNobody;
+      for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) {
+        Link& link = links_[peer];
+        const Mailbox& inbox = channel_.inbox(peer);
+        // A consumed piece is in shared memory, so freeing its slot needs no fence.
+        if (link.consumed.advance()) {
+          ptx::store_relaxed(&channel_.outbox(peer).freed, link.consumed.count);
+        }
+        const uint2 counts = ptx::load_acquire_pair(&inbox.filled);
+        const uint32_t arrived = counts.x, allowed = min(link.owed, counts.y + args_.ring_depth);
+        if (arrived != link.arrived || allowed != link.allowed) {
+          ptx::fence_bulk_global();
+          ptx::store_release_shared(&link.arrived, arrived);
+          ptx::store_release_shared(&link.allowed, allowed);
+          moved = true;
+        }
+        if (arrived < link.expected || allowed < link.owed) awaited = peer;
+      }
+      if (__all_sync(kAllLanes, awaited == Claim::kNobody)) return true;
+      if (__any_sync(kAllLanes, moved)) patience = {};
+      const bool waits = awaited == Claim::kNobody || patience.waits_for_peer(channel_.call, awaited);
+      if (!__all_sync(kAllLanes, waits)) return false;
+    }
+  }
+
+ private:
+  /// Nanoseconds between polls of shared memory, which leaves the issue slots to working warps.
+  static constexpr uint32_t kNap = 40;
+
+  template <class Holds>
+  FERRY_DEVICE bool any_link(Holds holds) const {
+    return largest_over_peers(channel_,
+                              [&](uint32_t peer) -> uint32_t { return holds(links_[peer]); });
+  }
+
+  const Channel& channel_;
+  const CombineArgs& args_;
+  Link* links_;
+};
+
+}  // namespace ferry
+
+#endif  // CUDA_INTRANODE_RINGS_CUH_
