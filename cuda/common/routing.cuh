@@ -142,7 +142,8 @@ class Ranking {
     reader_.for_each(run_, [&](const Slot& slot) {
       const bool ours = experts_.contains(slot.expert);
       const uint32_t rivals = slot.same_expert & __ballot_sync(kAllLanes, slot.counts);
-      const int32_t number = ours ? counter(slot) + __popc(rivals & slot.earlier_tokens) : -1;
+      int32_t number = -1;
+      if (ours) number = counter(slot) + __popc(rivals & slot.earlier_tokens);
       __syncwarp();
       if (ours && lane_index() == lowest_bit(rivals)) counter(slot) += __popc(rivals);
       __syncwarp();

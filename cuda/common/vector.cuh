@@ -89,14 +89,15 @@ struct Floats {
   }
 };
 
-/// Loads up to a vector's worth of `bytes` from an even address. The rest is zeros.
+/// Loads up to a vector's worth of `bytes`, a `Unit` at a time. The rest is zeros.
+template <class Unit>
 FERRY_DEVICE uint4 load_ragged(const char* from, uint32_t bytes) {
   uint32_t words[4] = {};
 #pragma unroll
-  for (uint32_t i = 0; i < kVectorBytes / 2; ++i) {
-    if (2 * i < bytes) {
-      words[i / 2] |= uint32_t{__ldcg(reinterpret_cast<const uint16_t*>(from) + i)} << i % 2 * 16;
-    }
+  for (uint32_t offset = 0; offset < kVectorBytes; offset += sizeof(Unit)) {
+    if (offset >= bytes) continue;
+    const uint32_t unit = __ldcg(reinterpret_cast<const Unit*>(from + offset));
+    words[offset / 4] |= unit << offset % 4 * 8;
   }
   return {words[0], words[1], words[2], words[3]};
 }

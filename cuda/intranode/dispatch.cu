@@ -185,7 +185,7 @@ class Dispatcher {
               peer.output.scales + uint64_t{position} * peer.scale_row_stride,
               peer.output.scale_stride};
       }
-      taken = __ballot_sync(kAllLanes, to.row);
+      taken = __ballot_sync(kAllLanes, to.row != nullptr);
     }
     ptx::Policy policy = ptx::evict_first();
     if (__any_sync(kAllLanes, stages)) {
@@ -223,7 +223,7 @@ class Dispatcher {
 
   /// The output row to which this lane copies a held row. Negative for none.
   FERRY_DEVICE int32_t output_index(uint32_t row) const {
-    if (!plan_.slot_row) return lane_index() == 0 ? row : -1;
+    if (!plan_.slot_row) return lane_index() == 0 ? static_cast<int32_t>(row) : -1;
     if (lane_index() >= plan_.topk) return -1;
     return __ldg(at<int32_t>(plan_.slot_row) + uint64_t{row} * plan_.topk + lane_index());
   }

@@ -169,8 +169,8 @@ class Planner {
       const uint32_t offset = i / plan_.topk, slot = i - offset * plan_.topk;
       for (uint32_t turn = 0; turn < channel_.ranks(); turn += kInFlight) {
         Tile tiles[kInFlight] = {};
-        uint32_t ids[kInFlight], tokens[kInFlight];
-        float weights[kInFlight];
+        uint32_t ids[kInFlight] = {}, tokens[kInFlight] = {};
+        float weights[kInFlight] = {};
 #pragma unroll
         for (uint32_t j = 0; j < kInFlight; ++j) {
           if (turn + j >= channel_.ranks()) break;
@@ -193,8 +193,8 @@ class Planner {
           if (!goes_there(tiles[j], tokens[j])) continue;
           const uint32_t row =
               sources_[channel_.peer_at(turn + j)].held_begin + position_in(tiles[j], tokens[j]);
-          hold(row, slot, tokens[j], experts.contains(ids[j]) ? ids[j] - experts.begin : -1,
-               weights[j]);
+          const int32_t local = ids[j] - experts.begin;
+          hold(row, slot, tokens[j], experts.contains(ids[j]) ? local : -1, weights[j]);
         }
       }
     }

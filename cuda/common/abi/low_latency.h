@@ -58,8 +58,8 @@ typedef struct Return {
 
 /// What a low-latency dispatch leaves for its combines.
 typedef struct LowLatencyPlanView {
-  /// `[tokens][topk]` int32, from the send half: `rank << 8 | first slot that names the same
-  /// expert`, or -1.
+  /// `[tokens][topk]` uint32, from the send half: `rank << 8 | first slot that names the same
+  /// expert`, or `NO_ROUTE`.
   Address slot_source;
   Address header;
   /// A `Return` for each row received, by expert and position.

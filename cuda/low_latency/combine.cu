@@ -1,0 +1,180 @@
+// Low-latency combine. The send half pushes each row into its owner's slot, or, if the rows are
+// lent, only tells the owner which row it is. The receive half is the weighted sum.
+#include "cuda/common/mover.cuh"
+#include "cuda/common/routing.cuh"
+#include "cuda/common/vector.cuh"
+#include "cuda/low_latency/exchange.cuh"
+
+namespace ferry {
+namespace {
+
+class Combiner {
+ public:
+  FERRY_DEVICE explicit Combiner(const LowLatencyCombineArgs& args)
+      : args_(args), call_(args.call), exchange_(args.call) {
+    SharedMemory shared;
+    buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
+    loaded_ = shared.take<uint64_t>(call_.movers);
+    senders_ = shared.take<Sender>(exchange_.ranks());
+  }
+
+  FERRY_DEVICE void run() const {
+    const uint32_t rows = __ldg(&at<PlanHeader>(args_.plan.header)->rows);
+    if (!exchange_.begin(args_.plan.header)) return;
+    if (exchange_.runs(HALF_SEND)) {
+      if (args_.input_offset) {
+        name_rows(rows);
+      } else if (warp_index() < call_.movers) {
+        push_rows(rows);
+      }
+      exchange_.finish_send(args_.input_offset);
+    }
+    if (!exchange_.runs(HALF_RECEIVE) || !exchange_.await_senders(senders_)) return;
+    with_real_type(args_.element_type, [&]<class Type>(Type) {
+      if ((args_.output | args_.row_bytes) % kVectorBytes == 0) {
+        sum_tokens<Type, true>();
+      } else {
+        sum_tokens<Type, false>();
+      }
+    });
+    release_lenders();
+  }
+
+ private:
+  FERRY_DEVICE Return load_return(uint32_t index) const {
+    const uint2 words = __ldg(at<uint2>(args_.plan.returns) + index);
+    return {words.x, words.y};
+  }
+
+  FERRY_DEVICE static uint32_t owner_of(Return entry) { return entry.origin >> 26; }
+  FERRY_DEVICE static uint32_t slot_of(Return entry) { return entry.origin & bits_below(26); }
+
+  FERRY_DEVICE uint32_t* named_rows(uint32_t owner) const {
+    return reinterpret_cast<uint32_t*>(exchange_.slot(owner));
+  }
+
+  FERRY_DEVICE char* pushed_row(uint32_t owner, uint32_t slot) const {
+    return exchange_.slot(owner) + args_.staged_offset + uint64_t{slot} * args_.staged_bytes;
+  }
+
+  FERRY_DEVICE void name_rows(uint32_t rows) const {
+    for (uint32_t i = spread_warp_index() * kWarpSize + lane_index(); i < rows;
+         i += gridDim.x * kLowLatencyThreads) {
+      const Return entry = load_return(i);
+      named_rows(owner_of(entry))[slot_of(entry)] = entry.row;
+    }
+  }
+
+  FERRY_DEVICE void push_rows(uint32_t rows) const {
+    const uint32_t warp = warp_index(), movers = gridDim.x * call_.movers;
+    const uint32_t pieces = ceil_div(args_.row_bytes, call_.piece_bytes), end = rows * pieces;
+    uint32_t item = spread_warp_index();
+    if (item >= end) return;
+    Return next = load_return(item / pieces);
+    Mover mover(exchange_.call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
+                loaded_ + warp);
+    for (; item < end; item += movers) {
+      const Return entry = next;
+      if (item + movers < end) next = load_return((item + movers) / pieces);
+      const uint32_t offset = item % pieces * call_.piece_bytes;
+      const uint32_t bytes = min(call_.piece_bytes, args_.row_bytes - offset);
+      mover.load(at<char>(args_.input) + uint64_t{entry.row} * args_.row_bytes + offset, bytes,
+                 ptx::evict_first());
+      mover.await_load();
+      char* to = pushed_row(owner_of(entry), slot_of(entry)) + offset;
+      mover.store(lane_index() == 0 ? to : nullptr, bytes, ptx::evict_normal());
+    }
+    mover.drain();
+  }
+
+  /// The term of one slot. A null `row` is left out.
+  struct Term {
+    const char* row = nullptr;
+    float weight = 0;
+  };
+
+  /// The term of the slot of `token` that has this lane's index.
+  FERRY_DEVICE Term term_of(uint32_t token) const {
+    if (lane_index() >= call_.topk) return {};
+    const uint32_t index = token * call_.topk + lane_index();
+    const uint32_t source = __ldg(at<uint32_t>(args_.plan.slot_source) + index);
+    const float weight = __ldg(at<float>(args_.weights) + index);
+    const bool left_out = args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[index] < 0;
+    if (source == NO_ROUTE || left_out) return {};
+    const uint32_t holder = source >> 8, slot = token * call_.topk + (source & 0xff);
+    const uint64_t lent = senders_[holder].rows_offset;
+    if (!lent) return {pushed_row(exchange_.rank(), slot), weight};
+    const uint64_t row = __ldcg(named_rows(exchange_.rank()) + slot);
+    return {at<char>(call_.peers.windows[holder]) + lent + row * args_.row_bytes, weight};
+  }
+
+  /// Each warp takes consecutive runs of `kWarpBytes`, so that it seldom changes token. Rows that
+  /// are lent begin on a multiple of 16 bytes.
+  template <class Type, bool kAligned>
+  FERRY_DEVICE void sum_tokens() const {
+    constexpr uint32_t kInFlight = kAligned ? 8 : 1;
+    const uint32_t runs = ceil_div(args_.row_bytes, kWarpBytes), all = call_.tokens * runs;
+    const Range own =
+        Range{0, all}.run(spread_warp_index(), ceil_div(all, gridDim.x * warp_count()));
+    uint32_t token = own.begin / runs, run = own.begin - token * runs;
+    Term term;
+    for (uint32_t left = own.size(); left > 0; --left) {
+      if (left == own.size() || run == 0) term = term_of(token);
+      const uint32_t offset = run * kWarpBytes + lane_index() * kVectorBytes;
+      const bool inside = offset < args_.row_bytes;
+      Floats<Type> sum;
+      for (uint32_t first = 0; first < call_.topk; first += kInFlight) {
+        uint4 vectors[kInFlight] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < kInFlight; ++i) {
+          const char* row = from_lane(term.row, first + i);
+          if (!row || !inside) continue;
+          vectors[i] = kAligned ? __ldcs(reinterpret_cast<const uint4*>(row + offset))
+                                : load_ragged<uint16_t>(row + offset, args_.row_bytes - offset);
+        }
+        // A term that is left out must not turn a sum of -0 into +0, so its weight is -0.
+        const float weight = term.row ? term.weight : -0.0f;
+#pragma unroll
+        for (uint32_t i = 0; i < kInFlight; ++i) {
+          sum.add(__shfl_sync(kAllLanes, weight, first + i), vectors[i]);
+        }
+      }
+      char* to = at<char>(args_.output) + uint64_t{token} * args_.row_bytes + offset;
+      if (inside && kAligned) __stcs(reinterpret_cast<uint4*>(to), sum.narrow());
+      if (inside && !kAligned) store_ragged(to, sum.narrow(), args_.row_bytes - offset);
+      if (++run == runs) run = 0, ++token;
+    }
+  }
+
+  /// A rank that lends may change its rows after this kernel, so each of its blocks waits until the
+  /// same block of every peer has read them.
+  FERRY_DEVICE void release_lenders() const {
+    __syncthreads();
+    const uint32_t peer = threadIdx.x;
+    if (peer >= exchange_.ranks() || peer == exchange_.rank()) return;
+    const Call& call = exchange_.call;
+    if (senders_[peer].rows_offset) {
+      ptx::store_release(&call.window(peer)->low_latency_read[blockIdx.x][exchange_.rank()],
+                         call.epoch);
+    }
+    if (args_.input_offset) {
+      await_signal(call, peer, &call.self()->low_latency_read[blockIdx.x][peer], call.epoch);
+    }
+  }
+
+  const LowLatencyCombineArgs& args_;
+  const LowLatencyCall& call_;
+  const Exchange exchange_;
+  char* buffers_;
+  uint64_t* loaded_;
+  Sender* senders_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kLowLatencyThreads, 1)
+    ferry_low_latency_combine(const __grid_constant__ LowLatencyCombineArgs args) {
+  Combiner(args).run();
+}
+
+}  // namespace ferry
