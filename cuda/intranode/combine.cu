@@ -164,7 +164,7 @@ class Combiner {
       Link& link = links_[claim.owner];
       const uint32_t held = link.first_row + claim.piece / pieces();
       const uint32_t offset = claim.piece % pieces() * args_.piece_bytes;
-      int32_t row = lane_index() == 0 ? held : -1;
+      int32_t row = lane_index() == 0 ? static_cast<int32_t>(held) : -1;
       if (plan_.slot_row && lane_index() < plan_.topk) {
         row = __ldg(at<int32_t>(plan_.slot_row) + uint64_t{held} * plan_.topk + lane_index());
       }

@@ -73,6 +73,9 @@ typedef struct WindowHeader {
   uint32_t refusals[MAX_NODE_RANKS];
   /// This rank's tokens per expert, for the peers to read while a plan is made.
   uint32_t tokens_per_expert[MAX_EXPERTS];
+  /// The CPU executor's futex: nonzero while this rank sleeps, and says who is to wake it.
+  uint32_t sleeping;
+  uint32_t reserved_shared;
 
   // No peer touches the rest.
 

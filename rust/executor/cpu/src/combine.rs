@@ -1,0 +1,230 @@
+//! The twins of `cuda/intranode/combine.cu` and `combine_weights.cu`.
+//!
+//! One thread both fills the rings of the owners and empties its own. It does whichever it can, and
+//! waits only when it can do neither.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use ferry_core::abi::{self, Descriptor};
+
+use crate::call::{Call, Outcome};
+use crate::channel::{Channel, round_of, staging};
+use crate::memory::{Memory, Place, Rows, field};
+use crate::routing::{Tiles, rows_of, take_round};
+use crate::rows::{Stores, canonical, sum};
+
+/// The dealings with one peer. Counts are in pieces.
+struct Link {
+    /// The peer's rows for this rank, if they can be read in place.
+    rows: Option<Rows>,
+    expected: usize,
+    arrived: usize,
+    consumed: usize,
+    owed: usize,
+    sent: usize,
+    freed: usize,
+}
+
+struct Combiner<'a> {
+    args: &'a abi::CombineArgs,
+    channel: &'a Channel<'a>,
+    tiles: Tiles<'a>,
+    links: Vec<Link>,
+    pieces: usize,
+    terms: Vec<(f32, &'a [u8])>,
+}
+
+pub fn rows(memory: Memory, args: &abi::CombineArgs) -> Outcome {
+    let call = Call::new(memory, &args.peers, args.terms, args.plan.header)?;
+    let descriptor = Descriptor { rows_offset: args.input_offset, ..Descriptor::default() };
+    let channel = Channel::follow(call, &args.plan, descriptor)?;
+    let pieces = args.row_bytes.div_ceil(args.piece_bytes) as usize;
+    let mut combiner = Combiner {
+        args,
+        channel: &channel,
+        tiles: Tiles::new(memory, args.plan.tiles, args.plan.tokens, channel.ranks()),
+        links: (0..channel.ranks()).map(|peer| link(&channel, args, peer, pieces)).collect(),
+        pieces,
+        terms: Vec::new(),
+    };
+    let mut units = 0..args.plan.tokens as usize * pieces;
+    loop {
+        for peer in channel.turns() {
+            (combiner.links[peer].arrived, combiner.links[peer].freed) = counts(&channel, peer);
+            combiner.push(peer);
+        }
+        let unfinished = units.len();
+        combiner.reduce(&mut units);
+        let links = &combiner.links;
+        let waits = |&peer: &usize| links[peer].arrived < links[peer].expected || links[peer].sent < links[peer].owed;
+        let awaited: Vec<usize> = channel.turns().filter(waits).collect();
+        if awaited.is_empty() && units.is_empty() {
+            return channel.take_step(1);
+        }
+        if units.len() == unfinished {
+            let has_news = |&peer: &usize| counts(&channel, peer) != (links[peer].arrived, links[peer].freed);
+            channel.await_any(&awaited, || awaited.iter().any(has_news))?;
+        }
+    }
+}
+
+fn link(channel: &Channel, args: &abi::CombineArgs, peer: usize, pieces: usize) -> Link {
+    let (ours, theirs) = (&channel.ours[peer], &channel.theirs[peer]);
+    let own_rows = peer == channel.rank() && args.share_reducers == 0;
+    let reads = own_rows || theirs.rows_offset != 0;
+    let rows_in = ours.sent_rows as usize;
+    let rows_out = if own_rows || ours.rows_offset != 0 { 0 } else { theirs.sent_rows as usize };
+    let input = if own_rows { args.input } else { args.peers.windows[peer] + theirs.rows_offset };
+    let input = Rows::new(channel.memory, input, args.row_bytes);
+    let read = if reads { rows_in * input.row_bytes } else { 0 };
+    channel.count_traffic(peer, rows_out * input.row_bytes, read);
+    Link {
+        rows: reads.then(|| Rows { address: input.address_of(theirs.held_begin as usize), ..input }),
+        expected: if reads { 0 } else { rows_in * pieces },
+        owed: rows_out * pieces,
+        arrived: 0,
+        consumed: 0,
+        sent: 0,
+        freed: 0,
+    }
+}
+
+/// The pieces that `peer` has filled and freed.
+fn counts(channel: &Channel, peer: usize) -> (usize, usize) {
+    let load = |count: Place<u32>| count.atomic().load(Acquire) as usize;
+    let inbox = channel.inbox(peer);
+    (load(field!(inbox, Mailbox.filled)), load(field!(inbox, Mailbox.freed)))
+}
+
+impl<'a> Combiner<'a> {
+    fn matrix(&self, address: abi::Address) -> Rows {
+        Rows::new(self.channel.memory, address, self.args.row_bytes)
+    }
+
+    fn bytes_of(&self, piece: usize) -> Range<usize> {
+        round_of(self.args.row_bytes, piece % self.pieces, self.args.piece_bytes as usize)
+    }
+
+    fn slot(&self, owner: usize, holder: usize, piece: usize) -> abi::Address {
+        let depth = self.args.ring_depth as usize;
+        let index = holder * depth + piece % depth;
+        staging(&self.args.peers, owner) + index as u64 * u64::from(self.args.piece_bytes)
+    }
+
+    /// Fills the free slots of the ring of `owner`.
+    fn push(&mut self, owner: usize) {
+        let (args, channel, link) = (self.args, self.channel, &self.links[owner]);
+        let (memory, input) = (channel.memory, self.matrix(args.input));
+        let pieces = link.sent..link.owed.min(link.freed + args.ring_depth as usize);
+        if pieces.is_empty() {
+            return;
+        }
+        for piece in pieces.clone() {
+            let held = channel.ours[owner].held_begin as usize + piece / self.pieces;
+            let bytes = self.bytes_of(piece);
+            let slot = memory.write(self.slot(owner, channel.rank(), piece), bytes.len());
+            if args.share_reducers == 0 {
+                slot.copy_from_slice(&input.row(held)[bytes]);
+                continue;
+            }
+            self.terms.clear();
+            self.terms.extend(rows_of(memory, &args.plan, held).map(|row| {
+                let weight = memory.place(args.weights + 4 * row as u64);
+                (if args.weights == 0 { 1.0 } else { weight.get() }, &input.row(row)[bytes.clone()])
+            }));
+            sum(args.element_type, &self.terms, slot, Stores::Cached);
+        }
+        self.links[owner].sent = pieces.end;
+        field!(channel.outbox(owner), Mailbox.filled).atomic().store(pieces.end as u32, Release);
+        channel.wake(owner);
+    }
+
+    /// Sums the pieces of tokens whose shares have all arrived.
+    fn reduce(&mut self, units: &mut Range<usize>) {
+        let (args, channel) = (self.args, self.channel);
+        let stores = Stores::for_bytes(self.tiles.tokens * args.row_bytes as usize);
+        let before: Vec<usize> = self.links.iter().map(|link| link.consumed).collect();
+        // Without rings nobody needs this rank's attention. With them, it goes back to pushing
+        // after half a ring, so that both ends of a ring work at once.
+        let pushes = self.links.iter().any(|link| link.sent < link.owed);
+        let most = if pushes { (args.ring_depth as usize).div_ceil(2) } else { usize::MAX };
+        for unit in units.clone().take(most) {
+            let (token, bytes) = (unit / self.pieces, self.bytes_of(unit));
+            let holders = || (0..channel.ranks()).filter_map(|holder| Some((holder, self.tiles.position(token, holder)?)));
+            let is_missing = |link: &Link| link.rows.is_none() && link.consumed == link.arrived;
+            if holders().any(|(holder, _)| is_missing(&self.links[holder])) {
+                break;
+            }
+            let mut terms = std::mem::take(&mut self.terms);
+            terms.clear();
+            for bias in args.bias.into_iter().filter(|&bias| bias != 0) {
+                terms.push((1.0, &self.matrix(bias).row(token)[bytes.clone()]));
+            }
+            for (holder, position) in holders() {
+                let slot = self.slot(channel.rank(), holder, self.links[holder].consumed);
+                let link = &mut self.links[holder];
+                link.consumed += usize::from(link.rows.is_none());
+                terms.push((1.0, match link.rows {
+                    Some(rows) => &rows.row(position)[bytes.clone()],
+                    None => channel.memory.read(slot, bytes.len()),
+                }));
+            }
+            sum(args.element_type, &terms, &mut self.matrix(args.output).row_mut(token)[bytes], stores);
+            self.terms = terms;
+            units.start += 1;
+        }
+        stores.finish();
+        for (holder, link) in self.links.iter().enumerate() {
+            if link.consumed != before[holder] {
+                let freed = field!(channel.outbox(holder), Mailbox.freed);
+                freed.atomic().store(link.consumed as u32, Release);
+                channel.wake(holder);
+            }
+        }
+    }
+}
+
+pub fn weights(memory: Memory, args: &abi::CombineWeightsArgs) -> Outcome {
+    let plan = &args.plan;
+    let (topk, length) = (plan.topk as usize, args.round_tokens as usize);
+    let call = Call::new(memory, &args.peers, args.terms, plan.header)?;
+    let channel = Channel::follow(call, plan, Descriptor::default())?;
+    let tiles = Tiles::new(memory, plan.tiles, plan.tokens, channel.ranks());
+    let inbox = |owner, holder: usize, offset: usize| {
+        staging(&args.peers, owner) + (4 * (holder * length + offset) * topk) as u64
+    };
+    let input = |index: usize| memory.place::<f32>(args.input + 4 * index as u64).get();
+    let value = |index: usize| {
+        if plan.slot_row == 0 {
+            return input(index);
+        }
+        match memory.place::<i32>(plan.slot_row + 4 * index as u64).get() {
+            -1 => 0.0,
+            row => input(row.max(-2 - row) as usize),
+        }
+    };
+
+    let mut held = channel.held_rows();
+    for round in 0..channel.rounds(length).max(1) {
+        if round > 0 {
+            channel.take_step(2 * round)?;
+        }
+        for owner in channel.turns() {
+            for (row, offset) in take_round(memory, plan, &mut held[owner], round, length) {
+                let values = memory.write(inbox(owner, channel.rank(), offset), topk);
+                values.iter_mut().zip(row * topk..).for_each(|(to, index)| *to = value(index));
+            }
+        }
+        channel.take_step(2 * round + 1)?;
+        for (offset, token) in round_of(plan.tokens, round, length).enumerate() {
+            let sums: &mut [f32] = memory.write(args.output + (4 * token * topk) as u64, topk);
+            sums.fill(0.0);
+            for holder in (0..channel.ranks()).filter(|&holder| tiles.position(token, holder).is_some()) {
+                let values: &[f32] = memory.read(inbox(channel.rank(), holder, offset), topk);
+                sums.iter_mut().zip(values).for_each(|(sum, value)| *sum = canonical(*sum + value));
+            }
+        }
+    }
+    Ok(())
+}

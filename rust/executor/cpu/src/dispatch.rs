@@ -1,0 +1,158 @@
+//! The twin of `cuda/intranode/dispatch.cu`, with the same rounds.
+
+use std::ops::Range;
+
+use ferry_core::EvenSplit;
+use ferry_core::abi::{self, Descriptor};
+
+use crate::call::{Call, Outcome};
+use crate::channel::{Channel, round_of, staging};
+use crate::memory::Memory;
+use crate::routing::{Tiles, rows_of, take_round};
+use crate::rows::{RowPlace, RowShape, Stores};
+
+pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
+    let plan = &args.plan;
+    let descriptor = Descriptor {
+        scale_row_stride: args.output_scales.row_stride,
+        scale_column_stride: args.output_scales.column_stride,
+        rows_offset: args.output_offset,
+        scales_offset: args.output_scales_offset,
+        ..Descriptor::default()
+    };
+    let call = Call::new(memory, &args.peers, args.terms, plan.header)?;
+    let channel = Channel::follow(call, plan, descriptor)?;
+    let mut held = channel.held_rows();
+    let most_rows = held.iter().map(Range::len).sum::<usize>().max(plan.tokens as usize);
+    let dispatcher = Dispatcher {
+        args,
+        channel: &channel,
+        tiles: Tiles::new(memory, plan.tiles, plan.tokens, channel.ranks()),
+        shape: RowShape { memory, bytes: args.row_bytes, scale_columns: args.scale_columns },
+        stores: Stores::for_bytes(most_rows * args.row_bytes as usize),
+    };
+
+    let in_rounds = channel.theirs.iter().any(|theirs| theirs.rows_offset == 0);
+    let rounds = if in_rounds { channel.rounds(args.round_tokens as usize) } else { 0 };
+    if rounds == 0 {
+        dispatcher.scatter(0..plan.tokens as usize, 0);
+    }
+    for round in 0..=rounds {
+        if round > 0 {
+            channel.await_step(round)?;
+        }
+        if round < rounds {
+            dispatcher.scatter(round_of(plan.tokens, round, args.round_tokens as usize), round);
+            channel.announce(round + 1);
+        }
+        if round > 0 && args.output_offset == 0 {
+            dispatcher.gather(round - 1, &mut held);
+        }
+    }
+    dispatcher.zero_padding();
+    dispatcher.count_traffic();
+    channel.take_step(rounds + 1)
+}
+
+struct Dispatcher<'a> {
+    args: &'a abi::DispatchArgs,
+    channel: &'a Channel<'a>,
+    tiles: Tiles<'a>,
+    shape: RowShape,
+    stores: Stores,
+}
+
+impl Dispatcher<'_> {
+    fn per_expert(&self) -> bool {
+        self.args.plan.slot_row != 0
+    }
+
+    fn output(&self, row: usize) -> RowPlace {
+        self.shape.in_matrix(self.args.output, self.args.output_scales, row)
+    }
+
+    fn staged(&self, rank: usize, round: usize, offset: usize) -> RowPlace {
+        let args = self.args;
+        let index = round % abi::DISPATCH_BUFFERS as usize * args.round_tokens as usize + offset;
+        self.shape.staged(staging(&args.peers, rank) + index as u64 * u64::from(args.staged_bytes))
+    }
+
+    /// The final place of this rank's row at `position` on `peer`, unless the peer gathers.
+    fn direct(&self, peer: usize, position: usize) -> Option<RowPlace> {
+        let (theirs, window) = (&self.channel.theirs[peer], self.args.peers.windows[peer]);
+        let row = theirs.held_begin as usize + position;
+        if peer == self.channel.rank() && !self.per_expert() {
+            return Some(self.output(row));
+        }
+        let scales = abi::Scales {
+            data: window + theirs.scales_offset,
+            row_stride: theirs.scale_row_stride,
+            column_stride: theirs.scale_column_stride,
+        };
+        (theirs.rows_offset != 0).then(|| self.shape.in_matrix(window + theirs.rows_offset, scales, row))
+    }
+
+    fn scatter(&self, tokens: Range<usize>, round: usize) {
+        for (offset, token) in tokens.enumerate() {
+            let from = self.shape.in_matrix(self.args.input, self.args.input_scales, token);
+            let mut stages = false;
+            for peer in self.channel.turns() {
+                let Some(position) = self.tiles.position(token, peer) else { continue };
+                match self.direct(peer, position) {
+                    Some(to) => self.shape.copy(to, from, self.stores),
+                    None => stages = true,
+                }
+            }
+            if stages {
+                self.shape.copy(self.staged(self.channel.rank(), round, offset), from, Stores::Cached);
+            }
+        }
+        self.stores.finish();
+    }
+
+    /// `held` has each source's rows that are still to come.
+    fn gather(&self, round: usize, held: &mut [Range<usize>]) {
+        let (plan, memory) = (&self.args.plan, self.shape.memory);
+        let length = self.args.round_tokens as usize;
+        for source in self.channel.turns() {
+            if source == self.channel.rank() && !self.per_expert() {
+                continue;
+            }
+            for (row, offset) in take_round(memory, plan, &mut held[source], round, length) {
+                let from = self.staged(source, round, offset);
+                for to in rows_of(memory, plan, row) {
+                    self.shape.copy(self.output(to), from, self.stores);
+                }
+            }
+        }
+        self.stores.finish();
+    }
+
+    fn zero_padding(&self) {
+        let (plan, memory) = (&self.args.plan, self.shape.memory);
+        let zero = |rows: Range<u32>| rows.for_each(|row| self.shape.zero(self.output(row as usize)));
+        let mut end = memory.place::<abi::PlanHeader>(plan.header).get().rows;
+        if self.per_expert() && self.args.padding != abi::PADDING_UNTOUCHED {
+            let split = EvenSplit::new(plan.experts as usize, self.channel.ranks());
+            let experts = split.range(self.channel.rank()).len();
+            let begin: &[u32] = memory.read(plan.expert_begin, experts + 1);
+            for (local, rows) in memory.read::<u32>(plan.rows_per_expert, experts).iter().enumerate() {
+                zero(begin[local] + rows..begin[local + 1]);
+            }
+            end = begin[experts];
+        }
+        if self.args.padding == abi::PADDING_ZERO_ALL {
+            zero(end..plan.output_rows);
+        }
+    }
+
+    fn count_traffic(&self) {
+        let bytes = self.args.row_bytes as usize + 4 * self.args.scale_columns as usize;
+        for peer in self.channel.turns() {
+            let (ours, theirs) = (&self.channel.ours[peer], &self.channel.theirs[peer]);
+            let written = if theirs.rows_offset != 0 { ours.sent_rows } else { 0 };
+            let read = if ours.rows_offset == 0 { theirs.sent_rows } else { 0 };
+            self.channel.count_traffic(peer, written as usize * bytes, read as usize * bytes);
+        }
+    }
+}

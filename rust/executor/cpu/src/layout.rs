@@ -1,0 +1,47 @@
+//! The twin of `cuda/layout/layout.cu`.
+
+use ferry_core::{EvenSplit, abi};
+
+use crate::memory::Memory;
+use crate::routing::{Ids, Tiles};
+
+pub fn run(memory: Memory, args: &abi::LayoutArgs) {
+    let (tokens, ranks) = (args.tokens as usize, args.ranks as usize);
+    let split = EvenSplit::new(args.experts as usize, ranks);
+    let rank_of: Vec<usize> = (0..args.experts as usize).map(|expert| split.part_of(expert)).collect();
+    let node_of_rank: &[u32] = memory.read(args.node_of_rank, ranks);
+    let per_rank: &mut [u32] = memory.write(args.tokens_per_rank, ranks);
+    let per_node: &mut [u32] = memory.write(args.tokens_per_node, args.nodes as usize);
+    let per_expert: &mut [u32] = memory.write(args.tokens_per_expert, args.experts as usize);
+    let in_rank: &mut [u8] = memory.write(args.token_in_rank, tokens * ranks);
+    let tiles: &mut [abi::Tile] = memory.write(args.tiles, Tiles::count(args.tokens, ranks));
+    let ids: &mut [u16] = memory.write(args.ids, tokens * args.topk as usize);
+    for counts in [&mut *per_rank, &mut *per_node, &mut *per_expert] {
+        counts.fill(0);
+    }
+    in_rank.fill(0);
+    tiles.fill(abi::Tile::default());
+
+    let tile_tokens = abi::TILE_TOKENS as usize;
+    let mut last_in_node = vec![usize::MAX; per_node.len()];
+    let table = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
+    table.for_each(args.tokens, args.topk, args.experts, |slot| {
+        ids[slot.index] = slot.expert.unwrap_or(abi::NO_EXPERT as usize) as u16;
+        slot.report_if_unrouted(memory, args.status, args.experts);
+        let Some(expert) = slot.new_expert() else { return };
+        let rank = rank_of[expert];
+        let node = node_of_rank[rank] as usize;
+        per_expert[expert] += 1;
+        per_node[node] += u32::from(last_in_node[node] != slot.token);
+        last_in_node[node] = slot.token;
+        in_rank[slot.token * ranks + rank] = 1;
+        tiles[slot.token / tile_tokens * ranks + rank].bits |= 1 << (slot.token % tile_tokens);
+    });
+
+    for row in tiles.chunks_mut(ranks) {
+        for (tile, count) in row.iter_mut().zip(&mut *per_rank) {
+            tile.before = *count;
+            *count += tile.bits.count_ones();
+        }
+    }
+}

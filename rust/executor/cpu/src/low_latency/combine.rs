@@ -1,0 +1,85 @@
+//! The twin of `cuda/low_latency/combine.cu`.
+
+use ferry_core::abi::{self, Address};
+
+use super::{Exchange, Sender};
+use crate::call::Outcome;
+use crate::memory::{Memory, Place, Rows, field};
+use crate::routing::Ids;
+use crate::rows::{Stores, sum};
+
+type Args = abi::LowLatencyCombineArgs;
+
+pub fn run(memory: Memory, args: &Args) -> Outcome {
+    let exchange = Exchange::begin(memory, &args.call, args.plan.header)?;
+    if exchange.runs(abi::HALF_SEND) {
+        send(&exchange, args);
+        exchange.finish_send(args.input_offset);
+    }
+    if exchange.runs(abi::HALF_RECEIVE) {
+        let senders = exchange.await_senders()?;
+        sum_tokens(&exchange, args, &senders);
+        release_lenders(&exchange, args, &senders)?;
+    }
+    Ok(())
+}
+
+fn named_row(exchange: &Exchange, owner: usize, slot: usize) -> Place<u32> {
+    exchange.memory.place(exchange.slot(owner) + 4 * slot as u64)
+}
+
+fn pushed_row(exchange: &Exchange, args: &Args, owner: usize, slot: usize) -> Address {
+    exchange.slot(owner) + args.staged_offset + slot as u64 * u64::from(args.staged_bytes)
+}
+
+fn send(exchange: &Exchange, args: &Args) {
+    let memory = exchange.memory;
+    let input = Rows::new(memory, args.input, args.row_bytes);
+    let rows = memory.place::<abi::PlanHeader>(args.plan.header).get().rows as usize;
+    let stores = Stores::for_bytes(rows * input.row_bytes);
+    for entry in memory.read::<abi::Return>(args.plan.returns, rows) {
+        let (owner, slot) = ((entry.origin >> 26) as usize, (entry.origin % (1 << 26)) as usize);
+        if args.input_offset == 0 {
+            let to = memory.write(pushed_row(exchange, args, owner, slot), input.row_bytes);
+            stores.copy(to, input.row(entry.row as usize));
+        } else {
+            named_row(exchange, owner, slot).set(entry.row);
+        }
+    }
+    stores.finish();
+}
+
+fn sum_tokens(exchange: &Exchange, args: &Args, senders: &[Sender]) {
+    let (memory, rank) = (exchange.memory, exchange.rank());
+    let (tokens, topk) = (args.call.tokens as usize, args.call.topk as usize);
+    let sources: &[u32] = memory.read(args.plan.slot_source, tokens * topk);
+    let weights: &[f32] = memory.read(args.weights, tokens * topk);
+    let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
+    let output = Rows::new(memory, args.output, args.row_bytes);
+    let counts = |&index: &usize| sources[index] != abi::NO_ROUTE && (args.topk_idx == 0 || ids.get(index) >= 0);
+    let mut terms = Vec::with_capacity(topk);
+    for token in 0..tokens {
+        terms.clear();
+        terms.extend((token * topk..(token + 1) * topk).filter(counts).map(|index| {
+            let holder = (sources[index] >> 8) as usize;
+            let slot = token * topk + (sources[index] & 0xff) as usize;
+            let row = match senders[holder].rows_offset {
+                0 => memory.read(pushed_row(exchange, args, rank, slot), output.row_bytes),
+                offset => Rows { address: exchange.peers.windows[holder] + offset, ..output }
+                    .row(named_row(exchange, rank, slot).get() as usize),
+            };
+            (weights[index], row)
+        }));
+        sum(args.element_type, &terms, output.row_mut(token), Stores::Cached);
+    }
+}
+
+fn release_lenders(exchange: &Exchange, args: &Args, senders: &[Sender]) -> Outcome {
+    let read = |owner, reader| field!(exchange.window(owner), WindowHeader.low_latency_read).at(0).at(reader);
+    let rank = exchange.rank();
+    for lender in exchange.turns().filter(|&peer| senders[peer].rows_offset != 0) {
+        exchange.signal(lender, read(lender, rank), exchange.epoch);
+    }
+    let mut readers = exchange.turns().filter(|_| args.input_offset != 0);
+    readers.try_for_each(|reader| exchange.await_signal(reader, read(rank, reader), exchange.epoch))
+}

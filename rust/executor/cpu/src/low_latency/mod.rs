@@ -1,0 +1,122 @@
+//! The twins of the kernels in `cuda/low_latency`. `exchange.cuh` there explains the slots.
+
+mod combine;
+mod dispatch;
+
+use std::ops::Deref;
+use std::time::Instant;
+
+pub use combine::run as combine;
+pub use dispatch::run as dispatch;
+use ferry_core::abi::{self, Address, LowLatencyMailbox};
+
+use crate::call::{Call, Outcome};
+use crate::memory::{Memory, Place, field};
+
+/// What a receive half learns of a peer.
+struct Sender {
+    tokens: usize,
+    rows_offset: u64,
+}
+
+struct Exchange<'a> {
+    call: Call<'a>,
+    args: &'a abi::LowLatencyCall,
+    slot: usize,
+}
+
+impl<'a> Deref for Exchange<'a> {
+    type Target = Call<'a>;
+
+    fn deref(&self) -> &Call<'a> {
+        &self.call
+    }
+}
+
+impl<'a> Exchange<'a> {
+    fn begin(memory: Memory, args: &'a abi::LowLatencyCall, plan_header: Address) -> Outcome<Self> {
+        let mut call = Call::new(memory, &args.peers, args.terms, plan_header)?;
+        let (sends, receives) = (args.halves & abi::HALF_SEND != 0, args.halves & abi::HALF_RECEIVE != 0);
+        let epochs = field!(call.own(), WindowHeader.low_latency_epochs).at(0);
+        let received = field!(call.own(), WindowHeader.low_latency_received).at(0);
+        let ticket = memory.place(args.ticket);
+        call.epoch = if sends { epochs.get() + 1 } else { ticket.get() };
+        let (epoch, slots) = (call.epoch, u64::from(args.slots));
+        let in_flight = slots / 2;
+        let last_received = |epoch: u64| received.at((epoch % slots) as usize);
+
+        let out_of_turn = if sends {
+            last_received(epoch + in_flight).get() + in_flight < epoch
+        } else {
+            last_received(epoch).get() >= epoch
+        };
+        if out_of_turn {
+            return Err(call.fail(abi::FAULT_OUT_OF_TURN, call.rank(), in_flight, 0));
+        }
+        let mut exchange = Self { call, args, slot: (epoch % slots) as usize };
+        if sends {
+            epochs.set(epoch);
+        } else {
+            // This rank may have refused a later call since it sent this one.
+            let own = exchange.mailbox(exchange.rank(), exchange.rank());
+            exchange.call.terms = field!(own, LowLatencyMailbox.terms).get();
+        }
+        if receives { last_received(epoch) } else { ticket }.set(epoch);
+        Ok(exchange)
+    }
+
+    fn runs(&self, half: u32) -> bool {
+        self.args.halves & half != 0
+    }
+
+    /// This call's slot in the window of `owner`.
+    fn slot(&self, owner: usize) -> Address {
+        self.peers.windows[owner] + self.args.slots_offset + self.slot as u64 * self.args.slot_bytes
+    }
+
+    fn mailbox(&self, owner: usize, sender: usize) -> Place<LowLatencyMailbox> {
+        field!(self.window(owner), WindowHeader.low_latency).at(self.slot).at(sender)
+    }
+
+    fn finish_send(&self, rows_offset: u64) {
+        for peer in self.turns() {
+            let out = self.mailbox(peer, self.rank());
+            field!(out, LowLatencyMailbox.terms).set(self.terms);
+            field!(out, LowLatencyMailbox.tokens).set(self.args.tokens);
+            field!(out, LowLatencyMailbox.rows_offset).set(rows_offset);
+            self.signal(peer, field!(out, LowLatencyMailbox.sent).at(0), self.epoch);
+        }
+    }
+
+    fn await_senders(&self) -> Outcome<Vec<Sender>> {
+        let sent = |peer| field!(self.mailbox(self.rank(), peer), LowLatencyMailbox.sent).at(0);
+        if self.args.wait_ns != 0 {
+            self.time_arrivals(sent)?;
+        }
+        let sender = |peer| {
+            self.await_entry(peer, sent(peer))?;
+            let mailbox = self.mailbox(self.rank(), peer);
+            self.agree(peer, &field!(mailbox, LowLatencyMailbox.terms).get())?;
+            Ok(Sender {
+                tokens: field!(mailbox, LowLatencyMailbox.tokens).get() as usize,
+                rows_offset: field!(mailbox, LowLatencyMailbox.rows_offset).get(),
+            })
+        };
+        (0..self.ranks()).map(sender).collect()
+    }
+
+    /// Watches all peers at once, so that a late one is not charged to those after it.
+    fn time_arrivals(&self, sent: impl Fn(usize) -> Place<u64>) -> Outcome {
+        let wait_ns: &mut [u64] = self.memory.write(self.args.wait_ns, self.ranks());
+        let start = Instant::now();
+        let mut late: Vec<usize> = self.turns().collect();
+        while !late.is_empty() {
+            self.await_any_entry(&late, &sent)?;
+            let waited = start.elapsed().as_nanos() as u64;
+            for peer in late.extract_if(.., |peer| self.has_entered(sent(*peer))) {
+                wait_ns[peer] = wait_ns[peer].wrapping_add(waited);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,212 @@
+//! The twins of `cuda/intranode/plan.cu` and `expand.cu`.
+
+use std::ops::Range;
+
+use ferry_core::EvenSplit;
+use ferry_core::abi::{self, Address, Descriptor};
+
+use crate::call::{Call, Outcome};
+use crate::channel::{Channel, round_of, sent_to, staging};
+use crate::memory::{Memory, field};
+use crate::routing::{Ids, Tiles};
+
+pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
+    let (plan, ranks) = (&args.plan, args.peers.ranks as usize);
+    let operation = args.terms.values[abi::TERM_OPERATION as usize];
+    let follows = operation == abi::OP_DISPATCH_WEIGHTS;
+    let call = Call::new(memory, &args.peers, args.terms, if follows { plan.header } else { 0 })?;
+    let experts = EvenSplit::new(plan.experts as usize, ranks).range(call.rank());
+    let planner = Planner { memory, args, experts, follows, topk: plan.topk as usize };
+
+    if !follows {
+        let counts = memory.read(args.tokens_per_expert, plan.experts as usize);
+        field!(call.own(), WindowHeader.tokens_per_expert).first_mut(counts.len()).copy_from_slice(counts);
+    }
+    if operation != abi::OP_COUNT {
+        planner.stage(0);
+    }
+    let tiles = Tiles::new(memory, args.tiles, plan.tokens, ranks);
+    let channel = Channel::enter(call, |peer| sent_to(&tiles, peer, Descriptor::default()))?;
+    let source_rows = || channel.theirs.iter().map(|theirs| theirs.sent_rows as usize);
+    let rows: usize = source_rows().sum();
+
+    if operation == abi::OP_COUNT {
+        field!(channel.status(), Status.rank_rows).set(rows as u64);
+        let expert_rows = planner.rows_per_expert(&channel).map(|rows| planner.padded(rows)).sum();
+        field!(channel.status(), Status.expert_rows).set(expert_rows);
+        return channel.take_step(1);
+    }
+    let mut next_row: Vec<usize> =
+        source_rows().scan(0, |sum, rows| Some(std::mem::replace(sum, *sum + rows))).collect();
+    if !follows {
+        planner.record_totals(&channel, rows)?;
+        memory.write(plan.tiles, tiles.all.len()).copy_from_slice(tiles.all);
+    }
+    let mut step = 0;
+    for round in 0..channel.rounds(args.round_tokens as usize) {
+        if round > 0 {
+            channel.take_step(step + 1)?;
+            planner.stage(round);
+            channel.take_step(step + 2)?;
+            step += 2;
+        }
+        for source in channel.turns() {
+            let tokens = round_of(channel.theirs[source].tokens, round, args.round_tokens as usize);
+            planner.pick(source, tokens, &mut next_row[source]);
+        }
+    }
+    for row in rows..plan.capacity as usize {
+        planner.hold(row, -1, &[abi::NO_EXPERT as u16; 32], &[0.0; 32]);
+    }
+    channel.take_step(step + 1)
+}
+
+struct Planner<'a> {
+    memory: Memory,
+    args: &'a abi::PlanArgs,
+    experts: Range<usize>,
+    /// Whether the plan is finished, and only weights travel.
+    follows: bool,
+    topk: usize,
+}
+
+impl Planner<'_> {
+    /// A round in the staging of `rank`: its weights, then its ids.
+    fn staged(&self, rank: usize) -> (Address, Address) {
+        let weights = staging(&self.args.peers, rank);
+        (weights, weights + 4 * u64::from(self.args.round_tokens) * self.topk as u64)
+    }
+
+    fn stage(&self, round: usize) {
+        let args = self.args;
+        let tokens = round_of(args.plan.tokens, round, args.round_tokens as usize);
+        let (weights, ids) = self.staged(args.peers.rank as usize);
+        for (from, to, size) in [(args.weights, weights, 4), (args.ids, ids, 2)] {
+            if from != 0 {
+                let (token_bytes, bytes) = (self.topk * size, tokens.len() * self.topk * size);
+                let from = self.memory.read::<u8>(from + (tokens.start * token_bytes) as u64, bytes);
+                self.memory.write(to, bytes).copy_from_slice(from);
+            }
+        }
+    }
+
+    fn rows_per_expert(&self, channel: &Channel) -> impl Iterator<Item = u32> {
+        let counts = |peer| field!(channel.window(peer), WindowHeader.tokens_per_expert);
+        let counts: Vec<&[u32]> =
+            channel.turns().map(|peer| counts(peer).first(self.experts.end)).collect();
+        self.experts.clone().map(move |expert| counts.iter().map(|counts| counts[expert]).sum())
+    }
+
+    fn padded(&self, rows: u32) -> u64 {
+        u64::from(rows).next_multiple_of(self.args.plan.alignment.into())
+    }
+
+    fn record_totals(&self, channel: &Channel, rows: usize) -> Outcome {
+        let (memory, plan) = (self.memory, &self.args.plan);
+        let overflow = |room: u32, rows| {
+            Err(channel.fail(abi::FAULT_OVERFLOW, channel.rank(), room.into(), rows))
+        };
+        if rows > plan.capacity as usize {
+            return overflow(plan.capacity, rows as u64);
+        }
+        let mut end = 0;
+        for (place, theirs) in memory.write(plan.source_end, channel.ranks()).iter_mut().zip(&channel.theirs) {
+            end += theirs.sent_rows;
+            *place = end;
+        }
+        let per_expert: &mut [u32] = memory.write(plan.rows_per_expert, self.experts.len());
+        let begin: &mut [u32] = memory.write(plan.expert_begin, self.experts.len() + 1);
+        let mut expert_rows = 0;
+        begin[0] = 0;
+        for (local, rows) in self.rows_per_expert(channel).enumerate() {
+            expert_rows += self.padded(rows);
+            per_expert[local] = rows;
+            begin[local + 1] = expert_rows as u32;
+        }
+        if plan.slot_row != 0 && expert_rows > plan.output_rows.into() {
+            return overflow(plan.output_rows, expert_rows);
+        }
+        memory.place(plan.header).set(abi::PlanHeader { id: channel.epoch as u32, rows: rows as u32 });
+        Ok(())
+    }
+
+    /// Takes the rows that this rank holds of one round of `source`.
+    fn pick(&self, source: usize, tokens: Range<usize>, next_row: &mut usize) {
+        let (memory, plan, topk) = (self.memory, &self.args.plan, self.topk);
+        let (weights, ids) = self.staged(source);
+        let weights = memory.read::<f32>(weights, tokens.len() * topk).chunks(topk);
+        let ids = memory.read::<u16>(ids, tokens.len() * topk).chunks(topk);
+        let end = memory.read::<u32>(plan.source_end, source + 1)[source] as usize;
+        for ((token, weights), ids) in tokens.zip(weights).zip(ids) {
+            let is_held = if self.follows {
+                *next_row < end && memory.read::<u32>(plan.source_token, end)[*next_row] as usize == token
+            } else {
+                ids.iter().any(|&id| self.experts.contains(&id.into()))
+            };
+            if is_held {
+                self.hold(*next_row, token as i32, ids, weights);
+                *next_row += 1;
+            }
+        }
+    }
+
+    fn hold(&self, row: usize, token: i32, ids: &[u16], weights: &[f32]) {
+        let (memory, args) = (self.memory, self.args);
+        let held_ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
+        if !self.follows {
+            memory.place(args.plan.source_token + 4 * row as u64).set(token);
+        }
+        for slot in 0..self.topk {
+            let (index, id) = (row * self.topk + slot, usize::from(ids[slot]));
+            if !self.follows {
+                let is_local = self.experts.contains(&id);
+                held_ids.set(index, if is_local { (id - self.experts.start) as i32 } else { -1 });
+            }
+            if args.held_weights != 0 {
+                let weight = if held_ids.get(index) < 0 { 0.0 } else { weights[slot] };
+                memory.place(args.held_weights + 4 * index as u64).set(weight);
+            }
+        }
+    }
+}
+
+/// With one block there are no counts of earlier blocks to take.
+pub fn expand(memory: Memory, args: &abi::ExpandArgs) {
+    let plan = &args.plan;
+    if field!(memory.place(args.window), WindowHeader.failed).get() != 0
+        || args.phase == abi::EXPAND_COUNT
+    {
+        return;
+    }
+    let rows = memory.place::<abi::PlanHeader>(plan.header).get().rows;
+    let slots = rows as usize * plan.topk as usize;
+    let ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
+
+    if args.phase == abi::EXPAND_PLACE {
+        let slot_row: &mut [i32] = memory.write(plan.slot_row, slots);
+        let mut next = memory.read::<i32>(plan.expert_begin, args.local_experts as usize).to_vec();
+        ids.for_each(rows, plan.topk, args.local_experts, |slot| {
+            slot_row[slot.index] = match (slot.new_expert(), slot.expert) {
+                (Some(expert), _) => {
+                    next[expert] += 1;
+                    next[expert] - 1
+                }
+                (None, Some(expert)) => -2 - (next[expert] - 1),
+                (None, None) => -1,
+            };
+        });
+    } else {
+        let row_weights: &mut [f32] = memory.write(args.row_weights, plan.output_rows as usize);
+        let weights: &[f32] = memory.read(args.held_weights, slots);
+        for (&row, &weight) in memory.read::<i32>(plan.slot_row, slots).iter().zip(weights) {
+            match row {
+                -1 => {}
+                0.. => row_weights[row as usize] = weight,
+                _ => {
+                    let sum = &mut row_weights[(-2 - row) as usize];
+                    *sum = crate::rows::canonical(*sum + weight);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Tables of ids and tiles, as in `cuda/common/routing.cuh`.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use ferry_core::abi::{self, Address};
+
+use crate::memory::{Memory, field};
+
+const TILE_TOKENS: usize = abi::TILE_TOKENS as usize;
+
+/// A `[tokens][topk]` table of int32 or int64.
+#[derive(Clone, Copy)]
+pub struct Ids {
+    pub memory: Memory,
+    pub address: Address,
+    pub id_bytes: u32,
+}
+
+impl Ids {
+    pub fn get(self, index: usize) -> i64 {
+        match self.id_bytes {
+            8 => self.memory.place(self.address + 8 * index as u64).get(),
+            _ => self.memory.place::<i32>(self.address + 4 * index as u64).get().into(),
+        }
+    }
+
+    pub fn set(self, index: usize, id: i32) {
+        match self.id_bytes {
+            8 => self.memory.place(self.address + 8 * index as u64).set(i64::from(id)),
+            _ => self.memory.place(self.address + 4 * index as u64).set(id),
+        }
+    }
+
+    /// Calls `visit` for every slot of `tokens` tokens, in order.
+    pub fn for_each(self, tokens: u32, topk: u32, experts: u32, mut visit: impl FnMut(Slot)) {
+        let (topk, mut named) = (topk as usize, [0; abi::MAX_TOPK as usize]);
+        for token in 0..tokens as usize {
+            for slot in 0..topk {
+                let index = token * topk + slot;
+                let id = self.get(index);
+                named[slot] = id;
+                let expert = (0..i64::from(experts)).contains(&id).then_some(id as usize);
+                let first_slot = named[..slot].iter().position(|&other| other == id).unwrap_or(slot);
+                visit(Slot { token, slot, index, id, expert, first_slot });
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub token: usize,
+    pub slot: usize,
+    /// Its place in the table.
+    pub index: usize,
+    pub id: i64,
+    /// The id, if it is in range.
+    pub expert: Option<usize>,
+    /// The first slot of the token that has the same id.
+    pub first_slot: usize,
+}
+
+impl Slot {
+    /// Its expert, unless an earlier slot of the token names that too.
+    pub fn new_expert(self) -> Option<usize> {
+        self.expert.filter(|_| self.first_slot == self.slot)
+    }
+
+    /// Tells the host if the id is out of range, unless it has yet to read an earlier report.
+    pub fn report_if_unrouted(self, memory: Memory, status: Address, experts: u32) {
+        let report = field!(memory.place(status), Status.unrouted);
+        let pending = field!(report, Unrouted.pending).atomic();
+        if self.expert.is_none() && self.id != -1 && pending.load(Acquire) == 0 {
+            field!(report, Unrouted.token).set(self.token as u32);
+            field!(report, Unrouted.slot).set(self.slot as u32);
+            field!(report, Unrouted.experts).set(experts);
+            field!(report, Unrouted.value).set(self.id);
+            pending.store(1, Release);
+        }
+    }
+}
+
+/// A layout's tiles.
+pub struct Tiles<'a> {
+    pub all: &'a [abi::Tile],
+    pub tokens: usize,
+    ranks: usize,
+}
+
+impl Tiles<'_> {
+    pub fn count(tokens: u32, ranks: usize) -> usize {
+        (tokens as usize / TILE_TOKENS + 1) * ranks
+    }
+
+    pub fn new(memory: Memory, address: Address, tokens: u32, ranks: usize) -> Self {
+        Self { all: memory.read(address, Self::count(tokens, ranks)), tokens: tokens as usize, ranks }
+    }
+
+    /// How many tokens before `token` go to `rank`.
+    pub fn before(&self, token: usize, rank: usize) -> usize {
+        let tile = self.all[token / TILE_TOKENS * self.ranks + rank];
+        (tile.before + (tile.bits & ((1 << (token % TILE_TOKENS)) - 1)).count_ones()) as usize
+    }
+
+    /// The same, if `token` goes there too.
+    pub fn position(&self, token: usize, rank: usize) -> Option<usize> {
+        let tile = self.all[token / TILE_TOKENS * self.ranks + rank];
+        (tile.bits >> (token % TILE_TOKENS) & 1 != 0).then(|| self.before(token, rank))
+    }
+}
+
+/// Removes from `rows`, which are one source's, those whose tokens belong to `round`. Yields each
+/// with its token's offset in the round.
+pub fn take_round(
+    memory: Memory,
+    plan: &abi::PlanView,
+    rows: &mut Range<usize>,
+    round: usize,
+    length: usize,
+) -> impl Iterator<Item = (usize, usize)> + use<> {
+    let tokens = &memory.read::<u32>(plan.source_token, rows.end)[rows.start..];
+    let count = tokens.partition_point(|&token| (token as usize) < (round + 1) * length);
+    let first = std::mem::replace(&mut rows.start, rows.start + count);
+    (first..).zip(tokens[..count].iter().map(move |&token| token as usize - round * length))
+}
+
+/// The rows that a held token has in the tensors of dispatch and combine, in slot order.
+pub fn rows_of(memory: Memory, plan: &abi::PlanView, held: usize) -> impl Iterator<Item = usize> + use<> {
+    let slots = if plan.slot_row == 0 { 0 } else { plan.topk as usize };
+    let slot_row: &[i32] = memory.read(plan.slot_row + (4 * held * slots) as u64, slots);
+    let per_expert = slot_row.iter().filter_map(|&row| usize::try_from(row).ok());
+    (slots == 0).then_some(held).into_iter().chain(per_expert)
+}
