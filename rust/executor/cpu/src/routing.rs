@@ -121,7 +121,8 @@ pub fn take_round(
 ) -> impl Iterator<Item = (usize, usize)> + use<> {
     let tokens = &memory.read::<u32>(plan.source_token, rows.end)[rows.start..];
     let count = tokens.partition_point(|&token| (token as usize) < (round + 1) * length);
-    let first = std::mem::replace(&mut rows.start, rows.start + count);
+    let first = rows.start;
+    rows.start += count;
     (first..).zip(tokens[..count].iter().map(move |&token| token as usize - round * length))
 }
 

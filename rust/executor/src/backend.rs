@@ -1,0 +1,126 @@
+//! What the two executors have to provide.
+
+use std::any::Any;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use ferry_core::abi::Address;
+use ferry_core::{Kernel, Result};
+
+use crate::DeviceKind;
+
+/// What kernels are sized by.
+#[derive(Clone, Debug)]
+pub struct Capabilities {
+    /// The executor.
+    pub kind: DeviceKind,
+    /// The GPU's product name, or "CPU".
+    pub name: String,
+    /// Tells GPUs apart across processes.
+    pub uuid: u128,
+    /// The GPU's SMs, or the cores that the process may use.
+    pub sms: usize,
+    /// The most shared memory that a block can have.
+    pub shared_bytes: usize,
+    /// The GPU's L2, or a guess at the caches that the cores can count on together.
+    pub cache_bytes: usize,
+    /// The nominal bandwidth of the GPU's memory, in GB/s.
+    pub memory_gbps: f64,
+    /// The first number of the compute capability.
+    pub generation: usize,
+}
+
+/// The shape of a launch. The CPU ignores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Grid {
+    pub blocks: u32,
+    pub warps: u32,
+    pub shared_bytes: u32,
+}
+
+/// One piece of work in a device's queue.
+#[derive(Clone, Copy)]
+#[allow(clippy::large_enum_variant, reason = "a launch should not allocate")]
+pub enum Work {
+    Launch(Kernel, Grid),
+    Copy { to: Address, from: Address, bytes: usize },
+    Fill { to: Address, byte: u8, bytes: usize },
+}
+
+/// Mapped memory, which goes when this is dropped.
+pub trait Region: Send + Sync {
+    fn address(&self) -> Address;
+
+    /// At least what was asked for.
+    fn bytes(&self) -> usize;
+}
+
+/// Recorded work.
+pub trait Replay: Send + Sync {
+    /// # Safety
+    ///
+    /// As for [`Backend::submit`], for all of the work.
+    unsafe fn replay(&self) -> Result<()>;
+}
+
+/// A point in a device's queue.
+pub trait Mark: Any + Send {
+    /// Whether the work before it has ended, one way or another.
+    fn is_reached(&self) -> bool;
+
+    /// Waits for `later`, and returns the time from this mark to it.
+    fn time_until(&self, later: &dyn Mark) -> Result<Duration>;
+}
+
+/// A queue of work and its memory. The device's lock is held around every call.
+pub trait Backend: Send {
+    /// With a descriptor, through which other processes can map it, if `shared`.
+    fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)>;
+
+    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>>;
+
+    /// Lets this device use a region that another device of this process has allocated.
+    fn adopt(&self, region: &dyn Region) -> Result<()>;
+
+    /// Host memory that kernels can use too, and that is never freed.
+    fn leak_host_memory(&self, bytes: usize) -> Result<Address>;
+
+    /// # Safety
+    ///
+    /// The memory that `work` names must be valid until it has run, or until its last replay.
+    unsafe fn submit(&mut self, work: &Work) -> Result<()>;
+
+    /// Copies between the host and the device once the queue is empty, and waits for the copy.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges must be valid, and must not overlap.
+    unsafe fn transfer(&self, to: Address, from: Address, bytes: usize) -> Result<()>;
+
+    fn synchronize(&self) -> Result<()>;
+
+    fn is_idle(&self) -> bool;
+
+    fn mark(&self) -> Result<Box<dyn Mark>>;
+
+    /// Whether work is being recorded, by Ferry or by the stream's owner.
+    fn is_capturing(&self) -> bool;
+
+    fn begin_capture(&mut self) -> Result<()>;
+
+    fn end_capture(&mut self) -> Result<Box<dyn Replay>>;
+
+    /// Sends further work to a second queue, which first waits for the main one.
+    fn fork(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sends further work to the main queue again, without waiting.
+    fn leave_fork(&mut self) {}
+
+    /// Makes the main queue wait for the second.
+    fn join(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! The CUDA driver's errors, and one context for each GPU with all kernels loaded.
+
+use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
+use std::sync::Mutex;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use ferry_core::{Error, Result};
+
+use super::kernels::Kernels;
+use crate::backend::Capabilities;
+use crate::{DeviceKind, lock};
+
+/// The driver of CUDA 13.0, with which the kernels are built.
+const OLDEST_DRIVER: i32 = 13000;
+const OLDEST_GENERATION: usize = 8;
+
+/// Calls a function of the driver, and names it in the error. It must stand in an `unsafe` block.
+macro_rules! cuda {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::driver::check(
+            stringify!($function),
+            cudarc::driver::sys::$function($($argument),*),
+        )
+    };
+}
+pub(super) use cuda;
+
+pub fn check(call: &str, status: CUresult) -> Result<()> {
+    status.result().map_err(|error| Error::Device {
+        call: call.to_owned(),
+        cause: match error.error_string() {
+            Ok(words) => format!("{} ({status:?})", words.to_string_lossy()),
+            Err(_) => format!("{status:?}"),
+        },
+    })
+}
+
+/// The value that `call` returns through a pointer.
+///
+/// # Safety
+///
+/// `call` must have written it if it succeeds.
+pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    let mut value = MaybeUninit::uninit();
+    call(value.as_mut_ptr())?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { value.assume_init() })
+}
+
+fn unusable(cause: String) -> Error {
+    Error::Device { call: "opening a GPU".to_owned(), cause }
+}
+
+/// How many GPUs there are. A machine without the driver has none.
+pub fn gpu_count() -> Result<usize> {
+    // SAFETY: loading the driver's library runs only its own initialisers, and the other calls
+    // write through the pointers that they are given.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Ok(0);
+        }
+        match sys::cuInit(0) {
+            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(0),
+            status => check("cuInit", status)?,
+        }
+        Ok(output(|count| cuda!(cuDeviceGetCount(count)))? as usize)
+    }
+}
+
+/// A GPU's primary context, which is the one that the CUDA runtime and torch use.
+pub struct Context {
+    raw: sys::CUcontext,
+    pub device: sys::CUdevice,
+    pub capabilities: Capabilities,
+    pub kernels: Kernels,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Contexts are never released, since unloading kernels would wait for the whole GPU.
+    pub fn of(ordinal: usize) -> Result<&'static Self> {
+        static CONTEXTS: Mutex<BTreeMap<usize, &'static Context>> = Mutex::new(BTreeMap::new());
+        let mut contexts = lock(&CONTEXTS);
+        if let Some(context) = contexts.get(&ordinal) {
+            return Ok(context);
+        }
+        let context = Box::leak(Box::new(Self::open(ordinal)?));
+        super::load_builtin_kernels(context)?;
+        contexts.insert(ordinal, context);
+        Ok(context)
+    }
+
+    /// Makes this the thread's context for as long as the result lives.
+    pub fn enter(&self) -> Result<Entered> {
+        Entered::new(self.raw)
+    }
+
+    fn open(ordinal: usize) -> Result<Self> {
+        let count = gpu_count()?;
+        if ordinal >= count {
+            return Err(unusable(match count {
+                0 => "no NVIDIA GPU and driver were found".to_owned(),
+                _ => format!("there is no GPU {ordinal} among the {count} that are visible"),
+            }));
+        }
+        // SAFETY: each call writes through the pointer that it is given.
+        let (version, device) = unsafe {
+            let version = output(|version| cuda!(cuDriverGetVersion(version)))?;
+            (version, output(|device| cuda!(cuDeviceGet(device, ordinal as i32)))?)
+        };
+        if version < OLDEST_DRIVER {
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            return Err(unusable(format!(
+                "the driver supports CUDA {major}.{minor}, and Ferry needs 13.0 (driver 580)"
+            )));
+        }
+        let capabilities = describe(device)?;
+        if capabilities.generation < OLDEST_GENERATION {
+            return Err(unusable(format!(
+                "the {} has compute capability {}.x, and Ferry needs {OLDEST_GENERATION}.0",
+                capabilities.name, capabilities.generation
+            )));
+        }
+        // SAFETY: as above.
+        let raw = unsafe { output(|raw| cuda!(cuDevicePrimaryCtxRetain(raw, device)))? };
+        let entered = Entered::new(raw)?;
+        let kernels = Kernels::load(&entered, capabilities.shared_bytes)?;
+        Ok(Self { raw, device, capabilities, kernels })
+    }
+}
+
+fn describe(device: sys::CUdevice) -> Result<Capabilities> {
+    let attribute = |attribute| {
+        // SAFETY: the call writes through the pointer that it is given.
+        unsafe { output(|value| cuda!(cuDeviceGetAttribute(value, attribute, device))) }
+            .map(|value| value as usize)
+    };
+    let mut name = [0_u8; 256];
+    // SAFETY: the name's last byte stays 0, and the other call writes through its pointer.
+    let uuid = unsafe {
+        cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+        output(|uuid| cuda!(cuDeviceGetUuid_v2(uuid, device)))?
+    };
+    let kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+    let bus_bits = attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+    Ok(Capabilities {
+        kind: DeviceKind::Cuda,
+        name: String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned(),
+        uuid: bytemuck::cast(uuid.bytes),
+        sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        cache_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+        // Two transfers a cycle.
+        memory_gbps: (2 * kilohertz * bus_bits / 8) as f64 / 1e6,
+        generation: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+    })
+}
+
+/// Proof that a context is current. Dropping it gives the thread its own context back.
+pub struct Entered(std::marker::PhantomData<*const ()>);
+
+impl Entered {
+    fn new(context: sys::CUcontext) -> Result<Self> {
+        // SAFETY: the context is never released.
+        unsafe { cuda!(cuCtxPushCurrent_v2(context))? };
+        Ok(Self(std::marker::PhantomData))
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: this pops what `new` pushed, on the same thread.
+        let _ = unsafe { output(|context| cuda!(cuCtxPopCurrent_v2(context))) };
+    }
+}

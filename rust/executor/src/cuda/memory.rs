@@ -1,0 +1,128 @@
+//! GPU memory, through the driver's virtual memory calls.
+//!
+//! Unlike `cuMemAlloc`'s, such memory outlives a killed owner while a peer maps it, and freeing it
+//! does not wait for every running kernel.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType, CUresult};
+use ferry_core::abi::Address;
+use ferry_core::{Error, Result};
+
+use super::driver::{Context, check, cuda, output};
+use crate::backend::Region;
+
+const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+/// Physical memory. A mapping keeps it alive by itself.
+struct Handle(sys::CUmemGenericAllocationHandle);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: the handle is this value's own.
+        let _ = unsafe { cuda!(cuMemRelease(self.0)) };
+    }
+}
+
+pub struct Mapping {
+    context: &'static Context,
+    address: Address,
+    bytes: usize,
+}
+
+fn location(context: &Context) -> sys::CUmemLocation {
+    sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: context.device }
+}
+
+impl Mapping {
+    pub fn allocate(context: &'static Context, bytes: usize, shared: bool) -> Result<(Self, Option<OwnedFd>)> {
+        let _entered = context.enter()?;
+        let properties = sys::CUmemAllocationProp {
+            type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            requestedHandleTypes: if shared { DESCRIPTOR } else { HandleType::CU_MEM_HANDLE_TYPE_NONE },
+            location: location(context),
+            win32HandleMetaData: ptr::null_mut(),
+            allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
+                compressionType: 0,
+                gpuDirectRDMACapable: 0,
+                usage: 0,
+                reserved: [0; 4],
+            },
+        };
+        let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        // SAFETY: each call writes through the pointers that it is given, and the exported
+        // descriptor is new.
+        unsafe {
+            let unit = output(|unit| cuda!(cuMemGetAllocationGranularity(unit, &properties, minimum)))?;
+            let rounded = bytes.next_multiple_of(unit);
+            let (mut free, mut total, mut handle) = (0, 0, 0);
+            cuda!(cuMemGetInfo_v2(&mut free, &mut total))?;
+            let exhausted = Error::OutOfMemory { needed: bytes as u64, free: free as u64 };
+            if rounded > total {
+                return Err(exhausted);
+            }
+            match sys::cuMemCreate(&mut handle, rounded, &properties, 0) {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Err(exhausted),
+                status => check("cuMemCreate", status)?,
+            }
+            let handle = Handle(handle);
+            let export = || {
+                output(|fd: *mut RawFd| cuda!(cuMemExportToShareableHandle(fd.cast(), handle.0, DESCRIPTOR, 0)))
+                    .map(|fd| OwnedFd::from_raw_fd(fd))
+            };
+            let fd = shared.then(export).transpose()?;
+            Ok((Self::map(context, &handle, rounded)?, fd))
+        }
+    }
+
+    pub fn import(context: &'static Context, fd: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
+        let _entered = context.enter()?;
+        let fd = ptr::without_provenance_mut(fd.as_raw_fd() as usize);
+        // SAFETY: the driver checks the descriptor, which it takes in place of a pointer.
+        let handle = unsafe { output(|handle| cuda!(cuMemImportFromShareableHandle(handle, fd, DESCRIPTOR)))? };
+        Self::map(context, &Handle(handle), bytes)
+    }
+
+    fn map(context: &'static Context, handle: &Handle, bytes: usize) -> Result<Self> {
+        // SAFETY: the range is new, and the driver refuses a size that is not the handle's.
+        let mapping = unsafe {
+            let address = output(|address| cuda!(cuMemAddressReserve(address, bytes, 0, 0, 0)))?;
+            let mapping = Self { context, address, bytes };
+            cuda!(cuMemMap(address, bytes, 0, handle.0, 0))?;
+            mapping
+        };
+        grant(context, &mapping)?;
+        Ok(mapping)
+    }
+}
+
+/// Lets the GPU of `context` read and write `region`.
+pub fn grant(context: &Context, region: &dyn Region) -> Result<()> {
+    let _entered = context.enter()?;
+    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let access = sys::CUmemAccessDesc { location: location(context), flags };
+    // SAFETY: the region is mapped.
+    unsafe { cuda!(cuMemSetAccess(region.address(), region.bytes(), &access, 1)) }
+}
+
+impl Region for Mapping {
+    fn address(&self) -> Address {
+        self.address
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.context.enter() else { return };
+        // SAFETY: a region is dropped only once the work that uses it has ended.
+        unsafe {
+            let _ = cuda!(cuMemUnmap(self.address, self.bytes));
+            let _ = cuda!(cuMemAddressFree(self.address, self.bytes));
+        }
+    }
+}

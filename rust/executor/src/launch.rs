@@ -1,0 +1,169 @@
+//! How a mode checks its tensors and runs its kernels.
+
+use std::sync::Arc;
+
+use ferry_core::abi::{self, Address};
+use ferry_core::{DType, Error, Kernel, Result};
+
+use crate::backend::{Grid, Work};
+use crate::graph::Origin;
+use crate::{Device, DeviceKind, Tensor, Window};
+
+/// What the ranks of a group have agreed to size their kernels by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    /// Blocks that a kernel may have. 1 on the CPU.
+    pub sms: u32,
+    /// Shared memory that a block may have.
+    pub shared_bytes: u32,
+    /// Bytes of staging that one rank can expect to stay in the cache.
+    pub cache_bytes: u32,
+}
+
+/// A window with what the modes need to run kernels on it.
+///
+/// Its `launch` is safe to call so that the modes hold no unsafe code. They are trusted to pass
+/// only addresses that come from an [`Operand`] of the shape that the ABI states.
+#[derive(Clone, Copy)]
+pub struct Launcher<'a> {
+    /// The rank's window.
+    pub window: &'a Window,
+    /// The group's budget.
+    pub budget: Budget,
+}
+
+/// A tensor that is being checked as the argument of a call.
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Operand<'a> {
+    name: &'a str,
+    tensor: &'a Tensor,
+    device: &'a Device,
+}
+
+/// Stands in for the null pointer of an empty tensor, which a kernel would take for "absent".
+const NOTHING: Address = 256;
+
+impl<'a> Launcher<'a> {
+    /// This rank's device.
+    pub fn device(&self) -> &'a Device {
+        self.window.device()
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.window.peers().rank as usize
+    }
+
+    /// The ranks of the node.
+    pub fn ranks(&self) -> usize {
+        self.window.peers().ranks as usize
+    }
+
+    /// Whether kernels run on a GPU.
+    pub fn is_gpu(&self) -> bool {
+        self.device().kind() == DeviceKind::Cuda
+    }
+
+    /// Whether work is being recorded rather than run.
+    pub fn is_capturing(&self) -> bool {
+        self.device().queue().backend.is_capturing()
+    }
+
+    /// Begins to check an argument. `name` is what its errors call it.
+    pub fn operand<'b>(&self, name: &'b str, tensor: &'b Tensor) -> Operand<'b>
+    where
+        'a: 'b,
+    {
+        Operand { name, tensor, device: self.device() }
+    }
+
+    /// The address of a table that Ferry has allocated on this device.
+    pub fn table(&self, tensor: &Tensor) -> Address {
+        tensor.keep(&mut self.device().queue());
+        tensor.as_ptr() as Address
+    }
+
+    /// The mark for tables that are made now.
+    pub fn provenance(&self) -> Provenance {
+        Provenance { window: self.window.identity().serial, origin: Origin::of(self.device()) }
+    }
+
+    /// Queues a kernel.
+    pub fn launch(&self, kernel: Kernel, grid: Grid) -> Result<()> {
+        let memory: Arc<dyn Send + Sync> = self.window.memory();
+        let mut queue = self.device().queue();
+        queue.keep(memory);
+        // SAFETY: see the type. Operands and tables are reused in the queue's order, or kept.
+        unsafe { queue.submit(&Work::Launch(kernel, grid)) }
+    }
+}
+
+/// Which group made some tables, and in which capture.
+#[derive(Clone, Debug)]
+pub struct Provenance {
+    window: u64,
+    origin: Origin,
+}
+
+impl Provenance {
+    /// Refuses tables that a kernel launched now could not trust.
+    pub fn check(&self, name: &str, launcher: &Launcher) -> Result<()> {
+        if self.window != launcher.window.identity().serial {
+            return Err(Error::invalid(name, "it was made by another group"));
+        }
+        self.origin.check(name, launcher.device())
+    }
+
+    /// Whether the capture, or its absence, is still the same.
+    pub fn is_current(&self, launcher: &Launcher) -> bool {
+        self.origin.is_current(launcher.device())
+    }
+}
+
+impl Operand<'_> {
+    /// Requires this shape. `why` names what it follows from, as in "[tokens, hidden]".
+    pub fn shape(self, rows: usize, columns: usize, why: &str) -> Result<Self> {
+        let actual = [self.tensor.rows(), self.tensor.columns()];
+        if actual == [rows, columns] {
+            return Ok(self);
+        }
+        Err(self.refuse(format!("its shape is {actual:?}, but {why} is [{rows}, {columns}]")))
+    }
+
+    /// Requires one of these types.
+    pub fn dtype(self, allowed: &[DType]) -> Result<Self> {
+        let actual = self.tensor.dtype();
+        if allowed.contains(&actual) {
+            return Ok(self);
+        }
+        let allowed: Vec<String> = allowed.iter().map(DType::to_string).collect();
+        Err(self.refuse(format!("its dtype is {actual}, but must be {}", allowed.join(" or "))))
+    }
+
+    /// The address of a row-major tensor.
+    pub fn address(self) -> Result<Address> {
+        self.tensor.check_row_major(self.name)?;
+        self.strided_address()
+    }
+
+    /// A matrix of scales with any strides.
+    pub fn scales(self) -> Result<abi::Scales> {
+        let data = self.dtype(&[DType::F32, DType::I32])?.strided_address()?;
+        let strides = self.tensor.strides();
+        match strides.map(u32::try_from) {
+            [Ok(row_stride), Ok(column_stride)] => Ok(abi::Scales { data, row_stride, column_stride }),
+            _ => Err(self.refuse(format!("its strides are {strides:?}, but must be below 2^32"))),
+        }
+    }
+
+    fn strided_address(self) -> Result<Address> {
+        self.tensor.check_device(self.name, self.device)?;
+        self.tensor.keep(&mut self.device.queue());
+        Ok((self.tensor.as_ptr() as Address).max(NOTHING))
+    }
+
+    fn refuse(self, problem: String) -> Error {
+        Error::invalid(self.name, problem)
+    }
+}

@@ -1,0 +1,238 @@
+//! A rank's window, and its mappings of its peers'.
+
+use std::collections::BTreeMap;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::time::{Duration, Instant};
+use std::{process, thread};
+
+use bytemuck::Zeroable;
+use ferry_core::abi::{self, Address, WindowHeader};
+use ferry_core::{DType, Result, WindowLayout};
+
+use crate::backend::{Capabilities, Region, Work};
+use crate::pool::Pool;
+use crate::tensor::bytes_of;
+use crate::{Device, StatusBlock, Tensor, lock};
+
+/// How long calls that are still queued when their group is closed may take before they are aborted.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// This process's own windows, by serial number. Ranks that are threads share one mapping of each.
+static WINDOWS: Mutex<BTreeMap<u64, Weak<dyn Region>>> = Mutex::new(BTreeMap::new());
+
+/// What a peer needs to know of a window besides its descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// Differs between processes.
+    pub process: u64,
+    /// Differs between the devices of a process.
+    pub queue: u64,
+    /// Differs between the windows of a process.
+    pub serial: u64,
+    /// The size of the mapping.
+    pub bytes: u64,
+}
+
+fn this_process() -> u64 {
+    static SALT: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..));
+    *SALT ^ u64::from(process::id())
+}
+
+/// Everything that a rank's kernels touch besides tensors.
+struct Memory {
+    own: Arc<dyn Region>,
+    peers: Mutex<Vec<Arc<dyn Region>>>,
+    _status: Arc<StatusBlock>,
+}
+
+impl Region for Memory {
+    fn address(&self) -> Address {
+        self.own.address()
+    }
+
+    fn bytes(&self) -> usize {
+        self.own.bytes()
+    }
+}
+
+/// A rank's shared memory. Dropping it never waits for a peer.
+pub struct Window {
+    device: Device,
+    layout: WindowLayout,
+    /// The memory and its arena, until the window is dropped.
+    open: Option<(Arc<Memory>, Arc<Pool>)>,
+    status: Arc<StatusBlock>,
+    identity: Identity,
+    fd: Option<OwnedFd>,
+    peers: abi::Peers,
+    farewell: Option<Box<dyn Send + Sync>>,
+}
+
+impl Window {
+    /// Allocates the window of `rank`, with a header of zeros.
+    pub fn create(device: &Device, layout: WindowLayout, rank: usize, ranks: usize, timeout: Duration) -> Result<Self> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let status = Arc::new(StatusBlock::new(device)?);
+        let mut queue = device.queue();
+        queue.join_for_host("joining a group")?;
+        queue.free_closed();
+        let (own, fd) = queue.backend.allocate(layout.bytes(), true)?;
+        let own: Arc<dyn Region> = own.into();
+        let clear = Work::Fill { to: own.address(), byte: 0, bytes: size_of::<WindowHeader>() };
+        // SAFETY: the header is in the window, which outlives the wait.
+        unsafe { queue.submit(&clear)? };
+        queue.backend.synchronize()?;
+        drop(queue);
+
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        let mut windows = lock(&WINDOWS);
+        windows.retain(|_, window| window.strong_count() > 0);
+        windows.insert(serial, Arc::downgrade(&own));
+        let mut peers = abi::Peers {
+            status: status.address(),
+            timeout_ns: timeout.as_nanos().min(1 << 62) as u64,
+            staging_offset: layout.staging.start as u64,
+            staging_bytes: layout.staging.len() as u64,
+            rank: rank as u32,
+            ranks: ranks as u32,
+            ..Zeroable::zeroed()
+        };
+        peers.windows[rank] = own.address();
+        let bytes = own.bytes() as u64;
+        let memory = Arc::new(Memory { own, peers: Mutex::default(), _status: status.clone() });
+        Ok(Self {
+            device: device.clone(),
+            open: Some((memory.clone(), Pool::new(memory, layout.arena.clone()))),
+            identity: Identity { process: this_process(), queue: device.queue_id(), serial, bytes },
+            layout,
+            status,
+            fd,
+            peers,
+            farewell: None,
+        })
+    }
+
+    /// For the peers.
+    pub fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    /// The descriptor through which peers map the window. There is one to take.
+    pub fn take_fd(&mut self) -> Option<OwnedFd> {
+        self.fd.take()
+    }
+
+    /// Maps the window of `peer`.
+    pub fn attach(&mut self, peer: usize, identity: Identity, fd: BorrowedFd<'_>) -> Result<()> {
+        let nearby = (identity.process == this_process())
+            .then(|| lock(&WINDOWS).get(&identity.serial).and_then(Weak::upgrade));
+        let region = match nearby.flatten() {
+            Some(region) => self.device.queue().backend.adopt(&*region).map(|()| region)?,
+            None => self.device.queue().backend.import(fd, identity.bytes as usize)?.into(),
+        };
+        self.peers.windows[peer] = region.address();
+        lock(&self.open().0.peers).push(region);
+        Ok(())
+    }
+
+    /// Drops `farewell` once the window is dropped and the calls queued by then have ended.
+    pub fn hold_until_closed(&mut self, farewell: impl Send + Sync + 'static) {
+        self.farewell = Some(Box::new(farewell));
+    }
+
+    /// The device that runs this rank's kernels.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Of that device.
+    pub fn capabilities(&self) -> &Capabilities {
+        self.device.capabilities()
+    }
+
+    /// Where the window's parts lie.
+    pub fn layout(&self) -> &WindowLayout {
+        &self.layout
+    }
+
+    /// For a kernel's arguments.
+    pub fn peers(&self) -> &abi::Peers {
+        &self.peers
+    }
+
+    /// Where this rank's kernels report.
+    pub fn status(&self) -> &Arc<StatusBlock> {
+        &self.status
+    }
+
+    /// The address of the `WindowHeader`.
+    pub fn header(&self) -> Address {
+        self.peers.windows[self.peers.rank as usize]
+    }
+
+    /// A tensor in the arena, unless that is full.
+    pub fn lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
+        let bytes = bytes_of(rows, columns, dtype)?;
+        let block = self.open().1.take(bytes);
+        Ok(block.map(|block| Tensor::in_block(&self.device, block, rows, columns, dtype)))
+    }
+
+    /// Where `tensor` is in the window, if it lies in the arena.
+    pub fn offset_of(&self, tensor: &Tensor) -> Option<u64> {
+        let (extent, arena) = (tensor.extent(), &self.layout.arena);
+        let start = extent.start.checked_sub(self.header())?;
+        (start >= arena.start as u64 && extent.end - self.header() <= arena.end as u64).then_some(start)
+    }
+
+    /// Waits for the device, and returns the bytes that the normal mode has moved.
+    pub fn traffic(&self) -> Result<abi::Traffic> {
+        let mut traffic = abi::Traffic::zeroed();
+        let from = self.header() + std::mem::offset_of!(WindowHeader, traffic) as u64;
+        let mut queue = self.device.queue();
+        queue.join_for_host("traffic")?;
+        // SAFETY: both ranges hold a `Traffic`.
+        unsafe { queue.backend.transfer(&raw mut traffic as Address, from, size_of_val(&traffic))? };
+        Ok(traffic)
+    }
+
+    pub(crate) fn memory(&self) -> Arc<dyn Send + Sync> {
+        self.open().0.clone()
+    }
+
+    fn open(&self) -> &(Arc<Memory>, Arc<Pool>) {
+        self.open.as_ref().expect("only `drop` takes it")
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // From here on the device decides when the memory goes.
+        if let Some((memory, _arena)) = self.open.take() {
+            self.device.queue().closed.push(memory);
+        }
+        let (device, status) = (self.device.clone(), self.status.clone());
+        let farewell = self.farewell.take();
+        let end = self.device.mark("closing").ok().filter(|end| !end.is_reached());
+        let is_busy = end.is_some();
+        let close = move || {
+            let start = Instant::now();
+            while end.as_ref().is_some_and(|end| !end.is_reached()) {
+                if start.elapsed() > GRACE {
+                    status.abort();
+                }
+                thread::sleep(Duration::from_millis(1));
+            }
+            status.abort();
+            drop(farewell);
+            device.queue().free_closed();
+        };
+        if !is_busy {
+            close();
+        } else if let Err(error) = thread::Builder::new().name("ferry-close".to_owned()).spawn(close) {
+            tracing::warn!("aborting a closed group's queued calls, for want of a thread: {error}");
+            self.status.abort();
+        }
+    }
+}
