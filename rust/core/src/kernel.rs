@@ -1,6 +1,10 @@
-//! The kernels that an executor runs.
+//! The kernels that an executor runs, and arithmetic that the modes share in filling in their
+//! arguments.
 
-use crate::abi;
+use crate::{Result, abi, check_limit};
+
+/// Elements in a row, and scales in a row.
+const MAX_COLUMNS: u32 = 1 << 24;
 
 /// A kernel and its arguments.
 #[derive(Clone, Copy, Debug)]
@@ -17,4 +21,47 @@ pub enum Kernel {
     CombineWeights(abi::CombineWeightsArgs),
     LowLatencyDispatch(abi::LowLatencyDispatchArgs),
     LowLatencyCombine(abi::LowLatencyCombineArgs),
+}
+
+impl abi::Terms {
+    /// The terms of a call on `channels` blocks. Those that are not listed are 0.
+    pub fn new(operation: u32, channels: u32, others: &[(abi::Term, u32)]) -> Self {
+        let mut terms = Self::default();
+        let always = [(abi::TERM_OPERATION, operation), (abi::TERM_CHANNELS, channels)];
+        for &(term, value) in always.iter().chain(others) {
+            terms.values[term as usize] = value;
+        }
+        terms
+    }
+}
+
+/// The number of experts, within its limit.
+pub fn check_experts(experts: usize) -> Result<u32> {
+    check_limit("the number of experts", experts, 1, abi::MAX_EXPERTS)
+}
+
+/// Top-k, within its limit.
+pub fn check_topk(topk: usize) -> Result<u32> {
+    check_limit("top-k", topk, 1, abi::MAX_TOPK)
+}
+
+/// The hidden size, within its limit.
+pub fn check_hidden(hidden: usize) -> Result<u32> {
+    check_limit("the hidden size", hidden, 1, MAX_COLUMNS)
+}
+
+/// The scales of a row, within their limit.
+pub fn check_scale_columns(columns: usize) -> Result<u32> {
+    check_limit("the number of scales per row", columns, 1, MAX_COLUMNS)
+}
+
+/// The size of the fewest equal pieces of at most `largest` bytes that cover a row. Both are
+/// multiples of 128.
+pub fn piece_bytes(row_bytes: u32, largest: u32) -> u32 {
+    row_bytes.div_ceil(row_bytes.div_ceil(largest)).next_multiple_of(128)
+}
+
+/// The size of a staged token: its row, padded to 16 bytes, then its scales, padded to 128.
+pub fn staged_bytes(row_bytes: u32, scale_columns: u32) -> u32 {
+    (row_bytes.next_multiple_of(16) + 4 * scale_columns).next_multiple_of(128)
 }

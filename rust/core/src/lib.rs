@@ -14,12 +14,17 @@ mod window;
 #[allow(missing_docs, clippy::all, rustdoc::all)]
 pub mod abi {
     include!(env!("FERRY_ABI"));
+
+    /// Arguments with every field absent or 0.
+    pub fn zeroed<T: bytemuck::Zeroable>() -> T {
+        T::zeroed()
+    }
 }
 
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, check_limit};
 pub use fault::{describe_fault, operation_name};
-pub use kernel::Kernel;
+pub use kernel::{Kernel, check_experts, check_hidden, check_scale_columns, check_topk, piece_bytes, staged_bytes};
 pub use split::EvenSplit;
 pub use topology::Topology;
 pub use window::{MIN_STAGING_BYTES, WindowLayout};

@@ -7,7 +7,7 @@ use ferry_core::{DType, Error, Kernel, Result};
 
 use crate::backend::{Grid, Work};
 use crate::graph::Origin;
-use crate::{Device, DeviceKind, Tensor, Window};
+use crate::{Device, Tensor, Window};
 
 /// What the ranks of a group have agreed to size their kernels by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,19 @@ pub struct Budget {
     pub shared_bytes: u32,
     /// Bytes of staging that one rank can expect to stay in the cache.
     pub cache_bytes: u32,
+}
+
+impl Budget {
+    /// The row buffers that fit in a block, beside the state of `ranks` peers and `other` bytes.
+    pub fn buffers(&self, piece_bytes: u32, ranks: u32, other: u32) -> u32 {
+        let fixed = abi::BLOCK_STATE_BYTES + Self::shared_bytes_for(0, 0, ranks) + other;
+        (self.shared_bytes - fixed) / (piece_bytes + abi::BUFFER_STATE_BYTES)
+    }
+
+    /// The dynamic shared memory of a block with that many buffers.
+    pub fn shared_bytes_for(buffers: u32, piece_bytes: u32, ranks: u32) -> u32 {
+        buffers * (piece_bytes + abi::BUFFER_STATE_BYTES) + ranks * abi::PEER_STATE_BYTES
+    }
 }
 
 /// A window with what the modes need to run kernels on it.
@@ -58,11 +71,6 @@ impl<'a> Launcher<'a> {
     /// The ranks of the node.
     pub fn ranks(&self) -> usize {
         self.window.peers().ranks as usize
-    }
-
-    /// Whether kernels run on a GPU.
-    pub fn is_gpu(&self) -> bool {
-        self.device().kind() == DeviceKind::Cuda
     }
 
     /// Whether work is being recorded rather than run.

@@ -1,0 +1,99 @@
+//! What a group's kernels may use. Every rank computes the same from the same descriptions.
+
+use ferry_core::abi;
+use ferry_executor::{Budget, Capabilities, DeviceKind};
+use serde::{Deserialize, Serialize};
+
+/// What one SM moves on the slowest path, combine from the caller's memory. See
+/// docs/performance.md.
+const GBPS_PER_SM: f64 = 36.0;
+
+/// One rank's device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hardware {
+    is_gpu: bool,
+    /// A `u128` would not survive every JSON reader.
+    uuid: [u64; 2],
+    sms: usize,
+    shared_bytes: usize,
+    cache_bytes: usize,
+    memory_gbps: u32,
+    generation: usize,
+}
+
+impl Hardware {
+    pub fn of(device: &Capabilities) -> Self {
+        Self {
+            is_gpu: device.kind == DeviceKind::Cuda,
+            uuid: [device.uuid as u64, (device.uuid >> 64) as u64],
+            sms: device.sms,
+            shared_bytes: device.shared_bytes,
+            cache_bytes: device.cache_bytes,
+            memory_gbps: device.memory_gbps as u32,
+            generation: device.generation,
+        }
+    }
+
+    /// NVLink's bandwidth in one direction on the generation's data-centre GPU.
+    fn nvlink_gbps(&self) -> f64 {
+        match self.generation {
+            ..=8 => 300.0,
+            9 => 450.0,
+            _ => 900.0,
+        }
+    }
+}
+
+/// The budget with the most SMs that the ranks can have at once, and the SMs that fill the link.
+pub fn agree(ranks: &[Hardware], link_gbps: Option<f64>) -> (Budget, u32) {
+    let sharers = |rank: &Hardware| ranks.iter().filter(|other| other.uuid == rank.uuid).count();
+    let least = |of: &dyn Fn(&Hardware) -> usize| ranks.iter().map(of).min().unwrap_or(0) as u32;
+    let most_sms = least(&|rank| if rank.is_gpu { rank.sms / sharers(rank) } else { 1 });
+    // Half of a GPU's L2 is far from any given SM, and tensors stream through it too. Ranks that
+    // take turns on a core lose more by switching than by missing its cache.
+    let cache_bytes = least(&|rank| match rank.is_gpu {
+        true => rank.cache_bytes / 2 / sharers(rank),
+        false if ranks.len() > rank.sms => 8 << 20,
+        false => rank.cache_bytes / rank.sms / 2,
+    });
+    let budget = Budget {
+        sms: most_sms.clamp(1, abi::MAX_CHANNELS),
+        shared_bytes: least(&|rank| rank.shared_bytes),
+        cache_bytes,
+    };
+    let first = &ranks[0];
+    let gbps = link_gbps.unwrap_or(match sharers(first) == ranks.len() {
+        true => f64::from(first.memory_gbps) / ranks.len().max(2) as f64,
+        false => first.nvlink_gbps(),
+    });
+    // SMs come in pairs, and kernels that run in clusters need both.
+    (budget, ((gbps / GBPS_PER_SM / 2.0).ceil() as u32).saturating_mul(2).clamp(1, budget.sms))
+}
+
+#[cfg(test)]
+mod tests {
+    use googletest::prelude::*;
+
+    use super::*;
+
+    fn hopper(uuid: u64, sms: usize) -> Hardware {
+        let (shared_bytes, cache_bytes) = (227 << 10, 50 << 20);
+        Hardware { is_gpu: true, uuid: [uuid, 0], sms, shared_bytes, cache_bytes, memory_gbps: 3352, generation: 9 }
+    }
+
+    #[gtest]
+    fn the_default_fills_the_link() {
+        let node: Vec<_> = (0..8).map(|gpu| hopper(gpu, 132)).collect();
+        expect_eq!(agree(&node, None).1, 14);
+        expect_eq!(agree(&node, Some(50.0)).1, 2);
+        expect_eq!(agree(&node, Some(1e12)).1, 128);
+    }
+
+    #[gtest]
+    fn the_budget_is_what_the_smallest_share_of_a_gpu_has() {
+        expect_eq!(agree(&[hopper(0, 132), hopper(1, 78)], None).0.sms, 78);
+        expect_eq!(agree(&vec![hopper(0, 78); 8], None), (
+            Budget { sms: 9, shared_bytes: 227 << 10, cache_bytes: (25 << 20) / 8 }, 9
+        ));
+    }
+}

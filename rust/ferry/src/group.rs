@@ -1,0 +1,146 @@
+//! The group: its life, its memory and its errors.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferry_bootstrap::Rendezvous;
+use ferry_core::{DType, EvenSplit, Result};
+use ferry_executor::{Budget, Device, Launcher, Tensor};
+
+use crate::GroupOptions;
+use crate::low_latency::Turns;
+use crate::options::check_sms;
+use crate::setup::{self, Member};
+
+/// One rank's membership of a group.
+///
+/// All ranks make the same calls in the same order. On a GPU a call returns once it is queued, so
+/// its outputs are known to be good only after [`Group::synchronize`].
+///
+/// # Errors
+///
+/// A call with bad arguments is refused before anything runs. If every rank refuses it the group
+/// goes on; otherwise the others get [`Error::PeerRefused`](crate::Error::PeerRefused). That, like
+/// every fault in a running call, ends the group: this and all later calls return the same error,
+/// and the peers' calls fail with its cause. The device stays usable, and can join a new group.
+///
+/// Dropping a group waits for nothing. Calls still queued get two seconds to finish.
+pub struct Group {
+    pub(crate) member: Arc<Member>,
+    pub(crate) turns: Arc<Turns>,
+    sms: u32,
+}
+
+/// The bytes of rows and scales that a rank's normal-mode calls have moved to and from each peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// By peer: what this rank stored in the peer's memory.
+    pub written: Vec<u64>,
+    /// By peer: what this rank loaded from it.
+    pub read: Vec<u64>,
+}
+
+impl Member {
+    pub(crate) fn launcher(&self, sms: u32) -> Launcher<'_> {
+        Launcher { window: &self.window, budget: Budget { sms, ..self.budget } }
+    }
+}
+
+impl Group {
+    /// Waits for the other ranks, from 1 to 64 on one host, and sets up the group.
+    pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
+        let member = setup::join(device, rendezvous, options)?;
+        let mut group = Self { sms: member.default_sms, member: Arc::new(member), turns: Arc::default() };
+        options.sms.map_or(Ok(()), |sms| group.set_sms(sms))?;
+        Ok(group)
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.member.window.peers().rank as usize
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.member.window.peers().ranks as usize
+    }
+
+    /// Where this rank's calls run. Their tensors must belong to it.
+    pub fn device(&self) -> &Device {
+        self.member.window.device()
+    }
+
+    /// This rank's experts, of `experts` in all. They go to the ranks evenly and in order, the
+    /// first ranks taking the remainder.
+    pub fn local_experts(&self, experts: usize) -> Range<usize> {
+        EvenSplit::new(experts, self.ranks()).range(self.rank())
+    }
+
+    /// The SM budget in force. On the CPU it is 1.
+    pub fn sms(&self) -> usize {
+        self.sms as usize
+    }
+
+    /// Changes [`GroupOptions::sms`] for later calls. All ranks must do so between the same calls.
+    pub fn set_sms(&mut self, sms: usize) -> Result<()> {
+        self.sms = check_sms(sms)?.min(self.member.budget.sms);
+        Ok(())
+    }
+
+    /// A tensor that the peers can reach, which spares a copy as the output of a dispatch or the
+    /// input of a combine. In every other way it is like one from [`Device::empty`], and if the
+    /// arena is full it is one. Results are the same either way.
+    pub fn lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
+        match self.member.window.lend(rows, columns, dtype)? {
+            Some(tensor) => Ok(tensor),
+            None => self.device().empty(rows, columns, dtype),
+        }
+    }
+
+    /// Whether `tensor` lies in this group's arena.
+    pub fn is_lent(&self, tensor: &Tensor) -> bool {
+        self.member.window.offset_of(tensor).is_some()
+    }
+
+    /// Queues a call that ends on no rank before it has begun on all.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.call(ferry_intranode::barrier)
+    }
+
+    /// Waits for the device, and returns the fault of any call so far, replayed ones included.
+    ///
+    /// Failing that, it returns the first expert id that was out of range since it last did. That
+    /// slot was not routed, and the group goes on.
+    pub fn synchronize(&self) -> Result<()> {
+        self.device().synchronize()?;
+        self.member.health.check()?;
+        self.member.health.check_routing()
+    }
+
+    /// Waits for the device, and returns this rank's traffic since it joined.
+    pub fn traffic(&self) -> Result<Traffic> {
+        let (traffic, ranks) = (self.member.window.traffic()?, self.ranks());
+        Ok(Traffic { written: traffic.written[..ranks].to_vec(), read: traffic.read[..ranks].to_vec() })
+    }
+
+    /// Makes a call, or tells the peers that this rank will not.
+    pub(crate) fn call<T>(&self, work: impl FnOnce(&Launcher) -> Result<T>) -> Result<T> {
+        self.member.health.check()?;
+        let launcher = self.member.launcher(self.sms);
+        let result = work(&launcher).inspect_err(|error| {
+            tracing::debug!(rank = self.rank(), %error, "refused a call");
+            // If even this cannot be queued, the peers learn of it when the group is dropped.
+            let _ = ferry_intranode::refuse(&launcher);
+        })?;
+        self.member.health.check().map(|()| result)
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Group");
+        fields.field("rank", &self.rank()).field("ranks", &self.ranks()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,31 @@
+//! Dispatch and combine for Mixture-of-Experts expert parallelism.
+//!
+//! Each rank has a [`Device`] and joins a [`Group`]. For a layer it computes a [`Layout`] from its
+//! router's choices, makes a [`Plan`] with its peers, [dispatches](Group::dispatch) its tokens to
+//! the ranks that hold their experts, and [combines](Group::combine) the results. For decoding,
+//! [`Group::low_latency_dispatch`] and [`Group::low_latency_combine`] do the same in one step each.
+//!
+//! ```
+#![doc = include_str!("../examples/moe_layer.rs")]
+//! ```
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod budget;
+mod group;
+mod health;
+mod low_latency;
+mod normal;
+mod options;
+mod setup;
+
+pub use ferry_bootstrap::Rendezvous;
+pub use ferry_core::{DType, Element, Error, Result};
+pub use ferry_executor::{Device, DeviceKind, Graph, Pending, Tensor};
+pub use ferry_intranode::{CombineOptions, DispatchOptions, Padding, Plan, PlanOptions};
+pub use ferry_layout::Layout;
+pub use ferry_low_latency::{Cast, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan};
+pub use group::{Group, Traffic};
+pub use half::{bf16, f16};
+pub use low_latency::InFlight;
+pub use options::GroupOptions;

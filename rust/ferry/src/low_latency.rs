@@ -1,0 +1,115 @@
+//! A group's calls in low-latency mode, for decoding.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ferry_core::{Error, Result};
+use ferry_executor::Launcher;
+use ferry_low_latency::{Call, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Slots, combine, dispatch};
+
+use crate::Group;
+use crate::setup::Member;
+
+/// The calls begun so far, and the numbers of those that are not received yet.
+#[derive(Default)]
+pub struct Turns(Mutex<(u64, BTreeSet<u64>)>);
+
+impl Turns {
+    fn lock(&self) -> MutexGuard<'_, (u64, BTreeSet<u64>)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A low-latency call whose send half is queued. No kernel stays on the GPU for it meanwhile.
+///
+/// Dropping it queues the receive half too, since the peers count on that.
+#[must_use = "dropping it receives at once"]
+pub struct InFlight<'a, T> {
+    /// `None` once received.
+    call: Option<Call<'a, T>>,
+    number: u64,
+    member: Arc<Member>,
+    turns: Arc<Turns>,
+}
+
+impl<T> InFlight<'_, T> {
+    /// Queues the receive half, which waits for the peers' send halves and writes the outputs. A
+    /// graph must capture both halves or neither.
+    pub fn receive(mut self) -> Result<T> {
+        let call = self.call.take().expect("a call is received once");
+        self.finish(call)
+    }
+
+    fn finish(&self, call: Call<T>) -> Result<T> {
+        self.turns.lock().1.remove(&self.number);
+        // The call was sized when it was sent.
+        let result = call.receive(&self.member.launcher(1))?;
+        self.member.health.check().map(|()| result)
+    }
+}
+
+impl<T> Drop for InFlight<'_, T> {
+    fn drop(&mut self) {
+        if let Some(call) = self.call.take() {
+            // A fault stays on record for the group's next call.
+            let _ = self.finish(call);
+        }
+    }
+}
+
+impl<T> fmt::Debug for InFlight<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("InFlight").field("number", &self.number).finish_non_exhaustive()
+    }
+}
+
+impl Group {
+    /// Sends each token to each of its experts, without a wait on the host. Ids are read as in
+    /// [`Group::layout`].
+    pub fn low_latency_dispatch(&mut self, request: LowLatencyDispatch) -> Result<LowLatencyPlan> {
+        self.take_turn(|launcher, slots| dispatch(launcher, slots, request)?.run(launcher))
+    }
+
+    /// Brings the experts' rows back and sums them with their weights.
+    pub fn low_latency_combine(&mut self, request: LowLatencyCombine) -> Result<()> {
+        self.take_turn(|launcher, slots| combine(launcher, slots, request, false)?.run(launcher))
+    }
+
+    /// The send half of [`Group::low_latency_dispatch`], which waits for no peer.
+    pub fn send_dispatch<'o>(&mut self, request: LowLatencyDispatch<'_, 'o>) -> Result<InFlight<'o, LowLatencyPlan>> {
+        self.send(|launcher, slots| dispatch(launcher, slots, request))
+    }
+
+    /// The send half of [`Group::low_latency_combine`], which waits for no peer. Either all ranks
+    /// split a combine or none.
+    pub fn send_combine<'o>(&mut self, request: LowLatencyCombine<'_, 'o>) -> Result<InFlight<'o, ()>> {
+        self.send(|launcher, slots| combine(launcher, slots, request, true))
+    }
+
+    fn send<'o, T>(&self, check: impl FnOnce(&Launcher, &Slots) -> Result<Call<'o, T>>) -> Result<InFlight<'o, T>> {
+        let call = self.take_turn(|launcher, slots| {
+            let mut call = check(launcher, slots)?;
+            call.send(launcher).map(|()| call)
+        })?;
+        let (begun, unreceived) = &mut *self.turns.lock();
+        unreceived.insert(*begun);
+        Ok(InFlight { call: Some(call), number: *begun, member: self.member.clone(), turns: self.turns.clone() })
+    }
+
+    fn take_turn<T>(&self, begin: impl FnOnce(&Launcher, &Slots) -> Result<T>) -> Result<T> {
+        self.call(|launcher| {
+            let Some(slots) = &self.member.slots else {
+                return Err(Error::invalid("the group", "it was set up without `GroupOptions::low_latency`"));
+            };
+            let (begun, unreceived) = &mut *self.turns.lock();
+            let limit = u64::from(slots.calls_in_flight);
+            if unreceived.first().is_some_and(|oldest| oldest + limit <= *begun + 1) {
+                return Err(Error::TooManyInFlight { limit: limit as usize });
+            }
+            let result = begin(launcher, slots)?;
+            *begun += 1;
+            Ok(result)
+        })
+    }
+}

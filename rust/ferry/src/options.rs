@@ -1,0 +1,107 @@
+//! A group's settings: an argument if given, else a variable, else a default.
+
+use std::env;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ferry_core::{Error, Result, WindowLayout, abi, check_limit};
+use ferry_low_latency::{LowLatencyOptions, Slots};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_ARENA_BYTES: usize = 1 << 30;
+const DEFAULT_STAGING_BYTES: usize = 32 << 20;
+
+/// How to set up a group. All ranks must choose alike, but for the arena and the timeout.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct GroupOptions {
+    pub(crate) sms: Option<usize>,
+    pub(crate) link_gbps: Option<f64>,
+    arena_bytes: Option<usize>,
+    staging_bytes: Option<usize>,
+    timeout: Option<Duration>,
+    low_latency: Option<LowLatencyOptions>,
+}
+
+impl GroupOptions {
+    /// The most SMs that a call takes, from 1 to 128. It is lowered to what the GPU has, divided
+    /// among the ranks that share it. By default it is just enough to fill the link.
+    pub fn sms(self, sms: usize) -> Self {
+        Self { sms: Some(sms), ..self }
+    }
+
+    /// The GB/s in one direction that the default SM budget is to fill. By default that of the
+    /// GPU's NVLink, or a rank's share of its memory if all ranks are on one GPU.
+    pub fn link_gbps(self, gbps: f64) -> Self {
+        Self { link_gbps: Some(gbps), ..self }
+    }
+
+    /// The memory that [`Group::lend`](crate::Group::lend) hands out. By default
+    /// `FERRY_ARENA_BYTES`, or 1 GiB. 0 turns lending off.
+    pub fn arena_bytes(self, bytes: usize) -> Self {
+        Self { arena_bytes: Some(bytes), ..self }
+    }
+
+    /// Normal mode's staging: 32 MiB by default, and at least 64 KiB. It serves any number of
+    /// tokens, and must hold three rows.
+    pub fn staging_bytes(self, bytes: usize) -> Self {
+        Self { staging_bytes: Some(bytes), ..self }
+    }
+
+    /// How long to wait for a peer that is not known to be gone. By default `FERRY_TIMEOUT`
+    /// seconds, or 10 minutes.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Makes room for low-latency calls, which a group otherwise refuses.
+    pub fn low_latency(self, options: LowLatencyOptions) -> Self {
+        Self { low_latency: Some(options), ..self }
+    }
+
+    /// The bytes that each of `ranks` ranks allocates for the group: signals, both kinds of staging
+    /// and the arena. A GPU rounds them up to its page size.
+    pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
+        Ok(self.window(ranks)?.0.bytes())
+    }
+
+    pub(crate) fn window(&self, ranks: usize) -> Result<(WindowLayout, Option<Slots>)> {
+        let slots = self.low_latency.map(|options| Slots::new(&options, ranks)).transpose()?;
+        let arena = match self.arena_bytes {
+            Some(bytes) => bytes,
+            None => variable("FERRY_ARENA_BYTES", "a number of bytes", Some)?.unwrap_or(DEFAULT_ARENA_BYTES),
+        };
+        let staging = self.staging_bytes.unwrap_or(DEFAULT_STAGING_BYTES);
+        Ok((WindowLayout::new(staging, slots.map_or(0, |slots| slots.bytes()), arena)?, slots))
+    }
+
+    pub(crate) fn resolved_timeout(&self) -> Result<Duration> {
+        let positive = |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
+        match self.timeout {
+            Some(Duration::ZERO) => Err(Error::invalid("the timeout", "it is 0")),
+            Some(timeout) => Ok(timeout),
+            None => Ok(variable("FERRY_TIMEOUT", "a positive number of seconds", positive)?.unwrap_or(DEFAULT_TIMEOUT)),
+        }
+    }
+
+    pub(crate) fn check_budget(&self) -> Result<()> {
+        self.sms.map(check_sms).transpose()?;
+        match self.link_gbps {
+            Some(gbps) if !(gbps.is_finite() && gbps > 0.0) => {
+                Err(Error::invalid("link_gbps", format!("{gbps} is not a positive number")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn check_sms(sms: usize) -> Result<u32> {
+    check_limit("the SM budget", sms, 1, abi::MAX_CHANNELS)
+}
+
+/// An empty variable counts as unset.
+fn variable<T: FromStr, U>(name: &str, expected: &str, convert: impl Fn(T) -> Option<U>) -> Result<Option<U>> {
+    let Some(text) = env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+    let value = text.to_str().and_then(|text| text.trim().parse().ok()).and_then(convert);
+    value.map(Some).ok_or_else(|| Error::invalid(name, format!("{text:?} is not {expected}")))
+}

@@ -1,0 +1,92 @@
+//! Bringing rows, or a float for each slot, back along a plan.
+
+use ferry_core::{DType, Kernel, Result, abi, check_hidden, check_limit};
+use ferry_executor::{Launcher, Tensor};
+
+use crate::{Plan, geometry};
+
+/// The optional parts of a combine.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CombineOptions<'a> {
+    weights: Option<&'a Tensor>,
+    biases: Vec<&'a Tensor>,
+}
+
+impl<'a> CombineOptions<'a> {
+    /// Multiplies each row by its weight, `[rows, 1]` of `f32`, as [`Plan::weights`] has them for a
+    /// row per expert. Either all ranks give weights or none.
+    pub fn weights(self, weights: &'a Tensor) -> Self {
+        Self { weights: Some(weights), ..self }
+    }
+
+    /// Adds a tensor of the output's shape and type. There may be two.
+    pub fn bias(mut self, bias: &'a Tensor) -> Self {
+        self.biases.push(bias);
+        self
+    }
+}
+
+/// Queues a combine.
+pub fn combine(launcher: &Launcher, plan: &Plan, input: &Tensor, output: &mut Tensor, options: CombineOptions) -> Result<()> {
+    let view = plan.view(launcher)?;
+    let (columns, dtype) = (input.columns(), input.dtype());
+    let hidden = check_hidden(columns)?;
+    let by_token = |name, tensor| {
+        let operand = launcher.operand(name, tensor).dtype(&[dtype])?;
+        operand.shape(view.tokens as usize, columns, "[tokens, hidden]")?.address()
+    };
+    let has_shares = plan.is_per_expert() || options.weights.is_some();
+    let mut args = abi::CombineArgs {
+        peers: *launcher.window.peers(),
+        terms: plan.terms(abi::OP_COMBINE, &[
+            (abi::TERM_TYPE, dtype as u32),
+            (abi::TERM_HIDDEN, hidden),
+            (abi::TERM_WEIGHTED, options.weights.is_some().into()),
+        ]),
+        plan: view,
+        input: (launcher.operand("the input", input).dtype(&[DType::BF16, DType::F16, DType::F32])?)
+            .shape(plan.rows(), columns, "[the plan's rows, hidden]")?
+            .address()?,
+        output: by_token("the output", output)?,
+        // A share is made by its holder, so that it crosses to the owner as one row.
+        input_offset: launcher.window.offset_of(input).filter(|_| !has_shares).unwrap_or(0),
+        row_bytes: hidden * dtype.size() as u32,
+        element_type: dtype as u32,
+        ..abi::zeroed()
+    };
+    if let Some(weights) = options.weights {
+        let operand = launcher.operand("the weights", weights).dtype(&[DType::F32])?;
+        args.weights = operand.shape(plan.rows(), 1, "[the plan's rows, 1]")?.address()?;
+    }
+    check_limit("the number of biases", options.biases.len(), 0, args.bias.len() as u32)?;
+    for (address, bias) in args.bias.iter_mut().zip(options.biases) {
+        *address = by_token("a bias", bias)?;
+    }
+    let grid = geometry::combine(&launcher.budget, &mut args, has_shares)?;
+    // A ring counts its pieces in 32 bits.
+    let most_tokens = i32::MAX as u32 / args.row_bytes.div_ceil(args.piece_bytes);
+    check_limit("the number of tokens of this size", view.tokens as usize, 0, most_tokens)?;
+    launcher.launch(Kernel::Combine(args), grid)
+}
+
+/// Queues bringing back one value for each slot.
+pub fn combine_weights(launcher: &Launcher, plan: &Plan, input: &Tensor) -> Result<Tensor> {
+    let view = plan.view(launcher)?;
+    let topk = view.topk as usize;
+    let columns = if plan.is_per_expert() { 1 } else { topk };
+    let operand = launcher.operand("the weights", input).dtype(&[DType::F32])?;
+    let input = operand.shape(plan.rows(), columns, "that of the plan's weights")?.address()?;
+    let output = launcher.device().empty(view.tokens as usize, topk, DType::F32)?;
+    let mut args = abi::CombineWeightsArgs {
+        peers: *launcher.window.peers(),
+        terms: plan.terms(abi::OP_COMBINE_WEIGHTS, &[]),
+        plan: view,
+        input,
+        output: launcher.table(&output),
+        ..abi::zeroed()
+    };
+    let grid = geometry::combine_weights(&launcher.budget, &mut args)?;
+    launcher.launch(Kernel::CombineWeights(args), grid)?;
+    Ok(output)
+}

@@ -1,0 +1,107 @@
+//! Sizes each kernel for a call.
+//!
+//! The channels, and how staging is divided, follow only from what all ranks agree on. How a block
+//! deals its own warps and buffers may differ between ranks.
+
+use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, DISPATCH_BUFFERS};
+use ferry_core::{Error, Result, piece_bytes, staged_bytes};
+use ferry_executor::{Budget, Grid};
+
+pub const ONE_THREAD_PER_PEER: Grid = Grid { blocks: 1, warps: abi::MAX_NODE_RANKS / 32, shared_bytes: 0 };
+
+/// Whole rows move fastest. This is one of 7168 BF16 values, and takes four adders.
+const LARGEST_PIECE: u32 = 4 * ADDER_BYTES;
+/// With less staging than this for each ring, a call uses fewer channels.
+const SMALLEST_PIECE: u32 = 1024;
+const MOST_PUSHERS: u32 = 8;
+const MOST_STAGES: u32 = 16;
+/// The warps that keep the rings' signals.
+const RING_WARPS: u32 = 2;
+
+/// Divides the staging among as many channels as the budget allows and as get `least` bytes each.
+/// Returns the channels, which it also enters in `terms`, and the bytes of each.
+fn divide(budget: &Budget, peers: &abi::Peers, terms: &mut abi::Terms, least: u32) -> Result<(u32, u64)> {
+    let (needed, available) = (u64::from(least), peers.staging_bytes);
+    let channels = (available / needed).min(budget.sms.into());
+    if channels == 0 {
+        let what = ferry_core::operation_name(terms.values[abi::TERM_OPERATION as usize]);
+        return Err(Error::StagingTooSmall { what, needed, available });
+    }
+    terms.values[abi::TERM_CHANNELS as usize] = channels as u32;
+    Ok((channels as u32, available / channels))
+}
+
+fn at_most_all_tokens(tokens: u64) -> u32 {
+    tokens.min(abi::MAX_TOKENS.into()) as u32
+}
+
+pub fn plan(budget: &Budget, args: &mut abi::PlanArgs) -> Result<Grid> {
+    // A round has two more rows of tiles than its tokens fill, and is padded to 128 bytes.
+    let row_of_tiles = args.peers.ranks * size_of::<abi::Tile>() as u32;
+    let fixed = 2 * row_of_tiles + 128;
+    let per_token = 6 * args.plan.topk + row_of_tiles.div_ceil(abi::TILE_TOKENS);
+    let least = fixed + abi::TILE_TOKENS * per_token;
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, least)?;
+    args.round_tokens = at_most_all_tokens((bytes - u64::from(fixed)) / u64::from(per_token));
+    Ok(Grid { blocks, warps: 32, shared_bytes: 0 })
+}
+
+pub fn expand(budget: &Budget, capacity: u32, local_experts: u32) -> Grid {
+    let counters = 4 * local_experts.max(1);
+    let warps = (budget.shared_bytes / counters).min(32);
+    let blocks = capacity.div_ceil(8 * warps).clamp(1, budget.sms);
+    Grid { blocks, warps, shared_bytes: warps * counters }
+}
+
+pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
+    args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
+    let per_token = DISPATCH_BUFFERS * args.staged_bytes;
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, per_token)?;
+    // A round of fewer tokens than this is mostly signals.
+    let cached = (budget.cache_bytes / blocks / per_token).max(4);
+    args.round_tokens = at_most_all_tokens((bytes / u64::from(per_token)).min(cached.into()));
+
+    args.piece_bytes = piece_bytes(args.row_bytes, LARGEST_PIECE);
+    let movers = budget.buffers(args.piece_bytes, args.peers.ranks, 0).min(abi::DISPATCH_WARPS - 1);
+    let shared_bytes = Budget::shared_bytes_for(movers, args.piece_bytes, args.peers.ranks);
+    Ok(Grid { blocks, warps: movers + 1, shared_bytes })
+}
+
+/// `has_shares` says whether a holder's rows need a sum or a weight before they return.
+pub fn combine(budget: &Budget, args: &mut abi::CombineArgs, has_shares: bool) -> Result<Grid> {
+    let ranks = args.peers.ranks;
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, ranks * SMALLEST_PIECE)?;
+    let ring_bytes = (bytes / u64::from(ranks)).min(1 << 30) as u32;
+    // Smaller pieces make for more reducers, and shares need two kinds.
+    let largest = if has_shares { LARGEST_PIECE / 2 } else { LARGEST_PIECE };
+    let piece = piece_bytes(args.row_bytes, largest.min(ring_bytes / 128 * 128));
+    let slot_in_each_ring = blocks * (ranks - u32::from(!has_shares)).max(1) * piece;
+    let cached = (budget.cache_bytes + slot_in_each_ring / 2) / slot_in_each_ring;
+    args.piece_bytes = piece;
+    args.ring_depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / piece);
+
+    args.adders = piece.div_ceil(ADDER_BYTES);
+    let mut buffers = budget.buffers(piece, ranks, 0);
+    let mut warps = COMBINE_WARPS;
+    if has_shares {
+        warps -= RING_WARPS;
+    } else if args.input_offset == 0 && ranks > 1 {
+        args.pushers = MOST_PUSHERS.min(buffers / 2);
+        buffers -= args.pushers;
+        warps -= RING_WARPS + args.pushers;
+    }
+    let reducers = (warps / (1 + args.adders)).min(buffers / 2);
+    // A token has more rows than shares, and finding them takes longer.
+    args.token_reducers = if has_shares { reducers.div_ceil(3) } else { reducers };
+    args.share_reducers = reducers - args.token_reducers;
+    args.stages = (buffers / reducers).min(MOST_STAGES);
+    let shared_bytes = Budget::shared_bytes_for(reducers * args.stages + args.pushers, piece, ranks);
+    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes })
+}
+
+pub fn combine_weights(budget: &Budget, args: &mut abi::CombineWeightsArgs) -> Result<Grid> {
+    let per_token = 4 * args.peers.ranks * args.plan.topk;
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, per_token)?;
+    args.round_tokens = at_most_all_tokens(bytes / u64::from(per_token));
+    Ok(Grid { blocks, warps: 32, shared_bytes: 0 })
+}

@@ -1,0 +1,297 @@
+//! Making a plan, and sending weights along one.
+
+use ferry_core::abi::{self, Address};
+use ferry_core::{DType, Error, EvenSplit, Kernel, Result, check_limit};
+use ferry_executor::{Launcher, Provenance, Tensor};
+use ferry_layout::Layout;
+
+use crate::geometry;
+
+const MAX_ALIGNMENT: u32 = 1 << 16;
+/// Tables hold a row as an `i32`, and also as `-2 - row`.
+const MAX_ROWS: u32 = i32::MAX as u32 - 1;
+
+/// What kind of plan to make. By default it has a row per rank, exact sizes and no weights.
+///
+/// All ranks must choose alike, but for the values of `max_rows`.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct PlanOptions<'a> {
+    weights: Option<&'a Tensor>,
+    alignment: Option<usize>,
+    max_rows: Option<usize>,
+}
+
+impl<'a> PlanOptions<'a> {
+    /// Sends `[tokens, topk]` router weights of `f32` along, for [`Plan::weights`].
+    pub fn weights(self, weights: &'a Tensor) -> Self {
+        Self { weights: Some(weights), ..self }
+    }
+
+    /// Gives a token a row with each of its experts, grouped by expert. Each expert's rows begin on
+    /// a multiple of `alignment`. A token still crosses to a rank only once.
+    pub fn per_expert(self, alignment: usize) -> Self {
+        Self { alignment: Some(alignment), ..self }
+    }
+
+    /// Makes room for `rows` instead of waiting to learn how many arrive, so that a graph can
+    /// capture the call. If more arrive, the group ends with [`Error::Overflow`].
+    ///
+    /// With a row per rank, the tokens of all ranks together are always enough. With a row per
+    /// expert, multiply that by `min(topk, local experts)` and add `alignment - 1` for each local
+    /// expert.
+    pub fn max_rows(self, rows: usize) -> Self {
+        Self { max_rows: Some(rows), ..self }
+    }
+}
+
+/// Where every row of a routing goes. It serves any number of dispatches and combines, of any
+/// hidden size, type and SM budget, while other plans come and go.
+///
+/// A rank *holds* the tokens that reach one of its experts, ordered by source rank and then by
+/// source token. Tables by held token have `max_rows` rows if that was given.
+#[derive(Debug)]
+pub struct Plan {
+    header: Tensor,
+    tiles: Tensor,
+    source_end: Tensor,
+    source_token: Tensor,
+    rows_per_expert: Tensor,
+    expert_begin: Tensor,
+    held_ids: Tensor,
+    slot_row: Option<Tensor>,
+    weights: Option<Tensor>,
+    /// The sizes alone.
+    shape: abi::PlanView,
+    provenance: Provenance,
+}
+
+impl Plan {
+    /// The rows of the tensors that dispatch fills and combine reads.
+    pub fn rows(&self) -> usize {
+        self.shape.output_rows as usize
+    }
+
+    /// `[ranks, 1]` of `i32`: the tokens held from ranks up to and including each.
+    pub fn source_end(&self) -> &Tensor {
+        &self.source_end
+    }
+
+    /// `[held tokens, 1]` of `i32`: each one's row on its source, and -1 past the last.
+    pub fn source_token(&self) -> &Tensor {
+        &self.source_token
+    }
+
+    /// `[held tokens, topk]` of the layout's id type: each slot's expert, counted from this rank's
+    /// first. It is -1 where the expert is not here, and past the last held token.
+    pub fn topk_idx(&self) -> &Tensor {
+        &self.held_ids
+    }
+
+    /// The weights, if they were sent. With a row per rank they are `[rows, topk]`, and 0 where
+    /// [`Plan::topk_idx`] is -1. With a row per expert they are `[rows, 1]`: the sum over the slots
+    /// that name the row's expert, and 0 for padding.
+    pub fn weights(&self) -> Option<&Tensor> {
+        self.weights.as_ref()
+    }
+
+    /// `[local experts, 1]` of `i32`: the tokens that reach each, without padding.
+    pub fn rows_per_expert(&self) -> &Tensor {
+        &self.rows_per_expert
+    }
+
+    /// `[local experts + 1, 1]` of `i32`: the running sum of those, each rounded up to the
+    /// alignment. With a row per expert, that is where each expert's rows begin.
+    pub fn expert_begin(&self) -> &Tensor {
+        &self.expert_begin
+    }
+
+    pub(crate) fn is_per_expert(&self) -> bool {
+        self.slot_row.is_some()
+    }
+
+    pub(crate) fn view(&self, launcher: &Launcher) -> Result<abi::PlanView> {
+        self.provenance.check("the plan", launcher)?;
+        Ok(abi::PlanView {
+            header: launcher.table(&self.header),
+            tiles: launcher.table(&self.tiles),
+            source_end: launcher.table(&self.source_end),
+            source_token: launcher.table(&self.source_token),
+            rows_per_expert: launcher.table(&self.rows_per_expert),
+            expert_begin: launcher.table(&self.expert_begin),
+            slot_row: optional(launcher, self.slot_row.as_ref()),
+            ..self.shape
+        })
+    }
+
+    /// The terms of a call that follows this plan. Its geometry fills in the channels.
+    pub(crate) fn terms(&self, operation: u32, others: &[(abi::Term, u32)]) -> abi::Terms {
+        terms(operation, &self.shape, self.is_per_expert(), others)
+    }
+}
+
+fn terms(operation: u32, shape: &abi::PlanView, per_expert: bool, others: &[(abi::Term, u32)]) -> abi::Terms {
+    let of_plan = [
+        (abi::TERM_EXPERTS, shape.experts),
+        (abi::TERM_TOPK, shape.topk),
+        (abi::TERM_ALIGNMENT, if per_expert { shape.alignment } else { 0 }),
+    ];
+    abi::Terms::new(operation, 0, &[&of_plan, others].concat())
+}
+
+fn optional(launcher: &Launcher, table: Option<&Tensor>) -> Address {
+    table.map_or(0, |table| launcher.table(table))
+}
+
+fn check_weights(launcher: &Launcher, shape: &abi::PlanView, weights: &Tensor) -> Result<Address> {
+    let operand = launcher.operand("the weights", weights).dtype(&[DType::F32])?;
+    operand.shape(shape.tokens as usize, shape.topk as usize, "[tokens, topk]")?.address()
+}
+
+fn launch(launcher: &Launcher, mut args: abi::PlanArgs) -> Result<()> {
+    let grid = geometry::plan(&launcher.budget, &mut args)?;
+    launcher.launch(Kernel::Plan(args), grid)
+}
+
+/// Queues the making of a plan. For exact sizes it first counts, and calls `wait` to learn the
+/// outcome.
+pub fn plan(launcher: &Launcher, layout: &Layout, options: &PlanOptions, wait: impl FnOnce() -> Result<()>) -> Result<Plan> {
+    let tables = ferry_layout::tables(layout);
+    tables.provenance.check("the layout", launcher)?;
+    let per_expert = options.alignment.is_some();
+    let mut shape = abi::PlanView {
+        tokens: tables.ids.rows() as u32,
+        topk: tables.ids.columns() as u32,
+        experts: layout.tokens_per_expert().rows() as u32,
+        alignment: check_limit("the expert alignment", options.alignment.unwrap_or(1), 1, MAX_ALIGNMENT)?,
+        ..Default::default()
+    };
+    let weighted = [(abi::TERM_WEIGHTED, options.weights.is_some().into())];
+    let count = abi::PlanArgs {
+        peers: *launcher.window.peers(),
+        terms: terms(abi::OP_COUNT, &shape, per_expert, &weighted),
+        plan: shape,
+        tiles: launcher.table(&tables.tiles),
+        ids: launcher.table(&tables.ids),
+        tokens_per_expert: launcher.table(layout.tokens_per_expert()),
+        weights: options.weights.map_or(Ok(0), |weights| check_weights(launcher, &shape, weights))?,
+        held_ids: 0,
+        held_weights: 0,
+        id_bytes: tables.id_type.size() as u32,
+        round_tokens: 0,
+    };
+
+    let (held, rows) = match options.max_rows {
+        Some(rows) => (rows, rows),
+        None if launcher.is_capturing() => {
+            return Err(Error::invalid("max_rows", "a plan needs it while a graph is captured"));
+        }
+        None => {
+            launch(launcher, count)?;
+            wait()?;
+            let (held, expert_rows) = launcher.window.status().counts();
+            (held as usize, if per_expert { expert_rows } else { held } as usize)
+        }
+    };
+    shape.output_rows = check_limit("the number of rows", rows, 0, MAX_ROWS)?;
+    shape.capacity = held as u32;
+
+    let topk = shape.topk as usize;
+    let experts = EvenSplit::new(shape.experts as usize, launcher.ranks()).range(launcher.rank()).len();
+    let table = |rows, columns| launcher.device().empty(rows, columns, DType::I32);
+    let mut plan = Plan {
+        header: table(2, 1)?,
+        tiles: launcher.device().empty(tables.tiles.rows(), tables.tiles.columns(), DType::I64)?,
+        source_end: table(launcher.ranks(), 1)?,
+        source_token: table(held, 1)?,
+        rows_per_expert: table(experts, 1)?,
+        expert_begin: table(experts + 1, 1)?,
+        held_ids: launcher.device().empty(held, topk, tables.id_type)?,
+        slot_row: per_expert.then(|| table(held, topk)).transpose()?,
+        weights: None,
+        shape,
+        provenance: launcher.provenance(),
+    };
+    let weights = options.weights.map(|_| Weights::allocate(launcher, &plan)).transpose()?;
+    let blocks = geometry::expand(&launcher.budget, shape.capacity, experts as u32).blocks;
+    let block_counts = per_expert.then(|| table(blocks as usize, experts)).transpose()?;
+
+    launch(launcher, abi::PlanArgs {
+        terms: plan.terms(abi::OP_PLAN, &weighted),
+        plan: plan.view(launcher)?,
+        held_ids: launcher.table(&plan.held_ids),
+        held_weights: optional(launcher, weights.as_ref().map(|weights| &weights.held)),
+        ..count
+    })?;
+    if let Some(counts) = &block_counts {
+        for phase in [abi::EXPAND_COUNT, abi::EXPAND_PLACE] {
+            let block_counts = launcher.table(counts);
+            expand(launcher, &plan, abi::ExpandArgs { phase, block_counts, ..Default::default() })?;
+        }
+    }
+    plan.weights = weights.map(|weights| weights.finish(launcher, &plan)).transpose()?;
+    Ok(plan)
+}
+
+/// Queues sending new weights along `plan`.
+pub fn dispatch_weights(launcher: &Launcher, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
+    let view = plan.view(launcher)?;
+    let address = check_weights(launcher, &view, weights)?;
+    let arriving = Weights::allocate(launcher, plan)?;
+    launch(launcher, abi::PlanArgs {
+        peers: *launcher.window.peers(),
+        terms: plan.terms(abi::OP_DISPATCH_WEIGHTS, &[]),
+        plan: view,
+        tiles: view.tiles,
+        ids: 0,
+        tokens_per_expert: 0,
+        weights: address,
+        held_ids: launcher.table(&plan.held_ids),
+        held_weights: launcher.table(&arriving.held),
+        id_bytes: plan.held_ids.dtype().size() as u32,
+        round_tokens: 0,
+    })?;
+    arriving.finish(launcher, plan)
+}
+
+/// Room for weights as they arrive, and as a plan with a row per expert gives them.
+struct Weights {
+    held: Tensor,
+    by_row: Option<Tensor>,
+}
+
+impl Weights {
+    fn allocate(launcher: &Launcher, plan: &Plan) -> Result<Self> {
+        let floats = |rows, columns| launcher.device().empty(rows, columns, DType::F32);
+        Ok(Self {
+            held: floats(plan.held_ids.rows(), plan.held_ids.columns())?,
+            by_row: plan.is_per_expert().then(|| floats(plan.rows(), 1)).transpose()?,
+        })
+    }
+
+    fn finish(self, launcher: &Launcher, plan: &Plan) -> Result<Tensor> {
+        let Some(mut by_row) = self.by_row else { return Ok(self.held) };
+        by_row.fill(0)?;
+        expand(launcher, plan, abi::ExpandArgs {
+            phase: abi::EXPAND_WEIGHTS,
+            held_weights: launcher.table(&self.held),
+            row_weights: launcher.table(&by_row),
+            ..Default::default()
+        })?;
+        Ok(by_row)
+    }
+}
+
+/// `phase` has the arguments that differ between phases.
+fn expand(launcher: &Launcher, plan: &Plan, phase: abi::ExpandArgs) -> Result<()> {
+    let args = abi::ExpandArgs {
+        plan: plan.view(launcher)?,
+        window: launcher.window.header(),
+        held_ids: launcher.table(&plan.held_ids),
+        id_bytes: plan.held_ids.dtype().size() as u32,
+        local_experts: plan.rows_per_expert.rows() as u32,
+        ..phase
+    };
+    let grid = geometry::expand(&launcher.budget, args.plan.capacity, args.local_experts);
+    launcher.launch(Kernel::Expand(args), grid)
+}

@@ -1,0 +1,124 @@
+//! Layout: which ranks, nodes and experts one rank's tokens go to. It talks to no peer.
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+use std::mem::offset_of;
+
+use ferry_core::abi::{self, WindowHeader};
+use ferry_core::{DType, Kernel, Result, Topology, check_experts, check_limit, check_topk};
+use ferry_executor::{Device, Grid, Launcher, Provenance, Tensor};
+
+/// More blocks only queue up to add to the same sums.
+const MOST_BLOCKS: u32 = 32;
+
+/// Where one rank's tokens go. A token counts once for each rank, node and expert that it reaches.
+#[derive(Debug)]
+pub struct Layout {
+    tokens_per_rank: Tensor,
+    tokens_per_node: Tensor,
+    tokens_per_expert: Tensor,
+    token_in_rank: Tensor,
+    tables: Tables,
+}
+
+/// What a plan is made from.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "`abi::LayoutArgs` describes them")]
+pub struct Tables {
+    pub tiles: Tensor,
+    pub ids: Tensor,
+    pub id_type: DType,
+    pub provenance: Provenance,
+}
+
+/// A group's topology, as the kernel reads it.
+#[derive(Debug)]
+pub struct NodeMap {
+    node_of_rank: Tensor,
+    nodes: usize,
+}
+
+impl NodeMap {
+    /// Copies `topology` to `device`.
+    pub fn new(device: &Device, topology: &Topology) -> Result<Self> {
+        let nodes: Vec<i32> = topology.node_of_rank().iter().map(|&node| node as i32).collect();
+        Ok(Self { node_of_rank: device.upload(&nodes, nodes.len(), 1)?, nodes: topology.nodes() })
+    }
+}
+
+impl Layout {
+    /// `[ranks, 1]` of `i32`.
+    pub fn tokens_per_rank(&self) -> &Tensor {
+        &self.tokens_per_rank
+    }
+
+    /// `[nodes, 1]` of `i32`.
+    pub fn tokens_per_node(&self) -> &Tensor {
+        &self.tokens_per_node
+    }
+
+    /// `[experts, 1]` of `i32`.
+    pub fn tokens_per_expert(&self) -> &Tensor {
+        &self.tokens_per_expert
+    }
+
+    /// `[tokens, ranks]` of `u8`: 1 where the token goes to the rank, else 0.
+    pub fn token_in_rank(&self) -> &Tensor {
+        &self.token_in_rank
+    }
+}
+
+/// The tables behind `layout`.
+pub fn tables(layout: &Layout) -> &Tables {
+    &layout.tables
+}
+
+/// Queues the layout of `topk_idx`.
+pub fn layout(launcher: &Launcher, map: &NodeMap, topk_idx: &Tensor, experts: usize) -> Result<Layout> {
+    let (tokens, topk) = (topk_idx.rows(), topk_idx.columns());
+    let (ranks, nodes) = (map.node_of_rank.rows(), map.nodes);
+    let checked = abi::LayoutArgs {
+        topk_idx: launcher.operand("topk_idx", topk_idx).dtype(&[DType::I32, DType::I64])?.address()?,
+        tokens: check_limit("the number of tokens", tokens, 0, abi::MAX_TOKENS)?,
+        topk: check_topk(topk)?,
+        experts: check_experts(experts)?,
+        ..Default::default()
+    };
+    let empty = |rows, columns, dtype| launcher.device().empty(rows, columns, dtype);
+    let layout = Layout {
+        tokens_per_rank: empty(ranks, 1, DType::I32)?,
+        tokens_per_node: empty(nodes, 1, DType::I32)?,
+        tokens_per_expert: empty(experts, 1, DType::I32)?,
+        token_in_rank: empty(tokens, ranks, DType::U8)?,
+        tables: Tables {
+            tiles: empty(tokens / abi::TILE_TOKENS as usize + 1, ranks, DType::I64)?,
+            ids: empty(tokens, topk, DType::I16)?,
+            id_type: topk_idx.dtype(),
+            provenance: launcher.provenance(),
+        },
+    };
+    let args = abi::LayoutArgs {
+        node_of_rank: launcher.table(&map.node_of_rank),
+        scratch: launcher.window.header() + offset_of!(WindowHeader, layout) as u64,
+        status: launcher.window.status().address(),
+        tokens_per_rank: launcher.table(&layout.tokens_per_rank),
+        tokens_per_node: launcher.table(&layout.tokens_per_node),
+        tokens_per_expert: launcher.table(&layout.tokens_per_expert),
+        token_in_rank: launcher.table(&layout.token_in_rank),
+        tiles: launcher.table(&layout.tables.tiles),
+        ids: launcher.table(&layout.tables.ids),
+        ranks: ranks as u32,
+        nodes: nodes as u32,
+        id_bytes: topk_idx.dtype().size() as u32,
+        ..checked
+    };
+    let chunk_tiles = abi::LAYOUT_CHUNK_TOKENS / abi::TILE_TOKENS;
+    let grid = Grid {
+        // One more than the chunks takes the last tile, if they divide the tokens.
+        blocks: (args.tokens / abi::LAYOUT_CHUNK_TOKENS).min(MOST_BLOCKS) + 1,
+        warps: 32,
+        shared_bytes: 4 * (args.experts + chunk_tiles * (args.ranks + args.nodes)),
+    };
+    launcher.launch(Kernel::Layout(args), grid)?;
+    Ok(layout)
+}

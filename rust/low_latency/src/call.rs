@@ -1,0 +1,120 @@
+//! What dispatch and combine share: sizing a block, and running the halves.
+
+use ferry_core::abi::{self, HALF_RECEIVE, HALF_SEND};
+use ferry_core::{DType, Error, Kernel, Result, piece_bytes};
+use ferry_executor::{Budget, Grid, Launcher, Provenance, Tensor};
+
+use crate::Slots;
+use crate::slots::Shape;
+
+const WARPS: u32 = 32;
+/// Small enough that nearly every warp has a buffer.
+const LARGEST_PIECE: u32 = 7168;
+
+/// A checked call, none of which is queued yet, or only its send half.
+pub struct Call<'a, T> {
+    pub(crate) kernel: Kernel,
+    pub(crate) grid: Grid,
+    /// What the receive half uses, besides the tables in `result`.
+    pub(crate) tensors: Vec<&'a Tensor>,
+    pub(crate) result: T,
+    pub(crate) keep_result: fn(&T, &Launcher),
+    pub(crate) ticket: Tensor,
+    pub(crate) provenance: Provenance,
+}
+
+impl<T> Call<'_, T> {
+    /// Queues both halves.
+    pub fn run(mut self, launcher: &Launcher) -> Result<T> {
+        // In one kernel, blocks that wait keep their SMs from blocks that have yet to send. That
+        // saves a launch, and is safe unless other kernels hold half of the GPU until it ends.
+        if 2 * self.grid.blocks as usize <= launcher.window.capabilities().sms {
+            self.launch(launcher, HALF_SEND | HALF_RECEIVE)?;
+        } else {
+            self.launch(launcher, HALF_SEND)?;
+            self.launch(launcher, HALF_RECEIVE)?;
+        }
+        Ok(self.result)
+    }
+
+    /// Queues the send half.
+    pub fn send(&mut self, launcher: &Launcher) -> Result<()> {
+        self.launch(launcher, HALF_SEND)
+    }
+
+    /// Queues the receive half, after [`Call::send`].
+    pub fn receive(mut self, launcher: &Launcher) -> Result<T> {
+        if !self.provenance.is_current(launcher) {
+            let problem = "a graph must capture both halves of a call, or neither";
+            return Err(Error::invalid("receive", problem));
+        }
+        // This half may run beside the stream even if the other did not.
+        for tensor in &self.tensors {
+            launcher.table(tensor);
+        }
+        (self.keep_result)(&self.result, launcher);
+        self.launch(launcher, HALF_RECEIVE)?;
+        Ok(self.result)
+    }
+
+    fn launch(&mut self, launcher: &Launcher, halves: u32) -> Result<()> {
+        let call = match &mut self.kernel {
+            Kernel::LowLatencyDispatch(args) => &mut args.call,
+            Kernel::LowLatencyCombine(args) => &mut args.call,
+            _ => unreachable!("only this crate makes calls"),
+        };
+        call.halves = halves;
+        call.ticket = launcher.table(&self.ticket);
+        launcher.launch(self.kernel, self.grid)
+    }
+}
+
+/// What both operations say of themselves.
+pub(crate) struct Common<'a> {
+    pub operation: u32,
+    pub shape: Shape,
+    pub tokens: u32,
+    pub terms: &'a [(abi::Term, u32)],
+    pub row_bytes: u32,
+    /// Shared memory that the kernel needs beside its movers'.
+    pub table_bytes: u32,
+    pub wait_ns: Option<&'a Tensor>,
+}
+
+impl Common<'_> {
+    pub fn prepare(&self, launcher: &Launcher, slots: &Slots) -> Result<(abi::LowLatencyCall, Grid)> {
+        let (shape, budget) = (self.shape, &launcher.budget);
+        let of_shape = [
+            (abi::TERM_EXPERTS, shape.experts),
+            (abi::TERM_TOPK, shape.topk),
+            (abi::TERM_MAX_TOKENS, shape.max_tokens),
+        ];
+        let wait_ns = self.wait_ns.map(|tensor| {
+            let operand = launcher.operand("wait_ns", tensor).dtype(&[DType::I64])?;
+            operand.shape(launcher.ranks(), 1, "[ranks, 1]")?.address()
+        });
+        let piece_bytes = piece_bytes(self.row_bytes, LARGEST_PIECE);
+        let movers = budget.buffers(piece_bytes, shape.ranks, self.table_bytes).min(WARPS);
+        let call = abi::LowLatencyCall {
+            peers: *launcher.window.peers(),
+            terms: abi::Terms::new(self.operation, budget.sms, &[&of_shape, self.terms].concat()),
+            slots_offset: launcher.window.layout().low_latency.start as u64,
+            slot_bytes: slots.slot_bytes,
+            wait_ns: wait_ns.unwrap_or(Ok(0))?,
+            slots: slots.count(),
+            tokens: self.tokens,
+            max_tokens: shape.max_tokens,
+            topk: shape.topk,
+            experts: shape.experts,
+            piece_bytes,
+            movers,
+            ..abi::zeroed()
+        };
+        let shared_bytes = Budget::shared_bytes_for(movers, piece_bytes, shape.ranks) + self.table_bytes;
+        Ok((call, Grid { blocks: budget.sms, warps: WARPS, shared_bytes }))
+    }
+}
+
+pub(crate) fn new_ticket(launcher: &Launcher) -> Result<Tensor> {
+    launcher.device().empty(1, 1, DType::I64)
+}

@@ -1,0 +1,98 @@
+//! The weighted sum of rows in the packed layout.
+
+use ferry_core::{DType, Kernel, Result, abi, check_hidden};
+use ferry_executor::{Launcher, Tensor};
+
+use crate::call::{Common, new_ticket};
+use crate::{Call, LowLatencyPlan, Slots};
+
+/// The arguments of a low-latency combine. The send half reads the input, and the receive half
+/// uses the rest.
+///
+/// A token's result is the sum of `weight * row` over its routed slots, as fused multiply-adds in
+/// `f32` in slot order, rounded once to nearest even.
+#[derive(Debug)]
+#[must_use]
+pub struct LowLatencyCombine<'i, 'o> {
+    plan: &'o LowLatencyPlan,
+    input: &'i Tensor,
+    weights: &'o Tensor,
+    output: &'o Tensor,
+    topk_idx: Option<&'o Tensor>,
+    wait_ns: Option<&'o Tensor>,
+}
+
+impl<'i, 'o> LowLatencyCombine<'i, 'o> {
+    /// `input` is BF16, FP16 or FP32 in the layout that dispatch gave, of any hidden size.
+    /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
+    ///
+    /// If the call is not split and `input` is lent, the tokens' owners read it in place.
+    pub fn new(plan: &'o LowLatencyPlan, input: &'i Tensor, weights: &'o Tensor, output: &'o mut Tensor) -> Self {
+        Self { plan, input, weights, output, topk_idx: None, wait_ns: None }
+    }
+
+    /// Leaves out the slots that are negative in these `[tokens, topk]` ids.
+    pub fn topk_idx(self, topk_idx: &'o Tensor) -> Self {
+        Self { topk_idx: Some(topk_idx), ..self }
+    }
+
+    /// Adds the nanoseconds that the receive half waits for each peer to `[ranks, 1]` of `i64`.
+    pub fn wait_ns(self, wait_ns: &'o mut Tensor) -> Self {
+        Self { wait_ns: Some(wait_ns), ..self }
+    }
+}
+
+/// Checks a combine. `split` says whether its halves will be queued apart.
+pub fn combine<'o>(launcher: &Launcher, slots: &Slots, request: LowLatencyCombine<'_, 'o>, split: bool) -> Result<Call<'o, ()>> {
+    let LowLatencyCombine { plan, input, weights, output, topk_idx, wait_ns } = request;
+    plan.provenance.check("the plan", launcher)?;
+    let (tokens, columns, dtype) = (plan.tokens(), input.columns(), input.dtype());
+    let hidden = check_hidden(columns)?;
+    let row_bytes = hidden * dtype.size() as u32;
+    let by_slot = |name, tensor, types| {
+        let operand = launcher.operand(name, tensor).dtype(types)?;
+        operand.shape(tokens, plan.shape.topk as usize, "[tokens, topk]")?.address()
+    };
+    let common = Common {
+        operation: abi::OP_LOW_LATENCY_COMBINE,
+        shape: plan.shape,
+        tokens: tokens as u32,
+        terms: &[(abi::TERM_TYPE, dtype as u32), (abi::TERM_HIDDEN, hidden), (abi::TERM_VARIANT, split.into())],
+        row_bytes,
+        table_bytes: 0,
+        wait_ns,
+    };
+    let (call, grid) = common.prepare(launcher, slots)?;
+    let [staged_offset, end] = plan.shape.combine_offsets(row_bytes);
+    // After a send half the caller may change the input, so only an unsplit call can lend it.
+    let lent = launcher.window.offset_of(input).filter(|offset| !split && offset % 16 == 0);
+    let args = abi::LowLatencyCombineArgs {
+        call,
+        plan: plan.view(launcher),
+        input: (launcher.operand("the input", input).dtype(&[DType::BF16, DType::F16, DType::F32])?)
+            .shape(plan.packed_rows(), columns, "[local experts * ranks * max_tokens, hidden]")?
+            .address()?,
+        input_offset: lent.unwrap_or(0),
+        weights: by_slot("the weights", weights, &[DType::F32])?,
+        topk_idx: topk_idx.map_or(Ok(0), |ids| by_slot("topk_idx", ids, &[DType::I32, DType::I64]))?,
+        output: (launcher.operand("the output", output).dtype(&[dtype])?)
+            .shape(tokens, columns, "[tokens, hidden]")?
+            .address()?,
+        staged_offset,
+        row_bytes,
+        staged_bytes: row_bytes.next_multiple_of(16),
+        element_type: dtype as u32,
+        id_bytes: topk_idx.map_or(0, |ids| ids.dtype().size() as u32),
+    };
+    slots.check_fit("this low-latency combine", end)?;
+    let always = plan.tables().into_iter().chain([weights, output]);
+    Ok(Call {
+        kernel: Kernel::LowLatencyCombine(args),
+        grid,
+        tensors: always.chain(topk_idx).chain(wait_ns).collect(),
+        result: (),
+        keep_result: |(), _| {},
+        ticket: new_ticket(launcher)?,
+        provenance: launcher.provenance(),
+    })
+}

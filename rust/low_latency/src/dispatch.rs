@@ -1,0 +1,266 @@
+//! Dispatch into the packed layout.
+
+use ferry_core::{
+    DType, Error, EvenSplit, Kernel, Result, abi, check_experts, check_hidden, check_limit,
+    check_scale_columns, check_topk, staged_bytes,
+};
+use ferry_executor::{Launcher, Provenance, Tensor};
+
+use crate::call::{Common, new_ticket};
+use crate::slots::{Shape, check_max_tokens};
+use crate::{Call, Slots};
+
+/// How dispatch casts rows to FP8 (E4M3), with one scale for each block of 128 channels. The last
+/// block may be shorter.
+///
+/// All arithmetic is in `f32`. A block's `amax` is its largest finite magnitude, and at least 1e-4.
+/// A finite `x` becomes `e4m3(x * m)`, rounded to nearest even and saturating. NaN and Inf become
+/// NaN, `0x7f`. The value is recovered as the FP8 value times the scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum Cast {
+    /// `m = 448 / amax`, and the scale is the `f32` product `amax * (1 / 448)`.
+    Fp8 = abi::CAST_FP8,
+    /// That scale is rounded up to `2^p`, and `m = 2^-p`.
+    Fp8PowerOfTwo = abi::CAST_FP8_POWER_OF_TWO,
+    /// The same, stored as bytes `p + 127`, four to an `i32` from its low end. Spare bytes are 0.
+    Fp8Ue8m0 = abi::CAST_FP8_UE8M0,
+}
+
+#[derive(Debug)]
+enum Scaling<'i> {
+    Cast(Cast),
+    Given(&'i Tensor),
+}
+
+/// The arguments of a low-latency dispatch. The send half reads the inputs, and the receive half
+/// writes the outputs.
+///
+/// Each local expert has room for `capacity = ranks * max_tokens` rows. Its tokens come first,
+/// ordered by source rank and then by source token, and the other rows are left untouched.
+#[derive(Debug)]
+#[must_use]
+pub struct LowLatencyDispatch<'i, 'o> {
+    input: &'i Tensor,
+    topk_idx: &'i Tensor,
+    experts: usize,
+    max_tokens: Option<usize>,
+    output: &'o Tensor,
+    scales: Option<(Scaling<'i>, &'o Tensor)>,
+    expert_load: Option<&'o Tensor>,
+    wait_ns: Option<&'o Tensor>,
+}
+
+impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
+    /// Sends the `[tokens, hidden]` rows of `input`, of any type, to the experts in `topk_idx`.
+    /// `output` is `[local experts * capacity, hidden]`.
+    pub fn new(input: &'i Tensor, topk_idx: &'i Tensor, experts: usize, output: &'o mut Tensor) -> Self {
+        Self { input, topk_idx, experts, max_tokens: None, output, scales: None, expert_load: None, wait_ns: None }
+    }
+
+    /// The most tokens that any rank has in this call, the same on all. By default the group's.
+    pub fn max_tokens(self, max_tokens: usize) -> Self {
+        Self { max_tokens: Some(max_tokens), ..self }
+    }
+
+    /// Casts BF16, FP16 or FP32 rows to an output of [`DType::F8E4M3`].
+    ///
+    /// `scales` is `[local experts * n, capacity]`, so that each expert's are column-major. `n` is
+    /// `ceil(hidden / 128)` of `f32`, or for [`Cast::Fp8Ue8m0`] `ceil(hidden / 512)` of `i32`.
+    pub fn cast(self, cast: Cast, scales: &'o mut Tensor) -> Self {
+        Self { scales: Some((Scaling::Cast(cast), scales)), ..self }
+    }
+
+    /// Instead of a cast, moves the scales of rows that are quantised already: from `[tokens, n]`
+    /// of `f32` or `i32`, with any strides, to `[local experts * n, capacity]`.
+    pub fn scales(self, input: &'i Tensor, output: &'o mut Tensor) -> Self {
+        Self { scales: Some((Scaling::Given(input), output)), ..self }
+    }
+
+    /// Adds each local expert's rows to `[local experts, 1]` of `i32`.
+    pub fn expert_load(self, load: &'o mut Tensor) -> Self {
+        Self { expert_load: Some(load), ..self }
+    }
+
+    /// Adds the nanoseconds that the receive half waits for each peer to `[ranks, 1]` of `i64`.
+    pub fn wait_ns(self, wait_ns: &'o mut Tensor) -> Self {
+        Self { wait_ns: Some(wait_ns), ..self }
+    }
+}
+
+/// What a low-latency dispatch delivered. It serves any number of combines.
+#[derive(Debug)]
+pub struct LowLatencyPlan {
+    rows_per_expert: Tensor,
+    source_token: Tensor,
+    source_range: Tensor,
+    slot_source: Tensor,
+    header: Tensor,
+    returns: Tensor,
+    pub(crate) shape: Shape,
+    pub(crate) provenance: Provenance,
+}
+
+impl LowLatencyPlan {
+    /// `[local experts, 1]` of `i32`: the rows of each that hold a token.
+    pub fn rows_per_expert(&self) -> &Tensor {
+        &self.rows_per_expert
+    }
+
+    /// `[local experts, capacity]` of `i32`: for those rows, the token's row on its source.
+    pub fn source_token(&self) -> &Tensor {
+        &self.source_token
+    }
+
+    /// `[local experts, ranks]` of `i64`: `first row << 32 | rows` of each source.
+    pub fn source_range(&self) -> &Tensor {
+        &self.source_range
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
+        self.slot_source.rows()
+    }
+
+    pub(crate) fn packed_rows(&self) -> usize {
+        self.source_token.rows() * self.source_token.columns()
+    }
+
+    pub(crate) fn tables(&self) -> [&Tensor; 3] {
+        [&self.slot_source, &self.header, &self.returns]
+    }
+
+    pub(crate) fn view(&self, launcher: &Launcher) -> abi::LowLatencyPlanView {
+        let [slot_source, header, returns] = self.tables().map(|table| launcher.table(table));
+        abi::LowLatencyPlanView { slot_source, header, returns }
+    }
+
+    fn outputs(&self, launcher: &Launcher) -> [abi::Address; 3] {
+        [&self.rows_per_expert, &self.source_token, &self.source_range].map(|table| launcher.table(table))
+    }
+}
+
+/// Checks a dispatch.
+pub fn dispatch<'o>(launcher: &Launcher, slots: &Slots, request: LowLatencyDispatch<'_, 'o>) -> Result<Call<'o, LowLatencyPlan>> {
+    let LowLatencyDispatch { input, topk_idx, output, .. } = request;
+    let (tokens, columns, topk) = (input.rows(), input.columns(), topk_idx.columns());
+    let shape = Shape {
+        ranks: launcher.ranks() as u32,
+        max_tokens: request.max_tokens.map_or(Ok(slots.max_tokens), check_max_tokens)?,
+        experts: check_experts(request.experts)?,
+        topk: check_topk(topk)?,
+    };
+    check_limit("the number of tokens in a low-latency call", tokens, 0, shape.max_tokens)?;
+    let experts = EvenSplit::new(request.experts, launcher.ranks()).range(launcher.rank()).len();
+    let capacity = launcher.ranks() * shape.max_tokens as usize;
+
+    let mut args = abi::LowLatencyDispatchArgs {
+        input: launcher.operand("the input", input).address()?,
+        topk_idx: (launcher.operand("topk_idx", topk_idx).dtype(&[DType::I32, DType::I64])?)
+            .shape(tokens, topk, "[tokens, topk]")?
+            .address()?,
+        hidden: check_hidden(columns)?,
+        input_type: input.dtype() as u32,
+        id_bytes: topk_idx.dtype().size() as u32,
+        ..abi::zeroed()
+    };
+    let mut output_type = input.dtype();
+    if let Some((scaling, scales)) = &request.scales {
+        let scale_type = describe_scaling(launcher, input, scaling, &mut args)?;
+        args.output_scales = (launcher.operand("the output's scales", scales).dtype(&[scale_type])?)
+            .shape(experts * args.scale_columns as usize, capacity, "[local experts * scales, ranks * max_tokens]")?
+            .address()?;
+        if args.cast != abi::CAST_NONE {
+            output_type = DType::F8E4M3;
+        }
+    }
+    args.row_bytes = args.hidden * output_type.size() as u32;
+    args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
+    let [routes_offset, staged_offset, end] = shape.dispatch_offsets(args.staged_bytes);
+    slots.check_fit("this low-latency dispatch", end)?;
+    args.output = (launcher.operand("the output", output).dtype(&[output_type])?)
+        .shape(experts * capacity, columns, "[local experts * ranks * max_tokens, hidden]")?
+        .address()?;
+    if let Some(load) = request.expert_load {
+        let operand = launcher.operand("expert_load", load).dtype(&[DType::I32])?;
+        args.expert_load = operand.shape(experts, 1, "[local experts, 1]")?.address()?;
+    }
+
+    let counter_bytes = 4 * shape.most_local_experts();
+    let common = Common {
+        operation: abi::OP_LOW_LATENCY_DISPATCH,
+        shape,
+        tokens: tokens as u32,
+        terms: &[
+            (abi::TERM_TYPE, args.input_type),
+            (abi::TERM_HIDDEN, args.hidden),
+            // A cast fixes the scales, and is the better thing to name.
+            (abi::TERM_SCALES, if args.cast == abi::CAST_NONE { args.scale_columns } else { 0 }),
+            (abi::TERM_VARIANT, args.cast),
+        ],
+        row_bytes: args.row_bytes,
+        table_bytes: (shape.ranks + 1) * counter_bytes,
+        wait_ns: request.wait_ns,
+    };
+    let (call, grid) = common.prepare(launcher, slots)?;
+    let empty = |rows, columns, dtype| launcher.device().empty(rows, columns, dtype);
+    let plan = LowLatencyPlan {
+        rows_per_expert: empty(experts, 1, DType::I32)?,
+        source_token: empty(experts, capacity, DType::I32)?,
+        source_range: empty(experts, launcher.ranks(), DType::I64)?,
+        slot_source: empty(tokens, topk, DType::I32)?,
+        header: empty(2, 1, DType::I32)?,
+        returns: empty(capacity * topk.min(experts), 2, DType::I32)?,
+        shape,
+        provenance: launcher.provenance(),
+    };
+    let [rows_per_expert, source_token, source_range] = plan.outputs(launcher);
+    let args = abi::LowLatencyDispatchArgs {
+        call,
+        plan: plan.view(launcher),
+        rows_per_expert,
+        source_token,
+        source_range,
+        routes_offset,
+        staged_offset,
+        // The send half's counters take the place of the receive half's buffers.
+        ranking_warps: (grid.shared_bytes / counter_bytes).min(grid.warps),
+        ..args
+    };
+    let optional = [request.scales.map(|(_, scales)| scales), request.expert_load, request.wait_ns];
+    Ok(Call {
+        kernel: Kernel::LowLatencyDispatch(args),
+        grid,
+        tensors: optional.into_iter().flatten().chain([output]).collect(),
+        result: plan,
+        keep_result: |plan, launcher| {
+            plan.view(launcher);
+            plan.outputs(launcher);
+        },
+        ticket: new_ticket(launcher)?,
+        provenance: launcher.provenance(),
+    })
+}
+
+/// Fills in the cast or the input's scales, and returns the type of the output's.
+fn describe_scaling(launcher: &Launcher, input: &Tensor, scaling: &Scaling, args: &mut abi::LowLatencyDispatchArgs) -> Result<DType> {
+    match *scaling {
+        Scaling::Given(scales) => {
+            args.scale_columns = check_scale_columns(scales.columns())?;
+            args.input_scales = (launcher.operand("the input's scales", scales))
+                .shape(input.rows(), scales.columns(), "[tokens, scales]")?
+                .scales()?;
+            Ok(scales.dtype())
+        }
+        Scaling::Cast(_) if ![DType::BF16, DType::F16, DType::F32].contains(&input.dtype()) => {
+            let problem = format!("its dtype is {}, but a cast takes bf16, f16 or f32", input.dtype());
+            Err(Error::invalid("the input", problem))
+        }
+        Scaling::Cast(cast) => {
+            let (per_word, dtype) = if cast == Cast::Fp8Ue8m0 { (4, DType::I32) } else { (1, DType::F32) };
+            args.cast = cast as u32;
+            args.scale_columns = args.hidden.div_ceil(per_word * abi::SCALE_BLOCK);
+            Ok(dtype)
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Low-latency mode. Each function checks its arguments and gives a [`Call`], whose halves are then
+//! queued together or apart; the protocol is in `cuda/low_latency`.
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod call;
+mod combine;
+mod dispatch;
+mod slots;
+
+pub use call::Call;
+pub use combine::{LowLatencyCombine, combine};
+pub use dispatch::{Cast, LowLatencyDispatch, LowLatencyPlan, dispatch};
+pub use slots::{LowLatencyOptions, Slots};
