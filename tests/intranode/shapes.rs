@@ -1,0 +1,116 @@
+//! The table of scenarios. Unless it says otherwise, each runs with lent tensors, with the caller's
+//! own, and with both in one call.
+
+use anyhow::Result;
+use ferry::{DType, Group, Padding};
+use ferry_test_support::{Executor, Memory, Pattern, check_property, on_both_executors, run_processes};
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::scenario::{BASE, Scenario};
+
+const FP8: Scenario = Scenario { dispatched: DType::F8E4M3, hidden: 2880, scale_columns: 23, ..BASE };
+const PER_EXPERT: Scenario = Scenario { per_expert: Some(8), weighted: true, ..BASE };
+const HEADLINE: Scenario = Scenario { ranks: 8, tokens: &[200], hidden: 7168, experts: 256, topk: 8, pattern: Pattern::Uniform, sms: 16, ..BASE };
+/// Rounds of one token, and rings of one slot.
+const CRAMPED: Scenario = Scenario { ranks: 4, tokens: &[300, 17], hidden: 7168, sms: 1, staging_bytes: 64 << 10, ..BASE };
+
+fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
+    scenarios.into_iter().try_for_each(|scenario| scenario.check(executor))
+}
+
+/// With a row per rank, and with a row per expert.
+fn both_ways(executor: Executor, scenario: Scenario) -> Result<()> {
+    each(executor, [scenario, Scenario { per_expert: Some(4), weighted: true, ..scenario }])
+}
+
+fn ranks_as_processes(executor: Executor) -> Result<()> {
+    let scenario = Scenario { ranks: 3, hidden: 7168, ..FP8 };
+    let processes = run_processes(executor, scenario.ranks, |device, ticket| {
+        let mut group = Group::join(&device, ticket, &scenario.options())?;
+        scenario.check_rank(&mut group)?;
+        Scenario { ranks: 3, captured: true, ..PER_EXPERT }.check_rank(&mut group)
+    })?;
+    processes.iter().try_for_each(|process| process.check())
+}
+
+/// One group serves every shape and SM budget in turn, with nothing cleaned in between.
+fn shapes_and_budgets_change_between_calls(executor: Executor) -> Result<()> {
+    executor.run(4, &BASE.options(), |group| {
+        for (sms, scenario) in [(7, BASE), (1, FP8), (20, PER_EXPERT), (2, Scenario { tokens: &[5, 400], ..BASE })] {
+            group.set_sms(sms)?;
+            scenario.check_rank(group)?;
+            group.barrier()?;
+        }
+        Ok(group.synchronize()?)
+    }).map(drop)
+}
+
+fn any_scenario(executor: Executor) -> Result<()> {
+    const TOKENS: [&[usize]; 4] = [&[0, 45], &[64], &[3, 200, 31], &[1]];
+    let reals = || select(vec![DType::BF16, DType::F16, DType::F32]);
+    let shape = (1..=8_usize, select(&TOKENS[..]), prop_oneof![1..600_usize, (1..600_usize).prop_map(|n| 8 * n)], 1..=300_usize, 1..=32_usize);
+    let types = (select(&Pattern::VALID[..]), select(vec![DType::U8, DType::F16, DType::I64]), reals(), prop_oneof![Just(0), 1..70_usize]);
+    let plan = (proptest::option::of(1..9_usize), select(vec![Padding::Untouched, Padding::ZeroGaps, Padding::ZeroAll]), 0..=2_usize);
+    let rest = (any::<[bool; 5]>(), 1..=16_usize, select(vec![128 << 10, 32 << 20]));
+    check_property(32, (shape, types, plan, rest), |(shape, types, plan, rest)| {
+        let ((ranks, tokens, hidden, experts, topk), (pattern, dispatched, combined, scale_columns)) = (shape, types);
+        let ((per_expert, padding, biases), (flags, sms, staging_bytes)) = (plan, rest);
+        let [narrow_ids, column_major_scales, captured, weighted, misaligned] = flags;
+        // The worst case of a row per expert is too large to check quickly.
+        let captured = captured && (per_expert.is_none() || topk * hidden < 4000);
+        let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
+        Scenario {
+            ranks, tokens, hidden, experts, topk, pattern, id_type, dispatched, combined, scale_columns,
+            column_major_scales, per_expert, captured, padding, weighted, biases, misaligned, sms, staging_bytes,
+            memories: &[Memory::Mixed, Memory::Lent],
+        }.check(executor)
+    })
+}
+
+/// Lanes follow two ranks each above 32. On one GPU so many ranks would need more hardware queues
+/// than there are, unless they are processes.
+#[googletest::gtest]
+fn up_to_64_ranks_on_the_cpu() -> Result<()> {
+    [24, 33, 64].into_iter().try_for_each(|ranks| {
+        both_ways(Executor::Cpu, Scenario { ranks, tokens: &[9, 0, 20], hidden: 40, experts: 256, topk: 32, ..BASE })
+    })
+}
+
+on_both_executors! {
+    a_small_layer => |on| BASE.check(on),
+    the_headline_shape => |on| each(on, [HEADLINE, Scenario { sms: 4, dispatched: DType::F8E4M3, scale_columns: 56, ..HEADLINE }]),
+    a_row_per_expert => |on| each(on, [PER_EXPERT, Scenario { per_expert: Some(1), weighted: false, ..HEADLINE }]),
+    ranks_without_tokens => |on| both_ways(on, Scenario { ranks: 16, tokens: &[0, 40, 0], ..BASE }),
+    nobody_has_tokens => |on| both_ways(on, Scenario { tokens: &[0], ..FP8 }),
+    one_rank_gets_everything => |on| both_ways(on, Scenario { pattern: Pattern::OneRank, ..BASE }),
+    padding_tokens_combine_to_zeros => |on| both_ways(on, Scenario { tokens: &[1024], hidden: 64, pattern: Pattern::Padded, ..BASE }),
+    every_slot_names_one_expert => |on| both_ways(on, Scenario { pattern: Pattern::OneExpert, ..BASE }),
+    ids_out_of_range_are_not_routed => |on| both_ways(on, Scenario { pattern: Pattern::OutOfRange, ..BASE }),
+    worst_case_sizes_in_a_graph => |on| both_ways(on, Scenario { captured: true, ..FP8 }),
+    padding_is_zeroed_on_request => |on| [Padding::ZeroGaps, Padding::ZeroAll].into_iter().try_for_each(|padding| {
+        both_ways(on, Scenario { padding, captured: true, hidden: 130, scale_columns: 40, ..FP8 })
+    }),
+    a_large_expert_alignment => |on| Scenario { per_expert: Some(128), padding: Padding::ZeroGaps, ..BASE }.check(on),
+    scales_with_any_strides => |on| both_ways(on, Scenario { column_major_scales: true, scale_columns: 70, ..FP8 }),
+    odd_hidden_sizes => |on| [1, 7, 1001, 2880, 7170].into_iter().try_for_each(|hidden| {
+        both_ways(on, Scenario { hidden, dispatched: DType::U8, biases: 1, ..BASE })
+    }),
+    rows_of_many_pieces => |on| both_ways(on, Scenario { tokens: &[21, 5], hidden: 40_008, combined: DType::F32, biases: 2, ..BASE }),
+    misaligned_tensors => |on| both_ways(on, Scenario { misaligned: true, biases: 1, ..FP8 }),
+    every_type => |on| each(on, [(DType::F16, DType::F16), (DType::F64, DType::F32), (DType::I8, DType::BF16)].map(|(dispatched, combined)| {
+        Scenario { dispatched, combined, hidden: 3072, weighted: true, biases: 2, id_type: DType::I32, ..BASE }
+    })),
+    top_16_of_896_on_16_ranks => |on| both_ways(on, Scenario { ranks: 16, tokens: &[20], hidden: 3584, experts: 896, topk: 16, ..BASE }),
+    top_32_of_4096 => |on| [1, 5].into_iter().try_for_each(|ranks| both_ways(on, Scenario { ranks, hidden: 32, experts: 4096, topk: 32, ..BASE })),
+    rank_counts_that_do_not_divide_the_experts => |on| [1, 2, 3, 6, 7].into_iter().try_for_each(|ranks| {
+        both_ways(on, Scenario { ranks, experts: 256, topk: 6, ..BASE })
+    }),
+    ranks_without_experts => |on| both_ways(on, Scenario { experts: 2, topk: 3, ..BASE }),
+    a_budget_beyond_the_gpu => |on| [1, 8].into_iter().try_for_each(|ranks| both_ways(on, Scenario { ranks, sms: 128, ..BASE })),
+    the_smallest_staging => |on| both_ways(on, CRAMPED),
+    routing_in_many_rounds => |on| both_ways(on, Scenario { tokens: &[5000, 777], hidden: 8, topk: 16, sms: 3, ..CRAMPED }),
+    ranks_as_processes,
+    shapes_and_budgets_change_between_calls,
+    any_scenario,
+}

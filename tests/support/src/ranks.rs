@@ -1,0 +1,72 @@
+//! Running a group's ranks as threads.
+
+use std::io::Write;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use anyhow::{Result, anyhow, bail};
+use ferry::{DType, Device, Group, GroupOptions, Rendezvous};
+
+use crate::POISON;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Executor {
+    Cpu,
+    Cuda,
+}
+
+/// What tests start from: a timeout that ends a broken test, and a modest arena.
+pub fn options() -> GroupOptions {
+    let options = GroupOptions::default().arena_bytes(256 << 20);
+    if env::var_os("FERRY_TIMEOUT").is_some() { options } else { options.timeout(Duration::from_secs(60)) }
+}
+
+impl Executor {
+    /// Runs `body` with the GPU to itself, or says that the test is skipped.
+    pub fn with_gpu(name: &str, body: fn(Self) -> Result<()>) -> Result<()> {
+        static GPU: Mutex<()> = Mutex::new(());
+        if Device::cuda_count()? > 0 {
+            let _alone = GPU.lock().unwrap_or_else(PoisonError::into_inner);
+            return body(Self::Cuda);
+        }
+        if env::var("FERRY_TEST_GPU").is_ok_and(|value| value == "required") {
+            bail!("FERRY_TEST_GPU is `required`, and there is no GPU");
+        }
+        // The test harness swallows `eprintln!`.
+        Ok(io::stderr().write_all(format!("SKIPPED {name}: no GPU\n").as_bytes())?)
+    }
+
+    /// Ranks go round the GPUs, so that a node with several tests its links.
+    pub fn device(self, rank: usize) -> Result<Device> {
+        let device = match self {
+            Self::Cpu => Device::cpu(),
+            Self::Cuda => Device::cuda(rank % Device::cuda_count()?)?,
+        };
+        // The tables that Ferry allocates itself will come from here.
+        device.empty(2 << 20, 1, DType::U8)?.fill(POISON)?;
+        Ok(device)
+    }
+
+    /// Runs `work` for each rank on a thread of its own, and reports the errors of all.
+    pub fn run_threads<T: Send>(self, ranks: usize, work: impl Fn(Device, Rendezvous) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let outcomes: Vec<Result<T>> = thread::scope(|scope| {
+            let spawn = |ticket: Rendezvous| scope.spawn(|| work(self.device(ticket.rank())?, ticket));
+            let threads: Vec<_> = Rendezvous::threads(ranks).into_iter().map(spawn).collect();
+            let join = |thread: thread::ScopedJoinHandle<_>| thread.join().unwrap_or_else(|_| Err(anyhow!("it panicked")));
+            threads.into_iter().map(join).collect()
+        });
+        let errors: Vec<String> = (outcomes.iter().enumerate())
+            .filter_map(|(rank, outcome)| Some(format!("rank {rank}: {:#}", outcome.as_ref().err()?)))
+            .collect();
+        if !errors.is_empty() {
+            bail!("{}", errors.join("\n"));
+        }
+        outcomes.into_iter().collect()
+    }
+
+    /// The same, with each rank in a group.
+    pub fn run<T: Send>(self, ranks: usize, options: &GroupOptions, work: impl Fn(&mut Group) -> Result<T> + Sync) -> Result<Vec<T>> {
+        self.run_threads(ranks, |device, ticket| work(&mut Group::join(&device, ticket, options)?))
+    }
+}
