@@ -4,7 +4,6 @@ use anyhow::{Context, Result, ensure};
 use ferry::{DType, Error, Group};
 use ferry_reference::Routing;
 use ferry_test_support::{Executor, Pattern, Slab, check_property, id_bytes, on_both_executors, options};
-use proptest::prelude::*;
 use proptest::sample::select;
 
 #[derive(Clone, Copy, Debug)]

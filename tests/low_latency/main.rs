@@ -1,1 +1,7 @@
-fn main(){}
+//! Low-latency mode, on both executors.
+
+mod faults;
+mod ordering;
+mod shapes;
+mod soak;
+mod step;

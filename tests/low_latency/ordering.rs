@@ -1,0 +1,165 @@
+//! Calls in flight, graphs, and the two modes in turn.
+
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use ferry::{CombineOptions, DType, DispatchOptions, Error, Group, PlanOptions};
+use ferry_test_support::{Executor, Slab, on_both_executors, options, rng};
+
+use crate::step::{BASE, Payload, Scenario, Step, WAYS};
+
+/// Steps whose inputs are on the device.
+fn prepared(group: &Group, slab: &mut Slab, count: usize) -> Result<Vec<Step>> {
+    let steps = (0..count).map(|_| Step::new(BASE, WAYS[1], group, slab)).collect::<Result<Vec<_>>>()?;
+    for (seed, step) in steps.iter().enumerate() {
+        step.describe(slab, seed);
+    }
+    slab.upload()?;
+    Ok(steps)
+}
+
+/// As many calls as may be are in flight, of both kinds, and are received in reverse.
+fn calls_in_flight_up_to_the_limit(executor: Executor) -> Result<()> {
+    for limit in [2, 3, 8] {
+        executor.run(BASE.ranks, &options().sms(4).low_latency(BASE.room().calls_in_flight(limit)), |group| {
+            let mut slab = Slab::new(false);
+            let mut steps = prepared(group, &mut slab, limit + 1)?;
+            let (first, others) = steps.split_first_mut().expect("there are steps");
+            let (last, middle) = others.split_last_mut().expect("there are steps");
+            let first_plan = group.low_latency_dispatch(first.dispatch.request())?;
+
+            let combine = group.send_combine(first.combine.request(&first_plan))?;
+            let sent = middle.iter_mut().map(|step| group.send_dispatch(step.dispatch.request())).collect::<ferry::Result<Vec<_>>>()?;
+            let one_more = group.send_dispatch(last.dispatch.request()).err();
+            ensure!(one_more == Some(Error::TooManyInFlight { limit }), "{one_more:?}");
+            let mut plans = sent.into_iter().rev().map(|call| call.receive()).collect::<ferry::Result<Vec<_>>>()?;
+            // The oldest call is what counts, not how many there are.
+            let one_more = group.low_latency_dispatch(last.dispatch.request()).err();
+            ensure!(one_more == Some(Error::TooManyInFlight { limit }), "{one_more:?}");
+            drop(combine);
+
+            first.record(&first_plan)?;
+            for step in middle {
+                let plan = plans.pop().expect("each step has one");
+                group.low_latency_combine(step.combine.request(&plan))?;
+                step.record(&plan)?;
+            }
+            last.queue(group)?;
+            group.synchronize()?;
+            slab.verify()
+        })?;
+    }
+    Ok(())
+}
+
+/// No kernel is left waiting either: the device is idle before any peer has begun.
+fn a_send_half_waits_for_no_peer(executor: Executor) -> Result<()> {
+    let sent = Barrier::new(BASE.ranks);
+    executor.run(BASE.ranks, &BASE.options(), |group| {
+        let mut slab = Slab::new(false);
+        let step = &mut prepared(group, &mut slab, 1)?[0];
+        let before_the_others = |group: &Group| -> Result<()> {
+            if group.rank() == 0 {
+                group.synchronize()?;
+                sent.wait();
+            }
+            Ok(())
+        };
+        let after_rank_0 = |group: &Group| (group.rank() != 0).then(|| sent.wait());
+        after_rank_0(group);
+        let call = group.send_dispatch(step.dispatch.request())?;
+        before_the_others(group)?;
+        let plan = call.receive()?;
+        after_rank_0(group);
+        let call = group.send_combine(step.combine.request(&plan))?;
+        before_the_others(group)?;
+        call.receive()?;
+        step.record(&plan)?;
+        group.synchronize()?;
+        slab.verify()
+    }).map(drop)
+}
+
+/// Every rank sends one value to the next rank, and gets it back.
+fn normal_mode_round_trip(group: &mut Group, value: f32) -> Result<()> {
+    let (device, ranks) = (group.device().clone(), group.ranks());
+    let layout = group.layout(&device.upload(&[((group.rank() + 1) % ranks) as i32], 1, 1)?, ranks)?;
+    let plan = group.plan(&layout, &PlanOptions::default())?;
+    let (mut held, mut result) = (device.empty(1, 1, DType::F32)?, device.upload(&[f32::NAN], 1, 1)?);
+    group.dispatch(&plan, &device.upload(&[value], 1, 1)?, &mut held, DispatchOptions::default())?;
+    group.combine(&plan, &held, &mut result, CombineOptions::default())?;
+    Ok(ensure!(result.read::<f32>()? == [value], "normal mode gave a wrong value"))
+}
+
+fn graphs_and_modes_mix_in_any_order(executor: Executor) -> Result<()> {
+    let small = Scenario { tokens: &[1, 0], max_tokens: 2, payload: Payload::AsIs, ..BASE };
+    let contents: [(usize, &[Scenario]); 3] = [(4, &[BASE]), (1, &[small, BASE, small]), (7, &[small])];
+    executor.run(BASE.ranks, &BASE.options(), |group| {
+        let mut graphs = Vec::new();
+        for (index, (sms, scenarios)) in contents.into_iter().enumerate() {
+            let mut slab = Slab::new(false);
+            let mut steps = scenarios.iter().map(|&s| Step::new(s, WAYS[index], group, &mut slab)).collect::<Result<Vec<_>>>()?;
+            let mut spare_slab = Slab::new(false);
+            let mut spare = prepared(group, &mut spare_slab, 1)?.remove(0);
+            group.set_sms(sms)?;
+            let (graph, ()) = group.device().clone().capture(|| {
+                steps.iter_mut().try_for_each(|step| step.queue(group))?;
+                // An odd number of calls.
+                group.low_latency_dispatch(spare.dispatch.request()).map(drop)
+            })?;
+            graphs.push((graph, steps, slab, spare_slab));
+        }
+        let mut order = rng("order");
+        for turn in 0..24 {
+            let choice = order.usize(..5);
+            let Some((graph, steps, slab, _)) = graphs.get_mut(choice) else {
+                if choice == 3 { normal_mode_round_trip(group, (10 * turn + group.rank()) as f32) } else { BASE.check_rank(group) }?;
+                continue;
+            };
+            slab.poison();
+            for (index, step) in steps.iter().enumerate() {
+                step.describe(slab, 10 * turn + index);
+            }
+            slab.upload()?;
+            graph.replay()?;
+            group.synchronize()?;
+            slab.verify()?;
+        }
+        Ok(())
+    }).map(drop)
+}
+
+/// Rank 1 comes only once rank 0 has been waiting for a while, and rank 2 before rank 0 has begun.
+fn waiting_time_is_charged_to_the_late_peer(executor: Executor) -> Result<()> {
+    const START: i64 = 1 << 40;
+    let (scenario, early) = (Scenario { ranks: 3, ..BASE }, Barrier::new(3));
+    let waits = executor.run(3, &scenario.options(), |group| {
+        let mut slab = Slab::new(false);
+        let mut step = Step::new(scenario, WAYS[1], group, &mut slab)?;
+        step.describe(&mut slab, 0);
+        slab.upload()?;
+        let mut wait_ns = group.device().upload(&[START; 3], 3, 1)?;
+        if group.rank() == 1 {
+            early.wait();
+            thread::sleep(Duration::from_millis(500));
+        }
+        let call = group.send_dispatch(step.dispatch.request().wait_ns(&mut wait_ns))?;
+        if group.rank() != 1 {
+            group.synchronize()?;
+            early.wait();
+        }
+        call.receive()?;
+        Ok(wait_ns.read::<i64>()?)
+    })?;
+    let [own, late, early] = [0, 1, 2].map(|peer| waits[0][peer] - START);
+    Ok(ensure!(own >= 0 && early >= 0 && late > 2 * own.max(early) && late > 1_000_000, "{waits:?}"))
+}
+
+on_both_executors!(
+    calls_in_flight_up_to_the_limit,
+    a_send_half_waits_for_no_peer,
+    graphs_and_modes_mix_in_any_order,
+    waiting_time_is_charged_to_the_late_peer,
+);

@@ -1,0 +1,85 @@
+//! The table of scenarios. Each runs split and unsplit, with lent tensors and the caller's own.
+
+use anyhow::Result;
+use ferry::{Cast, DType, Group, GroupOptions, LowLatencyOptions};
+use ferry_test_support::{Executor, Pattern, check_property, on_both_executors, run_processes};
+use googletest::prelude::{expect_eq, expect_le, gtest};
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::step::{BASE, Payload, Scenario};
+
+const CASTS: [Payload; 3] = [Payload::Cast(Cast::Fp8), Payload::Cast(Cast::Fp8PowerOfTwo), Payload::Cast(Cast::Fp8Ue8m0)];
+const REALS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
+
+fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
+    scenarios.into_iter().try_for_each(|scenario| scenario.check(executor))
+}
+
+fn ranks_as_processes(executor: Executor) -> Result<()> {
+    let scenario = Scenario { ranks: 3, hidden: 7168, ..BASE };
+    let processes = run_processes(executor, scenario.ranks, |device, ticket| {
+        scenario.check_rank(&mut Group::join(&device, ticket, &scenario.options())?)
+    })?;
+    processes.iter().try_for_each(|process| process.check())
+}
+
+fn any_scenario(executor: Executor) -> Result<()> {
+    const TOKENS: [&[usize]; 4] = [&[0, 9], &[8], &[3, 37, 12], &[1]];
+    let shape = (1..=8_usize, select(&TOKENS[..]), 0..3_usize, prop_oneof![1..700_usize, (1..60_usize).prop_map(|n| 16 * n)], 1..=40_usize, 1..=32_usize);
+    let payloads = select([&CASTS[..], &[Payload::AsIs, Payload::Scaled(1)]].concat());
+    let types = (select(&Pattern::VALID[..]), select(&REALS[..]), payloads, select(&REALS[..]));
+    check_property(32, (shape, types, any::<[bool; 3]>(), 1..=16_usize), |(shape, types, flags, sms)| {
+        let ((ranks, tokens, spare, hidden, experts, topk), (pattern, input, payload, combined)) = (shape, types);
+        let [narrow_ids, masked, misaligned] = flags;
+        let max_tokens = tokens.iter().max().expect("there are ranks") + spare;
+        let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
+        Scenario { ranks, tokens, max_tokens, hidden, experts, topk, pattern, id_type, input, payload, combined, masked, misaligned, sms }.check(executor)
+    })
+}
+
+#[gtest]
+fn up_to_64_ranks_on_the_cpu() -> Result<()> {
+    each(Executor::Cpu, [33, 64].map(|ranks| Scenario { ranks, tokens: &[3, 0, 4], max_tokens: 4, hidden: 40, experts: 100, ..BASE }))
+}
+
+#[gtest]
+fn staging_follows_tokens_and_not_experts() -> Result<()> {
+    let room = LowLatencyOptions::new(128, 7168, 256, 8);
+    expect_eq!(room.staging_bytes(8)?, 4 * (4096 + 128 * 8 * 14336));
+    expect_eq!(room.lent_bytes(8)?, 32 * 1024 * 14336);
+    expect_eq!(LowLatencyOptions::new(128, 7168, 4096, 8).staging_bytes(8)?, room.staging_bytes(8)?);
+    expect_le!(GroupOptions::default().arena_bytes(0).low_latency(room).window_bytes(8)?, 190_000_000);
+    // No ceiling at 32 bits, and far below the 35 GiB that grow with the experts elsewhere.
+    expect_eq!(LowLatencyOptions::new(2048, 5120, 448, 8).staging_bytes(16)?, 4 * (65536 + 2048 * 8 * 10240));
+    expect_eq!(LowLatencyOptions::new(65536, 5120, 448, 8).staging_bytes(16)? >> 30, 20);
+    Ok(())
+}
+
+on_both_executors! {
+    a_small_step => |on| BASE.check(on),
+    the_headline_rows => |on| each(on, [CASTS[0], Payload::AsIs].map(|payload| {
+        Scenario { ranks: 8, tokens: &[128, 20], max_tokens: 128, hidden: 7168, experts: 16, topk: 8, pattern: Pattern::Uniform, sms: 16, payload, ..BASE }
+    })),
+    every_cast_of_every_type => |on| each(on, CASTS.into_iter().flat_map(|payload| REALS.map(|input| {
+        Scenario { payload, input, combined: input, hidden: 2880, ..BASE }
+    }))),
+    odd_hidden_sizes => |on| each(on, [1, 7, 129, 1001, 7170].into_iter().flat_map(|hidden| {
+        [CASTS[2], Payload::AsIs].map(|payload| Scenario { hidden, payload, ..BASE })
+    })),
+    rows_that_are_quantised_already => |on| each(on, [(8965, 71), (512, 1)].map(|(hidden, columns)| {
+        Scenario { input: DType::F8E4M3, payload: Payload::Scaled(columns), hidden, ..BASE }
+    })),
+    misaligned_tensors => |on| each(on, [CASTS[0], Payload::AsIs].map(|payload| Scenario { misaligned: true, payload, ..BASE })),
+    ranks_without_tokens => |on| each(on, [&[0, 7, 0][..], &[0]].map(|tokens| Scenario { ranks: 16, tokens, ..BASE })),
+    every_pattern => |on| each(on, Pattern::VALID.map(|pattern| Scenario { pattern, id_type: DType::I32, ..BASE })),
+    ids_out_of_range_are_not_routed => |on| Scenario { pattern: Pattern::OutOfRange, ..BASE }.check(on),
+    combine_leaves_out_masked_slots => |on| Scenario { masked: true, ..BASE }.check(on),
+    top_16_of_896_on_16_ranks => |on| Scenario { ranks: 16, tokens: &[2], max_tokens: 2, hidden: 3584, experts: 896, topk: 16, ..BASE }.check(on),
+    top_32_of_4096 => |on| each(on, [1, 5].map(|ranks| Scenario { ranks, hidden: 16, experts: 4096, topk: 32, ..BASE })),
+    uneven_experts => |on| each(on, [(3, 256), (7, 10), (4, 2)].map(|(ranks, experts)| Scenario { ranks, experts, hidden: 128, ..BASE })),
+    a_large_batch => |on| Scenario { tokens: &[2048, 1500], max_tokens: 2048, hidden: 32, topk: 6, ..BASE }.check(on),
+    any_sm_budget => |on| each(on, [(4, 1), (4, 3), (2, 128), (1, 128)].map(|(ranks, sms)| Scenario { ranks, sms, ..BASE })),
+    ranks_as_processes,
+    any_scenario,
+}

@@ -1,0 +1,287 @@
+//! One decoding step, a dispatch and a combine, with every output compared with the reference.
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::cast_slice;
+use ferry::{Cast, DType, Error, Group, GroupOptions, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan, Tensor};
+use ferry_reference::{Real, Routing, ScaleFormat, Token, low_latency_combine, quantize};
+use ferry_test_support::{Executor, Memory, Pattern, Slab, id_bytes, options, random_bytes, random_reals, random_weights, rng, with_real};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Payload {
+    AsIs,
+    Cast(Cast),
+    /// Rows that are quantised already, with this many column-major scales.
+    Scaled(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scenario {
+    pub ranks: usize,
+    /// The ranks' token counts, repeated as needed.
+    pub tokens: &'static [usize],
+    pub max_tokens: usize,
+    pub hidden: usize,
+    pub experts: usize,
+    pub topk: usize,
+    pub pattern: Pattern,
+    pub id_type: DType,
+    pub input: DType,
+    pub payload: Payload,
+    pub combined: DType,
+    /// Whether combine is told to leave out some more slots.
+    pub masked: bool,
+    pub misaligned: bool,
+    pub sms: usize,
+}
+
+pub const BASE: Scenario = Scenario {
+    ranks: 4,
+    tokens: &[16, 5, 1, 11],
+    max_tokens: 16,
+    hidden: 512,
+    experts: 16,
+    topk: 4,
+    pattern: Pattern::Messy,
+    id_type: DType::I64,
+    input: DType::BF16,
+    payload: Payload::Cast(Cast::Fp8),
+    combined: DType::BF16,
+    masked: false,
+    misaligned: false,
+    sms: 4,
+};
+
+/// How a step's calls are made.
+#[derive(Clone, Copy, Debug)]
+pub struct Way {
+    pub split: bool,
+    pub memory: Memory,
+}
+
+pub const WAYS: [Way; 4] = [
+    Way { split: false, memory: Memory::Lent },
+    Way { split: true, memory: Memory::Mixed },
+    Way { split: false, memory: Memory::Mixed },
+    Way { split: false, memory: Memory::Caller },
+];
+
+impl Scenario {
+    pub fn room(&self) -> LowLatencyOptions {
+        LowLatencyOptions::new(self.max_tokens, self.hidden, self.experts, self.topk).element_bytes(self.input.size().max(self.combined.size()))
+    }
+
+    pub fn options(&self) -> GroupOptions {
+        options().sms(self.sms).low_latency(self.room())
+    }
+
+    pub fn check(self, executor: Executor) -> Result<()> {
+        executor.run(self.ranks, &self.options(), |group| self.check_rank(group)).map(drop).with_context(|| format!("{self:?}"))
+    }
+
+    pub fn check_rank(self, group: &mut Group) -> Result<()> {
+        for (seed, way) in WAYS.into_iter().enumerate() {
+            let mut slab = Slab::new(self.misaligned);
+            let mut step = Step::new(self, way, group, &mut slab)?;
+            let has_bad_ids = step.describe(&mut slab, seed);
+            slab.upload()?;
+            step.queue(group)?;
+            let is_reported = match group.synchronize() {
+                Err(Error::ExpertOutOfRange { .. }) => true,
+                other => other.map(|()| false)?,
+            };
+            ensure!(is_reported == has_bad_ids, "ids out of range are not reported as such");
+            slab.verify().with_context(|| format!("{way:?}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// One rank's tensors for a step.
+pub struct Step {
+    pub scenario: Scenario,
+    way: Way,
+    rank: usize,
+    pub dispatch: DispatchTensors,
+    pub combine: CombineTensors,
+    /// Copies of the plan's rows per expert, source tokens and source ranges.
+    tables: [Tensor; 3],
+}
+
+pub struct DispatchTensors {
+    scenario: Scenario,
+    input: Tensor,
+    input_scales: Tensor,
+    ids: Tensor,
+    output: Tensor,
+    scales: Tensor,
+    expert_load: Tensor,
+}
+
+pub struct CombineTensors {
+    input: Tensor,
+    weights: Tensor,
+    mask: Option<Tensor>,
+    output: Tensor,
+}
+
+impl DispatchTensors {
+    pub fn request(&mut self) -> LowLatencyDispatch<'_, '_> {
+        let s = self.scenario;
+        let request = LowLatencyDispatch::new(&self.input, &self.ids, s.experts, &mut self.output)
+            .max_tokens(s.max_tokens)
+            .expert_load(&mut self.expert_load);
+        match s.payload {
+            Payload::AsIs => request,
+            Payload::Cast(cast) => request.cast(cast, &mut self.scales),
+            Payload::Scaled(_) => request.scales(&self.input_scales, &mut self.scales),
+        }
+    }
+}
+
+impl CombineTensors {
+    pub fn request<'a>(&'a mut self, plan: &'a LowLatencyPlan) -> LowLatencyCombine<'a, 'a> {
+        let request = LowLatencyCombine::new(plan, &self.input, &self.weights, &mut self.output);
+        self.mask.iter().fold(request, LowLatencyCombine::topk_idx)
+    }
+}
+
+impl Step {
+    pub fn new(s: Scenario, way: Way, group: &Group, slab: &mut Slab) -> Result<Self> {
+        let rank = group.rank();
+        let (tokens, experts) = (s.tokens[rank % s.tokens.len()], group.local_experts(s.experts).len());
+        let capacity = s.ranks * s.max_tokens;
+        let (output_type, scale_columns, scale_type) = match s.payload {
+            Payload::AsIs => (s.input, 0, DType::F32),
+            Payload::Cast(Cast::Fp8Ue8m0) => (DType::F8E4M3, s.hidden.div_ceil(512), DType::I32),
+            Payload::Cast(_) => (DType::F8E4M3, s.hidden.div_ceil(128), DType::F32),
+            Payload::Scaled(columns) => (s.input, columns, DType::I32),
+        };
+        let expert_output = slab.place_in(group, way.memory.lends(rank, 0), "expert output", [experts * capacity, s.hidden], s.combined)?;
+        let mut place = |name, rows, columns, dtype| slab.place(group, name, [rows, columns], dtype);
+        Ok(Self {
+            scenario: s,
+            way,
+            rank,
+            dispatch: DispatchTensors {
+                scenario: s,
+                input: place("input", tokens, s.hidden, s.input)?,
+                input_scales: place("input scales", scale_columns, tokens, scale_type)?.transposed(),
+                ids: place("topk_idx", tokens, s.topk, s.id_type)?,
+                output: place("packed rows", experts * capacity, s.hidden, output_type)?,
+                scales: place("packed scales", experts * scale_columns, capacity, scale_type)?,
+                expert_load: place("expert_load", experts, 1, DType::I32)?,
+            },
+            combine: CombineTensors {
+                input: expert_output,
+                weights: place("weights", tokens, s.topk, DType::F32)?,
+                mask: s.masked.then(|| place("mask", tokens, s.topk, s.id_type)).transpose()?,
+                output: place("combined rows", tokens, s.hidden, s.combined)?,
+            },
+            tables: [
+                place("rows_per_expert", experts, 1, DType::I32)?,
+                place("source_token", experts, capacity, DType::I32)?,
+                place("source_range", experts, s.ranks, DType::I64)?,
+            ],
+        })
+    }
+
+    pub fn queue(&mut self, group: &mut Group) -> ferry::Result<()> {
+        let plan = match self.way.split {
+            true => group.send_dispatch(self.dispatch.request())?.receive()?,
+            false => group.low_latency_dispatch(self.dispatch.request())?,
+        };
+        match self.way.split {
+            true => group.send_combine(self.combine.request(&plan))?.receive()?,
+            false => group.low_latency_combine(self.combine.request(&plan))?,
+        }
+        self.record(&plan)
+    }
+
+    pub fn record(&mut self, plan: &LowLatencyPlan) -> ferry::Result<()> {
+        let tables = [plan.rows_per_expert(), plan.source_token(), plan.source_range()];
+        self.tables.iter_mut().zip(tables).try_for_each(|(copy, table)| copy.copy_from(table))
+    }
+
+    /// Gives `slab` the inputs and expectations. Returns whether this rank has ids out of range.
+    pub fn describe(&self, slab: &mut Slab, seed: usize) -> bool {
+        let s = self.scenario;
+        let tokens: Vec<usize> = s.tokens.iter().copied().cycle().take(s.ranks).collect();
+        let routing = s.pattern.routing(seed, &tokens, s.experts, s.topk);
+        let packed = routing.packed(self.rank);
+        self.describe_dispatch(slab, seed, &routing, &packed);
+        with_real!(s.combined, T => self.describe_combine::<T>(slab, seed, &routing, &packed));
+        !routing.out_of_range(self.rank).is_empty()
+    }
+
+    fn input_row(&self, seed: usize, token: Token) -> Vec<u8> {
+        let s = self.scenario;
+        match s.payload {
+            Payload::Cast(_) => with_real!(s.input, T => cast_slice(&random_reals::<T>((seed, token), s.hidden)).to_vec()),
+            _ => random_bytes((seed, token), s.hidden * s.input.size()),
+        }
+    }
+
+    /// A token's row and scale words as they arrive.
+    fn arrival(&self, seed: usize, token: Token) -> (Vec<u8>, Vec<u32>) {
+        let s = self.scenario;
+        let format = match s.payload {
+            Payload::AsIs => return (self.input_row(seed, token), Vec::new()),
+            Payload::Scaled(columns) => {
+                let mut random = rng(("scales", seed, token));
+                return (self.input_row(seed, token), (0..columns).map(|_| random.u32(..)).collect());
+            }
+            Payload::Cast(Cast::Fp8) => ScaleFormat::Plain,
+            Payload::Cast(Cast::Fp8PowerOfTwo) => ScaleFormat::PowerOfTwo,
+            Payload::Cast(_) => ScaleFormat::Ue8m0,
+        };
+        let cast = with_real!(s.input, T => quantize(&random_reals::<T>((seed, token), s.hidden), format));
+        (cast.values, cast.scale_words)
+    }
+
+    fn describe_dispatch(&self, slab: &mut Slab, seed: usize, routing: &Routing, packed: &[ferry_reference::PackedExpert]) {
+        let (s, tensors, [rows_per_expert, source_token, source_range]) = (self.scenario, &self.dispatch, &self.tables);
+        let capacity = s.ranks * s.max_tokens;
+        slab.give(&tensors.ids, 0, &id_bytes(routing.ids(self.rank), s.id_type));
+        for token in routing.tokens(self.rank) {
+            slab.give(&tensors.input, token.index, &self.input_row(seed, token));
+            if let Payload::Scaled(_) = s.payload {
+                slab.give(&tensors.input_scales, token.index, &self.arrival(seed, token).1);
+            }
+        }
+        for (local, expert) in packed.iter().enumerate() {
+            let (first, count) = (local * capacity, expert.rows.len());
+            let (rows, scales): (Vec<_>, Vec<_>) = expert.rows.iter().map(|&token| self.arrival(seed, token)).unzip();
+            slab.expect(&tensors.output, first, &rows.concat());
+            let columns = tensors.input_scales.columns();
+            for column in 0..columns {
+                slab.expect(&tensors.scales, local * columns + column, &scales.iter().map(|words| words[column]).collect::<Vec<_>>());
+            }
+            slab.start_with(&tensors.expert_load, local, &[1000 * local as i32]);
+            slab.expect(&tensors.expert_load, local, &[(1000 * local + count) as i32]);
+            slab.expect(rows_per_expert, local, &[count as i32]);
+            slab.expect(source_token, local, &expert.rows.iter().map(|token| token.index as i32).collect::<Vec<_>>());
+            slab.ignore(source_token, first + count..first + capacity);
+            slab.expect(source_range, local, &expert.source_range);
+        }
+    }
+
+    fn describe_combine<T: Real>(&self, slab: &mut Slab, seed: usize, routing: &Routing, packed: &[ferry_reference::PackedExpert]) {
+        let (s, tensors) = (self.scenario, &self.combine);
+        let row = |token: Token, expert: usize| random_reals::<T>((seed, token, expert), s.hidden);
+        for (local, expert) in routing.local_experts(self.rank).enumerate() {
+            let rows: Vec<T> = packed[local].rows.iter().flat_map(|&token| row(token, expert)).collect();
+            slab.give(&tensors.input, local * s.ranks * s.max_tokens, &rows);
+        }
+        let mut ids = vec![Vec::new(); s.ranks];
+        let mut random = rng(("mask", seed, self.rank));
+        ids[self.rank] = routing.ids(self.rank).iter().map(|&id| if s.masked && random.bool() { -1 } else { id }).collect();
+        tensors.mask.iter().for_each(|mask| slab.give(mask, 0, &id_bytes(&ids[self.rank], s.id_type)));
+        let remaining = Routing::new(s.experts, s.topk, ids);
+        for token in routing.tokens(self.rank) {
+            let weights = random_weights((seed, token), s.topk);
+            slab.give(&tensors.weights, token.index, &weights);
+            let result: Vec<T> = low_latency_combine(&remaining, token, s.hidden, &weights, |expert| row(token, expert));
+            slab.expect(&tensors.output, token.index, &result);
+        }
+    }
+}
