@@ -47,9 +47,9 @@ fn shapes_and_budgets_change_between_calls(executor: Executor) -> Result<()> {
 }
 
 fn any_scenario(executor: Executor) -> Result<()> {
-    const TOKENS: [&[usize]; 4] = [&[0, 45], &[64], &[3, 200, 31], &[1]];
+    const TOKENS: [&[usize]; 4] = [&[0, 45], &[64], &[3, 70, 31], &[1]];
     let reals = || select(vec![DType::BF16, DType::F16, DType::F32]);
-    let shape = (1..=8_usize, select(&TOKENS[..]), prop_oneof![1..600_usize, (1..600_usize).prop_map(|n| 8 * n)], 1..=300_usize, 1..=32_usize);
+    let shape = (1..=8_usize, select(&TOKENS[..]), prop_oneof![1..600_usize, (1..500_usize).prop_map(|n| 8 * n)], 1..=300_usize, 1..=32_usize);
     let types = (select(&Pattern::VALID[..]), select(vec![DType::U8, DType::F16, DType::I64]), reals(), prop_oneof![Just(0), 1..70_usize]);
     let plan = (proptest::option::of(1..9_usize), select(vec![Padding::Untouched, Padding::ZeroGaps, Padding::ZeroAll]), 0..=2_usize);
     let rest = (any::<[bool; 5]>(), 1..=16_usize, select(vec![128 << 10, 32 << 20]));

@@ -34,6 +34,11 @@ impl Hardware {
         }
     }
 
+    /// Whether both are the same GPU, or the CPU.
+    pub fn is_on(&self, other: &Self) -> bool {
+        self.uuid == other.uuid
+    }
+
     /// NVLink's bandwidth in one direction on the generation's data-centre GPU.
     fn nvlink_gbps(&self) -> f64 {
         match self.generation {
@@ -46,7 +51,7 @@ impl Hardware {
 
 /// The budget with the most SMs that the ranks can have at once, and the SMs that fill the link.
 pub fn agree(ranks: &[Hardware], link_gbps: Option<f64>) -> (Budget, u32) {
-    let sharers = |rank: &Hardware| ranks.iter().filter(|other| other.uuid == rank.uuid).count();
+    let sharers = |rank: &Hardware| ranks.iter().filter(|other| other.is_on(rank)).count();
     let least = |of: &dyn Fn(&Hardware) -> usize| ranks.iter().map(of).min().unwrap_or(0) as u32;
     let most_sms = least(&|rank| if rank.is_gpu { rank.sms / sharers(rank) } else { 1 });
     // Half of a GPU's L2 is far from any given SM, and tensors stream through it too. Ranks that

@@ -1,12 +1,13 @@
 //! Forming a group: the ranks meet, check that they agree, and map each other's windows.
 
+use std::env;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_bootstrap::{Meeting, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
-use ferry_executor::{Budget, Device, Identity, Window};
+use ferry_executor::{Budget, Device, DeviceKind, Identity, Window};
 use ferry_layout::NodeMap;
 use ferry_low_latency::Slots;
 use serde::{Deserialize, Serialize};
@@ -79,11 +80,9 @@ fn form(meeting: &mut Meeting, device: &Device, rank: usize, topology: &Topology
             (hardware, Identity { process, queue, serial, bytes })
         })
         .unzip();
-    let shares_queue = |peer: &usize| *peer != rank && (identities[*peer].process, identities[*peer].queue) == (process, queue);
-    if let Some(peer) = (0..ranks).find(shares_queue) {
-        let cause = format!("it has the same `Device` or stream as rank {peer}, so neither could wait for the other");
-        return Err(Error::Setup { rank, cause });
-    }
+    let beside = |peer: &usize| identities[*peer].process == process && hardware[*peer].is_on(&hardware[rank]);
+    let neighbours: Vec<_> = (0..ranks).filter(beside).map(|peer| (peer, identities[peer].queue)).collect();
+    check_queues(device, rank, queue, &neighbours).map_err(|cause| Error::Setup { rank, cause })?;
 
     let fd = window.take_fd().expect("a new window has one");
     meeting.exchange_fds(fd.as_fd(), |peer, fd| {
@@ -99,6 +98,24 @@ fn form(meeting: &mut Meeting, device: &Device, rank: usize, topology: &Topology
     tracing::info!(rank, ranks, device = device.name(), window_bytes = bytes, default_sms, "joined");
     let health = Arc::new(Health::new(rank, ranks, timeout, window.status().clone()));
     Ok(Member { window, health, nodes, slots, budget, default_sms })
+}
+
+/// A kernel that waits for a peer must not have that peer's behind it in a queue. `neighbours` has
+/// each rank of this process on the same hardware, with its queue.
+fn check_queues(device: &Device, rank: usize, queue: u64, neighbours: &[(usize, u64)]) -> Result<(), String> {
+    const VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+    if let Some((peer, _)) = neighbours.iter().find(|other| other.0 != rank && other.1 == queue) {
+        return Err(format!("it has the same `Device` or stream as rank {peer}, so neither could wait for the other"));
+    }
+    let queues = env::var(VARIABLE).ok().and_then(|text| text.parse().ok()).unwrap_or(8).clamp(1, 32);
+    if device.kind() == DeviceKind::Cuda && neighbours.len() > queues {
+        return Err(format!(
+            "{} ranks share a GPU as threads, but there are {queues} hardware queues; set {VARIABLE}, \
+             which goes up to 32, or make them processes",
+            neighbours.len()
+        ));
+    }
+    Ok(())
 }
 
 /// Fails on every rank, with the first setting that differs, unless all have the same.

@@ -1,0 +1,84 @@
+//! How calls and copies are timed. docs/performance.md describes the method.
+
+use std::num::NonZero;
+use std::sync::Barrier;
+use std::thread;
+
+use anyhow::Result;
+use fastrand::Rng;
+use ferry::{DType, DeviceKind, Group, Tensor};
+
+use super::Memory;
+use crate::machine::{Machine, in_parallel};
+
+const SAMPLES: usize = 7;
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// Microseconds per call. `bytes`, which must be the same on all ranks, is about what all of them
+/// move in one, and sets how many calls a sample has.
+pub fn sample(group: &mut Group, bytes: usize, mut call: impl FnMut(&mut Group) -> ferry::Result<()>) -> Result<Vec<f64>> {
+    let device = group.device().clone();
+    let per_sample: usize = if device.kind() == DeviceKind::Cuda { 30 << 30 } else { 256 << 20 };
+    let calls = (per_sample / bytes.max(1)).clamp(1, 100);
+    let (graph, ()) = device.capture(|| (0..calls).try_for_each(|_| call(group)))?;
+    let mut samples = Vec::new();
+    for _ in 0..SAMPLES {
+        // This one brings the ranks into step, and lets the host queue the next before it is due.
+        graph.replay()?;
+        samples.push(device.time(|| graph.replay())?.as_secs_f64() * 1e6 / calls as f64);
+        group.synchronize()?;
+    }
+    Ok(samples)
+}
+
+/// A tensor of finite random values, whichever floating-point type it has.
+pub fn random_tensor(group: &Group, memory: Memory, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
+    let mut tensor = match memory {
+        Memory::Lent => group.lend(rows, columns, dtype)?,
+        Memory::Caller => group.device().empty(rows, columns, dtype)?,
+    };
+    randomise(&mut tensor)?;
+    Ok(tensor)
+}
+
+fn randomise(tensor: &mut Tensor) -> Result<()> {
+    let row_bytes = tensor.columns() * tensor.dtype().size();
+    let step = (4_usize << 20).div_ceil(row_bytes.max(1));
+    let mut bytes = vec![0; step.min(tensor.rows()) * row_bytes];
+    Rng::with_seed(2).fill(&mut bytes);
+    // Without its highest bit, an exponent is never that of Inf or NaN.
+    bytes.iter_mut().for_each(|byte| *byte &= 0xbf);
+    for first in (0..tensor.rows()).step_by(step) {
+        let rows = first..tensor.rows().min(first + step);
+        tensor.write_rows(rows.clone(), &bytes[..rows.len() * row_bytes])?;
+    }
+    Ok(())
+}
+
+/// The bytes read plus written per second, in GB, when each GPU or core in use copies at once.
+pub fn copy_gbps(machine: &Machine, ranks: usize) -> Result<f64> {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let (units, bytes) = if machine.gpus > 0 { (machine.gpus, 1 << 30) } else { (cores, 256 << 20) };
+    let pairs = in_parallel(0..units.min(ranks), |rank| {
+        let device = machine.device(rank)?;
+        let (mut from, to) = (device.empty(bytes, 1, DType::U8)?, device.empty(bytes, 1, DType::U8)?);
+        randomise(&mut from)?;
+        Ok((device, from, to))
+    })?;
+    let together = Barrier::new(pairs.len());
+    let rates = in_parallel(pairs, |(device, from, mut to)| {
+        let mut rate = || {
+            to.copy_from(&from)?;
+            let time = device.time(|| (0..2).try_for_each(|_| to.copy_from(&from)))?;
+            Ok(4.0 * bytes as f64 / time.as_secs_f64() / 1e9)
+        };
+        // Collected in full first, so that an error leaves nobody at the barrier.
+        let rates: Vec<Result<f64>> = (0..SAMPLES).map(|_| (together.wait(), rate()).1).collect();
+        Ok(median(rates.into_iter().collect::<Result<_>>()?))
+    })?;
+    Ok(rates.into_iter().sum())
+}

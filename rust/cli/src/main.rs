@@ -1,0 +1,60 @@
+//! The `ferry` command.
+
+mod bench;
+mod machine;
+mod models;
+mod options;
+mod recording;
+mod run;
+mod workload;
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+use std::env;
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+use serde::Serialize;
+use tracing_subscriber::EnvFilter;
+
+use crate::options::{Command, CommandLine};
+
+fn main() -> ExitCode {
+    if env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
+        // SAFETY: no other thread has started. Ranks that share a GPU each need a hardware queue.
+        unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    }
+    match execute(CommandLine::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(command: Command) -> Result<()> {
+    let filter = env::var("FERRY_LOG").unwrap_or_else(|_| "warn".to_owned());
+    let filter = EnvFilter::try_new(&filter).with_context(|| format!("FERRY_LOG is {filter:?}"))?;
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).init();
+    match command {
+        Command::Bench(options) => print(&bench::bench(&options)?, options.json),
+        Command::Run(options) => {
+            let report = run::run(&options)?;
+            print(&report, options.json)?;
+            if let Some(mismatch) = report.mismatch {
+                bail!("{mismatch}");
+            }
+            Ok(())
+        }
+    }
+}
+
+fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
+    let text = if json { serde_json::to_string(report)? + "\n" } else { report.to_string() };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write the report"),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,125 @@
+//! `ferry run`: one layer with stand-in experts, checked bit for bit.
+
+mod low_latency;
+mod normal;
+mod rows;
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::Result;
+use ferry::Group;
+use serde::Serialize;
+
+use crate::machine::{Hardware, Machine};
+use crate::options::{Mode, Options};
+use crate::workload::{DECODE_TOKENS, Defaults, Shape, Workload};
+
+/// Fills outputs before a call, so that one left unwritten shows.
+const POISON: u8 = 0xa5;
+
+#[derive(Serialize)]
+pub struct Report {
+    verified: bool,
+    /// The first thing found wrong.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mismatch: Option<String>,
+    #[serde(flatten)]
+    hardware: Hardware,
+    #[serde(flatten)]
+    shape: Shape,
+    rows_per_rank: Vec<usize>,
+    rows_per_expert: Vec<usize>,
+    dispatch: Timing,
+    combine: Timing,
+}
+
+#[derive(Serialize)]
+struct Timing {
+    /// On the slowest rank.
+    us: f64,
+    /// The mean rank's rows over that time.
+    gbps: f64,
+}
+
+/// What one rank saw.
+#[derive(Default)]
+struct Outcome {
+    /// The tokens that it received, and the rows of each of its experts.
+    tokens: usize,
+    rows_per_expert: Vec<usize>,
+    dispatch: Effort,
+    combine: Effort,
+    mismatch: Option<String>,
+}
+
+#[derive(Default)]
+struct Effort {
+    time: Duration,
+    bytes: usize,
+}
+
+impl Outcome {
+    /// Goes on after a mismatch, so that the peers are not left waiting.
+    fn check(&mut self, is_right: bool, what: impl FnOnce() -> String) {
+        if !is_right && self.mismatch.is_none() {
+            self.mismatch = Some(what());
+        }
+    }
+}
+
+/// Times `work` from a moment that is the same on all ranks.
+fn timed<T>(group: &mut Group, effort: &mut Effort, work: impl FnOnce(&mut Group) -> ferry::Result<T>) -> Result<T> {
+    let (device, mut value) = (group.device().clone(), None);
+    group.barrier()?;
+    effort.time += device.time(|| work(group).map(|result| value = Some(result)))?;
+    group.synchronize()?;
+    Ok(value.expect("the work has run"))
+}
+
+pub fn run(options: &Options) -> Result<Report> {
+    let tokens = if options.mode == Mode::Normal { 256 } else { DECODE_TOKENS };
+    let workload = Workload::new(options, &Defaults { ranks: 8, tokens, built_in: true })?;
+    let machine = Machine::new(options)?;
+    let (hardware, outcomes) = match options.mode {
+        Mode::Normal => normal::run(&machine, &workload)?,
+        Mode::LowLatency => low_latency::run(&machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?,
+    };
+    let timing = |of: fn(&Outcome) -> &Effort| {
+        let us = outcomes.iter().map(|outcome| of(outcome).time.as_secs_f64() * 1e6).fold(0.0, f64::max);
+        let bytes: usize = outcomes.iter().map(|outcome| of(outcome).bytes).sum();
+        Timing { us, gbps: bytes as f64 / outcomes.len() as f64 / us.max(1e-3) / 1e3 }
+    };
+    let wrong = |(rank, outcome): (usize, &Outcome)| Some(format!("on rank {rank}, {} differs from the reference", outcome.mismatch.as_ref()?));
+    let mismatch = outcomes.iter().enumerate().find_map(wrong);
+    Ok(Report {
+        verified: mismatch.is_none(),
+        mismatch,
+        hardware,
+        shape: workload.shape,
+        rows_per_rank: outcomes.iter().map(|outcome| outcome.tokens).collect(),
+        rows_per_expert: outcomes.iter().flat_map(|outcome| outcome.rows_per_expert.clone()).collect(),
+        dispatch: timing(|outcome| &outcome.dispatch),
+        combine: timing(|outcome| &outcome.combine),
+    })
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let skew = |rows: &[usize]| {
+            let (most, all) = (rows.iter().max().copied().unwrap_or(0), rows.iter().sum::<usize>());
+            if all == 0 { 1.0 } else { (most * rows.len()) as f64 / all as f64 }
+        };
+        write!(f, "{}{}", self.hardware, self.shape)?;
+        for (line, rows) in self.rows_per_rank.chunks(8).enumerate() {
+            let rows: Vec<String> = rows.iter().map(usize::to_string).collect();
+            writeln!(f, "{:10}{}", if line == 0 { "received" } else { "" }, rows.join("  "))?;
+        }
+        let (ranks, experts) = (skew(&self.rows_per_rank), skew(&self.rows_per_expert));
+        writeln!(f, "load      the busiest rank has {ranks:.2}x the mean, the busiest expert {experts:.2}x")?;
+        for (name, Timing { us, gbps }) in [("dispatch", &self.dispatch), ("combine", &self.combine)] {
+            writeln!(f, "{name:10}{us:.0} µs, {gbps:.1} GB/s per rank")?;
+        }
+        writeln!(f, "{}", if self.verified { "verified  every element equals the reference" } else { "FAILED" })
+    }
+}
