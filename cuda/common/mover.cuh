@@ -157,7 +157,8 @@ class Mover {
         const uint32_t column = base + i * kWarpSize + lane_index();
         if (column < columns) words[i] = __ldcg(from.scales + uint64_t{column} * from.scale_stride);
       }
-      for (uint32_t lanes = __ballot_sync(kAllLanes, to.row != nullptr); lanes; lanes &= lanes - 1) {
+      for (uint32_t lanes = __ballot_sync(kAllLanes, to.row != nullptr); lanes;
+           lanes &= lanes - 1) {
         uint32_t* scales = from_lane(to.scales, lowest_bit(lanes));
         const uint32_t stride = __shfl_sync(kAllLanes, to.scale_stride, lowest_bit(lanes));
 #pragma unroll

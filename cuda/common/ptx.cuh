@@ -105,9 +105,9 @@ FERRY_DEVICE void barrier_init(uint64_t* barrier, uint32_t arrivals) {
 }
 
 FERRY_DEVICE void barrier_arrive(uint64_t* barrier) {
-  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
-                   shared_address(barrier))
-               : "memory");
+  asm volatile(
+      "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(barrier))
+      : "memory");
 }
 
 /// Whether the last phase of this parity has completed. A new barrier has passed phase 1.
@@ -167,7 +167,9 @@ FERRY_DEVICE void bulk_store(void* global, const void* shared, uint32_t bytes, P
 FERRY_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 /// Waits until this thread's bulk stores have read their source.
-FERRY_DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+FERRY_DEVICE void bulk_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 /// Waits until this thread's bulk stores are complete. That alone does not publish them.
 FERRY_DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }

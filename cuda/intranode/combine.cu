@@ -148,7 +148,8 @@ class Combiner {
           }
         }
         if (!holders) summand.output = output;
-        if (!pipeline.push(summand, row, summand.loaded ? ptx::evict_normal() : ptx::evict_first())) {
+        if (!pipeline.push(summand, row,
+                           summand.loaded ? ptx::evict_normal() : ptx::evict_first())) {
           return false;
         }
       } while (holders);

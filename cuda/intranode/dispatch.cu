@@ -51,8 +51,8 @@ class Dispatcher {
       ptx::barrier_init(&barriers_.ready, 1);
     }
     if (!enter()) return;
-    const bool in_rounds =
-        largest_over_peers(channel_, [&](uint32_t peer) -> uint32_t { return peers_[peer].is_staged; });
+    const bool in_rounds = largest_over_peers(
+        channel_, [&](uint32_t peer) -> uint32_t { return peers_[peer].is_staged; });
     const uint32_t tokens =
         largest_over_peers(channel_, [&](uint32_t peer) { return peers_[peer].tokens.size(); });
     const uint32_t rounds = in_rounds ? ceil_div(tokens, args_.round_tokens) : 0;
@@ -96,7 +96,8 @@ class Dispatcher {
         const Address window = args_.peers.windows[rank];
         const Scales scales = {window + theirs.scales_offset, theirs.scale_row_stride,
                                theirs.scale_column_stride};
-        peer.output = row_of(window + theirs.rows_offset, args_.row_bytes, scales, theirs.held_begin);
+        peer.output =
+            row_of(window + theirs.rows_offset, args_.row_bytes, scales, theirs.held_begin);
       }
       peers_[rank] = peer;
       const uint64_t bytes = args_.row_bytes + uint64_t{args_.scale_columns} * 4;
@@ -139,7 +140,8 @@ class Dispatcher {
     uint32_t skip = warp;
     bool ok = true;
     for (uint32_t round = 0; round <= rounds; ++round) {
-      if (round > 0 && !(ok = await_barrier(channel_.call, &barriers_.ready, (round - 1) % 2))) break;
+      if (round > 0 && !(ok = await_barrier(channel_.call, &barriers_.ready, (round - 1) % 2)))
+        break;
       const Range now = rounds == 0 ? tokens : tokens.run(round, args_.round_tokens);
       const bool scatters = skip < now.size();
       for (; skip < now.size(); skip += movers()) scatter(mover, now.begin + skip, round, skip);
@@ -231,7 +233,8 @@ class Dispatcher {
   FERRY_DEVICE void zero_padding() const {
     const uint32_t* expert_begin = at<uint32_t>(plan_.expert_begin);
     const uint32_t gaps =
-        plan_.slot_row ? ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank()).size() : 0;
+        plan_.slot_row ? ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank()).size()
+                       : 0;
     const uint32_t all_movers = gridDim.x * movers();
     uint32_t skip = warp_index() * gridDim.x + blockIdx.x;
     for (uint32_t gap = 0; gap < gaps + (args_.padding == PADDING_ZERO_ALL); ++gap) {

@@ -181,7 +181,8 @@ class Planner {
           if (tokens[j] >= range.end) continue;
           const auto theirs = [&]<class T>(T* ours) {
             const Address* windows = args_.peers.windows;
-            return at<T>(reinterpret_cast<Address>(ours) - windows[channel_.rank()] + windows[source]);
+            return at<T>(reinterpret_cast<Address>(ours) - windows[channel_.rank()] +
+                         windows[source]);
           };
           const uint32_t tile = tokens[j] / TILE_TOKENS - first / TILE_TOKENS;
           tiles[j] = load_tile(theirs(own.tiles + tile * channel_.ranks() + channel_.rank()));

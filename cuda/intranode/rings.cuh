@@ -83,7 +83,8 @@ class Rings {
       const bool is_free = looks && piece < ptx::load_acquire_shared(&link.allowed);
       for (uint32_t lanes = __ballot_sync(kAllLanes, is_free); lanes; lanes &= lanes - 1) {
         const uint32_t lane = lowest_bit(lanes);
-        const bool won = lane_index() == lane && atomicCAS(&link.claimed, piece, piece + 1) == piece;
+        const bool won =
+            lane_index() == lane && atomicCAS(&link.claimed, piece, piece + 1) == piece;
         if (__any_sync(kAllLanes, won)) {
           __syncwarp();
           return {__shfl_sync(kAllLanes, owner, lane), __shfl_sync(kAllLanes, piece, lane)};
@@ -93,7 +94,8 @@ class Rings {
     return {};
   }
 
-  /// The warp waits for a claim. It gets none once all are taken, or if it gives up and clears `ok`.
+  /// The warp waits for a claim. It gets none once all are taken, or if it gives up and clears
+  /// `ok`.
   FERRY_DEVICE Claim await_claim(uint32_t first, bool& ok) const {
     Claim claim;
     ok = await_block(channel_.call, [&] {
@@ -164,7 +166,8 @@ class Rings {
       }
       if (__all_sync(kAllLanes, awaited == Claim::kNobody)) return true;
       if (__any_sync(kAllLanes, moved)) patience = {};
-      const bool waits = awaited == Claim::kNobody || patience.waits_for_peer(channel_.call, awaited);
+      const bool waits =
+          awaited == Claim::kNobody || patience.waits_for_peer(channel_.call, awaited);
       if (!__all_sync(kAllLanes, waits)) return false;
     }
   }

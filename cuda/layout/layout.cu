@@ -46,7 +46,8 @@ FERRY_DEVICE void store_chunk(const LayoutArgs& args, const Tables& tables, Rang
   uint8_t* in_rank = at<uint8_t>(args.token_in_rank) + uint64_t{chunk.begin} * args.ranks;
   for (uint32_t i = threadIdx.x; i < chunk.size() * args.ranks; i += blockDim.x) {
     const uint32_t token = i / args.ranks, rank = i % args.ranks;
-    in_rank[i] = tables.rank_bits[token / TILE_TOKENS * args.ranks + rank] >> token % TILE_TOKENS & 1;
+    in_rank[i] =
+        tables.rank_bits[token / TILE_TOKENS * args.ranks + rank] >> token % TILE_TOKENS & 1;
   }
   for (uint32_t node = threadIdx.x; node < args.nodes; node += blockDim.x) {
     uint32_t tokens = 0;

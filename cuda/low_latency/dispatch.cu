@@ -18,7 +18,8 @@ class Dispatcher {
     if (!exchange_.begin(0)) return;
     if (exchange_.runs(HALF_SEND)) {
       // The last blocks route, since the first ones have the most to stage.
-      for (uint32_t peer = gridDim.x - 1 - blockIdx.x; peer < ranks(); peer += gridDim.x) route(peer);
+      for (uint32_t peer = gridDim.x - 1 - blockIdx.x; peer < ranks(); peer += gridDim.x)
+        route(peer);
       if (args_.cast == CAST_NONE) {
         stage_as_is();
       } else {
@@ -108,11 +109,10 @@ class Dispatcher {
   }
 
   FERRY_DEVICE void stage_as_is() const {
-    for_each_vector<uint8_t>(args_.row_bytes,
-                    [&](uint32_t token, uint32_t offset, uint4 vector) {
-                      char* to = staged(exchange_.rank(), token).row + offset;
-                      if (offset < args_.row_bytes) *reinterpret_cast<uint4*>(to) = vector;
-                    });
+    for_each_vector<uint8_t>(args_.row_bytes, [&](uint32_t token, uint32_t offset, uint4 vector) {
+      char* to = staged(exchange_.rank(), token).row + offset;
+      if (offset < args_.row_bytes) *reinterpret_cast<uint4*>(to) = vector;
+    });
     for (uint32_t token = spread_warp_index(); args_.scale_columns > 0 && token < call_.tokens;
          token += gridDim.x * warp_count()) {
       const RowPlace from = row_of(0, 0, args_.input_scales, token);
@@ -183,7 +183,8 @@ class Dispatcher {
     for (uint32_t peer = lane_index(); peer < ranks(); peer += kWarpSize) {
       tokens = max(tokens, senders[peer].tokens);
     }
-    Mover mover(exchange_.call, buffers + warp * call_.piece_bytes, call_.piece_bytes, loaded + warp);
+    Mover mover(exchange_.call, buffers + warp * call_.piece_bytes, call_.piece_bytes,
+                loaded + warp);
     for (const uint32_t end = __reduce_max_sync(kAllLanes, tokens) * ranks(); item < end;
          item += movers) {
       const uint32_t route = next_route;

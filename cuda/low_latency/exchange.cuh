@@ -110,7 +110,8 @@ class Exchange {
     const uint32_t lane = lane_index(), in_flight = args_.slots / 2;
     const uint64_t epoch = runs(HALF_SEND) ? __ldcg(&self.low_latency_epochs[blockIdx.x]) + 1
                                            : __ldcg(at<uint64_t>(args_.ticket));
-    const uint64_t received = __ldcg(&self.low_latency_received[blockIdx.x][lane % MAX_LOW_LATENCY_SLOTS]);
+    const uint64_t received =
+        __ldcg(&self.low_latency_received[blockIdx.x][lane % MAX_LOW_LATENCY_SLOTS]);
     Terms terms = call.all_terms(plan_header);
     if (call.has_failed()) return false;
     const uint32_t slot = epoch % args_.slots;

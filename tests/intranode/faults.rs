@@ -5,15 +5,21 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ferry::{CombineOptions, DType, Device, DispatchOptions, Error, Group, Plan, PlanOptions, Rendezvous};
+use ferry::{
+    CombineOptions, DType, Device, DispatchOptions, Error, Group, Plan, PlanOptions, Rendezvous,
+};
 use ferry_test_support::{Executor, on_both_executors, options, run_processes};
 use googletest::prelude::{contains_substring, each, eq, expect_eq, expect_that};
 
 use crate::lifetimes::RoundTrip;
 
 /// The error of a call, which a GPU reports only afterwards.
-fn failure<T>(group: &mut Group, call: impl FnOnce(&mut Group) -> ferry::Result<T>) -> Result<String> {
-    let error = call(group).and_then(|_| group.synchronize()).err().context("the call succeeded")?;
+fn failure<T>(
+    group: &mut Group,
+    call: impl FnOnce(&mut Group) -> ferry::Result<T>,
+) -> Result<String> {
+    let error =
+        call(group).and_then(|_| group.synchronize()).err().context("the call succeeded")?;
     Ok(error.to_string())
 }
 
@@ -27,7 +33,12 @@ fn plan_for(group: &mut Group, options: &PlanOptions) -> ferry::Result<Plan> {
 
 fn dispatch(group: &mut Group, plan: &Plan, hidden: usize, dtype: DType) -> ferry::Result<()> {
     let input = group.device().empty(2, hidden, dtype)?;
-    group.dispatch(plan, &input, &mut group.lend(plan.rows(), hidden, dtype)?, DispatchOptions::default())
+    group.dispatch(
+        plan,
+        &input,
+        &mut group.lend(plan.rows(), hidden, dtype)?,
+        DispatchOptions::default(),
+    )
 }
 
 fn a_call_that_all_refuse_leaves_the_group_usable(executor: Executor) -> Result<()> {
@@ -35,37 +46,60 @@ fn a_call_that_all_refuse_leaves_the_group_usable(executor: Executor) -> Result<
         let (device, plan) = (group.device().clone(), plan_for(group, &PlanOptions::default())?);
         let empty = |rows, columns, dtype| device.empty(rows, columns, dtype);
         let (tokens, mut rows) = (empty(2, 8, DType::BF16)?, empty(4, 8, DType::BF16)?);
-        let (foreign, mut result) = (Device::cpu().empty(2, 8, DType::BF16)?, empty(2, 8, DType::BF16)?);
+        let (foreign, mut result) =
+            (Device::cpu().empty(2, 8, DType::BF16)?, empty(2, 8, DType::BF16)?);
         let (plain, sum) = (DispatchOptions::default, CombineOptions::default);
         let errors = [
-            failure(group, |group| group.dispatch(&plan, &empty(3, 8, DType::BF16)?, &mut rows, plain()))?,
-            failure(group, |group| group.dispatch(&plan, &tokens, &mut empty(5, 8, DType::BF16)?, plain()))?,
-            failure(group, |group| group.dispatch(&plan, &tokens, &mut empty(4, 8, DType::F16)?, plain()))?,
-            failure(group, |group| group.dispatch(&plan, &empty(8, 2, DType::BF16)?.transposed(), &mut rows, plain()))?,
+            failure(group, |group| {
+                group.dispatch(&plan, &empty(3, 8, DType::BF16)?, &mut rows, plain())
+            })?,
+            failure(group, |group| {
+                group.dispatch(&plan, &tokens, &mut empty(5, 8, DType::BF16)?, plain())
+            })?,
+            failure(group, |group| {
+                group.dispatch(&plan, &tokens, &mut empty(4, 8, DType::F16)?, plain())
+            })?,
+            failure(group, |group| {
+                group.dispatch(&plan, &empty(8, 2, DType::BF16)?.transposed(), &mut rows, plain())
+            })?,
             failure(group, |group| group.dispatch(&plan, &foreign, &mut rows, plain()))?,
             failure(group, |group| dispatch(group, &plan, 0, DType::U8))?,
             failure(group, |group| dispatch(group, &plan, 30_000, DType::U8))?,
-            failure(group, |group| group.combine(&plan, &empty(4, 8, DType::I32)?, &mut result, sum()))?,
-            failure(group, |group| group.combine(&plan, &rows, &mut result, sum().bias(&tokens).bias(&tokens).bias(&tokens)))?,
-            failure(group, |group| group.combine(&plan, &rows, &mut result, sum().weights(&empty(4, 2, DType::F32)?)))?,
+            failure(group, |group| {
+                group.combine(&plan, &empty(4, 8, DType::I32)?, &mut result, sum())
+            })?,
+            failure(group, |group| {
+                group.combine(
+                    &plan,
+                    &rows,
+                    &mut result,
+                    sum().bias(&tokens).bias(&tokens).bias(&tokens),
+                )
+            })?,
+            failure(group, |group| {
+                group.combine(&plan, &rows, &mut result, sum().weights(&empty(4, 2, DType::F32)?))
+            })?,
             failure(group, |group| plan_for(group, &PlanOptions::default().per_expert(0)))?,
         ];
         RoundTrip::check(group, 0)?;
         Ok(errors)
     })?;
-    expect_eq!(errors[1], [
-        "the input: its shape is [3, 8], but [tokens, hidden] is [2, 8]",
-        "the output: its shape is [5, 8], but [the plan's rows, hidden] is [4, 8]",
-        "the output: its dtype is f16, but must be bf16",
-        "the input: its strides are [1, 2], but must be [8, 1]",
-        "the input: it belongs to another `Device`, whose work is not in order with this one's",
-        "the hidden size is 0, but must be from 1 to 16777216",
-        "dispatch needs 90240 bytes of staging, but the group has 65536",
-        "the input: its dtype is i32, but must be bf16 or f16 or f32",
-        "the number of biases is 3, but must be from 0 to 2",
-        "the weights: its shape is [4, 2], but [the plan's rows, 1] is [4, 1]",
-        "the expert alignment is 0, but must be from 1 to 65536",
-    ]);
+    expect_eq!(
+        errors[1],
+        [
+            "the input: its shape is [3, 8], but [tokens, hidden] is [2, 8]",
+            "the output: its shape is [5, 8], but [the plan's rows, hidden] is [4, 8]",
+            "the output: its dtype is f16, but must be bf16",
+            "the input: its strides are [1, 2], but must be [8, 1]",
+            "the input: it belongs to another `Device`, whose work is not in order with this one's",
+            "the hidden size is 0, but must be from 1 to 16777216",
+            "dispatch needs 90240 bytes of staging, but the group has 65536",
+            "the input: its dtype is i32, but must be bf16 or f16 or f32",
+            "the number of biases is 3, but must be from 0 to 2",
+            "the weights: its shape is [4, 2], but [the plan's rows, 1] is [4, 1]",
+            "the expert alignment is 0, but must be from 1 to 65536",
+        ]
+    );
     Ok(())
 }
 
@@ -83,7 +117,10 @@ fn a_rank_that_refuses_alone_is_named(executor: Executor) -> Result<()> {
             error
         })?;
         let named = contains_substring("rank 1 refused its arguments to dispatch (call 2)");
-        expect_that!(errors.iter().step_by(if retries { 1 } else { 2 }).collect::<Vec<_>>(), each(googletest::prelude::points_to(named)));
+        expect_that!(
+            errors.iter().step_by(if retries { 1 } else { 2 }).collect::<Vec<_>>(),
+            each(googletest::prelude::points_to(named))
+        );
     }
     Ok(())
 }
@@ -91,19 +128,52 @@ fn a_rank_that_refuses_alone_is_named(executor: Executor) -> Result<()> {
 fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
     type Call = fn(&mut Group, &[Plan; 2], usize) -> ferry::Result<()>;
     let cases: [(Call, &str, [&str; 2]); 5] = [
-        (|group, plans, rank| dispatch(group, &plans[0], 8 + rank, DType::U8), "the hidden size", ["8", "9"]),
-        (|group, plans, rank| dispatch(group, &plans[0], 8, [DType::F16, DType::BF16][rank]), "the dtype", ["f16", "bf16"]),
-        (|group, plans, rank| dispatch(group, &plans[rank], 8, DType::U8), "the plan", ["the one from call 1", "the one from call 2"]),
-        (|group, plans, rank| if rank == 0 { group.barrier() } else { dispatch(group, &plans[0], 8, DType::U8) }, "the operation", ["barrier", "dispatch"]),
-        (|group, _, rank| plan_for(group, &PlanOptions::default().per_expert(1 + rank)).map(drop), "the arrangement of rows", ["a row per expert, aligned to 1", "a row per expert, aligned to 2"]),
+        (
+            |group, plans, rank| dispatch(group, &plans[0], 8 + rank, DType::U8),
+            "the hidden size",
+            ["8", "9"],
+        ),
+        (
+            |group, plans, rank| dispatch(group, &plans[0], 8, [DType::F16, DType::BF16][rank]),
+            "the dtype",
+            ["f16", "bf16"],
+        ),
+        (
+            |group, plans, rank| dispatch(group, &plans[rank], 8, DType::U8),
+            "the plan",
+            ["the one from call 1", "the one from call 2"],
+        ),
+        (
+            |group, plans, rank| {
+                if rank == 0 { group.barrier() } else { dispatch(group, &plans[0], 8, DType::U8) }
+            },
+            "the operation",
+            ["barrier", "dispatch"],
+        ),
+        (
+            |group, _, rank| {
+                plan_for(group, &PlanOptions::default().per_expert(1 + rank)).map(drop)
+            },
+            "the arrangement of rows",
+            ["a row per expert, aligned to 1", "a row per expert, aligned to 2"],
+        ),
     ];
     for (call, what, values) in cases {
         executor.run(2, &options(), |group| {
             let (rank, worst_case) = (group.rank(), PlanOptions::default().max_rows(4));
             let plans = [plan_for(group, &worst_case)?, plan_for(group, &worst_case)?];
             let error = failure(group, |group| call(group, &plans, rank))?;
-            let both = format!("(call 3): rank {rank} has {}, rank {} has {}", values[rank], 1 - rank, values[1 - rank]);
-            ensure!(error.starts_with(&format!("ranks disagree on {what} in")) && error.ends_with(&both), "{error}");
+            let both = format!(
+                "(call 3): rank {rank} has {}, rank {} has {}",
+                values[rank],
+                1 - rank,
+                values[1 - rank]
+            );
+            ensure!(
+                error.starts_with(&format!("ranks disagree on {what} in"))
+                    && error.ends_with(&both),
+                "{error}"
+            );
             Ok(ensure!(failure(group, Group::barrier)? == error, "a later call has another error"))
         })?;
     }
@@ -111,36 +181,62 @@ fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
 }
 
 fn too_many_rows_end_the_group_with_both_numbers(executor: Executor) -> Result<()> {
-    for (tight, rows) in [(PlanOptions::default().max_rows(3), 4), (PlanOptions::default().per_expert(8).max_rows(7), 8)] {
+    for (tight, rows) in [
+        (PlanOptions::default().max_rows(3), 4),
+        (PlanOptions::default().per_expert(8).max_rows(7), 8),
+    ] {
         let errors = executor.run(2, &options(), |group| {
             let options = if group.rank() == 0 { tight } else { tight.max_rows(8) };
-            failure(group, |group| plan_for(group, &options).and_then(|plan| dispatch(group, &plan, 8, DType::U8)))
+            failure(group, |group| {
+                plan_for(group, &options).and_then(|plan| dispatch(group, &plan, 8, DType::U8))
+            })
         })?;
-        let cause = format!("rank 0 receives {rows} rows in call 1, but its plan has room for {}", rows - 1);
+        let cause = format!(
+            "rank 0 receives {rows} rows in call 1, but its plan has room for {}",
+            rows - 1
+        );
         expect_that!(errors[0], eq(&cause));
-        expect_that!(errors[1], contains_substring(format!("needs rank 0, which has failed: {cause}")));
+        expect_that!(
+            errors[1],
+            contains_substring(format!("needs rank 0, which has failed: {cause}"))
+        );
     }
     Ok(())
 }
 
 fn a_silent_peer_is_named_and_the_device_stays_usable(executor: Executor) -> Result<()> {
     let (done, timeout) = (Barrier::new(2), Duration::from_secs(2));
-    executor.run(2, &options().timeout(timeout), |group| {
-        let outcome = (group.rank() == 0).then(|| group.barrier().and_then(|()| group.synchronize()));
-        done.wait();
-        let expected = Error::Timeout { rank: 0, peer: 1, operation: "barrier", call: 1, timeout };
-        ensure!(outcome.iter().all(|outcome| outcome.as_ref() == Err(&expected)), "{outcome:?}");
-        RoundTrip::check(&mut Group::join(group.device(), Rendezvous::threads(1).remove(0), &options())?, 0)
-    }).map(drop)
+    executor
+        .run(2, &options().timeout(timeout), |group| {
+            let outcome =
+                (group.rank() == 0).then(|| group.barrier().and_then(|()| group.synchronize()));
+            done.wait();
+            let expected =
+                Error::Timeout { rank: 0, peer: 1, operation: "barrier", call: 1, timeout };
+            ensure!(
+                outcome.iter().all(|outcome| outcome.as_ref() == Err(&expected)),
+                "{outcome:?}"
+            );
+            RoundTrip::check(
+                &mut Group::join(group.device(), Rendezvous::threads(1).remove(0), &options())?,
+                0,
+            )
+        })
+        .map(drop)
 }
 
 fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
     let errors = executor.run(2, &options(), |group| {
         let plan = plan_for(group, &PlanOptions::default().max_rows(4))?;
         group.synchronize()?;
-        (group.rank() == 0).then(|| failure(group, |group| dispatch(group, &plan, 8, DType::U8))).transpose()
+        (group.rank() == 0)
+            .then(|| failure(group, |group| dispatch(group, &plan, 8, DType::U8)))
+            .transpose()
     })?;
-    expect_eq!(errors[0].as_deref(), Some("dispatch (call 2) needs rank 1, which has closed its group"));
+    expect_eq!(
+        errors[0].as_deref(),
+        Some("dispatch (call 2) needs rank 1, which has closed its group")
+    );
     Ok(())
 }
 
@@ -163,16 +259,18 @@ fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
 fn closing_aborts_a_call_that_is_stuck_on_cuda() -> Result<()> {
     Executor::with_gpu("intranode::faults::closing_aborts", |executor| {
         let done = Barrier::new(2);
-        executor.run_threads(2, |device, ticket| {
-            let mut group = Group::join(&device, ticket, &options().timeout(Duration::MAX))?;
-            if group.rank() == 0 {
-                group.barrier()?;
-                drop(group);
-                device.synchronize()?;
-            }
-            done.wait();
-            Ok(())
-        }).map(drop)
+        executor
+            .run_threads(2, |device, ticket| {
+                let mut group = Group::join(&device, ticket, &options().timeout(Duration::MAX))?;
+                if group.rank() == 0 {
+                    group.barrier()?;
+                    drop(group);
+                    device.synchronize()?;
+                }
+                done.wait();
+                Ok(())
+            })
+            .map(drop)
     })
 }
 
@@ -183,45 +281,69 @@ fn set_up_names_what_is_wrong(executor: Executor) -> Result<()> {
             Ok(Group::join(&device, ticket, &options).err().context("it joined")?.to_string())
         })
     };
-    expect_eq!(join(|rank| options().staging_bytes((1 + rank) << 20))?, [
-        "ranks disagree on the bytes of staging in set-up (call 0): rank 0 has 1048576, rank 1 has 2097152",
-        "ranks disagree on the bytes of staging in set-up (call 0): rank 1 has 2097152, rank 0 has 1048576",
-    ]);
-    expect_that!(join(|rank| options().sms(rank))?, each(contains_substring("the SM budget is 0, but must be from 1 to 128")));
-    expect_that!(join(|rank| options().arena_bytes(rank << 46))?, each(contains_substring("out of memory: 7036")));
+    expect_eq!(
+        join(|rank| options().staging_bytes((1 + rank) << 20))?,
+        [
+            "ranks disagree on the bytes of staging in set-up (call 0): rank 0 has 1048576, rank 1 has 2097152",
+            "ranks disagree on the bytes of staging in set-up (call 0): rank 1 has 2097152, rank 0 has 1048576",
+        ]
+    );
+    expect_that!(
+        join(|rank| options().sms(rank))?,
+        each(contains_substring("the SM budget is 0, but must be from 1 to 128"))
+    );
+    expect_that!(
+        join(|rank| options().arena_bytes(rank << 46))?,
+        each(contains_substring("out of memory: 7036"))
+    );
 
     let too_many = Group::join(&executor.device(0)?, Rendezvous::threads(65).remove(0), &options());
-    expect_eq!(too_many.err().context("it joined")?.to_string(), "the number of ranks in a node is 65, but must be from 1 to 64");
+    expect_eq!(
+        too_many.err().context("it joined")?.to_string(),
+        "the number of ranks in a node is 65, but must be from 1 to 64"
+    );
     let shared = executor.device(0)?;
-    let errors = executor.run_threads(2, |_, ticket| Ok(Group::join(&shared, ticket, &options()).err().context("it joined")?.to_string()))?;
+    let errors = executor.run_threads(2, |_, ticket| {
+        Ok(Group::join(&shared, ticket, &options()).err().context("it joined")?.to_string())
+    })?;
     expect_that!(errors, each(contains_substring("has the same `Device` or stream as rank")));
     Ok(())
 }
 
 fn tables_that_a_kernel_could_not_trust_are_refused(executor: Executor) -> Result<()> {
-    executor.run(1, &options(), |group| {
-        let device = group.device().clone();
-        let trip = RoundTrip::new(group, 0, 2, 8)?;
-        let (graph, plan) = device.capture(|| trip.plan(group))?;
-        let mut other = Group::join(&device, Rendezvous::threads(1).remove(0), &options())?;
-        let ids = device.upload(&[0_i32], 1, 1)?;
-        let exact = |group: &mut Group| group.layout(&ids, 1).and_then(|layout| group.plan(&layout, &PlanOptions::default()));
-        let errors = [
-            failure(group, |group| dispatch(group, &plan, 8, DType::U8))?,
-            failure(&mut other, |other| dispatch(other, &plan, 8, DType::U8))?,
-            failure(group, |group| device.capture(|| exact(group)))?,
-            failure(group, |_| device.capture(|| ids.read::<i32>()))?,
-        ];
-        ensure!(errors == [
-            "the plan: it was made in a graph that has not been replayed yet",
-            "the plan: it was made by another group",
-            "max_rows: a plan needs it while a graph is captured",
-            "read: it cannot be part of a graph that is being captured",
-        ], "{errors:?}");
-        graph.replay()?;
-        dispatch(group, &plan, 8, DType::U8)?;
-        Ok(group.synchronize()?)
-    }).map(drop)
+    executor
+        .run(1, &options(), |group| {
+            let device = group.device().clone();
+            let trip = RoundTrip::new(group, 0, 2, 8)?;
+            let (graph, plan) = device.capture(|| trip.plan(group))?;
+            let mut other = Group::join(&device, Rendezvous::threads(1).remove(0), &options())?;
+            let ids = device.upload(&[0_i32], 1, 1)?;
+            let exact = |group: &mut Group| {
+                group
+                    .layout(&ids, 1)
+                    .and_then(|layout| group.plan(&layout, &PlanOptions::default()))
+            };
+            let errors = [
+                failure(group, |group| dispatch(group, &plan, 8, DType::U8))?,
+                failure(&mut other, |other| dispatch(other, &plan, 8, DType::U8))?,
+                failure(group, |group| device.capture(|| exact(group)))?,
+                failure(group, |_| device.capture(|| ids.read::<i32>()))?,
+            ];
+            ensure!(
+                errors
+                    == [
+                        "the plan: it was made in a graph that has not been replayed yet",
+                        "the plan: it was made by another group",
+                        "max_rows: a plan needs it while a graph is captured",
+                        "read: it cannot be part of a graph that is being captured",
+                    ],
+                "{errors:?}"
+            );
+            graph.replay()?;
+            dispatch(group, &plan, 8, DType::U8)?;
+            Ok(group.synchronize()?)
+        })
+        .map(drop)
 }
 
 on_both_executors!(

@@ -20,12 +20,17 @@ fn holds(tensor: &ferry::Tensor, place: usize, expected: &[bf16]) -> Result<bool
 fn dense_tensors(executor: Executor) -> Result<()> {
     // Rows are 1 MiB. The GPU passes 2^32 elements, and the CPU, for its memory's sake, 2^32 bytes.
     let tokens = if executor == Executor::Cuda { 8194 } else { 4098 };
-    let marks = || [0, 2047, 2048, 4095, 4096, 4097, 8191, 8192, 8193].into_iter().filter(|&mark| mark < tokens);
+    let marks = || {
+        [0, 2047, 2048, 4095, 4096, 4097, 8191, 8192, 8193]
+            .into_iter()
+            .filter(|&mark| mark < tokens)
+    };
     for lent in [true, false] {
         executor.run_threads(2, |device, ticket| {
             let rank = ticket.rank();
             let arena = if lent && rank == 1 { tokens << 20 } else { 0 };
-            let mut group = ferry::Group::join(&device, ticket, &options().sms(16).arena_bytes(arena))?;
+            let mut group =
+                ferry::Group::join(&device, ticket, &options().sms(16).arena_bytes(arena))?;
             let own = if rank == 0 { tokens } else { 0 };
             let layout = group.layout(&device.upload(&vec![1_i32; own], own, 1)?, 2)?;
             let plan = group.plan(&layout, &PlanOptions::default())?;
@@ -42,7 +47,10 @@ fn dense_tensors(executor: Executor) -> Result<()> {
             group.combine(&plan, &held, &mut rows, CombineOptions::default())?;
             group.synchronize()?;
             for mark in marks() {
-                ensure!(holds(if rank == 0 { &rows } else { &held }, mark, &row(mark))?, "row {mark}, lent: {lent}");
+                ensure!(
+                    holds(if rank == 0 { &rows } else { &held }, mark, &row(mark))?,
+                    "row {mark}, lent: {lent}"
+                );
             }
             Ok(())
         })?;
@@ -53,21 +61,27 @@ fn dense_tensors(executor: Executor) -> Result<()> {
 /// The alignment puts each expert's one row 2^30 elements after the last.
 fn sparse_experts(executor: Executor) -> Result<()> {
     const ALIGNMENT: usize = (1 << 30) / HIDDEN;
-    executor.run(1, &options(), |group| {
-        let device = group.device().clone();
-        let layout = group.layout(&device.upload(&[0_i64, 1, 2, 3, 4], 5, 1)?, 5)?;
-        let plan = group.plan(&layout, &PlanOptions::default().per_expert(ALIGNMENT))?;
-        let mut rows = device.upload(&(0..5).flat_map(row).collect::<Vec<_>>(), 5, HIDDEN)?;
-        let mut held = device.empty(plan.rows(), HIDDEN, DType::BF16)?;
-        group.dispatch(&plan, &rows, &mut held, DispatchOptions::default())?;
-        rows.fill(POISON)?;
-        group.combine(&plan, &held, &mut rows, CombineOptions::default())?;
-        group.synchronize()?;
-        for token in 0..5 {
-            ensure!(holds(&held, token * ALIGNMENT, &row(token))? && holds(&rows, token, &row(token))?, "token {token}");
-        }
-        Ok(())
-    }).map(drop)
+    executor
+        .run(1, &options(), |group| {
+            let device = group.device().clone();
+            let layout = group.layout(&device.upload(&[0_i64, 1, 2, 3, 4], 5, 1)?, 5)?;
+            let plan = group.plan(&layout, &PlanOptions::default().per_expert(ALIGNMENT))?;
+            let mut rows = device.upload(&(0..5).flat_map(row).collect::<Vec<_>>(), 5, HIDDEN)?;
+            let mut held = device.empty(plan.rows(), HIDDEN, DType::BF16)?;
+            group.dispatch(&plan, &rows, &mut held, DispatchOptions::default())?;
+            rows.fill(POISON)?;
+            group.combine(&plan, &held, &mut rows, CombineOptions::default())?;
+            group.synchronize()?;
+            for token in 0..5 {
+                ensure!(
+                    holds(&held, token * ALIGNMENT, &row(token))?
+                        && holds(&rows, token, &row(token))?,
+                    "token {token}"
+                );
+            }
+            Ok(())
+        })
+        .map(drop)
 }
 
 on_both_executors!(dense_tensors, sparse_experts);

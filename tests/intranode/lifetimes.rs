@@ -3,7 +3,9 @@
 use anyhow::{Result, ensure};
 use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
 use ferry_reference::{Routing, Token, combine};
-use ferry_test_support::{Executor, Memory, POISON, Pattern, on_both_executors, options, random_reals};
+use ferry_test_support::{
+    Executor, Memory, POISON, Pattern, on_both_executors, options, random_reals,
+};
 
 use crate::scenario::{BASE, Scenario};
 
@@ -22,10 +24,17 @@ impl RoundTrip {
     pub fn new(group: &Group, seed: usize, tokens: usize, hidden: usize) -> Result<Self> {
         let routing = Pattern::Messy.routing(seed, &vec![tokens; group.ranks()], 12, 3);
         let (device, rank) = (group.device(), group.rank());
-        let rows: Vec<bf16> = routing.tokens(rank).flat_map(|token| random_reals((seed, token), hidden)).collect();
+        let rows: Vec<bf16> =
+            routing.tokens(rank).flat_map(|token| random_reals((seed, token), hidden)).collect();
         let mut output = device.empty(tokens, hidden, DType::BF16)?;
         output.fill(POISON)?;
-        Ok(Self { ids: device.upload(routing.ids(rank), tokens, 3)?, input: device.upload(&rows, tokens, hidden)?, output, routing, seed })
+        Ok(Self {
+            ids: device.upload(routing.ids(rank), tokens, 3)?,
+            input: device.upload(&rows, tokens, hidden)?,
+            output,
+            routing,
+            seed,
+        })
     }
 
     pub fn plan(&self, group: &mut Group) -> ferry::Result<Plan> {
@@ -43,10 +52,20 @@ impl RoundTrip {
     pub fn verify(&mut self, rank: usize) -> Result<()> {
         let hidden = self.input.columns();
         let result = |token: Token| {
-            combine(hidden, self.routing.holders(token).iter().map(|_| random_reals::<bf16>((self.seed, token), hidden)))
+            combine(
+                hidden,
+                self.routing
+                    .holders(token)
+                    .iter()
+                    .map(|_| random_reals::<bf16>((self.seed, token), hidden)),
+            )
         };
         let expected: Vec<bf16> = self.routing.tokens(rank).flat_map(result).collect();
-        ensure!(self.output.read::<u8>()? == bytemuck::cast_slice::<_, u8>(&expected), "round trip {} is wrong", self.seed);
+        ensure!(
+            self.output.read::<u8>()? == bytemuck::cast_slice::<_, u8>(&expected),
+            "round trip {} is wrong",
+            self.seed
+        );
         Ok(self.output.fill(POISON)?)
     }
 
@@ -60,113 +79,152 @@ impl RoundTrip {
 }
 
 fn kept_plans_serve_in_any_order(executor: Executor) -> Result<()> {
-    executor.run(RANKS, &options(), |group| {
-        let mut trips = (0..4).map(|seed| RoundTrip::new(group, seed, 40 + 30 * seed, 256)).collect::<Result<Vec<_>>>()?;
-        let plans = trips.iter().map(|trip| trip.plan(group)).collect::<ferry::Result<Vec<_>>>()?;
-        for (sms, order) in [(2, [3, 0, 2, 1]), (9, [1, 3, 2, 0])] {
-            group.set_sms(sms)?;
-            order.into_iter().try_for_each(|index| trips[index].queue(group, &plans[index]))?;
-            group.synchronize()?;
-            trips.iter_mut().try_for_each(|trip| trip.verify(group.rank()))?;
-        }
-        Ok(())
-    }).map(drop)
+    executor
+        .run(RANKS, &options(), |group| {
+            let mut trips = (0..4)
+                .map(|seed| RoundTrip::new(group, seed, 40 + 30 * seed, 256))
+                .collect::<Result<Vec<_>>>()?;
+            let plans =
+                trips.iter().map(|trip| trip.plan(group)).collect::<ferry::Result<Vec<_>>>()?;
+            for (sms, order) in [(2, [3, 0, 2, 1]), (9, [1, 3, 2, 0])] {
+                group.set_sms(sms)?;
+                order.into_iter().try_for_each(|index| trips[index].queue(group, &plans[index]))?;
+                group.synchronize()?;
+                trips.iter_mut().try_for_each(|trip| trip.verify(group.rank()))?;
+            }
+            Ok(())
+        })
+        .map(drop)
 }
 
 /// A long queue with no wait on the host, in which ranks drift apart and reuse all their memory.
 fn calls_back_to_back(executor: Executor) -> Result<()> {
-    executor.run_threads(RANKS, |device, ticket| {
-        let arena = if ticket.rank() == 1 { 0 } else { 16 << 20 };
-        let group = &mut Group::join(&device, ticket, &options().staging_bytes(256 << 10).sms(4).arena_bytes(arena))?;
-        let mut trips = (0..60).map(|seed| RoundTrip::new(group, seed, [3, 150, 40][seed % 3], 2048)).collect::<Result<Vec<_>>>()?;
-        for trip in &mut trips {
-            let plan = trip.plan(group)?;
-            trip.queue(group, &plan)?;
-        }
-        group.synchronize()?;
-        trips.iter_mut().try_for_each(|trip| trip.verify(group.rank()))
-    }).map(drop)
+    executor
+        .run_threads(RANKS, |device, ticket| {
+            let arena = if ticket.rank() == 1 { 0 } else { 16 << 20 };
+            let group = &mut Group::join(
+                &device,
+                ticket,
+                &options().staging_bytes(256 << 10).sms(4).arena_bytes(arena),
+            )?;
+            let mut trips = (0..60)
+                .map(|seed| RoundTrip::new(group, seed, [3, 150, 40][seed % 3], 2048))
+                .collect::<Result<Vec<_>>>()?;
+            for trip in &mut trips {
+                let plan = trip.plan(group)?;
+                trip.queue(group, &plan)?;
+            }
+            group.synchronize()?;
+            trips.iter_mut().try_for_each(|trip| trip.verify(group.rank()))
+        })
+        .map(drop)
 }
 
 fn a_graph_keeps_what_it_uses(executor: Executor) -> Result<()> {
-    executor.run(RANKS, &options(), |group| {
-        let (device, mut trip) = (group.device().clone(), RoundTrip::new(group, 0, 50, 128)?);
-        let (graph, ()) = device.capture(|| trip.plan(group).and_then(|plan| trip.queue(group, &plan)))?;
-        // Were the graph's plan and rows free, these would take their place.
-        let mut others = vec![group.lend(1 << 16, 1, DType::U8)?];
-        others.extend((0..64).map(|_| device.empty(256, 1, DType::U8)).collect::<ferry::Result<Vec<_>>>()?);
-        others.iter_mut().try_for_each(|other| other.fill(7))?;
-        for seed in 1..3 {
-            graph.replay()?;
-            RoundTrip::check(group, seed)?;
-            trip.verify(group.rank())?;
-        }
-        others.iter().try_for_each(|other| Ok(ensure!(other.read::<u8>()?.iter().all(|&byte| byte == 7))))
-    }).map(drop)
+    executor
+        .run(RANKS, &options(), |group| {
+            let (device, mut trip) = (group.device().clone(), RoundTrip::new(group, 0, 50, 128)?);
+            let (graph, ()) =
+                device.capture(|| trip.plan(group).and_then(|plan| trip.queue(group, &plan)))?;
+            // Were the graph's plan and rows free, these would take their place.
+            let mut others = vec![group.lend(1 << 16, 1, DType::U8)?];
+            others.extend(
+                (0..64)
+                    .map(|_| device.empty(256, 1, DType::U8))
+                    .collect::<ferry::Result<Vec<_>>>()?,
+            );
+            others.iter_mut().try_for_each(|other| other.fill(7))?;
+            for seed in 1..3 {
+                graph.replay()?;
+                RoundTrip::check(group, seed)?;
+                trip.verify(group.rank())?;
+            }
+            others.iter().try_for_each(|other| {
+                Ok(ensure!(other.read::<u8>()?.iter().all(|&byte| byte == 7)))
+            })
+        })
+        .map(drop)
 }
 
 fn overlapped_calls_keep_their_order(executor: Executor) -> Result<()> {
-    executor.run(RANKS, &options(), |group| {
-        let device = group.device().clone();
-        let (mut first, mut second) = (RoundTrip::new(group, 0, 300, 1024)?, RoundTrip::new(group, 1, 9, 64)?);
-        let mut layer = |group: &mut Group| {
-            let plan = device.overlap(|| first.plan(group))?.wait()?;
-            let pending = device.overlap(|| first.queue(group, &plan))?;
-            drop(plan);
-            // Ferry's own next call waits for the overlapped ones.
-            second.plan(group).and_then(|plan| second.queue(group, &plan))?;
-            pending.wait()
-        };
-        layer(group)?;
-        let (graph, ()) = device.capture(|| layer(group))?;
-        for _ in 0..2 {
-            group.synchronize()?;
-            first.verify(group.rank())?;
-            second.verify(group.rank())?;
-            graph.replay()?;
-        }
-        Ok(group.synchronize()?)
-    }).map(drop)
+    executor
+        .run(RANKS, &options(), |group| {
+            let device = group.device().clone();
+            let (mut first, mut second) =
+                (RoundTrip::new(group, 0, 300, 1024)?, RoundTrip::new(group, 1, 9, 64)?);
+            let mut layer = |group: &mut Group| {
+                let plan = device.overlap(|| first.plan(group))?.wait()?;
+                let pending = device.overlap(|| first.queue(group, &plan))?;
+                drop(plan);
+                // Ferry's own next call waits for the overlapped ones.
+                second.plan(group).and_then(|plan| second.queue(group, &plan))?;
+                pending.wait()
+            };
+            layer(group)?;
+            let (graph, ()) = device.capture(|| layer(group))?;
+            for _ in 0..2 {
+                group.synchronize()?;
+                first.verify(group.rank())?;
+                second.verify(group.rank())?;
+                graph.replay()?;
+            }
+            Ok(group.synchronize()?)
+        })
+        .map(drop)
 }
 
 fn a_full_arena_lends_ordinary_memory(executor: Executor) -> Result<()> {
-    executor.run(RANKS, &options().arena_bytes(1 << 20), |group| {
-        let whole = group.lend(1 << 20, 1, DType::U8)?;
-        ensure!(group.is_lent(&whole) && !group.is_lent(&group.lend(1, 1, DType::U8)?));
-        RoundTrip::check(group, 0)?;
-        drop(whole);
-        ensure!(group.is_lent(&group.lend(1 << 20, 1, DType::U8)?));
-        Ok(())
-    }).map(drop)
+    executor
+        .run(RANKS, &options().arena_bytes(1 << 20), |group| {
+            let whole = group.lend(1 << 20, 1, DType::U8)?;
+            ensure!(group.is_lent(&whole) && !group.is_lent(&group.lend(1, 1, DType::U8)?));
+            RoundTrip::check(group, 0)?;
+            drop(whole);
+            ensure!(group.is_lent(&group.lend(1 << 20, 1, DType::U8)?));
+            Ok(())
+        })
+        .map(drop)
 }
 
 fn a_group_may_be_dropped_before_its_calls_and_tensors(executor: Executor) -> Result<()> {
-    executor.run_threads(RANKS, |device, ticket| {
-        let (rank, mut group) = (ticket.rank(), Group::join(&device, ticket, &options())?);
-        let mut lent = group.lend(100, 1, DType::U8)?;
-        let mut trip = RoundTrip::new(&group, 0, 100, 512)?;
-        std::thread::sleep(std::time::Duration::from_millis(50 * rank as u64));
-        trip.plan(&mut group).and_then(|plan| trip.queue(&mut group, &plan))?;
-        drop(group);
-        trip.verify(rank)?;
-        device.synchronize()?;
-        lent.fill(3)?;
-        Ok(ensure!(lent.read::<u8>()? == [3; 100]))
-    }).map(drop)
+    executor
+        .run_threads(RANKS, |device, ticket| {
+            let (rank, mut group) = (ticket.rank(), Group::join(&device, ticket, &options())?);
+            let mut lent = group.lend(100, 1, DType::U8)?;
+            let mut trip = RoundTrip::new(&group, 0, 100, 512)?;
+            std::thread::sleep(std::time::Duration::from_millis(50 * rank as u64));
+            trip.plan(&mut group).and_then(|plan| trip.queue(&mut group, &plan))?;
+            drop(group);
+            trip.verify(rank)?;
+            device.synchronize()?;
+            lent.fill(3)?;
+            Ok(ensure!(lent.read::<u8>()? == [3; 100]))
+        })
+        .map(drop)
 }
 
 fn a_device_serves_several_groups(executor: Executor) -> Result<()> {
     let tickets = std::sync::Mutex::new(ferry::Rendezvous::threads(RANKS));
-    executor.run(RANKS, &options(), |first| {
-        let ticket = tickets.lock().expect("no rank panics").remove(0);
-        let mut second = Group::join(first.device(), ticket, &options())?;
-        (0..3).try_for_each(|seed| RoundTrip::check(first, seed).and_then(|()| RoundTrip::check(&mut second, seed)))
-    }).map(drop)
+    executor
+        .run(RANKS, &options(), |first| {
+            let ticket = tickets.lock().expect("no rank panics").remove(0);
+            let mut second = Group::join(first.device(), ticket, &options())?;
+            (0..3).try_for_each(|seed| {
+                RoundTrip::check(first, seed).and_then(|()| RoundTrip::check(&mut second, seed))
+            })
+        })
+        .map(drop)
 }
 
 /// A token crosses between two ranks once in each direction, however many experts it has there.
 fn the_bytes_between_each_pair_of_ranks(executor: Executor) -> Result<()> {
-    let by_rank = Scenario { topk: 8, dispatched: DType::F8E4M3, scale_columns: 4, memories: &[Memory::Mixed], ..BASE };
+    let by_rank = Scenario {
+        topk: 8,
+        dispatched: DType::F8E4M3,
+        scale_columns: 4,
+        memories: &[Memory::Mixed],
+        ..BASE
+    };
     for scenario in [by_rank, Scenario { per_expert: Some(1), ..by_rank }] {
         let traffic = executor.run(4, &scenario.options(), |group| {
             scenario.check_rank(group)?;
@@ -175,11 +233,14 @@ fn the_bytes_between_each_pair_of_ranks(executor: Executor) -> Result<()> {
         let routing = scenario.routing(0);
         let lends = |rank, call| scenario.per_expert.is_none() && Memory::Mixed.lends(rank, call);
         for (rank, peer) in (0..4).flat_map(|rank| (0..4).map(move |peer| (rank, peer))) {
-            let tokens = |from, to| if from == to { 0 } else { routing.tokens_sent(from, to) as u64 };
+            let tokens =
+                |from, to| if from == to { 0 } else { routing.tokens_sent(from, to) as u64 };
             let (sent, held) = (tokens(rank, peer), tokens(peer, rank));
             let only_if = |condition, bytes| if condition { bytes } else { 0 };
-            let written = only_if(lends(peer, 0), sent * (512 + 16)) + only_if(!lends(rank, 1), held * 1024);
-            let read = only_if(!lends(rank, 0), held * (512 + 16)) + only_if(lends(peer, 1), sent * 1024);
+            let written =
+                only_if(lends(peer, 0), sent * (512 + 16)) + only_if(!lends(rank, 1), held * 1024);
+            let read =
+                only_if(!lends(rank, 0), held * (512 + 16)) + only_if(lends(peer, 1), sent * 1024);
             let actual = (traffic[rank].written[peer], traffic[rank].read[peer]);
             googletest::expect_eq!(actual, (written, read), "rank {rank} with rank {peer}");
         }

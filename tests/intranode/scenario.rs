@@ -2,10 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::cast_slice;
-use ferry::{CombineOptions, DType, DispatchOptions, Error, Group, GroupOptions, Padding, Plan, PlanOptions, Tensor};
+use ferry::{
+    CombineOptions, DType, DispatchOptions, Error, Group, GroupOptions, Padding, Plan, PlanOptions,
+    Tensor,
+};
 use ferry_reference::{Real, Routing, Token, combine, share};
 use ferry_test_support::{
-    Executor, Memory, Pattern, Slab, id_bytes, options, random_bytes, random_reals, random_weights, with_real,
+    Executor, Memory, Pattern, Slab, id_bytes, options, random_bytes, random_reals, random_weights,
+    with_real,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -94,7 +98,9 @@ impl Scenario {
 
     fn rows(&self, routing: &Routing, rank: usize) -> Vec<Row> {
         match self.per_expert {
-            None => routing.rank_plan(rank).rows.into_iter().map(|token| Some((token, None))).collect(),
+            None => {
+                routing.rank_plan(rank).rows.into_iter().map(|token| Some((token, None))).collect()
+            }
             Some(alignment) => (routing.expert_plan(rank, alignment).rows.into_iter())
                 .map(|row| row.map(|row| (row.token, Some(row.expert))))
                 .collect(),
@@ -103,7 +109,9 @@ impl Scenario {
 
     fn max_rows(&self, local_experts: usize) -> usize {
         let tokens: usize = self.tokens.iter().cycle().take(self.ranks).sum();
-        self.per_expert.map_or(tokens, |alignment| tokens * self.topk.min(local_experts) + (alignment - 1) * local_experts)
+        self.per_expert.map_or(tokens, |alignment| {
+            tokens * self.topk.min(local_experts) + (alignment - 1) * local_experts
+        })
     }
 }
 
@@ -136,13 +144,24 @@ impl<'a> Layer<'a> {
         };
         let lends = memory.lends(rank, 0);
         let mut scales = |lent, name, rows| match s.column_major_scales {
-            true => slab.place_in(group, lent, name, [s.scale_columns, rows], DType::F32).map(Tensor::transposed),
+            true => slab
+                .place_in(group, lent, name, [s.scale_columns, rows], DType::F32)
+                .map(Tensor::transposed),
             false => slab.place_in(group, lent, name, [rows, s.scale_columns], DType::F32),
         };
-        let scales = (scales(false, "input scales", tokens)?, scales(lends, "output scales", rows)?);
-        let output = slab.place_in(group, lends, "dispatched rows", [rows, s.hidden], s.dispatched)?;
-        let expert_output = slab.place_in(group, memory.lends(rank, 1), "expert output", [rows, s.hidden], s.combined)?;
-        let mut place = |name, rows, columns, dtype| slab.place(group, name, [rows, columns], dtype);
+        let scales =
+            (scales(false, "input scales", tokens)?, scales(lends, "output scales", rows)?);
+        let output =
+            slab.place_in(group, lends, "dispatched rows", [rows, s.hidden], s.dispatched)?;
+        let expert_output = slab.place_in(
+            group,
+            memory.lends(rank, 1),
+            "expert output",
+            [rows, s.hidden],
+            s.combined,
+        )?;
+        let mut place =
+            |name, rows, columns, dtype| slab.place(group, name, [rows, columns], dtype);
         let weight_columns = if s.per_expert.is_some() { 1 } else { s.topk };
         Ok(Self {
             scenario: s,
@@ -155,7 +174,9 @@ impl<'a> Layer<'a> {
             expert_output,
             row_weights: place("row weights", rows, 1, DType::F32)?,
             gradients: place("gradients", rows, weight_columns, DType::F32)?,
-            biases: (0..s.biases).map(|_| place("bias", tokens, s.hidden, s.combined)).collect::<Result<_>>()?,
+            biases: (0..s.biases)
+                .map(|_| place("bias", tokens, s.hidden, s.combined))
+                .collect::<Result<_>>()?,
             result: place("combined rows", tokens, s.hidden, s.combined)?,
             tables: [
                 place("source_end", s.ranks, 1, DType::I32)?,
@@ -192,12 +213,26 @@ impl<'a> Layer<'a> {
         let combined = group.combine_weights(&plan, &self.gradients)?;
 
         let weights = plan.weights().expect("they were sent");
-        let tables = [plan.source_end(), plan.source_token(), plan.topk_idx(), plan.rows_per_expert(), plan.expert_begin(), weights, &dispatched, &combined];
+        let tables = [
+            plan.source_end(),
+            plan.source_token(),
+            plan.topk_idx(),
+            plan.rows_per_expert(),
+            plan.expert_begin(),
+            weights,
+            &dispatched,
+            &combined,
+        ];
         self.tables.iter_mut().zip(tables).try_for_each(|(copy, table)| copy.copy_from(table))?;
         Ok(plan)
     }
 
-    fn check(&mut self, group: &mut Group, seed: usize, run: impl FnOnce(&mut Self, &mut Group) -> ferry::Result<()>) -> Result<()> {
+    fn check(
+        &mut self,
+        group: &mut Group,
+        seed: usize,
+        run: impl FnOnce(&mut Self, &mut Group) -> ferry::Result<()>,
+    ) -> Result<()> {
         let (s, rank) = (self.scenario, group.rank());
         let routing = s.routing(seed);
         let case = Case { routing: &routing, rows: s.rows(&routing, rank), rank, seed };
@@ -212,13 +247,17 @@ impl<'a> Layer<'a> {
             Err(Error::ExpertOutOfRange { .. }) => true,
             other => other.map(|()| false)?,
         };
-        ensure!(is_reported != routing.out_of_range(rank).is_empty(), "ids out of range are not reported as such");
+        ensure!(
+            is_reported != routing.out_of_range(rank).is_empty(),
+            "ids out of range are not reported as such"
+        );
         self.slab.verify()
     }
 
     fn describe_plan(&mut self, case: &Case) {
         let (s, slab, routing) = (self.scenario, &mut self.slab, case.routing);
-        let [source_end, source_token, held_ids, rows_per_expert, expert_begin, first, later, _] = &self.tables;
+        let [source_end, source_token, held_ids, rows_per_expert, expert_begin, first, later, _] =
+            &self.tables;
         slab.give(&self.ids, 0, &id_bytes(routing.ids(case.rank), s.id_type));
         let plan = routing.rank_plan(case.rank);
         let mut tokens: Vec<i32> = plan.rows.iter().map(|token| token.index as i32).collect();
@@ -229,17 +268,29 @@ impl<'a> Layer<'a> {
         slab.expect(source_token, 0, &tokens);
         slab.expect(held_ids, 0, &id_bytes(&ids, s.id_type));
         slab.expect(rows_per_expert, 0, &plan.rows_per_expert);
-        slab.expect(expert_begin, 0, &routing.expert_plan(case.rank, s.per_expert.unwrap_or(1)).expert_begin);
+        slab.expect(
+            expert_begin,
+            0,
+            &routing.expert_plan(case.rank, s.per_expert.unwrap_or(1)).expert_begin,
+        );
 
-        for (name, input, output) in [("first", &self.weights, first), ("later", &self.later_weights, later)] {
+        for (name, input, output) in
+            [("first", &self.weights, first), ("later", &self.later_weights, later)]
+        {
             let weights = |token: Token| random_weights((name, case.seed, token), s.topk);
-            routing.tokens(case.rank).for_each(|token| slab.give(input, token.index, &weights(token)));
+            routing
+                .tokens(case.rank)
+                .for_each(|token| slab.give(input, token.index, &weights(token)));
             slab.expect(output, 0, &vec![0.0_f32; output.rows() * output.columns()]);
             for (row, token, expert) in case.held() {
                 let weights = weights(token);
-                let local = |slot: usize| if plan.local_ids[row * s.topk + slot] < 0 { 0.0 } else { weights[slot] };
+                let local = |slot: usize| {
+                    if plan.local_ids[row * s.topk + slot] < 0 { 0.0 } else { weights[slot] }
+                };
                 match expert {
-                    Some(expert) => slab.expect(output, row, &[routing.row_weight(token, expert, &weights)]),
+                    Some(expert) => {
+                        slab.expect(output, row, &[routing.row_weight(token, expert, &weights)])
+                    }
                     None => slab.expect(output, row, &(0..s.topk).map(local).collect::<Vec<_>>()),
                 }
             }
@@ -249,14 +300,19 @@ impl<'a> Layer<'a> {
     fn describe_dispatch(&mut self, case: &Case) {
         let (s, slab) = (self.scenario, &mut self.slab);
         let scales = self.scales.as_ref().map(|(input, output)| ("scales", input, output));
-        for (name, input, output) in [("rows", &self.input, &self.output)].into_iter().chain(scales) {
+        for (name, input, output) in [("rows", &self.input, &self.output)].into_iter().chain(scales)
+        {
             let bytes = input.columns() * input.dtype().size();
             let data = |token: Token| random_bytes((name, case.seed, token), bytes);
-            case.routing.tokens(case.rank).for_each(|token| slab.give(input, token.index, &data(token)));
+            case.routing
+                .tokens(case.rank)
+                .for_each(|token| slab.give(input, token.index, &data(token)));
             for row in 0..output.rows() {
                 match (case.rows.get(row), s.padding) {
                     (Some(Some((token, _))), _) => slab.expect(output, row, &data(*token)),
-                    (Some(None), Padding::ZeroGaps) | (_, Padding::ZeroAll) => slab.expect(output, row, &vec![0_u8; bytes]),
+                    (Some(None), Padding::ZeroGaps) | (_, Padding::ZeroAll) => {
+                        slab.expect(output, row, &vec![0_u8; bytes])
+                    }
                     _ => {}
                 }
             }
@@ -267,7 +323,10 @@ impl<'a> Layer<'a> {
         let (s, slab, routing) = (self.scenario, &mut self.slab, case.routing);
         let term = |holder: usize, token: Token, expert: Option<usize>| {
             let key = (case.seed, holder, token, expert);
-            (if s.weighted { random_weights(key, 1)[0] } else { 1.0 }, random_reals::<T>(key, s.hidden))
+            (
+                if s.weighted { random_weights(key, 1)[0] } else { 1.0 },
+                random_reals::<T>(key, s.hidden),
+            )
         };
         for (row, token, expert) in case.held() {
             let (weight, values) = term(case.rank, token, expert);
@@ -280,10 +339,18 @@ impl<'a> Layer<'a> {
                 terms.push(random_reals::<T>(("bias", index, case.seed, token), s.hidden));
                 slab.give(bias, token.index, &terms[index]);
             }
-            terms.extend(routing.holders(token).into_iter().map(|holder| match s.per_expert {
-                Some(_) => share(s.hidden, routing.experts_on(token, holder).into_iter().map(|expert| term(holder, token, Some(expert)))),
-                None if s.weighted => share(s.hidden, [term(holder, token, None)]),
-                None => term(holder, token, None).1,
+            terms.extend(routing.holders(token).into_iter().map(|holder| {
+                match s.per_expert {
+                    Some(_) => share(
+                        s.hidden,
+                        routing
+                            .experts_on(token, holder)
+                            .into_iter()
+                            .map(|expert| term(holder, token, Some(expert))),
+                    ),
+                    None if s.weighted => share(s.hidden, [term(holder, token, None)]),
+                    None => term(holder, token, None).1,
+                }
             }));
             slab.expect(&self.result, token.index, cast_slice::<T, u8>(&combine(s.hidden, terms)));
         }
@@ -292,15 +359,24 @@ impl<'a> Layer<'a> {
     fn describe_gradients(&mut self, case: &Case) {
         let (s, slab, routing) = (self.scenario, &mut self.slab, case.routing);
         let columns = self.gradients.columns();
-        let values = |holder: usize, token: Token, expert: Option<usize>| random_weights(("gradient", case.seed, holder, token, expert), columns);
+        let values = |holder: usize, token: Token, expert: Option<usize>| {
+            random_weights(("gradient", case.seed, holder, token, expert), columns)
+        };
         for (row, token, expert) in case.held() {
             slab.give(&self.gradients, row, &values(case.rank, token, expert));
         }
         for token in routing.tokens(case.rank) {
-            let of_slot = |slot| routing.expert(token, slot).map_or(0.0, |expert| values(routing.rank_of(expert), token, Some(expert))[0]);
+            let of_slot = |slot| {
+                routing
+                    .expert(token, slot)
+                    .map_or(0.0, |expert| values(routing.rank_of(expert), token, Some(expert))[0])
+            };
             let expected: Vec<f32> = match s.per_expert {
                 Some(_) => (0..s.topk).map(of_slot).collect(),
-                None => combine(s.topk, routing.holders(token).into_iter().map(|holder| values(holder, token, None))),
+                None => combine(
+                    s.topk,
+                    routing.holders(token).into_iter().map(|holder| values(holder, token, None)),
+                ),
             };
             slab.expect(&self.tables[7], token.index, &expected);
         }
@@ -317,6 +393,9 @@ struct Case<'a> {
 
 impl Case<'_> {
     fn held(&self) -> impl Iterator<Item = (usize, Token, Option<usize>)> {
-        self.rows.iter().enumerate().filter_map(|(index, row)| row.map(|(token, expert)| (index, token, expert)))
+        self.rows
+            .iter()
+            .enumerate()
+            .filter_map(|(index, row)| row.map(|(token, expert)| (index, token, expert)))
     }
 }

@@ -3,17 +3,36 @@
 
 use anyhow::Result;
 use ferry::{DType, Group, Padding};
-use ferry_test_support::{Executor, Memory, Pattern, check_property, on_both_executors, run_processes};
+use ferry_test_support::{
+    Executor, Memory, Pattern, check_property, on_both_executors, run_processes,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::scenario::{BASE, Scenario};
 
-const FP8: Scenario = Scenario { dispatched: DType::F8E4M3, hidden: 2880, scale_columns: 23, ..BASE };
+const FP8: Scenario =
+    Scenario { dispatched: DType::F8E4M3, hidden: 2880, scale_columns: 23, ..BASE };
 const PER_EXPERT: Scenario = Scenario { per_expert: Some(8), weighted: true, ..BASE };
-const HEADLINE: Scenario = Scenario { ranks: 8, tokens: &[200], hidden: 7168, experts: 256, topk: 8, pattern: Pattern::Uniform, sms: 16, ..BASE };
+const HEADLINE: Scenario = Scenario {
+    ranks: 8,
+    tokens: &[200],
+    hidden: 7168,
+    experts: 256,
+    topk: 8,
+    pattern: Pattern::Uniform,
+    sms: 16,
+    ..BASE
+};
 /// Rounds of one token, and rings of one slot.
-const CRAMPED: Scenario = Scenario { ranks: 4, tokens: &[300, 17], hidden: 7168, sms: 1, staging_bytes: 64 << 10, ..BASE };
+const CRAMPED: Scenario = Scenario {
+    ranks: 4,
+    tokens: &[300, 17],
+    hidden: 7168,
+    sms: 1,
+    staging_bytes: 64 << 10,
+    ..BASE
+};
 
 fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
     scenarios.into_iter().try_for_each(|scenario| scenario.check(executor))
@@ -36,35 +55,75 @@ fn ranks_as_processes(executor: Executor) -> Result<()> {
 
 /// One group serves every shape and SM budget in turn, with nothing cleaned in between.
 fn shapes_and_budgets_change_between_calls(executor: Executor) -> Result<()> {
-    executor.run(4, &BASE.options(), |group| {
-        for (sms, scenario) in [(7, BASE), (1, FP8), (20, PER_EXPERT), (2, Scenario { tokens: &[5, 400], ..BASE })] {
-            group.set_sms(sms)?;
-            scenario.check_rank(group)?;
-            group.barrier()?;
-        }
-        Ok(group.synchronize()?)
-    }).map(drop)
+    executor
+        .run(4, &BASE.options(), |group| {
+            for (sms, scenario) in
+                [(7, BASE), (1, FP8), (20, PER_EXPERT), (2, Scenario { tokens: &[5, 400], ..BASE })]
+            {
+                group.set_sms(sms)?;
+                scenario.check_rank(group)?;
+                group.barrier()?;
+            }
+            Ok(group.synchronize()?)
+        })
+        .map(drop)
 }
 
 fn any_scenario(executor: Executor) -> Result<()> {
     const TOKENS: [&[usize]; 4] = [&[0, 45], &[64], &[3, 70, 31], &[1]];
     let reals = || select(vec![DType::BF16, DType::F16, DType::F32]);
-    let shape = (1..=8_usize, select(&TOKENS[..]), prop_oneof![1..600_usize, (1..500_usize).prop_map(|n| 8 * n)], 1..=300_usize, 1..=32_usize);
-    let types = (select(&Pattern::VALID[..]), select(vec![DType::U8, DType::F16, DType::I64]), reals(), prop_oneof![Just(0), 1..70_usize]);
-    let plan = (proptest::option::of(1..9_usize), select(vec![Padding::Untouched, Padding::ZeroGaps, Padding::ZeroAll]), 0..=2_usize);
+    let shape = (
+        1..=8_usize,
+        select(&TOKENS[..]),
+        prop_oneof![1..600_usize, (1..500_usize).prop_map(|n| 8 * n)],
+        1..=300_usize,
+        1..=32_usize,
+    );
+    let types = (
+        select(&Pattern::VALID[..]),
+        select(vec![DType::U8, DType::F16, DType::I64]),
+        reals(),
+        prop_oneof![Just(0), 1..70_usize],
+    );
+    let plan = (
+        proptest::option::of(1..9_usize),
+        select(vec![Padding::Untouched, Padding::ZeroGaps, Padding::ZeroAll]),
+        0..=2_usize,
+    );
     let rest = (any::<[bool; 5]>(), 1..=16_usize, select(vec![128 << 10, 32 << 20]));
     check_property(32, (shape, types, plan, rest), |(shape, types, plan, rest)| {
-        let ((ranks, tokens, hidden, experts, topk), (pattern, dispatched, combined, scale_columns)) = (shape, types);
+        let (
+            (ranks, tokens, hidden, experts, topk),
+            (pattern, dispatched, combined, scale_columns),
+        ) = (shape, types);
         let ((per_expert, padding, biases), (flags, sms, staging_bytes)) = (plan, rest);
         let [narrow_ids, column_major_scales, captured, weighted, misaligned] = flags;
         // The worst case of a row per expert is too large to check quickly.
         let captured = captured && (per_expert.is_none() || topk * hidden < 4000);
         let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
         Scenario {
-            ranks, tokens, hidden, experts, topk, pattern, id_type, dispatched, combined, scale_columns,
-            column_major_scales, per_expert, captured, padding, weighted, biases, misaligned, sms, staging_bytes,
+            ranks,
+            tokens,
+            hidden,
+            experts,
+            topk,
+            pattern,
+            id_type,
+            dispatched,
+            combined,
+            scale_columns,
+            column_major_scales,
+            per_expert,
+            captured,
+            padding,
+            weighted,
+            biases,
+            misaligned,
+            sms,
+            staging_bytes,
             memories: &[Memory::Mixed, Memory::Lent],
-        }.check(executor)
+        }
+        .check(executor)
     })
 }
 
@@ -73,7 +132,10 @@ fn any_scenario(executor: Executor) -> Result<()> {
 #[googletest::gtest]
 fn up_to_64_ranks_on_the_cpu() -> Result<()> {
     [24, 33, 64].into_iter().try_for_each(|ranks| {
-        both_ways(Executor::Cpu, Scenario { ranks, tokens: &[9, 0, 20], hidden: 40, experts: 256, topk: 32, ..BASE })
+        both_ways(
+            Executor::Cpu,
+            Scenario { ranks, tokens: &[9, 0, 20], hidden: 40, experts: 256, topk: 32, ..BASE },
+        )
     })
 }
 

@@ -3,7 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use ferry::{DType, Error, Group};
 use ferry_reference::Routing;
-use ferry_test_support::{Executor, Pattern, Slab, check_property, id_bytes, on_both_executors, options};
+use ferry_test_support::{
+    Executor, Pattern, Slab, check_property, id_bytes, on_both_executors, options,
+};
 use proptest::sample::select;
 
 #[derive(Clone, Copy, Debug)]
@@ -16,30 +18,50 @@ struct Scenario {
     id_type: DType,
 }
 
-const BASE: Scenario = Scenario { ranks: 8, tokens: 300, experts: 256, topk: 8, pattern: Pattern::Messy, id_type: DType::I64 };
+const BASE: Scenario = Scenario {
+    ranks: 8,
+    tokens: 300,
+    experts: 256,
+    topk: 8,
+    pattern: Pattern::Messy,
+    id_type: DType::I64,
+};
 
 impl Scenario {
     fn check(self, executor: Executor) -> Result<()> {
-        executor.run(self.ranks, &options(), |group| {
-            // A second call finds what the first has left behind.
-            (0..2).try_for_each(|turn| {
-                let tokens = vec![self.tokens; self.ranks];
-                check_rank(group, &self.pattern.routing(turn, &tokens, self.experts, self.topk), self.id_type)
+        executor
+            .run(self.ranks, &options(), |group| {
+                // A second call finds what the first has left behind.
+                (0..2).try_for_each(|turn| {
+                    let tokens = vec![self.tokens; self.ranks];
+                    check_rank(
+                        group,
+                        &self.pattern.routing(turn, &tokens, self.experts, self.topk),
+                        self.id_type,
+                    )
+                })
             })
-        }).with_context(|| format!("{self:?}"))?;
+            .with_context(|| format!("{self:?}"))?;
         Ok(())
     }
 }
 
 fn check_rank(group: &mut Group, routing: &Routing, id_type: DType) -> Result<()> {
     let (rank, mut slab) = (group.rank(), Slab::new(true));
-    let ids = slab.place(group, "topk_idx", [routing.token_count(rank), routing.topk()], id_type)?;
+    let ids =
+        slab.place(group, "topk_idx", [routing.token_count(rank), routing.topk()], id_type)?;
     slab.give(&ids, 0, &id_bytes(routing.ids(rank), id_type));
     slab.upload()?;
     let layout = group.layout(&ids, routing.experts())?;
 
     let first = routing.out_of_range(rank).into_iter().next();
-    let report = first.map(|(token, slot, value)| Error::ExpertOutOfRange { rank, token, slot, value, experts: routing.experts() });
+    let report = first.map(|(token, slot, value)| Error::ExpertOutOfRange {
+        rank,
+        token,
+        slot,
+        value,
+        experts: routing.experts(),
+    });
     let outcome = group.synchronize().err();
     ensure!(outcome == report, "{outcome:?} instead of {report:?}");
     let actual = ferry_reference::Layout {
@@ -49,7 +71,12 @@ fn check_rank(group: &mut Group, routing: &Routing, id_type: DType) -> Result<()
         token_in_rank: layout.token_in_rank().read()?,
     };
     let expected = routing.layout(rank, &vec![0; group.ranks()]);
-    ensure!(actual == expected, "{:.600} instead of {:.600}", format!("{actual:?}"), format!("{expected:?}"));
+    ensure!(
+        actual == expected,
+        "{:.600} instead of {:.600}",
+        format!("{actual:?}"),
+        format!("{expected:?}")
+    );
     slab.verify()
 }
 
@@ -79,20 +106,30 @@ fn limits_are_stated(executor: Executor) -> Result<()> {
             refusal(1, 8, DType::F32, 64)?,
         ])
     })?;
-    googletest::expect_eq!(refusals[0], [
-        "top-k is 33, but must be from 1 to 32",
-        "top-k is 0, but must be from 1 to 32",
-        "the number of experts is 4097, but must be from 1 to 4096",
-        "the number of experts is 0, but must be from 1 to 4096",
-        "the number of tokens is 8388609, but must be from 0 to 8388608",
-        "topk_idx: its dtype is f32, but must be i32 or i64",
-    ]);
+    googletest::expect_eq!(
+        refusals[0],
+        [
+            "top-k is 33, but must be from 1 to 32",
+            "top-k is 0, but must be from 1 to 32",
+            "the number of experts is 4097, but must be from 1 to 4096",
+            "the number of experts is 0, but must be from 1 to 4096",
+            "the number of tokens is 8388609, but must be from 0 to 8388608",
+            "topk_idx: its dtype is f32, but must be i32 or i64",
+        ]
+    );
     Ok(())
 }
 
 fn any_shape(executor: Executor) -> Result<()> {
     let patterns = select([&Pattern::VALID[..], &[Pattern::OutOfRange]].concat());
-    let shapes = (1..=9_usize, 0..700_usize, 1..=600_usize, 1..=32_usize, patterns, select(vec![DType::I32, DType::I64]));
+    let shapes = (
+        1..=9_usize,
+        0..700_usize,
+        1..=600_usize,
+        1..=32_usize,
+        patterns,
+        select(vec![DType::I32, DType::I64]),
+    );
     check_property(24, shapes, |(ranks, tokens, experts, topk, pattern, id_type)| {
         Scenario { ranks, tokens, experts, topk, pattern, id_type }.check(executor)
     })

@@ -12,17 +12,32 @@ use crate::step::{BASE, Scenario, Step, WAYS};
 const PAIR: Scenario = Scenario { ranks: 2, ..BASE };
 
 /// The error of a call, which a GPU reports only afterwards.
-fn failure<T>(group: &mut Group, call: impl FnOnce(&mut Group) -> ferry::Result<T>) -> Result<String> {
-    Ok(call(group).and_then(|_| group.synchronize()).err().context("the call succeeded")?.to_string())
+fn failure<T>(
+    group: &mut Group,
+    call: impl FnOnce(&mut Group) -> ferry::Result<T>,
+) -> Result<String> {
+    Ok(call(group)
+        .and_then(|_| group.synchronize())
+        .err()
+        .context("the call succeeded")?
+        .to_string())
 }
 
 /// Sends every token to expert 0, of one for each rank.
-fn dispatch(group: &mut Group, tokens: usize, max_tokens: usize, hidden: usize) -> ferry::Result<LowLatencyPlan> {
+fn dispatch(
+    group: &mut Group,
+    tokens: usize,
+    max_tokens: usize,
+    hidden: usize,
+) -> ferry::Result<LowLatencyPlan> {
     let (device, ranks) = (group.device().clone(), group.ranks());
-    let (input, mut ids) = (device.empty(tokens, hidden, DType::U8)?, device.empty(tokens, 1, DType::I32)?);
+    let (input, mut ids) =
+        (device.empty(tokens, hidden, DType::U8)?, device.empty(tokens, 1, DType::I32)?);
     ids.fill(0)?;
     let mut output = device.empty(ranks * max_tokens, hidden, DType::U8)?;
-    group.low_latency_dispatch(LowLatencyDispatch::new(&input, &ids, ranks, &mut output).max_tokens(max_tokens))
+    group.low_latency_dispatch(
+        LowLatencyDispatch::new(&input, &ids, ranks, &mut output).max_tokens(max_tokens),
+    )
 }
 
 fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()> {
@@ -30,8 +45,11 @@ fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()
         let device = group.device().clone();
         let cast = |group: &mut Group, dtype, scale_rows| {
             let (input, ids) = (device.empty(1, 200, dtype)?, device.empty(1, 1, DType::I32)?);
-            let (mut output, mut scales) = (device.empty(32, 200, DType::F8E4M3)?, device.empty(scale_rows, 32, DType::F32)?);
-            group.low_latency_dispatch(LowLatencyDispatch::new(&input, &ids, 2, &mut output).cast(Cast::Fp8, &mut scales))
+            let (mut output, mut scales) =
+                (device.empty(32, 200, DType::F8E4M3)?, device.empty(scale_rows, 32, DType::F32)?);
+            group.low_latency_dispatch(
+                LowLatencyDispatch::new(&input, &ids, 2, &mut output).cast(Cast::Fp8, &mut scales),
+            )
         };
         let errors = [
             failure(group, |group| dispatch(group, 768, 512, 8))?,
@@ -43,14 +61,18 @@ fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()
         PAIR.check_rank(group)?;
         Ok(errors)
     })?;
-    expect_eq!(errors[0], [
-        "the number of tokens in a low-latency call is 768, but must be from 0 to 512",
-        "this low-latency dispatch needs 525312 bytes of staging, but the group has 263168",
-        "the maximum tokens of a low-latency call is 0, but must be from 1 to 65536",
-        "the input: its dtype is i8, but a cast takes bf16, f16 or f32",
-        "the output's scales: its shape is [1, 32], but [local experts * scales, ranks * max_tokens] is [2, 32]",
-    ]);
-    let without_room = executor.run(1, &options(), |group| failure(group, |group| dispatch(group, 1, 1, 8)))?;
+    expect_eq!(
+        errors[0],
+        [
+            "the number of tokens in a low-latency call is 768, but must be from 0 to 512",
+            "this low-latency dispatch needs 525312 bytes of staging, but the group has 263168",
+            "the maximum tokens of a low-latency call is 0, but must be from 1 to 65536",
+            "the input: its dtype is i8, but a cast takes bf16, f16 or f32",
+            "the output's scales: its shape is [1, 32], but [local experts * scales, ranks * max_tokens] is [2, 32]",
+        ]
+    );
+    let without_room =
+        executor.run(1, &options(), |group| failure(group, |group| dispatch(group, 1, 1, 8)))?;
     expect_eq!(without_room, ["the group: it was set up without `GroupOptions::low_latency`"]);
     Ok(())
 }
@@ -62,19 +84,27 @@ fn a_batch_that_is_too_large_on_one_rank_fails_on_all(executor: Executor) -> Res
         done.wait();
         error
     })?;
-    expect_eq!(errors, [
-        "rank 1 refused its arguments to low-latency dispatch (call 1); its own error has the cause",
-        "the number of tokens in a low-latency call is 17, but must be from 0 to 16",
-    ]);
+    expect_eq!(
+        errors,
+        [
+            "rank 1 refused its arguments to low-latency dispatch (call 1); its own error has the cause",
+            "the number of tokens in a low-latency call is 17, but must be from 0 to 16",
+        ]
+    );
     Ok(())
 }
 
 fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
-    let errors = executor.run(2, &PAIR.options(), |group| failure(group, |group| dispatch(group, 1, 4 + group.rank(), 8)))?;
-    expect_eq!(errors, [
-        "ranks disagree on the maximum tokens in low-latency dispatch (call 1): rank 0 has 4, rank 1 has 5",
-        "ranks disagree on the maximum tokens in low-latency dispatch (call 1): rank 1 has 5, rank 0 has 4",
-    ]);
+    let errors = executor.run(2, &PAIR.options(), |group| {
+        failure(group, |group| dispatch(group, 1, 4 + group.rank(), 8))
+    })?;
+    expect_eq!(
+        errors,
+        [
+            "ranks disagree on the maximum tokens in low-latency dispatch (call 1): rank 0 has 4, rank 1 has 5",
+            "ranks disagree on the maximum tokens in low-latency dispatch (call 1): rank 1 has 5, rank 0 has 4",
+        ]
+    );
     let errors = executor.run(2, &PAIR.options(), |group| {
         let mut slab = Slab::new(false);
         let mut step = Step::new(PAIR, WAYS[group.rank()], group, &mut slab)?;
@@ -82,7 +112,10 @@ fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
         slab.upload()?;
         failure(group, |group| step.queue(group))
     })?;
-    expect_that!(errors, each(contains_substring("disagree on splitting the halves in low-latency combine")));
+    expect_that!(
+        errors,
+        each(contains_substring("disagree on splitting the halves in low-latency combine"))
+    );
     Ok(())
 }
 
@@ -92,34 +125,43 @@ fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
         group.synchronize()?;
         (group.rank() == 0).then(|| failure(group, |group| dispatch(group, 1, 1, 8))).transpose()
     })?;
-    expect_eq!(errors[0].as_deref(), Some("low-latency dispatch (call 2) needs rank 1, which has closed its group"));
+    expect_eq!(
+        errors[0].as_deref(),
+        Some("low-latency dispatch (call 2) needs rank 1, which has closed its group")
+    );
     Ok(())
 }
 
 /// The host cannot count what a graph replays, so the kernel does.
 fn a_replay_beyond_the_calls_in_flight_is_an_error(executor: Executor) -> Result<()> {
     let alone = Scenario { ranks: 1, ..BASE };
-    executor.run(1, &alone.options(), |group| {
-        let mut slab = Slab::new(false);
-        let mut step = Step::new(alone, WAYS[1], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
-        let (graph, _) = group.device().clone().capture(|| dispatch(group, 1, 1, 8))?;
-        let _unreceived = group.send_dispatch(step.dispatch.request())?;
-        graph.replay()?;
-        group.synchronize()?;
-        graph.replay()?;
-        Ok(ensure!(group.synchronize() == Err(Error::TooManyInFlight { limit: 2 })))
-    }).map(drop)
+    executor
+        .run(1, &alone.options(), |group| {
+            let mut slab = Slab::new(false);
+            let mut step = Step::new(alone, WAYS[1], group, &mut slab)?;
+            step.describe(&mut slab, 0);
+            slab.upload()?;
+            let (graph, _) = group.device().clone().capture(|| dispatch(group, 1, 1, 8))?;
+            let _unreceived = group.send_dispatch(step.dispatch.request())?;
+            graph.replay()?;
+            group.synchronize()?;
+            graph.replay()?;
+            Ok(ensure!(group.synchronize() == Err(Error::TooManyInFlight { limit: 2 })))
+        })
+        .map(drop)
 }
 
 fn a_failed_allocation_gives_needed_and_free(executor: Executor) -> Result<()> {
     let options = options().low_latency(LowLatencyOptions::new(65536, 1 << 20, 256, 32));
     let expected = options.window_bytes(1)? as u64;
-    executor.run_threads(1, |device, ticket| match Group::join(&device, ticket, &options) {
-        Err(Error::OutOfMemory { needed, free }) => Ok(ensure!(needed == expected && (1..needed).contains(&free))),
-        other => anyhow::bail!("{other:?}"),
-    }).map(drop)
+    executor
+        .run_threads(1, |device, ticket| match Group::join(&device, ticket, &options) {
+            Err(Error::OutOfMemory { needed, free }) => {
+                Ok(ensure!(needed == expected && (1..needed).contains(&free)))
+            }
+            other => anyhow::bail!("{other:?}"),
+        })
+        .map(drop)
 }
 
 on_both_executors!(

@@ -12,7 +12,8 @@ use crate::step::{BASE, Payload, Scenario, Step, WAYS};
 
 /// Steps whose inputs are on the device.
 fn prepared(group: &Group, slab: &mut Slab, count: usize) -> Result<Vec<Step>> {
-    let steps = (0..count).map(|_| Step::new(BASE, WAYS[1], group, slab)).collect::<Result<Vec<_>>>()?;
+    let steps =
+        (0..count).map(|_| Step::new(BASE, WAYS[1], group, slab)).collect::<Result<Vec<_>>>()?;
     for (seed, step) in steps.iter().enumerate() {
         step.describe(slab, seed);
     }
@@ -23,33 +24,44 @@ fn prepared(group: &Group, slab: &mut Slab, count: usize) -> Result<Vec<Step>> {
 /// As many calls as may be are in flight, of both kinds, and are received in reverse.
 fn calls_in_flight_up_to_the_limit(executor: Executor) -> Result<()> {
     for limit in [2, 3, 8] {
-        executor.run(BASE.ranks, &options().sms(4).low_latency(BASE.room().calls_in_flight(limit)), |group| {
-            let mut slab = Slab::new(false);
-            let mut steps = prepared(group, &mut slab, limit + 1)?;
-            let (first, others) = steps.split_first_mut().expect("there are steps");
-            let (last, middle) = others.split_last_mut().expect("there are steps");
-            let first_plan = group.low_latency_dispatch(first.dispatch.request())?;
+        executor.run(
+            BASE.ranks,
+            &options().sms(4).low_latency(BASE.room().calls_in_flight(limit)),
+            |group| {
+                let mut slab = Slab::new(false);
+                let mut steps = prepared(group, &mut slab, limit + 1)?;
+                let (first, others) = steps.split_first_mut().expect("there are steps");
+                let (last, middle) = others.split_last_mut().expect("there are steps");
+                let first_plan = group.low_latency_dispatch(first.dispatch.request())?;
 
-            let combine = group.send_combine(first.combine.request(&first_plan))?;
-            let sent = middle.iter_mut().map(|step| group.send_dispatch(step.dispatch.request())).collect::<ferry::Result<Vec<_>>>()?;
-            let one_more = group.send_dispatch(last.dispatch.request()).err();
-            ensure!(one_more == Some(Error::TooManyInFlight { limit }), "{one_more:?}");
-            let mut plans = sent.into_iter().rev().map(|call| call.receive()).collect::<ferry::Result<Vec<_>>>()?;
-            // The oldest call is what counts, not how many there are.
-            let one_more = group.low_latency_dispatch(last.dispatch.request()).err();
-            ensure!(one_more == Some(Error::TooManyInFlight { limit }), "{one_more:?}");
-            drop(combine);
+                let combine = group.send_combine(first.combine.request(&first_plan))?;
+                let sent = middle
+                    .iter_mut()
+                    .map(|step| group.send_dispatch(step.dispatch.request()))
+                    .collect::<ferry::Result<Vec<_>>>()?;
+                let one_more = group.send_dispatch(last.dispatch.request()).err();
+                ensure!(one_more == Some(Error::TooManyInFlight { limit }), "{one_more:?}");
+                let mut plans = sent
+                    .into_iter()
+                    .rev()
+                    .map(|call| call.receive())
+                    .collect::<ferry::Result<Vec<_>>>()?;
+                // The oldest call is what counts, not how many there are.
+                let one_more = group.low_latency_dispatch(last.dispatch.request()).err();
+                ensure!(one_more == Some(Error::TooManyInFlight { limit }), "{one_more:?}");
+                drop(combine);
 
-            first.record(&first_plan)?;
-            for step in middle {
-                let plan = plans.pop().expect("each step has one");
-                group.low_latency_combine(step.combine.request(&plan))?;
-                step.record(&plan)?;
-            }
-            last.queue(group)?;
-            group.synchronize()?;
-            slab.verify()
-        })?;
+                first.record(&first_plan)?;
+                for step in middle {
+                    let plan = plans.pop().expect("each step has one");
+                    group.low_latency_combine(step.combine.request(&plan))?;
+                    step.record(&plan)?;
+                }
+                last.queue(group)?;
+                group.synchronize()?;
+                slab.verify()
+            },
+        )?;
     }
     Ok(())
 }
@@ -57,78 +69,97 @@ fn calls_in_flight_up_to_the_limit(executor: Executor) -> Result<()> {
 /// No kernel is left waiting either: the device is idle before any peer has begun.
 fn a_send_half_waits_for_no_peer(executor: Executor) -> Result<()> {
     let sent = Barrier::new(BASE.ranks);
-    executor.run(BASE.ranks, &BASE.options(), |group| {
-        let mut slab = Slab::new(false);
-        let step = &mut prepared(group, &mut slab, 1)?[0];
-        let before_the_others = |group: &Group| -> Result<()> {
-            if group.rank() == 0 {
-                group.synchronize()?;
-                sent.wait();
-            }
-            Ok(())
-        };
-        let after_rank_0 = |group: &Group| (group.rank() != 0).then(|| sent.wait());
-        after_rank_0(group);
-        let call = group.send_dispatch(step.dispatch.request())?;
-        before_the_others(group)?;
-        let plan = call.receive()?;
-        after_rank_0(group);
-        let call = group.send_combine(step.combine.request(&plan))?;
-        before_the_others(group)?;
-        call.receive()?;
-        step.record(&plan)?;
-        group.synchronize()?;
-        slab.verify()
-    }).map(drop)
+    executor
+        .run(BASE.ranks, &BASE.options(), |group| {
+            let mut slab = Slab::new(false);
+            let step = &mut prepared(group, &mut slab, 1)?[0];
+            let before_the_others = |group: &Group| -> Result<()> {
+                if group.rank() == 0 {
+                    group.synchronize()?;
+                    sent.wait();
+                }
+                Ok(())
+            };
+            let after_rank_0 = |group: &Group| (group.rank() != 0).then(|| sent.wait());
+            after_rank_0(group);
+            let call = group.send_dispatch(step.dispatch.request())?;
+            before_the_others(group)?;
+            let plan = call.receive()?;
+            after_rank_0(group);
+            let call = group.send_combine(step.combine.request(&plan))?;
+            before_the_others(group)?;
+            call.receive()?;
+            step.record(&plan)?;
+            group.synchronize()?;
+            slab.verify()
+        })
+        .map(drop)
 }
 
 /// Every rank sends one value to the next rank, and gets it back.
 fn normal_mode_round_trip(group: &mut Group, value: f32) -> Result<()> {
     let (device, ranks) = (group.device().clone(), group.ranks());
-    let layout = group.layout(&device.upload(&[((group.rank() + 1) % ranks) as i32], 1, 1)?, ranks)?;
+    let layout =
+        group.layout(&device.upload(&[((group.rank() + 1) % ranks) as i32], 1, 1)?, ranks)?;
     let plan = group.plan(&layout, &PlanOptions::default())?;
-    let (mut held, mut result) = (device.empty(1, 1, DType::F32)?, device.upload(&[f32::NAN], 1, 1)?);
-    group.dispatch(&plan, &device.upload(&[value], 1, 1)?, &mut held, DispatchOptions::default())?;
+    let (mut held, mut result) =
+        (device.empty(1, 1, DType::F32)?, device.upload(&[f32::NAN], 1, 1)?);
+    group.dispatch(
+        &plan,
+        &device.upload(&[value], 1, 1)?,
+        &mut held,
+        DispatchOptions::default(),
+    )?;
     group.combine(&plan, &held, &mut result, CombineOptions::default())?;
     Ok(ensure!(result.read::<f32>()? == [value], "normal mode gave a wrong value"))
 }
 
 fn graphs_and_modes_mix_in_any_order(executor: Executor) -> Result<()> {
     let small = Scenario { tokens: &[1, 0], max_tokens: 2, payload: Payload::AsIs, ..BASE };
-    let contents: [(usize, &[Scenario]); 3] = [(4, &[BASE]), (1, &[small, BASE, small]), (7, &[small])];
-    executor.run(BASE.ranks, &BASE.options(), |group| {
-        let mut graphs = Vec::new();
-        for (index, (sms, scenarios)) in contents.into_iter().enumerate() {
-            let mut slab = Slab::new(false);
-            let mut steps = scenarios.iter().map(|&s| Step::new(s, WAYS[index], group, &mut slab)).collect::<Result<Vec<_>>>()?;
-            let mut spare_slab = Slab::new(false);
-            let mut spare = prepared(group, &mut spare_slab, 1)?.remove(0);
-            group.set_sms(sms)?;
-            let (graph, ()) = group.device().clone().capture(|| {
-                steps.iter_mut().try_for_each(|step| step.queue(group))?;
-                // An odd number of calls.
-                group.low_latency_dispatch(spare.dispatch.request()).map(drop)
-            })?;
-            graphs.push((graph, steps, slab, spare_slab));
-        }
-        let mut order = rng("order");
-        for turn in 0..24 {
-            let choice = order.usize(..5);
-            let Some((graph, steps, slab, _)) = graphs.get_mut(choice) else {
-                if choice == 3 { normal_mode_round_trip(group, (10 * turn + group.rank()) as f32) } else { BASE.check_rank(group) }?;
-                continue;
-            };
-            slab.poison();
-            for (index, step) in steps.iter().enumerate() {
-                step.describe(slab, 10 * turn + index);
+    let contents: [(usize, &[Scenario]); 3] =
+        [(4, &[BASE]), (1, &[small, BASE, small]), (7, &[small])];
+    executor
+        .run(BASE.ranks, &BASE.options(), |group| {
+            let mut graphs = Vec::new();
+            for (index, (sms, scenarios)) in contents.into_iter().enumerate() {
+                let mut slab = Slab::new(false);
+                let mut steps = scenarios
+                    .iter()
+                    .map(|&s| Step::new(s, WAYS[index], group, &mut slab))
+                    .collect::<Result<Vec<_>>>()?;
+                let mut spare_slab = Slab::new(false);
+                let mut spare = prepared(group, &mut spare_slab, 1)?.remove(0);
+                group.set_sms(sms)?;
+                let (graph, ()) = group.device().clone().capture(|| {
+                    steps.iter_mut().try_for_each(|step| step.queue(group))?;
+                    // An odd number of calls.
+                    group.low_latency_dispatch(spare.dispatch.request()).map(drop)
+                })?;
+                graphs.push((graph, steps, slab, spare_slab));
             }
-            slab.upload()?;
-            graph.replay()?;
-            group.synchronize()?;
-            slab.verify()?;
-        }
-        Ok(())
-    }).map(drop)
+            let mut order = rng("order");
+            for turn in 0..24 {
+                let choice = order.usize(..5);
+                let Some((graph, steps, slab, _)) = graphs.get_mut(choice) else {
+                    if choice == 3 {
+                        normal_mode_round_trip(group, (10 * turn + group.rank()) as f32)
+                    } else {
+                        BASE.check_rank(group)
+                    }?;
+                    continue;
+                };
+                slab.poison();
+                for (index, step) in steps.iter().enumerate() {
+                    step.describe(slab, 10 * turn + index);
+                }
+                slab.upload()?;
+                graph.replay()?;
+                group.synchronize()?;
+                slab.verify()?;
+            }
+            Ok(())
+        })
+        .map(drop)
 }
 
 /// Rank 1 comes only once rank 0 has been waiting for a while, and rank 2 before rank 0 has begun.
@@ -154,7 +185,10 @@ fn waiting_time_is_charged_to_the_late_peer(executor: Executor) -> Result<()> {
         Ok(wait_ns.read::<i64>()?)
     })?;
     let [own, late, early] = [0, 1, 2].map(|peer| waits[0][peer] - START);
-    Ok(ensure!(own >= 0 && early >= 0 && late > 2 * own.max(early) && late > 1_000_000, "{waits:?}"))
+    Ok(ensure!(
+        own >= 0 && early >= 0 && late > 2 * own.max(early) && late > 1_000_000,
+        "{waits:?}"
+    ))
 }
 
 on_both_executors!(

@@ -9,7 +9,8 @@ use proptest::sample::select;
 
 use crate::step::{BASE, Payload, Scenario};
 
-const CASTS: [Payload; 3] = [Payload::Cast(Cast::Fp8), Payload::Cast(Cast::Fp8PowerOfTwo), Payload::Cast(Cast::Fp8Ue8m0)];
+const CASTS: [Payload; 3] =
+    [Payload::Cast(Cast::Fp8), Payload::Cast(Cast::Fp8PowerOfTwo), Payload::Cast(Cast::Fp8Ue8m0)];
 const REALS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 
 fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
@@ -26,21 +27,61 @@ fn ranks_as_processes(executor: Executor) -> Result<()> {
 
 fn any_scenario(executor: Executor) -> Result<()> {
     const TOKENS: [&[usize]; 4] = [&[0, 9], &[8], &[3, 37, 12], &[1]];
-    let shape = (1..=8_usize, select(&TOKENS[..]), 0..3_usize, prop_oneof![1..700_usize, (1..60_usize).prop_map(|n| 16 * n)], 1..=40_usize, 1..=32_usize);
+    let shape = (
+        1..=8_usize,
+        select(&TOKENS[..]),
+        0..3_usize,
+        prop_oneof![1..700_usize, (1..60_usize).prop_map(|n| 16 * n)],
+        1..=40_usize,
+        1..=32_usize,
+    );
     let payloads = select([&CASTS[..], &[Payload::AsIs, Payload::Scaled(1)]].concat());
     let types = (select(&Pattern::VALID[..]), select(&REALS[..]), payloads, select(&REALS[..]));
-    check_property(32, (shape, types, any::<[bool; 3]>(), 1..=16_usize), |(shape, types, flags, sms)| {
-        let ((ranks, tokens, spare, hidden, experts, topk), (pattern, input, payload, combined)) = (shape, types);
-        let [narrow_ids, masked, misaligned] = flags;
-        let max_tokens = tokens.iter().max().expect("there are ranks") + spare;
-        let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
-        Scenario { ranks, tokens, max_tokens, hidden, experts, topk, pattern, id_type, input, payload, combined, masked, misaligned, sms }.check(executor)
-    })
+    check_property(
+        32,
+        (shape, types, any::<[bool; 3]>(), 1..=16_usize),
+        |(shape, types, flags, sms)| {
+            let (
+                (ranks, tokens, spare, hidden, experts, topk),
+                (pattern, input, payload, combined),
+            ) = (shape, types);
+            let [narrow_ids, masked, misaligned] = flags;
+            let max_tokens = tokens.iter().max().expect("there are ranks") + spare;
+            let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
+            Scenario {
+                ranks,
+                tokens,
+                max_tokens,
+                hidden,
+                experts,
+                topk,
+                pattern,
+                id_type,
+                input,
+                payload,
+                combined,
+                masked,
+                misaligned,
+                sms,
+            }
+            .check(executor)
+        },
+    )
 }
 
 #[gtest]
 fn up_to_64_ranks_on_the_cpu() -> Result<()> {
-    each(Executor::Cpu, [33, 64].map(|ranks| Scenario { ranks, tokens: &[3, 0, 4], max_tokens: 4, hidden: 40, experts: 100, ..BASE }))
+    each(
+        Executor::Cpu,
+        [33, 64].map(|ranks| Scenario {
+            ranks,
+            tokens: &[3, 0, 4],
+            max_tokens: 4,
+            hidden: 40,
+            experts: 100,
+            ..BASE
+        }),
+    )
 }
 
 #[gtest]
@@ -48,10 +89,19 @@ fn staging_follows_tokens_and_not_experts() -> Result<()> {
     let room = LowLatencyOptions::new(128, 7168, 256, 8);
     expect_eq!(room.staging_bytes(8)?, 4 * (4096 + 128 * 8 * 14336));
     expect_eq!(room.lent_bytes(8)?, 32 * 1024 * 14336);
-    expect_eq!(LowLatencyOptions::new(128, 7168, 4096, 8).staging_bytes(8)?, room.staging_bytes(8)?);
-    expect_le!(GroupOptions::default().arena_bytes(0).low_latency(room).window_bytes(8)?, 190_000_000);
+    expect_eq!(
+        LowLatencyOptions::new(128, 7168, 4096, 8).staging_bytes(8)?,
+        room.staging_bytes(8)?
+    );
+    expect_le!(
+        GroupOptions::default().arena_bytes(0).low_latency(room).window_bytes(8)?,
+        190_000_000
+    );
     // No ceiling at 32 bits, and far below the 35 GiB that grow with the experts elsewhere.
-    expect_eq!(LowLatencyOptions::new(2048, 5120, 448, 8).staging_bytes(16)?, 4 * (65536 + 2048 * 8 * 10240));
+    expect_eq!(
+        LowLatencyOptions::new(2048, 5120, 448, 8).staging_bytes(16)?,
+        4 * (65536 + 2048 * 8 * 10240)
+    );
     expect_eq!(LowLatencyOptions::new(65536, 5120, 448, 8).staging_bytes(16)? >> 30, 20);
     Ok(())
 }

@@ -9,7 +9,8 @@ use ferry_test_support::{Executor, Pattern, Slab, on_both_executors, rng};
 
 use crate::step::{BASE, Payload, Scenario, Step, WAYS};
 
-const LARGEST: Scenario = Scenario { ranks: 8, max_tokens: 8, hidden: 144, experts: 16, topk: 4, sms: 16, ..BASE };
+const LARGEST: Scenario =
+    Scenario { ranks: 8, max_tokens: 8, hidden: 144, experts: 16, topk: 4, sms: 16, ..BASE };
 const BATCHES: [&[usize]; 5] = [&[8], &[0, 8, 3], &[1], &[0, 0, 0, 0, 0, 0, 0, 8], &[5, 2, 0, 7]];
 const GRAPHS: usize = 4;
 const STEPS_PER_GRAPH: usize = 50;
@@ -27,7 +28,11 @@ impl Run {
         let (mut shared, mut own) = (rng(index), rng((index, group.rank())));
         let payloads = [Payload::AsIs, Payload::Cast(Cast::Fp8), Payload::Cast(Cast::Fp8Ue8m0)];
         let mut step = |_| {
-            let scenario = Scenario { tokens: BATCHES[shared.usize(..BATCHES.len())], payload: payloads[shared.usize(..3)], ..LARGEST };
+            let scenario = Scenario {
+                tokens: BATCHES[shared.usize(..BATCHES.len())],
+                payload: payloads[shared.usize(..3)],
+                ..LARGEST
+            };
             Step::new(scenario, WAYS[shared.usize(..WAYS.len())], group, &mut slab)
         };
         let mut steps = (0..STEPS_PER_GRAPH).map(&mut step).collect::<Result<Vec<_>>>()?;
@@ -50,24 +55,27 @@ fn soak(executor: Executor) -> Result<()> {
         Err(_) if executor == Executor::Cuda => 100_000,
         Err(_) => 2000_usize,
     };
-    executor.run(LARGEST.ranks, &LARGEST.options(), |group| {
-        let mut runs = (0..GRAPHS).map(|index| Run::new(group, index)).collect::<Result<Vec<_>>>()?;
-        let (mut shared, mut own) = (rng("soak"), rng(group.rank()));
-        for first in (0..steps).step_by(STEPS_PER_GRAPH) {
-            let Run { graph, steps, slab } = &mut runs[shared.usize(..GRAPHS)];
-            slab.poison();
-            for (seed, step) in (first..).zip(steps) {
-                step.scenario.pattern = Pattern::VALID[shared.usize(..Pattern::VALID.len())];
-                step.describe(slab, seed);
+    executor
+        .run(LARGEST.ranks, &LARGEST.options(), |group| {
+            let mut runs =
+                (0..GRAPHS).map(|index| Run::new(group, index)).collect::<Result<Vec<_>>>()?;
+            let (mut shared, mut own) = (rng("soak"), rng(group.rank()));
+            for first in (0..steps).step_by(STEPS_PER_GRAPH) {
+                let Run { graph, steps, slab } = &mut runs[shared.usize(..GRAPHS)];
+                slab.poison();
+                for (seed, step) in (first..).zip(steps) {
+                    step.scenario.pattern = Pattern::VALID[shared.usize(..Pattern::VALID.len())];
+                    step.describe(slab, seed);
+                }
+                slab.upload()?;
+                thread::sleep(Duration::from_micros(own.u64(..300)));
+                graph.replay()?;
+                group.synchronize()?;
+                slab.verify().with_context(|| format!("the steps from {first}"))?;
             }
-            slab.upload()?;
-            thread::sleep(Duration::from_micros(own.u64(..300)));
-            graph.replay()?;
-            group.synchronize()?;
-            slab.verify().with_context(|| format!("the steps from {first}"))?;
-        }
-        Ok(())
-    }).map(drop)
+            Ok(())
+        })
+        .map(drop)
 }
 
 on_both_executors!(soak);

@@ -2,9 +2,15 @@
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::cast_slice;
-use ferry::{Cast, DType, Error, Group, GroupOptions, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan, Tensor};
+use ferry::{
+    Cast, DType, Error, Group, GroupOptions, LowLatencyCombine, LowLatencyDispatch,
+    LowLatencyOptions, LowLatencyPlan, Tensor,
+};
 use ferry_reference::{Real, Routing, ScaleFormat, Token, low_latency_combine, quantize};
-use ferry_test_support::{Executor, Memory, Pattern, Slab, id_bytes, options, random_bytes, random_reals, random_weights, rng, with_real};
+use ferry_test_support::{
+    Executor, Memory, Pattern, Slab, id_bytes, options, random_bytes, random_reals, random_weights,
+    rng, with_real,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Payload {
@@ -67,7 +73,8 @@ pub const WAYS: [Way; 4] = [
 
 impl Scenario {
     pub fn room(&self) -> LowLatencyOptions {
-        LowLatencyOptions::new(self.max_tokens, self.hidden, self.experts, self.topk).element_bytes(self.input.size().max(self.combined.size()))
+        LowLatencyOptions::new(self.max_tokens, self.hidden, self.experts, self.topk)
+            .element_bytes(self.input.size().max(self.combined.size()))
     }
 
     pub fn options(&self) -> GroupOptions {
@@ -75,7 +82,10 @@ impl Scenario {
     }
 
     pub fn check(self, executor: Executor) -> Result<()> {
-        executor.run(self.ranks, &self.options(), |group| self.check_rank(group)).map(drop).with_context(|| format!("{self:?}"))
+        executor
+            .run(self.ranks, &self.options(), |group| self.check_rank(group))
+            .map(drop)
+            .with_context(|| format!("{self:?}"))
     }
 
     pub fn check_rank(self, group: &mut Group) -> Result<()> {
@@ -148,7 +158,8 @@ impl CombineTensors {
 impl Step {
     pub fn new(s: Scenario, way: Way, group: &Group, slab: &mut Slab) -> Result<Self> {
         let rank = group.rank();
-        let (tokens, experts) = (s.tokens[rank % s.tokens.len()], group.local_experts(s.experts).len());
+        let (tokens, experts) =
+            (s.tokens[rank % s.tokens.len()], group.local_experts(s.experts).len());
         let capacity = s.ranks * s.max_tokens;
         let (output_type, scale_columns, scale_type) = match s.payload {
             Payload::AsIs => (s.input, 0, DType::F32),
@@ -156,8 +167,15 @@ impl Step {
             Payload::Cast(_) => (DType::F8E4M3, s.hidden.div_ceil(128), DType::F32),
             Payload::Scaled(columns) => (s.input, columns, DType::I32),
         };
-        let expert_output = slab.place_in(group, way.memory.lends(rank, 0), "expert output", [experts * capacity, s.hidden], s.combined)?;
-        let mut place = |name, rows, columns, dtype| slab.place(group, name, [rows, columns], dtype);
+        let expert_output = slab.place_in(
+            group,
+            way.memory.lends(rank, 0),
+            "expert output",
+            [experts * capacity, s.hidden],
+            s.combined,
+        )?;
+        let mut place =
+            |name, rows, columns, dtype| slab.place(group, name, [rows, columns], dtype);
         Ok(Self {
             scenario: s,
             way,
@@ -165,7 +183,8 @@ impl Step {
             dispatch: DispatchTensors {
                 scenario: s,
                 input: place("input", tokens, s.hidden, s.input)?,
-                input_scales: place("input scales", scale_columns, tokens, scale_type)?.transposed(),
+                input_scales: place("input scales", scale_columns, tokens, scale_type)?
+                    .transposed(),
                 ids: place("topk_idx", tokens, s.topk, s.id_type)?,
                 output: place("packed rows", experts * capacity, s.hidden, output_type)?,
                 scales: place("packed scales", experts * scale_columns, capacity, scale_type)?,
@@ -216,7 +235,9 @@ impl Step {
     fn input_row(&self, seed: usize, token: Token) -> Vec<u8> {
         let s = self.scenario;
         match s.payload {
-            Payload::Cast(_) => with_real!(s.input, T => cast_slice(&random_reals::<T>((seed, token), s.hidden)).to_vec()),
+            Payload::Cast(_) => {
+                with_real!(s.input, T => cast_slice(&random_reals::<T>((seed, token), s.hidden)).to_vec())
+            }
             _ => random_bytes((seed, token), s.hidden * s.input.size()),
         }
     }
@@ -228,18 +249,29 @@ impl Step {
             Payload::AsIs => return (self.input_row(seed, token), Vec::new()),
             Payload::Scaled(columns) => {
                 let mut random = rng(("scales", seed, token));
-                return (self.input_row(seed, token), (0..columns).map(|_| random.u32(..)).collect());
+                return (
+                    self.input_row(seed, token),
+                    (0..columns).map(|_| random.u32(..)).collect(),
+                );
             }
             Payload::Cast(Cast::Fp8) => ScaleFormat::Plain,
             Payload::Cast(Cast::Fp8PowerOfTwo) => ScaleFormat::PowerOfTwo,
             Payload::Cast(_) => ScaleFormat::Ue8m0,
         };
-        let cast = with_real!(s.input, T => quantize(&random_reals::<T>((seed, token), s.hidden), format));
+        let cast =
+            with_real!(s.input, T => quantize(&random_reals::<T>((seed, token), s.hidden), format));
         (cast.values, cast.scale_words)
     }
 
-    fn describe_dispatch(&self, slab: &mut Slab, seed: usize, routing: &Routing, packed: &[ferry_reference::PackedExpert]) {
-        let (s, tensors, [rows_per_expert, source_token, source_range]) = (self.scenario, &self.dispatch, &self.tables);
+    fn describe_dispatch(
+        &self,
+        slab: &mut Slab,
+        seed: usize,
+        routing: &Routing,
+        packed: &[ferry_reference::PackedExpert],
+    ) {
+        let (s, tensors, [rows_per_expert, source_token, source_range]) =
+            (self.scenario, &self.dispatch, &self.tables);
         let capacity = s.ranks * s.max_tokens;
         slab.give(&tensors.ids, 0, &id_bytes(routing.ids(self.rank), s.id_type));
         for token in routing.tokens(self.rank) {
@@ -250,37 +282,63 @@ impl Step {
         }
         for (local, expert) in packed.iter().enumerate() {
             let (first, count) = (local * capacity, expert.rows.len());
-            let (rows, scales): (Vec<_>, Vec<_>) = expert.rows.iter().map(|&token| self.arrival(seed, token)).unzip();
+            let (rows, scales): (Vec<_>, Vec<_>) =
+                expert.rows.iter().map(|&token| self.arrival(seed, token)).unzip();
             slab.expect(&tensors.output, first, &rows.concat());
             let columns = tensors.input_scales.columns();
             for column in 0..columns {
-                slab.expect(&tensors.scales, local * columns + column, &scales.iter().map(|words| words[column]).collect::<Vec<_>>());
+                slab.expect(
+                    &tensors.scales,
+                    local * columns + column,
+                    &scales.iter().map(|words| words[column]).collect::<Vec<_>>(),
+                );
             }
             slab.start_with(&tensors.expert_load, local, &[1000 * local as i32]);
             slab.expect(&tensors.expert_load, local, &[(1000 * local + count) as i32]);
             slab.expect(rows_per_expert, local, &[count as i32]);
-            slab.expect(source_token, local, &expert.rows.iter().map(|token| token.index as i32).collect::<Vec<_>>());
+            slab.expect(
+                source_token,
+                local,
+                &expert.rows.iter().map(|token| token.index as i32).collect::<Vec<_>>(),
+            );
             slab.ignore(source_token, first + count..first + capacity);
             slab.expect(source_range, local, &expert.source_range);
         }
     }
 
-    fn describe_combine<T: Real>(&self, slab: &mut Slab, seed: usize, routing: &Routing, packed: &[ferry_reference::PackedExpert]) {
+    fn describe_combine<T: Real>(
+        &self,
+        slab: &mut Slab,
+        seed: usize,
+        routing: &Routing,
+        packed: &[ferry_reference::PackedExpert],
+    ) {
         let (s, tensors) = (self.scenario, &self.combine);
         let row = |token: Token, expert: usize| random_reals::<T>((seed, token, expert), s.hidden);
         for (local, expert) in routing.local_experts(self.rank).enumerate() {
-            let rows: Vec<T> = packed[local].rows.iter().flat_map(|&token| row(token, expert)).collect();
+            let rows: Vec<T> =
+                packed[local].rows.iter().flat_map(|&token| row(token, expert)).collect();
             slab.give(&tensors.input, local * s.ranks * s.max_tokens, &rows);
         }
         let mut ids = vec![Vec::new(); s.ranks];
         let mut random = rng(("mask", seed, self.rank));
-        ids[self.rank] = routing.ids(self.rank).iter().map(|&id| if s.masked && random.bool() { -1 } else { id }).collect();
-        tensors.mask.iter().for_each(|mask| slab.give(mask, 0, &id_bytes(&ids[self.rank], s.id_type)));
+        ids[self.rank] = routing
+            .ids(self.rank)
+            .iter()
+            .map(|&id| if s.masked && random.bool() { -1 } else { id })
+            .collect();
+        tensors
+            .mask
+            .iter()
+            .for_each(|mask| slab.give(mask, 0, &id_bytes(&ids[self.rank], s.id_type)));
         let remaining = Routing::new(s.experts, s.topk, ids);
         for token in routing.tokens(self.rank) {
             let weights = random_weights((seed, token), s.topk);
             slab.give(&tensors.weights, token.index, &weights);
-            let result: Vec<T> = low_latency_combine(&remaining, token, s.hidden, &weights, |expert| row(token, expert));
+            let result: Vec<T> =
+                low_latency_combine(&remaining, token, s.hidden, &weights, |expert| {
+                    row(token, expert)
+                });
             slab.expect(&tensors.output, token.index, &result);
         }
     }

@@ -27,7 +27,9 @@ pub struct Hardware {
 impl fmt::Display for Hardware {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.sms {
-            Some(sms) => writeln!(f, "device    {} x {}, {sms} SMs per rank", self.gpus, self.device_name),
+            Some(sms) => {
+                writeln!(f, "device    {} x {}, {sms} SMs per rank", self.gpus, self.device_name)
+            }
             None => writeln!(f, "device    CPU, one thread per rank"),
         }
     }
@@ -37,7 +39,9 @@ impl Machine {
     pub fn new(options: &Options) -> Result<Self> {
         let gpus = match options.device {
             DeviceChoice::Cpu => 0,
-            DeviceChoice::Auto => Device::cuda_count().context("the GPU is unusable; try --device cpu")?,
+            DeviceChoice::Auto => {
+                Device::cuda_count().context("the GPU is unusable; try --device cpu")?
+            }
             DeviceChoice::Cuda => Device::cuda(0).and_then(|_| Device::cuda_count())?,
         };
         Ok(Self { gpus, sms: options.sms })
@@ -48,29 +52,57 @@ impl Machine {
         if self.gpus == 0 { Ok(Device::cpu()) } else { Device::cuda(rank % self.gpus) }
     }
 
-    pub fn run<T: Send>(&self, ranks: usize, options: GroupOptions, work: impl Fn(&mut Group) -> Result<T> + Sync) -> Result<(Hardware, Vec<T>)> {
+    pub fn run<T: Send>(
+        &self,
+        ranks: usize,
+        options: GroupOptions,
+        work: impl Fn(&mut Group) -> Result<T> + Sync,
+    ) -> Result<(Hardware, Vec<T>)> {
         let options = &self.sms.into_iter().fold(options, GroupOptions::sms);
-        let devices = (0..ranks).map(|rank| self.device(rank)).collect::<ferry::Result<Vec<_>>>()?;
+        let devices =
+            (0..ranks).map(|rank| self.device(rank)).collect::<ferry::Result<Vec<_>>>()?;
         let (device, device_name) = (devices[0].kind().to_string(), devices[0].name().to_owned());
-        let outcomes = in_parallel(devices.into_iter().zip(Rendezvous::threads(ranks)), |(device, ticket)| {
-            let mut group = Group::join(&device, ticket, options)?;
-            Ok((group.sms(), work(&mut group)?))
-        })?;
+        let outcomes = in_parallel(
+            devices.into_iter().zip(Rendezvous::threads(ranks)),
+            |(device, ticket)| {
+                let mut group = Group::join(&device, ticket, options)?;
+                Ok((group.sms(), work(&mut group)?))
+            },
+        )?;
         let (sms, results): (Vec<_>, Vec<_>) = outcomes.into_iter().unzip();
-        let hardware = Hardware { device, device_name, gpus: self.gpus.min(ranks), sms: (self.gpus > 0).then_some(sms[0]) };
+        let hardware = Hardware {
+            device,
+            device_name,
+            gpus: self.gpus.min(ranks),
+            sms: (self.gpus > 0).then_some(sms[0]),
+        };
         Ok((hardware, results))
     }
 }
 
 /// Runs `work` on a thread for each item. Of several errors it returns a cause before its echoes.
-pub fn in_parallel<I: Send, T: Send>(items: impl IntoIterator<Item = I>, work: impl Fn(I) -> Result<T> + Sync) -> Result<Vec<T>> {
+pub fn in_parallel<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
     let work = &work;
     let mut outcomes: Vec<Result<T>> = thread::scope(|scope| {
-        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(move || work(item))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a rank panicked")))).collect()
+        let threads: Vec<_> =
+            items.into_iter().map(|item| scope.spawn(move || work(item))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a rank panicked"))))
+            .collect()
     });
-    let is_echo = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Error::PeerLeft { .. } | Error::PeerRefused { .. } | Error::Setup { .. }));
-    if let Some(cause) = outcomes.iter().position(|outcome| outcome.as_ref().is_err_and(|error| !is_echo(error))) {
+    let is_echo = |error: &anyhow::Error| {
+        matches!(
+            error.downcast_ref(),
+            Some(Error::PeerLeft { .. } | Error::PeerRefused { .. } | Error::Setup { .. })
+        )
+    };
+    if let Some(cause) =
+        outcomes.iter().position(|outcome| outcome.as_ref().is_err_and(|error| !is_echo(error)))
+    {
         outcomes.swap(0, cause);
     }
     outcomes.into_iter().collect()

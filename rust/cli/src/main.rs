@@ -8,10 +8,10 @@ mod recording;
 mod run;
 mod workload;
 
+use std::env;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
-use std::env;
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
@@ -54,7 +54,9 @@ fn execute(command: Command) -> Result<()> {
 fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
     let text = if json { serde_json::to_string(report)? + "\n" } else { report.to_string() };
     match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write the report"),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write the report")
+        }
         _ => Ok(()),
     }
 }

@@ -33,13 +33,16 @@ impl Recording {
 }
 
 fn from_safetensors(bytes: &[u8]) -> Result<Recording> {
-    let file = SafeTensors::deserialize(bytes).map_err(|error| anyhow!("it is neither .npy nor safetensors ({error})"))?;
+    let file = SafeTensors::deserialize(bytes)
+        .map_err(|error| anyhow!("it is neither .npy nor safetensors ({error})"))?;
     let Ok(ids) = file.tensor("topk_idx") else {
         let mut names = file.names();
         names.sort_unstable();
         bail!("it has no tensor named topk_idx, only {names:?}");
     };
-    let &[_, topk] = ids.shape() else { bail!("topk_idx has the shape {:?}, not [tokens, topk]", ids.shape()) };
+    let &[_, topk] = ids.shape() else {
+        bail!("topk_idx has the shape {:?}, not [tokens, topk]", ids.shape())
+    };
     let signed = match ids.dtype() {
         Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => true,
         Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => false,
@@ -48,19 +51,30 @@ fn from_safetensors(bytes: &[u8]) -> Result<Recording> {
     let (_, header) = SafeTensors::read_metadata(bytes)?;
     let number = |key: &str| {
         let text = header.metadata().as_ref().and_then(|metadata| metadata.get(key));
-        text.map(|text| text.parse().with_context(|| format!("its metadata gives {key} as {text:?}"))).transpose()
+        text.map(|text| {
+            text.parse().with_context(|| format!("its metadata gives {key} as {text:?}"))
+        })
+        .transpose()
     };
     Ok(Recording {
         topk,
         ids: integers(ids.data(), ids.dtype().bitsize() / 8, signed, false)?,
-        weights: file.tensor("topk_weights").ok().map(|weights| floats(&weights, ids.shape())).transpose()?,
+        weights: file
+            .tensor("topk_weights")
+            .ok()
+            .map(|weights| floats(&weights, ids.shape()))
+            .transpose()?,
         experts: number("num_experts")?,
         hidden: number("hidden")?,
     })
 }
 
 fn floats(weights: &TensorView, shape: &[usize]) -> Result<Vec<f32>> {
-    ensure!(weights.shape() == shape, "topk_weights has the shape {:?}, and topk_idx {shape:?}", weights.shape());
+    ensure!(
+        weights.shape() == shape,
+        "topk_weights has the shape {:?}, and topk_idx {shape:?}",
+        weights.shape()
+    );
     fn each<const N: usize>(data: &[u8], convert: fn([u8; N]) -> f32) -> Vec<f32> {
         data.as_chunks().0.iter().copied().map(convert).collect()
     }
@@ -75,15 +89,26 @@ fn floats(weights: &TensorView, shape: &[usize]) -> Result<Vec<f32>> {
 
 fn from_npy(mut bytes: &[u8]) -> Result<Recording> {
     let header = NpyHeader::from_reader(&mut bytes).context("its .npy header is damaged")?;
-    let &[tokens, topk] = header.shape() else { bail!("its shape is {:?}, not [tokens, topk]", header.shape()) };
+    let &[tokens, topk] = header.shape() else {
+        bail!("its shape is {:?}, not [tokens, topk]", header.shape())
+    };
     let element = match header.dtype() {
-        npyz::DType::Plain(element) if matches!(element.type_char(), TypeChar::Int | TypeChar::Uint) => element,
+        npyz::DType::Plain(element)
+            if matches!(element.type_char(), TypeChar::Int | TypeChar::Uint) =>
+        {
+            element
+        }
         other => bail!("it holds {}, not integers", other.descr()),
     };
     let size = element.size_field();
     let needed = tokens.saturating_mul(topk).saturating_mul(size);
-    ensure!(bytes.len() as u64 >= needed, "it has {} bytes of data, and its shape needs {needed}", bytes.len());
-    let (signed, big_endian) = (element.type_char() == TypeChar::Int, element.endianness() == Endianness::Big);
+    ensure!(
+        bytes.len() as u64 >= needed,
+        "it has {} bytes of data, and its shape needs {needed}",
+        bytes.len()
+    );
+    let (signed, big_endian) =
+        (element.type_char() == TypeChar::Int, element.endianness() == Endianness::Big);
     let mut ids = integers(&bytes[..needed as usize], size as usize, signed, big_endian)?;
     let (tokens, topk) = (tokens as usize, topk as usize);
     if header.order() == Order::Fortran {
@@ -95,7 +120,11 @@ fn from_npy(mut bytes: &[u8]) -> Result<Recording> {
 fn integers(data: &[u8], size: usize, signed: bool, big_endian: bool) -> Result<Vec<i64>> {
     let integer = |bytes: &[u8]| {
         let append = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
-        let bits = if big_endian { bytes.iter().fold(0, append) } else { bytes.iter().rev().fold(0, append) };
+        let bits = if big_endian {
+            bytes.iter().fold(0, append)
+        } else {
+            bytes.iter().rev().fold(0, append)
+        };
         let unused = 64 - 8 * size;
         match signed {
             true => Ok((bits << unused) as i64 >> unused),

@@ -41,7 +41,10 @@ pub struct Shape {
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { mode, dtype, routing, ranks, tokens, hidden, experts, topk } = self;
-        writeln!(f, "shape     {ranks} ranks x {tokens} tokens, hidden {hidden}, top-{topk} of {experts}, {dtype}, {mode} mode")?;
+        writeln!(
+            f,
+            "shape     {ranks} ranks x {tokens} tokens, hidden {hidden}, top-{topk} of {experts}, {dtype}, {mode} mode"
+        )?;
         writeln!(f, "routing   {routing}")
     }
 }
@@ -57,8 +60,13 @@ impl Workload {
     pub fn new(options: &Options, defaults: &Defaults) -> Result<Self> {
         let ranks = options.ranks.unwrap_or(defaults.ranks);
         let tokens = options.tokens.unwrap_or(defaults.tokens);
-        let asked = |value: Option<usize>, of_model: fn(Model) -> usize| value.or(options.model.map(of_model));
-        let (experts, topk) = (asked(options.experts, |model| model.experts), asked(options.topk, |model| model.topk));
+        let asked = |value: Option<usize>, of_model: fn(Model) -> usize| {
+            value.or(options.model.map(of_model))
+        };
+        let (experts, topk) = (
+            asked(options.experts, |model| model.experts),
+            asked(options.topk, |model| model.topk),
+        );
         let hidden = asked(options.hidden, |model| model.hidden);
 
         if let Some(path) = &options.routing {
@@ -68,7 +76,10 @@ impl Workload {
                 let all = recording.ids.len() / recording.topk;
                 let share = |rank| even_share(all, ranks, rank).take(options.tokens.unwrap_or(all));
                 let most = share(0).len();
-                ensure!(most <= MAX_TOKENS, "a rank's share is {most} tokens, but must be at most {MAX_TOKENS}");
+                ensure!(
+                    most <= MAX_TOKENS,
+                    "a rank's share is {most} tokens, but must be at most {MAX_TOKENS}"
+                );
                 Ok(Self::split(options, &name, &recording, ranks, share))
             };
             return load().with_context(|| name.clone());
@@ -76,20 +87,42 @@ impl Workload {
         let share = |rank| rank * tokens..(rank + 1) * tokens;
         if defaults.built_in && experts.is_none() && topk.is_none() {
             let recording = Recording::built_in()?.checked(None, None, hidden)?;
-            return Ok(Self::split(options, "built-in, from granite-3.1-1b-a400m", &recording, ranks, share));
+            return Ok(Self::split(
+                options,
+                "built-in, from granite-3.1-1b-a400m",
+                &recording,
+                ranks,
+                share,
+            ));
         }
         let experts = experts.unwrap_or(DEEPSEEK_V3.experts);
         let topk = topk.unwrap_or(DEEPSEEK_V3.topk.min(experts));
-        ensure!(topk <= experts, "top-{topk} needs at least {topk} experts, and there are {experts}");
-        let recording = Recording::uniform(ranks * tokens, experts, topk, hidden.unwrap_or(DEEPSEEK_V3.hidden));
+        ensure!(
+            topk <= experts,
+            "top-{topk} needs at least {topk} experts, and there are {experts}"
+        );
+        let recording =
+            Recording::uniform(ranks * tokens, experts, topk, hidden.unwrap_or(DEEPSEEK_V3.hidden));
         Ok(Self::split(options, "uniform", &recording, ranks, share))
     }
 
     /// A recording is repeated if the shares go past its end.
-    fn split<I: ExactSizeIterator<Item = usize>>(options: &Options, name: &str, recording: &Recording, ranks: usize, share: impl Fn(usize) -> I) -> Self {
+    fn split<I: ExactSizeIterator<Item = usize>>(
+        options: &Options,
+        name: &str,
+        recording: &Recording,
+        ranks: usize,
+        share: impl Fn(usize) -> I,
+    ) -> Self {
         let (topk, experts) = (recording.topk, recording.experts.unwrap_or(1));
-        let slots = |rank| share(rank).flat_map(|token| token * topk..(token + 1) * topk).map(|slot| slot % recording.ids.len());
-        let weight = |slot: usize| recording.weights.as_ref().map_or(1.0 / topk as f32, |weights| weights[slot]);
+        let slots = |rank| {
+            share(rank)
+                .flat_map(|token| token * topk..(token + 1) * topk)
+                .map(|slot| slot % recording.ids.len())
+        };
+        let weight = |slot: usize| {
+            recording.weights.as_ref().map_or(1.0 / topk as f32, |weights| weights[slot])
+        };
         Self {
             shape: Shape {
                 mode: options.mode,
@@ -101,7 +134,13 @@ impl Workload {
                 experts,
                 topk,
             },
-            routing: Routing::new(experts, topk, (0..ranks).map(|rank| slots(rank).map(|slot| recording.ids[slot]).collect()).collect()),
+            routing: Routing::new(
+                experts,
+                topk,
+                (0..ranks)
+                    .map(|rank| slots(rank).map(|slot| recording.ids[slot]).collect())
+                    .collect(),
+            ),
             weights: (0..ranks).map(|rank| slots(rank).map(weight).collect()).collect(),
         }
     }
@@ -115,7 +154,11 @@ impl Workload {
         };
         Self {
             shape: Shape { tokens: slots(0).len() / topk, ..self.shape.clone() },
-            routing: Routing::new(experts, topk, (0..ranks).map(|rank| self.routing.ids(rank)[slots(rank)].to_vec()).collect()),
+            routing: Routing::new(
+                experts,
+                topk,
+                (0..ranks).map(|rank| self.routing.ids(rank)[slots(rank)].to_vec()).collect(),
+            ),
             weights: (0..ranks).map(|rank| self.weights[rank][slots(rank)].to_vec()).collect(),
         }
     }
@@ -127,7 +170,10 @@ impl Workload {
     /// The ids and the weights of `rank`.
     pub fn upload(&self, device: &Device, rank: usize) -> Result<(Tensor, Tensor)> {
         let (tokens, topk) = (self.routing.token_count(rank), self.shape.topk);
-        Ok((device.upload(self.routing.ids(rank), tokens, topk)?, device.upload(&self.weights[rank], tokens, topk)?))
+        Ok((
+            device.upload(self.routing.ids(rank), tokens, topk)?,
+            device.upload(&self.weights[rank], tokens, topk)?,
+        ))
     }
 
     /// For a group in normal mode that lends a few tensors of `lent_bytes` together.
@@ -146,7 +192,10 @@ impl Workload {
     /// The tokens that each rank holds.
     pub fn rows_per_rank(&self) -> Vec<usize> {
         let mut rows = vec![0; self.shape.ranks];
-        self.routing.all_tokens().flat_map(|token| self.routing.holders(token)).for_each(|rank| rows[rank] += 1);
+        self.routing
+            .all_tokens()
+            .flat_map(|token| self.routing.holders(token))
+            .for_each(|rank| rows[rank] += 1);
         rows
     }
 }
@@ -164,7 +213,12 @@ impl Recording {
     }
 
     /// Takes what the options ask for over what the recording says, and checks the result.
-    fn checked(self, experts: Option<usize>, topk: Option<usize>, hidden: Option<usize>) -> Result<Self> {
+    fn checked(
+        self,
+        experts: Option<usize>,
+        topk: Option<usize>,
+        hidden: Option<usize>,
+    ) -> Result<Self> {
         let within = |what: &str, value: usize, most: usize| {
             ensure!((1..=most).contains(&value), "{what} is {value}, but must be from 1 to {most}");
             Ok(value)
@@ -172,13 +226,24 @@ impl Recording {
         within("its top-k", self.topk, MAX_TOPK)?;
         let asked = topk.unwrap_or(self.topk);
         ensure!(asked == self.topk, "its top-k is {}, and the options ask for {asked}", self.topk);
-        let named = self.ids.iter().max().map_or(1, |&id| id.clamp(0, MAX_EXPERTS as i64 - 1) as usize + 1);
-        let experts = within("its number of experts", experts.or(self.experts).unwrap_or(named), MAX_EXPERTS)?;
+        let named =
+            self.ids.iter().max().map_or(1, |&id| id.clamp(0, MAX_EXPERTS as i64 - 1) as usize + 1);
+        let experts = within(
+            "its number of experts",
+            experts.or(self.experts).unwrap_or(named),
+            MAX_EXPERTS,
+        )?;
         for (index, id) in self.ids.iter().enumerate() {
             let (token, slot) = (index / self.topk, index % self.topk);
-            ensure!((-1..experts as i64).contains(id), "token {token}, slot {slot} names expert {id}, but there are {experts}");
+            ensure!(
+                (-1..experts as i64).contains(id),
+                "token {token}, slot {slot} names expert {id}, but there are {experts}"
+            );
         }
-        let hidden = hidden.or(self.hidden).map(|hidden| within("its hidden size", hidden, MAX_HIDDEN)).transpose()?;
+        let hidden = hidden
+            .or(self.hidden)
+            .map(|hidden| within("its hidden size", hidden, MAX_HIDDEN))
+            .transpose()?;
         Ok(Self { experts: Some(experts), hidden, ..self })
     }
 }

@@ -24,7 +24,9 @@ pub mod abi {
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, check_limit};
 pub use fault::{describe_fault, operation_name};
-pub use kernel::{Kernel, check_experts, check_hidden, check_scale_columns, check_topk, piece_bytes, staged_bytes};
+pub use kernel::{
+    Kernel, check_experts, check_hidden, check_scale_columns, check_topk, piece_bytes, staged_bytes,
+};
 pub use split::EvenSplit;
 pub use topology::Topology;
 pub use window::{MIN_STAGING_BYTES, WindowLayout};

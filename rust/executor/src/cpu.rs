@@ -114,7 +114,8 @@ impl Mark for Instant {
     }
 
     fn time_until(&self, later: &dyn Mark) -> Result<Duration> {
-        let later: &Self = (later as &dyn Any).downcast_ref().expect("marks of one device are alike");
+        let later: &Self =
+            (later as &dyn Any).downcast_ref().expect("marks of one device are alike");
         Ok(*later - *self)
     }
 }
@@ -124,7 +125,8 @@ impl Backend for Cpu {
         // Pages are committed when they are first touched, so only the hopeless can be refused.
         let memory = rustix::system::sysinfo();
         let in_bytes = |units: u64| units * u64::from(memory.mem_unit);
-        let exhausted = || Error::OutOfMemory { needed: bytes as u64, free: in_bytes(memory.freeram) };
+        let exhausted =
+            || Error::OutOfMemory { needed: bytes as u64, free: in_bytes(memory.freeram) };
         if bytes as u64 > in_bytes(memory.totalram + memory.totalswap) {
             return Err(exhausted());
         }

@@ -90,7 +90,10 @@ impl Queue {
     /// The same, before something that cannot be captured.
     pub fn join_for_host(&mut self, what: &str) -> Result<()> {
         if self.backend.is_capturing() {
-            return Err(Error::invalid(what, "it cannot be part of a graph that is being captured"));
+            return Err(Error::invalid(
+                what,
+                "it cannot be part of a graph that is being captured",
+            ));
         }
         self.join()
     }
@@ -165,7 +168,9 @@ impl Device {
                 0 => Ok(Self::cpu()),
                 count => gpu(count),
             },
-            other => Err(Error::invalid("FERRY_DEVICE", format!("{other:?} is not auto, cuda or cpu"))),
+            other => {
+                Err(Error::invalid("FERRY_DEVICE", format!("{other:?} is not auto, cuda or cpu")))
+            }
         }
     }
 
@@ -264,7 +269,9 @@ impl Device {
         }
         let size = bytes.next_multiple_of(ALIGNMENT as usize).max(SMALLEST_REGION);
         let (region, _) = match queue.backend.allocate(size, false) {
-            Err(Error::OutOfMemory { .. }) if !queue.forked && queue.join_for_host("allocation").is_ok() => {
+            Err(Error::OutOfMemory { .. })
+                if !queue.forked && queue.join_for_host("allocation").is_ok() =>
+            {
                 queue.backend.synchronize()?;
                 trim(&mut queue);
                 queue.backend.allocate(size, false)?

@@ -138,7 +138,9 @@ impl Origin {
 
     /// Refuses tables that will not have been filled when work queued now runs.
     pub fn check(&self, name: &str, device: &Device) -> Result<()> {
-        if self.0.as_ref().is_none_or(|replayed| replayed.load(Ordering::Relaxed)) || self.is_current(device) {
+        if self.0.as_ref().is_none_or(|replayed| replayed.load(Ordering::Relaxed))
+            || self.is_current(device)
+        {
             return Ok(());
         }
         Err(Error::invalid(name, "it was made in a graph that has not been replayed yet"))

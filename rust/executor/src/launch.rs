@@ -160,7 +160,9 @@ impl Operand<'_> {
         let data = self.dtype(&[DType::F32, DType::I32])?.strided_address()?;
         let strides = self.tensor.strides();
         match strides.map(u32::try_from) {
-            [Ok(row_stride), Ok(column_stride)] => Ok(abi::Scales { data, row_stride, column_stride }),
+            [Ok(row_stride), Ok(column_stride)] => {
+                Ok(abi::Scales { data, row_stride, column_stride })
+            }
             _ => Err(self.refuse(format!("its strides are {strides:?}, but must be below 2^32"))),
         }
     }

@@ -89,7 +89,9 @@ mod tests {
         for _ in 0..2000 {
             match pool.take(random.usize(..50_000)) {
                 Some(new) => {
-                    let apart = |old: &Block| old.range.end <= new.range.start || new.range.end <= old.range.start;
+                    let apart = |old: &Block| {
+                        old.range.end <= new.range.start || new.range.end <= old.range.start
+                    };
                     assert!(blocks.iter().all(apart) && new.range.end <= 4096 + (1 << 20));
                     blocks.push(new);
                 }

@@ -2,8 +2,8 @@
 
 use std::mem::offset_of;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use bytemuck::Pod;
 use ferry_core::Result;

@@ -80,7 +80,13 @@ impl Device {
 }
 
 impl Tensor {
-    pub(crate) fn in_block(device: &Device, block: Block, rows: usize, columns: usize, dtype: DType) -> Self {
+    pub(crate) fn in_block(
+        device: &Device,
+        block: Block,
+        rows: usize,
+        columns: usize,
+        dtype: DType,
+    ) -> Self {
         Self {
             device: device.clone(),
             address: block.address(),
@@ -150,7 +156,10 @@ impl Tensor {
         let (address, bytes) = self.locate::<T>("write", rows)?;
         if size_of_val(data) != bytes {
             let (given, needed) = (data.len(), bytes / size_of::<T>());
-            return Err(Error::invalid("write", format!("{given} elements are given for {needed}")));
+            return Err(Error::invalid(
+                "write",
+                format!("{given} elements are given for {needed}"),
+            ));
         }
         // SAFETY: `locate` has checked the one range, and the other is the slice's.
         unsafe { self.transfer("write", address, data.as_ptr() as Address, bytes) }
@@ -188,7 +197,8 @@ impl Tensor {
 
     /// The addresses from the first element to the end of the last.
     pub(crate) fn extent(&self) -> Range<Address> {
-        let last = |axis: usize| self.shape[axis].checked_sub(1).map(|last| last * self.strides[axis]);
+        let last =
+            |axis: usize| self.shape[axis].checked_sub(1).map(|last| last * self.strides[axis]);
         let elements = last(0).zip(last(1)).map_or(0, |(row, column)| row + column + 1);
         self.address..self.address + (elements * self.dtype.size()) as u64
     }
@@ -197,7 +207,10 @@ impl Tensor {
         if self.device.is(device) {
             return Ok(());
         }
-        Err(Error::invalid(name, "it belongs to another `Device`, whose work is not in order with this one's"))
+        Err(Error::invalid(
+            name,
+            "it belongs to another `Device`, whose work is not in order with this one's",
+        ))
     }
 
     pub(crate) fn check_row_major(&self, name: &str) -> Result<()> {

@@ -72,7 +72,13 @@ pub struct Window {
 
 impl Window {
     /// Allocates the window of `rank`, with a header of zeros.
-    pub fn create(device: &Device, layout: WindowLayout, rank: usize, ranks: usize, timeout: Duration) -> Result<Self> {
+    pub fn create(
+        device: &Device,
+        layout: WindowLayout,
+        rank: usize,
+        ranks: usize,
+        timeout: Duration,
+    ) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let status = Arc::new(StatusBlock::new(device)?);
         let mut queue = device.queue();
@@ -183,7 +189,8 @@ impl Window {
     pub fn offset_of(&self, tensor: &Tensor) -> Option<u64> {
         let (extent, arena) = (tensor.extent(), &self.layout.arena);
         let start = extent.start.checked_sub(self.header())?;
-        (start >= arena.start as u64 && extent.end - self.header() <= arena.end as u64).then_some(start)
+        (start >= arena.start as u64 && extent.end - self.header() <= arena.end as u64)
+            .then_some(start)
     }
 
     /// Waits for the device, and returns the bytes that the normal mode has moved.
@@ -193,7 +200,9 @@ impl Window {
         let mut queue = self.device.queue();
         queue.join_for_host("traffic")?;
         // SAFETY: both ranges hold a `Traffic`.
-        unsafe { queue.backend.transfer(&raw mut traffic as Address, from, size_of_val(&traffic))? };
+        unsafe {
+            queue.backend.transfer(&raw mut traffic as Address, from, size_of_val(&traffic))?
+        };
         Ok(traffic)
     }
 
@@ -230,7 +239,9 @@ impl Drop for Window {
         };
         if !is_busy {
             close();
-        } else if let Err(error) = thread::Builder::new().name("ferry-close".to_owned()).spawn(close) {
+        } else if let Err(error) =
+            thread::Builder::new().name("ferry-close".to_owned()).spawn(close)
+        {
             tracing::warn!("aborting a closed group's queued calls, for want of a thread: {error}");
             self.status.abort();
         }

@@ -83,7 +83,15 @@ mod tests {
 
     fn hopper(uuid: u64, sms: usize) -> Hardware {
         let (shared_bytes, cache_bytes) = (227 << 10, 50 << 20);
-        Hardware { is_gpu: true, uuid: [uuid, 0], sms, shared_bytes, cache_bytes, memory_gbps: 3352, generation: 9 }
+        Hardware {
+            is_gpu: true,
+            uuid: [uuid, 0],
+            sms,
+            shared_bytes,
+            cache_bytes,
+            memory_gbps: 3352,
+            generation: 9,
+        }
     }
 
     #[gtest]
@@ -97,8 +105,9 @@ mod tests {
     #[gtest]
     fn the_budget_is_what_the_smallest_share_of_a_gpu_has() {
         expect_eq!(agree(&[hopper(0, 132), hopper(1, 78)], None).0.sms, 78);
-        expect_eq!(agree(&vec![hopper(0, 78); 8], None), (
-            Budget { sms: 9, shared_bytes: 227 << 10, cache_bytes: (25 << 20) / 8 }, 9
-        ));
+        expect_eq!(
+            agree(&vec![hopper(0, 78); 8], None),
+            (Budget { sms: 9, shared_bytes: 227 << 10, cache_bytes: (25 << 20) / 8 }, 9)
+        );
     }
 }

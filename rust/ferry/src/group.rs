@@ -52,7 +52,8 @@ impl Group {
     /// Waits for the other ranks, from 1 to 64 on one host, and sets up the group.
     pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
         let member = setup::join(device, rendezvous, options)?;
-        let mut group = Self { sms: member.default_sms, member: Arc::new(member), turns: Arc::default() };
+        let mut group =
+            Self { sms: member.default_sms, member: Arc::new(member), turns: Arc::default() };
         options.sms.map_or(Ok(()), |sms| group.set_sms(sms))?;
         Ok(group)
     }
@@ -122,7 +123,10 @@ impl Group {
     /// Waits for the device, and returns this rank's traffic since it joined.
     pub fn traffic(&self) -> Result<Traffic> {
         let (traffic, ranks) = (self.member.window.traffic()?, self.ranks());
-        Ok(Traffic { written: traffic.written[..ranks].to_vec(), read: traffic.read[..ranks].to_vec() })
+        Ok(Traffic {
+            written: traffic.written[..ranks].to_vec(),
+            read: traffic.read[..ranks].to_vec(),
+        })
     }
 
     /// Makes a call, or tells the peers that this rank will not.

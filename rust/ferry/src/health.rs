@@ -22,10 +22,12 @@ impl Health {
     /// The fault that has ended the group for this rank, if one has.
     pub fn check(&self) -> Result<()> {
         let Some(fault) = self.status.fault() else { return Ok(()) };
-        Err(describe_fault(&fault, self.rank, self.timeout, |peer| match self.departures[peer].get() {
-            Some(Departure::Closed) | None => "has closed its group".to_owned(),
-            Some(Departure::Died) => "has died".to_owned(),
-            Some(Departure::Failed(cause)) => format!("has failed: {cause}"),
+        Err(describe_fault(&fault, self.rank, self.timeout, |peer| {
+            match self.departures[peer].get() {
+                Some(Departure::Closed) | None => "has closed its group".to_owned(),
+                Some(Departure::Died) => "has died".to_owned(),
+                Some(Departure::Failed(cause)) => format!("has failed: {cause}"),
+            }
         }))
     }
 

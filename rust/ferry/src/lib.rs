@@ -24,7 +24,9 @@ pub use ferry_core::{DType, Element, Error, Result};
 pub use ferry_executor::{Device, DeviceKind, Graph, Pending, Tensor};
 pub use ferry_intranode::{CombineOptions, DispatchOptions, Padding, Plan, PlanOptions};
 pub use ferry_layout::Layout;
-pub use ferry_low_latency::{Cast, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan};
+pub use ferry_low_latency::{
+    Cast, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan,
+};
 pub use group::{Group, Traffic};
 pub use half::{bf16, f16};
 pub use low_latency::InFlight;

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ferry_core::{Error, Result};
 use ferry_executor::Launcher;
-use ferry_low_latency::{Call, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Slots, combine, dispatch};
+use ferry_low_latency::{
+    Call, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Slots, combine, dispatch,
+};
 
 use crate::Group;
 use crate::setup::Member;
@@ -77,30 +79,47 @@ impl Group {
     }
 
     /// The send half of [`Group::low_latency_dispatch`], which waits for no peer.
-    pub fn send_dispatch<'o>(&mut self, request: LowLatencyDispatch<'_, 'o>) -> Result<InFlight<'o, LowLatencyPlan>> {
+    pub fn send_dispatch<'o>(
+        &mut self,
+        request: LowLatencyDispatch<'_, 'o>,
+    ) -> Result<InFlight<'o, LowLatencyPlan>> {
         self.send(|launcher, slots| dispatch(launcher, slots, request))
     }
 
     /// The send half of [`Group::low_latency_combine`], which waits for no peer. Either all ranks
     /// split a combine or none.
-    pub fn send_combine<'o>(&mut self, request: LowLatencyCombine<'_, 'o>) -> Result<InFlight<'o, ()>> {
+    pub fn send_combine<'o>(
+        &mut self,
+        request: LowLatencyCombine<'_, 'o>,
+    ) -> Result<InFlight<'o, ()>> {
         self.send(|launcher, slots| combine(launcher, slots, request, true))
     }
 
-    fn send<'o, T>(&self, check: impl FnOnce(&Launcher, &Slots) -> Result<Call<'o, T>>) -> Result<InFlight<'o, T>> {
+    fn send<'o, T>(
+        &self,
+        check: impl FnOnce(&Launcher, &Slots) -> Result<Call<'o, T>>,
+    ) -> Result<InFlight<'o, T>> {
         let call = self.take_turn(|launcher, slots| {
             let mut call = check(launcher, slots)?;
             call.send(launcher).map(|()| call)
         })?;
         let (begun, unreceived) = &mut *self.turns.lock();
         unreceived.insert(*begun);
-        Ok(InFlight { call: Some(call), number: *begun, member: self.member.clone(), turns: self.turns.clone() })
+        Ok(InFlight {
+            call: Some(call),
+            number: *begun,
+            member: self.member.clone(),
+            turns: self.turns.clone(),
+        })
     }
 
     fn take_turn<T>(&self, begin: impl FnOnce(&Launcher, &Slots) -> Result<T>) -> Result<T> {
         self.call(|launcher| {
             let Some(slots) = &self.member.slots else {
-                return Err(Error::invalid("the group", "it was set up without `GroupOptions::low_latency`"));
+                return Err(Error::invalid(
+                    "the group",
+                    "it was set up without `GroupOptions::low_latency`",
+                ));
             };
             let (begun, unreceived) = &mut *self.turns.lock();
             let limit = u64::from(slots.calls_in_flight);

@@ -25,7 +25,13 @@ impl Group {
 
     /// Sends `input`, `[tokens, hidden]` of any type, to the ranks that hold the tokens' experts.
     /// `output` is `[plan.rows(), hidden]`. With a row per rank, it is fastest if that is lent.
-    pub fn dispatch(&mut self, plan: &Plan, input: &Tensor, output: &mut Tensor, options: DispatchOptions) -> Result<()> {
+    pub fn dispatch(
+        &mut self,
+        plan: &Plan,
+        input: &Tensor,
+        output: &mut Tensor,
+        options: DispatchOptions,
+    ) -> Result<()> {
         self.call(|launcher| ferry_intranode::dispatch(launcher, plan, input, output, options))
     }
 
@@ -37,7 +43,13 @@ impl Group {
     /// order, rounded once to nearest even. A share is the holder's row. With weights or a row per
     /// expert, it is the sum of `weight * row` over the holder's rows, as fused multiply-adds in
     /// slot order, rounded to the input's type. A token that went nowhere gets its biases, or 0.
-    pub fn combine(&mut self, plan: &Plan, input: &Tensor, output: &mut Tensor, options: CombineOptions) -> Result<()> {
+    pub fn combine(
+        &mut self,
+        plan: &Plan,
+        input: &Tensor,
+        output: &mut Tensor,
+        options: CombineOptions,
+    ) -> Result<()> {
         self.call(|launcher| ferry_intranode::combine(launcher, plan, input, output, options))
     }
 

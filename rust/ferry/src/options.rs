@@ -69,18 +69,21 @@ impl GroupOptions {
         let slots = self.low_latency.map(|options| Slots::new(&options, ranks)).transpose()?;
         let arena = match self.arena_bytes {
             Some(bytes) => bytes,
-            None => variable("FERRY_ARENA_BYTES", "a number of bytes", Some)?.unwrap_or(DEFAULT_ARENA_BYTES),
+            None => variable("FERRY_ARENA_BYTES", "a number of bytes", Some)?
+                .unwrap_or(DEFAULT_ARENA_BYTES),
         };
         let staging = self.staging_bytes.unwrap_or(DEFAULT_STAGING_BYTES);
         Ok((WindowLayout::new(staging, slots.map_or(0, |slots| slots.bytes()), arena)?, slots))
     }
 
     pub(crate) fn resolved_timeout(&self) -> Result<Duration> {
-        let positive = |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
+        let positive =
+            |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
         match self.timeout {
             Some(Duration::ZERO) => Err(Error::invalid("the timeout", "it is 0")),
             Some(timeout) => Ok(timeout),
-            None => Ok(variable("FERRY_TIMEOUT", "a positive number of seconds", positive)?.unwrap_or(DEFAULT_TIMEOUT)),
+            None => Ok(variable("FERRY_TIMEOUT", "a positive number of seconds", positive)?
+                .unwrap_or(DEFAULT_TIMEOUT)),
         }
     }
 
@@ -100,7 +103,11 @@ pub(crate) fn check_sms(sms: usize) -> Result<u32> {
 }
 
 /// An empty variable counts as unset.
-fn variable<T: FromStr, U>(name: &str, expected: &str, convert: impl Fn(T) -> Option<U>) -> Result<Option<U>> {
+fn variable<T: FromStr, U>(
+    name: &str,
+    expected: &str,
+    convert: impl Fn(T) -> Option<U>,
+) -> Result<Option<U>> {
     let Some(text) = env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
     let value = text.to_str().and_then(|text| text.trim().parse().ok()).and_then(convert);
     value.map(Some).ok_or_else(|| Error::invalid(name, format!("{text:?} is not {expected}")))

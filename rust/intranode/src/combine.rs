@@ -28,7 +28,13 @@ impl<'a> CombineOptions<'a> {
 }
 
 /// Queues a combine.
-pub fn combine(launcher: &Launcher, plan: &Plan, input: &Tensor, output: &mut Tensor, options: CombineOptions) -> Result<()> {
+pub fn combine(
+    launcher: &Launcher,
+    plan: &Plan,
+    input: &Tensor,
+    output: &mut Tensor,
+    options: CombineOptions,
+) -> Result<()> {
     let view = plan.view(launcher)?;
     let (columns, dtype) = (input.columns(), input.dtype());
     let hidden = check_hidden(columns)?;
@@ -39,15 +45,22 @@ pub fn combine(launcher: &Launcher, plan: &Plan, input: &Tensor, output: &mut Te
     let has_shares = plan.is_per_expert() || options.weights.is_some();
     let mut args = abi::CombineArgs {
         peers: *launcher.window.peers(),
-        terms: plan.terms(abi::OP_COMBINE, &[
-            (abi::TERM_TYPE, dtype as u32),
-            (abi::TERM_HIDDEN, hidden),
-            (abi::TERM_WEIGHTED, options.weights.is_some().into()),
-        ]),
+        terms: plan.terms(
+            abi::OP_COMBINE,
+            &[
+                (abi::TERM_TYPE, dtype as u32),
+                (abi::TERM_HIDDEN, hidden),
+                (abi::TERM_WEIGHTED, options.weights.is_some().into()),
+            ],
+        ),
         plan: view,
-        input: (launcher.operand("the input", input).dtype(&[DType::BF16, DType::F16, DType::F32])?)
-            .shape(plan.rows(), columns, "[the plan's rows, hidden]")?
-            .address()?,
+        input: (launcher.operand("the input", input).dtype(&[
+            DType::BF16,
+            DType::F16,
+            DType::F32,
+        ])?)
+        .shape(plan.rows(), columns, "[the plan's rows, hidden]")?
+        .address()?,
         output: by_token("the output", output)?,
         // A share is made by its holder, so that it crosses to the owner as one row.
         input_offset: launcher.window.offset_of(input).filter(|_| !has_shares).unwrap_or(0),

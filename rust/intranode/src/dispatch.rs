@@ -41,14 +41,23 @@ impl<'a> DispatchOptions<'a> {
 }
 
 /// Queues a dispatch.
-pub fn dispatch(launcher: &Launcher, plan: &Plan, input: &Tensor, output: &mut Tensor, options: DispatchOptions) -> Result<()> {
+pub fn dispatch(
+    launcher: &Launcher,
+    plan: &Plan,
+    input: &Tensor,
+    output: &mut Tensor,
+    options: DispatchOptions,
+) -> Result<()> {
     let view = plan.view(launcher)?;
     let (tokens, columns, dtype) = (view.tokens as usize, input.columns(), input.dtype());
     let hidden = check_hidden(columns)?;
     let mut args = abi::DispatchArgs {
         peers: *launcher.window.peers(),
         plan: view,
-        input: launcher.operand("the input", input).shape(tokens, columns, "[tokens, hidden]")?.address()?,
+        input: launcher
+            .operand("the input", input)
+            .shape(tokens, columns, "[tokens, hidden]")?
+            .address()?,
         output: (launcher.operand("the output", output).dtype(&[dtype])?)
             .shape(plan.rows(), columns, "[the plan's rows, hidden]")?
             .address()?,
@@ -63,9 +72,10 @@ pub fn dispatch(launcher: &Launcher, plan: &Plan, input: &Tensor, output: &mut T
         args.input_scales = (launcher.operand("the input's scales", input))
             .shape(tokens, columns, "[tokens, scales]")?
             .scales()?;
-        args.output_scales = (launcher.operand("the output's scales", output).dtype(&[input.dtype()])?)
-            .shape(plan.rows(), columns, "[the plan's rows, scales]")?
-            .scales()?;
+        args.output_scales =
+            (launcher.operand("the output's scales", output).dtype(&[input.dtype()])?)
+                .shape(plan.rows(), columns, "[the plan's rows, scales]")?
+                .scales()?;
         scales_offset = launcher.window.offset_of(output);
     }
     // With a row per expert the holder makes the copies, so that a token crosses to it only once.
@@ -73,11 +83,14 @@ pub fn dispatch(launcher: &Launcher, plan: &Plan, input: &Tensor, output: &mut T
         let offsets = launcher.window.offset_of(output).zip(scales_offset);
         (args.output_offset, args.output_scales_offset) = offsets.unwrap_or_default();
     }
-    args.terms = plan.terms(abi::OP_DISPATCH, &[
-        (abi::TERM_TYPE, dtype as u32),
-        (abi::TERM_HIDDEN, hidden),
-        (abi::TERM_SCALES, args.scale_columns),
-    ]);
+    args.terms = plan.terms(
+        abi::OP_DISPATCH,
+        &[
+            (abi::TERM_TYPE, dtype as u32),
+            (abi::TERM_HIDDEN, hidden),
+            (abi::TERM_SCALES, args.scale_columns),
+        ],
+    );
     let grid = geometry::dispatch(&launcher.budget, &mut args)?;
     launcher.launch(Kernel::Dispatch(args), grid)
 }

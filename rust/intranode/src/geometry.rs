@@ -7,7 +7,8 @@ use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, DISPATCH_BUFFERS};
 use ferry_core::{Error, Result, piece_bytes, staged_bytes};
 use ferry_executor::{Budget, Grid};
 
-pub const ONE_THREAD_PER_PEER: Grid = Grid { blocks: 1, warps: abi::MAX_NODE_RANKS / 32, shared_bytes: 0 };
+pub const ONE_THREAD_PER_PEER: Grid =
+    Grid { blocks: 1, warps: abi::MAX_NODE_RANKS / 32, shared_bytes: 0 };
 
 /// Whole rows move fastest. This is one of 7168 BF16 values, and takes four adders.
 const LARGEST_PIECE: u32 = 4 * ADDER_BYTES;
@@ -20,7 +21,12 @@ const RING_WARPS: u32 = 2;
 
 /// Divides the staging among as many channels as the budget allows and as get `least` bytes each.
 /// Returns the channels, which it also enters in `terms`, and the bytes of each.
-fn divide(budget: &Budget, peers: &abi::Peers, terms: &mut abi::Terms, least: u32) -> Result<(u32, u64)> {
+fn divide(
+    budget: &Budget,
+    peers: &abi::Peers,
+    terms: &mut abi::Terms,
+    least: u32,
+) -> Result<(u32, u64)> {
     let (needed, available) = (u64::from(least), peers.staging_bytes);
     let channels = (available / needed).min(budget.sms.into());
     if channels == 0 {
@@ -95,7 +101,8 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs, has_shares: bool) -
     args.token_reducers = if has_shares { reducers.div_ceil(3) } else { reducers };
     args.share_reducers = reducers - args.token_reducers;
     args.stages = (buffers / reducers).min(MOST_STAGES);
-    let shared_bytes = Budget::shared_bytes_for(reducers * args.stages + args.pushers, piece, ranks);
+    let shared_bytes =
+        Budget::shared_bytes_for(reducers * args.stages + args.pushers, piece, ranks);
     Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes })
 }
 

@@ -130,7 +130,12 @@ impl Plan {
     }
 }
 
-fn terms(operation: u32, shape: &abi::PlanView, per_expert: bool, others: &[(abi::Term, u32)]) -> abi::Terms {
+fn terms(
+    operation: u32,
+    shape: &abi::PlanView,
+    per_expert: bool,
+    others: &[(abi::Term, u32)],
+) -> abi::Terms {
     let of_plan = [
         (abi::TERM_EXPERTS, shape.experts),
         (abi::TERM_TOPK, shape.topk),
@@ -155,7 +160,12 @@ fn launch(launcher: &Launcher, mut args: abi::PlanArgs) -> Result<()> {
 
 /// Queues the making of a plan. For exact sizes it first counts, and calls `wait` to learn the
 /// outcome.
-pub fn plan(launcher: &Launcher, layout: &Layout, options: &PlanOptions, wait: impl FnOnce() -> Result<()>) -> Result<Plan> {
+pub fn plan(
+    launcher: &Launcher,
+    layout: &Layout,
+    options: &PlanOptions,
+    wait: impl FnOnce() -> Result<()>,
+) -> Result<Plan> {
     let tables = ferry_layout::tables(layout);
     tables.provenance.check("the layout", launcher)?;
     let per_expert = options.alignment.is_some();
@@ -163,7 +173,12 @@ pub fn plan(launcher: &Launcher, layout: &Layout, options: &PlanOptions, wait: i
         tokens: tables.ids.rows() as u32,
         topk: tables.ids.columns() as u32,
         experts: layout.tokens_per_expert().rows() as u32,
-        alignment: check_limit("the expert alignment", options.alignment.unwrap_or(1), 1, MAX_ALIGNMENT)?,
+        alignment: check_limit(
+            "the expert alignment",
+            options.alignment.unwrap_or(1),
+            1,
+            MAX_ALIGNMENT,
+        )?,
         ..Default::default()
     };
     let weighted = [(abi::TERM_WEIGHTED, options.weights.is_some().into())];
@@ -174,7 +189,9 @@ pub fn plan(launcher: &Launcher, layout: &Layout, options: &PlanOptions, wait: i
         tiles: launcher.table(&tables.tiles),
         ids: launcher.table(&tables.ids),
         tokens_per_expert: launcher.table(layout.tokens_per_expert()),
-        weights: options.weights.map_or(Ok(0), |weights| check_weights(launcher, &shape, weights))?,
+        weights: options
+            .weights
+            .map_or(Ok(0), |weights| check_weights(launcher, &shape, weights))?,
         held_ids: 0,
         held_weights: 0,
         id_bytes: tables.id_type.size() as u32,
@@ -197,7 +214,8 @@ pub fn plan(launcher: &Launcher, layout: &Layout, options: &PlanOptions, wait: i
     shape.capacity = held as u32;
 
     let topk = shape.topk as usize;
-    let experts = EvenSplit::new(shape.experts as usize, launcher.ranks()).range(launcher.rank()).len();
+    let experts =
+        EvenSplit::new(shape.experts as usize, launcher.ranks()).range(launcher.rank()).len();
     let table = |rows, columns| launcher.device().empty(rows, columns, DType::I32);
     let mut plan = Plan {
         header: table(2, 1)?,
@@ -216,13 +234,16 @@ pub fn plan(launcher: &Launcher, layout: &Layout, options: &PlanOptions, wait: i
     let blocks = geometry::expand(&launcher.budget, shape.capacity, experts as u32).blocks;
     let block_counts = per_expert.then(|| table(blocks as usize, experts)).transpose()?;
 
-    launch(launcher, abi::PlanArgs {
-        terms: plan.terms(abi::OP_PLAN, &weighted),
-        plan: plan.view(launcher)?,
-        held_ids: launcher.table(&plan.held_ids),
-        held_weights: optional(launcher, weights.as_ref().map(|weights| &weights.held)),
-        ..count
-    })?;
+    launch(
+        launcher,
+        abi::PlanArgs {
+            terms: plan.terms(abi::OP_PLAN, &weighted),
+            plan: plan.view(launcher)?,
+            held_ids: launcher.table(&plan.held_ids),
+            held_weights: optional(launcher, weights.as_ref().map(|weights| &weights.held)),
+            ..count
+        },
+    )?;
     if let Some(counts) = &block_counts {
         for phase in [abi::EXPAND_COUNT, abi::EXPAND_PLACE] {
             let block_counts = launcher.table(counts);
@@ -238,19 +259,22 @@ pub fn dispatch_weights(launcher: &Launcher, plan: &Plan, weights: &Tensor) -> R
     let view = plan.view(launcher)?;
     let address = check_weights(launcher, &view, weights)?;
     let arriving = Weights::allocate(launcher, plan)?;
-    launch(launcher, abi::PlanArgs {
-        peers: *launcher.window.peers(),
-        terms: plan.terms(abi::OP_DISPATCH_WEIGHTS, &[]),
-        plan: view,
-        tiles: view.tiles,
-        ids: 0,
-        tokens_per_expert: 0,
-        weights: address,
-        held_ids: launcher.table(&plan.held_ids),
-        held_weights: launcher.table(&arriving.held),
-        id_bytes: plan.held_ids.dtype().size() as u32,
-        round_tokens: 0,
-    })?;
+    launch(
+        launcher,
+        abi::PlanArgs {
+            peers: *launcher.window.peers(),
+            terms: plan.terms(abi::OP_DISPATCH_WEIGHTS, &[]),
+            plan: view,
+            tiles: view.tiles,
+            ids: 0,
+            tokens_per_expert: 0,
+            weights: address,
+            held_ids: launcher.table(&plan.held_ids),
+            held_weights: launcher.table(&arriving.held),
+            id_bytes: plan.held_ids.dtype().size() as u32,
+            round_tokens: 0,
+        },
+    )?;
     arriving.finish(launcher, plan)
 }
 
@@ -272,12 +296,16 @@ impl Weights {
     fn finish(self, launcher: &Launcher, plan: &Plan) -> Result<Tensor> {
         let Some(mut by_row) = self.by_row else { return Ok(self.held) };
         by_row.fill(0)?;
-        expand(launcher, plan, abi::ExpandArgs {
-            phase: abi::EXPAND_WEIGHTS,
-            held_weights: launcher.table(&self.held),
-            row_weights: launcher.table(&by_row),
-            ..Default::default()
-        })?;
+        expand(
+            launcher,
+            plan,
+            abi::ExpandArgs {
+                phase: abi::EXPAND_WEIGHTS,
+                held_weights: launcher.table(&self.held),
+                row_weights: launcher.table(&by_row),
+                ..Default::default()
+            },
+        )?;
         Ok(by_row)
     }
 }

@@ -74,11 +74,19 @@ pub fn tables(layout: &Layout) -> &Tables {
 }
 
 /// Queues the layout of `topk_idx`.
-pub fn layout(launcher: &Launcher, map: &NodeMap, topk_idx: &Tensor, experts: usize) -> Result<Layout> {
+pub fn layout(
+    launcher: &Launcher,
+    map: &NodeMap,
+    topk_idx: &Tensor,
+    experts: usize,
+) -> Result<Layout> {
     let (tokens, topk) = (topk_idx.rows(), topk_idx.columns());
     let (ranks, nodes) = (map.node_of_rank.rows(), map.nodes);
     let checked = abi::LayoutArgs {
-        topk_idx: launcher.operand("topk_idx", topk_idx).dtype(&[DType::I32, DType::I64])?.address()?,
+        topk_idx: launcher
+            .operand("topk_idx", topk_idx)
+            .dtype(&[DType::I32, DType::I64])?
+            .address()?,
         tokens: check_limit("the number of tokens", tokens, 0, abi::MAX_TOKENS)?,
         topk: check_topk(topk)?,
         experts: check_experts(experts)?,

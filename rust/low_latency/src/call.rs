@@ -82,7 +82,11 @@ pub(crate) struct Common<'a> {
 }
 
 impl Common<'_> {
-    pub fn prepare(&self, launcher: &Launcher, slots: &Slots) -> Result<(abi::LowLatencyCall, Grid)> {
+    pub fn prepare(
+        &self,
+        launcher: &Launcher,
+        slots: &Slots,
+    ) -> Result<(abi::LowLatencyCall, Grid)> {
         let (shape, budget) = (self.shape, &launcher.budget);
         let of_shape = [
             (abi::TERM_EXPERTS, shape.experts),
@@ -110,7 +114,8 @@ impl Common<'_> {
             movers,
             ..abi::zeroed()
         };
-        let shared_bytes = Budget::shared_bytes_for(movers, piece_bytes, shape.ranks) + self.table_bytes;
+        let shared_bytes =
+            Budget::shared_bytes_for(movers, piece_bytes, shape.ranks) + self.table_bytes;
         Ok((call, Grid { blocks: budget.sms, warps: WARPS, shared_bytes }))
     }
 }

@@ -27,7 +27,12 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
     /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
     ///
     /// If the call is not split and `input` is lent, the tokens' owners read it in place.
-    pub fn new(plan: &'o LowLatencyPlan, input: &'i Tensor, weights: &'o Tensor, output: &'o mut Tensor) -> Self {
+    pub fn new(
+        plan: &'o LowLatencyPlan,
+        input: &'i Tensor,
+        weights: &'o Tensor,
+        output: &'o mut Tensor,
+    ) -> Self {
         Self { plan, input, weights, output, topk_idx: None, wait_ns: None }
     }
 
@@ -43,7 +48,12 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
 }
 
 /// Checks a combine. `split` says whether its halves will be queued apart.
-pub fn combine<'o>(launcher: &Launcher, slots: &Slots, request: LowLatencyCombine<'_, 'o>, split: bool) -> Result<Call<'o, ()>> {
+pub fn combine<'o>(
+    launcher: &Launcher,
+    slots: &Slots,
+    request: LowLatencyCombine<'_, 'o>,
+    split: bool,
+) -> Result<Call<'o, ()>> {
     let LowLatencyCombine { plan, input, weights, output, topk_idx, wait_ns } = request;
     plan.provenance.check("the plan", launcher)?;
     let (tokens, columns, dtype) = (plan.tokens(), input.columns(), input.dtype());
@@ -57,7 +67,11 @@ pub fn combine<'o>(launcher: &Launcher, slots: &Slots, request: LowLatencyCombin
         operation: abi::OP_LOW_LATENCY_COMBINE,
         shape: plan.shape,
         tokens: tokens as u32,
-        terms: &[(abi::TERM_TYPE, dtype as u32), (abi::TERM_HIDDEN, hidden), (abi::TERM_VARIANT, split.into())],
+        terms: &[
+            (abi::TERM_TYPE, dtype as u32),
+            (abi::TERM_HIDDEN, hidden),
+            (abi::TERM_VARIANT, split.into()),
+        ],
         row_bytes,
         table_bytes: 0,
         wait_ns,
@@ -69,12 +83,17 @@ pub fn combine<'o>(launcher: &Launcher, slots: &Slots, request: LowLatencyCombin
     let args = abi::LowLatencyCombineArgs {
         call,
         plan: plan.view(launcher),
-        input: (launcher.operand("the input", input).dtype(&[DType::BF16, DType::F16, DType::F32])?)
-            .shape(plan.packed_rows(), columns, "[local experts * ranks * max_tokens, hidden]")?
-            .address()?,
+        input: (launcher.operand("the input", input).dtype(&[
+            DType::BF16,
+            DType::F16,
+            DType::F32,
+        ])?)
+        .shape(plan.packed_rows(), columns, "[local experts * ranks * max_tokens, hidden]")?
+        .address()?,
         input_offset: lent.unwrap_or(0),
         weights: by_slot("the weights", weights, &[DType::F32])?,
-        topk_idx: topk_idx.map_or(Ok(0), |ids| by_slot("topk_idx", ids, &[DType::I32, DType::I64]))?,
+        topk_idx: topk_idx
+            .map_or(Ok(0), |ids| by_slot("topk_idx", ids, &[DType::I32, DType::I64]))?,
         output: (launcher.operand("the output", output).dtype(&[dtype])?)
             .shape(tokens, columns, "[tokens, hidden]")?
             .address()?,

@@ -55,8 +55,22 @@ pub struct LowLatencyDispatch<'i, 'o> {
 impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
     /// Sends the `[tokens, hidden]` rows of `input`, of any type, to the experts in `topk_idx`.
     /// `output` is `[local experts * capacity, hidden]`.
-    pub fn new(input: &'i Tensor, topk_idx: &'i Tensor, experts: usize, output: &'o mut Tensor) -> Self {
-        Self { input, topk_idx, experts, max_tokens: None, output, scales: None, expert_load: None, wait_ns: None }
+    pub fn new(
+        input: &'i Tensor,
+        topk_idx: &'i Tensor,
+        experts: usize,
+        output: &'o mut Tensor,
+    ) -> Self {
+        Self {
+            input,
+            topk_idx,
+            experts,
+            max_tokens: None,
+            output,
+            scales: None,
+            expert_load: None,
+            wait_ns: None,
+        }
     }
 
     /// The most tokens that any rank has in this call, the same on all. By default the group's.
@@ -136,12 +150,17 @@ impl LowLatencyPlan {
     }
 
     fn outputs(&self, launcher: &Launcher) -> [abi::Address; 3] {
-        [&self.rows_per_expert, &self.source_token, &self.source_range].map(|table| launcher.table(table))
+        [&self.rows_per_expert, &self.source_token, &self.source_range]
+            .map(|table| launcher.table(table))
     }
 }
 
 /// Checks a dispatch.
-pub fn dispatch<'o>(launcher: &Launcher, slots: &Slots, request: LowLatencyDispatch<'_, 'o>) -> Result<Call<'o, LowLatencyPlan>> {
+pub fn dispatch<'o>(
+    launcher: &Launcher,
+    slots: &Slots,
+    request: LowLatencyDispatch<'_, 'o>,
+) -> Result<Call<'o, LowLatencyPlan>> {
     let LowLatencyDispatch { input, topk_idx, output, .. } = request;
     let (tokens, columns, topk) = (input.rows(), input.columns(), topk_idx.columns());
     let shape = Shape {
@@ -167,9 +186,14 @@ pub fn dispatch<'o>(launcher: &Launcher, slots: &Slots, request: LowLatencyDispa
     let mut output_type = input.dtype();
     if let Some((scaling, scales)) = &request.scales {
         let scale_type = describe_scaling(launcher, input, scaling, &mut args)?;
-        args.output_scales = (launcher.operand("the output's scales", scales).dtype(&[scale_type])?)
-            .shape(experts * args.scale_columns as usize, capacity, "[local experts * scales, ranks * max_tokens]")?
-            .address()?;
+        args.output_scales =
+            (launcher.operand("the output's scales", scales).dtype(&[scale_type])?)
+                .shape(
+                    experts * args.scale_columns as usize,
+                    capacity,
+                    "[local experts * scales, ranks * max_tokens]",
+                )?
+                .address()?;
         if args.cast != abi::CAST_NONE {
             output_type = DType::F8E4M3;
         }
@@ -243,7 +267,12 @@ pub fn dispatch<'o>(launcher: &Launcher, slots: &Slots, request: LowLatencyDispa
 }
 
 /// Fills in the cast or the input's scales, and returns the type of the output's.
-fn describe_scaling(launcher: &Launcher, input: &Tensor, scaling: &Scaling, args: &mut abi::LowLatencyDispatchArgs) -> Result<DType> {
+fn describe_scaling(
+    launcher: &Launcher,
+    input: &Tensor,
+    scaling: &Scaling,
+    args: &mut abi::LowLatencyDispatchArgs,
+) -> Result<DType> {
     match *scaling {
         Scaling::Given(scales) => {
             args.scale_columns = check_scale_columns(scales.columns())?;
@@ -253,11 +282,13 @@ fn describe_scaling(launcher: &Launcher, input: &Tensor, scaling: &Scaling, args
             Ok(scales.dtype())
         }
         Scaling::Cast(_) if ![DType::BF16, DType::F16, DType::F32].contains(&input.dtype()) => {
-            let problem = format!("its dtype is {}, but a cast takes bf16, f16 or f32", input.dtype());
+            let problem =
+                format!("its dtype is {}, but a cast takes bf16, f16 or f32", input.dtype());
             Err(Error::invalid("the input", problem))
         }
         Scaling::Cast(cast) => {
-            let (per_word, dtype) = if cast == Cast::Fp8Ue8m0 { (4, DType::I32) } else { (1, DType::F32) };
+            let (per_word, dtype) =
+                if cast == Cast::Fp8Ue8m0 { (4, DType::I32) } else { (1, DType::F32) };
             args.cast = cast as u32;
             args.scale_columns = args.hidden.div_ceil(per_word * abi::SCALE_BLOCK);
             Ok(dtype)

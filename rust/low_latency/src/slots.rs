@@ -1,6 +1,9 @@
 //! How much staging the mode needs, and where things lie in a slot.
 
-use ferry_core::{Error, EvenSplit, Result, abi, check_experts, check_hidden, check_limit, check_topk, staged_bytes};
+use ferry_core::{
+    Error, EvenSplit, Result, abi, check_experts, check_hidden, check_limit, check_topk,
+    staged_bytes,
+};
 
 const ALIGNMENT: u64 = 128;
 
@@ -66,7 +69,12 @@ pub(crate) struct Shape {
 }
 
 pub(crate) fn check_max_tokens(max_tokens: usize) -> Result<u32> {
-    check_limit("the maximum tokens of a low-latency call", max_tokens, 1, abi::MAX_LOW_LATENCY_TOKENS)
+    check_limit(
+        "the maximum tokens of a low-latency call",
+        max_tokens,
+        1,
+        abi::MAX_LOW_LATENCY_TOKENS,
+    )
 }
 
 impl Shape {
@@ -106,11 +114,17 @@ impl Slots {
             topk: check_topk(options.topk)?,
         };
         let hidden = check_hidden(options.hidden)?;
-        let row_bytes = hidden * check_limit("the element size in bytes", options.element_bytes, 1, 8)?;
+        let row_bytes =
+            hidden * check_limit("the element size in bytes", options.element_bytes, 1, 8)?;
         let staged = staged_bytes(row_bytes, hidden.div_ceil(abi::SCALE_BLOCK));
         let needed = shape.dispatch_offsets(staged)[2].max(shape.combine_offsets(row_bytes)[1]);
         Ok(Self {
-            calls_in_flight: check_limit("the number of calls in flight", options.calls_in_flight, 2, abi::MAX_CALLS_IN_FLIGHT)?,
+            calls_in_flight: check_limit(
+                "the number of calls in flight",
+                options.calls_in_flight,
+                2,
+                abi::MAX_CALLS_IN_FLIGHT,
+            )?,
             slot_bytes: needed.next_multiple_of(ALIGNMENT),
             max_tokens: shape.max_tokens,
         })

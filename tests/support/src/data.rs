@@ -25,14 +25,30 @@ pub fn random_bytes(key: impl Hash, count: usize) -> Vec<u8> {
 /// Values of both signs over several binades, so that the order of a sum shows. One row in four
 /// also has zeros, infinities, NaNs, subnormals and the largest values, and one in eight is tiny.
 pub fn random_reals<T: Real>(key: impl Hash, count: usize) -> Vec<T> {
-    const ODD: [f32; 11] = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, -f32::NAN, 1e-40, 6e-8, 65504.0, 3.38e38, -3.38e38];
+    const ODD: [f32; 11] = [
+        0.0,
+        -0.0,
+        f32::INFINITY,
+        f32::NEG_INFINITY,
+        f32::NAN,
+        -f32::NAN,
+        1e-40,
+        6e-8,
+        65504.0,
+        3.38e38,
+        -3.38e38,
+    ];
     let mut random = rng(key);
     let kind = random.u8(..8);
     let lowest_exponent = if kind == 2 { 127 - 24 } else { 127 - 4 };
     let value = |_| {
         let bits = random.u64(..);
         let ordinary = f32::from_bits((bits as u32 & 0x83ff_ffff) + (lowest_exponent << 23));
-        T::nearest(if kind < 2 && bits >> 60 == 0 { ODD[(bits >> 32) as usize % ODD.len()] } else { ordinary })
+        T::nearest(if kind < 2 && bits >> 60 == 0 {
+            ODD[(bits >> 32) as usize % ODD.len()]
+        } else {
+            ordinary
+        })
     };
     (0..count).map(value).collect()
 }
@@ -65,7 +81,8 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    pub const VALID: [Self; 5] = [Self::Uniform, Self::Messy, Self::OneRank, Self::OneExpert, Self::Padded];
+    pub const VALID: [Self; 5] =
+        [Self::Uniform, Self::Messy, Self::OneRank, Self::OneExpert, Self::Padded];
 
     /// `tokens` has the count of each rank.
     pub fn routing(self, key: impl Hash, tokens: &[usize], experts: usize, topk: usize) -> Routing {
@@ -80,7 +97,8 @@ impl Pattern {
             let mut ids: Vec<i64> = Vec::with_capacity(count * topk);
             for token in 0..count {
                 let is_messy = matches!(self, Self::Messy | Self::OutOfRange);
-                let is_padding = self == Self::Padded && rank > 0 && (2 * token >= count || rank == ranks - 1);
+                let is_padding =
+                    self == Self::Padded && rank > 0 && (2 * token >= count || rank == ranks - 1);
                 let is_unused = is_padding || is_messy && random.u8(..8) == 0;
                 for slot in 0..topk {
                     let earlier = &ids[token * topk..];
@@ -92,7 +110,9 @@ impl Pattern {
                         _ if is_unused => -1,
                         0 if is_messy => -1,
                         1 if is_messy && slot > 0 => earlier[random.usize(..slot)],
-                        2 if self == Self::OutOfRange => [experts as i64, -2, 1 << 16, i32::MIN.into()][random.usize(..4)],
+                        2 if self == Self::OutOfRange => {
+                            [experts as i64, -2, 1 << 16, i32::MIN.into()][random.usize(..4)]
+                        }
                         _ => id,
                     });
                 }
@@ -104,7 +124,11 @@ impl Pattern {
 }
 
 /// Checks the same `cases` values of `strategy` in every run.
-pub fn check_property<T: Debug>(cases: u32, strategy: impl Strategy<Value = T>, check: impl Fn(T) -> Result<()>) -> Result<()> {
+pub fn check_property<T: Debug>(
+    cases: u32,
+    strategy: impl Strategy<Value = T>,
+    check: impl Fn(T) -> Result<()>,
+) -> Result<()> {
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(1),
@@ -113,6 +137,8 @@ pub fn check_property<T: Debug>(cases: u32, strategy: impl Strategy<Value = T>, 
         ..Config::default()
     };
     TestRunner::new(config)
-        .run(&strategy, |value| check(value).map_err(|error| TestCaseError::fail(format!("{error:#}"))))
+        .run(&strategy, |value| {
+            check(value).map_err(|error| TestCaseError::fail(format!("{error:#}")))
+        })
         .map_err(|error| anyhow!("{error}"))
 }

@@ -6,7 +6,9 @@ mod processes;
 mod ranks;
 mod slab;
 
-pub use data::{Pattern, check_property, id_bytes, random_bytes, random_reals, random_weights, rng};
+pub use data::{
+    Pattern, check_property, id_bytes, random_bytes, random_reals, random_weights, rng,
+};
 pub use processes::{Process, run_processes};
 pub use ranks::{Executor, options};
 pub use slab::{Memory, POISON, Slab};

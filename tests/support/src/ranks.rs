@@ -19,7 +19,11 @@ pub enum Executor {
 /// What tests start from: a timeout that ends a broken test, and a modest arena.
 pub fn options() -> GroupOptions {
     let options = GroupOptions::default().arena_bytes(256 << 20);
-    if env::var_os("FERRY_TIMEOUT").is_some() { options } else { options.timeout(Duration::from_secs(60)) }
+    if env::var_os("FERRY_TIMEOUT").is_some() {
+        options
+    } else {
+        options.timeout(Duration::from_secs(60))
+    }
 }
 
 impl Executor {
@@ -49,15 +53,24 @@ impl Executor {
     }
 
     /// Runs `work` for each rank on a thread of its own, and reports the errors of all.
-    pub fn run_threads<T: Send>(self, ranks: usize, work: impl Fn(Device, Rendezvous) -> Result<T> + Sync) -> Result<Vec<T>> {
+    pub fn run_threads<T: Send>(
+        self,
+        ranks: usize,
+        work: impl Fn(Device, Rendezvous) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
         let outcomes: Vec<Result<T>> = thread::scope(|scope| {
-            let spawn = |ticket: Rendezvous| scope.spawn(|| work(self.device(ticket.rank())?, ticket));
+            let spawn =
+                |ticket: Rendezvous| scope.spawn(|| work(self.device(ticket.rank())?, ticket));
             let threads: Vec<_> = Rendezvous::threads(ranks).into_iter().map(spawn).collect();
-            let join = |thread: thread::ScopedJoinHandle<_>| thread.join().unwrap_or_else(|_| Err(anyhow!("it panicked")));
+            let join = |thread: thread::ScopedJoinHandle<_>| {
+                thread.join().unwrap_or_else(|_| Err(anyhow!("it panicked")))
+            };
             threads.into_iter().map(join).collect()
         });
         let errors: Vec<String> = (outcomes.iter().enumerate())
-            .filter_map(|(rank, outcome)| Some(format!("rank {rank}: {:#}", outcome.as_ref().err()?)))
+            .filter_map(|(rank, outcome)| {
+                Some(format!("rank {rank}: {:#}", outcome.as_ref().err()?))
+            })
             .collect();
         if !errors.is_empty() {
             bail!("{}", errors.join("\n"));
@@ -66,7 +79,12 @@ impl Executor {
     }
 
     /// The same, with each rank in a group.
-    pub fn run<T: Send>(self, ranks: usize, options: &GroupOptions, work: impl Fn(&mut Group) -> Result<T> + Sync) -> Result<Vec<T>> {
+    pub fn run<T: Send>(
+        self,
+        ranks: usize,
+        options: &GroupOptions,
+        work: impl Fn(&mut Group) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
         self.run_threads(ranks, |device, ticket| work(&mut Group::join(&device, ticket, options)?))
     }
 }

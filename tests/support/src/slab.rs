@@ -54,24 +54,44 @@ impl Slab {
     }
 
     /// A row-major tensor in the caller's memory.
-    pub fn place(&mut self, group: &Group, name: &'static str, shape: [usize; 2], dtype: DType) -> Result<Tensor> {
+    pub fn place(
+        &mut self,
+        group: &Group,
+        name: &'static str,
+        shape: [usize; 2],
+        dtype: DType,
+    ) -> Result<Tensor> {
         self.place_in(group, false, name, shape, dtype)
     }
 
-    pub fn place_in(&mut self, group: &Group, lent: bool, name: &'static str, shape: [usize; 2], dtype: DType) -> Result<Tensor> {
+    pub fn place_in(
+        &mut self,
+        group: &Group,
+        lent: bool,
+        name: &'static str,
+        shape: [usize; 2],
+        dtype: DType,
+    ) -> Result<Tensor> {
         let row_bytes = shape[1] * dtype.size();
         let room = shape[0] * row_bytes + 4 * GUARD_BYTES;
-        let fits = |chunk: &Chunk| chunk.is_lent == lent && chunk.before.len() + room <= chunk.memory.rows();
+        let fits = |chunk: &Chunk| {
+            chunk.is_lent == lent && chunk.before.len() + room <= chunk.memory.rows()
+        };
         let index = self.chunks.iter().position(fits).unwrap_or(self.chunks.len());
         if index == self.chunks.len() {
             let bytes = room.max(CHUNK_BYTES);
-            let memory = if lent { group.lend(bytes, 1, DType::U8) } else { group.device().empty(bytes, 1, DType::U8) }?;
+            let memory = if lent {
+                group.lend(bytes, 1, DType::U8)
+            } else {
+                group.device().empty(bytes, 1, DType::U8)
+            }?;
             ensure!(group.is_lent(&memory) == lent, "the arena is too small for this test");
             let (before, after, unspecified, tensors) = Default::default();
             self.chunks.push(Chunk { memory, is_lent: lent, before, after, unspecified, tensors });
         }
         let chunk = &mut self.chunks[index];
-        let offset = (chunk.before.len() + 1).next_multiple_of(GUARD_BYTES) + usize::from(self.misaligned) * dtype.size();
+        let offset = (chunk.before.len() + 1).next_multiple_of(GUARD_BYTES)
+            + usize::from(self.misaligned) * dtype.size();
         let end = offset + shape[0] * row_bytes + GUARD_BYTES;
         chunk.before.resize(end, POISON);
         chunk.after.resize(end, POISON);
@@ -138,7 +158,8 @@ impl Slab {
     }
 
     fn find(&mut self, tensor: &Tensor) -> (&mut Chunk, usize) {
-        let offset_in = |chunk: &Chunk| (tensor.as_ptr() as usize).wrapping_sub(chunk.memory.as_ptr() as usize);
+        let offset_in =
+            |chunk: &Chunk| (tensor.as_ptr() as usize).wrapping_sub(chunk.memory.as_ptr() as usize);
         let chunk = self.chunks.iter_mut().find(|chunk| offset_in(chunk) < chunk.before.len());
         let chunk = chunk.expect("the tensor is in this slab");
         let offset = offset_in(chunk);
@@ -148,8 +169,12 @@ impl Slab {
 
 /// `memory` begins where `tensor` does.
 fn store(memory: &mut [u8], tensor: &Tensor, row: usize, bytes: &[u8]) {
-    let ([row_stride, column_stride], size, columns) = (tensor.strides(), tensor.dtype().size(), tensor.columns());
-    assert!(row * columns * size + bytes.len() <= tensor.rows() * columns * size, "too many values for {tensor:?}");
+    let ([row_stride, column_stride], size, columns) =
+        (tensor.strides(), tensor.dtype().size(), tensor.columns());
+    assert!(
+        row * columns * size + bytes.len() <= tensor.rows() * columns * size,
+        "too many values for {tensor:?}"
+    );
     if [row_stride, column_stride] == [columns, 1] {
         return memory[row * columns * size..][..bytes.len()].copy_from_slice(bytes);
     }
@@ -165,7 +190,8 @@ impl Chunk {
         let mut faults = Vec::new();
         for (index, &(start, name, row_bytes)) in self.tensors.iter().enumerate() {
             let end = self.tensors.get(index + 1).map_or(actual.len(), |next| next.0);
-            let mut wrong = (if index == 0 { 0 } else { start }..end).filter(|&at| actual[at] != self.after[at]);
+            let mut wrong = (if index == 0 { 0 } else { start }..end)
+                .filter(|&at| actual[at] != self.after[at]);
             let Some(at) = wrong.next() else { continue };
             let (offset, shown) = (at.saturating_sub(start), at..end.min(at + 8));
             faults.push(format!(

@@ -10,7 +10,10 @@ use crate::machine::{Hardware, Machine};
 use crate::options::Precision;
 use crate::workload::Workload;
 
-pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
+pub fn measure(
+    machine: &Machine,
+    workload: &Workload,
+) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
     let options = workload.low_latency_options(workload.shape.tokens.max(1))?;
     machine.run(workload.shape.ranks, options, |group| {
         let mut measured = measure_rank(group, workload, Memory::Lent)?;
@@ -20,7 +23,11 @@ pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<
     })
 }
 
-fn measure_rank(group: &mut Group, workload: &Workload, memory: Memory) -> Result<Vec<Measurement>> {
+fn measure_rank(
+    group: &mut Group,
+    workload: &Workload,
+    memory: Memory,
+) -> Result<Vec<Measurement>> {
     let (shape, device) = (&workload.shape, group.device().clone());
     let (hidden, capacity) = (shape.hidden, shape.ranks * shape.tokens.max(1));
     let experts = group.local_experts(shape.experts).len();
@@ -37,7 +44,8 @@ fn measure_rank(group: &mut Group, workload: &Workload, memory: Memory) -> Resul
 
     let mut dispatch = |group: &mut Group| {
         let request = LowLatencyDispatch::new(&input, &ids, shape.experts, &mut received);
-        let request = if scale_columns > 0 { request.cast(Cast::Fp8, &mut scales) } else { request };
+        let request =
+            if scale_columns > 0 { request.cast(Cast::Fp8, &mut scales) } else { request };
         match memory {
             Memory::Lent => group.low_latency_dispatch(request),
             Memory::Caller => group.send_dispatch(request)?.receive(),
@@ -53,15 +61,34 @@ fn measure_rank(group: &mut Group, workload: &Workload, memory: Memory) -> Resul
     let plan = dispatch(group)?;
     let rows = plan.rows_per_expert().read::<i32>()?.into_iter().sum::<i32>() as usize;
     let token_bytes = ids.rows() * 2 * hidden;
-    let (dispatched, combined) = (rows * (hidden * dtype.size() + 4 * scale_columns), rows * 2 * hidden);
+    let (dispatched, combined) =
+        (rows * (hidden * dtype.size() + 4 * scale_columns), rows * 2 * hidden);
     let all_bytes = capacity * shape.topk * 2 * hidden;
-    let measurement = |op, samples, token_bytes, row_bytes| Measurement { op, memory, samples, token_bytes, row_bytes };
+    let measurement = |op, samples, token_bytes, row_bytes| Measurement {
+        op,
+        memory,
+        samples,
+        token_bytes,
+        row_bytes,
+    };
     Ok(vec![
-        measurement(Operation::Dispatch, sample(group, all_bytes, |group| dispatch(group).map(drop))?, token_bytes, dispatched),
-        measurement(Operation::Combine, sample(group, all_bytes, |group| combine(group, &plan))?, token_bytes, combined),
+        measurement(
+            Operation::Dispatch,
+            sample(group, all_bytes, |group| dispatch(group).map(drop))?,
+            token_bytes,
+            dispatched,
+        ),
+        measurement(
+            Operation::Combine,
+            sample(group, all_bytes, |group| combine(group, &plan))?,
+            token_bytes,
+            combined,
+        ),
         measurement(
             Operation::Step,
-            sample(group, all_bytes, |group| dispatch(group).and_then(|plan| combine(group, &plan)))?,
+            sample(group, all_bytes, |group| {
+                dispatch(group).and_then(|plan| combine(group, &plan))
+            })?,
             2 * token_bytes,
             dispatched + combined,
         ),

@@ -86,16 +86,23 @@ pub fn bench(options: &Options) -> Result<Report> {
         let us = timing::median((0..first.samples.len()).map(slowest).collect());
         let gbps = |bytes: usize| bytes as f64 / us / 1e3;
         // Layouts are timed one at a time, so each has a device to itself.
-        let at_once = if first.op == Operation::Layout { measured.len() as f64 / machine.gpus.clamp(1, measured.len()) as f64 } else { 1.0 };
+        let at_once = if first.op == Operation::Layout {
+            measured.len() as f64 / machine.gpus.clamp(1, measured.len()) as f64
+        } else {
+            1.0
+        };
         Line {
             op: first.op,
             memory: first.memory,
             us,
             gbps: gbps(parts().map(|part| part.row_bytes).sum()) / measured.len() as f64,
-            roofline: 100.0 * gbps(parts().map(|part| part.token_bytes + part.row_bytes).sum()) / at_once / copy_gbps,
+            roofline: 100.0 * gbps(parts().map(|part| part.token_bytes + part.row_bytes).sum())
+                / at_once
+                / copy_gbps,
         }
     };
-    let (steps, results) = (0..measured[0].len()).map(line).partition(|line| line.op == Operation::Step);
+    let (steps, results) =
+        (0..measured[0].len()).map(line).partition(|line| line.op == Operation::Step);
     Ok(Report { hardware, shape: workload.shape, copy_gbps, results, steps })
 }
 
@@ -103,9 +110,14 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.hardware, self.shape)?;
         writeln!(f, "copy      {:.0} GB/s, read plus written\n", self.copy_gbps)?;
-        writeln!(f, "{:10}{:8}{:>10}{:>16}{:>10}", "call", "memory", "µs", "GB/s per rank", "roofline")?;
+        writeln!(
+            f,
+            "{:10}{:8}{:>10}{:>16}{:>10}",
+            "call", "memory", "µs", "GB/s per rank", "roofline"
+        )?;
         for Line { op, memory, us, gbps, roofline } in self.results.iter().chain(&self.steps) {
-            let [op, memory] = [format!("{op:?}"), format!("{memory:?}")].map(|name| name.to_lowercase());
+            let [op, memory] =
+                [format!("{op:?}"), format!("{memory:?}")].map(|name| name.to_lowercase());
             writeln!(f, "{op:10}{memory:8}{us:10.1}{gbps:16.1}{roofline:9.0}%")?;
         }
         Ok(())

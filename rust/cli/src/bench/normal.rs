@@ -9,7 +9,10 @@ use crate::machine::{Hardware, Machine};
 use crate::options::Precision;
 use crate::workload::Workload;
 
-pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
+pub fn measure(
+    machine: &Machine,
+    workload: &Workload,
+) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
     let (shape, held) = (&workload.shape, workload.rows_per_rank());
     let hidden = shape.hidden;
     let (dtype, scale_columns) = match shape.dtype {
@@ -18,14 +21,21 @@ pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<
     };
     let (dispatched, combined) = (hidden * dtype.size() + 4 * scale_columns, 2 * hidden);
     let all_rows = held.iter().sum::<usize>() + shape.ranks * shape.tokens;
-    let options = workload.normal_options(held.iter().max().unwrap_or(&0) * dispatched.max(combined));
+    let options =
+        workload.normal_options(held.iter().max().unwrap_or(&0) * dispatched.max(combined));
 
     machine.run(shape.ranks, options, |group| {
         let (ids, weights) = workload.upload(group.device(), group.rank())?;
         let (tokens, rows) = (ids.rows(), held[group.rank()]);
         let mut measured = vec![measure_layout(group, &ids, shape.experts)?];
         let mut record = |op, memory, bytes: usize, samples| {
-            measured.push(Measurement { op, memory, samples, token_bytes: tokens * bytes, row_bytes: rows * bytes });
+            measured.push(Measurement {
+                op,
+                memory,
+                samples,
+                token_bytes: tokens * bytes,
+                row_bytes: rows * bytes,
+            });
         };
         let layout = group.layout(&ids, shape.experts)?;
         let plan_options = PlanOptions::default().weights(&weights).max_rows(rows);
@@ -36,8 +46,13 @@ pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<
             let mut output = random_tensor(group, memory, rows, hidden, dtype)?;
             let mut scales = random_tensor(group, memory, rows, scale_columns, DType::F32)?;
             let samples = sample(group, all_rows * dispatched, |group| {
-                let (plan, plain) = (group.plan(&layout, &plan_options)?, DispatchOptions::default());
-                let options = if scale_columns > 0 { plain.scales(&input_scales, &mut scales) } else { plain };
+                let (plan, plain) =
+                    (group.plan(&layout, &plan_options)?, DispatchOptions::default());
+                let options = if scale_columns > 0 {
+                    plain.scales(&input_scales, &mut scales)
+                } else {
+                    plain
+                };
                 group.dispatch(&plan, &input, &mut output, options)
             })?;
             record(Operation::Dispatch, memory, dispatched, samples);
@@ -47,7 +62,9 @@ pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<
         let mut output = random_tensor(group, Memory::Caller, tokens, hidden, DType::BF16)?;
         for memory in [Memory::Lent, Memory::Caller] {
             let input = random_tensor(group, memory, rows, hidden, DType::BF16)?;
-            let samples = sample(group, all_rows * combined, |group| group.combine(&plan, &input, &mut output, CombineOptions::default()))?;
+            let samples = sample(group, all_rows * combined, |group| {
+                group.combine(&plan, &input, &mut output, CombineOptions::default())
+            })?;
             record(Operation::Combine, memory, combined, samples);
         }
         Ok(measured)
@@ -66,5 +83,11 @@ fn measure_layout(group: &mut Group, ids: &Tensor, experts: usize) -> Result<Mea
         group.synchronize()?;
     }
     let row_bytes = ids.rows() * group.ranks() + 4 * (experts + group.ranks());
-    Ok(Measurement { op: Operation::Layout, memory: Memory::Caller, samples, token_bytes: 8 * slots, row_bytes })
+    Ok(Measurement {
+        op: Operation::Layout,
+        memory: Memory::Caller,
+        samples,
+        token_bytes: 8 * slots,
+        row_bytes,
+    })
 }

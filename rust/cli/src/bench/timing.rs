@@ -20,7 +20,11 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 
 /// Microseconds per call. `bytes`, which must be the same on all ranks, is about what all of them
 /// move in one, and sets how many calls a sample has.
-pub fn sample(group: &mut Group, bytes: usize, mut call: impl FnMut(&mut Group) -> ferry::Result<()>) -> Result<Vec<f64>> {
+pub fn sample(
+    group: &mut Group,
+    bytes: usize,
+    mut call: impl FnMut(&mut Group) -> ferry::Result<()>,
+) -> Result<Vec<f64>> {
     let device = group.device().clone();
     let per_sample: usize = if device.kind() == DeviceKind::Cuda { 30 << 30 } else { 256 << 20 };
     let calls = (per_sample / bytes.max(1)).clamp(1, 100);
@@ -36,7 +40,13 @@ pub fn sample(group: &mut Group, bytes: usize, mut call: impl FnMut(&mut Group) 
 }
 
 /// A tensor of finite random values, whichever floating-point type it has.
-pub fn random_tensor(group: &Group, memory: Memory, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
+pub fn random_tensor(
+    group: &Group,
+    memory: Memory,
+    rows: usize,
+    columns: usize,
+    dtype: DType,
+) -> Result<Tensor> {
     let mut tensor = match memory {
         Memory::Lent => group.lend(rows, columns, dtype)?,
         Memory::Caller => group.device().empty(rows, columns, dtype)?,
@@ -62,10 +72,12 @@ fn randomise(tensor: &mut Tensor) -> Result<()> {
 /// The bytes read plus written per second, in GB, when each GPU or core in use copies at once.
 pub fn copy_gbps(machine: &Machine, ranks: usize) -> Result<f64> {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let (units, bytes) = if machine.gpus > 0 { (machine.gpus, 1 << 30) } else { (cores, 256 << 20) };
+    let (units, bytes) =
+        if machine.gpus > 0 { (machine.gpus, 1 << 30) } else { (cores, 256 << 20) };
     let pairs = in_parallel(0..units.min(ranks), |rank| {
         let device = machine.device(rank)?;
-        let (mut from, to) = (device.empty(bytes, 1, DType::U8)?, device.empty(bytes, 1, DType::U8)?);
+        let (mut from, to) =
+            (device.empty(bytes, 1, DType::U8)?, device.empty(bytes, 1, DType::U8)?);
         randomise(&mut from)?;
         Ok((device, from, to))
     })?;

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use ferry::{Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Tensor, bf16};
+use ferry::{
+    Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Tensor, bf16,
+};
 use ferry_reference::{Token, low_latency_combine};
 
 use super::rows::{Delivered, Rows, gain, same_bits};
@@ -11,12 +13,17 @@ use super::{Outcome, POISON, timed};
 use crate::machine::{Hardware, Machine};
 use crate::workload::Workload;
 
-pub fn run(machine: &Machine, workload: &Workload, step_tokens: usize) -> Result<(Hardware, Vec<Outcome>)> {
+pub fn run(
+    machine: &Machine,
+    workload: &Workload,
+    step_tokens: usize,
+) -> Result<(Hardware, Vec<Outcome>)> {
     let shape = &workload.shape;
     let max_tokens = step_tokens.min(shape.tokens).max(1);
     let (options, rows) = (workload.low_latency_options(max_tokens)?, Rows::new(workload)?);
     machine.run(shape.ranks, options, |group| {
-        let (experts, capacity) = (group.local_experts(shape.experts).len(), shape.ranks * max_tokens);
+        let (experts, capacity) =
+            (group.local_experts(shape.experts).len(), shape.ranks * max_tokens);
         let dtype = if rows.scale_columns > 0 { DType::F8E4M3 } else { DType::BF16 };
         let mut layer = Layer {
             rows: &rows,
@@ -46,8 +53,10 @@ struct Layer<'a> {
 impl<'a> Layer<'a> {
     /// `step` has the tokens from `first` on.
     fn step(&mut self, group: &mut Group, step: &Workload, first: usize) -> Result<()> {
-        let (device, rank, hidden, rows) = (group.device().clone(), group.rank(), step.shape.hidden, self.rows);
-        let delivered = |token: Token| rows.delivered(Token { index: first + token.index, ..token });
+        let (device, rank, hidden, rows) =
+            (group.device().clone(), group.rank(), step.shape.hidden, self.rows);
+        let delivered =
+            |token: Token| rows.delivered(Token { index: first + token.index, ..token });
         let (ids, weights) = step.upload(&device, rank)?;
         let values = rows.ranks[rank].values.get(first * hidden..).unwrap_or_default();
         let input = device.upload(&values[..ids.rows() * hidden], ids.rows(), hidden)?;
@@ -56,42 +65,61 @@ impl<'a> Layer<'a> {
             tensor.fill(POISON)?;
         }
 
-        let mut request = LowLatencyDispatch::new(&input, &ids, step.shape.experts, &mut self.received);
+        let mut request =
+            LowLatencyDispatch::new(&input, &ids, step.shape.experts, &mut self.received);
         if rows.scale_columns > 0 {
             request = request.cast(Cast::Fp8, &mut self.scales);
         }
-        let plan = timed(group, &mut self.outcome.dispatch, |group| group.low_latency_dispatch(request))?;
+        let plan =
+            timed(group, &mut self.outcome.dispatch, |group| group.low_latency_dispatch(request))?;
         self.apply_experts(group, step, &plan, delivered)?;
         let request = LowLatencyCombine::new(&plan, &self.results, &weights, &mut output);
         timed(group, &mut self.outcome.combine, |group| group.low_latency_combine(request))?;
 
-        for (token, actual) in step.routing.tokens(rank).zip(output.read::<bf16>()?.chunks(hidden)) {
+        for (token, actual) in step.routing.tokens(rank).zip(output.read::<bf16>()?.chunks(hidden))
+        {
             let row = |expert| rows.scaled(delivered(token), gain(expert));
-            let expected = low_latency_combine(&step.routing, token, hidden, step.weights(token), row);
-            self.outcome.check(same_bits(actual, &expected), || format!("combined token {}", first + token.index));
+            let expected =
+                low_latency_combine(&step.routing, token, hidden, step.weights(token), row);
+            self.outcome.check(same_bits(actual, &expected), || {
+                format!("combined token {}", first + token.index)
+            });
         }
         Ok(())
     }
 
     /// The experts work from what has arrived, which is checked on the way.
-    fn apply_experts(&mut self, group: &Group, step: &Workload, plan: &LowLatencyPlan, delivered: impl Fn(Token) -> Delivered<'a>) -> Result<()> {
+    fn apply_experts(
+        &mut self,
+        group: &Group,
+        step: &Workload,
+        plan: &LowLatencyPlan,
+        delivered: impl Fn(Token) -> Delivered<'a>,
+    ) -> Result<()> {
         let (rows, capacity, ranks) = (self.rows, self.capacity, group.ranks());
         let (counts, scales) = (plan.rows_per_expert().read::<i32>()?, self.scales.read::<f32>()?);
-        let (source_token, source_range) = (plan.source_token().read::<i32>()?, plan.source_range().read::<i64>()?);
+        let (source_token, source_range) =
+            (plan.source_token().read::<i32>()?, plan.source_range().read::<i64>()?);
         let mut tokens = HashSet::new();
-        let experts = group.local_experts(step.shape.experts).zip(step.routing.packed(group.rank()));
+        let experts =
+            group.local_experts(step.shape.experts).zip(step.routing.packed(group.rank()));
         for (local, (expert, expected)) in experts.enumerate() {
             let (first, count) = (local * capacity, expected.rows.len());
-            let counts_agree = counts[local] as usize == count && source_range[local * ranks..][..ranks] == expected.source_range;
+            let counts_agree = counts[local] as usize == count
+                && source_range[local * ranks..][..ranks] == expected.source_range;
             self.outcome.check(counts_agree, || format!("the count of expert {expert}"));
             self.outcome.rows_per_expert[local] += counts[local] as usize;
             let bytes = self.received.read_rows::<u8>(first..first + count)?;
             let mut outputs: Vec<bf16> = Vec::new();
-            for (row, (&token, bytes)) in expected.rows.iter().zip(bytes.chunks(rows.row_bytes)).enumerate() {
+            for (row, (&token, bytes)) in
+                expected.rows.iter().zip(bytes.chunks(rows.row_bytes)).enumerate()
+            {
                 let columns = local * rows.scale_columns..(local + 1) * rows.scale_columns;
-                let scales: Vec<f32> = columns.map(|column| scales[column * capacity + row]).collect();
+                let scales: Vec<f32> =
+                    columns.map(|column| scales[column * capacity + row]).collect();
                 let arrived = Delivered { bytes, scales: &scales };
-                let is_right = arrived == delivered(token) && source_token[first + row] as usize == token.index;
+                let is_right = arrived == delivered(token)
+                    && source_token[first + row] as usize == token.index;
                 self.outcome.check(is_right, || format!("row {row} of expert {expert}"));
                 outputs.extend(rows.scaled(arrived, gain(expert)));
                 tokens.insert(token);

@@ -69,7 +69,11 @@ impl Outcome {
 }
 
 /// Times `work` from a moment that is the same on all ranks.
-fn timed<T>(group: &mut Group, effort: &mut Effort, work: impl FnOnce(&mut Group) -> ferry::Result<T>) -> Result<T> {
+fn timed<T>(
+    group: &mut Group,
+    effort: &mut Effort,
+    work: impl FnOnce(&mut Group) -> ferry::Result<T>,
+) -> Result<T> {
     let (device, mut value) = (group.device().clone(), None);
     group.barrier()?;
     effort.time += device.time(|| work(group).map(|result| value = Some(result)))?;
@@ -83,14 +87,19 @@ pub fn run(options: &Options) -> Result<Report> {
     let machine = Machine::new(options)?;
     let (hardware, outcomes) = match options.mode {
         Mode::Normal => normal::run(&machine, &workload)?,
-        Mode::LowLatency => low_latency::run(&machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?,
+        Mode::LowLatency => {
+            low_latency::run(&machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?
+        }
     };
     let timing = |of: fn(&Outcome) -> &Effort| {
-        let us = outcomes.iter().map(|outcome| of(outcome).time.as_secs_f64() * 1e6).fold(0.0, f64::max);
+        let us =
+            outcomes.iter().map(|outcome| of(outcome).time.as_secs_f64() * 1e6).fold(0.0, f64::max);
         let bytes: usize = outcomes.iter().map(|outcome| of(outcome).bytes).sum();
         Timing { us, gbps: bytes as f64 / outcomes.len() as f64 / us.max(1e-3) / 1e3 }
     };
-    let wrong = |(rank, outcome): (usize, &Outcome)| Some(format!("on rank {rank}, {} differs from the reference", outcome.mismatch.as_ref()?));
+    let wrong = |(rank, outcome): (usize, &Outcome)| {
+        Some(format!("on rank {rank}, {} differs from the reference", outcome.mismatch.as_ref()?))
+    };
     let mismatch = outcomes.iter().enumerate().find_map(wrong);
     Ok(Report {
         verified: mismatch.is_none(),
@@ -98,7 +107,10 @@ pub fn run(options: &Options) -> Result<Report> {
         hardware,
         shape: workload.shape,
         rows_per_rank: outcomes.iter().map(|outcome| outcome.tokens).collect(),
-        rows_per_expert: outcomes.iter().flat_map(|outcome| outcome.rows_per_expert.clone()).collect(),
+        rows_per_expert: outcomes
+            .iter()
+            .flat_map(|outcome| outcome.rows_per_expert.clone())
+            .collect(),
         dispatch: timing(|outcome| &outcome.dispatch),
         combine: timing(|outcome| &outcome.combine),
     })
@@ -116,10 +128,19 @@ impl fmt::Display for Report {
             writeln!(f, "{:10}{}", if line == 0 { "received" } else { "" }, rows.join("  "))?;
         }
         let (ranks, experts) = (skew(&self.rows_per_rank), skew(&self.rows_per_expert));
-        writeln!(f, "load      the busiest rank has {ranks:.2}x the mean, the busiest expert {experts:.2}x")?;
-        for (name, Timing { us, gbps }) in [("dispatch", &self.dispatch), ("combine", &self.combine)] {
+        writeln!(
+            f,
+            "load      the busiest rank has {ranks:.2}x the mean, the busiest expert {experts:.2}x"
+        )?;
+        for (name, Timing { us, gbps }) in
+            [("dispatch", &self.dispatch), ("combine", &self.combine)]
+        {
             writeln!(f, "{name:10}{us:.0} µs, {gbps:.1} GB/s per rank")?;
         }
-        writeln!(f, "{}", if self.verified { "verified  every element equals the reference" } else { "FAILED" })
+        writeln!(
+            f,
+            "{}",
+            if self.verified { "verified  every element equals the reference" } else { "FAILED" }
+        )
     }
 }

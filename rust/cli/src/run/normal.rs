@@ -17,8 +17,11 @@ const CHUNK_BYTES: usize = 8 << 20;
 pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outcome>)> {
     let rows = Rows::new(workload)?;
     let most_rows = workload.rows_per_rank().into_iter().max().unwrap_or(0);
-    let options = workload.normal_options(most_rows * (rows.delivered_bytes() + 2 * workload.shape.hidden));
-    machine.run(workload.shape.ranks, options, |group| Layer { workload, rows: &rows, outcome: Outcome::default() }.run(group))
+    let options =
+        workload.normal_options(most_rows * (rows.delivered_bytes() + 2 * workload.shape.hidden));
+    machine.run(workload.shape.ranks, options, |group| {
+        Layer { workload, rows: &rows, outcome: Outcome::default() }.run(group)
+    })
 }
 
 struct Layer<'a> {
@@ -37,7 +40,11 @@ impl Layer<'_> {
         let (device, rank, shape) = (group.device().clone(), group.rank(), &self.workload.shape);
         let (own, columns) = (&self.rows.ranks[rank], self.rows.scale_columns);
         let (ids, weights) = self.workload.upload(&device, rank)?;
-        let mut input = device.empty(ids.rows(), shape.hidden, if columns > 0 { DType::F8E4M3 } else { DType::BF16 })?;
+        let mut input = device.empty(
+            ids.rows(),
+            shape.hidden,
+            if columns > 0 { DType::F8E4M3 } else { DType::BF16 },
+        )?;
         if columns > 0 { input.write(&own.fp8) } else { input.write(&own.values) }?;
         let input_scales = device.upload(&own.scales, ids.rows(), columns)?;
 
@@ -56,7 +63,8 @@ impl Layer<'_> {
             received.fill(POISON).and_then(|()| scales.fill(POISON))?;
             timed(group, effort, |group| {
                 let (plan, plain) = (make_plan(group)?, DispatchOptions::default());
-                let options = if columns > 0 { plain.scales(&input_scales, &mut scales) } else { plain };
+                let options =
+                    if columns > 0 { plain.scales(&input_scales, &mut scales) } else { plain };
                 group.dispatch(&plan, &input, &mut received, options).map(|()| plan)
             })
         };
@@ -65,7 +73,9 @@ impl Layer<'_> {
         self.apply_experts(group, &plan, &received, &scales, &mut results)?;
         for effort in [&mut Effort::default(), &mut self.outcome.combine] {
             output.fill(POISON)?;
-            timed(group, effort, |group| group.combine(&plan, &results, &mut output, CombineOptions::default()))?;
+            timed(group, effort, |group| {
+                group.combine(&plan, &results, &mut output, CombineOptions::default())
+            })?;
         }
         self.check_output(rank, &output)?;
         self.outcome.tokens = held;
@@ -80,7 +90,14 @@ impl Layer<'_> {
     }
 
     /// The experts work from what has arrived, which is checked on the way.
-    fn apply_experts(&mut self, group: &Group, plan: &Plan, received: &Tensor, scales: &Tensor, results: &mut Tensor) -> Result<()> {
+    fn apply_experts(
+        &mut self,
+        group: &Group,
+        plan: &Plan,
+        received: &Tensor,
+        scales: &Tensor,
+        results: &mut Tensor,
+    ) -> Result<()> {
         let (routing, rows) = (&self.workload.routing, self.rows);
         let (topk, first_expert) = (routing.topk(), group.local_experts(routing.experts()).start);
         let expected = routing.rank_plan(group.rank());
@@ -88,21 +105,28 @@ impl Layer<'_> {
         let weights = plan.weights().expect("they were sent").read::<f32>()?;
         let counts = plan.rows_per_expert().read::<i32>()?;
         self.outcome.check(ids == expected.local_ids, || "the table of received ids".to_owned());
-        self.outcome.check(counts == expected.rows_per_expert, || "the count of rows per expert".to_owned());
+        self.outcome.check(counts == expected.rows_per_expert, || {
+            "the count of rows per expert".to_owned()
+        });
         self.outcome.rows_per_expert = counts.into_iter().map(|count| count as usize).collect();
 
         for chunk in self.chunks(plan.rows()) {
-            let (bytes, scales) = (received.read_rows::<u8>(chunk.clone())?, scales.read_rows::<f32>(chunk.clone())?);
+            let (bytes, scales) =
+                (received.read_rows::<u8>(chunk.clone())?, scales.read_rows::<f32>(chunk.clone())?);
             let mut outputs: Vec<bf16> = Vec::new();
             for (index, row) in chunk.clone().enumerate() {
                 let arrived = Delivered {
                     bytes: &bytes[index * rows.row_bytes..][..rows.row_bytes],
                     scales: &scales[index * rows.scale_columns..][..rows.scale_columns],
                 };
-                let is_right = expected.rows.get(row).is_some_and(|&token| rows.delivered(token) == arrived);
+                let is_right =
+                    expected.rows.get(row).is_some_and(|&token| rows.delivered(token) == arrived);
                 self.outcome.check(is_right, || format!("dispatched row {row}"));
                 let local = (row * topk..(row + 1) * topk).filter(|&slot| ids[slot] >= 0);
-                outputs.extend(rows.scaled(arrived, factor(local.map(|slot| (weights[slot], first_expert + ids[slot] as usize)))));
+                outputs.extend(rows.scaled(
+                    arrived,
+                    factor(local.map(|slot| (weights[slot], first_expert + ids[slot] as usize))),
+                ));
             }
             results.write_rows(chunk, &outputs)?;
         }
@@ -113,14 +137,22 @@ impl Layer<'_> {
         let (workload, hidden) = (self.workload, self.workload.shape.hidden);
         let routing = &workload.routing;
         for chunk in self.chunks(output.rows()) {
-            for (index, actual) in chunk.clone().zip(output.read_rows::<bf16>(chunk)?.chunks(hidden)) {
+            for (index, actual) in
+                chunk.clone().zip(output.read_rows::<bf16>(chunk)?.chunks(hidden))
+            {
                 let token = Token { rank, index };
                 let share = |holder: usize| {
-                    let slots = routing.routed_slots(token).filter(|&(_, expert)| routing.rank_of(expert) == holder);
-                    self.rows.scaled(self.rows.delivered(token), factor(slots.map(|(slot, expert)| (workload.weights(token)[slot], expert))))
+                    let slots = routing
+                        .routed_slots(token)
+                        .filter(|&(_, expert)| routing.rank_of(expert) == holder);
+                    self.rows.scaled(
+                        self.rows.delivered(token),
+                        factor(slots.map(|(slot, expert)| (workload.weights(token)[slot], expert))),
+                    )
                 };
                 let expected = combine(hidden, routing.holders(token).into_iter().map(share));
-                self.outcome.check(same_bits(actual, &expected), || format!("combined token {index}"));
+                self.outcome
+                    .check(same_bits(actual, &expected), || format!("combined token {index}"));
             }
         }
         Ok(())

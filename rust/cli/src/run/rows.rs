@@ -43,7 +43,9 @@ impl Rows {
             rows.values.try_reserve_exact(workload.routing.token_count(rank) * hidden)?;
             for token in 0..workload.routing.token_count(rank) {
                 let lowest = random.u16(118..126) << 7;
-                rows.values.extend((0..hidden).map(|_| bf16::from_bits((random.u16(..) & 0x81ff) + lowest)));
+                rows.values.extend(
+                    (0..hidden).map(|_| bf16::from_bits((random.u16(..) & 0x81ff) + lowest)),
+                );
                 if is_fp8 {
                     let cast = quantize(&rows.values[token * hidden..], ScaleFormat::Plain);
                     rows.fp8.extend(cast.values);
@@ -52,7 +54,8 @@ impl Rows {
             }
             Ok(rows)
         })?;
-        let (row_bytes, scale_columns) = if is_fp8 { (hidden, hidden.div_ceil(SCALE_BLOCK)) } else { (2 * hidden, 0) };
+        let (row_bytes, scale_columns) =
+            if is_fp8 { (hidden, hidden.div_ceil(SCALE_BLOCK)) } else { (2 * hidden, 0) };
         Ok(Self { ranks, scale_columns, row_bytes, hidden })
     }
 
@@ -84,14 +87,17 @@ pub fn gain(expert: usize) -> f32 {
 
 #[multiversion(targets("x86_64+avx2"))]
 fn scale(bytes: &[u8], scales: &[f32], factor: f32, result: &mut [bf16]) {
-    static FP8: std::sync::LazyLock<[f32; 256]> = std::sync::LazyLock::new(|| std::array::from_fn(|byte| from_e4m3(byte as u8)));
+    static FP8: std::sync::LazyLock<[f32; 256]> =
+        std::sync::LazyLock::new(|| std::array::from_fn(|byte| from_e4m3(byte as u8)));
     if scales.is_empty() {
         for (to, &from) in result.iter_mut().zip(bytes.as_chunks().0) {
             *to = bf16::round(bf16::from_le_bytes(from).widen() * factor);
         }
     }
     let fp8 = &*FP8;
-    for ((to, from), scale) in result.chunks_mut(SCALE_BLOCK).zip(bytes.chunks(SCALE_BLOCK)).zip(scales) {
+    for ((to, from), scale) in
+        result.chunks_mut(SCALE_BLOCK).zip(bytes.chunks(SCALE_BLOCK)).zip(scales)
+    {
         for (to, &from) in to.iter_mut().zip(from) {
             *to = bf16::round(fp8[usize::from(from)] * scale * factor);
         }

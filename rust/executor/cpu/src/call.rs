@@ -37,7 +37,12 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     /// Fails if the rank has failed before. `plan_header` may be 0.
-    pub fn new(memory: Memory, peers: &'a Peers, terms: Terms, plan_header: Address) -> Outcome<Self> {
+    pub fn new(
+        memory: Memory,
+        peers: &'a Peers,
+        terms: Terms,
+        plan_header: Address,
+    ) -> Outcome<Self> {
         let mut call = Self { memory, peers, terms, epoch: 0 };
         if field!(call.own(), WindowHeader.failed).get() != 0 {
             return Err(Failed);
@@ -126,7 +131,11 @@ impl<'a> Call<'a> {
         self.await_any_entry(&[peer], |_| signal)
     }
 
-    pub fn await_any_entry(&self, peers: &[usize], signal: impl Fn(usize) -> Place<u64>) -> Outcome {
+    pub fn await_any_entry(
+        &self,
+        peers: &[usize],
+        signal: impl Fn(usize) -> Place<u64>,
+    ) -> Outcome {
         self.wait(peers, true, || peers.iter().any(|&peer| self.has_entered(signal(peer))))
     }
 

@@ -57,13 +57,16 @@ pub fn rows(memory: Memory, args: &abi::CombineArgs) -> Outcome {
         let unfinished = units.len();
         combiner.reduce(&mut units);
         let links = &combiner.links;
-        let waits = |&peer: &usize| links[peer].arrived < links[peer].expected || links[peer].sent < links[peer].owed;
+        let waits = |&peer: &usize| {
+            links[peer].arrived < links[peer].expected || links[peer].sent < links[peer].owed
+        };
         let awaited: Vec<usize> = channel.turns().filter(waits).collect();
         if awaited.is_empty() && units.is_empty() {
             return channel.take_step(1);
         }
         if units.len() == unfinished {
-            let has_news = |&peer: &usize| counts(&channel, peer) != (links[peer].arrived, links[peer].freed);
+            let has_news =
+                |&peer: &usize| counts(&channel, peer) != (links[peer].arrived, links[peer].freed);
             channel.await_any(&awaited, || awaited.iter().any(has_news))?;
         }
     }
@@ -80,7 +83,8 @@ fn link(channel: &Channel, args: &abi::CombineArgs, peer: usize, pieces: usize) 
     let read = if reads { rows_in * input.row_bytes } else { 0 };
     channel.count_traffic(peer, rows_out * input.row_bytes, read);
     Link {
-        rows: reads.then(|| Rows { address: input.address_of(theirs.held_begin as usize), ..input }),
+        rows: reads
+            .then(|| Rows { address: input.address_of(theirs.held_begin as usize), ..input }),
         expected: if reads { 0 } else { rows_in * pieces },
         owed: rows_out * pieces,
         arrived: 0,
@@ -151,7 +155,10 @@ impl<'a> Combiner<'a> {
         let most = if pushes { (args.ring_depth as usize).div_ceil(2) } else { usize::MAX };
         for unit in units.clone().take(most) {
             let (token, bytes) = (unit / self.pieces, self.bytes_of(unit));
-            let holders = || (0..channel.ranks()).filter_map(|holder| Some((holder, self.tiles.position(token, holder)?)));
+            let holders = || {
+                (0..channel.ranks())
+                    .filter_map(|holder| Some((holder, self.tiles.position(token, holder)?)))
+            };
             let is_missing = |link: &Link| link.rows.is_none() && link.consumed == link.arrived;
             if holders().any(|(holder, _)| is_missing(&self.links[holder])) {
                 break;
@@ -165,12 +172,20 @@ impl<'a> Combiner<'a> {
                 let slot = self.slot(channel.rank(), holder, self.links[holder].consumed);
                 let link = &mut self.links[holder];
                 link.consumed += usize::from(link.rows.is_none());
-                terms.push((1.0, match link.rows {
-                    Some(rows) => &rows.row(position)[bytes.clone()],
-                    None => channel.memory.read(slot, bytes.len()),
-                }));
+                terms.push((
+                    1.0,
+                    match link.rows {
+                        Some(rows) => &rows.row(position)[bytes.clone()],
+                        None => channel.memory.read(slot, bytes.len()),
+                    },
+                ));
             }
-            sum(args.element_type, &terms, &mut self.matrix(args.output).row_mut(token)[bytes], stores);
+            sum(
+                args.element_type,
+                &terms,
+                &mut self.matrix(args.output).row_mut(token)[bytes],
+                stores,
+            );
             self.terms = terms;
             units.start += 1;
         }
@@ -220,7 +235,9 @@ pub fn weights(memory: Memory, args: &abi::CombineWeightsArgs) -> Outcome {
         for (offset, token) in round_of(plan.tokens, round, length).enumerate() {
             let sums: &mut [f32] = memory.write(args.output + (4 * token * topk) as u64, topk);
             sums.fill(0.0);
-            for holder in (0..channel.ranks()).filter(|&holder| tiles.position(token, holder).is_some()) {
+            for holder in
+                (0..channel.ranks()).filter(|&holder| tiles.position(token, holder).is_some())
+            {
                 let values: &[f32] = memory.read(inbox(channel.rank(), holder, offset), topk);
                 sums.iter_mut().zip(values).for_each(|(sum, value)| *sum = canonical(*sum + value));
             }

@@ -89,7 +89,8 @@ impl Dispatcher<'_> {
             row_stride: theirs.scale_row_stride,
             column_stride: theirs.scale_column_stride,
         };
-        (theirs.rows_offset != 0).then(|| self.shape.in_matrix(window + theirs.rows_offset, scales, row))
+        (theirs.rows_offset != 0)
+            .then(|| self.shape.in_matrix(window + theirs.rows_offset, scales, row))
     }
 
     fn scatter(&self, tokens: Range<usize>, round: usize) {
@@ -104,7 +105,11 @@ impl Dispatcher<'_> {
                 }
             }
             if stages {
-                self.shape.copy(self.staged(self.channel.rank(), round, offset), from, Stores::Cached);
+                self.shape.copy(
+                    self.staged(self.channel.rank(), round, offset),
+                    from,
+                    Stores::Cached,
+                );
             }
         }
         self.stores.finish();
@@ -130,13 +135,16 @@ impl Dispatcher<'_> {
 
     fn zero_padding(&self) {
         let (plan, memory) = (&self.args.plan, self.shape.memory);
-        let zero = |rows: Range<u32>| rows.for_each(|row| self.shape.zero(self.output(row as usize)));
+        let zero =
+            |rows: Range<u32>| rows.for_each(|row| self.shape.zero(self.output(row as usize)));
         let mut end = memory.place::<abi::PlanHeader>(plan.header).get().rows;
         if self.per_expert() && self.args.padding != abi::PADDING_UNTOUCHED {
             let split = EvenSplit::new(plan.experts as usize, self.channel.ranks());
             let experts = split.range(self.channel.rank()).len();
             let begin: &[u32] = memory.read(plan.expert_begin, experts + 1);
-            for (local, rows) in memory.read::<u32>(plan.rows_per_expert, experts).iter().enumerate() {
+            for (local, rows) in
+                memory.read::<u32>(plan.rows_per_expert, experts).iter().enumerate()
+            {
                 zero(begin[local] + rows..begin[local + 1]);
             }
             end = begin[experts];

@@ -44,8 +44,10 @@ fn to_e4m3(value: f32) -> u8 {
     // Its last place is worth the smallest subnormal, so adding it rounds to those.
     const SUBNORMAL_BIAS: f32 = 16384.0;
     let magnitude = value.abs().to_bits().min(LARGEST.to_bits());
-    let normal = ((magnitude + 0x7_ffff + (magnitude >> 20 & 1)) >> 20).wrapping_sub((127 - 7) << 3);
-    let subnormal = (f32::from_bits(magnitude) + SUBNORMAL_BIAS).to_bits() - SUBNORMAL_BIAS.to_bits();
+    let normal =
+        ((magnitude + 0x7_ffff + (magnitude >> 20 & 1)) >> 20).wrapping_sub((127 - 7) << 3);
+    let subnormal =
+        (f32::from_bits(magnitude) + SUBNORMAL_BIAS).to_bits() - SUBNORMAL_BIAS.to_bits();
     let code = if magnitude < SMALLEST_NORMAL.to_bits() { subnormal } else { normal };
     if value.is_finite() { (value.to_bits() >> 24 & 0x80 | code) as u8 } else { 0x7f }
 }

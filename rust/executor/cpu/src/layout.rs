@@ -8,7 +8,8 @@ use crate::routing::{Ids, Tiles};
 pub fn run(memory: Memory, args: &abi::LayoutArgs) {
     let (tokens, ranks) = (args.tokens as usize, args.ranks as usize);
     let split = EvenSplit::new(args.experts as usize, ranks);
-    let rank_of: Vec<usize> = (0..args.experts as usize).map(|expert| split.part_of(expert)).collect();
+    let rank_of: Vec<usize> =
+        (0..args.experts as usize).map(|expert| split.part_of(expert)).collect();
     let node_of_rank: &[u32] = memory.read(args.node_of_rank, ranks);
     let per_rank: &mut [u32] = memory.write(args.tokens_per_rank, ranks);
     let per_node: &mut [u32] = memory.write(args.tokens_per_node, args.nodes as usize);

@@ -20,7 +20,9 @@ pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
 
     if !follows {
         let counts = memory.read(args.tokens_per_expert, plan.experts as usize);
-        field!(call.own(), WindowHeader.tokens_per_expert).first_mut(counts.len()).copy_from_slice(counts);
+        field!(call.own(), WindowHeader.tokens_per_expert)
+            .first_mut(counts.len())
+            .copy_from_slice(counts);
     }
     if operation != abi::OP_COUNT {
         planner.stage(0);
@@ -84,7 +86,8 @@ impl Planner<'_> {
         for (from, to, size) in [(args.weights, weights, 4), (args.ids, ids, 2)] {
             if from != 0 {
                 let (token_bytes, bytes) = (self.topk * size, tokens.len() * self.topk * size);
-                let from = self.memory.read::<u8>(from + (tokens.start * token_bytes) as u64, bytes);
+                let from =
+                    self.memory.read::<u8>(from + (tokens.start * token_bytes) as u64, bytes);
                 self.memory.write(to, bytes).copy_from_slice(from);
             }
         }
@@ -110,7 +113,9 @@ impl Planner<'_> {
             return overflow(plan.capacity, rows as u64);
         }
         let mut end = 0;
-        for (place, theirs) in memory.write(plan.source_end, channel.ranks()).iter_mut().zip(&channel.theirs) {
+        for (place, theirs) in
+            memory.write(plan.source_end, channel.ranks()).iter_mut().zip(&channel.theirs)
+        {
             end += theirs.sent_rows;
             *place = end;
         }
@@ -126,7 +131,9 @@ impl Planner<'_> {
         if plan.slot_row != 0 && expert_rows > plan.output_rows.into() {
             return overflow(plan.output_rows, expert_rows);
         }
-        memory.place(plan.header).set(abi::PlanHeader { id: channel.epoch as u32, rows: rows as u32 });
+        memory
+            .place(plan.header)
+            .set(abi::PlanHeader { id: channel.epoch as u32, rows: rows as u32 });
         Ok(())
     }
 
@@ -139,7 +146,8 @@ impl Planner<'_> {
         let end = memory.read::<u32>(plan.source_end, source + 1)[source] as usize;
         for ((token, weights), ids) in tokens.zip(weights).zip(ids) {
             let is_held = if self.follows {
-                *next_row < end && memory.read::<u32>(plan.source_token, end)[*next_row] as usize == token
+                *next_row < end
+                    && memory.read::<u32>(plan.source_token, end)[*next_row] as usize == token
             } else {
                 ids.iter().any(|&id| self.experts.contains(&id.into()))
             };

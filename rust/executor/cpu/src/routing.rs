@@ -41,7 +41,8 @@ impl Ids {
                 let id = self.get(index);
                 named[slot] = id;
                 let expert = (0..i64::from(experts)).contains(&id).then_some(id as usize);
-                let first_slot = named[..slot].iter().position(|&other| other == id).unwrap_or(slot);
+                let first_slot =
+                    named[..slot].iter().position(|&other| other == id).unwrap_or(slot);
                 visit(Slot { token, slot, index, id, expert, first_slot });
             }
         }
@@ -94,7 +95,11 @@ impl Tiles<'_> {
     }
 
     pub fn new(memory: Memory, address: Address, tokens: u32, ranks: usize) -> Self {
-        Self { all: memory.read(address, Self::count(tokens, ranks)), tokens: tokens as usize, ranks }
+        Self {
+            all: memory.read(address, Self::count(tokens, ranks)),
+            tokens: tokens as usize,
+            ranks,
+        }
     }
 
     /// How many tokens before `token` go to `rank`.
@@ -127,7 +132,11 @@ pub fn take_round(
 }
 
 /// The rows that a held token has in the tensors of dispatch and combine, in slot order.
-pub fn rows_of(memory: Memory, plan: &abi::PlanView, held: usize) -> impl Iterator<Item = usize> + use<> {
+pub fn rows_of(
+    memory: Memory,
+    plan: &abi::PlanView,
+    held: usize,
+) -> impl Iterator<Item = usize> + use<> {
     let slots = if plan.slot_row == 0 { 0 } else { plan.topk as usize };
     let slot_row: &[i32] = memory.read(plan.slot_row + (4 * held * slots) as u64, slots);
     let per_expert = slot_row.iter().filter_map(|&row| usize::try_from(row).ok());

@@ -185,7 +185,8 @@ mod tests {
             let mut to = vec![0; 120];
             Stores::Streamed.copy(&mut to[offset..offset + length], &from[3..3 + length]);
             Stores::Streamed.finish();
-            let expected = [&vec![0; offset], &from[3..3 + length], &vec![0; 120 - offset - length]];
+            let expected =
+                [&vec![0; offset], &from[3..3 + length], &vec![0; 120 - offset - length]];
             expect_eq!(to, expected.concat());
         }
     }

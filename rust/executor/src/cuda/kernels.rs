@@ -60,7 +60,8 @@ fn load(image: &'static [u8], entry: &CStr, shared_bytes: usize) -> Result<sys::
     // SAFETY: the image is a whole fatbin, and each call writes through the pointer it is given.
     unsafe {
         let module = output(|module| cuda!(cuModuleLoadData(module, image.as_ptr().cast())))?;
-        let function = output(|function| cuda!(cuModuleGetFunction(function, module, entry.as_ptr())))?;
+        let function =
+            output(|function| cuda!(cuModuleGetFunction(function, module, entry.as_ptr())))?;
         cuda!(cuFuncLoad(function))?;
         let fixed = Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
         let fixed = output(|bytes| cuda!(cuFuncGetAttribute(bytes, fixed, function)))?;
@@ -74,15 +75,30 @@ impl Kernels {
     /// # Safety
     ///
     /// The memory that `kernel` names must be valid until it has run.
-    pub unsafe fn launch(&self, _: &Entered, stream: sys::CUstream, kernel: &Kernel, grid: Grid) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        _: &Entered,
+        stream: sys::CUstream,
+        kernel: &Kernel,
+        grid: Grid,
+    ) -> Result<()> {
         let (function, args) = self.select(kernel);
         let mut parameters = [args.as_ptr().cast_mut().cast()];
         let (blocks, threads) = (grid.blocks, grid.warps * 32);
         // SAFETY: each kernel takes the one struct that its variant holds, which the driver copies.
         unsafe {
             cuda!(cuLaunchKernel(
-                function, blocks, 1, 1, threads, 1, 1, grid.shared_bytes, stream,
-                parameters.as_mut_ptr(), ptr::null_mut(),
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                grid.shared_bytes,
+                stream,
+                parameters.as_mut_ptr(),
+                ptr::null_mut(),
             ))
         }
     }

@@ -32,15 +32,26 @@ pub struct Mapping {
 }
 
 fn location(context: &Context) -> sys::CUmemLocation {
-    sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: context.device }
+    sys::CUmemLocation {
+        type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+        id: context.device,
+    }
 }
 
 impl Mapping {
-    pub fn allocate(context: &'static Context, bytes: usize, shared: bool) -> Result<(Self, Option<OwnedFd>)> {
+    pub fn allocate(
+        context: &'static Context,
+        bytes: usize,
+        shared: bool,
+    ) -> Result<(Self, Option<OwnedFd>)> {
         let _entered = context.enter()?;
         let properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            requestedHandleTypes: if shared { DESCRIPTOR } else { HandleType::CU_MEM_HANDLE_TYPE_NONE },
+            requestedHandleTypes: if shared {
+                DESCRIPTOR
+            } else {
+                HandleType::CU_MEM_HANDLE_TYPE_NONE
+            },
             location: location(context),
             win32HandleMetaData: ptr::null_mut(),
             allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
@@ -54,7 +65,8 @@ impl Mapping {
         // SAFETY: each call writes through the pointers that it is given, and the exported
         // descriptor is new.
         unsafe {
-            let unit = output(|unit| cuda!(cuMemGetAllocationGranularity(unit, &properties, minimum)))?;
+            let unit =
+                output(|unit| cuda!(cuMemGetAllocationGranularity(unit, &properties, minimum)))?;
             let rounded = bytes.next_multiple_of(unit);
             let (mut free, mut total, mut handle) = (0, 0, 0);
             cuda!(cuMemGetInfo_v2(&mut free, &mut total))?;
@@ -68,8 +80,10 @@ impl Mapping {
             }
             let handle = Handle(handle);
             let export = || {
-                output(|fd: *mut RawFd| cuda!(cuMemExportToShareableHandle(fd.cast(), handle.0, DESCRIPTOR, 0)))
-                    .map(|fd| OwnedFd::from_raw_fd(fd))
+                output(|fd: *mut RawFd| {
+                    cuda!(cuMemExportToShareableHandle(fd.cast(), handle.0, DESCRIPTOR, 0))
+                })
+                .map(|fd| OwnedFd::from_raw_fd(fd))
             };
             let fd = shared.then(export).transpose()?;
             Ok((Self::map(context, &handle, rounded)?, fd))
@@ -80,7 +94,9 @@ impl Mapping {
         let _entered = context.enter()?;
         let fd = ptr::without_provenance_mut(fd.as_raw_fd() as usize);
         // SAFETY: the driver checks the descriptor, which it takes in place of a pointer.
-        let handle = unsafe { output(|handle| cuda!(cuMemImportFromShareableHandle(handle, fd, DESCRIPTOR)))? };
+        let handle = unsafe {
+            output(|handle| cuda!(cuMemImportFromShareableHandle(handle, fd, DESCRIPTOR)))?
+        };
         Self::map(context, &Handle(handle), bytes)
     }
 

@@ -82,7 +82,8 @@ impl Mark for Event {
     }
 
     fn time_until(&self, later: &dyn Mark) -> Result<Duration> {
-        let later: &Self = (later as &dyn Any).downcast_ref().expect("marks of one device are alike");
+        let later: &Self =
+            (later as &dyn Any).downcast_ref().expect("marks of one device are alike");
         let _entered = self.context.enter()?;
         // SAFETY: both events are alive, and the second call writes through its pointer.
         let milliseconds = unsafe {
@@ -154,7 +155,10 @@ fn load_builtin_kernels(context: &'static Context) -> Result<()> {
     const HALF: usize = 4 << 20;
     let (scratch, _) = Mapping::allocate(context, 2 * HALF, false)?;
     let mut queue = Cuda::new(context)?;
-    for (offset, bytes) in [0, 1, 2, 4, 8].into_iter().flat_map(|offset| [1, 4, 4096, 4098, HALF / 2].map(|bytes| (offset, bytes))) {
+    for (offset, bytes) in [0, 1, 2, 4, 8]
+        .into_iter()
+        .flat_map(|offset| [1, 4, 4096, 4098, HALF / 2].map(|bytes| (offset, bytes)))
+    {
         let to = scratch.address() + offset;
         // SAFETY: both halves lie in `scratch`, which outlives the work.
         let submitted = unsafe {
@@ -194,8 +198,12 @@ impl Backend for Cuda {
         // SAFETY: the caller vouches for the memory.
         unsafe {
             match *work {
-                Work::Launch(ref kernel, grid) => self.context().kernels.launch(&entered, stream, kernel, grid),
-                Work::Copy { to, from, bytes } => cuda!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)),
+                Work::Launch(ref kernel, grid) => {
+                    self.context().kernels.launch(&entered, stream, kernel, grid)
+                }
+                Work::Copy { to, from, bytes } => {
+                    cuda!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream))
+                }
                 Work::Fill { to, byte, bytes } => cuda!(cuMemsetD8Async(to, byte, bytes, stream)),
             }
         }

@@ -56,7 +56,9 @@ fn sum_tokens(exchange: &Exchange, args: &Args, senders: &[Sender]) {
     let weights: &[f32] = memory.read(args.weights, tokens * topk);
     let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
     let output = Rows::new(memory, args.output, args.row_bytes);
-    let counts = |&index: &usize| sources[index] != abi::NO_ROUTE && (args.topk_idx == 0 || ids.get(index) >= 0);
+    let counts = |&index: &usize| {
+        sources[index] != abi::NO_ROUTE && (args.topk_idx == 0 || ids.get(index) >= 0)
+    };
     let mut terms = Vec::with_capacity(topk);
     for token in 0..tokens {
         terms.clear();
@@ -75,7 +77,9 @@ fn sum_tokens(exchange: &Exchange, args: &Args, senders: &[Sender]) {
 }
 
 fn release_lenders(exchange: &Exchange, args: &Args, senders: &[Sender]) -> Outcome {
-    let read = |owner, reader| field!(exchange.window(owner), WindowHeader.low_latency_read).at(0).at(reader);
+    let read = |owner, reader| {
+        field!(exchange.window(owner), WindowHeader.low_latency_read).at(0).at(reader)
+    };
     let rank = exchange.rank();
     for lender in exchange.turns().filter(|&peer| senders[peer].rows_offset != 0) {
         exchange.signal(lender, read(lender, rank), exchange.epoch);

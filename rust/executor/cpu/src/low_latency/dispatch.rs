@@ -63,7 +63,8 @@ impl Dispatcher<'_> {
             routes.fill(abi::NO_ROUTE);
             (counts, routes)
         };
-        let mut tables: Vec<(&mut [u32], &mut [u32])> = (0..self.exchange.ranks()).map(tables).collect();
+        let mut tables: Vec<(&mut [u32], &mut [u32])> =
+            (0..self.exchange.ranks()).map(tables).collect();
         let slot_source: &mut [u32] = memory.write(args.plan.slot_source, slots);
         let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
         ids.for_each(call.tokens, call.topk, call.experts, |slot| {
@@ -91,7 +92,13 @@ impl Dispatcher<'_> {
                 let row_bytes = args.hidden * element_bytes(args.input_type) as u32;
                 let row = Rows::new(memory, args.input, row_bytes).row(token);
                 let scales = memory.write(to.scales, args.scale_columns as usize);
-                cast_row(args.input_type, args.cast, row, memory.write(to.row, args.hidden as usize), scales);
+                cast_row(
+                    args.input_type,
+                    args.cast,
+                    row,
+                    memory.write(to.row, args.hidden as usize),
+                    scales,
+                );
             }
         }
     }
@@ -105,17 +112,29 @@ impl Dispatcher<'_> {
         let rows_per_expert: &mut [u32] = memory.write(args.rows_per_expert, experts);
         rows_per_expert.fill(0);
         for source in 0..ranks {
-            for (expert, &count) in memory.read::<u32>(self.counts(rank, source), experts).iter().enumerate() {
-                source_range[expert * ranks + source] = u64::from(rows_per_expert[expert]) << 32 | u64::from(count);
+            for (expert, &count) in
+                memory.read::<u32>(self.counts(rank, source), experts).iter().enumerate()
+            {
+                source_range[expert * ranks + source] =
+                    u64::from(rows_per_expert[expert]) << 32 | u64::from(count);
                 rows_per_expert[expert] += count;
             }
         }
         let mut total = 0;
-        let first_return: Vec<u32> =
-            rows_per_expert.iter().map(|rows| { total += rows; total - rows }).collect();
-        memory.place(args.plan.header).set(abi::PlanHeader { id: self.exchange.epoch as u32, rows: total });
+        let first_return: Vec<u32> = rows_per_expert
+            .iter()
+            .map(|rows| {
+                total += rows;
+                total - rows
+            })
+            .collect();
+        memory
+            .place(args.plan.header)
+            .set(abi::PlanHeader { id: self.exchange.epoch as u32, rows: total });
         if args.expert_load != 0 {
-            for (load, &rows) in memory.write::<u32>(args.expert_load, experts).iter_mut().zip(&*rows_per_expert) {
+            for (load, &rows) in
+                memory.write::<u32>(args.expert_load, experts).iter_mut().zip(&*rows_per_expert)
+            {
                 *load = load.wrapping_add(rows);
             }
         }
@@ -124,10 +143,14 @@ impl Dispatcher<'_> {
         let source_token: &mut [u32] = memory.write(args.source_token, experts * capacity);
         let stores = Stores::for_bytes(total as usize * args.row_bytes as usize);
         for source in self.exchange.turns() {
-            let routes: &[u32] = memory.read(self.routes(rank, source), senders[source].tokens * self.topk);
-            for (index, &route) in routes.iter().enumerate().filter(|(_, route)| **route != abi::NO_ROUTE) {
+            let routes: &[u32] =
+                memory.read(self.routes(rank, source), senders[source].tokens * self.topk);
+            for (index, &route) in
+                routes.iter().enumerate().filter(|(_, route)| **route != abi::NO_ROUTE)
+            {
                 let (token, expert) = (index / self.topk, (route >> 16) as usize);
-                let position = (source_range[expert * ranks + source] >> 32) as usize + (route & 0xffff) as usize;
+                let position = (source_range[expert * ranks + source] >> 32) as usize
+                    + (route & 0xffff) as usize;
                 let row = expert * capacity + position;
                 source_token[row] = token as u32;
                 returns[first_return[expert] as usize + position] =

@@ -36,7 +36,8 @@ impl<'a> Deref for Exchange<'a> {
 impl<'a> Exchange<'a> {
     fn begin(memory: Memory, args: &'a abi::LowLatencyCall, plan_header: Address) -> Outcome<Self> {
         let mut call = Call::new(memory, &args.peers, args.terms, plan_header)?;
-        let (sends, receives) = (args.halves & abi::HALF_SEND != 0, args.halves & abi::HALF_RECEIVE != 0);
+        let (sends, receives) =
+            (args.halves & abi::HALF_SEND != 0, args.halves & abi::HALF_RECEIVE != 0);
         let epochs = field!(call.own(), WindowHeader.low_latency_epochs).at(0);
         let received = field!(call.own(), WindowHeader.low_latency_received).at(0);
         let ticket = memory.place(args.ticket);
