@@ -92,6 +92,43 @@ FERRY_DEVICE RowPlace staged_row(char* token, uint32_t row_bytes) {
   return {token, reinterpret_cast<uint32_t*>(token + ceil_div(row_bytes, 16) * 16)};
 }
 
+/// The first few of some columns of a row's scales, in a warp's registers.
+class ScaleRun {
+ public:
+  FERRY_DEVICE ScaleRun(const RowPlace& from, Range columns) : columns_(columns) {
+#pragma unroll
+    for (uint32_t i = 0; i < kPerLane; ++i) {
+      if (column(i) < columns.end) words_[i] = __ldcg(from.scales + column(i) * from.scale_stride);
+    }
+  }
+
+  FERRY_DEVICE Range rest() const { return {columns_.begin + kPerLane * kWarpSize, columns_.end}; }
+
+  /// Stores them to every lane's `to`. Returns whether columns remain.
+  FERRY_DEVICE bool store(const RowPlace& to) const {
+    if (columns_.size() == 0) return false;
+    for (uint32_t lanes = __ballot_sync(kAllLanes, to.row != nullptr); lanes; lanes &= lanes - 1) {
+      uint32_t* scales = from_lane(to.scales, lowest_bit(lanes));
+      const uint32_t stride = __shfl_sync(kAllLanes, to.scale_stride, lowest_bit(lanes));
+#pragma unroll
+      for (uint32_t i = 0; i < kPerLane; ++i) {
+        if (column(i) < columns_.end) __stcg(scales + column(i) * stride, words_[i]);
+      }
+    }
+    return rest().begin < columns_.end;
+  }
+
+ private:
+  static constexpr uint32_t kPerLane = 2;
+
+  FERRY_DEVICE uint64_t column(uint32_t i) const {
+    return columns_.begin + i * kWarpSize + lane_index();
+  }
+
+  Range columns_;
+  uint32_t words_[kPerLane] = {};
+};
+
 /// All lanes of a warp call each method together.
 class Mover {
  public:
@@ -127,14 +164,22 @@ class Mover {
     }
   }
 
-  /// Moves a whole row and its scales to each lane's `to`.
-  FERRY_DEVICE void move(const RowPlace& from, const RowPlace& to, uint32_t row_bytes,
+  /// Moves a whole row and its scales to the `RowPlace` that `destination()` gives in each lane.
+  /// That is asked for only once the loads are under way.
+  template <class Destination>
+  FERRY_DEVICE void move(const RowPlace& from, Destination destination, uint32_t row_bytes,
                          uint32_t scale_columns, ptx::Policy load_policy,
                          ptx::Policy store_policy) {
+    RowPlace to;
     for (uint32_t offset = 0; offset < row_bytes; offset += buffer_bytes_) {
       const uint32_t bytes = min(buffer_bytes_, row_bytes - offset);
       load(from.row + offset, bytes, load_policy);
-      if (offset == 0) move_scales(from, to, scale_columns);
+      if (offset == 0) {
+        ScaleRun scales(from, {0, scale_columns});
+        to = destination();
+        for (; scales.store(to); scales = ScaleRun(from, scales.rest())) {
+        }
+      }
       await_load();
       store(to.row ? to.row + offset : nullptr, bytes, store_policy);
     }
@@ -148,28 +193,6 @@ class Mover {
   }
 
  private:
-  FERRY_DEVICE static void move_scales(const RowPlace& from, const RowPlace& to, uint32_t columns) {
-    constexpr uint32_t kInFlight = 2;
-    for (uint32_t base = 0; base < columns; base += kInFlight * kWarpSize) {
-      uint32_t words[kInFlight];
-#pragma unroll
-      for (uint32_t i = 0; i < kInFlight; ++i) {
-        const uint32_t column = base + i * kWarpSize + lane_index();
-        if (column < columns) words[i] = __ldcg(from.scales + uint64_t{column} * from.scale_stride);
-      }
-      for (uint32_t lanes = __ballot_sync(kAllLanes, to.row != nullptr); lanes;
-           lanes &= lanes - 1) {
-        uint32_t* scales = from_lane(to.scales, lowest_bit(lanes));
-        const uint32_t stride = __shfl_sync(kAllLanes, to.scale_stride, lowest_bit(lanes));
-#pragma unroll
-        for (uint32_t i = 0; i < kInFlight; ++i) {
-          const uint32_t column = base + i * kWarpSize + lane_index();
-          if (column < columns) __stcg(scales + uint64_t{column} * stride, words[i]);
-        }
-      }
-    }
-  }
-
   const Call& call_;
   char* buffer_;
   uint32_t buffer_bytes_;

@@ -53,6 +53,10 @@ FERRY_DEVICE void store_relaxed(uint32_t* word, uint32_t value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
 
+FERRY_DEVICE void store_relaxed(uint64_t* word, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
 FERRY_DEVICE void store_release(uint32_t* word, uint32_t value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
@@ -94,6 +98,17 @@ FERRY_DEVICE uint32_t increment_shared(uint32_t* word, uint32_t last) {
                : "r"(shared_address(word)), "r"(last)
                : "memory");
   return old;
+}
+
+/// Like `__syncthreads_and`, but the warps may come to it from different places in the code.
+FERRY_DEVICE bool block_all(bool holds) {
+  uint32_t all;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(all)
+      : "r"(uint32_t{holds})
+      : "memory");
+  return all;
 }
 
 FERRY_DEVICE void barrier_init(uint64_t* barrier, uint32_t arrivals) {

@@ -43,9 +43,10 @@ struct Slot {
   uint32_t token;
   /// Its place in the table.
   uint64_t index;
-  /// `NO_EXPERT` unless the id is in range.
-  uint32_t expert;
+  bool names_expert;
   bool out_of_range;
+  /// The id if it names an expert that is wanted, else `NO_EXPERT`.
+  uint32_t expert;
   /// The first slot of the token that names the same expert.
   uint32_t first_slot;
   /// Whether the slot names an expert that no earlier slot of the token does.
@@ -69,15 +70,16 @@ class SlotReader {
 
   FERRY_DEVICE uint32_t tokens_per_warp() const { return tokens_; }
 
-  /// The warp reads the tokens at the start of `tokens`.
-  FERRY_DEVICE Slot read(Range tokens) const {
-    Slot slot;
-    slot.token = tokens.begin + token_;
-    slot.exists = token_ < tokens_ && slot.token < tokens.end;
-    slot.index = uint64_t{tokens.begin} * topk_ + lane_index();
-    const int64_t id = slot.exists ? ids_[slot.index] : -1;
-    slot.expert = static_cast<uint64_t>(id) < experts_ ? static_cast<uint32_t>(id) : NO_EXPERT;
-    slot.out_of_range = id != -1 && !slot.is_routed();
+  /// This lane's id among the tokens at the start of `tokens`, or -1.
+  FERRY_DEVICE int64_t id(Range tokens) const { return exists(tokens) ? ids_[index(tokens)] : -1; }
+
+  /// The warp makes sense of those ids. Slots that name none of `wanted` count as unrouted, which
+  /// makes the matching faster.
+  FERRY_DEVICE Slot match(Range tokens, int64_t id, Range wanted) const {
+    Slot slot = {.exists = exists(tokens), .token = tokens.begin + token_, .index = index(tokens)};
+    slot.names_expert = static_cast<uint64_t>(id) < experts_;
+    slot.out_of_range = id != -1 && !slot.names_expert;
+    slot.expert = slot.names_expert && wanted.contains(id) ? static_cast<uint32_t>(id) : NO_EXPERT;
     slot.same_expert = __match_any_sync(kAllLanes, slot.expert);
     const uint32_t first_lane = token_ * topk_;
     slot.earlier_tokens = bits_below(first_lane);
@@ -86,6 +88,8 @@ class SlotReader {
     return slot;
   }
 
+  FERRY_DEVICE Slot read(Range tokens) const { return match(tokens, id(tokens), {0, experts_}); }
+
   /// The warp calls `visit(slot)` in every lane, for all of `tokens` in order.
   template <class Visit>
   FERRY_DEVICE void for_each(Range tokens, Visit visit) const {
@@ -93,6 +97,14 @@ class SlotReader {
   }
 
  private:
+  FERRY_DEVICE bool exists(Range tokens) const {
+    return token_ < tokens_ && tokens.begin + token_ < tokens.end;
+  }
+
+  FERRY_DEVICE uint64_t index(Range tokens) const {
+    return uint64_t{tokens.begin} * topk_ + lane_index();
+  }
+
   IdTable ids_;
   uint32_t topk_;
   uint32_t experts_;
@@ -100,68 +112,17 @@ class SlotReader {
   uint32_t token_;
 };
 
-/// Numbers the tokens of each of some experts, in token order, without atomics on the result.
-///
-/// Each of the block's first `warps` warps takes a run of the tokens and has a counter for every
-/// expert. All threads call `count`, then `number`.
-class Ranking {
- public:
-  /// `counters` has room for `warps * experts.size()`.
-  FERRY_DEVICE Ranking(const SlotReader& reader, Range tokens, Range experts, uint32_t warps,
-                       uint32_t* counters)
-      : reader_(reader), experts_(experts), warps_(warps), counters_(counters) {
-    const uint32_t step = reader.tokens_per_warp();
-    run_ = tokens.run(warp_index(), ceil_div(tokens.size(), warps * step) * step);
-  }
-
-  /// Counts the tokens. One thread calls `start(expert, tokens)` for each expert, counted from the
-  /// first; it returns the number of that expert's first token.
-  template <class Start>
-  FERRY_DEVICE void count(Start start) const {
-    const uint32_t experts = experts_.size();
-    for (uint32_t i = threadIdx.x; i < warps_ * experts; i += blockDim.x) counters_[i] = 0;
-    __syncthreads();
-    reader_.for_each(run_, [&](const Slot& slot) {
-      if (slot.counts && experts_.contains(slot.expert)) atomicAdd(&counter(slot), 1);
-    });
-    __syncthreads();
-    for (uint32_t expert = warp_index(); expert < experts; expert += warp_count()) {
-      uint32_t* counter = counters_ + lane_index() * experts + expert;
-      const uint32_t tokens = lane_index() < warps_ ? *counter : 0;
-      const uint32_t through = inclusive_sum(tokens);
-      const uint32_t first = lane_index() == kWarpSize - 1 ? start(expert, through) : 0;
-      const uint32_t base = __shfl_sync(kAllLanes, first, kWarpSize - 1);
-      if (lane_index() < warps_) *counter = base + through - tokens;
-    }
-    __syncthreads();
-  }
-
-  /// Calls `use(slot, number)` for every slot. The number is -1 unless it names one of the experts.
-  template <class Use>
-  FERRY_DEVICE void number(Use use) const {
-    reader_.for_each(run_, [&](const Slot& slot) {
-      const bool ours = experts_.contains(slot.expert);
-      const uint32_t rivals = slot.same_expert & __ballot_sync(kAllLanes, slot.counts);
-      int32_t number = -1;
-      if (ours) number = counter(slot) + __popc(rivals & slot.earlier_tokens);
-      __syncwarp();
-      if (ours && lane_index() == lowest_bit(rivals)) counter(slot) += __popc(rivals);
-      __syncwarp();
-      if (slot.exists) use(slot, number);
-    });
-  }
-
- private:
-  FERRY_DEVICE uint32_t& counter(const Slot& slot) const {
-    return counters_[threadIdx.x / kWarpSize * experts_.size() + slot.expert - experts_.begin];
-  }
-
-  const SlotReader& reader_;
-  Range experts_;
-  uint32_t warps_;
-  uint32_t* counters_;
-  Range run_;
-};
+/// Numbers each expert's tokens in order, as a warp reads them. `counter` is the lane's expert's,
+/// in shared memory that is the warp's alone. A slot without an expert gets -1.
+FERRY_DEVICE int32_t take_number(const Slot& slot, uint32_t* counter) {
+  const uint32_t rivals = slot.same_expert & __ballot_sync(kAllLanes, slot.counts);
+  int32_t number = -1;
+  if (slot.is_routed()) number = *counter + __popc(rivals & slot.earlier_tokens);
+  __syncwarp();
+  if (lane_index() == lowest_bit(rivals)) *counter = number + __popc(rivals);
+  __syncwarp();
+  return number;
+}
 
 /// Whether `token` goes to the rank of its tile.
 FERRY_DEVICE bool goes_there(Tile tile, uint32_t token) {

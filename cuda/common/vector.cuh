@@ -92,14 +92,16 @@ struct Floats {
 /// Loads up to a vector's worth of `bytes`, a `Unit` at a time. The rest is zeros.
 template <class Unit>
 FERRY_DEVICE uint4 load_ragged(const char* from, uint32_t bytes) {
-  uint32_t words[4] = {};
-#pragma unroll
-  for (uint32_t offset = 0; offset < kVectorBytes; offset += sizeof(Unit)) {
-    if (offset >= bytes) continue;
-    const uint32_t unit = __ldcg(reinterpret_cast<const Unit*>(from + offset));
-    words[offset / 4] |= unit << offset % 4 * 8;
+  constexpr uint32_t kBits = 8 * sizeof(Unit);
+  uint4 vector = {};
+#pragma unroll 1
+  for (uint32_t index = min(bytes, kVectorBytes) / sizeof(Unit); index-- > 0;) {
+    vector = {vector.x << kBits | reinterpret_cast<const Unit*>(from)[index],
+              __funnelshift_l(vector.x, vector.y, kBits),
+              __funnelshift_l(vector.y, vector.z, kBits),
+              __funnelshift_l(vector.z, vector.w, kBits)};
   }
-  return {words[0], words[1], words[2], words[3]};
+  return vector;
 }
 
 /// Stores up to a vector's worth of `bytes` to an even address.

@@ -198,8 +198,9 @@ class Dispatcher {
     } else if (taken == 0) {
       return;
     }
-    mover.move(row_of(args_.input, args_.row_bytes, args_.input_scales, token), to, args_.row_bytes,
-               args_.scale_columns, ptx::evict_first(), policy);
+    mover.move(
+        row_of(args_.input, args_.row_bytes, args_.input_scales, token), [&] { return to; },
+        args_.row_bytes, args_.scale_columns, ptx::evict_first(), policy);
   }
 
   /// Takes this mover's share of a round's rows. Channels begin with different sources.
@@ -215,9 +216,10 @@ class Dispatcher {
         const uint32_t token = __ldg(at<uint32_t>(plan_.source_token) + row);
         const uint32_t offset = token - peer.tokens.begin - round * args_.round_tokens;
         const int32_t destination = output_index(row);
-        mover.move(staged(source, round, offset),
-                   destination < 0 ? RowPlace{} : output_row(destination), args_.row_bytes,
-                   args_.scale_columns, ptx::evict_normal(), ptx::evict_first());
+        mover.move(
+            staged(source, round, offset),
+            [&] { return destination < 0 ? RowPlace{} : output_row(destination); }, args_.row_bytes,
+            args_.scale_columns, ptx::evict_normal(), ptx::evict_first());
       }
       skip -= rows.size();
     }

@@ -5,28 +5,45 @@
 namespace ferry {
 namespace {
 
-FERRY_DEVICE void number_rows(const ExpandArgs& args, const SlotReader& reader, Range rows) {
-  const uint32_t experts = args.local_experts;
-  const Ranking ranking(reader, rows, {0, experts}, warp_count(),
-                        SharedMemory().take<uint32_t>(warp_count() * experts));
-  uint32_t* block_counts = at<uint32_t>(args.block_counts);
-  ranking.count([&](uint32_t expert, uint32_t tokens) {
-    if (args.phase == EXPAND_COUNT) return block_counts[blockIdx.x * experts + expert] = tokens;
-    uint32_t first = __ldg(at<uint32_t>(args.plan.expert_begin) + expert);
-#pragma unroll 8
-    for (uint32_t block = 0; block < blockIdx.x; ++block) {
-      first += __ldg(block_counts + block * experts + expert);
-    }
-    return first;
+/// Each warp counts its own run of rows for every expert. The counts become each warp's first rows.
+FERRY_DEVICE void number_rows(const ExpandArgs& args, const SlotReader& reader, Range run) {
+  const uint32_t experts = args.local_experts, warps = warp_count();
+  uint32_t* counters = SharedMemory().take<uint32_t>(warps * experts);
+  uint32_t* own = counters + warp_index() * experts;
+  for (uint32_t expert = lane_index(); expert < experts; expert += kWarpSize) own[expert] = 0;
+  __syncwarp();
+  reader.for_each(run, [&](const Slot& slot) {
+    if (slot.counts) atomicAdd(own + slot.expert, 1);
   });
+  __syncthreads();
+
+  uint32_t* block_counts = at<uint32_t>(args.block_counts);
+  for (uint32_t expert = warp_index(); expert < experts; expert += warps) {
+    uint32_t* counter = counters + lane_index() * experts + expert;
+    const uint32_t rows = lane_index() < warps ? *counter : 0, through = inclusive_sum(rows);
+    if (args.phase == EXPAND_COUNT) {
+      if (lane_index() == kWarpSize - 1) block_counts[blockIdx.x * experts + expert] = through;
+      continue;
+    }
+    uint32_t earlier = 0;
+    for (uint32_t block = lane_index(); block < blockIdx.x; block += kWarpSize) {
+      earlier += __ldg(block_counts + block * experts + expert);
+    }
+    const uint32_t first = __ldg(at<uint32_t>(args.plan.expert_begin) + expert) +
+                           __reduce_add_sync(kAllLanes, earlier);
+    if (lane_index() < warps) *counter = first + through - rows;
+  }
   if (args.phase == EXPAND_COUNT) return;
-  ranking.number([&](const Slot& slot, int32_t row) {
+  __syncthreads();
+
+  reader.for_each(run, [&](const Slot& slot) {
+    const int32_t row = take_number(slot, own + slot.expert);
+    if (!slot.exists) return;
     at<int32_t>(args.plan.slot_row)[slot.index] = slot.counts || row < 0 ? row : -2 - row;
   });
 }
 
-FERRY_DEVICE void weigh_rows(const ExpandArgs& args, const SlotReader& reader, Range rows) {
-  const Range run = rows.run(warp_index(), ceil_div(rows.size(), warp_count()));
+FERRY_DEVICE void weigh_rows(const ExpandArgs& args, const SlotReader& reader, Range run) {
   reader.for_each(run, [&](const Slot& slot) {
     if (!slot.counts) return;
     const float* weights = at<float>(args.held_weights) + slot.index;
@@ -46,12 +63,13 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     ferry_expand(const __grid_constant__ ExpandArgs args) {
   if (at<WindowHeader>(args.window)->failed) return;
   const uint32_t held = at<PlanHeader>(args.plan.header)->rows;
-  const Range rows = Range{0, held}.run(blockIdx.x, ceil_div(held, gridDim.x));
+  const Range run = Range{0, held}.run(blockIdx.x * warp_count() + warp_index(),
+                                       ceil_div(held, gridDim.x * warp_count()));
   const SlotReader reader({args.held_ids, args.id_bytes}, args.plan.topk, args.local_experts);
   if (args.phase == EXPAND_WEIGHTS) {
-    weigh_rows(args, reader, rows);
+    weigh_rows(args, reader, run);
   } else {
-    number_rows(args, reader, rows);
+    number_rows(args, reader, run);
   }
 }
 

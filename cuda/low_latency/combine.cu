@@ -19,29 +19,48 @@ class Combiner {
   }
 
   FERRY_DEVICE void run() const {
-    const uint32_t rows = __ldg(&at<PlanHeader>(args_.plan.header)->rows);
+    // Loads that need no peer begin before the waits that they can hide behind.
+    uint32_t rows = 0;
+    Return first = {};
+    if (exchange_.runs(HALF_SEND)) {
+      rows = __ldg(&at<PlanHeader>(args_.plan.header)->rows);
+      first =
+          load_return(args_.input_offset ? spread_thread_index() : spread_warp_index() / pieces());
+    }
+    const Range runs = own_runs();
+    Choice choice = runs.size() > 0 ? choice_of(runs.begin / runs_per_row()) : Choice{};
     if (!exchange_.begin(args_.plan.header)) return;
     if (exchange_.runs(HALF_SEND)) {
       if (args_.input_offset) {
-        name_rows(rows);
+        name_rows(rows, first);
       } else if (warp_index() < call_.movers) {
-        push_rows(rows);
+        push_rows(rows, first);
       }
       exchange_.finish_send(args_.input_offset);
     }
     if (!exchange_.runs(HALF_RECEIVE) || !exchange_.await_senders(senders_)) return;
-    with_real_type(args_.element_type, [&]<class Type>(Type) {
-      if ((args_.output | args_.row_bytes) % kVectorBytes == 0) {
-        sum_tokens<Type, true>();
-      } else {
-        sum_tokens<Type, false>();
-      }
-    });
+    if (runs.size() > 0)
+      with_real_type(args_.element_type, [&]<class Type>(Type) {
+        if ((args_.output | args_.row_bytes) % kVectorBytes == 0) {
+          sum_tokens<Type, true>(runs, choice);
+        } else {
+          sum_tokens<Type, false>(runs, choice);
+        }
+      });
     release_lenders();
   }
 
  private:
+  FERRY_DEVICE uint32_t pieces() const { return ceil_div(args_.row_bytes, call_.piece_bytes); }
+  FERRY_DEVICE uint32_t runs_per_row() const { return ceil_div(args_.row_bytes, kWarpBytes); }
+
+  FERRY_DEVICE static uint32_t spread_thread_index() {
+    return spread_warp_index() * kWarpSize + lane_index();
+  }
+
+  /// Past the rows received, the result means nothing.
   FERRY_DEVICE Return load_return(uint32_t index) const {
+    if (index >= args_.plan.most_returns) return {};
     const uint2 words = __ldg(at<uint2>(args_.plan.returns) + index);
     return {words.x, words.y};
   }
@@ -57,20 +76,18 @@ class Combiner {
     return exchange_.slot(owner) + args_.staged_offset + uint64_t{slot} * args_.staged_bytes;
   }
 
-  FERRY_DEVICE void name_rows(uint32_t rows) const {
-    for (uint32_t i = spread_warp_index() * kWarpSize + lane_index(); i < rows;
-         i += gridDim.x * kLowLatencyThreads) {
-      const Return entry = load_return(i);
+  FERRY_DEVICE void name_rows(uint32_t rows, Return entry) const {
+    for (uint32_t i = spread_thread_index(); i < rows;) {
       named_rows(owner_of(entry))[slot_of(entry)] = entry.row;
+      if ((i += gridDim.x * blockDim.x) < rows) entry = load_return(i);
     }
   }
 
-  FERRY_DEVICE void push_rows(uint32_t rows) const {
+  FERRY_DEVICE void push_rows(uint32_t rows, Return next) const {
     const uint32_t warp = warp_index(), movers = gridDim.x * call_.movers;
-    const uint32_t pieces = ceil_div(args_.row_bytes, call_.piece_bytes), end = rows * pieces;
+    const uint32_t pieces = this->pieces(), end = rows * pieces;
     uint32_t item = spread_warp_index();
     if (item >= end) return;
-    Return next = load_return(item / pieces);
     Mover mover(exchange_.call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
                 loaded_ + warp);
     for (; item < end; item += movers) {
@@ -87,39 +104,51 @@ class Combiner {
     mover.drain();
   }
 
-  /// The term of one slot. A null `row` is left out.
-  struct Term {
-    const char* row = nullptr;
-    float weight = 0;
-  };
-
-  /// The term of the slot of `token` that has this lane's index.
-  FERRY_DEVICE Term term_of(uint32_t token) const {
-    if (lane_index() >= call_.topk) return {};
-    const uint32_t index = token * call_.topk + lane_index();
-    const uint32_t source = __ldg(at<uint32_t>(args_.plan.slot_source) + index);
-    const float weight = __ldg(at<float>(args_.weights) + index);
-    const bool left_out = args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[index] < 0;
-    if (source == NO_ROUTE || left_out) return {};
-    const uint32_t holder = source >> 8, slot = token * call_.topk + (source & 0xff);
-    const uint64_t lent = senders_[holder].rows_offset;
-    if (!lent) return {pushed_row(exchange_.rank(), slot), weight};
-    const uint64_t row = __ldcg(named_rows(exchange_.rank()) + slot);
-    return {at<char>(call_.peers.windows[holder]) + lent + row * args_.row_bytes, weight};
+  /// Each warp sums consecutive runs of `kWarpBytes`, so that it seldom changes token.
+  FERRY_DEVICE Range own_runs() const {
+    if (!exchange_.runs(HALF_RECEIVE)) return {};
+    const uint32_t all = call_.tokens * runs_per_row();
+    return Range{0, all}.run(spread_warp_index(), ceil_div(all, gridDim.x * warp_count()));
   }
 
-  /// Each warp takes consecutive runs of `kWarpBytes`, so that it seldom changes token. Rows that
-  /// are lent begin on a multiple of 16 bytes.
+  /// What this rank knows of the slot of a token that has this lane's index.
+  struct Choice {
+    uint32_t source = NO_ROUTE;
+    float weight = 0;
+    bool left_out = false;
+  };
+
+  FERRY_DEVICE Choice choice_of(uint32_t token) const {
+    if (lane_index() >= call_.topk) return {};
+    const uint32_t index = token * call_.topk + lane_index();
+    return {__ldg(at<uint32_t>(args_.plan.slot_source) + index),
+            __ldg(at<float>(args_.weights) + index),
+            args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[index] < 0};
+  }
+
+  /// Null if the slot is left out.
+  FERRY_DEVICE const char* row_of(uint32_t token, const Choice& choice) const {
+    if (choice.source == NO_ROUTE || choice.left_out) return nullptr;
+    const uint32_t holder = choice.source >> 8, slot = token * call_.topk + (choice.source & 0xff);
+    const uint64_t lent = senders_[holder].rows_offset;
+    if (!lent) return pushed_row(exchange_.rank(), slot);
+    const uint64_t row = __ldcg(named_rows(exchange_.rank()) + slot);
+    return at<char>(call_.peers.windows[holder]) + lent + row * args_.row_bytes;
+  }
+
+  /// `choice` is that of the first token. Rows that are lent begin on a multiple of 16 bytes.
   template <class Type, bool kAligned>
-  FERRY_DEVICE void sum_tokens() const {
+  FERRY_DEVICE void sum_tokens(Range own, Choice choice) const {
     constexpr uint32_t kInFlight = kAligned ? 8 : 1;
-    const uint32_t runs = ceil_div(args_.row_bytes, kWarpBytes), all = call_.tokens * runs;
-    const Range own =
-        Range{0, all}.run(spread_warp_index(), ceil_div(all, gridDim.x * warp_count()));
+    const uint32_t runs = runs_per_row();
     uint32_t token = own.begin / runs, run = own.begin - token * runs;
-    Term term;
-    for (uint32_t left = own.size(); left > 0; --left) {
-      if (left == own.size() || run == 0) term = term_of(token);
+    const char* own_row = row_of(token, choice);
+    for (uint32_t left = own.size(); left > 0; --left, ++run) {
+      if (run == runs) {
+        run = 0;
+        choice = choice_of(++token);
+        own_row = row_of(token, choice);
+      }
       const uint32_t offset = run * kWarpBytes + lane_index() * kVectorBytes;
       const bool inside = offset < args_.row_bytes;
       Floats<Type> sum;
@@ -127,13 +156,13 @@ class Combiner {
         uint4 vectors[kInFlight] = {};
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; ++i) {
-          const char* row = from_lane(term.row, first + i);
+          const char* row = from_lane(own_row, first + i);
           if (!row || !inside) continue;
           vectors[i] = kAligned ? __ldcs(reinterpret_cast<const uint4*>(row + offset))
                                 : load_ragged<uint16_t>(row + offset, args_.row_bytes - offset);
         }
         // A term that is left out must not turn a sum of -0 into +0, so its weight is -0.
-        const float weight = term.row ? term.weight : -0.0f;
+        const float weight = own_row ? choice.weight : -0.0f;
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; ++i) {
           sum.add(__shfl_sync(kAllLanes, weight, first + i), vectors[i]);
@@ -142,7 +171,6 @@ class Combiner {
       char* to = at<char>(args_.output) + uint64_t{token} * args_.row_bytes + offset;
       if (inside && kAligned) __stcs(reinterpret_cast<uint4*>(to), sum.narrow());
       if (inside && !kAligned) store_ragged(to, sum.narrow(), args_.row_bytes - offset);
-      if (++run == runs) run = 0, ++token;
     }
   }
 
@@ -154,7 +182,8 @@ class Combiner {
     if (peer >= exchange_.ranks() || peer == exchange_.rank()) return;
     const Call& call = exchange_.call;
     if (senders_[peer].rows_offset) {
-      ptx::store_release(&call.window(peer)->low_latency_read[blockIdx.x][exchange_.rank()],
+      // The block has used every value that it loaded, and publishes nothing, so it needs no fence.
+      ptx::store_relaxed(&call.window(peer)->low_latency_read[blockIdx.x][exchange_.rank()],
                          call.epoch);
     }
     if (args_.input_offset) {

@@ -39,7 +39,7 @@ class Exchange {
   FERRY_DEVICE bool begin(Address plan_header) const {
     bool ok = true;
     if (warp_index() == 0) ok = take_turn(plan_header);
-    return __syncthreads_and(ok);
+    return ptx::block_all(ok);
   }
 
   /// The block ends its send half, and publishes what it wrote.
@@ -65,7 +65,7 @@ class Exchange {
     const uint64_t start = times ? ptx::nanoseconds() : 0;
     bool ok = true;
     // Block 0's flags come first. Its terms say whether a peer has the other blocks at all.
-    for (uint32_t i = threadIdx.x; ok && i < gridDim.x * ranks(); i += kLowLatencyThreads) {
+    for (uint32_t i = threadIdx.x; ok && i < gridDim.x * ranks(); i += blockDim.x) {
       const uint32_t block = i / ranks(), peer = i - block * ranks();
       const LowLatencyMailbox& in = mailbox(rank(), peer);
       ok = await_entry(call, peer, &in.sent[block], state().terms);
@@ -80,7 +80,6 @@ class Exchange {
     if (times && threadIdx.x < ranks()) {
       at<uint64_t>(args_.wait_ns)[threadIdx.x] += senders[threadIdx.x].waited_ns;
     }
-    ptx::fence_bulk_global();
     return true;
   }
 
@@ -108,15 +107,16 @@ class Exchange {
   FERRY_DEVICE bool take_turn(Address plan_header) const {
     WindowHeader& self = *call.self();
     const uint32_t lane = lane_index(), in_flight = args_.slots / 2;
-    const uint64_t epoch = runs(HALF_SEND) ? __ldcg(&self.low_latency_epochs[blockIdx.x]) + 1
-                                           : __ldcg(at<uint64_t>(args_.ticket));
+    const Ticket* ticket = at<Ticket>(args_.ticket);
+    const uint64_t epoch =
+        __ldcg(runs(HALF_SEND) ? &self.low_latency_epochs[blockIdx.x] : &ticket->epoch) +
+        runs(HALF_SEND);
     const uint64_t received =
         __ldcg(&self.low_latency_received[blockIdx.x][lane % MAX_LOW_LATENCY_SLOTS]);
     Terms terms = call.all_terms(plan_header);
+    if (!runs(HALF_SEND)) terms.values[TERM_REFUSALS] = __ldcg(&ticket->refusals);
     if (call.has_failed()) return false;
     const uint32_t slot = epoch % args_.slots;
-    // This rank may have refused a later call since it sent this one.
-    if (!runs(HALF_SEND)) terms = self.low_latency[slot][rank()].terms;
     if (lane == 0) state() = {epoch, args_.slots_offset + slot * args_.slot_bytes, slot, terms};
     __syncwarp();
 
@@ -130,7 +130,9 @@ class Exchange {
       if (runs(HALF_SEND)) self.low_latency_epochs[block] = epoch;
       if (runs(HALF_RECEIVE)) self.low_latency_received[block][slot] = epoch;
     }
-    if (!runs(HALF_RECEIVE) && blockIdx.x == 0 && lane == 0) *at<uint64_t>(args_.ticket) = epoch;
+    if (!runs(HALF_RECEIVE) && blockIdx.x == 0 && lane == 0) {
+      *at<Ticket>(args_.ticket) = {epoch, terms.values[TERM_REFUSALS]};
+    }
     return true;
   }
 

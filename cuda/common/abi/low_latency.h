@@ -25,6 +25,13 @@ enum Cast {
   CAST_FP8_UE8M0,
 };
 
+/// What a send half that runs alone leaves for its receive half.
+typedef struct Ticket {
+  uint64_t epoch;
+  /// The rank may refuse a later call before it receives this one.
+  uint64_t refusals;
+} Ticket;
+
 typedef struct LowLatencyCall {
   Peers peers;
   Terms terms;
@@ -32,7 +39,7 @@ typedef struct LowLatencyCall {
   uint64_t slot_bytes;
   /// `[ranks]` int64, optional: gains the nanoseconds that the receive half waits for each peer.
   Address wait_ns;
-  /// One uint64, in which a send half that runs alone leaves its epoch for the receive half.
+  /// A `Ticket`.
   Address ticket;
   /// Twice the calls that may be in flight.
   uint32_t slots;
@@ -62,14 +69,15 @@ typedef struct LowLatencyPlanView {
   /// expert`, or `NO_ROUTE`.
   Address slot_source;
   Address header;
-  /// A `Return` for each row received, by expert and position.
+  /// A `Return` for each row received, in any order, and how many it has room for.
   Address returns;
+  uint64_t most_returns;
 } LowLatencyPlanView;
 
-/// The slot holds, from its start: int32 `counts[ranks][most local experts]`; at `routes_offset`,
-/// uint32 `routes[ranks][max_tokens][topk]`; at `staged_offset`, this rank's own `max_tokens`
-/// staged tokens. Each source writes its part of the first two, and receivers read the third. A
-/// route is `local expert << 16 | position among the source's rows for that expert`, or `NO_ROUTE`.
+/// The slot holds, from its start: `ranks * (most local experts + 1)` counts of 4 bytes; at
+/// `routes_offset`, `[ranks][max_tokens][topk]` routes of 8; at `staged_offset`, this rank's own
+/// `max_tokens` staged tokens. Each source writes its part of the first two, and receivers read the
+/// third.
 typedef struct LowLatencyDispatchArgs {
   LowLatencyCall call;
   LowLatencyPlanView plan;
@@ -100,8 +108,8 @@ typedef struct LowLatencyDispatchArgs {
   uint32_t scale_columns;
   /// A staged token: its row, padded to 16 bytes, then its scales, padded to 128.
   uint32_t staged_bytes;
-  /// Warps that number the tokens for one rank together, each with a counter for every expert.
-  uint32_t ranking_warps;
+  /// Warps of a block that route, each for one rank at a time and with a counter for each expert.
+  uint32_t routers;
 } LowLatencyDispatchArgs;
 
 /// A token's result is `round(0 + fma(weight, row) over its routed slots in slot order)`, rounded

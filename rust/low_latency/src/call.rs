@@ -7,7 +7,7 @@ use ferry_executor::{Budget, Grid, Launcher, Provenance, Tensor};
 use crate::Slots;
 use crate::slots::Shape;
 
-const WARPS: u32 = 32;
+pub(crate) const WARPS: u32 = 32;
 /// Small enough that nearly every warp has a buffer.
 const LARGEST_PIECE: u32 = 7168;
 
@@ -121,5 +121,5 @@ impl Common<'_> {
 }
 
 pub(crate) fn new_ticket(launcher: &Launcher) -> Result<Tensor> {
-    launcher.device().empty(1, 1, DType::I64)
+    launcher.device().empty(size_of::<abi::Ticket>(), 1, DType::U8)
 }

@@ -6,7 +6,7 @@ use ferry_core::{
 };
 use ferry_executor::{Launcher, Provenance, Tensor};
 
-use crate::call::{Common, new_ticket};
+use crate::call::{Common, WARPS, new_ticket};
 use crate::slots::{Shape, check_max_tokens};
 use crate::{Call, Slots};
 
@@ -146,7 +146,12 @@ impl LowLatencyPlan {
 
     pub(crate) fn view(&self, launcher: &Launcher) -> abi::LowLatencyPlanView {
         let [slot_source, header, returns] = self.tables().map(|table| launcher.table(table));
-        abi::LowLatencyPlanView { slot_source, header, returns }
+        abi::LowLatencyPlanView {
+            slot_source,
+            header,
+            returns,
+            most_returns: self.returns.rows() as u64,
+        }
     }
 
     fn outputs(&self, launcher: &Launcher) -> [abi::Address; 3] {
@@ -211,6 +216,7 @@ pub fn dispatch<'o>(
     }
 
     let counter_bytes = 4 * shape.most_local_experts();
+    let routers = shape.ranks.div_ceil(launcher.budget.sms).min(WARPS / 4);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_DISPATCH,
         shape,
@@ -223,7 +229,7 @@ pub fn dispatch<'o>(
             (abi::TERM_VARIANT, args.cast),
         ],
         row_bytes: args.row_bytes,
-        table_bytes: (shape.ranks + 1) * counter_bytes,
+        table_bytes: routers * counter_bytes,
         wait_ns: request.wait_ns,
     };
     let (call, grid) = common.prepare(launcher, slots)?;
@@ -247,8 +253,7 @@ pub fn dispatch<'o>(
         source_range,
         routes_offset,
         staged_offset,
-        // The send half's counters take the place of the receive half's buffers.
-        ranking_warps: (grid.shared_bytes / counter_bytes).min(grid.warps),
+        routers,
         ..args
     };
     let optional = [request.scales.map(|(_, scales)| scales), request.expert_load, request.wait_ns];

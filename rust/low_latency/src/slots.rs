@@ -84,8 +84,8 @@ impl Shape {
 
     /// Where a dispatch's routes and staged tokens begin, and where those end.
     pub fn dispatch_offsets(self, staged_bytes: u32) -> [u64; 3] {
-        let routes = words(u64::from(self.ranks * self.most_local_experts()));
-        let staged = routes + words(u64::from(self.ranks) * self.slots());
+        let routes = words(u64::from(self.ranks * (self.most_local_experts() + 1)));
+        let staged = routes + words(2 * u64::from(self.ranks) * self.slots());
         [routes, staged, staged + u64::from(self.max_tokens) * u64::from(staged_bytes)]
     }
 

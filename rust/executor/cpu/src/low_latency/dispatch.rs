@@ -1,4 +1,7 @@
 //! The twin of `cuda/low_latency/dispatch.cu`.
+//!
+//! One thread sees all counts, so its tables are simpler: counts by source and then expert, and
+//! routes of one word, `local expert << 16 | position among the source's rows for that expert`.
 
 use ferry_core::EvenSplit;
 use ferry_core::abi::{self, Address};

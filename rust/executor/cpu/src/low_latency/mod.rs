@@ -40,8 +40,8 @@ impl<'a> Exchange<'a> {
             (args.halves & abi::HALF_SEND != 0, args.halves & abi::HALF_RECEIVE != 0);
         let epochs = field!(call.own(), WindowHeader.low_latency_epochs).at(0);
         let received = field!(call.own(), WindowHeader.low_latency_received).at(0);
-        let ticket = memory.place(args.ticket);
-        call.epoch = if sends { epochs.get() + 1 } else { ticket.get() };
+        let ticket = memory.place::<abi::Ticket>(args.ticket);
+        call.epoch = if sends { epochs.get() + 1 } else { ticket.get().epoch };
         let (epoch, slots) = (call.epoch, u64::from(args.slots));
         let in_flight = slots / 2;
         let last_received = |epoch: u64| received.at((epoch % slots) as usize);
@@ -54,16 +54,17 @@ impl<'a> Exchange<'a> {
         if out_of_turn {
             return Err(call.fail(abi::FAULT_OUT_OF_TURN, call.rank(), in_flight, 0));
         }
-        let mut exchange = Self { call, args, slot: (epoch % slots) as usize };
+        let refusals = &mut call.terms.values[abi::TERM_REFUSALS as usize];
         if sends {
             epochs.set(epoch);
+            ticket.set(abi::Ticket { epoch, refusals: (*refusals).into() });
         } else {
-            // This rank may have refused a later call since it sent this one.
-            let own = exchange.mailbox(exchange.rank(), exchange.rank());
-            exchange.call.terms = field!(own, LowLatencyMailbox.terms).get();
+            *refusals = ticket.get().refusals as u32;
         }
-        if receives { last_received(epoch) } else { ticket }.set(epoch);
-        Ok(exchange)
+        if receives {
+            last_received(epoch).set(epoch);
+        }
+        Ok(Self { call, args, slot: (epoch % slots) as usize })
     }
 
     fn runs(&self, half: u32) -> bool {

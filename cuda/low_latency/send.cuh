@@ -1,0 +1,214 @@
+// The two kinds of warp in the send half of a low-latency dispatch.
+//
+// Each begins its loads when it is constructed, which is before the block knows the call's slot.
+#ifndef CUDA_LOW_LATENCY_SEND_CUH_
+#define CUDA_LOW_LATENCY_SEND_CUH_
+
+#include "cuda/common/fp8.cuh"
+#include "cuda/common/routing.cuh"
+#include "cuda/low_latency/slot.cuh"
+
+namespace ferry {
+
+/// Tells one rank at a time which of its experts want which tokens, and in what order.
+class Router {
+ public:
+  FERRY_DEVICE explicit Router(const LowLatencyDispatchArgs& args)
+      : args_(args), reader_(ids(), args.call.topk, args.call.experts) {
+    load(0);
+  }
+
+  /// `counters` has room for the experts of any rank.
+  FERRY_DEVICE void route(const Exchange& exchange, uint32_t peer, uint32_t* counters) {
+    const Range experts = ExpertSplit(args_.call.experts, exchange.ranks()).of(peer);
+    const DispatchSlot theirs(args_, exchange, peer);
+    const bool is_own = peer == exchange.rank();
+    for (uint32_t i = lane_index(); i < experts.size(); i += kWarpSize) counters[i] = 0;
+    __syncwarp();
+
+    uint32_t total = 0, first_unrouted = ~0u;
+    const auto visit = [&](const Slot& slot) {
+      const uint32_t local = slot.expert - experts.begin;
+      const uint32_t position = take_number(slot, counters + local);
+      const uint32_t counted = __ballot_sync(kAllLanes, slot.counts);
+      const uint32_t index = total + __popc(counted & bits_below(lane_index()));
+      total += __popc(counted);
+      if (!slot.exists) return;
+      theirs.routes(exchange.rank())[slot.index] = {slot.counts ? local << 16 | position : NO_ROUTE,
+                                                    index};
+      if (slot.is_routed() || (is_own && !slot.names_expert)) {
+        at<uint32_t>(args_.plan.slot_source)[slot.index] =
+            slot.is_routed() ? peer << 8 | slot.first_slot : NO_ROUTE;
+      }
+      if (slot.out_of_range)
+        first_unrouted = min(first_unrouted, static_cast<uint32_t>(slot.index));
+    };
+    const uint32_t step = reader_.tokens_per_warp(), tokens = args_.call.tokens;
+    for (uint32_t first = 0; first < tokens; first += kAhead * step) {
+      int32_t ids[kAhead];
+#pragma unroll
+      for (uint32_t i = 0; i < kAhead; ++i) ids[i] = ids_[i] == int32_t(ids_[i]) ? ids_[i] : -2;
+      // After the last tokens come the first again, for the next rank.
+      if (kAhead * step < tokens) load(first + kAhead * step < tokens ? first + kAhead * step : 0);
+#pragma unroll 1
+      for (uint32_t token = first; token < min(tokens, first + kAhead * step); token += step) {
+        visit(reader_.match({token, tokens}, ids[0], experts));
+#pragma unroll
+        for (uint32_t i = 1; i < kAhead; ++i) ids[i - 1] = ids[i];
+      }
+    }
+
+    for (uint32_t i = lane_index(); i < experts.size(); i += kWarpSize) {
+      theirs.counts(i)[exchange.rank()] = counters[i];
+    }
+    if (lane_index() == 0) theirs.totals()[exchange.rank()] = total;
+    first_unrouted = __reduce_min_sync(kAllLanes, first_unrouted);
+    if (is_own && lane_index() == 0 && first_unrouted != ~0u) {
+      const LowLatencyCall& call = args_.call;
+      report_unrouted(call.peers.status, ids(), first_unrouted, call.topk, call.experts);
+    }
+  }
+
+ private:
+  static constexpr uint32_t kAhead = 4;
+
+  FERRY_DEVICE IdTable ids() const { return {args_.topk_idx, args_.id_bytes}; }
+
+  FERRY_DEVICE void load(uint32_t first) {
+#pragma unroll
+    for (uint32_t i = 0; i < kAhead; ++i) {
+      ids_[i] = reader_.id({first + i * reader_.tokens_per_warp(), args_.call.tokens});
+    }
+  }
+
+  const LowLatencyDispatchArgs& args_;
+  const SlotReader reader_;
+  int64_t ids_[kAhead];
+};
+
+/// Copies or casts its share of the input into the slot: consecutive runs of `kWarpBytes`.
+class Stager {
+ public:
+  /// This is warp `index` of `count`.
+  FERRY_DEVICE Stager(const LowLatencyDispatchArgs& args, uint32_t index, uint32_t count)
+      : args_(args), index_(index), count_(count) {
+    const uint32_t runs = ceil_div(input_bytes(), kWarpBytes), all = args.call.tokens * runs;
+    const Range own = Range{0, all}.run(index, ceil_div(all, count));
+    left_ = own.size();
+    if (left_ == 0) return;
+    next_.token = own.begin / runs;
+    next_.offset = (own.begin - next_.token * runs) * kWarpBytes;
+    load();
+  }
+
+  FERRY_DEVICE void stage(const DispatchSlot& slot) {
+    while (left_ > 0) {
+      if (args_.cast == CAST_NONE) {
+        store_as_is(slot);
+      } else {
+        with_real_type(args_.input_type, [&]<class Type>(Type) { store_cast<Type>(slot); });
+      }
+      load();
+    }
+    if (args_.input_scales.data) copy_scales(slot);
+  }
+
+ private:
+  static constexpr uint32_t kInFlight = 4;
+
+  struct Cursor {
+    uint32_t token;
+    uint32_t offset;
+  };
+
+  FERRY_DEVICE uint32_t input_bytes() const {
+    if (args_.cast == CAST_NONE) return args_.row_bytes;
+    return args_.hidden * (args_.input_type == TYPE_F32 ? 4 : 2);
+  }
+
+  FERRY_DEVICE void advance(Cursor& cursor) const {
+    if ((cursor.offset += kWarpBytes) >= input_bytes()) cursor = {cursor.token + 1, 0};
+  }
+
+  /// A vector is zeros past the end of its row.
+  FERRY_DEVICE void load() {
+    const uint32_t bytes = input_bytes();
+    const auto load_all = [&](auto load_vector) {
+      Cursor cursor = next_;
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i, advance(cursor)) {
+        if (i == left_) break;
+        const uint32_t offset = cursor.offset + lane_index() * kVectorBytes;
+        const char* from = at<char>(args_.input) + uint64_t{cursor.token} * bytes + offset;
+        vectors_[i] = offset < bytes ? load_vector(from, bytes - offset) : uint4{};
+      }
+    };
+    if ((args_.input | bytes) % kVectorBytes == 0) {
+      load_all(
+          [](const char* from, uint32_t) { return __ldcs(reinterpret_cast<const uint4*>(from)); });
+    } else {
+      load_all([](const char* from, uint32_t rest) { return load_ragged<uint8_t>(from, rest); });
+    }
+  }
+
+  /// Calls `use(token, offset, vector)` in every lane, for each run that is loaded.
+  template <class Use>
+  FERRY_DEVICE void for_each_vector(Use use) {
+#pragma unroll
+    for (uint32_t i = 0; i < kInFlight; ++i, --left_, advance(next_)) {
+      if (left_ == 0) return;
+      use(next_.token, next_.offset + lane_index() * kVectorBytes, vectors_[i]);
+    }
+  }
+
+  FERRY_DEVICE void store_as_is(const DispatchSlot& slot) {
+    for_each_vector([&](uint32_t token, uint32_t offset, uint4 vector) {
+      if (offset < args_.row_bytes)
+        *reinterpret_cast<uint4*>(slot.staged(token).row + offset) = vector;
+    });
+  }
+
+  FERRY_DEVICE void copy_scales(const DispatchSlot& slot) const {
+#pragma unroll 1
+    for (uint32_t token = index_; token < args_.call.tokens; token += count_) {
+      const RowPlace from = row_of(0, 0, args_.input_scales, token);
+#pragma unroll 1
+      for (uint32_t column = lane_index(); column < args_.scale_columns; column += kWarpSize) {
+        slot.staged(token).scales[column] =
+            __ldg(from.scales + uint64_t{column} * from.scale_stride);
+      }
+    }
+  }
+
+  template <class Type>
+  FERRY_DEVICE void store_cast(const DispatchSlot& slot) {
+    for_each_vector([&](uint32_t token, uint32_t offset, uint4 vector) {
+      const Quantized<Type> cast(vector, args_.cast != CAST_FP8);
+      const uint32_t channel = offset / (4 / Type::kPerWord), block = channel / SCALE_BLOCK;
+      if (channel >= args_.hidden) return;
+      const RowPlace to = slot.staged(token);
+      cast.store(to.row + channel);
+      if (channel % SCALE_BLOCK != 0) return;
+      if (args_.cast != CAST_FP8_UE8M0) {
+        to.scales[block] = __float_as_uint(cast.scale);
+        return;
+      }
+      uint8_t* exponents = reinterpret_cast<uint8_t*>(to.scales);
+      exponents[block] = __float_as_uint(cast.scale) >> 23;
+      if (channel + SCALE_BLOCK < args_.hidden) return;
+#pragma unroll 1
+      for (uint32_t spare = block + 1; spare % 4 != 0; ++spare) exponents[spare] = 0;
+    });
+  }
+
+  const LowLatencyDispatchArgs& args_;
+  uint32_t index_;
+  uint32_t count_;
+  uint32_t left_;
+  Cursor next_ = {};
+  uint4 vectors_[kInFlight] = {};
+};
+
+}  // namespace ferry
+
+#endif  // CUDA_LOW_LATENCY_SEND_CUH_
