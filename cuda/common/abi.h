@@ -8,6 +8,7 @@
 #define CUDA_COMMON_ABI_H_
 
 #include "cuda/common/abi/low_latency.h"
+#include "cuda/common/abi/memory.h"
 #include "cuda/common/abi/normal.h"
 #include "cuda/common/abi/plan.h"
 #include "cuda/common/abi/status.h"

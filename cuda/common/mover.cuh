@@ -133,7 +133,10 @@ class ScaleRun {
 class Mover {
  public:
   FERRY_DEVICE Mover(const Call& call, char* buffer, uint32_t buffer_bytes, uint64_t* barrier)
-      : call_(call), buffer_(buffer), buffer_bytes_(buffer_bytes), barrier_(barrier) {
+      : call_(call), buffer_(buffer), buffer_bytes_(buffer_bytes), barrier_(barrier) {}
+
+  /// A warp makes a barrier ready for its mover.
+  FERRY_DEVICE static void prepare(uint64_t* barrier) {
     if (lane_index() == 0) ptx::barrier_init(barrier, 1);
     __syncwarp();
   }

@@ -100,6 +100,27 @@ FERRY_DEVICE uint32_t increment_shared(uint32_t* word, uint32_t last) {
   return old;
 }
 
+/// A kernel that is launched to overlap with the one before it must call this before it touches
+/// global memory, and must not use `__ldg`, whose loads may be moved ahead of it.
+FERRY_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets such a kernel begin, and take SMs, once every block of this one has called this or ended.
+/// So no wait for a peer may follow it: the peer may need those SMs.
+FERRY_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// A barrier of the block's first `warps` warps.
+FERRY_DEVICE void sync_first_warps(uint32_t warps) {
+  asm volatile("barrier.sync 1, %0;" ::"r"(warps * 32) : "memory");
+}
+
 /// Like `__syncthreads_and`, but the warps may come to it from different places in the code.
 FERRY_DEVICE bool block_all(bool holds) {
   uint32_t all;

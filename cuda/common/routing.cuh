@@ -12,7 +12,7 @@ struct IdTable {
   uint32_t id_bytes;
 
   FERRY_DEVICE int64_t operator[](uint64_t index) const {
-    return id_bytes == 8 ? __ldg(at<int64_t>(data) + index) : __ldg(at<int32_t>(data) + index);
+    return id_bytes == 8 ? at<int64_t>(data)[index] : at<int32_t>(data)[index];
   }
 
   FERRY_DEVICE void set(uint64_t index, int32_t id) const {

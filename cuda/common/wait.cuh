@@ -70,7 +70,8 @@ class Patience {
  public:
   /// Call after each poll that found `peer`'s signal missing. False means "give up".
   FERRY_DEVICE bool waits_for_peer(const Call& call, uint32_t peer) {
-    if (++polls_ % kPollsPerCheck != 0) return true;
+    if (++polls_ % kPollsPerCheck != 0) [[likely]]
+      return true;
     if (call.has_failed()) return false;
     // A peer may signal and then leave, so its leaving counts only after another poll.
     if (verdict_ != FAULT_NONE) return call.fail(verdict_, peer);
@@ -93,7 +94,8 @@ class Patience {
   /// The same for another warp of this block. That warp may itself be waiting for a peer, and
   /// knows better whom to blame, so this deadline is later.
   FERRY_DEVICE bool waits_for_block(const Call& call) {
-    if (++polls_ % kPollsPerCheck != 0) return true;
+    if (++polls_ % kPollsPerCheck != 0) [[likely]]
+      return true;
     return !call.has_failed() && within_block_deadline(call);
   }
 

@@ -26,6 +26,11 @@ FERRY_DEVICE uint32_t ceil_div(uint32_t value, uint32_t divisor) {
   return (value + divisor - 1) / divisor;
 }
 
+/// `value / divisor.value`, for a value below 2^31.
+FERRY_DEVICE uint32_t operator/(uint32_t value, const Divisor& divisor) {
+  return __umul64hi(2 * value, divisor.multiplier);
+}
+
 /// `value % modulus`, for a value below twice the modulus.
 FERRY_DEVICE uint32_t wrap(uint32_t value, uint32_t modulus) {
   return value < modulus ? value : value - modulus;
@@ -89,7 +94,11 @@ struct Range {
 class ExpertSplit {
  public:
   FERRY_DEVICE ExpertSplit(uint32_t experts, uint32_t ranks)
-      : each_(experts / ranks), remainder_(experts - each_ * ranks) {}
+      : ExpertSplit(experts, ranks, experts / ranks) {}
+
+  /// For a caller that knows the quotient.
+  FERRY_DEVICE ExpertSplit(uint32_t experts, uint32_t ranks, uint32_t each)
+      : each_(each), remainder_(experts - each * ranks) {}
 
   FERRY_DEVICE Range of(uint32_t rank) const { return {first(rank), first(rank + 1)}; }
   FERRY_DEVICE uint32_t largest() const { return first(1); }

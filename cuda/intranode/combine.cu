@@ -190,6 +190,7 @@ class Combiner {
   /// The next piece, if one can be claimed, loads while the store of the last one completes.
   FERRY_DEVICE bool push_rows(uint32_t pusher) const {
     const uint32_t buffer = reducer_stages() + pusher;
+    Mover::prepare(&stages_[buffer].full);
     Mover mover(channel_.call, buffers_ + buffer * args_.piece_bytes, args_.piece_bytes,
                 &stages_[buffer].full);
     bool ok = true;

@@ -133,6 +133,7 @@ class Dispatcher {
 
   FERRY_DEVICE bool move_rows(uint32_t rounds) const {
     const uint32_t warp = warp_index();
+    Mover::prepare(loaded_ + warp);
     Mover mover(channel_.call, buffers_ + warp * args_.piece_bytes, args_.piece_bytes,
                 loaded_ + warp);
     const Range tokens = channel_tokens(plan_.tokens);

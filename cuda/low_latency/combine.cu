@@ -11,7 +11,7 @@ namespace {
 class Combiner {
  public:
   FERRY_DEVICE explicit Combiner(const LowLatencyCombineArgs& args)
-      : args_(args), call_(args.call), exchange_(args.call) {
+      : args_(args), call_(args.call), exchange_(args.call, args.plan.header) {
     SharedMemory shared;
     buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
     loaded_ = shared.take<uint64_t>(call_.movers);
@@ -23,13 +23,13 @@ class Combiner {
     uint32_t rows = 0;
     Return first = {};
     if (exchange_.runs(HALF_SEND)) {
-      rows = __ldg(&at<PlanHeader>(args_.plan.header)->rows);
+      rows = __ldcg(&at<PlanHeader>(args_.plan.header)->rows);
       first =
           load_return(args_.input_offset ? spread_thread_index() : spread_warp_index() / pieces());
     }
     const Range runs = own_runs();
     Choice choice = runs.size() > 0 ? choice_of(runs.begin / runs_per_row()) : Choice{};
-    if (!exchange_.begin(args_.plan.header)) return;
+    if (!exchange_.begin()) return;
     if (exchange_.runs(HALF_SEND)) {
       if (args_.input_offset) {
         name_rows(rows, first);
@@ -39,6 +39,7 @@ class Combiner {
       exchange_.finish_send(args_.input_offset);
     }
     if (!exchange_.runs(HALF_RECEIVE) || !exchange_.await_senders(senders_)) return;
+    if (!args_.input_offset) ptx::admit_next_kernel();
     if (runs.size() > 0)
       with_real_type(args_.element_type, [&]<class Type>(Type) {
         if ((args_.output | args_.row_bytes) % kVectorBytes == 0) {
@@ -51,8 +52,8 @@ class Combiner {
   }
 
  private:
-  FERRY_DEVICE uint32_t pieces() const { return ceil_div(args_.row_bytes, call_.piece_bytes); }
-  FERRY_DEVICE uint32_t runs_per_row() const { return ceil_div(args_.row_bytes, kWarpBytes); }
+  FERRY_DEVICE const Divisor& pieces() const { return args_.pieces_per_row; }
+  FERRY_DEVICE const Divisor& runs_per_row() const { return call_.runs_per_row; }
 
   FERRY_DEVICE static uint32_t spread_thread_index() {
     return spread_warp_index() * kWarpSize + lane_index();
@@ -61,7 +62,7 @@ class Combiner {
   /// Past the rows received, the result means nothing.
   FERRY_DEVICE Return load_return(uint32_t index) const {
     if (index >= args_.plan.most_returns) return {};
-    const uint2 words = __ldg(at<uint2>(args_.plan.returns) + index);
+    const uint2 words = __ldcg(at<uint2>(args_.plan.returns) + index);
     return {words.x, words.y};
   }
 
@@ -85,15 +86,16 @@ class Combiner {
 
   FERRY_DEVICE void push_rows(uint32_t rows, Return next) const {
     const uint32_t warp = warp_index(), movers = gridDim.x * call_.movers;
-    const uint32_t pieces = this->pieces(), end = rows * pieces;
+    const uint32_t end = rows * pieces().value;
     uint32_t item = spread_warp_index();
     if (item >= end) return;
+    Mover::prepare(loaded_ + warp);
     Mover mover(exchange_.call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
                 loaded_ + warp);
     for (; item < end; item += movers) {
       const Return entry = next;
-      if (item + movers < end) next = load_return((item + movers) / pieces);
-      const uint32_t offset = item % pieces * call_.piece_bytes;
+      if (item + movers < end) next = load_return((item + movers) / pieces());
+      const uint32_t offset = (item - item / pieces() * pieces().value) * call_.piece_bytes;
       const uint32_t bytes = min(call_.piece_bytes, args_.row_bytes - offset);
       mover.load(at<char>(args_.input) + uint64_t{entry.row} * args_.row_bytes + offset, bytes,
                  ptx::evict_first());
@@ -107,8 +109,8 @@ class Combiner {
   /// Each warp sums consecutive runs of `kWarpBytes`, so that it seldom changes token.
   FERRY_DEVICE Range own_runs() const {
     if (!exchange_.runs(HALF_RECEIVE)) return {};
-    const uint32_t all = call_.tokens * runs_per_row();
-    return Range{0, all}.run(spread_warp_index(), ceil_div(all, gridDim.x * warp_count()));
+    return Range{0, call_.tokens * runs_per_row().value}.run(spread_warp_index(),
+                                                             call_.runs_per_warp);
   }
 
   /// What this rank knows of the slot of a token that has this lane's index.
@@ -121,8 +123,8 @@ class Combiner {
   FERRY_DEVICE Choice choice_of(uint32_t token) const {
     if (lane_index() >= call_.topk) return {};
     const uint32_t index = token * call_.topk + lane_index();
-    return {__ldg(at<uint32_t>(args_.plan.slot_source) + index),
-            __ldg(at<float>(args_.weights) + index),
+    return {__ldcg(at<uint32_t>(args_.plan.slot_source) + index),
+            __ldcg(at<float>(args_.weights) + index),
             args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[index] < 0};
   }
 
@@ -140,8 +142,8 @@ class Combiner {
   template <class Type, bool kAligned>
   FERRY_DEVICE void sum_tokens(Range own, Choice choice) const {
     constexpr uint32_t kInFlight = kAligned ? 8 : 1;
-    const uint32_t runs = runs_per_row();
-    uint32_t token = own.begin / runs, run = own.begin - token * runs;
+    const uint32_t runs = runs_per_row().value;
+    uint32_t token = own.begin / runs_per_row(), run = own.begin - token * runs;
     const char* own_row = row_of(token, choice);
     for (uint32_t left = own.size(); left > 0; --left, ++run) {
       if (run == runs) {

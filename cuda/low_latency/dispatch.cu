@@ -9,21 +9,24 @@ namespace {
 class Dispatcher {
  public:
   FERRY_DEVICE explicit Dispatcher(const LowLatencyDispatchArgs& args)
-      : args_(args), call_(args.call), exchange_(args.call) {
+      : args_(args), call_(args.call), exchange_(args.call, 0) {
     SharedMemory shared;
     buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
     loaded_ = shared.take<uint64_t>(call_.movers);
     senders_ = shared.take<Sender>(ranks());
-    counters_ = shared.take<uint32_t>(0);
+    tallies_ = shared.take<uint32_t>(0);
   }
 
   FERRY_DEVICE void run() const {
-    if (!(exchange_.runs(HALF_SEND) ? send() : exchange_.begin(0))) return;
-    if (!exchange_.runs(HALF_RECEIVE) || !exchange_.await_senders(senders_)) return;
+    if (!(exchange_.runs(HALF_SEND) ? send() : exchange_.begin())) return;
+    if (!exchange_.runs(HALF_RECEIVE)) return;
+    const uint32_t warp = warp_index(), warps = gridDim.x * warp_count();
+    if (warp < call_.movers) Mover::prepare(loaded_ + warp);
+    if (!exchange_.await_senders(senders_)) return;
+    ptx::admit_next_kernel();
     // The first warps have the most to move, so the last ones count.
-    const uint32_t warps = gridDim.x * warp_count();
     report(warps - 1 - spread_warp_index(), warps);
-    if (warp_index() < call_.movers) gather();
+    if (warp < call_.movers) gather();
   }
 
  private:
@@ -31,20 +34,20 @@ class Dispatcher {
   FERRY_DEVICE DispatchSlot slot(uint32_t owner) const { return {args_, exchange_, owner}; }
 
   FERRY_DEVICE bool send() const {
-    const uint32_t warp = warp_index(), stagers = warp_count() - args_.routers;
-    if (warp < stagers) {
-      Stager stager(args_, spread_warp_index(), gridDim.x * stagers);
-      if (!exchange_.begin(0)) return false;
+    // The first blocks have the most to stage, so the last ones route.
+    uint32_t peer = gridDim.x - 1 - blockIdx.x;
+    if (warp_index() >= args_.routers) {
+      Stager stager(args_, spread_warp_index() - args_.routers * gridDim.x,
+                    (warp_count() - args_.routers) * gridDim.x);
+      if (!exchange_.begin()) return false;
       stager.stage(slot(exchange_.rank()));
-    } else {
-      Router router(args_);
-      uint32_t* counters = counters_ + (warp - stagers) * ceil_div(call_.experts, ranks());
-      if (!exchange_.begin(0)) return false;
-      // The first blocks have the most to stage.
-      for (uint32_t peer = (warp - stagers + 1) * gridDim.x - 1 - blockIdx.x; peer < ranks();
-           peer += args_.routers * gridDim.x) {
-        router.route(exchange_, peer, counters);
-      }
+    } else if (peer < ranks()) {
+      Router router(args_, tallies_);
+      if (!exchange_.begin()) return false;
+#pragma unroll 1
+      for (; peer < ranks(); peer += gridDim.x) router.route(exchange_, peer);
+    } else if (!exchange_.begin()) {
+      return false;
     }
     exchange_.finish_send(0);
     return true;
@@ -54,6 +57,7 @@ class Dispatcher {
   /// combine pushes in that order, so that no two ranks begin with the same owner.
   FERRY_DEVICE uint32_t rows_before(uint32_t turn) const {
     uint32_t rows = 0;
+#pragma unroll 1
     for (uint32_t earlier = lane_index(); earlier < turn; earlier += kWarpSize) {
       rows += slot(exchange_.rank()).totals()[source_at(earlier)];
     }
@@ -66,8 +70,8 @@ class Dispatcher {
 
   /// Warp `index` of `count` writes its share of the counts that the caller sees.
   FERRY_DEVICE void report(uint32_t index, uint32_t count) const {
-    if (index > call_.experts) return;
-    const uint32_t experts = ExpertSplit(call_.experts, ranks()).of(exchange_.rank()).size();
+    const uint32_t experts = split_of(args_).of(exchange_.rank()).size();
+#pragma unroll 1
     for (uint32_t expert = index; expert <= experts; expert += count) {
       if (expert == experts) {
         const PlanHeader header = {static_cast<uint32_t>(exchange_.call.epoch),
@@ -97,7 +101,8 @@ class Dispatcher {
   };
 
   FERRY_DEVICE Item load_item(uint32_t index) const {
-    Item item = {index / ranks(), index % ranks()};
+    Item item = {index / args_.ranks};
+    item.turn = index - item.token * ranks();
     const uint32_t source = source_at(item.turn);
     if (item.token < senders_[source].tokens && lane_index() < call_.topk) {
       item.route = slot(exchange_.rank()).routes(source)[item.token * call_.topk + lane_index()];
@@ -106,7 +111,9 @@ class Dispatcher {
   }
 
   FERRY_DEVICE void gather() const {
+    if (spread_warp_index() >= call_.max_tokens * ranks()) return;
     uint32_t tokens = 0;
+#pragma unroll 1
     for (uint32_t peer = lane_index(); peer < ranks(); peer += kWarpSize) {
       tokens = max(tokens, senders_[peer].tokens);
     }
@@ -157,7 +164,7 @@ class Dispatcher {
   char* buffers_;
   uint64_t* loaded_;
   Sender* senders_;
-  uint32_t* counters_;
+  uint32_t* tallies_;
 };
 
 }  // namespace

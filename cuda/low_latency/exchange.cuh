@@ -7,85 +7,86 @@
 #ifndef CUDA_LOW_LATENCY_EXCHANGE_CUH_
 #define CUDA_LOW_LATENCY_EXCHANGE_CUH_
 
+#include <stddef.h>
+
 #include "cuda/common/wait.cuh"
 
 namespace ferry {
 
 constexpr uint32_t kLowLatencyThreads = 1024;
 
-/// What a receive half learns of a peer.
+/// What a receive half learns of a peer: the words of its mailbox that follow the terms.
 struct Sender {
-  uint64_t rows_offset;
-  unsigned long long waited_ns;
   uint32_t tokens;
+  uint32_t reserved;
+  uint64_t rows_offset;
 };
 static_assert(sizeof(Sender) <= PEER_STATE_BYTES);
+static_assert(sizeof(Terms) + sizeof(Sender) == offsetof(LowLatencyMailbox, sent));
 
+/// A step of decoding is a few microseconds, in which every instruction and every trip to L2 shows.
+/// So the block's last warp, the keeper, reads the call's state while the others begin their loads,
+/// and a warp handles a mailbox with one word in each lane.
 class Exchange {
  public:
-  FERRY_DEVICE explicit Exchange(const LowLatencyCall& args)
-      : call{args.peers, args.terms, state().epoch}, args_(args) {}
+  /// `plan_header` is that of the plan that the call follows, or 0. No global memory may be touched
+  /// before this.
+  FERRY_DEVICE Exchange(const LowLatencyCall& args, Address plan_header)
+      : call{args.peers, args.terms, state().epoch}, args_(args) {
+    ptx::await_previous_kernel();
+    if (is_keeper()) ok_ = take_turn(plan_header);
+  }
 
   FERRY_DEVICE uint32_t rank() const { return args_.peers.rank; }
   FERRY_DEVICE uint32_t ranks() const { return args_.peers.ranks; }
   FERRY_DEVICE bool runs(Half half) const { return args_.halves & half; }
+
+  /// Every thread calls it once, from anywhere, before it uses the slot.
+  FERRY_DEVICE bool begin() const {
+    if (!ptx::block_all(ok_)) return false;
+    if (is_keeper()) record_turn();
+    return true;
+  }
 
   /// This call's slot in the window of `owner`.
   FERRY_DEVICE char* slot(uint32_t owner) const {
     return at<char>(args_.peers.windows[owner]) + state().slot_offset;
   }
 
-  /// The block finds out which call this is. `plan_header` is that of the plan that it follows.
-  FERRY_DEVICE bool begin(Address plan_header) const {
-    bool ok = true;
-    if (warp_index() == 0) ok = take_turn(plan_header);
-    return ptx::block_all(ok);
-  }
-
   /// The block ends its send half, and publishes what it wrote.
   FERRY_DEVICE void finish_send(uint64_t rows_offset) const {
+    if (is_keeper() && blockIdx.x == 0) introduce(rows_offset);
+    if (!runs(HALF_RECEIVE)) ptx::admit_next_kernel();
     __syncthreads();
-    if (threadIdx.x >= ranks()) return;
-    LowLatencyMailbox& out = mailbox(threadIdx.x, rank());
-    if (blockIdx.x == 0) {
-      out.terms = state().terms;
-      out.tokens = args_.tokens;
-      out.rows_offset = rows_offset;
+    if (!is_keeper()) return;
+#pragma unroll 1
+    for (uint32_t peer = lane_index(); peer < ranks(); peer += kWarpSize) {
+      ptx::store_release(&mailbox(peer, rank()).sent[blockIdx.x], call.epoch);
     }
-    ptx::store_release(&out.sent[blockIdx.x], call.epoch);
   }
 
   /// The block waits for every block of every rank to finish its send half.
   FERRY_DEVICE bool await_senders(Sender* senders) const {
     const bool times = args_.wait_ns && blockIdx.x == 0;
-    if (times) {
-      if (threadIdx.x < ranks()) senders[threadIdx.x].waited_ns = 0;
-      __syncthreads();
-    }
     const uint64_t start = times ? ptx::nanoseconds() : 0;
     bool ok = true;
-    // Block 0's flags come first. Its terms say whether a peer has the other blocks at all.
-    for (uint32_t i = threadIdx.x; ok && i < gridDim.x * ranks(); i += blockDim.x) {
-      const uint32_t block = i / ranks(), peer = i - block * ranks();
-      const LowLatencyMailbox& in = mailbox(rank(), peer);
-      ok = await_entry(call, peer, &in.sent[block], state().terms);
-      if (ok && block == 0) {
-        senders[peer].tokens = __ldcg(&in.tokens);
-        senders[peer].rows_offset = __ldcg(&in.rows_offset);
-        ok = call.agrees(state().terms, peer, in.terms);
+#pragma unroll 1
+    for (uint32_t peer = warp_index(); ok && peer < ranks(); peer += warp_count()) {
+      ok = __all_sync(kAllLanes, await_sender(peer, senders[peer]));
+      if (times && lane_index() == 0) {
+        atomicAdd(at<unsigned long long>(args_.wait_ns) + peer,
+                  max(ptx::nanoseconds(), start) - start);
       }
-      if (times) atomicMax(&senders[peer].waited_ns, max(ptx::nanoseconds(), start) - start);
     }
-    if (!__syncthreads_and(ok)) return false;
-    if (times && threadIdx.x < ranks()) {
-      at<uint64_t>(args_.wait_ns)[threadIdx.x] += senders[threadIdx.x].waited_ns;
-    }
-    return true;
+    return __syncthreads_and(ok);
   }
 
   const Call call;
 
  private:
+  static constexpr uint32_t kTermWords = sizeof(Terms) / 4;
+  static constexpr uint32_t kMailboxWords = kTermWords + sizeof(Sender) / 4;
+
   struct State {
     uint64_t epoch;
     uint64_t slot_offset;
@@ -99,44 +100,94 @@ class Exchange {
     return state;
   }
 
+  FERRY_DEVICE static bool is_keeper() { return warp_index() == warp_count() - 1; }
+
   FERRY_DEVICE LowLatencyMailbox& mailbox(uint32_t owner, uint32_t sender) const {
     return call.window(owner)->low_latency[state().slot][sender];
   }
 
   /// The host enforces the order of the halves too, but cannot see what a graph replays.
   FERRY_DEVICE bool take_turn(Address plan_header) const {
-    WindowHeader& self = *call.self();
-    const uint32_t lane = lane_index(), in_flight = args_.slots / 2;
-    const Ticket* ticket = at<Ticket>(args_.ticket);
+    const WindowHeader& self = *call.self();
+    const Ticket& ticket = *at<Ticket>(args_.ticket);
+    const uint32_t lane = lane_index(), slots = args_.slots;
+    const bool sends = runs(HALF_SEND);
     const uint64_t epoch =
-        __ldcg(runs(HALF_SEND) ? &self.low_latency_epochs[blockIdx.x] : &ticket->epoch) +
-        runs(HALF_SEND);
+        __ldcg(sends ? &self.low_latency_epochs[blockIdx.x] : &ticket.epoch) + sends;
     const uint64_t received =
         __ldcg(&self.low_latency_received[blockIdx.x][lane % MAX_LOW_LATENCY_SLOTS]);
-    Terms terms = call.all_terms(plan_header);
-    if (!runs(HALF_SEND)) terms.values[TERM_REFUSALS] = __ldcg(&ticket->refusals);
-    if (call.has_failed()) return false;
-    const uint32_t slot = epoch % args_.slots;
-    if (lane == 0) state() = {epoch, args_.slots_offset + slot * args_.slot_bytes, slot, terms};
-    __syncwarp();
+    const uint32_t refusals = __ldcg(sends ? &self.refusals[rank()] : &ticket.refusals);
+    const uint32_t plan = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
+    const uint32_t failed = __ldcg(&self.failed);
+    if (lane == 0) state().terms = args_.terms;
 
-    const uint64_t earlier = __shfl_sync(kAllLanes, received, wrap(slot + in_flight, args_.slots));
-    const uint64_t last = __shfl_sync(kAllLanes, received, slot);
-    if (runs(HALF_SEND) ? earlier + in_flight < epoch : last >= epoch) {
-      return call.fail(FAULT_OUT_OF_TURN, rank(), in_flight);
+    const uint32_t slot = __popc(slots) == 1 ? epoch & (slots - 1) : epoch % slots;
+    if (lane == 0) {
+      state().epoch = epoch;
+      state().slot_offset = args_.slots_offset + slot * args_.slot_bytes;
+      state().slot = slot;
+      state().terms.values[TERM_REFUSALS] = refusals;
+      state().terms.values[TERM_PLAN] = plan;
     }
-    for (uint32_t block = blockIdx.x + lane * gridDim.x; block < MAX_CHANNELS;
+    __syncwarp();
+    const uint32_t in_flight = slots / 2;
+    const bool out_of_turn =
+        sends ? lane == wrap(slot + in_flight, slots) && received + in_flight < epoch
+              : lane == slot && received >= epoch;
+    return !failed && (!out_of_turn || call.fail(FAULT_OUT_OF_TURN, rank(), in_flight));
+  }
+
+  FERRY_DEVICE void record_turn() const {
+    WindowHeader& self = *call.self();
+#pragma unroll 1
+    for (uint32_t block = blockIdx.x + lane_index() * gridDim.x; block < MAX_CHANNELS;
          block += kWarpSize * gridDim.x) {
-      if (runs(HALF_SEND)) self.low_latency_epochs[block] = epoch;
-      if (runs(HALF_RECEIVE)) self.low_latency_received[block][slot] = epoch;
+      if (runs(HALF_SEND)) self.low_latency_epochs[block] = call.epoch;
+      if (runs(HALF_RECEIVE)) self.low_latency_received[block][state().slot] = call.epoch;
     }
-    if (!runs(HALF_RECEIVE) && blockIdx.x == 0 && lane == 0) {
-      *at<Ticket>(args_.ticket) = {epoch, terms.values[TERM_REFUSALS]};
+    if (!runs(HALF_RECEIVE) && blockIdx.x == 0 && lane_index() == 0) {
+      *at<Ticket>(args_.ticket) = {call.epoch, state().terms.values[TERM_REFUSALS]};
+    }
+  }
+
+  FERRY_DEVICE void introduce(uint64_t rows_offset) const {
+    const uint32_t lane = lane_index();
+    if (lane >= kMailboxWords) return;
+    const uint32_t word =
+        lane<NUM_TERMS ? state().terms.values[lane]
+                       : lane<kTermWords + 2 ? args_.tokens : rows_offset>>(lane % 2 * 32);
+    static_assert(kTermWords % 2 == 0);
+#pragma unroll 2
+    for (uint32_t peer = 0; peer < ranks(); ++peer) {
+      reinterpret_cast<uint32_t*>(&mailbox(peer, rank()))[lane] = word;
+    }
+  }
+
+  /// Block 0 comes first. Its terms say whether the peer has the other blocks at all.
+  FERRY_DEVICE bool await_sender(uint32_t peer, Sender& sender) const {
+    const LowLatencyMailbox& in = mailbox(rank(), peer);
+    const Terms& terms = state().terms;
+    if (!__all_sync(kAllLanes, await_entry(call, peer, &in.sent[0], terms))) return false;
+    const uint32_t lane = lane_index();
+    const uint32_t word =
+        __ldcg(reinterpret_cast<const uint32_t*>(&in) + min(lane, kMailboxWords - 1));
+    uint32_t block = lane;
+    if (block < gridDim.x && ptx::load_acquire(&in.sent[block]) >= call.epoch) block += kWarpSize;
+    if (__any_sync(kAllLanes, lane < NUM_TERMS && word != terms.values[lane])) [[unlikely]] {
+      return call.agrees(terms, peer, in.terms);
+    }
+    if (Range{kTermWords, kMailboxWords}.contains(lane)) {
+      reinterpret_cast<uint32_t*>(&sender)[lane - kTermWords] = word;
+    }
+#pragma unroll 1
+    for (; block < gridDim.x; block += kWarpSize) {
+      if (!await_signal(call, peer, &in.sent[block], call.epoch)) return false;
     }
     return true;
   }
 
   const LowLatencyCall& args_;
+  bool ok_ = true;
 };
 
 /// This warp's index in the grid, when consecutive indices lie in different

@@ -10,26 +10,32 @@
 
 namespace ferry {
 
-/// Tells one rank at a time which of its experts want which tokens, and in what order.
+/// A block's routers together tell one rank at a time which of its experts want which tokens, and
+/// in what order. Each has a run of the tokens, and first counts it for the routers after it.
 class Router {
  public:
-  FERRY_DEVICE explicit Router(const LowLatencyDispatchArgs& args)
-      : args_(args), reader_(ids(), args.call.topk, args.call.experts) {
-    load(0);
+  /// `tables` is the shared memory of all routers.
+  FERRY_DEVICE Router(const LowLatencyDispatchArgs& args, uint32_t* tables)
+      : args_(args),
+        reader_(ids(), args.call.topk, args.call.experts),
+        index_(warp_index()),
+        run_(Range{0, args.call.tokens}.run(index_, args.router_tokens)),
+        width_(split_of(args).largest() + 2),
+        tables_(tables) {
+    load(run_.begin);
   }
 
-  /// `counters` has room for the experts of any rank.
-  FERRY_DEVICE void route(const Exchange& exchange, uint32_t peer, uint32_t* counters) {
-    const Range experts = ExpertSplit(args_.call.experts, exchange.ranks()).of(peer);
+  FERRY_DEVICE void route(const Exchange& exchange, uint32_t peer) {
+    const Range experts = split_of(args_).of(peer);
     const DispatchSlot theirs(args_, exchange, peer);
     const bool is_own = peer == exchange.rank();
-    for (uint32_t i = lane_index(); i < experts.size(); i += kWarpSize) counters[i] = 0;
-    __syncwarp();
+    uint32_t* next = tally(args_.routers + index_);
+    start(experts, next);
 
-    uint32_t total = 0, first_unrouted = ~0u;
-    const auto visit = [&](const Slot& slot) {
+    uint32_t total = next[kTotal], first_unrouted = ~next[kUnrouted];
+    for_each(experts, [&](const Slot& slot) {
       const uint32_t local = slot.expert - experts.begin;
-      const uint32_t position = take_number(slot, counters + local);
+      const uint32_t position = take_number(slot, next + kExperts + local);
       const uint32_t counted = __ballot_sync(kAllLanes, slot.counts);
       const uint32_t index = total + __popc(counted & bits_below(lane_index()));
       total += __popc(counted);
@@ -42,28 +48,16 @@ class Router {
       }
       if (slot.out_of_range)
         first_unrouted = min(first_unrouted, static_cast<uint32_t>(slot.index));
-    };
-    const uint32_t step = reader_.tokens_per_warp(), tokens = args_.call.tokens;
-    for (uint32_t first = 0; first < tokens; first += kAhead * step) {
-      int32_t ids[kAhead];
-#pragma unroll
-      for (uint32_t i = 0; i < kAhead; ++i) ids[i] = ids_[i] == int32_t(ids_[i]) ? ids_[i] : -2;
-      // After the last tokens come the first again, for the next rank.
-      if (kAhead * step < tokens) load(first + kAhead * step < tokens ? first + kAhead * step : 0);
-#pragma unroll 1
-      for (uint32_t token = first; token < min(tokens, first + kAhead * step); token += step) {
-        visit(reader_.match({token, tokens}, ids[0], experts));
-#pragma unroll
-        for (uint32_t i = 1; i < kAhead; ++i) ids[i - 1] = ids[i];
-      }
-    }
+    });
+    if (index_ != args_.routers - 1) return;
 
+#pragma unroll 1
     for (uint32_t i = lane_index(); i < experts.size(); i += kWarpSize) {
-      theirs.counts(i)[exchange.rank()] = counters[i];
+      theirs.counts(i)[exchange.rank()] = next[kExperts + i];
     }
     if (lane_index() == 0) theirs.totals()[exchange.rank()] = total;
     first_unrouted = __reduce_min_sync(kAllLanes, first_unrouted);
-    if (is_own && lane_index() == 0 && first_unrouted != ~0u) {
+    if (is_own && lane_index() == 0 && first_unrouted != ~0u) [[unlikely]] {
       const LowLatencyCall& call = args_.call;
       report_unrouted(call.peers.status, ids(), first_unrouted, call.topk, call.experts);
     }
@@ -71,18 +65,73 @@ class Router {
 
  private:
   static constexpr uint32_t kAhead = 4;
+  /// A tally has all rows, the complement of the first slot out of range or 0, and each expert's.
+  static constexpr uint32_t kTotal = 0, kUnrouted = 1, kExperts = 2;
 
   FERRY_DEVICE IdTable ids() const { return {args_.topk_idx, args_.id_bytes}; }
+  FERRY_DEVICE uint32_t* tally(uint32_t index) const { return tables_ + index * width_; }
+
+  /// Fills `before` with the tally of the earlier routers' tokens.
+  FERRY_DEVICE void start(Range experts, uint32_t* before) {
+    const uint32_t words = kExperts + experts.size();
+    if (index_ != args_.routers - 1) {
+      uint32_t* own = tally(index_);
+#pragma unroll 1
+      for (uint32_t i = lane_index(); i < words; i += kWarpSize) own[i] = 0;
+      __syncwarp();
+      for_each(experts, [&](const Slot& slot) {
+        if (slot.out_of_range) atomicMax(own + kUnrouted, ~static_cast<uint32_t>(slot.index));
+        if (!slot.counts) return;
+        atomicAdd(own + kTotal, 1);
+        atomicAdd(own + kExperts + slot.expert - experts.begin, 1);
+      });
+    }
+    ptx::sync_first_warps(args_.routers);
+#pragma unroll 1
+    for (uint32_t i = lane_index(); i < words; i += kWarpSize) {
+      uint32_t sum = 0;
+#pragma unroll 1
+      for (uint32_t earlier = 0; earlier < index_; ++earlier) {
+        sum = i == kUnrouted ? max(sum, tally(earlier)[i]) : sum + tally(earlier)[i];
+      }
+      before[i] = sum;
+    }
+    // The next rank's count overwrites the tallies.
+    ptx::sync_first_warps(args_.routers);
+  }
 
   FERRY_DEVICE void load(uint32_t first) {
 #pragma unroll
     for (uint32_t i = 0; i < kAhead; ++i) {
-      ids_[i] = reader_.id({first + i * reader_.tokens_per_warp(), args_.call.tokens});
+      ids_[i] = reader_.id({first + i * reader_.tokens_per_warp(), run_.end});
+    }
+  }
+
+  /// Visits the run's slots in order, and leaves its first ids loaded again.
+  template <class Visit>
+  FERRY_DEVICE void for_each(Range experts, Visit visit) {
+    const uint32_t step = reader_.tokens_per_warp(), batch = kAhead * step;
+#pragma unroll 1
+    for (uint32_t first = run_.begin; first < run_.end; first += batch) {
+      int32_t ids[kAhead];
+#pragma unroll
+      for (uint32_t i = 0; i < kAhead; ++i) ids[i] = ids_[i] == int32_t(ids_[i]) ? ids_[i] : -2;
+      if (batch < run_.size()) load(first + batch < run_.end ? first + batch : run_.begin);
+#pragma unroll 1
+      for (uint32_t token = first; token < min(run_.end, first + batch); token += step) {
+        visit(reader_.match({token, run_.end}, ids[0], experts));
+#pragma unroll
+        for (uint32_t i = 1; i < kAhead; ++i) ids[i - 1] = ids[i];
+      }
     }
   }
 
   const LowLatencyDispatchArgs& args_;
   const SlotReader reader_;
+  uint32_t index_;
+  Range run_;
+  uint32_t width_;
+  uint32_t* tables_;
   int64_t ids_[kAhead];
 };
 
@@ -92,12 +141,12 @@ class Stager {
   /// This is warp `index` of `count`.
   FERRY_DEVICE Stager(const LowLatencyDispatchArgs& args, uint32_t index, uint32_t count)
       : args_(args), index_(index), count_(count) {
-    const uint32_t runs = ceil_div(input_bytes(), kWarpBytes), all = args.call.tokens * runs;
-    const Range own = Range{0, all}.run(index, ceil_div(all, count));
+    const Divisor& runs = args.call.runs_per_row;
+    const Range own = Range{0, args.call.tokens * runs.value}.run(index, args.call.runs_per_warp);
     left_ = own.size();
     if (left_ == 0) return;
     next_.token = own.begin / runs;
-    next_.offset = (own.begin - next_.token * runs) * kWarpBytes;
+    next_.offset = (own.begin - next_.token * runs.value) * kWarpBytes;
     load();
   }
 
@@ -108,13 +157,13 @@ class Stager {
       } else {
         with_real_type(args_.input_type, [&]<class Type>(Type) { store_cast<Type>(slot); });
       }
-      load();
+      if (left_ > 0) load();
     }
     if (args_.input_scales.data) copy_scales(slot);
   }
 
  private:
-  static constexpr uint32_t kInFlight = 4;
+  static constexpr uint32_t kInFlight = 5;
 
   struct Cursor {
     uint32_t token;
@@ -175,7 +224,7 @@ class Stager {
 #pragma unroll 1
       for (uint32_t column = lane_index(); column < args_.scale_columns; column += kWarpSize) {
         slot.staged(token).scales[column] =
-            __ldg(from.scales + uint64_t{column} * from.scale_stride);
+            __ldcg(from.scales + uint64_t{column} * from.scale_stride);
       }
     }
   }

@@ -15,6 +15,10 @@ struct alignas(8) SlotRoute {
   uint32_t index = 0;
 };
 
+FERRY_DEVICE ExpertSplit split_of(const LowLatencyDispatchArgs& args) {
+  return {args.call.experts, args.ranks.value, args.experts_each};
+}
+
 /// The slot in one rank's window.
 class DispatchSlot {
  public:

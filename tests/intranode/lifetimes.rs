@@ -216,6 +216,38 @@ fn a_device_serves_several_groups(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
+/// With ranks that share a GPU as threads, a driver call that waited for the whole GPU would wait
+/// for a kernel that is waiting for the caller.
+fn a_rank_may_do_anything_while_its_peer_waits(executor: Executor) -> Result<()> {
+    executor
+        .run(2, &options(), |group| {
+            let device = group.device().clone();
+            if group.rank() == 1 {
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                let mut large = device.empty(100 << 20, 1, DType::U8)?;
+                let mut small = device.upload(&[1_u8; 1000], 1000, 1)?;
+                let other = device.upload(&[2_u8; 1000], 1000, 1)?;
+                large.write(&vec![1_u8; 100 << 20])?;
+                for calls in [1, 300, 300, 3000] {
+                    let mut work = |_| small.fill(0).and_then(|()| small.copy_from(&other));
+                    let (graph, ()) = device.capture(|| {
+                        (0..calls).try_for_each(&mut work).and_then(|()| large.fill(2))
+                    })?;
+                    device.time(|| graph.replay())?;
+                }
+                device.overlap(|| large.fill(3))?.wait()?;
+                ensure!(
+                    large.read_rows::<u8>(0..4 << 20)?[0] == 3 && small.read::<u8>()? == [2; 1000]
+                );
+                let ticket = ferry::Rendezvous::threads(1).remove(0);
+                RoundTrip::check(&mut Group::join(&executor.device(1)?, ticket, &options())?, 0)?;
+            }
+            group.barrier()?;
+            Ok(group.synchronize()?)
+        })
+        .map(drop)
+}
+
 /// A token crosses between two ranks once in each direction, however many experts it has there.
 fn the_bytes_between_each_pair_of_ranks(executor: Executor) -> Result<()> {
     let by_rank = Scenario {
@@ -256,5 +288,6 @@ on_both_executors!(
     a_full_arena_lends_ordinary_memory,
     a_group_may_be_dropped_before_its_calls_and_tensors,
     a_device_serves_several_groups,
+    a_rank_may_do_anything_while_its_peer_waits,
     the_bytes_between_each_pair_of_ranks,
 );

@@ -65,7 +65,7 @@ fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()
         errors[0],
         [
             "the number of tokens in a low-latency call is 768, but must be from 0 to 512",
-            "this low-latency dispatch needs 525312 bytes of staging, but the group has 263168",
+            "this low-latency dispatch needs 525824 bytes of staging, but the group has 263168",
             "the maximum tokens of a low-latency call is 0, but must be from 1 to 65536",
             "the input: its dtype is i8, but a cast takes bf16, f16 or f32",
             "the output's scales: its shape is [1, 32], but [local experts * scales, ranks * max_tokens] is [2, 32]",

@@ -29,7 +29,8 @@ enum Cast {
 typedef struct Ticket {
   uint64_t epoch;
   /// The rank may refuse a later call before it receives this one.
-  uint64_t refusals;
+  uint32_t refusals;
+  uint32_t reserved;
 } Ticket;
 
 typedef struct LowLatencyCall {
@@ -41,6 +42,11 @@ typedef struct LowLatencyCall {
   Address wait_ns;
   /// A `Ticket`.
   Address ticket;
+  /// The runs of 512 bytes in a row that is staged or summed, and how many of those of all tokens
+  /// each warp takes.
+  Divisor runs_per_row;
+  uint32_t runs_per_warp;
+  uint32_t reserved;
   /// Twice the calls that may be in flight.
   uint32_t slots;
   /// The `Half`s to run.
@@ -108,8 +114,13 @@ typedef struct LowLatencyDispatchArgs {
   uint32_t scale_columns;
   /// A staged token: its row, padded to 16 bytes, then its scales, padded to 128.
   uint32_t staged_bytes;
-  /// Warps of a block that route, each for one rank at a time and with a counter for each expert.
+  /// A block's first `routers` warps route, each `router_tokens` of the tokens, and the others
+  /// stage. A router has `2 * (most local experts + 2)` words of shared memory.
   uint32_t routers;
+  uint32_t router_tokens;
+  /// `experts / ranks`.
+  uint32_t experts_each;
+  Divisor ranks;
 } LowLatencyDispatchArgs;
 
 /// A token's result is `round(0 + fma(weight, row) over its routed slots in slot order)`, rounded
@@ -135,6 +146,7 @@ typedef struct LowLatencyCombineArgs {
   uint32_t staged_bytes;
   uint32_t element_type;
   uint32_t id_bytes;
+  Divisor pieces_per_row;
 } LowLatencyCombineArgs;
 
 #endif  // CUDA_COMMON_ABI_LOW_LATENCY_H_

@@ -92,6 +92,14 @@ enum Term {
   NUM_TERMS,
 };
 
+/// A number that a kernel divides by, without the hundred cycles that a division takes.
+typedef struct Divisor {
+  /// `ceil(2^63 / value)`.
+  uint64_t multiplier;
+  uint32_t value;
+  uint32_t reserved;
+} Divisor;
+
 typedef struct Terms {
   uint32_t values[NUM_TERMS];
   uint32_t reserved;

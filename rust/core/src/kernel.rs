@@ -35,6 +35,13 @@ impl abi::Terms {
     }
 }
 
+impl abi::Divisor {
+    /// `value` must not be 0.
+    pub fn new(value: u32) -> Self {
+        Self { multiplier: (1_u64 << 63).div_ceil(value.into()), value, reserved: 0 }
+    }
+}
+
 /// The number of experts, within its limit.
 pub fn check_experts(experts: usize) -> Result<u32> {
     check_limit("the number of experts", experts, 1, abi::MAX_EXPERTS)

@@ -8,6 +8,8 @@ use crate::Slots;
 use crate::slots::Shape;
 
 pub(crate) const WARPS: u32 = 32;
+/// What a warp covers with 16 bytes in each lane.
+const RUN_BYTES: u32 = 512;
 /// Small enough that nearly every warp has a buffer.
 const LARGEST_PIECE: u32 = 7168;
 
@@ -75,7 +77,10 @@ pub(crate) struct Common<'a> {
     pub shape: Shape,
     pub tokens: u32,
     pub terms: &'a [(abi::Term, u32)],
+    /// Of a row as movers take it, and as `vector_warps` of each block take it through registers.
     pub row_bytes: u32,
+    pub vector_bytes: u32,
+    pub vector_warps: u32,
     /// Shared memory that the kernel needs beside its movers'.
     pub table_bytes: u32,
     pub wait_ns: Option<&'a Tensor>,
@@ -99,12 +104,15 @@ impl Common<'_> {
         });
         let piece_bytes = piece_bytes(self.row_bytes, LARGEST_PIECE);
         let movers = budget.buffers(piece_bytes, shape.ranks, self.table_bytes).min(WARPS);
+        let runs = self.vector_bytes.div_ceil(RUN_BYTES);
         let call = abi::LowLatencyCall {
             peers: *launcher.window.peers(),
             terms: abi::Terms::new(self.operation, budget.sms, &[&of_shape, self.terms].concat()),
             slots_offset: launcher.window.layout().low_latency.start as u64,
             slot_bytes: slots.slot_bytes,
             wait_ns: wait_ns.unwrap_or(Ok(0))?,
+            runs_per_row: abi::Divisor::new(runs),
+            runs_per_warp: (self.tokens * runs).div_ceil(budget.sms * self.vector_warps),
             slots: slots.count(),
             tokens: self.tokens,
             max_tokens: shape.max_tokens,

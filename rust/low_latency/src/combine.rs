@@ -3,7 +3,7 @@
 use ferry_core::{DType, Kernel, Result, abi, check_hidden};
 use ferry_executor::{Launcher, Tensor};
 
-use crate::call::{Common, new_ticket};
+use crate::call::{Common, WARPS, new_ticket};
 use crate::{Call, LowLatencyPlan, Slots};
 
 /// The arguments of a low-latency combine. The send half reads the input, and the receive half
@@ -73,6 +73,8 @@ pub fn combine<'o>(
             (abi::TERM_VARIANT, split.into()),
         ],
         row_bytes,
+        vector_bytes: row_bytes,
+        vector_warps: WARPS,
         table_bytes: 0,
         wait_ns,
     };
@@ -102,6 +104,7 @@ pub fn combine<'o>(
         staged_bytes: row_bytes.next_multiple_of(16),
         element_type: dtype as u32,
         id_bytes: topk_idx.map_or(0, |ids| ids.dtype().size() as u32),
+        pieces_per_row: abi::Divisor::new(row_bytes.div_ceil(call.piece_bytes)),
     };
     slots.check_fit("this low-latency combine", end)?;
     let always = plan.tables().into_iter().chain([weights, output]);

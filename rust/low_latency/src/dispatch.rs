@@ -215,8 +215,8 @@ pub fn dispatch<'o>(
         args.expert_load = operand.shape(experts, 1, "[local experts, 1]")?.address()?;
     }
 
-    let counter_bytes = 4 * shape.most_local_experts();
-    let routers = shape.ranks.div_ceil(launcher.budget.sms).min(WARPS / 4);
+    let router_bytes = 8 * (shape.most_local_experts() + 2);
+    let (routers, router_tokens) = deal_routing(tokens as u32, shape.topk, router_bytes);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_DISPATCH,
         shape,
@@ -229,7 +229,9 @@ pub fn dispatch<'o>(
             (abi::TERM_VARIANT, args.cast),
         ],
         row_bytes: args.row_bytes,
-        table_bytes: routers * counter_bytes,
+        vector_bytes: args.hidden * input.dtype().size() as u32,
+        vector_warps: WARPS - routers,
+        table_bytes: routers * router_bytes,
         wait_ns: request.wait_ns,
     };
     let (call, grid) = common.prepare(launcher, slots)?;
@@ -254,6 +256,9 @@ pub fn dispatch<'o>(
         routes_offset,
         staged_offset,
         routers,
+        router_tokens,
+        experts_each: shape.experts / shape.ranks,
+        ranks: abi::Divisor::new(shape.ranks),
         ..args
     };
     let optional = [request.scales.map(|(_, scales)| scales), request.expert_load, request.wait_ns];
@@ -269,6 +274,16 @@ pub fn dispatch<'o>(
         ticket: new_ticket(launcher)?,
         provenance: launcher.provenance(),
     })
+}
+
+/// How many warps of a block route, and the tokens of each. All but the last read their tokens
+/// twice, so one does it alone for as long as that takes no more than two reads.
+fn deal_routing(tokens: u32, topk: u32, router_bytes: u32) -> (u32, u32) {
+    const MOST_BYTES: u32 = 36 << 10;
+    let per_read = 32 / topk;
+    let reads = tokens.div_ceil(per_read);
+    let routers = if reads <= 2 { 1 } else { reads.min(WARPS / 4).min(MOST_BYTES / router_bytes) };
+    (routers, reads.div_ceil(routers) * per_read)
 }
 
 /// Fills in the cast or the input's scales, and returns the type of the output's.

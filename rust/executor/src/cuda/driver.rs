@@ -90,7 +90,6 @@ impl Context {
             return Ok(context);
         }
         let context = Box::leak(Box::new(Self::open(ordinal)?));
-        super::load_builtin_kernels(context)?;
         contexts.insert(ordinal, context);
         Ok(context)
     }

@@ -149,28 +149,6 @@ impl Cuda {
     }
 }
 
-/// Fills and copies are kernels of the driver's, chosen by size and alignment and loaded on first
-/// use.
-fn load_builtin_kernels(context: &'static Context) -> Result<()> {
-    const HALF: usize = 4 << 20;
-    let (scratch, _) = Mapping::allocate(context, 2 * HALF, false)?;
-    let mut queue = Cuda::new(context)?;
-    for (offset, bytes) in [0, 1, 2, 4, 8]
-        .into_iter()
-        .flat_map(|offset| [1, 4, 4096, 4098, HALF / 2].map(|bytes| (offset, bytes)))
-    {
-        let to = scratch.address() + offset;
-        // SAFETY: both halves lie in `scratch`, which outlives the work.
-        let submitted = unsafe {
-            queue.submit(&Work::Fill { to, byte: 0, bytes }).and_then(|()| {
-                queue.submit(&Work::Copy { to, from: scratch.address() + HALF as u64, bytes })
-            })
-        };
-        queue.synchronize().and(submitted)?;
-    }
-    Ok(())
-}
-
 impl Backend for Cuda {
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)> {
         let (mapping, fd) = Mapping::allocate(self.context(), bytes, shared)?;
@@ -194,19 +172,9 @@ impl Backend for Cuda {
     }
 
     unsafe fn submit(&mut self, work: &Work) -> Result<()> {
-        let (entered, stream) = (self.context().enter()?, self.current().raw);
+        let entered = self.context().enter()?;
         // SAFETY: the caller vouches for the memory.
-        unsafe {
-            match *work {
-                Work::Launch(ref kernel, grid) => {
-                    self.context().kernels.launch(&entered, stream, kernel, grid)
-                }
-                Work::Copy { to, from, bytes } => {
-                    cuda!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream))
-                }
-                Work::Fill { to, byte, bytes } => cuda!(cuMemsetD8Async(to, byte, bytes, stream)),
-            }
-        }
+        unsafe { self.context().kernels.submit(&entered, self.current().raw, work) }
     }
 
     unsafe fn transfer(&self, to: Address, from: Address, bytes: usize) -> Result<()> {

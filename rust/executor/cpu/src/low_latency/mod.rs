@@ -57,9 +57,9 @@ impl<'a> Exchange<'a> {
         let refusals = &mut call.terms.values[abi::TERM_REFUSALS as usize];
         if sends {
             epochs.set(epoch);
-            ticket.set(abi::Ticket { epoch, refusals: (*refusals).into() });
+            ticket.set(abi::Ticket { epoch, refusals: *refusals, reserved: 0 });
         } else {
-            *refusals = ticket.get().refusals as u32;
+            *refusals = ticket.get().refusals;
         }
         if receives {
             last_received(epoch).set(epoch);

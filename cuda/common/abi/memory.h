@@ -1,0 +1,21 @@
+// Filling and copying tensors on a GPU.
+#ifndef CUDA_COMMON_ABI_MEMORY_H_
+#define CUDA_COMMON_ABI_MEMORY_H_
+
+#include "cuda/common/abi/terms.h"
+
+enum CopyGeometry {
+  COPY_WARPS = 8,
+  /// What a block moves in one turn.
+  COPY_BLOCK_BYTES = COPY_WARPS * 32 * 16,
+};
+
+typedef struct CopyArgs {
+  Address to;
+  /// If absent, every byte becomes `fill`.
+  Address from;
+  uint64_t bytes;
+  uint64_t fill;
+} CopyArgs;
+
+#endif  // CUDA_COMMON_ABI_MEMORY_H_
