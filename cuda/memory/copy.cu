@@ -1,5 +1,5 @@
-// Fills or copies bytes. The driver's own copies make graphs that can wait for the whole GPU when
-// they are built, and so for a kernel that is waiting for the rank that builds them.
+// Fills or copies bytes. The driver's own kernels for that are loaded on first use, which waits for
+// the whole GPU, and so perhaps for a kernel that is waiting for this rank.
 #include "cuda/common/mover.cuh"
 
 namespace ferry {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
 use ferry_reference::{Routing, Token, combine};
 use ferry_test_support::{
-    Executor, Memory, POISON, Pattern, on_both_executors, options, random_reals,
+    Executor, Memory, POISON, Pattern, capture, on_both_executors, options, random_reals,
 };
 
 use crate::scenario::{BASE, Scenario};
@@ -125,7 +125,7 @@ fn a_graph_keeps_what_it_uses(executor: Executor) -> Result<()> {
         .run(RANKS, &options(), |group| {
             let (device, mut trip) = (group.device().clone(), RoundTrip::new(group, 0, 50, 128)?);
             let (graph, ()) =
-                device.capture(|| trip.plan(group).and_then(|plan| trip.queue(group, &plan)))?;
+                capture(group, |group| trip.plan(group).and_then(|plan| trip.queue(group, &plan)))?;
             // Were the graph's plan and rows free, these would take their place.
             let mut others = vec![group.lend(1 << 16, 1, DType::U8)?];
             others.extend(
@@ -161,7 +161,7 @@ fn overlapped_calls_keep_their_order(executor: Executor) -> Result<()> {
                 pending.wait()
             };
             layer(group)?;
-            let (graph, ()) = device.capture(|| layer(group))?;
+            let (graph, ()) = capture(group, &mut layer)?;
             for _ in 0..2 {
                 group.synchronize()?;
                 first.verify(group.rank())?;
@@ -218,7 +218,7 @@ fn a_device_serves_several_groups(executor: Executor) -> Result<()> {
 
 /// With ranks that share a GPU as threads, a driver call that waited for the whole GPU would wait
 /// for a kernel that is waiting for the caller.
-fn a_rank_may_do_anything_while_its_peer_waits(executor: Executor) -> Result<()> {
+fn a_rank_may_allocate_and_copy_while_its_peer_waits(executor: Executor) -> Result<()> {
     executor
         .run(2, &options(), |group| {
             let device = group.device().clone();
@@ -228,13 +228,7 @@ fn a_rank_may_do_anything_while_its_peer_waits(executor: Executor) -> Result<()>
                 let mut small = device.upload(&[1_u8; 1000], 1000, 1)?;
                 let other = device.upload(&[2_u8; 1000], 1000, 1)?;
                 large.write(&vec![1_u8; 100 << 20])?;
-                for calls in [1, 300, 300, 3000] {
-                    let mut work = |_| small.fill(0).and_then(|()| small.copy_from(&other));
-                    let (graph, ()) = device.capture(|| {
-                        (0..calls).try_for_each(&mut work).and_then(|()| large.fill(2))
-                    })?;
-                    device.time(|| graph.replay())?;
-                }
+                device.time(|| small.fill(0).and_then(|()| small.copy_from(&other)))?;
                 device.overlap(|| large.fill(3))?.wait()?;
                 ensure!(
                     large.read_rows::<u8>(0..4 << 20)?[0] == 3 && small.read::<u8>()? == [2; 1000]
@@ -288,6 +282,6 @@ on_both_executors!(
     a_full_arena_lends_ordinary_memory,
     a_group_may_be_dropped_before_its_calls_and_tensors,
     a_device_serves_several_groups,
-    a_rank_may_do_anything_while_its_peer_waits,
+    a_rank_may_allocate_and_copy_while_its_peer_waits,
     the_bytes_between_each_pair_of_ranks,
 );

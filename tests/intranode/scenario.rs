@@ -8,8 +8,8 @@ use ferry::{
 };
 use ferry_reference::{Real, Routing, Token, combine, share};
 use ferry_test_support::{
-    Executor, Memory, Pattern, Slab, id_bytes, options, random_bytes, random_reals, random_weights,
-    with_real,
+    Executor, Memory, Pattern, Slab, capture, id_bytes, options, random_bytes, random_reals,
+    random_weights, with_real,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -92,7 +92,7 @@ impl Scenario {
         if !self.captured {
             return layer.check(group, turn, |layer, group| layer.queue(group).map(drop));
         }
-        let (graph, _) = group.device().clone().capture(|| layer.queue(group))?;
+        let (graph, _) = capture(group, |group| layer.queue(group))?;
         (0..3).try_for_each(|replay| layer.check(group, 10 * turn + replay, |_, _| graph.replay()))
     }
 

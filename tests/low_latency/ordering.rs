@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ferry::{CombineOptions, DType, DispatchOptions, Error, Group, PlanOptions};
-use ferry_test_support::{Executor, Slab, on_both_executors, options, rng};
+use ferry_test_support::{Executor, Slab, capture, on_both_executors, options, rng};
 
 use crate::step::{BASE, Payload, Scenario, Step, WAYS};
 
@@ -130,7 +130,7 @@ fn graphs_and_modes_mix_in_any_order(executor: Executor) -> Result<()> {
                 let mut spare_slab = Slab::new(false);
                 let mut spare = prepared(group, &mut spare_slab, 1)?.remove(0);
                 group.set_sms(sms)?;
-                let (graph, ()) = group.device().clone().capture(|| {
+                let (graph, ()) = capture(group, |group| {
                     steps.iter_mut().try_for_each(|step| step.queue(group))?;
                     // An odd number of calls.
                     group.low_latency_dispatch(spare.dispatch.request()).map(drop)

@@ -5,7 +5,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use ferry::{Cast, DType, Graph, Group, Tensor};
-use ferry_test_support::{Executor, Pattern, Slab, on_both_executors, rng};
+use ferry_test_support::{Executor, Pattern, Slab, capture, on_both_executors, rng};
 
 use crate::step::{BASE, Payload, Scenario, Step, WAYS};
 
@@ -38,7 +38,7 @@ impl Run {
         let mut steps = (0..STEPS_PER_GRAPH).map(&mut step).collect::<Result<Vec<_>>>()?;
         // Filling it holds this rank back for some microseconds.
         let mut ballast: Tensor = device.empty(1 << 20, 1, DType::U8)?;
-        let (graph, ()) = device.capture(|| {
+        let (graph, ()) = capture(group, |group| {
             steps.iter_mut().try_for_each(|step| {
                 let delay = if own.u8(..4) == 0 { own.usize(..12) } else { 0 };
                 (0..delay).try_for_each(|_| ballast.fill(0))?;

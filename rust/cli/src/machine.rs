@@ -14,6 +14,12 @@ pub struct Machine {
     sms: Option<usize>,
 }
 
+pub struct Rank {
+    pub group: Group,
+    /// The same ranks on the CPU. Its barrier leaves the GPU idle, and ends if a rank fails.
+    pub host: Group,
+}
+
 /// What a group ran on.
 #[derive(Clone, Debug, Serialize)]
 pub struct Hardware {
@@ -56,19 +62,19 @@ impl Machine {
         &self,
         ranks: usize,
         options: GroupOptions,
-        work: impl Fn(&mut Group) -> Result<T> + Sync,
+        work: impl Fn(&mut Rank) -> Result<T> + Sync,
     ) -> Result<(Hardware, Vec<T>)> {
         let options = &self.sms.into_iter().fold(options, GroupOptions::sms);
         let devices =
             (0..ranks).map(|rank| self.device(rank)).collect::<ferry::Result<Vec<_>>>()?;
         let (device, device_name) = (devices[0].kind().to_string(), devices[0].name().to_owned());
-        let outcomes = in_parallel(
-            devices.into_iter().zip(Rendezvous::threads(ranks)),
-            |(device, ticket)| {
-                let mut group = Group::join(&device, ticket, options)?;
-                Ok((group.sms(), work(&mut group)?))
-            },
-        )?;
+        let on_host = GroupOptions::default().arena_bytes(0).staging_bytes(64 << 10);
+        let tickets = Rendezvous::threads(ranks).into_iter().zip(Rendezvous::threads(ranks));
+        let outcomes = in_parallel(devices.into_iter().zip(tickets), |(device, tickets)| {
+            let host = Group::join(&Device::cpu(), tickets.0, &on_host)?;
+            let mut rank = Rank { host, group: Group::join(&device, tickets.1, options)? };
+            Ok((rank.group.sms(), work(&mut rank)?))
+        })?;
         let (sms, results): (Vec<_>, Vec<_>) = outcomes.into_iter().unzip();
         let hardware = Hardware {
             device,

@@ -40,6 +40,9 @@ impl Device {
     ///
     /// What `work` makes has its contents after each replay. Anything that waits for the device is
     /// refused meanwhile, and so is a plan with exact sizes.
+    ///
+    /// The driver may wait for the process's other work on the GPU when it builds a graph. Ranks
+    /// that share a GPU as threads must therefore not wait for each other while one captures.
     pub fn capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
         {
             let mut queue = self.queue();

@@ -3,7 +3,7 @@
 use ferry_core::{DType, Kernel, Result, abi, check_hidden};
 use ferry_executor::{Launcher, Tensor};
 
-use crate::call::{Common, WARPS, new_ticket};
+use crate::call::{Common, new_ticket, warps_for};
 use crate::{Call, LowLatencyPlan, Slots};
 
 /// The arguments of a low-latency combine. The send half reads the input, and the receive half
@@ -63,6 +63,9 @@ pub fn combine<'o>(
         let operand = launcher.operand(name, tensor).dtype(types)?;
         operand.shape(tokens, plan.shape.topk as usize, "[tokens, topk]")?.address()
     };
+    // After a send half the caller may change the input, so only an unsplit call can lend it.
+    let lent = launcher.window.offset_of(input).filter(|offset| !split && offset % 16 == 0);
+    let warps = warps_for(launcher, plan.shape, row_bytes);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_COMBINE,
         shape: plan.shape,
@@ -74,14 +77,18 @@ pub fn combine<'o>(
         ],
         row_bytes,
         vector_bytes: row_bytes,
-        vector_warps: WARPS,
+        vector_warps: warps,
+        warps,
+        moved_rows: if lent.is_some() {
+            0
+        } else {
+            plan.shape.ranks * plan.shape.max_tokens * plan.shape.topk
+        },
         table_bytes: 0,
         wait_ns,
     };
     let (call, grid) = common.prepare(launcher, slots)?;
     let [staged_offset, end] = plan.shape.combine_offsets(row_bytes);
-    // After a send half the caller may change the input, so only an unsplit call can lend it.
-    let lent = launcher.window.offset_of(input).filter(|offset| !split && offset % 16 == 0);
     let args = abi::LowLatencyCombineArgs {
         call,
         plan: plan.view(launcher),

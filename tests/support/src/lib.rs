@@ -10,7 +10,7 @@ pub use data::{
     Pattern, check_property, id_bytes, random_bytes, random_reals, random_weights, rng,
 };
 pub use processes::{Process, run_processes};
-pub use ranks::{Executor, options};
+pub use ranks::{Executor, capture, options};
 pub use slab::{Memory, POISON, Slab};
 
 /// Calls `$body` with `$real` as the Rust type of a floating-point dtype.

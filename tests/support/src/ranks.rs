@@ -1,12 +1,13 @@
 //! Running a group's ranks as threads.
 
+use std::cell::RefCell;
 use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, io, thread};
 
 use anyhow::{Result, anyhow, bail};
-use ferry::{DType, Device, Group, GroupOptions, Rendezvous};
+use ferry::{DType, Device, Graph, Group, GroupOptions, Rendezvous};
 
 use crate::POISON;
 
@@ -24,6 +25,24 @@ pub fn options() -> GroupOptions {
     } else {
         options.timeout(Duration::from_secs(60))
     }
+}
+
+thread_local! {
+    /// The same ranks on the CPU, whose barrier leaves the GPU idle and ends if a rank fails.
+    static ON_HOST: RefCell<Option<Group>> = const { RefCell::new(None) };
+}
+
+/// Captures a graph on all ranks, while no kernel of any is waiting for a peer.
+pub fn capture<T>(
+    group: &mut Group,
+    work: impl FnOnce(&mut Group) -> ferry::Result<T>,
+) -> ferry::Result<(Graph, T)> {
+    let barrier = || ON_HOST.with_borrow_mut(|host| host.as_mut().map_or(Ok(()), Group::barrier));
+    let device = group.device().clone();
+    device.synchronize()?;
+    barrier()?;
+    let captured = device.capture(|| work(group))?;
+    barrier().map(|()| captured)
 }
 
 impl Executor {
@@ -58,10 +77,16 @@ impl Executor {
         ranks: usize,
         work: impl Fn(Device, Rendezvous) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
+        let work = &work;
         let outcomes: Vec<Result<T>> = thread::scope(|scope| {
-            let spawn =
-                |ticket: Rendezvous| scope.spawn(|| work(self.device(ticket.rank())?, ticket));
-            let threads: Vec<_> = Rendezvous::threads(ranks).into_iter().map(spawn).collect();
+            let rank = move |tickets: (Rendezvous, Rendezvous)| {
+                let small = options().arena_bytes(0).staging_bytes(64 << 10);
+                ON_HOST.set(Some(Group::join(&Device::cpu(), tickets.0, &small)?));
+                work(self.device(tickets.1.rank())?, tickets.1)
+            };
+            let tickets = Rendezvous::threads(ranks).into_iter().zip(Rendezvous::threads(ranks));
+            let threads: Vec<_> =
+                tickets.map(|tickets| scope.spawn(move || rank(tickets))).collect();
             let join = |thread: thread::ScopedJoinHandle<_>| {
                 thread.join().unwrap_or_else(|_| Err(anyhow!("it panicked")))
             };

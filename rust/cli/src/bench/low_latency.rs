@@ -6,7 +6,7 @@ use ferry::{Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatenc
 
 use super::timing::{random_tensor, sample};
 use super::{Measurement, Memory, Operation};
-use crate::machine::{Hardware, Machine};
+use crate::machine::{Hardware, Machine, Rank};
 use crate::options::Precision;
 use crate::workload::Workload;
 
@@ -15,19 +15,20 @@ pub fn measure(
     workload: &Workload,
 ) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
     let options = workload.low_latency_options(workload.shape.tokens.max(1))?;
-    machine.run(workload.shape.ranks, options, |group| {
-        let mut measured = measure_rank(group, workload, Memory::Lent)?;
-        measured.extend(measure_rank(group, workload, Memory::Caller)?);
+    machine.run(workload.shape.ranks, options, |rank| {
+        let mut measured = measure_rank(rank, workload, Memory::Lent)?;
+        measured.extend(measure_rank(rank, workload, Memory::Caller)?);
         measured.sort_by_key(|measurement| measurement.op as u8);
         Ok(measured)
     })
 }
 
 fn measure_rank(
-    group: &mut Group,
+    rank: &mut Rank,
     workload: &Workload,
     memory: Memory,
 ) -> Result<Vec<Measurement>> {
+    let group = &mut rank.group;
     let (shape, device) = (&workload.shape, group.device().clone());
     let (hidden, capacity) = (shape.hidden, shape.ranks * shape.tokens.max(1));
     let experts = group.local_experts(shape.experts).len();
@@ -74,19 +75,19 @@ fn measure_rank(
     Ok(vec![
         measurement(
             Operation::Dispatch,
-            sample(group, all_bytes, |group| dispatch(group).map(drop))?,
+            sample(rank, all_bytes, |group| dispatch(group).map(drop))?,
             token_bytes,
             dispatched,
         ),
         measurement(
             Operation::Combine,
-            sample(group, all_bytes, |group| combine(group, &plan))?,
+            sample(rank, all_bytes, |group| combine(group, &plan))?,
             token_bytes,
             combined,
         ),
         measurement(
             Operation::Step,
-            sample(group, all_bytes, |group| {
+            sample(rank, all_bytes, |group| {
                 dispatch(group).and_then(|plan| combine(group, &plan))
             })?,
             2 * token_bytes,

@@ -1,11 +1,11 @@
 //! The calls of normal mode, with a row per rank.
 
 use anyhow::Result;
-use ferry::{CombineOptions, DType, DispatchOptions, Group, PlanOptions, Tensor};
+use ferry::{CombineOptions, DType, DispatchOptions, PlanOptions, Tensor};
 
-use super::timing::{random_tensor, sample};
+use super::timing::{Batch, random_tensor, sample};
 use super::{Measurement, Memory, Operation};
-use crate::machine::{Hardware, Machine};
+use crate::machine::{Hardware, Machine, Rank};
 use crate::options::Precision;
 use crate::workload::Workload;
 
@@ -24,10 +24,11 @@ pub fn measure(
     let options =
         workload.normal_options(held.iter().max().unwrap_or(&0) * dispatched.max(combined));
 
-    machine.run(shape.ranks, options, |group| {
-        let (ids, weights) = workload.upload(group.device(), group.rank())?;
-        let (tokens, rows) = (ids.rows(), held[group.rank()]);
-        let mut measured = vec![measure_layout(group, &ids, shape.experts)?];
+    machine.run(shape.ranks, options, |rank| {
+        let (ids, weights) = workload.upload(rank.group.device(), rank.group.rank())?;
+        let (tokens, rows) = (ids.rows(), held[rank.group.rank()]);
+        let mut measured =
+            vec![measure_layout(rank, &ids, shape.experts, shape.tokens * shape.topk)?];
         let mut record = |op, memory, bytes: usize, samples| {
             measured.push(Measurement {
                 op,
@@ -37,15 +38,16 @@ pub fn measure(
                 row_bytes: rows * bytes,
             });
         };
-        let layout = group.layout(&ids, shape.experts)?;
+        let layout = rank.group.layout(&ids, shape.experts)?;
         let plan_options = PlanOptions::default().weights(&weights).max_rows(rows);
 
-        let input = random_tensor(group, Memory::Caller, tokens, hidden, dtype)?;
-        let input_scales = random_tensor(group, Memory::Caller, tokens, scale_columns, DType::F32)?;
+        let input = random_tensor(&rank.group, Memory::Caller, tokens, hidden, dtype)?;
+        let input_scales =
+            random_tensor(&rank.group, Memory::Caller, tokens, scale_columns, DType::F32)?;
         for memory in [Memory::Lent, Memory::Caller] {
-            let mut output = random_tensor(group, memory, rows, hidden, dtype)?;
-            let mut scales = random_tensor(group, memory, rows, scale_columns, DType::F32)?;
-            let samples = sample(group, all_rows * dispatched, |group| {
+            let mut output = random_tensor(&rank.group, memory, rows, hidden, dtype)?;
+            let mut scales = random_tensor(&rank.group, memory, rows, scale_columns, DType::F32)?;
+            let samples = sample(rank, all_rows * dispatched, |group| {
                 let (plan, plain) =
                     (group.plan(&layout, &plan_options)?, DispatchOptions::default());
                 let options = if scale_columns > 0 {
@@ -58,11 +60,11 @@ pub fn measure(
             record(Operation::Dispatch, memory, dispatched, samples);
         }
 
-        let plan = group.plan(&layout, &plan_options)?;
-        let mut output = random_tensor(group, Memory::Caller, tokens, hidden, DType::BF16)?;
+        let plan = rank.group.plan(&layout, &plan_options)?;
+        let mut output = random_tensor(&rank.group, Memory::Caller, tokens, hidden, DType::BF16)?;
         for memory in [Memory::Lent, Memory::Caller] {
-            let input = random_tensor(group, memory, rows, hidden, DType::BF16)?;
-            let samples = sample(group, all_rows * combined, |group| {
+            let input = random_tensor(&rank.group, memory, rows, hidden, DType::BF16)?;
+            let samples = sample(rank, all_rows * combined, |group| {
                 group.combine(&plan, &input, &mut output, CombineOptions::default())
             })?;
             record(Operation::Combine, memory, combined, samples);
@@ -72,15 +74,21 @@ pub fn measure(
 }
 
 /// Layout is local and takes no SM budget, so ranks that share a device take turns.
-fn measure_layout(group: &mut Group, ids: &Tensor, experts: usize) -> Result<Measurement> {
-    let slots = ids.rows() * ids.columns();
+fn measure_layout(
+    rank: &mut Rank,
+    ids: &Tensor,
+    experts: usize,
+    most_slots: usize,
+) -> Result<Measurement> {
+    let batch =
+        Batch::capture(rank, 1000 * most_slots, |group| group.layout(ids, experts).map(drop))?;
+    let (group, slots) = (&rank.group, ids.rows() * ids.columns());
     let mut samples = Vec::new();
     for turn in 0..group.ranks() {
         if turn == group.rank() {
-            samples = sample(group, 1000 * slots, |group| group.layout(ids, experts).map(drop))?;
+            samples = batch.time(group)?;
         }
-        group.barrier()?;
-        group.synchronize()?;
+        rank.host.barrier()?;
     }
     let row_bytes = ids.rows() * group.ranks() + 4 * (experts + group.ranks());
     Ok(Measurement {

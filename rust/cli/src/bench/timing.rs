@@ -6,10 +6,10 @@ use std::thread;
 
 use anyhow::Result;
 use fastrand::Rng;
-use ferry::{DType, DeviceKind, Group, Tensor};
+use ferry::{DType, DeviceKind, Graph, Group, Tensor};
 
 use super::Memory;
-use crate::machine::{Machine, in_parallel};
+use crate::machine::{Machine, Rank, in_parallel};
 
 const SAMPLES: usize = 7;
 
@@ -18,25 +18,50 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// Microseconds per call. `bytes`, which must be the same on all ranks, is about what all of them
-/// move in one, and sets how many calls a sample has.
-pub fn sample(
-    group: &mut Group,
-    bytes: usize,
-    mut call: impl FnMut(&mut Group) -> ferry::Result<()>,
-) -> Result<Vec<f64>> {
-    let device = group.device().clone();
-    let per_sample: usize = if device.kind() == DeviceKind::Cuda { 30 << 30 } else { 256 << 20 };
-    let calls = (per_sample / bytes.max(1)).clamp(1, 100);
-    let (graph, ()) = device.capture(|| (0..calls).try_for_each(|_| call(group)))?;
-    let mut samples = Vec::new();
-    for _ in 0..SAMPLES {
-        // This one brings the ranks into step, and lets the host queue the next before it is due.
-        graph.replay()?;
-        samples.push(device.time(|| graph.replay())?.as_secs_f64() * 1e6 / calls as f64);
-        group.synchronize()?;
+/// Calls that are queued back to back.
+pub struct Batch {
+    graph: Graph,
+    calls: usize,
+}
+
+impl Batch {
+    /// All ranks make one together. `bytes` is about what all of them move in one call, and sets
+    /// the number of calls.
+    pub fn capture(
+        rank: &mut Rank,
+        bytes: usize,
+        mut call: impl FnMut(&mut Group) -> ferry::Result<()>,
+    ) -> Result<Self> {
+        let device = rank.group.device().clone();
+        let per_batch: usize = if device.kind() == DeviceKind::Cuda { 30 << 30 } else { 256 << 20 };
+        let calls = (per_batch / bytes.max(1)).clamp(1, 100);
+        rank.group.synchronize()?;
+        rank.host.barrier()?;
+        let (graph, ()) = device.capture(|| (0..calls).try_for_each(|_| call(&mut rank.group)))?;
+        rank.host.barrier()?;
+        Ok(Self { graph, calls })
     }
-    Ok(samples)
+
+    /// Microseconds per call, for each sample.
+    pub fn time(&self, group: &Group) -> Result<Vec<f64>> {
+        let sample = |_| {
+            // This one brings the ranks into step, and lets the host queue the next before it is due.
+            self.graph.replay()?;
+            let time = group.device().time(|| self.graph.replay())?;
+            group.synchronize()?;
+            Ok(time.as_secs_f64() * 1e6 / self.calls as f64)
+        };
+        (0..SAMPLES).map(sample).collect()
+    }
+}
+
+/// Captures and times a batch on all ranks at once.
+pub fn sample(
+    rank: &mut Rank,
+    bytes: usize,
+    call: impl FnMut(&mut Group) -> ferry::Result<()>,
+) -> Result<Vec<f64>> {
+    Batch::capture(rank, bytes, call)?.time(&rank.group)
 }
 
 /// A tensor of finite random values, whichever floating-point type it has.

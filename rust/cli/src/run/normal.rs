@@ -19,8 +19,8 @@ pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outc
     let most_rows = workload.rows_per_rank().into_iter().max().unwrap_or(0);
     let options =
         workload.normal_options(most_rows * (rows.delivered_bytes() + 2 * workload.shape.hidden));
-    machine.run(workload.shape.ranks, options, |group| {
-        Layer { workload, rows: &rows, outcome: Outcome::default() }.run(group)
+    machine.run(workload.shape.ranks, options, |rank| {
+        Layer { workload, rows: &rows, outcome: Outcome::default() }.run(&mut rank.group)
     })
 }
 

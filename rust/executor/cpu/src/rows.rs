@@ -1,6 +1,6 @@
 //! The row movers: copying a row with its scales, and summing rows. SIMD is chosen at run time.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 use ferry_core::abi::{self, Address};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -8,8 +8,8 @@ use multiversion::multiversion;
 
 use crate::memory::Memory;
 
-/// Elements that are summed at a time. Their sums stay in the first-level cache.
-const CHUNK: usize = 256;
+/// Elements that are summed at a time. Their sums stay in registers.
+const CHUNK: usize = 64;
 
 /// How stores treat the caches.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,6 +26,7 @@ impl Stores {
         if bytes > 8 << 20 { Self::Streamed } else { Self::Cached }
     }
 
+    #[inline(always)]
     pub fn copy(self, to: &mut [u8], from: &[u8]) {
         #[cfg(target_arch = "x86_64")]
         if self == Self::Streamed {
@@ -143,33 +144,51 @@ pub fn element_bytes(element_type: u32) -> usize {
     if element_type == abi::TYPE_F32 { 4 } else { 2 }
 }
 
-fn prefix<T: Pod>(buffer: &mut [f32; CHUNK], count: usize) -> &mut [T] {
-    &mut cast_slice_mut(buffer)[..count]
-}
-
 /// `output = round(0 + fma(weight, row) over the terms in order)`.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx2+fma", "x86_64+avx2+fma"))]
 pub fn sum(element_type: u32, terms: &[(f32, &[u8])], output: &mut [u8], stores: Stores) {
-    let size = element_bytes(element_type);
-    let (mut sums, mut scratch) = ([0.0; CHUNK], [0.0; CHUNK]);
-    for (index, output) in output.chunks_mut(CHUNK * size).enumerate() {
-        let (begin, count) = (index * CHUNK * size, output.len() / size);
-        let sums: &mut [f32] = prefix(&mut sums, count);
-        sums.fill(0.0);
-        for (weight, row) in terms {
-            let values = prefix(&mut scratch, count);
-            widen(element_type, &row[begin..begin + output.len()], values);
-            for (sum, value) in sums.iter_mut().zip(values) {
-                *sum = weight.mul_add(*value, *sum);
-            }
-        }
-        for sum in &mut *sums {
-            *sum = canonical(*sum);
-        }
-        let rounded = prefix(&mut scratch, output.len());
-        narrow(element_type, sums, rounded);
-        stores.copy(output, rounded);
+    match element_type {
+        abi::TYPE_BF16 => sum_as::<{ abi::TYPE_BF16 }>(terms, output, stores),
+        abi::TYPE_F16 => sum_as::<{ abi::TYPE_F16 }>(terms, output, stores),
+        _ => sum_as::<{ abi::TYPE_F32 }>(terms, output, stores),
     }
+}
+
+#[inline(always)]
+fn sum_as<const TYPE: u32>(terms: &[(f32, &[u8])], output: &mut [u8], stores: Stores) {
+    let (bytes, mut begin) = (CHUNK * element_bytes(TYPE), 0);
+    let mut chunks = output.chunks_exact_mut(bytes);
+    // Apart from the last, so that the compiler knows their length.
+    for chunk in &mut chunks {
+        sum_chunk::<TYPE>(terms, begin, &mut chunk[..bytes], stores);
+        begin += bytes;
+    }
+    sum_chunk::<TYPE>(terms, begin, chunks.into_remainder(), stores);
+}
+
+#[inline(always)]
+fn sum_chunk<const TYPE: u32>(
+    terms: &[(f32, &[u8])],
+    begin: usize,
+    output: &mut [u8],
+    stores: Stores,
+) {
+    let count = output.len() / element_bytes(TYPE);
+    let mut sums = [0.0; CHUNK];
+    for (weight, row) in terms {
+        let mut values = [0.0; CHUNK];
+        widen(TYPE, &row[begin..begin + output.len()], &mut values[..count]);
+        for (sum, value) in sums.iter_mut().zip(values) {
+            *sum = weight.mul_add(value, *sum);
+        }
+    }
+    for sum in &mut sums {
+        *sum = canonical(*sum);
+    }
+    let mut rounded = [0_u32; CHUNK];
+    let rounded = &mut cast_slice_mut(&mut rounded)[..output.len()];
+    narrow(TYPE, &sums[..count], rounded);
+    stores.copy(output, rounded);
 }
 
 #[cfg(test)]
