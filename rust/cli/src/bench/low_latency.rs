@@ -23,11 +23,7 @@ pub fn measure(
     })
 }
 
-fn measure_rank(
-    rank: &mut Rank,
-    workload: &Workload,
-    memory: Memory,
-) -> Result<Vec<Measurement>> {
+fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<Vec<Measurement>> {
     let group = &mut rank.group;
     let (shape, device) = (&workload.shape, group.device().clone());
     let (hidden, capacity) = (shape.hidden, shape.ranks * shape.tokens.max(1));

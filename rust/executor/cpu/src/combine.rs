@@ -12,7 +12,8 @@ use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, staging};
 use crate::memory::{Memory, Place, Rows, field};
 use crate::routing::{Tiles, rows_of, take_round};
-use crate::rows::{Stores, canonical, sum};
+use crate::rows::Stores;
+use crate::sum::{canonical, sum};
 
 /// The dealings with one peer. Counts are in pieces.
 struct Link {
@@ -129,7 +130,7 @@ impl<'a> Combiner<'a> {
             let bytes = self.bytes_of(piece);
             let slot = memory.write(self.slot(owner, channel.rank(), piece), bytes.len());
             if args.share_reducers == 0 {
-                slot.copy_from_slice(&input.row(held)[bytes]);
+                Stores::Cached.copy(slot, &input.row(held)[bytes]);
                 continue;
             }
             self.terms.clear();

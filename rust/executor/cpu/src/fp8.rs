@@ -3,7 +3,7 @@
 use ferry_core::abi;
 use multiversion::multiversion;
 
-use crate::rows::{element_bytes, widen};
+use crate::sum::{element_bytes, widen};
 
 const BLOCK: usize = abi::SCALE_BLOCK as usize;
 const LARGEST: f32 = 448.0;

@@ -12,6 +12,7 @@ mod memory;
 mod plan;
 mod routing;
 mod rows;
+mod sum;
 
 use ferry_core::Kernel;
 

@@ -9,6 +9,7 @@ use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, sent_to, staging};
 use crate::memory::{Memory, field};
 use crate::routing::{Ids, Tiles};
+use crate::sum::canonical;
 
 pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
     let (plan, ranks) = (&args.plan, args.peers.ranks as usize);
@@ -212,7 +213,7 @@ pub fn expand(memory: Memory, args: &abi::ExpandArgs) {
                 0.. => row_weights[row as usize] = weight,
                 _ => {
                     let sum = &mut row_weights[(-2 - row) as usize];
-                    *sum = crate::rows::canonical(*sum + weight);
+                    *sum = canonical(*sum + weight);
                 }
             }
         }

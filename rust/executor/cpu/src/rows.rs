@@ -1,15 +1,12 @@
-//! The row movers: copying a row with its scales, and summing rows. SIMD is chosen at run time.
+//! Copying a row with its scales.
 
-use bytemuck::{cast_slice, cast_slice_mut};
 use ferry_core::abi::{self, Address};
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-use multiversion::multiversion;
 
 use crate::memory::Memory;
 
-/// Elements that are summed at a time. Their sums stay in registers.
-const CHUNK: usize = 64;
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
 
 /// How stores treat the caches.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,23 +23,26 @@ impl Stores {
         if bytes > 8 << 20 { Self::Streamed } else { Self::Cached }
     }
 
-    #[inline(always)]
     pub fn copy(self, to: &mut [u8], from: &[u8]) {
-        #[cfg(target_arch = "x86_64")]
-        if self == Self::Streamed {
-            use std::arch::x86_64::{__m128i, _mm_stream_si128};
-
-            let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(to);
-            let (before, rest) = from.split_at(head.len());
-            let (vectors, after) = rest.split_at(size_of_val(body));
-            head.copy_from_slice(before);
-            for (to, from) in body.iter_mut().zip(vectors.as_chunks::<16>().0) {
-                // SAFETY: `to` is an aligned reference, and callers fence through `finish`.
-                unsafe { _mm_stream_si128(to, bytemuck::cast(*from)) };
+        let (head, lines, tail) = bytemuck::pod_align_to_mut::<u8, Line>(to);
+        let (before, rest) = from.split_at(head.len());
+        let (middle, after) = rest.split_at(size_of_val(lines));
+        head.copy_from_slice(before);
+        for (to, from) in lines.iter_mut().zip(middle.as_chunks::<64>().0) {
+            read_ahead(from);
+            #[cfg(target_arch = "x86_64")]
+            if self == Self::Streamed {
+                use std::arch::x86_64::{__m128i, _mm_stream_si128};
+                let to: &mut [__m128i; 4] = bytemuck::cast_mut(to);
+                for (to, from) in to.iter_mut().zip(bytemuck::cast::<_, [__m128i; 4]>(*from)) {
+                    // SAFETY: `to` is an aligned reference, and callers fence through `finish`.
+                    unsafe { _mm_stream_si128(to, from) };
+                }
+                continue;
             }
-            return tail.copy_from_slice(after);
+            to.0 = *from;
         }
-        to.copy_from_slice(from);
+        tail.copy_from_slice(after);
     }
 
     pub fn finish(self) {
@@ -51,6 +51,18 @@ impl Stores {
         unsafe {
             std::arch::x86_64::_mm_sfence();
         }
+    }
+}
+
+/// Asks for the cache line some way past the start of `bytes`. The processor's own prefetcher stops
+/// at each page, and rows are mostly read one after the other.
+#[inline(always)]
+pub fn read_ahead(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch of any address is harmless, and every x86-64 processor has SSE.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(bytes.as_ptr().wrapping_add(2048).cast());
     }
 }
 
@@ -103,92 +115,6 @@ impl RowShape {
     fn scale(self, place: RowPlace, column: u32) -> crate::memory::Place<u32> {
         self.memory.place(place.scales + 4 * u64::from(column) * u64::from(place.scale_stride))
     }
-}
-
-/// A GPU's arithmetic gives only this NaN.
-pub fn canonical(value: f32) -> f32 {
-    if value.is_nan() { f32::from_bits(0x7fff_ffff) } else { value }
-}
-
-/// Converts elements of an `abi::ElementType` to float32.
-#[inline(always)]
-pub fn widen(element_type: u32, from: &[u8], to: &mut [f32]) {
-    match element_type {
-        abi::TYPE_BF16 => {
-            for (to, &from) in to.iter_mut().zip(cast_slice::<u8, u16>(from)) {
-                *to = f32::from_bits(u32::from(from) << 16);
-            }
-        }
-        abi::TYPE_F16 => cast_slice::<u8, f16>(from).convert_to_f32_slice(to),
-        _ => to.copy_from_slice(cast_slice(from)),
-    }
-}
-
-/// The reverse, to nearest even. `from` must have only canonical NaNs.
-#[inline(always)]
-fn narrow(element_type: u32, from: &[f32], to: &mut [u8]) {
-    match element_type {
-        abi::TYPE_BF16 => {
-            for (to, from) in cast_slice_mut::<u8, u16>(to).iter_mut().zip(from) {
-                let bits = from.to_bits();
-                let rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-                *to = if from.is_nan() { 0x7fff } else { rounded as u16 };
-            }
-        }
-        abi::TYPE_F16 => cast_slice_mut::<u8, f16>(to).convert_from_f32_slice(from),
-        _ => to.copy_from_slice(cast_slice(from)),
-    }
-}
-
-pub fn element_bytes(element_type: u32) -> usize {
-    if element_type == abi::TYPE_F32 { 4 } else { 2 }
-}
-
-/// `output = round(0 + fma(weight, row) over the terms in order)`.
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx2+fma", "x86_64+avx2+fma"))]
-pub fn sum(element_type: u32, terms: &[(f32, &[u8])], output: &mut [u8], stores: Stores) {
-    match element_type {
-        abi::TYPE_BF16 => sum_as::<{ abi::TYPE_BF16 }>(terms, output, stores),
-        abi::TYPE_F16 => sum_as::<{ abi::TYPE_F16 }>(terms, output, stores),
-        _ => sum_as::<{ abi::TYPE_F32 }>(terms, output, stores),
-    }
-}
-
-#[inline(always)]
-fn sum_as<const TYPE: u32>(terms: &[(f32, &[u8])], output: &mut [u8], stores: Stores) {
-    let (bytes, mut begin) = (CHUNK * element_bytes(TYPE), 0);
-    let mut chunks = output.chunks_exact_mut(bytes);
-    // Apart from the last, so that the compiler knows their length.
-    for chunk in &mut chunks {
-        sum_chunk::<TYPE>(terms, begin, &mut chunk[..bytes], stores);
-        begin += bytes;
-    }
-    sum_chunk::<TYPE>(terms, begin, chunks.into_remainder(), stores);
-}
-
-#[inline(always)]
-fn sum_chunk<const TYPE: u32>(
-    terms: &[(f32, &[u8])],
-    begin: usize,
-    output: &mut [u8],
-    stores: Stores,
-) {
-    let count = output.len() / element_bytes(TYPE);
-    let mut sums = [0.0; CHUNK];
-    for (weight, row) in terms {
-        let mut values = [0.0; CHUNK];
-        widen(TYPE, &row[begin..begin + output.len()], &mut values[..count]);
-        for (sum, value) in sums.iter_mut().zip(values) {
-            *sum = weight.mul_add(value, *sum);
-        }
-    }
-    for sum in &mut sums {
-        *sum = canonical(*sum);
-    }
-    let mut rounded = [0_u32; CHUNK];
-    let rounded = &mut cast_slice_mut(&mut rounded)[..output.len()];
-    narrow(TYPE, &sums[..count], rounded);
-    stores.copy(output, rounded);
 }
 
 #[cfg(test)]

@@ -6,7 +6,8 @@ use super::{Exchange, Sender};
 use crate::call::Outcome;
 use crate::memory::{Memory, Place, Rows, field};
 use crate::routing::Ids;
-use crate::rows::{Stores, sum};
+use crate::rows::Stores;
+use crate::sum::sum;
 
 type Args = abi::LowLatencyCombineArgs;
 

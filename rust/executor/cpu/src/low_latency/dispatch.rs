@@ -11,7 +11,8 @@ use crate::call::Outcome;
 use crate::fp8::cast_row;
 use crate::memory::{Memory, Rows};
 use crate::routing::Ids;
-use crate::rows::{RowPlace, RowShape, Stores, element_bytes};
+use crate::rows::{RowPlace, RowShape, Stores};
+use crate::sum::element_bytes;
 
 pub fn run(memory: Memory, args: &abi::LowLatencyDispatchArgs) -> Outcome {
     let exchange = Exchange::begin(memory, &args.call, 0)?;
