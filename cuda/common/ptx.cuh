@@ -27,6 +27,12 @@ FERRY_DEVICE uint32_t load_relaxed(const uint32_t* word) {
   return value;
 }
 
+FERRY_DEVICE uint64_t load_relaxed(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 FERRY_DEVICE uint32_t load_acquire(const uint32_t* word) {
   uint32_t value;
   asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");

@@ -40,27 +40,10 @@ struct Call {
     return false;
   }
 
-  /// Whether `peer`'s terms, which are in global memory, equal `ours`. Fails if not.
-  FERRY_DEVICE bool agrees(const Terms& ours, uint32_t peer, const Terms& theirs) const {
-    uint32_t term = NUM_TERMS, our_value = 0, their_value = 0;
-#pragma unroll
-    for (int index = NUM_TERMS - 1; index >= 0; --index) {
-      const uint32_t value = __ldcg(&theirs.values[index]);
-      if (value != ours.values[index]) {
-        term = index, our_value = ours.values[index], their_value = value;
-      }
-    }
-    if (term == NUM_TERMS) return true;
-    if (term != TERM_REFUSALS) return fail(FAULT_MISMATCH, peer, our_value, their_value, term);
-    return fail(FAULT_PEER_REFUSED, their_value > our_value ? peer : peers.rank);
-  }
-
-  /// `terms`, with those that only the device knows.
-  FERRY_DEVICE Terms all_terms(Address plan_header) const {
-    Terms all = terms;
-    all.values[TERM_REFUSALS] = __ldcg(&self()->refusals[peers.rank]);
-    all.values[TERM_PLAN] = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
-    return all;
+  /// Records the first term on which `peer` differs. Returns false.
+  FERRY_DEVICE bool disagree(uint32_t peer, uint32_t term, uint32_t ours, uint32_t theirs) const {
+    if (term != TERM_REFUSALS) return fail(FAULT_MISMATCH, peer, ours, theirs, term);
+    return fail(FAULT_PEER_REFUSED, theirs > ours ? peer : peers.rank);
   }
 };
 
@@ -130,15 +113,6 @@ FERRY_DEVICE bool await_signal(const Call& call, uint32_t peer, const uint64_t* 
                                uint64_t value) {
   for (Patience patience; ptx::load_acquire(signal) < value;) {
     if (!patience.waits_for_peer(call, peer)) return false;
-  }
-  return true;
-}
-
-/// The same for the signal with which `peer` enters a call.
-FERRY_DEVICE bool await_entry(const Call& call, uint32_t peer, const uint64_t* signal,
-                              const Terms& ours) {
-  for (Patience patience; ptx::load_acquire(signal) < call.epoch;) {
-    if (!patience.waits_for_entry(call, peer, ours)) return false;
   }
   return true;
 }

@@ -65,7 +65,7 @@ class Channel {
     bool ok = true;
     if (const uint32_t peer = threadIdx.x; peer < ranks()) {
       const uint64_t next = __ldcg(&epochs) + 1;
-      Descriptor ours = {call.all_terms(plan_header)};
+      Descriptor ours = {all_terms(plan_header)};
       describe(peer, ours);
       epoch() = next;
       ok = !call.has_failed();
@@ -75,8 +75,7 @@ class Channel {
         out.filled = out.freed = 0;
         ptx::store_release(&out.epoch, next);
         const Mailbox& in = inbox(peer);
-        ok = await_entry(call, peer, &in.epoch, ours.terms) &&
-             call.agrees(ours.terms, peer, in.descriptor.terms);
+        ok = await_entry(peer, ours.terms) && agrees(peer, ours.terms, in.descriptor.terms);
         if (ok) meet(peer, ours, in.descriptor);
       }
     }
@@ -119,6 +118,33 @@ class Channel {
   FERRY_DEVICE static uint64_t& epoch() {
     __shared__ uint64_t epoch;
     return epoch;
+  }
+
+  /// The call's terms, with those that only the device knows.
+  FERRY_DEVICE Terms all_terms(Address plan_header) const {
+    Terms all = call.terms;
+    all.values[TERM_REFUSALS] = __ldcg(&call.self()->refusals[rank()]);
+    all.values[TERM_PLAN] = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
+    return all;
+  }
+
+  FERRY_DEVICE bool await_entry(uint32_t peer, const Terms& ours) const {
+    for (Patience patience; ptx::load_acquire(&inbox(peer).epoch) < call.epoch;) {
+      if (!patience.waits_for_entry(call, peer, ours)) return false;
+    }
+    return true;
+  }
+
+  FERRY_DEVICE bool agrees(uint32_t peer, const Terms& ours, const Terms& theirs) const {
+    uint32_t term = NUM_TERMS, our_value = 0, their_value = 0;
+#pragma unroll
+    for (int index = NUM_TERMS - 1; index >= 0; --index) {
+      const uint32_t value = __ldcg(&theirs.values[index]);
+      if (value != ours.values[index]) {
+        term = index, our_value = ours.values[index], their_value = value;
+      }
+    }
+    return term == NUM_TERMS || call.disagree(peer, term, our_value, their_value);
   }
 
   FERRY_DEVICE uint64_t signal(uint32_t step) const { return call.epoch << 24 | step; }

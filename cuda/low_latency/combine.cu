@@ -132,7 +132,7 @@ class Combiner {
   FERRY_DEVICE const char* row_of(uint32_t token, const Choice& choice) const {
     if (choice.source == NO_ROUTE || choice.left_out) return nullptr;
     const uint32_t holder = choice.source >> 8, slot = token * call_.topk + (choice.source & 0xff);
-    const uint64_t lent = senders_[holder].rows_offset;
+    const uint64_t lent = senders_[holder].rows_offset();
     if (!lent) return pushed_row(exchange_.rank(), slot);
     const uint64_t row = __ldcg(named_rows(exchange_.rank()) + slot);
     return at<char>(call_.peers.windows[holder]) + lent + row * args_.row_bytes;
@@ -183,7 +183,7 @@ class Combiner {
     const uint32_t peer = threadIdx.x;
     if (peer >= exchange_.ranks() || peer == exchange_.rank()) return;
     const Call& call = exchange_.call;
-    if (senders_[peer].rows_offset) {
+    if (senders_[peer].rows_offset()) {
       // The block has used every value that it loaded, and publishes nothing, so it needs no fence.
       ptx::store_relaxed(&call.window(peer)->low_latency_read[blockIdx.x][exchange_.rank()],
                          call.epoch);

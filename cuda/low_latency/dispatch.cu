@@ -104,7 +104,7 @@ class Dispatcher {
     Item item = {index / args_.ranks};
     item.turn = index - item.token * ranks();
     const uint32_t source = source_at(item.turn);
-    if (item.token < senders_[source].tokens && lane_index() < call_.topk) {
+    if (item.token < senders_[source].tokens() && lane_index() < call_.topk) {
       item.route = slot(exchange_.rank()).routes(source)[item.token * call_.topk + lane_index()];
     }
     return item;
@@ -115,7 +115,7 @@ class Dispatcher {
     uint32_t tokens = 0;
 #pragma unroll 1
     for (uint32_t peer = lane_index(); peer < ranks(); peer += kWarpSize) {
-      tokens = max(tokens, senders_[peer].tokens);
+      tokens = max(tokens, senders_[peer].tokens());
     }
     const uint32_t end = __reduce_max_sync(kAllLanes, tokens) * ranks();
     const uint32_t warp = warp_index(), movers = gridDim.x * call_.movers;

@@ -7,22 +7,23 @@
 #ifndef CUDA_LOW_LATENCY_EXCHANGE_CUH_
 #define CUDA_LOW_LATENCY_EXCHANGE_CUH_
 
-#include <stddef.h>
-
 #include "cuda/common/wait.cuh"
 
 namespace ferry {
 
 constexpr uint32_t kLowLatencyThreads = 1024;
 
-/// What a receive half learns of a peer: the words of its mailbox that follow the terms.
+/// What a receive half learns of a peer.
 struct Sender {
-  uint32_t tokens;
-  uint32_t reserved;
-  uint64_t rows_offset;
+  uint32_t words[NUM_WORDS];
+
+  FERRY_DEVICE uint32_t tokens() const { return words[WORD_TOKENS]; }
+
+  FERRY_DEVICE uint64_t rows_offset() const {
+    return uint64_t{words[WORD_ROWS_OFFSET_HIGH]} << 32 | words[WORD_ROWS_OFFSET_LOW];
+  }
 };
 static_assert(sizeof(Sender) <= PEER_STATE_BYTES);
-static_assert(sizeof(Terms) + sizeof(Sender) == offsetof(LowLatencyMailbox, sent));
 
 /// A step of decoding is a few microseconds, in which every instruction and every trip to L2 shows.
 /// So the block's last warp, the keeper, reads the call's state while the others begin their loads,
@@ -84,9 +85,6 @@ class Exchange {
   const Call call;
 
  private:
-  static constexpr uint32_t kTermWords = sizeof(Terms) / 4;
-  static constexpr uint32_t kMailboxWords = kTermWords + sizeof(Sender) / 4;
-
   struct State {
     uint64_t epoch;
     uint64_t slot_offset;
@@ -151,34 +149,36 @@ class Exchange {
   }
 
   FERRY_DEVICE void introduce(uint64_t rows_offset) const {
-    const uint32_t lane = lane_index();
-    if (lane >= kMailboxWords) return;
-    const uint32_t word =
-        lane<NUM_TERMS ? state().terms.values[lane]
-                       : lane<kTermWords + 2 ? args_.tokens : rows_offset>>(lane % 2 * 32);
-    static_assert(kTermWords % 2 == 0);
-#pragma unroll 2
-    for (uint32_t peer = 0; peer < ranks(); ++peer) {
-      reinterpret_cast<uint32_t*>(&mailbox(peer, rank()))[lane] = word;
+    const uint32_t index = lane_index() % NUM_WORDS;
+    const uint32_t word = index < NUM_TERMS ? state().terms.values[index]
+                          : index == WORD_TOKENS
+                              ? args_.tokens
+                              : rows_offset >> (index - WORD_ROWS_OFFSET_LOW) * 32;
+    static_assert(kWarpSize % NUM_WORDS == 0);
+#pragma unroll 1
+    for (uint32_t peer = lane_index() / NUM_WORDS; peer < ranks(); peer += kWarpSize / NUM_WORDS) {
+      ptx::store_relaxed(&mailbox(peer, rank()).introduction[index], call.epoch << 32 | word);
     }
   }
 
-  /// Block 0 comes first. Its terms say whether the peer has the other blocks at all.
+  /// The introduction comes first, since it says whether the peer has the same blocks at all.
   FERRY_DEVICE bool await_sender(uint32_t peer, Sender& sender) const {
     const LowLatencyMailbox& in = mailbox(rank(), peer);
     const Terms& terms = state().terms;
-    if (!__all_sync(kAllLanes, await_entry(call, peer, &in.sent[0], terms))) return false;
-    const uint32_t lane = lane_index();
-    const uint32_t word =
-        __ldcg(reinterpret_cast<const uint32_t*>(&in) + min(lane, kMailboxWords - 1));
-    uint32_t block = lane;
-    if (block < gridDim.x && ptx::load_acquire(&in.sent[block]) >= call.epoch) block += kWarpSize;
-    if (__any_sync(kAllLanes, lane < NUM_TERMS && word != terms.values[lane])) [[unlikely]] {
-      return call.agrees(terms, peer, in.terms);
+    const uint32_t index = lane_index() % NUM_WORDS;
+    uint64_t word, sent;
+    for (Patience patience;;) {
+      word = ptx::load_relaxed(&in.introduction[index]);
+      sent = ptx::load_acquire(&in.sent[min(lane_index(), gridDim.x - 1)]);
+      if (__all_sync(kAllLanes, word >> 32 == static_cast<uint32_t>(call.epoch))) break;
+      if (!__all_sync(kAllLanes, patience.waits_for_entry(call, peer, terms))) return false;
     }
-    if (Range{kTermWords, kMailboxWords}.contains(lane)) {
-      reinterpret_cast<uint32_t*>(&sender)[lane - kTermWords] = word;
+    const uint32_t theirs = word, ours = index < NUM_TERMS ? terms.values[index] : theirs;
+    if (const uint32_t differ = __ballot_sync(kAllLanes, ours != theirs)) [[unlikely]] {
+      return lane_index() == lowest_bit(differ) && call.disagree(peer, index, ours, theirs);
     }
+    sender.words[index] = theirs;
+    uint32_t block = lane_index() + (sent >= call.epoch ? kWarpSize : 0);
 #pragma unroll 1
     for (; block < gridDim.x; block += kWarpSize) {
       if (!await_signal(call, peer, &in.sent[block], call.epoch)) return false;

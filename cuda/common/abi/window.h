@@ -38,13 +38,19 @@ typedef struct Mailbox {
   uint32_t freed;
 } Mailbox;
 
+/// The words with which a rank introduces a low-latency call: its terms, then these.
+enum IntroductionWord {
+  WORD_TOKENS = NUM_TERMS,
+  /// The halves of where in its window its lent rows are, or 0 if it pushes them.
+  WORD_ROWS_OFFSET_LOW,
+  WORD_ROWS_OFFSET_HIGH,
+  NUM_WORDS,
+};
+
 /// What a low-latency slot receives from one peer, besides data.
 typedef struct LowLatencyMailbox {
-  Terms terms;
-  uint32_t tokens;
-  uint32_t reserved;
-  /// Where in the peer's window its lent rows are, or 0 if it pushes them.
-  uint64_t rows_offset;
+  /// `epoch << 32 | word`. Each says by itself that it is current, so none needs a fence.
+  uint64_t introduction[NUM_WORDS];
   /// By block: the last call whose send half that block has finished.
   uint64_t sent[MAX_CHANNELS];
 } LowLatencyMailbox;

@@ -7,6 +7,7 @@ use ferry_executor::{Budget, Grid, Launcher, Provenance, Tensor};
 use crate::Slots;
 use crate::slots::Shape;
 
+pub(crate) const WARPS: u32 = 32;
 /// What a warp covers with 16 bytes in each lane.
 const RUN_BYTES: u32 = 512;
 /// Small enough that three warps in four can have a buffer. More are no faster.
@@ -76,7 +77,6 @@ pub(crate) struct Common<'a> {
     pub shape: Shape,
     pub tokens: u32,
     pub terms: &'a [(abi::Term, u32)],
-    pub warps: u32,
     /// Of a row as movers take it, and the most rows that they can have.
     pub row_bytes: u32,
     pub moved_rows: u32,
@@ -108,7 +108,7 @@ impl Common<'_> {
         let pieces = self.moved_rows.saturating_mul(self.row_bytes.div_ceil(piece_bytes));
         let movers = budget
             .buffers(piece_bytes, shape.ranks, self.table_bytes)
-            .min(self.warps / 4 * 3)
+            .min(WARPS / 4 * 3)
             .min(pieces.div_ceil(budget.sms));
         let runs = self.vector_bytes.div_ceil(RUN_BYTES);
         let call = abi::LowLatencyCall {
@@ -130,15 +130,8 @@ impl Common<'_> {
         };
         let shared_bytes =
             Budget::shared_bytes_for(movers, piece_bytes, shape.ranks) + self.table_bytes;
-        Ok((call, Grid { blocks: budget.sms, warps: self.warps, shared_bytes }))
+        Ok((call, Grid { blocks: budget.sms, warps: WARPS, shared_bytes }))
     }
-}
-
-/// The warps of a block. If half as many have at most one run each, the block starts sooner, and
-/// the next kernel's can start beside it.
-pub(crate) fn warps_for(launcher: &Launcher, shape: Shape, vector_bytes: u32) -> u32 {
-    let runs = shape.max_tokens.saturating_mul(vector_bytes.div_ceil(RUN_BYTES));
-    if runs < 16 * launcher.budget.sms { 16 } else { 32 }
 }
 
 pub(crate) fn new_ticket(launcher: &Launcher) -> Result<Tensor> {

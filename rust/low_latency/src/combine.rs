@@ -3,7 +3,7 @@
 use ferry_core::{DType, Kernel, Result, abi, check_hidden};
 use ferry_executor::{Launcher, Tensor};
 
-use crate::call::{Common, new_ticket, warps_for};
+use crate::call::{Common, WARPS, new_ticket};
 use crate::{Call, LowLatencyPlan, Slots};
 
 /// The arguments of a low-latency combine. The send half reads the input, and the receive half
@@ -65,7 +65,6 @@ pub fn combine<'o>(
     };
     // After a send half the caller may change the input, so only an unsplit call can lend it.
     let lent = launcher.window.offset_of(input).filter(|offset| !split && offset % 16 == 0);
-    let warps = warps_for(launcher, plan.shape, row_bytes);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_COMBINE,
         shape: plan.shape,
@@ -77,8 +76,7 @@ pub fn combine<'o>(
         ],
         row_bytes,
         vector_bytes: row_bytes,
-        vector_warps: warps,
-        warps,
+        vector_warps: WARPS,
         moved_rows: if lent.is_some() {
             0
         } else {

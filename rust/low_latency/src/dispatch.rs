@@ -6,7 +6,7 @@ use ferry_core::{
 };
 use ferry_executor::{Launcher, Provenance, Tensor};
 
-use crate::call::{Common, new_ticket, warps_for};
+use crate::call::{Common, WARPS, new_ticket};
 use crate::slots::{Shape, check_max_tokens};
 use crate::{Call, Slots};
 
@@ -216,9 +216,8 @@ pub fn dispatch<'o>(
     }
 
     let vector_bytes = args.hidden * input.dtype().size() as u32;
-    let warps = warps_for(launcher, shape, vector_bytes);
     let router_bytes = 8 * (shape.most_local_experts() + 2);
-    let (routers, router_tokens) = deal_routing(warps, tokens as u32, shape.topk, router_bytes);
+    let (routers, router_tokens) = deal_routing(tokens as u32, shape.topk, router_bytes);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_DISPATCH,
         shape,
@@ -231,10 +230,9 @@ pub fn dispatch<'o>(
             (abi::TERM_VARIANT, args.cast),
         ],
         row_bytes: args.row_bytes,
-        warps,
         moved_rows: capacity as u32,
         vector_bytes,
-        vector_warps: warps - routers,
+        vector_warps: WARPS - routers,
         table_bytes: routers * router_bytes,
         wait_ns: request.wait_ns,
     };
@@ -282,11 +280,11 @@ pub fn dispatch<'o>(
 
 /// How many warps of a block route, and the tokens of each. All but the last read their tokens
 /// twice, so one does it alone for as long as that takes no more than two reads.
-fn deal_routing(warps: u32, tokens: u32, topk: u32, router_bytes: u32) -> (u32, u32) {
+fn deal_routing(tokens: u32, topk: u32, router_bytes: u32) -> (u32, u32) {
     const MOST_BYTES: u32 = 36 << 10;
     let per_read = 32 / topk;
     let reads = tokens.div_ceil(per_read);
-    let routers = if reads <= 2 { 1 } else { reads.min(warps / 4).min(MOST_BYTES / router_bytes) };
+    let routers = if reads <= 2 { 1 } else { reads.min(WARPS / 4).min(MOST_BYTES / router_bytes) };
     (routers, reads.div_ceil(routers) * per_read)
 }
 

@@ -81,11 +81,14 @@ impl<'a> Exchange<'a> {
     }
 
     fn finish_send(&self, rows_offset: u64) {
+        let rest = [self.args.tokens, rows_offset as u32, (rows_offset >> 32) as u32];
         for peer in self.turns() {
             let out = self.mailbox(peer, self.rank());
-            field!(out, LowLatencyMailbox.terms).set(self.terms);
-            field!(out, LowLatencyMailbox.tokens).set(self.args.tokens);
-            field!(out, LowLatencyMailbox.rows_offset).set(rows_offset);
+            for (index, word) in self.terms.values.into_iter().chain(rest).enumerate() {
+                field!(out, LowLatencyMailbox.introduction)
+                    .at(index)
+                    .set(self.epoch << 32 | u64::from(word));
+            }
             self.signal(peer, field!(out, LowLatencyMailbox.sent).at(0), self.epoch);
         }
     }
@@ -98,10 +101,13 @@ impl<'a> Exchange<'a> {
         let sender = |peer| {
             self.await_entry(peer, sent(peer))?;
             let mailbox = self.mailbox(self.rank(), peer);
-            self.agree(peer, &field!(mailbox, LowLatencyMailbox.terms).get())?;
+            let words =
+                field!(mailbox, LowLatencyMailbox.introduction).get().map(|word| word as u32);
+            let [values @ .., tokens, low, high] = words;
+            self.agree(peer, &abi::Terms { values, reserved: 0 })?;
             Ok(Sender {
-                tokens: field!(mailbox, LowLatencyMailbox.tokens).get() as usize,
-                rows_offset: field!(mailbox, LowLatencyMailbox.rows_offset).get(),
+                tokens: tokens as usize,
+                rows_offset: u64::from(high) << 32 | u64::from(low),
             })
         };
         (0..self.ranks()).map(sender).collect()
