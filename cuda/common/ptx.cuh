@@ -115,7 +115,7 @@ FERRY_DEVICE void await_previous_kernel() {
 }
 
 /// Lets such a kernel begin, and take SMs, once every block of this one has called this or ended.
-/// So no wait for a peer may follow it: the peer may need those SMs.
+/// So no wait may follow it for a peer that may still need those SMs.
 FERRY_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

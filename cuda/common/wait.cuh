@@ -24,10 +24,15 @@ struct Call {
   FERRY_DEVICE Status* status() const { return at<Status>(peers.status); }
   FERRY_DEVICE bool has_failed() const { return ptx::load_relaxed(&self()->failed); }
 
+  /// A peer that has failed no longer waits for this rank, and may have reused its lent tensors.
+  FERRY_DEVICE bool has_failed(uint32_t peer) const {
+    return ptx::load_relaxed(&window(peer)->failed);
+  }
+
   /// Records a fault, unless there is one already. Returns false.
   FERRY_DEVICE bool fail(FaultKind kind, uint32_t peer, uint64_t ours = 0, uint64_t theirs = 0,
                          uint32_t term = 0) const {
-    if (atomicCAS(&self()->failed, 0, 1) == 0) {
+    if (atomicCAS_system(&self()->failed, 0, 1) == 0) {
       Fault& fault = status()->fault;
       fault.peer = peer;
       fault.operation = terms.values[TERM_OPERATION];

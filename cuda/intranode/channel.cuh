@@ -61,10 +61,10 @@ class Channel {
   /// wrote before its last barrier is published with the descriptor.
   template <class Describe, class Meet>
   FERRY_DEVICE bool enter(Address plan_header, Describe describe, Meet meet) const {
-    uint64_t& epochs = call.self()->epochs[blockIdx.x];
+    uint64_t* epochs = call.self()->epochs;
     bool ok = true;
     if (const uint32_t peer = threadIdx.x; peer < ranks()) {
-      const uint64_t next = __ldcg(&epochs) + 1;
+      const uint64_t next = __ldcg(&epochs[blockIdx.x]) + 1;
       Descriptor ours = {all_terms(plan_header)};
       describe(peer, ours);
       epoch() = next;
@@ -80,7 +80,11 @@ class Channel {
       }
     }
     ok = __syncthreads_and(ok);
-    if (threadIdx.x == 0) epochs = call.epoch;
+#pragma unroll 1
+    for (uint32_t block = blockIdx.x + threadIdx.x * gridDim.x; block < MAX_CHANNELS;
+         block += blockDim.x * gridDim.x) {
+      epochs[block] = call.epoch;
+    }
     // What peers wrote before their descriptors may be read by bulk copies.
     ptx::fence_bulk_global();
     return ok;
@@ -102,6 +106,15 @@ class Channel {
       ok = await_step(threadIdx.x, step);
     }
     return __syncthreads_and(ok);
+  }
+
+  /// The block checks that no peer has given up the call, unless a thread is not `ok`. It must do
+  /// so before it writes to lent tensors, and after it has read from them.
+  FERRY_DEVICE bool peers_are_waiting(bool ok = true) const {
+    if (!__syncthreads_and(ok)) return false;
+    const uint32_t peer = threadIdx.x;
+    return __syncthreads_and(peer >= ranks() || !call.has_failed(peer) ||
+                             call.fail(FAULT_PEER_GONE, peer));
   }
 
   /// Adds to the bytes moved between this rank and `peer`.

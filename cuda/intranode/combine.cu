@@ -26,7 +26,7 @@ class Combiner {
     for (uint32_t stage = threadIdx.x; stage < reducer_stages(); stage += blockDim.x) {
       Pipeline::prepare(stages_[stage], args_.adders);
     }
-    if (enter()) channel_.take_step(1, play_role());
+    if (enter() && channel_.peers_are_waiting(play_role())) channel_.take_step(1);
   }
 
  private:

@@ -50,7 +50,7 @@ class Dispatcher {
       ptx::barrier_init(&barriers_.scattered, movers());
       ptx::barrier_init(&barriers_.ready, 1);
     }
-    if (!enter()) return;
+    if (!enter() || !channel_.peers_are_waiting()) return;
     const bool in_rounds = largest_over_peers(
         channel_, [&](uint32_t peer) -> uint32_t { return peers_[peer].is_staged; });
     const uint32_t tokens =

@@ -144,37 +144,47 @@ class Rings {
   /// The life of the warp that watches the peers' counts and tells holders of free slots. Once
   /// every piece has arrived, no holder needs to hear of any.
   FERRY_DEVICE bool watch_peers() const {
-    for (Patience patience;;) {
-      bool moved = false;
-      uint32_t awaited = Claim::kNobody;
-      for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) {
-        Link& link = links_[peer];
-        const Mailbox& inbox = channel_.inbox(peer);
-        // A consumed piece is in shared memory, so freeing its slot needs no fence.
-        if (link.consumed.advance()) {
-          ptx::store_relaxed(&channel_.outbox(peer).freed, link.consumed.count);
-        }
-        const uint2 counts = ptx::load_acquire_pair(&inbox.filled);
-        const uint32_t arrived = counts.x, allowed = min(link.owed, counts.y + args_.ring_depth);
-        if (arrived != link.arrived || allowed != link.allowed) {
-          ptx::fence_bulk_global();
-          ptx::store_release_shared(&link.arrived, arrived);
-          ptx::store_release_shared(&link.allowed, allowed);
-          moved = true;
-        }
-        if (arrived < link.expected || allowed < link.owed) awaited = peer;
+    constexpr uint32_t kPerLane = MAX_NODE_RANKS / kWarpSize;
+    for (Patience patience[kPerLane];;) {
+      bool moved = false, is_done = true, waits = true;
+#pragma unroll
+      for (uint32_t i = 0; i < kPerLane; ++i) {
+        const uint32_t peer = i * kWarpSize + lane_index();
+        if (peer >= channel_.ranks()) break;
+        moved |= exchange_counts(peer);
+        const Link& link = links_[peer];
+        if (link.arrived == link.expected && link.allowed == link.owed) continue;
+        is_done = false;
+        waits &= patience[i].waits_for_peer(channel_.call, peer);
       }
-      if (__all_sync(kAllLanes, awaited == Claim::kNobody)) return true;
-      if (__any_sync(kAllLanes, moved)) patience = {};
-      const bool waits =
-          awaited == Claim::kNobody || patience.waits_for_peer(channel_.call, awaited);
       if (!__all_sync(kAllLanes, waits)) return false;
+      if (__all_sync(kAllLanes, is_done)) return true;
+      // A ring may be idle only because the reducers are busy with another.
+      if (__any_sync(kAllLanes, moved)) {
+#pragma unroll
+        for (Patience& each : patience) each = {};
+      }
     }
   }
 
  private:
   /// Nanoseconds between polls of shared memory, which leaves the issue slots to working warps.
   static constexpr uint32_t kNap = 40;
+
+  /// Returns whether the peer's counts have changed.
+  FERRY_DEVICE bool exchange_counts(uint32_t peer) const {
+    Link& link = links_[peer];
+    // A consumed piece is in shared memory, so freeing its slot needs no fence.
+    if (link.consumed.advance())
+      ptx::store_relaxed(&channel_.outbox(peer).freed, link.consumed.count);
+    const uint2 counts = ptx::load_acquire_pair(&channel_.inbox(peer).filled);
+    const uint32_t arrived = counts.x, allowed = min(link.owed, counts.y + args_.ring_depth);
+    if (arrived == link.arrived && allowed == link.allowed) return false;
+    ptx::fence_bulk_global();
+    ptx::store_release_shared(&link.arrived, arrived);
+    ptx::store_release_shared(&link.allowed, allowed);
+    return true;
+  }
 
   template <class Holds>
   FERRY_DEVICE bool any_link(Holds holds) const {

@@ -39,7 +39,8 @@ class Combiner {
       exchange_.finish_send(args_.input_offset);
     }
     if (!exchange_.runs(HALF_RECEIVE) || !exchange_.await_senders(senders_)) return;
-    if (!args_.input_offset) ptx::admit_next_kernel();
+    // The readers that a lender still waits for have their SMs, or are on other GPUs.
+    ptx::admit_next_kernel();
     if (runs.size() > 0)
       with_real_type(args_.element_type, [&]<class Type>(Type) {
         if ((args_.output | args_.row_bytes) % kVectorBytes == 0) {
@@ -183,7 +184,8 @@ class Combiner {
     const uint32_t peer = threadIdx.x;
     if (peer >= exchange_.ranks() || peer == exchange_.rank()) return;
     const Call& call = exchange_.call;
-    if (senders_[peer].rows_offset()) {
+    const bool lends = senders_[peer].rows_offset(), has_given_up = lends && call.has_failed(peer);
+    if (lends) {
       // The block has used every value that it loaded, and publishes nothing, so it needs no fence.
       ptx::store_relaxed(&call.window(peer)->low_latency_read[blockIdx.x][exchange_.rank()],
                          call.epoch);
@@ -191,6 +193,7 @@ class Combiner {
     if (args_.input_offset) {
       await_signal(call, peer, &call.self()->low_latency_read[blockIdx.x][peer], call.epoch);
     }
+    if (has_given_up) call.fail(FAULT_PEER_GONE, peer);
   }
 
   const LowLatencyCombineArgs& args_;
@@ -203,7 +206,7 @@ class Combiner {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kLowLatencyThreads, 1)
+extern "C" __global__ void __launch_bounds__(LOW_LATENCY_WARPS* kWarpSize, 1)
     ferry_low_latency_combine(const __grid_constant__ LowLatencyCombineArgs args) {
   Combiner(args).run();
 }

@@ -169,7 +169,7 @@ class Dispatcher {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kLowLatencyThreads, 1)
+extern "C" __global__ void __launch_bounds__(LOW_LATENCY_WARPS* kWarpSize, 1)
     ferry_low_latency_dispatch(const __grid_constant__ LowLatencyDispatchArgs args) {
   Dispatcher(args).run();
 }

@@ -11,8 +11,6 @@
 
 namespace ferry {
 
-constexpr uint32_t kLowLatencyThreads = 1024;
-
 /// What a receive half learns of a peer.
 struct Sender {
   uint32_t words[NUM_WORDS];
@@ -70,9 +68,13 @@ class Exchange {
   FERRY_DEVICE bool await_senders(Sender* senders) const {
     const bool times = args_.wait_ns && blockIdx.x == 0;
     const uint64_t start = times ? ptx::nanoseconds() : 0;
+    static_assert(2 * LOW_LATENCY_WARPS >= MAX_NODE_RANKS);
+    const uint32_t warp = warp_index();
+    const uint32_t peers = (warp < ranks()) + (warp + LOW_LATENCY_WARPS < ranks());
+    uint32_t peer = times && peers == 2 ? first_to_come(warp, warp + LOW_LATENCY_WARPS) : warp;
     bool ok = true;
 #pragma unroll 1
-    for (uint32_t peer = warp_index(); ok && peer < ranks(); peer += warp_count()) {
+    for (uint32_t left = peers; ok && left > 0; --left, peer ^= LOW_LATENCY_WARPS) {
       ok = __all_sync(kAllLanes, await_sender(peer, senders[peer]));
       if (times && lane_index() == 0) {
         atomicAdd(at<unsigned long long>(args_.wait_ns) + peer,
@@ -159,6 +161,20 @@ class Exchange {
     for (uint32_t peer = lane_index() / NUM_WORDS; peer < ranks(); peer += kWarpSize / NUM_WORDS) {
       ptx::store_relaxed(&mailbox(peer, rank()).introduction[index], call.epoch << 32 | word);
     }
+  }
+
+  /// Keeps a late peer from being charged to a punctual one. If neither comes, it is `peer`.
+  FERRY_DEVICE uint32_t first_to_come(uint32_t peer, uint32_t other) const {
+    const auto has_come = [&](uint32_t sender) {
+      return __any_sync(kAllLanes,
+                        ptx::load_relaxed(&mailbox(rank(), sender).sent[0]) >= call.epoch);
+    };
+    for (Patience patience; !has_come(other);) {
+      if (has_come(peer) ||
+          !__all_sync(kAllLanes, patience.waits_for_entry(call, peer, state().terms)))
+        return peer;
+    }
+    return other;
   }
 
   /// The introduction comes first, since it says whether the peer has the same blocks at all.

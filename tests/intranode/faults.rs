@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use ferry::{
     CombineOptions, DType, Device, DispatchOptions, Error, Group, Plan, PlanOptions, Rendezvous,
 };
-use ferry_test_support::{Executor, on_both_executors, options, run_processes};
+use ferry_test_support::{Executor, capture, on_both_executors, options, run_processes};
 use googletest::prelude::{contains_substring, each, eq, expect_eq, expect_that};
 
 use crate::lifetimes::RoundTrip;
@@ -225,6 +225,52 @@ fn a_silent_peer_is_named_and_the_device_stays_usable(executor: Executor) -> Res
         .map(drop)
 }
 
+fn a_late_rank_leaves_the_memory_of_a_failed_call_alone(executor: Executor) -> Result<()> {
+    let turn = Barrier::new(2);
+    let errors = executor.run(2, &options().timeout(Duration::from_secs(2)), |group| {
+        let plan = plan_for(group, &PlanOptions::default())?;
+        let (input, mut output) =
+            (group.device().upload(&[1_u8; 32], 2, 16)?, group.lend(4, 16, DType::U8)?);
+        (0..3).try_for_each(|_| group.barrier())?;
+        (group.rank() == 1).then(|| turn.wait());
+        let error = failure(group, |group| {
+            group.dispatch(&plan, &input, &mut output, DispatchOptions::default())
+        });
+        let filled = output.fill(7).and_then(|()| group.device().synchronize());
+        (group.rank() == 0).then(|| turn.wait());
+        turn.wait();
+        ensure!(
+            filled.and_then(|()| output.read::<u8>())? == [7; 64]
+                && !group.is_lent(&group.lend(1, 1, DType::U8)?)
+        );
+        error
+    })?;
+    expect_eq!(errors[0], "rank 0 waited 2s for rank 1 in dispatch (call 6)");
+    expect_that!(errors[1], contains_substring("dispatch (call 6) needs rank 0, which has failed"));
+    Ok(())
+}
+
+/// Another thread holds the device while it replays a call that no peer will answer.
+fn dropping_a_group_frees_a_thread_that_waits_in_it(executor: Executor) -> Result<()> {
+    let done = Barrier::new(2);
+    executor
+        .run_threads(2, |device, ticket| {
+            let mut group = Group::join(&device, ticket, &options().timeout(Duration::MAX))?;
+            let (graph, ()) = capture(&mut group, Group::barrier)?;
+            let mut outcome = Ok(());
+            if group.rank() == 0 {
+                std::thread::scope(|scope| {
+                    scope.spawn(|| outcome = graph.replay().and_then(|()| device.synchronize()));
+                    std::thread::sleep(Duration::from_millis(100));
+                    drop(group);
+                });
+            }
+            done.wait();
+            Ok(outcome?)
+        })
+        .map(drop)
+}
+
 fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
     let errors = executor.run(2, &options(), |group| {
         let plan = plan_for(group, &PlanOptions::default().max_rows(4))?;
@@ -252,26 +298,6 @@ fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
     })?;
     expect_eq!(processes[1].status.code(), Some(9));
     processes[0].check()
-}
-
-/// The abort word: a call that no peer will answer leaves the stream soon after its group is gone.
-#[googletest::gtest]
-fn closing_aborts_a_call_that_is_stuck_on_cuda() -> Result<()> {
-    Executor::with_gpu("intranode::faults::closing_aborts", |executor| {
-        let done = Barrier::new(2);
-        executor
-            .run_threads(2, |device, ticket| {
-                let mut group = Group::join(&device, ticket, &options().timeout(Duration::MAX))?;
-                if group.rank() == 0 {
-                    group.barrier()?;
-                    drop(group);
-                    device.synchronize()?;
-                }
-                done.wait();
-                Ok(())
-            })
-            .map(drop)
-    })
 }
 
 fn set_up_names_what_is_wrong(executor: Executor) -> Result<()> {
@@ -352,6 +378,8 @@ on_both_executors!(
     ranks_that_disagree_are_told_both_values,
     too_many_rows_end_the_group_with_both_numbers,
     a_silent_peer_is_named_and_the_device_stays_usable,
+    a_late_rank_leaves_the_memory_of_a_failed_call_alone,
+    dropping_a_group_frees_a_thread_that_waits_in_it,
     a_peer_that_has_closed_is_named,
     a_process_that_has_died_is_named,
     set_up_names_what_is_wrong,

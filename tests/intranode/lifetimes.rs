@@ -203,6 +203,27 @@ fn a_group_may_be_dropped_before_its_calls_and_tensors(executor: Executor) -> Re
         .map(drop)
 }
 
+fn a_call_is_not_caught_in_the_capture_of_another_thread(executor: Executor) -> Result<()> {
+    executor
+        .run(1, &options(), |group| {
+            let (device, mut trip) = (group.device().clone(), RoundTrip::new(group, 0, 20, 64)?);
+            let (begun, pause) =
+                (std::sync::Barrier::new(2), std::time::Duration::from_millis(100));
+            let hold = || {
+                begun.wait();
+                std::thread::sleep(pause);
+                Ok(())
+            };
+            std::thread::scope(|scope| {
+                scope.spawn(|| device.capture(hold).map(drop));
+                begun.wait();
+                trip.plan(group).and_then(|plan| trip.queue(group, &plan))
+            })?;
+            trip.verify(0)
+        })
+        .map(drop)
+}
+
 fn a_device_serves_several_groups(executor: Executor) -> Result<()> {
     let tickets = std::sync::Mutex::new(ferry::Rendezvous::threads(RANKS));
     executor
@@ -281,6 +302,7 @@ on_both_executors!(
     overlapped_calls_keep_their_order,
     a_full_arena_lends_ordinary_memory,
     a_group_may_be_dropped_before_its_calls_and_tensors,
+    a_call_is_not_caught_in_the_capture_of_another_thread,
     a_device_serves_several_groups,
     a_rank_may_allocate_and_copy_while_its_peer_waits,
     the_bytes_between_each_pair_of_ranks,

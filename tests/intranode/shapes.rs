@@ -127,8 +127,25 @@ fn any_scenario(executor: Executor) -> Result<()> {
     })
 }
 
-/// Lanes follow two ranks each above 32. On one GPU so many ranks would need more hardware queues
-/// than there are, unless they are processes.
+/// Above 32 ranks, a lane follows two. One GPU has too few hardware queues for so many threads.
+fn more_processes_than_lanes(executor: Executor) -> Result<()> {
+    let scenario = Scenario {
+        ranks: 35,
+        tokens: &[3, 0, 5],
+        hidden: 40,
+        experts: 70,
+        topk: 32,
+        memories: &[Memory::Mixed],
+        ..BASE
+    };
+    let processes = run_processes(executor, scenario.ranks, |device, ticket| {
+        let mut group = Group::join(&device, ticket, &scenario.options().arena_bytes(32 << 20))?;
+        scenario.check_rank(&mut group)?;
+        Scenario { per_expert: Some(2), ..scenario }.check_rank(&mut group)
+    })?;
+    processes.iter().try_for_each(|process| process.check())
+}
+
 #[googletest::gtest]
 fn up_to_64_ranks_on_the_cpu() -> Result<()> {
     [24, 33, 64].into_iter().try_for_each(|ranks| {
@@ -173,6 +190,7 @@ on_both_executors! {
     the_smallest_staging => |on| both_ways(on, CRAMPED),
     routing_in_many_rounds => |on| both_ways(on, Scenario { tokens: &[5000, 777], hidden: 8, topk: 16, sms: 3, ..CRAMPED }),
     ranks_as_processes,
+    more_processes_than_lanes,
     shapes_and_budgets_change_between_calls,
     any_scenario,
 }

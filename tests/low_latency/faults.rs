@@ -1,6 +1,7 @@
 //! Bad arguments, ranks that disagree, and peers that are gone.
 
 use std::sync::Barrier;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ferry::{Cast, DType, Error, Group, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan};
@@ -132,6 +133,25 @@ fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
     Ok(())
 }
 
+/// The lender may have reused its rows by the time that the late rank reads them.
+fn a_late_rank_does_not_trust_the_rows_of_a_lender_that_gave_up(executor: Executor) -> Result<()> {
+    let turn = Barrier::new(2);
+    let errors = executor.run(2, &PAIR.options().timeout(Duration::from_secs(2)), |group| {
+        let mut slab = Slab::new(false);
+        let mut step = Step::new(PAIR, WAYS[2], group, &mut slab)?;
+        step.describe(&mut slab, 0);
+        slab.upload()?;
+        let plan = group.low_latency_dispatch(step.dispatch.request())?;
+        (group.rank() == 1).then(|| turn.wait());
+        let error = failure(group, |group| group.low_latency_combine(step.combine.request(&plan)));
+        (group.rank() == 0).then(|| turn.wait());
+        error
+    })?;
+    expect_eq!(errors[0], "rank 0 waited 2s for rank 1 in low-latency combine (call 2)");
+    expect_that!(errors[1], contains_substring("needs rank 0, which has failed"));
+    Ok(())
+}
+
 /// The host cannot count what a graph replays, so the kernel does.
 fn a_replay_beyond_the_calls_in_flight_is_an_error(executor: Executor) -> Result<()> {
     let alone = Scenario { ranks: 1, ..BASE };
@@ -169,6 +189,7 @@ on_both_executors!(
     a_batch_that_is_too_large_on_one_rank_fails_on_all,
     ranks_that_disagree_are_told_both_values,
     a_peer_that_has_closed_is_named,
+    a_late_rank_does_not_trust_the_rows_of_a_lender_that_gave_up,
     a_replay_beyond_the_calls_in_flight_is_an_error,
     a_failed_allocation_gives_needed_and_free,
 );

@@ -25,6 +25,27 @@ fn ranks_as_processes(executor: Executor) -> Result<()> {
     processes.iter().try_for_each(|process| process.check())
 }
 
+/// Above 32 ranks, a warp waits for two.
+fn more_processes_than_warps(executor: Executor) -> Result<()> {
+    let scenario = Scenario {
+        ranks: 35,
+        tokens: &[3, 0, 4],
+        max_tokens: 4,
+        hidden: 40,
+        experts: 100,
+        timed: true,
+        ..BASE
+    };
+    let processes = run_processes(executor, scenario.ranks, |device, ticket| {
+        scenario.check_rank(&mut Group::join(
+            &device,
+            ticket,
+            &scenario.options().arena_bytes(32 << 20),
+        )?)
+    })?;
+    processes.iter().try_for_each(|process| process.check())
+}
+
 fn any_scenario(executor: Executor) -> Result<()> {
     const TOKENS: [&[usize]; 4] = [&[0, 9], &[8], &[3, 37, 12], &[1]];
     let shape = (
@@ -61,6 +82,7 @@ fn any_scenario(executor: Executor) -> Result<()> {
                 payload,
                 combined,
                 masked,
+                timed: masked,
                 misaligned,
                 sms,
             }
@@ -131,5 +153,6 @@ on_both_executors! {
     a_large_batch => |on| Scenario { tokens: &[2048, 1500], max_tokens: 2048, hidden: 32, topk: 6, ..BASE }.check(on),
     any_sm_budget => |on| each(on, [(4, 1), (4, 3), (2, 128), (1, 128)].map(|(ranks, sms)| Scenario { ranks, sms, ..BASE })),
     ranks_as_processes,
+    more_processes_than_warps,
     any_scenario,
 }

@@ -36,6 +36,8 @@ pub struct Scenario {
     pub combined: DType,
     /// Whether combine is told to leave out some more slots.
     pub masked: bool,
+    /// Whether dispatch is asked for its waiting times, which are not checked here.
+    pub timed: bool,
     pub misaligned: bool,
     pub sms: usize,
 }
@@ -53,6 +55,7 @@ pub const BASE: Scenario = Scenario {
     payload: Payload::Cast(Cast::Fp8),
     combined: DType::BF16,
     masked: false,
+    timed: false,
     misaligned: false,
     sms: 4,
 };
@@ -125,6 +128,7 @@ pub struct DispatchTensors {
     output: Tensor,
     scales: Tensor,
     expert_load: Tensor,
+    wait_ns: Tensor,
 }
 
 pub struct CombineTensors {
@@ -140,6 +144,7 @@ impl DispatchTensors {
         let request = LowLatencyDispatch::new(&self.input, &self.ids, s.experts, &mut self.output)
             .max_tokens(s.max_tokens)
             .expert_load(&mut self.expert_load);
+        let request = if s.timed { request.wait_ns(&mut self.wait_ns) } else { request };
         match s.payload {
             Payload::AsIs => request,
             Payload::Cast(cast) => request.cast(cast, &mut self.scales),
@@ -189,6 +194,7 @@ impl Step {
                 output: place("packed rows", experts * capacity, s.hidden, output_type)?,
                 scales: place("packed scales", experts * scale_columns, capacity, scale_type)?,
                 expert_load: place("expert_load", experts, 1, DType::I32)?,
+                wait_ns: place("wait_ns", s.ranks, 1, DType::I64)?,
             },
             combine: CombineTensors {
                 input: expert_output,
@@ -273,6 +279,7 @@ impl Step {
         let (s, tensors, [rows_per_expert, source_token, source_range]) =
             (self.scenario, &self.dispatch, &self.tables);
         let capacity = s.ranks * s.max_tokens;
+        slab.ignore(&tensors.wait_ns, 0..if s.timed { s.ranks } else { 0 });
         slab.give(&tensors.ids, 0, &id_bytes(routing.ids(self.rank), s.id_type));
         for token in routing.tokens(self.rank) {
             slab.give(&tensors.input, token.index, &self.input_row(seed, token));

@@ -29,9 +29,10 @@ enum Geometry {
   LAYOUT_CHUNK_TOKENS = 128,
   /// Rounds of a staged dispatch that are in the window at once.
   DISPATCH_BUFFERS = 3,
-  /// The most warps in a block of the dispatch kernel, and those in one of the combine kernel.
+  /// The most warps in a block of the dispatch kernel, and those in one of the others.
   DISPATCH_WARPS = 24,
   COMBINE_WARPS = 20,
+  LOW_LATENCY_WARPS = 32,
   /// The bytes of a row that one adding warp holds in its registers.
   ADDER_BYTES = 7 * 512,
   /// Shared memory that a block needs for itself, for each peer and for each row buffer.

@@ -81,21 +81,19 @@ typedef struct WindowHeader {
   uint32_t tokens_per_expert[MAX_EXPERTS];
   /// The CPU executor's futex: nonzero while this rank sleeps, and says who is to wake it.
   uint32_t sleeping;
-  uint32_t reserved_shared;
+  /// Nonzero once a fault is recorded. Every later call returns at once.
+  uint32_t failed;
 
   // No peer touches the rest.
 
-  /// The calls that each channel has begun.
+  /// The normal-mode calls begun. Every block has its own copy, and keeps those of absent blocks up
+  /// to date.
   uint64_t epochs[MAX_CHANNELS];
-  /// The low-latency calls begun, and the last one received in each slot. Every block has its own
-  /// copy, and keeps those of absent blocks up to date.
+  /// The same for low-latency calls, and the last of those received in each slot.
   uint64_t low_latency_epochs[MAX_CHANNELS];
   uint64_t low_latency_received[MAX_CHANNELS][MAX_LOW_LATENCY_SLOTS];
   Traffic traffic;
   LayoutScratch layout;
-  /// Nonzero once a fault is recorded. Every later call returns at once.
-  uint32_t failed;
-  uint32_t reserved;
 } WindowHeader;
 
 /// A rank's view of its node. Every kernel that talks to peers takes one.

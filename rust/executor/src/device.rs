@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 use std::{env, fmt, mem};
 
@@ -13,6 +13,7 @@ use crate::backend::{Backend, Capabilities, Mark, Region, Work};
 use crate::cuda::Cuda;
 use crate::cuda::driver::{self, Context};
 use crate::pool::{ALIGNMENT, Block, Pool};
+use crate::turn::Turnstile;
 use crate::{cpu, lock};
 
 /// Small tensors share regions of this size.
@@ -45,6 +46,7 @@ struct Inner {
     capabilities: Capabilities,
     stream: usize,
     queue: Mutex<Queue>,
+    turnstile: Turnstile,
 }
 
 /// Things that recorded or overlapped work uses, by their address.
@@ -225,11 +227,24 @@ impl Device {
             foreign: Kept::new(),
             closed: Vec::new(),
         });
-        Self(Arc::new(Inner { capabilities, stream, queue }))
+        Self(Arc::new(Inner { capabilities, stream, queue, turnstile: Turnstile::default() }))
     }
 
     pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
         lock(&self.0.queue)
+    }
+
+    /// `None` while another thread has the queue, which it may while it waits for a peer.
+    pub(crate) fn try_queue(&self) -> Option<MutexGuard<'_, Queue>> {
+        match self.0.queue.try_lock() {
+            Ok(queue) => Some(queue),
+            Err(TryLockError::Poisoned(queue)) => Some(queue.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    pub(crate) fn turnstile(&self) -> &Turnstile {
+        &self.0.turnstile
     }
 
     pub(crate) fn capabilities(&self) -> &Capabilities {
@@ -248,7 +263,7 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(crate) fn mark(&self, what: &str) -> Result<Box<dyn Mark>> {
+    fn mark(&self, what: &str) -> Result<Box<dyn Mark>> {
         let mut queue = self.queue();
         queue.join_for_host(what)?;
         queue.backend.mark()

@@ -5,6 +5,7 @@
 #![warn(missing_docs)]
 
 mod backend;
+mod closing;
 mod cpu;
 mod cuda;
 mod device;
@@ -13,6 +14,7 @@ mod launch;
 mod pool;
 mod status;
 mod tensor;
+mod turn;
 mod window;
 
 pub use backend::{Capabilities, Grid};
@@ -21,6 +23,7 @@ pub use graph::{Graph, Pending};
 pub use launch::{Budget, Launcher, Operand, Provenance};
 pub use status::StatusBlock;
 pub use tensor::Tensor;
+pub use turn::Turn;
 pub use window::{Identity, Window};
 
 /// No code panics while it holds one of this crate's locks with its data half changed.

@@ -2,22 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::process;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
-use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 use ferry_core::abi::{self, Address, WindowHeader};
 use ferry_core::{DType, Result, WindowLayout};
 
 use crate::backend::{Capabilities, Region, Work};
+use crate::closing::close;
 use crate::pool::Pool;
 use crate::tensor::bytes_of;
 use crate::{Device, StatusBlock, Tensor, lock};
-
-/// How long calls that are still queued when their group is closed may take before they are aborted.
-const GRACE: Duration = Duration::from_secs(2);
 
 /// This process's own windows, by serial number. Ranks that are threads share one mapping of each.
 static WINDOWS: Mutex<BTreeMap<u64, Weak<dyn Region>>> = Mutex::new(BTreeMap::new());
@@ -217,33 +215,7 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        // From here on the device decides when the memory goes.
-        if let Some((memory, _arena)) = self.open.take() {
-            self.device.queue().closed.push(memory);
-        }
-        let (device, status) = (self.device.clone(), self.status.clone());
-        let farewell = self.farewell.take();
-        let end = self.device.mark("closing").ok().filter(|end| !end.is_reached());
-        let is_busy = end.is_some();
-        let close = move || {
-            let start = Instant::now();
-            while end.as_ref().is_some_and(|end| !end.is_reached()) {
-                if start.elapsed() > GRACE {
-                    status.abort();
-                }
-                thread::sleep(Duration::from_millis(1));
-            }
-            status.abort();
-            drop(farewell);
-            device.queue().free_closed();
-        };
-        if !is_busy {
-            close();
-        } else if let Err(error) =
-            thread::Builder::new().name("ferry-close".to_owned()).spawn(close)
-        {
-            tracing::warn!("aborting a closed group's queued calls, for want of a thread: {error}");
-            self.status.abort();
-        }
+        let Some((memory, _)) = self.open.take() else { return };
+        close(self.device.clone(), memory, self.status.clone(), self.farewell.take());
     }
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use ferry_bootstrap::Rendezvous;
 use ferry_core::{DType, EvenSplit, Result};
-use ferry_executor::{Budget, Device, Launcher, Tensor};
+use ferry_executor::{Budget, Device, Launcher, Tensor, Turn};
 
 use crate::GroupOptions;
-use crate::low_latency::Turns;
+use crate::low_latency::Sequence;
 use crate::options::check_sms;
 use crate::setup::{self, Member};
 
@@ -24,11 +24,12 @@ use crate::setup::{self, Member};
 /// goes on; otherwise the others get [`Error::PeerRefused`](crate::Error::PeerRefused). That, like
 /// every fault in a running call, ends the group: this and all later calls return the same error,
 /// and the peers' calls fail with its cause. The device stays usable, and can join a new group.
+/// Drop the failed call's lent outputs, which a late peer may still be writing.
 ///
 /// Dropping a group waits for nothing. Calls still queued get two seconds to finish.
 pub struct Group {
     pub(crate) member: Arc<Member>,
-    pub(crate) turns: Arc<Turns>,
+    pub(crate) sequence: Arc<Sequence>,
     sms: u32,
 }
 
@@ -53,7 +54,7 @@ impl Group {
     pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
         let member = setup::join(device, rendezvous, options)?;
         let mut group =
-            Self { sms: member.default_sms, member: Arc::new(member), turns: Arc::default() };
+            Self { sms: member.default_sms, member: Arc::new(member), sequence: Arc::default() };
         options.sms.map_or(Ok(()), |sms| group.set_sms(sms))?;
         Ok(group)
     }
@@ -94,7 +95,9 @@ impl Group {
     /// input of a combine. In every other way it is like one from [`Device::empty`], and if the
     /// arena is full it is one. Results are the same either way.
     pub fn lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
-        match self.member.window.lend(rows, columns, dtype)? {
+        // A late peer may still be writing to the outputs of a call that has failed.
+        let lent = self.member.window.lend(rows, columns, dtype)?;
+        match lent.filter(|_| self.member.health.check().is_ok()) {
             Some(tensor) => Ok(tensor),
             None => self.device().empty(rows, columns, dtype),
         }
@@ -131,6 +134,7 @@ impl Group {
 
     /// Makes a call, or tells the peers that this rank will not.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&Launcher) -> Result<T>) -> Result<T> {
+        let _turn = Turn::take(self.device());
         self.member.health.check()?;
         let launcher = self.member.launcher(self.sms);
         let result = work(&launcher).inspect_err(|error| {

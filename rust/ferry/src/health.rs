@@ -24,7 +24,9 @@ impl Health {
         let Some(fault) = self.status.fault() else { return Ok(()) };
         Err(describe_fault(&fault, self.rank, self.timeout, |peer| {
             match self.departures[peer].get() {
-                Some(Departure::Closed) | None => "has closed its group".to_owned(),
+                // A kernel can see that in the peer's window before the control channel says why.
+                None => "has failed".to_owned(),
+                Some(Departure::Closed) => "has closed its group".to_owned(),
                 Some(Departure::Died) => "has died".to_owned(),
                 Some(Departure::Failed(cause)) => format!("has failed: {cause}"),
             }

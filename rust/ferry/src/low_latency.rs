@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ferry_core::{Error, Result};
-use ferry_executor::Launcher;
+use ferry_executor::{Launcher, Turn};
 use ferry_low_latency::{
     Call, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Slots, combine, dispatch,
 };
@@ -15,9 +15,9 @@ use crate::setup::Member;
 
 /// The calls begun so far, and the numbers of those that are not received yet.
 #[derive(Default)]
-pub struct Turns(Mutex<(u64, BTreeSet<u64>)>);
+pub struct Sequence(Mutex<(u64, BTreeSet<u64>)>);
 
-impl Turns {
+impl Sequence {
     fn lock(&self) -> MutexGuard<'_, (u64, BTreeSet<u64>)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -32,7 +32,7 @@ pub struct InFlight<'a, T> {
     call: Option<Call<'a, T>>,
     number: u64,
     member: Arc<Member>,
-    turns: Arc<Turns>,
+    sequence: Arc<Sequence>,
 }
 
 impl<T> InFlight<'_, T> {
@@ -44,7 +44,8 @@ impl<T> InFlight<'_, T> {
     }
 
     fn finish(&self, call: Call<T>) -> Result<T> {
-        self.turns.lock().1.remove(&self.number);
+        let _turn = Turn::take(self.member.window.device());
+        self.sequence.lock().1.remove(&self.number);
         // The call was sized when it was sent.
         let result = call.receive(&self.member.launcher(1))?;
         self.member.health.check().map(|()| result)
@@ -70,12 +71,12 @@ impl Group {
     /// Sends each token to each of its experts, without a wait on the host. Ids are read as in
     /// [`Group::layout`].
     pub fn low_latency_dispatch(&mut self, request: LowLatencyDispatch) -> Result<LowLatencyPlan> {
-        self.take_turn(|launcher, slots| dispatch(launcher, slots, request)?.run(launcher))
+        self.begin_call(|launcher, slots| dispatch(launcher, slots, request)?.run(launcher))
     }
 
     /// Brings the experts' rows back and sums them with their weights.
     pub fn low_latency_combine(&mut self, request: LowLatencyCombine) -> Result<()> {
-        self.take_turn(|launcher, slots| combine(launcher, slots, request, false)?.run(launcher))
+        self.begin_call(|launcher, slots| combine(launcher, slots, request, false)?.run(launcher))
     }
 
     /// The send half of [`Group::low_latency_dispatch`], which waits for no peer.
@@ -99,21 +100,21 @@ impl Group {
         &self,
         check: impl FnOnce(&Launcher, &Slots) -> Result<Call<'o, T>>,
     ) -> Result<InFlight<'o, T>> {
-        let call = self.take_turn(|launcher, slots| {
+        let call = self.begin_call(|launcher, slots| {
             let mut call = check(launcher, slots)?;
             call.send(launcher).map(|()| call)
         })?;
-        let (begun, unreceived) = &mut *self.turns.lock();
+        let (begun, unreceived) = &mut *self.sequence.lock();
         unreceived.insert(*begun);
         Ok(InFlight {
             call: Some(call),
             number: *begun,
             member: self.member.clone(),
-            turns: self.turns.clone(),
+            sequence: self.sequence.clone(),
         })
     }
 
-    fn take_turn<T>(&self, begin: impl FnOnce(&Launcher, &Slots) -> Result<T>) -> Result<T> {
+    fn begin_call<T>(&self, begin: impl FnOnce(&Launcher, &Slots) -> Result<T>) -> Result<T> {
         self.call(|launcher| {
             let Some(slots) = &self.member.slots else {
                 return Err(Error::invalid(
@@ -121,7 +122,7 @@ impl Group {
                     "it was set up without `GroupOptions::low_latency`",
                 ));
             };
-            let (begun, unreceived) = &mut *self.turns.lock();
+            let (begun, unreceived) = &mut *self.sequence.lock();
             let limit = u64::from(slots.calls_in_flight);
             if unreceived.first().is_some_and(|oldest| oldest + limit <= *begun + 1) {
                 return Err(Error::TooManyInFlight { limit: limit as usize });

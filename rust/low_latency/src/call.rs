@@ -7,7 +7,7 @@ use ferry_executor::{Budget, Grid, Launcher, Provenance, Tensor};
 use crate::Slots;
 use crate::slots::Shape;
 
-pub(crate) const WARPS: u32 = 32;
+pub(crate) const WARPS: u32 = abi::LOW_LATENCY_WARPS;
 /// What a warp covers with 16 bytes in each lane.
 const RUN_BYTES: u32 = 512;
 /// Small enough that three warps in four can have a buffer. More are no faster.

@@ -44,7 +44,7 @@ impl<'a> Call<'a> {
         plan_header: Address,
     ) -> Outcome<Self> {
         let mut call = Self { memory, peers, terms, epoch: 0 };
-        if field!(call.own(), WindowHeader.failed).get() != 0 {
+        if call.has_failed(call.rank()) {
             return Err(Failed);
         }
         call.terms.values[abi::TERM_REFUSALS as usize] = call.refusals(call.rank());
@@ -102,6 +102,13 @@ impl<'a> Call<'a> {
                 ..Fault::default()
             })),
         }
+    }
+
+    /// Fails if one of `peers` has given up the call, and so may have reused its lent tensors.
+    pub fn check_waiting(&self, mut peers: impl Iterator<Item = usize>) -> Outcome {
+        fence(SeqCst);
+        let gone = peers.find(|&peer| self.has_failed(peer));
+        gone.map_or(Ok(()), |peer| Err(self.fail(abi::FAULT_PEER_GONE, peer, 0, 0)))
     }
 
     /// Raises a signal in the window of `peer`, and publishes everything written before.
@@ -196,12 +203,16 @@ impl<'a> Call<'a> {
         }
     }
 
+    fn has_failed(&self, rank: usize) -> bool {
+        field!(self.window(rank), WindowHeader.failed).atomic().load(SeqCst) != 0
+    }
+
     fn refusals(&self, rank: usize) -> u32 {
         field!(self.own(), WindowHeader.refusals).at(rank).atomic().load(Acquire)
     }
 
     fn record(&self, fault: Fault) -> Failed {
-        field!(self.own(), WindowHeader.failed).set(1);
+        field!(self.own(), WindowHeader.failed).atomic().store(1, SeqCst);
         // The host polls `kind`, so the other fields are written one by one before it.
         let record = field!(self.status(), Status.fault);
         field!(record, Fault.peer).set(fault.peer);

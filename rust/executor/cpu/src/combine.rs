@@ -63,6 +63,7 @@ pub fn rows(memory: Memory, args: &abi::CombineArgs) -> Outcome {
         };
         let awaited: Vec<usize> = channel.turns().filter(waits).collect();
         if awaited.is_empty() && units.is_empty() {
+            channel.check_waiting(channel.turns())?;
             return channel.take_step(1);
         }
         if units.len() == unfinished {

@@ -22,6 +22,7 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
     };
     let call = Call::new(memory, &args.peers, args.terms, plan.header)?;
     let channel = Channel::follow(call, plan, descriptor)?;
+    channel.check_waiting(channel.turns())?;
     let mut held = channel.held_rows();
     let most_rows = held.iter().map(Range::len).sum::<usize>().max(plan.tokens as usize);
     let dispatcher = Dispatcher {

@@ -208,8 +208,9 @@ impl Backend for Cuda {
             // SAFETY: the stream is alive, and the call writes through its pointer.
             unsafe { output(|status| cuda!(cuStreamIsCapturing(self.main.raw, status))) }
         };
-        let idle = Ok(sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
-        self.capturing || self.foreign && self.context().enter().and_then(ask) != idle
+        let is_active =
+            |status| status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        self.capturing || self.foreign && self.context().enter().and_then(ask).is_ok_and(is_active)
     }
 
     fn begin_capture(&mut self) -> Result<()> {

@@ -82,7 +82,9 @@ fn release_lenders(exchange: &Exchange, args: &Args, senders: &[Sender]) -> Outc
         field!(exchange.window(owner), WindowHeader.low_latency_read).at(0).at(reader)
     };
     let rank = exchange.rank();
-    for lender in exchange.turns().filter(|&peer| senders[peer].rows_offset != 0) {
+    let lenders = || exchange.turns().filter(|&peer| senders[peer].rows_offset != 0);
+    exchange.check_waiting(lenders())?;
+    for lender in lenders() {
         exchange.signal(lender, read(lender, rank), exchange.epoch);
     }
     let mut readers = exchange.turns().filter(|_| args.input_offset != 0);
