@@ -174,7 +174,8 @@ fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
                     && error.ends_with(&both),
                 "{error}"
             );
-            Ok(ensure!(failure(group, Group::barrier)? == error, "a later call has another error"))
+            ensure!(failure(group, Group::barrier)? == error, "a later call has another error");
+            Ok(())
         })?;
     }
     Ok(())
@@ -294,7 +295,8 @@ fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
             std::process::exit(9);
         }
         let error = failure(&mut group, Group::barrier)?;
-        Ok(ensure!(error == "barrier (call 4) needs rank 1, which has died", "{error}"))
+        ensure!(error == "barrier (call 4) needs rank 1, which has died", "{error}");
+        Ok(())
     })?;
     expect_eq!(processes[1].status.code(), Some(9));
     processes[0].check()

@@ -140,7 +140,8 @@ fn a_graph_keeps_what_it_uses(executor: Executor) -> Result<()> {
                 trip.verify(group.rank())?;
             }
             others.iter().try_for_each(|other| {
-                Ok(ensure!(other.read::<u8>()?.iter().all(|&byte| byte == 7)))
+                ensure!(other.read::<u8>()?.iter().all(|&byte| byte == 7));
+                Ok(())
             })
         })
         .map(drop)
@@ -198,7 +199,8 @@ fn a_group_may_be_dropped_before_its_calls_and_tensors(executor: Executor) -> Re
             trip.verify(rank)?;
             device.synchronize()?;
             lent.fill(3)?;
-            Ok(ensure!(lent.read::<u8>()? == [3; 100]))
+            ensure!(lent.read::<u8>()? == [3; 100]);
+            Ok(())
         })
         .map(drop)
 }

@@ -166,7 +166,8 @@ fn a_replay_beyond_the_calls_in_flight_is_an_error(executor: Executor) -> Result
             graph.replay()?;
             group.synchronize()?;
             graph.replay()?;
-            Ok(ensure!(group.synchronize() == Err(Error::TooManyInFlight { limit: 2 })))
+            ensure!(group.synchronize() == Err(Error::TooManyInFlight { limit: 2 }));
+            Ok(())
         })
         .map(drop)
 }
@@ -177,7 +178,8 @@ fn a_failed_allocation_gives_needed_and_free(executor: Executor) -> Result<()> {
     executor
         .run_threads(1, |device, ticket| match Group::join(&device, ticket, &options) {
             Err(Error::OutOfMemory { needed, free }) => {
-                Ok(ensure!(needed == expected && (1..needed).contains(&free)))
+                ensure!(needed == expected && (1..needed).contains(&free));
+                Ok(())
             }
             other => anyhow::bail!("{other:?}"),
         })

@@ -111,7 +111,8 @@ fn normal_mode_round_trip(group: &mut Group, value: f32) -> Result<()> {
         DispatchOptions::default(),
     )?;
     group.combine(&plan, &held, &mut result, CombineOptions::default())?;
-    Ok(ensure!(result.read::<f32>()? == [value], "normal mode gave a wrong value"))
+    ensure!(result.read::<f32>()? == [value], "normal mode gave a wrong value");
+    Ok(())
 }
 
 fn graphs_and_modes_mix_in_any_order(executor: Executor) -> Result<()> {
@@ -185,10 +186,8 @@ fn waiting_time_is_charged_to_the_late_peer(executor: Executor) -> Result<()> {
         Ok(wait_ns.read::<i64>()?)
     })?;
     let [own, late, early] = [0, 1, 2].map(|peer| waits[0][peer] - START);
-    Ok(ensure!(
-        own >= 0 && early >= 0 && late > 2 * own.max(early) && late > 1_000_000,
-        "{waits:?}"
-    ))
+    ensure!(own >= 0 && early >= 0 && late > 2 * own.max(early) && late > 1_000_000, "{waits:?}");
+    Ok(())
 }
 
 on_both_executors!(

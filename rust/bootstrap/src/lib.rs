@@ -16,6 +16,8 @@ mod handshake;
 mod meeting;
 mod rendezvous;
 mod setback;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod transport;
 mod unix;

@@ -176,17 +176,17 @@ impl Workload {
         ))
     }
 
-    /// For a group in normal mode that lends a few tensors of `lent_bytes` together.
-    pub fn normal_options(&self, lent_bytes: usize) -> GroupOptions {
+    /// For normal mode, with the arena that a few tensors of `lent_bytes` together take.
+    pub fn normal_options(&self, lent_bytes: usize) -> (GroupOptions, usize) {
         let staging = (8 * self.shape.hidden).max(32 << 20);
-        GroupOptions::default().staging_bytes(staging).arena_bytes(lent_bytes + 4096)
+        (GroupOptions::default().staging_bytes(staging), lent_bytes + 4096)
     }
 
-    /// For a group in low-latency mode that lends one packed tensor.
-    pub fn low_latency_options(&self, max_tokens: usize) -> Result<GroupOptions> {
+    /// For low-latency mode, with the arena that one packed tensor takes.
+    pub fn low_latency_options(&self, max_tokens: usize) -> Result<(GroupOptions, usize)> {
         let Shape { ranks, hidden, experts, topk, .. } = self.shape;
         let room = LowLatencyOptions::new(max_tokens, hidden, experts, topk);
-        Ok(GroupOptions::default().low_latency(room).arena_bytes(room.lent_bytes(ranks)?))
+        Ok((GroupOptions::default().low_latency(room), room.lent_bytes(ranks)?))
     }
 
     /// The tokens that each rank holds.

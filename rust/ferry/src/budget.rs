@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// What one SM moves on the slowest path, combine from the caller's memory. See
 /// docs/performance.md.
-const GBPS_PER_SM: f64 = 36.0;
+const GBPS_PER_SM: f64 = 34.0;
 
 /// One rank's device.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -56,7 +56,7 @@ pub(crate) fn connect(
 ///
 /// The secret, the rank count and the version stay out of it: ranks that disagree on those should
 /// meet, and be told.
-pub(super) fn address(name: &str, rank: usize) -> io::Result<SocketAddrUnix> {
+pub(crate) fn address(name: &str, rank: usize) -> io::Result<SocketAddrUnix> {
     let user = geteuid().as_raw();
     let digest = Sha256::digest(format!("{user}/{name}"));
     let group = u128::from_le_bytes(digest.as_chunks().0[0]);

@@ -11,6 +11,8 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use rustix::io::Errno;
 
 use self::connection::Connection;
+#[cfg(test)]
+pub(crate) use self::lobby::address;
 pub(crate) use self::lobby::connect;
 use crate::transport::{Farewell, Message, Transport};
 

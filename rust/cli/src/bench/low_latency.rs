@@ -14,8 +14,8 @@ pub fn measure(
     machine: &Machine,
     workload: &Workload,
 ) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
-    let options = workload.low_latency_options(workload.shape.tokens.max(1))?;
-    machine.run(workload.shape.ranks, options, |rank| {
+    let (options, arena) = workload.low_latency_options(workload.shape.tokens.max(1))?;
+    machine.run(workload.shape.ranks, options.arena_bytes(arena), |rank| {
         let mut measured = measure_rank(rank, workload, Memory::Lent)?;
         measured.extend(measure_rank(rank, workload, Memory::Caller)?);
         measured.sort_by_key(|measurement| measurement.op as u8);

@@ -21,10 +21,10 @@ pub fn measure(
     };
     let (dispatched, combined) = (hidden * dtype.size() + 4 * scale_columns, 2 * hidden);
     let all_rows = held.iter().sum::<usize>() + shape.ranks * shape.tokens;
-    let options =
+    let (options, arena) =
         workload.normal_options(held.iter().max().unwrap_or(&0) * dispatched.max(combined));
 
-    machine.run(shape.ranks, options, |rank| {
+    machine.run(shape.ranks, options.arena_bytes(arena), |rank| {
         let (ids, weights) = workload.upload(rank.group.device(), rank.group.rank())?;
         let (tokens, rows) = (ids.rows(), held[rank.group.rank()]);
         let mut measured =

@@ -9,7 +9,7 @@ use ferry::{
 use ferry_reference::{Token, low_latency_combine};
 
 use super::rows::{Delivered, Rows, gain, same_bits};
-use super::{Outcome, POISON, timed};
+use super::{Outcome, POISON, timed, with_arena};
 use crate::machine::{Hardware, Machine, Rank};
 use crate::workload::Workload;
 
@@ -20,8 +20,9 @@ pub fn run(
 ) -> Result<(Hardware, Vec<Outcome>)> {
     let shape = &workload.shape;
     let max_tokens = step_tokens.min(shape.tokens).max(1);
-    let (options, rows) = (workload.low_latency_options(max_tokens)?, Rows::new(workload)?);
-    machine.run(shape.ranks, options, |Rank { group, .. }| {
+    let ((options, arena), rows) =
+        (workload.low_latency_options(max_tokens)?, Rows::new(workload)?);
+    machine.run(shape.ranks, with_arena(options, arena), |Rank { group, .. }| {
         let (experts, capacity) =
             (group.local_experts(shape.experts).len(), shape.ranks * max_tokens);
         let dtype = if rows.scale_columns > 0 { DType::F8E4M3 } else { DType::BF16 };

@@ -4,11 +4,11 @@ mod low_latency;
 mod normal;
 mod rows;
 
-use std::fmt;
 use std::time::Duration;
+use std::{env, fmt};
 
 use anyhow::Result;
-use ferry::Group;
+use ferry::{Group, GroupOptions};
 use serde::Serialize;
 
 use crate::machine::{Hardware, Machine};
@@ -66,6 +66,13 @@ impl Outcome {
             self.mismatch = Some(what());
         }
     }
+}
+
+/// `FERRY_ARENA_BYTES`, if it is set, wins over the arena that the layer would fill. With 0, the
+/// layer runs in the caller's memory.
+fn with_arena(options: GroupOptions, bytes: usize) -> GroupOptions {
+    let is_set = env::var_os("FERRY_ARENA_BYTES").is_some_and(|value| !value.is_empty());
+    if is_set { options } else { options.arena_bytes(bytes) }
 }
 
 /// Times `work` from a moment that is the same on all ranks.

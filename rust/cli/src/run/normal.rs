@@ -7,7 +7,7 @@ use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Te
 use ferry_reference::{Token, combine};
 
 use super::rows::{Delivered, Rows, gain, same_bits};
-use super::{Effort, Outcome, POISON, timed};
+use super::{Effort, Outcome, POISON, timed, with_arena};
 use crate::machine::{Hardware, Machine};
 use crate::workload::Workload;
 
@@ -17,9 +17,9 @@ const CHUNK_BYTES: usize = 8 << 20;
 pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outcome>)> {
     let rows = Rows::new(workload)?;
     let most_rows = workload.rows_per_rank().into_iter().max().unwrap_or(0);
-    let options =
+    let (options, arena) =
         workload.normal_options(most_rows * (rows.delivered_bytes() + 2 * workload.shape.hidden));
-    machine.run(workload.shape.ranks, options, |rank| {
+    machine.run(workload.shape.ranks, with_arena(options, arena), |rank| {
         Layer { workload, rows: &rows, outcome: Outcome::default() }.run(&mut rank.group)
     })
 }
