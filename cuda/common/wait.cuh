@@ -125,6 +125,8 @@ FERRY_DEVICE bool await_signal(const Call& call, uint32_t peer, const uint64_t* 
 /// Waits, as a whole warp, until `ready()` holds in every lane.
 template <class Ready>
 FERRY_DEVICE bool await_block(const Call& call, Ready ready) {
+  if (__all_sync(kAllLanes, ready())) [[likely]]
+    return true;
   for (Patience patience; !__all_sync(kAllLanes, ready());) {
     if (!__all_sync(kAllLanes, patience.waits_for_block(call))) return false;
   }

@@ -288,7 +288,7 @@ fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
 }
 
 fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
-    let processes = run_processes(executor, 2, |device, ticket| {
+    let processes = run_processes(executor, 2, 1, |device, ticket| {
         let mut group = Group::join(&device, ticket, &options())?;
         RoundTrip::check(&mut group, 0)?;
         if group.rank() == 1 {

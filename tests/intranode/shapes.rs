@@ -45,7 +45,7 @@ fn both_ways(executor: Executor, scenario: Scenario) -> Result<()> {
 
 fn ranks_as_processes(executor: Executor) -> Result<()> {
     let scenario = Scenario { ranks: 3, hidden: 7168, ..FP8 };
-    let processes = run_processes(executor, scenario.ranks, |device, ticket| {
+    let processes = run_processes(executor, scenario.ranks, 1, |device, ticket| {
         let mut group = Group::join(&device, ticket, &scenario.options())?;
         scenario.check_rank(&mut group)?;
         Scenario { ranks: 3, captured: true, ..PER_EXPERT }.check_rank(&mut group)
@@ -127,10 +127,10 @@ fn any_scenario(executor: Executor) -> Result<()> {
     })
 }
 
-/// Above 32 ranks, a lane follows two. One GPU has too few hardware queues for so many threads.
-fn more_processes_than_lanes(executor: Executor) -> Result<()> {
+/// Above 32 ranks, a lane follows two. One GPU has too few hardware queues for so many in one process.
+fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
     let scenario = Scenario {
-        ranks: 35,
+        ranks: 34,
         tokens: &[3, 0, 5],
         hidden: 40,
         experts: 70,
@@ -138,7 +138,7 @@ fn more_processes_than_lanes(executor: Executor) -> Result<()> {
         memories: &[Memory::Mixed],
         ..BASE
     };
-    let processes = run_processes(executor, scenario.ranks, |device, ticket| {
+    let processes = run_processes(executor, 2, 17, |device, ticket| {
         let mut group = Group::join(&device, ticket, &scenario.options().arena_bytes(32 << 20))?;
         scenario.check_rank(&mut group)?;
         Scenario { per_expert: Some(2), ..scenario }.check_rank(&mut group)
@@ -190,7 +190,7 @@ on_both_executors! {
     the_smallest_staging => |on| both_ways(on, CRAMPED),
     routing_in_many_rounds => |on| both_ways(on, Scenario { tokens: &[5000, 777], hidden: 8, topk: 16, sms: 3, ..CRAMPED }),
     ranks_as_processes,
-    more_processes_than_lanes,
+    more_ranks_than_lanes,
     shapes_and_budgets_change_between_calls,
     any_scenario,
 }

@@ -1,11 +1,11 @@
 //! Calls in flight, graphs, and the two modes in turn.
 
-use std::sync::Barrier;
+use std::sync::{Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ferry::{CombineOptions, DType, DispatchOptions, Error, Group, PlanOptions};
+use ferry::{CombineOptions, DType, DispatchOptions, Error, Group, PlanOptions, Rendezvous};
 use ferry_test_support::{Executor, Slab, capture, on_both_executors, options, rng};
 
 use crate::step::{BASE, Payload, Scenario, Step, WAYS};
@@ -163,6 +163,30 @@ fn graphs_and_modes_mix_in_any_order(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
+/// Even ranks start another collective on a second stream and then decode; odd ranks join it only
+/// after they have decoded. Its waiting kernels hold their SMs meanwhile.
+fn another_collective_may_hold_sms(executor: Executor) -> Result<()> {
+    let tickets =
+        Mutex::new(Rendezvous::threads(BASE.ranks).into_iter().map(Some).collect::<Vec<_>>());
+    executor
+        .run(BASE.ranks, &BASE.options().sms(16), |group| {
+            let rank = group.rank();
+            let ticket =
+                tickets.lock().expect("no rank panics")[rank].take().expect("each has one");
+            let mut other = Group::join(&executor.device(rank)?, ticket, &options().sms(32))?;
+            let mut collective = move || normal_mode_round_trip(&mut other, rank as f32);
+            if rank % 2 == 1 {
+                return BASE.check_rank(group).and_then(|()| collective());
+            }
+            thread::scope(|scope| {
+                let waiting = scope.spawn(collective);
+                thread::sleep(Duration::from_millis(100));
+                BASE.check_rank(group).and(waiting.join().expect("it does not panic"))
+            })
+        })
+        .map(drop)
+}
+
 /// Rank 1 comes only once rank 0 has been waiting for a while, and rank 2 before rank 0 has begun.
 fn waiting_time_is_charged_to_the_late_peer(executor: Executor) -> Result<()> {
     const START: i64 = 1 << 40;
@@ -194,5 +218,6 @@ on_both_executors!(
     calls_in_flight_up_to_the_limit,
     a_send_half_waits_for_no_peer,
     graphs_and_modes_mix_in_any_order,
+    another_collective_may_hold_sms,
     waiting_time_is_charged_to_the_late_peer,
 );

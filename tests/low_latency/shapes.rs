@@ -19,16 +19,16 @@ fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Re
 
 fn ranks_as_processes(executor: Executor) -> Result<()> {
     let scenario = Scenario { ranks: 3, hidden: 7168, ..BASE };
-    let processes = run_processes(executor, scenario.ranks, |device, ticket| {
+    let processes = run_processes(executor, scenario.ranks, 1, |device, ticket| {
         scenario.check_rank(&mut Group::join(&device, ticket, &scenario.options())?)
     })?;
     processes.iter().try_for_each(|process| process.check())
 }
 
 /// Above 32 ranks, a warp waits for two.
-fn more_processes_than_warps(executor: Executor) -> Result<()> {
+fn more_ranks_than_warps(executor: Executor) -> Result<()> {
     let scenario = Scenario {
-        ranks: 35,
+        ranks: 34,
         tokens: &[3, 0, 4],
         max_tokens: 4,
         hidden: 40,
@@ -36,7 +36,7 @@ fn more_processes_than_warps(executor: Executor) -> Result<()> {
         timed: true,
         ..BASE
     };
-    let processes = run_processes(executor, scenario.ranks, |device, ticket| {
+    let processes = run_processes(executor, 2, 17, |device, ticket| {
         scenario.check_rank(&mut Group::join(
             &device,
             ticket,
@@ -153,6 +153,6 @@ on_both_executors! {
     a_large_batch => |on| Scenario { tokens: &[2048, 1500], max_tokens: 2048, hidden: 32, topk: 6, ..BASE }.check(on),
     any_sm_budget => |on| each(on, [(4, 1), (4, 3), (2, 128), (1, 128)].map(|(ranks, sms)| Scenario { ranks, sms, ..BASE })),
     ranks_as_processes,
-    more_processes_than_warps,
+    more_ranks_than_warps,
     any_scenario,
 }

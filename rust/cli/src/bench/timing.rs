@@ -85,8 +85,8 @@ fn randomise(tensor: &mut Tensor) -> Result<()> {
     let step = (4_usize << 20).div_ceil(row_bytes.max(1));
     let mut bytes = vec![0; step.min(tensor.rows()) * row_bytes];
     Rng::with_seed(2).fill(&mut bytes);
-    // Without its highest bit, an exponent is never that of Inf or NaN.
-    bytes.iter_mut().for_each(|byte| *byte &= 0xbf);
+    // No Inf or NaN, and no subnormals, which some processors take a hundred cycles over.
+    bytes.iter_mut().for_each(|byte| *byte = *byte & 0xbf | 0x20);
     for first in (0..tensor.rows()).step_by(step) {
         let rows = first..tensor.rows().min(first + step);
         tensor.write_rows(rows.clone(), &bytes[..rows.len() * row_bytes])?;

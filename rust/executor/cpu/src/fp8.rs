@@ -9,7 +9,7 @@ const BLOCK: usize = abi::SCALE_BLOCK as usize;
 const LARGEST: f32 = 448.0;
 
 /// Casts `row` into `values`, and writes its scale words to `scales`.
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx2", "x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx2"))]
 pub fn cast_row(element_type: u32, cast: u32, row: &[u8], values: &mut [u8], scales: &mut [u32]) {
     scales.fill(0);
     let mut floats = [0.0; BLOCK];

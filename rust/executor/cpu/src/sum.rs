@@ -44,7 +44,7 @@ pub fn widen(element_type: u32, from: &[u8], to: &mut [f32]) {
 }
 
 /// `output = round(0 + fma(weight, row) over the terms in order)`.
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx2+fma", "x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx2+fma"))]
 pub fn sum(element_type: u32, terms: &[(f32, &[u8])], output: &mut [u8], stores: Stores) {
     match element_type {
         abi::TYPE_BF16 => sum_as::<{ abi::TYPE_BF16 }>(terms, output, stores),
