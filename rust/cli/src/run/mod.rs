@@ -84,6 +84,8 @@ fn timed<T>(
     let (device, mut value) = (group.device().clone(), None);
     group.barrier()?;
     effort.time += device.time(|| work(group).map(|result| value = Some(result)))?;
+    // No rank's next use of the driver may delay a peer that is still taking its time.
+    group.barrier()?;
     group.synchronize()?;
     Ok(value.expect("the work has run"))
 }

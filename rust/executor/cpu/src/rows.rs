@@ -40,6 +40,7 @@ impl Stores {
                 }
                 continue;
             }
+            write_ahead(to);
             to.0 = *from;
         }
         tail.copy_from_slice(after);
@@ -63,6 +64,16 @@ pub fn read_ahead(bytes: &[u8]) {
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(bytes.as_ptr().wrapping_add(2048).cast());
+    }
+}
+
+/// The same for a line that is about to be written, and that a peer's core has read last.
+#[inline(always)]
+fn write_ahead(line: &Line) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch of any address is harmless, and processors without this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{} + 1024]", in(reg) line, options(nostack, readonly, preserves_flags));
     }
 }
 
