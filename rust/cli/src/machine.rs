@@ -2,7 +2,7 @@
 
 use std::{fmt, thread};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use ferry::{Device, Error, Group, GroupOptions, Rendezvous};
 use serde::Serialize;
 
@@ -56,6 +56,19 @@ impl Machine {
     /// Ranks go round the GPUs.
     pub fn device(&self, rank: usize) -> ferry::Result<Device> {
         if self.gpus == 0 { Ok(Device::cpu()) } else { Device::cuda(rank % self.gpus) }
+    }
+
+    /// Refuses a job that cannot fit in the host's memory, where allocating would succeed and using
+    /// the pages would get the process killed. `on_devices` counts too if those are the CPU.
+    pub fn check_memory(&self, on_host: usize, on_devices: usize) -> Result<()> {
+        let system = rustix::system::sysinfo();
+        let total = (system.totalram + system.totalswap) * u64::from(system.mem_unit);
+        let needed = (on_host + if self.gpus == 0 { on_devices } else { 0 }) as u64;
+        ensure!(
+            needed <= total,
+            "this shape needs {needed} bytes of memory, and the host has {total}"
+        );
+        Ok(())
     }
 
     pub fn run<T: Send>(

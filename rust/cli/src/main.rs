@@ -25,6 +25,10 @@ fn main() -> ExitCode {
         // SAFETY: no other thread has started. Ranks that share a GPU each need a hardware queue.
         unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     }
+    if env::var_os("FERRY_DEVICE").is_some_and(|value| value.is_empty()) {
+        // SAFETY: as above. The library too takes an empty variable for unset.
+        unsafe { env::remove_var("FERRY_DEVICE") };
+    }
     match execute(CommandLine::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

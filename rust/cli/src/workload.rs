@@ -189,6 +189,11 @@ impl Workload {
         Ok((GroupOptions::default().low_latency(room), room.lent_bytes(ranks)?))
     }
 
+    /// Of all ranks' tokens in BF16.
+    pub fn token_bytes(&self) -> usize {
+        self.routing.all_tokens().count() * 2 * self.shape.hidden
+    }
+
     /// The tokens that each rank holds.
     pub fn rows_per_rank(&self) -> Vec<usize> {
         let mut rows = vec![0; self.shape.ranks];

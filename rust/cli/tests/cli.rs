@@ -64,7 +64,7 @@ fn the_built_in_routing_verifies_in_every_mode_and_type() -> Result<()> {
             (&json!(true), &json!("cpu"), 8 * 40 * 8)
         );
     }
-    let output = ferry(Path::new(""), &[("FERRY_ARENA_BYTES", "0")], "run")?;
+    let output = ferry(Path::new(""), &[("FERRY_ARENA_BYTES", "0"), ("FERRY_DEVICE", "")], "run")?;
     expect_that!(
         String::from_utf8(output.stdout)?,
         contains_substring("every element equals the reference")
@@ -184,6 +184,7 @@ fn bad_options_and_variables_are_named() -> Result<()> {
     for (variables, arguments, cause) in [
         (&[][..], "run --ranks 65", "65 is not in 1..=64"),
         (&[], "run --experts 4 --topk 5", "top-5 needs at least 5 experts, and there are 4"),
+        (&[], "run --tokens 4096 --hidden 16777216", "bytes of memory, and the host has"),
         (&[], "run --model gpt-2", "deepseek-v3"),
         (&[("FERRY_DEVICE", "tpu")], "run", "auto, cuda, cpu"),
         (

@@ -14,6 +14,7 @@ pub fn measure(
     machine: &Machine,
     workload: &Workload,
 ) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
+    machine.check_memory(0, 2 * workload.shape.experts * workload.token_bytes())?;
     let (options, arena) = workload.low_latency_options(workload.shape.tokens.max(1))?;
     machine.run(workload.shape.ranks, options.arena_bytes(arena), |rank| {
         let mut measured = measure_rank(rank, workload, Memory::Lent)?;

@@ -21,6 +21,7 @@ pub fn measure(
     };
     let (dispatched, combined) = (hidden * dtype.size() + 4 * scale_columns, 2 * hidden);
     let all_rows = held.iter().sum::<usize>() + shape.ranks * shape.tokens;
+    machine.check_memory(0, 2 * all_rows * combined)?;
     let (options, arena) =
         workload.normal_options(held.iter().max().unwrap_or(&0) * dispatched.max(combined));
 

@@ -20,6 +20,8 @@ pub fn run(
 ) -> Result<(Hardware, Vec<Outcome>)> {
     let shape = &workload.shape;
     let max_tokens = step_tokens.min(shape.tokens).max(1);
+    let step_bytes = workload.slice(0..max_tokens).token_bytes();
+    machine.check_memory(workload.token_bytes(), (2 + shape.topk) * step_bytes)?;
     let ((options, arena), rows) =
         (workload.low_latency_options(max_tokens)?, Rows::new(workload)?);
     machine.run(shape.ranks, with_arena(options, arena), |Rank { group, .. }| {

@@ -15,8 +15,12 @@ use crate::workload::Workload;
 const CHUNK_BYTES: usize = 8 << 20;
 
 pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outcome>)> {
-    let rows = Rows::new(workload)?;
-    let most_rows = workload.rows_per_rank().into_iter().max().unwrap_or(0);
+    let (held, tokens) = (workload.rows_per_rank(), workload.token_bytes());
+    machine.check_memory(
+        tokens,
+        2 * tokens + held.iter().sum::<usize>() * 3 * workload.shape.hidden,
+    )?;
+    let (rows, most_rows) = (Rows::new(workload)?, held.into_iter().max().unwrap_or(0));
     let (options, arena) =
         workload.normal_options(most_rows * (rows.delivered_bytes() + 2 * workload.shape.hidden));
     machine.run(workload.shape.ranks, with_arena(options, arena), |rank| {

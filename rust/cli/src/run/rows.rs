@@ -40,7 +40,7 @@ impl Rows {
         let (hidden, is_fp8) = (workload.shape.hidden, workload.shape.dtype == Precision::Fp8);
         let ranks = in_parallel(0..workload.shape.ranks, |rank| {
             let (mut rows, mut random) = (RankRows::default(), Rng::with_seed(rank as u64));
-            rows.values.try_reserve_exact(workload.routing.token_count(rank) * hidden)?;
+            rows.values.reserve_exact(workload.routing.token_count(rank) * hidden);
             for token in 0..workload.routing.token_count(rank) {
                 let lowest = random.u16(118..126) << 7;
                 rows.values.extend(
