@@ -73,11 +73,6 @@ impl Control {
             .spawn(move || served.serve(peers_of(rank, ranks).collect()))?;
         Ok(Self { channel, thread: Some(thread) })
     }
-
-    /// Tells all peers at once that this rank has failed. Only the first cause is announced.
-    pub fn announce_failure(&self, cause: &str) {
-        self.channel.announce_failure(cause);
-    }
 }
 
 impl fmt::Debug for Control {
