@@ -8,20 +8,10 @@ use anyhow::{Context, Result, ensure};
 use ferry::{
     CombineOptions, DType, Device, DispatchOptions, Error, Group, Plan, PlanOptions, Rendezvous,
 };
-use ferry_test_support::{Executor, capture, on_both_executors, options, run_processes};
+use ferry_test_support::{Executor, capture, failure, on_both_executors, options, run_processes};
 use googletest::prelude::{contains_substring, each, eq, expect_eq, expect_that};
 
 use crate::lifetimes::RoundTrip;
-
-/// The error of a call, which a GPU reports only afterwards.
-fn failure<T>(
-    group: &mut Group,
-    call: impl FnOnce(&mut Group) -> ferry::Result<T>,
-) -> Result<String> {
-    let error =
-        call(group).and_then(|_| group.synchronize()).err().context("the call succeeded")?;
-    Ok(error.to_string())
-}
 
 /// Every rank sends two tokens to every rank.
 fn plan_for(group: &mut Group, options: &PlanOptions) -> ferry::Result<Plan> {

@@ -1,15 +1,14 @@
 //! One whole layer in normal mode, with every output compared with the reference.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytemuck::cast_slice;
 use ferry::{
-    CombineOptions, DType, DispatchOptions, Error, Group, GroupOptions, Padding, Plan, PlanOptions,
-    Tensor,
+    CombineOptions, DType, DispatchOptions, Group, GroupOptions, Padding, Plan, PlanOptions, Tensor,
 };
 use ferry_reference::{Real, Routing, Token, combine, share};
 use ferry_test_support::{
-    Executor, Memory, Pattern, Slab, capture, id_bytes, options, random_bytes, random_reals,
-    random_weights, with_real,
+    Executor, Memory, Pattern, Slab, capture, finish_calls, id_bytes, options, random_bytes,
+    random_reals, random_weights, with_real,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -243,14 +242,7 @@ impl<'a> Layer<'a> {
         self.describe_gradients(&case);
         self.slab.upload()?;
         run(self, group)?;
-        let is_reported = match group.synchronize() {
-            Err(Error::ExpertOutOfRange { .. }) => true,
-            other => other.map(|()| false)?,
-        };
-        ensure!(
-            is_reported != routing.out_of_range(rank).is_empty(),
-            "ids out of range are not reported as such"
-        );
+        finish_calls(group, !routing.out_of_range(rank).is_empty())?;
         self.slab.verify()
     }
 

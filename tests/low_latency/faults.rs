@@ -3,26 +3,14 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ferry::{Cast, DType, Error, Group, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan};
-use ferry_test_support::{Executor, Slab, on_both_executors, options};
+use ferry_test_support::{Executor, Slab, failure, on_both_executors, options};
 use googletest::prelude::{contains_substring, each, expect_eq, expect_that};
 
 use crate::step::{BASE, Scenario, Step, WAYS};
 
 const PAIR: Scenario = Scenario { ranks: 2, ..BASE };
-
-/// The error of a call, which a GPU reports only afterwards.
-fn failure<T>(
-    group: &mut Group,
-    call: impl FnOnce(&mut Group) -> ferry::Result<T>,
-) -> Result<String> {
-    Ok(call(group)
-        .and_then(|_| group.synchronize())
-        .err()
-        .context("the call succeeded")?
-        .to_string())
-}
 
 /// Sends every token to expert 0, of one for each rank.
 fn dispatch(

@@ -1,15 +1,15 @@
 //! One decoding step, a dispatch and a combine, with every output compared with the reference.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytemuck::cast_slice;
 use ferry::{
-    Cast, DType, Error, Group, GroupOptions, LowLatencyCombine, LowLatencyDispatch,
-    LowLatencyOptions, LowLatencyPlan, Tensor,
+    Cast, DType, Group, GroupOptions, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions,
+    LowLatencyPlan, Tensor,
 };
 use ferry_reference::{Real, Routing, ScaleFormat, Token, low_latency_combine, quantize};
 use ferry_test_support::{
-    Executor, Memory, Pattern, Slab, id_bytes, options, random_bytes, random_reals, random_weights,
-    rng, with_real,
+    Executor, Memory, Pattern, Slab, finish_calls, id_bytes, options, random_bytes, random_reals,
+    random_weights, rng, with_real,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -98,11 +98,7 @@ impl Scenario {
             let has_bad_ids = step.describe(&mut slab, seed);
             slab.upload()?;
             step.queue(group)?;
-            let is_reported = match group.synchronize() {
-                Err(Error::ExpertOutOfRange { .. }) => true,
-                other => other.map(|()| false)?,
-            };
-            ensure!(is_reported == has_bad_ids, "ids out of range are not reported as such");
+            finish_calls(group, has_bad_ids)?;
             slab.verify().with_context(|| format!("{way:?}"))?;
         }
         Ok(())

@@ -2,6 +2,7 @@
 //! the last byte.
 
 mod data;
+mod outcomes;
 mod processes;
 mod ranks;
 mod slab;
@@ -9,6 +10,7 @@ mod slab;
 pub use data::{
     Pattern, check_property, id_bytes, random_bytes, random_reals, random_weights, rng,
 };
+pub use outcomes::{failure, finish_calls};
 pub use processes::{Process, run_processes};
 pub use ranks::{Executor, capture, options};
 pub use slab::{Memory, POISON, Slab};

@@ -1,0 +1,24 @@
+//! How calls ended, which a GPU reports only afterwards.
+
+use anyhow::{Context, Result, ensure};
+use ferry::{Error, Group};
+
+/// The error of a call that must fail.
+pub fn failure<T>(
+    group: &mut Group,
+    call: impl FnOnce(&mut Group) -> ferry::Result<T>,
+) -> Result<String> {
+    let error =
+        call(group).and_then(|_| group.synchronize()).err().context("the call succeeded")?;
+    Ok(error.to_string())
+}
+
+/// Waits for the group's calls, which must report an id out of range exactly if there was one.
+pub fn finish_calls(group: &Group, has_bad_ids: bool) -> Result<()> {
+    let is_reported = match group.synchronize() {
+        Err(Error::ExpertOutOfRange { .. }) => true,
+        other => other.map(|()| false)?,
+    };
+    ensure!(is_reported == has_bad_ids, "ids out of range are not reported as such");
+    Ok(())
+}
