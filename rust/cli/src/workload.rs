@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use ferry::{Device, GroupOptions, LowLatencyOptions, Tensor};
-use ferry_reference::{Routing, Token, even_share};
+use ferry::{DType, Device, GroupOptions, LowLatencyOptions, Tensor};
+use ferry_reference::{Routing, SCALE_BLOCK, Token, even_share};
 use serde::Serialize;
 
 use crate::models::{DEEPSEEK_V3, GRANITE_1B, Model};
@@ -36,6 +36,16 @@ pub struct Shape {
     pub hidden: usize,
     pub experts: usize,
     pub topk: usize,
+}
+
+impl Shape {
+    /// The type of a dispatched row, and how many scales travel with it.
+    pub fn dispatched(&self) -> (DType, usize) {
+        match self.dtype {
+            Precision::Bf16 => (DType::BF16, 0),
+            Precision::Fp8 => (DType::F8E4M3, self.hidden.div_ceil(SCALE_BLOCK)),
+        }
+    }
 }
 
 impl fmt::Display for Shape {

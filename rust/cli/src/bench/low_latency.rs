@@ -7,7 +7,6 @@ use ferry::{Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatenc
 use super::timing::{random_tensor, sample};
 use super::{Measurement, Memory, Operation};
 use crate::machine::{Hardware, Machine, Rank};
-use crate::options::Precision;
 use crate::workload::Workload;
 
 pub fn measure(
@@ -29,10 +28,7 @@ fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<
     let (shape, device) = (&workload.shape, group.device().clone());
     let (hidden, capacity) = (shape.hidden, shape.ranks * shape.tokens.max(1));
     let experts = group.local_experts(shape.experts).len();
-    let (dtype, scale_columns) = match shape.dtype {
-        Precision::Bf16 => (DType::BF16, 0),
-        Precision::Fp8 => (DType::F8E4M3, hidden.div_ceil(128)),
-    };
+    let (dtype, scale_columns) = shape.dispatched();
     let (ids, weights) = workload.upload(&device, group.rank())?;
     let input = random_tensor(group, Memory::Caller, ids.rows(), hidden, DType::BF16)?;
     let results = random_tensor(group, memory, experts * capacity, hidden, DType::BF16)?;

@@ -6,7 +6,6 @@ use ferry::{CombineOptions, DType, DispatchOptions, PlanOptions, Tensor};
 use super::timing::{Batch, random_tensor, sample};
 use super::{Measurement, Memory, Operation};
 use crate::machine::{Hardware, Machine, Rank};
-use crate::options::Precision;
 use crate::workload::Workload;
 
 pub fn measure(
@@ -15,10 +14,7 @@ pub fn measure(
 ) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
     let (shape, held) = (&workload.shape, workload.rows_per_rank());
     let hidden = shape.hidden;
-    let (dtype, scale_columns) = match shape.dtype {
-        Precision::Bf16 => (DType::BF16, 0),
-        Precision::Fp8 => (DType::F8E4M3, hidden.div_ceil(128)),
-    };
+    let (dtype, scale_columns) = shape.dispatched();
     let (dispatched, combined) = (hidden * dtype.size() + 4 * scale_columns, 2 * hidden);
     let all_rows = held.iter().sum::<usize>() + shape.ranks * shape.tokens;
     machine.check_memory(0, 2 * all_rows * combined)?;

@@ -27,7 +27,7 @@ pub fn run(
     machine.run(shape.ranks, with_arena(options, arena), |Rank { group, .. }| {
         let (experts, capacity) =
             (group.local_experts(shape.experts).len(), shape.ranks * max_tokens);
-        let dtype = if rows.scale_columns > 0 { DType::F8E4M3 } else { DType::BF16 };
+        let (dtype, _) = shape.dispatched();
         let mut layer = Layer {
             rows: &rows,
             capacity,

@@ -44,11 +44,7 @@ impl Layer<'_> {
         let (device, rank, shape) = (group.device().clone(), group.rank(), &self.workload.shape);
         let (own, columns) = (&self.rows.ranks[rank], self.rows.scale_columns);
         let (ids, weights) = self.workload.upload(&device, rank)?;
-        let mut input = device.empty(
-            ids.rows(),
-            shape.hidden,
-            if columns > 0 { DType::F8E4M3 } else { DType::BF16 },
-        )?;
+        let mut input = device.empty(ids.rows(), shape.hidden, shape.dispatched().0)?;
         if columns > 0 { input.write(&own.fp8) } else { input.write(&own.values) }?;
         let input_scales = device.upload(&own.scales, ids.rows(), columns)?;
 

@@ -54,8 +54,8 @@ impl Rows {
             }
             Ok(rows)
         })?;
-        let (row_bytes, scale_columns) =
-            if is_fp8 { (hidden, hidden.div_ceil(SCALE_BLOCK)) } else { (2 * hidden, 0) };
+        let (dtype, scale_columns) = workload.shape.dispatched();
+        let row_bytes = hidden * dtype.size();
         Ok(Self { ranks, scale_columns, row_bytes, hidden })
     }
 
