@@ -7,6 +7,8 @@
 #ifndef CUDA_COMMON_ABI_H_
 #define CUDA_COMMON_ABI_H_
 
+#include "cuda/common/abi/cluster.h"
+#include "cuda/common/abi/internode.h"
 #include "cuda/common/abi/low_latency.h"
 #include "cuda/common/abi/memory.h"
 #include "cuda/common/abi/normal.h"

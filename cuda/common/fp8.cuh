@@ -4,6 +4,7 @@
 
 #include <cuda_fp8.h>
 
+#include "cuda/common/mover.cuh"
 #include "cuda/common/vector.cuh"
 
 namespace ferry {
@@ -51,12 +52,26 @@ struct Quantized {
     for (uint32_t i = 0; i < kCount / 4; ++i) words[i] = pair(4 * i) | pair(4 * i + 2) << 16;
   }
 
-  FERRY_DEVICE void store(char* to) const {
+  /// Stores the lane's part, which came from `offset` of the input's row, with its block's scale.
+  FERRY_DEVICE void store(const RowPlace& to, uint32_t offset, uint32_t hidden,
+                          uint32_t cast) const {
+    const uint32_t channel = offset / (4 / Type::kPerWord), block = channel / SCALE_BLOCK;
+    if (channel >= hidden) return;
     if constexpr (kCount == 8) {
-      *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+      *reinterpret_cast<uint2*>(to.row + channel) = {words[0], words[1]};
     } else {
-      *reinterpret_cast<uint32_t*>(to) = words[0];
+      *reinterpret_cast<uint32_t*>(to.row + channel) = words[0];
     }
+    if (channel % SCALE_BLOCK != 0) return;
+    if (cast != CAST_FP8_UE8M0) {
+      to.scales[block] = __float_as_uint(scale);
+      return;
+    }
+    uint8_t* exponents = reinterpret_cast<uint8_t*>(to.scales);
+    exponents[block] = __float_as_uint(scale) >> 23;
+    if (channel + SCALE_BLOCK < hidden) return;
+#pragma unroll 1
+    for (uint32_t spare = block + 1; spare % 4 != 0; ++spare) exponents[spare] = 0;
   }
 };
 

@@ -75,6 +75,28 @@ FERRY_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory
 
 FERRY_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+// Signals between the blocks of a kernel.
+
+FERRY_DEVICE uint32_t load_acquire_device(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+FERRY_DEVICE uint64_t load_acquire_device(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+FERRY_DEVICE void store_release_device(uint32_t* word, uint32_t value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+FERRY_DEVICE void add_release_device(uint64_t* word, uint64_t value) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
 // Signals between the warps of a block.
 
 FERRY_DEVICE uint32_t load_acquire_shared(const uint32_t* word) {

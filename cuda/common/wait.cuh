@@ -16,17 +16,17 @@ struct Call {
   /// In shared memory, which keeps it out of the registers of the loops that may wait.
   const uint64_t& epoch;
 
-  FERRY_DEVICE WindowHeader* window(uint32_t rank) const {
-    return at<WindowHeader>(peers.windows[rank]);
+  FERRY_DEVICE WindowHeader* window(uint32_t member) const {
+    return at<WindowHeader>(peers.windows[member]);
   }
 
-  FERRY_DEVICE WindowHeader* self() const { return window(peers.rank); }
+  FERRY_DEVICE WindowHeader* self() const { return window(peers.member); }
   FERRY_DEVICE Status* status() const { return at<Status>(peers.status); }
   FERRY_DEVICE bool has_failed() const { return ptx::load_relaxed(&self()->failed); }
 
   /// A peer that has failed no longer waits for this rank, and may have reused its lent tensors.
-  FERRY_DEVICE bool has_failed(uint32_t peer) const {
-    return ptx::load_relaxed(&window(peer)->failed);
+  FERRY_DEVICE bool has_failed(uint32_t member) const {
+    return ptx::load_relaxed(&window(member)->failed);
   }
 
   /// Records a fault, unless there is one already. Returns false.
@@ -49,6 +49,34 @@ struct Call {
   FERRY_DEVICE bool disagree(uint32_t peer, uint32_t term, uint32_t ours, uint32_t theirs) const {
     if (term != TERM_REFUSALS) return fail(FAULT_MISMATCH, peer, ours, theirs, term);
     return fail(FAULT_PEER_REFUSED, theirs > ours ? peer : peers.rank);
+  }
+
+  /// Whether the terms that `peer` has written are `ours`. If not, that is recorded.
+  FERRY_DEVICE bool agrees(uint32_t peer, const Terms& ours, const Terms& theirs) const {
+    uint32_t term = NUM_TERMS, our_value = 0, their_value = 0;
+#pragma unroll
+    for (int index = NUM_TERMS - 1; index >= 0; --index) {
+      const uint32_t value = __ldcg(&theirs.values[index]);
+      if (value != ours.values[index]) {
+        term = index, our_value = ours.values[index], their_value = value;
+      }
+    }
+    return term == NUM_TERMS || disagree(peer, term, our_value, their_value);
+  }
+
+  /// The call's terms, with those that only the device knows. `plan_header` may be 0.
+  FERRY_DEVICE Terms all_terms(Address plan_header) const {
+    Terms all = terms;
+    all.values[TERM_REFUSALS] = __ldcg(&self()->refusals[peers.member]);
+    all.values[TERM_PLAN] = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
+    return all;
+  }
+
+  /// Adds to the bytes moved between this rank and `peer`.
+  FERRY_DEVICE void count_traffic(uint32_t peer, uint64_t written, uint64_t read) const {
+    if (peer == peers.rank) return;
+    add(&self()->traffic.written[peer], written);
+    add(&self()->traffic.read[peer], read);
   }
 };
 

@@ -46,6 +46,11 @@ FERRY_DEVICE T* from_lane(T* pointer, uint32_t lane) {
   return at<T>(__shfl_sync(kAllLanes, reinterpret_cast<Address>(pointer), lane));
 }
 
+/// `atomicAdd` for the ABI's 64-bit words.
+FERRY_DEVICE uint64_t add(uint64_t* word, uint64_t value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
+}
+
 /// The sum over this lane and those below it.
 template <class T>
 FERRY_DEVICE T inclusive_sum(T value) {

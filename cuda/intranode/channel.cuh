@@ -6,19 +6,13 @@
 #ifndef CUDA_INTRANODE_CHANNEL_CUH_
 #define CUDA_INTRANODE_CHANNEL_CUH_
 
-#include "cuda/common/routing.cuh"
-#include "cuda/common/wait.cuh"
+#include "cuda/common/plan.cuh"
 
 namespace ferry {
 
 /// This channel's share of a rank's tokens.
 FERRY_DEVICE Range channel_tokens(uint32_t tokens) {
   return Range{0, tokens}.part(blockIdx.x, gridDim.x);
-}
-
-/// Where the rows of `source` begin among those that this rank holds.
-FERRY_DEVICE uint32_t held_begin(const PlanView& plan, uint32_t source) {
-  return source == 0 ? 0 : __ldcg(at<uint32_t>(plan.source_end) + source - 1);
 }
 
 /// Fills in what this channel sends to `peer`.
@@ -65,7 +59,7 @@ class Channel {
     bool ok = true;
     if (const uint32_t peer = threadIdx.x; peer < ranks()) {
       const uint64_t next = __ldcg(&epochs[blockIdx.x]) + 1;
-      Descriptor ours = {all_terms(plan_header)};
+      Descriptor ours = {call.all_terms(plan_header)};
       describe(peer, ours);
       epoch() = next;
       ok = !call.has_failed();
@@ -75,7 +69,7 @@ class Channel {
         out.filled = out.freed = 0;
         ptx::store_release(&out.epoch, next);
         const Mailbox& in = inbox(peer);
-        ok = await_entry(peer, ours.terms) && agrees(peer, ours.terms, in.descriptor.terms);
+        ok = await_entry(peer, ours.terms) && call.agrees(peer, ours.terms, in.descriptor.terms);
         if (ok) meet(peer, ours, in.descriptor);
       }
     }
@@ -117,14 +111,6 @@ class Channel {
                              call.fail(FAULT_PEER_GONE, peer));
   }
 
-  /// Adds to the bytes moved between this rank and `peer`.
-  FERRY_DEVICE void count_traffic(uint32_t peer, uint64_t written, uint64_t read) const {
-    if (peer == rank()) return;
-    Traffic& traffic = call.self()->traffic;
-    atomicAdd(reinterpret_cast<unsigned long long*>(&traffic.written[peer]), written);
-    atomicAdd(reinterpret_cast<unsigned long long*>(&traffic.read[peer]), read);
-  }
-
   const Call call;
 
  private:
@@ -133,31 +119,11 @@ class Channel {
     return epoch;
   }
 
-  /// The call's terms, with those that only the device knows.
-  FERRY_DEVICE Terms all_terms(Address plan_header) const {
-    Terms all = call.terms;
-    all.values[TERM_REFUSALS] = __ldcg(&call.self()->refusals[rank()]);
-    all.values[TERM_PLAN] = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
-    return all;
-  }
-
   FERRY_DEVICE bool await_entry(uint32_t peer, const Terms& ours) const {
     for (Patience patience; ptx::load_acquire(&inbox(peer).epoch) < call.epoch;) {
       if (!patience.waits_for_entry(call, peer, ours)) return false;
     }
     return true;
-  }
-
-  FERRY_DEVICE bool agrees(uint32_t peer, const Terms& ours, const Terms& theirs) const {
-    uint32_t term = NUM_TERMS, our_value = 0, their_value = 0;
-#pragma unroll
-    for (int index = NUM_TERMS - 1; index >= 0; --index) {
-      const uint32_t value = __ldcg(&theirs.values[index]);
-      if (value != ours.values[index]) {
-        term = index, our_value = ours.values[index], their_value = value;
-      }
-    }
-    return term == NUM_TERMS || call.disagree(peer, term, our_value, their_value);
   }
 
   FERRY_DEVICE uint64_t signal(uint32_t step) const { return call.epoch << 24 | step; }

@@ -63,7 +63,7 @@ class Combiner {
                       .first_row = ours.held_begin + theirs.sent_begin,
                       .owed = rows_out * pieces(),
                       .allowed = min(rows_out * pieces(), args_.ring_depth)};
-      channel_.count_traffic(peer, uint64_t{rows_out} * args_.row_bytes,
+      channel_.call.count_traffic(peer, uint64_t{rows_out} * args_.row_bytes,
                              reads ? uint64_t{rows_in} * args_.row_bytes : 0);
     };
     return channel_.enter(plan_.header, describe, meet);
@@ -165,10 +165,7 @@ class Combiner {
       Link& link = links_[claim.owner];
       const uint32_t held = link.first_row + claim.piece / pieces();
       const uint32_t offset = claim.piece % pieces() * args_.piece_bytes;
-      int32_t row = lane_index() == 0 ? static_cast<int32_t>(held) : -1;
-      if (plan_.slot_row && lane_index() < plan_.topk) {
-        row = __ldg(at<int32_t>(plan_.slot_row) + uint64_t{held} * plan_.topk + lane_index());
-      }
+      const int32_t row = output_index(plan_, held);
       const float weight = row >= 0 && args_.weights ? __ldg(at<float>(args_.weights) + row) : 1;
       for (uint32_t slots = __ballot_sync(kAllLanes, row >= 0); slots;) {
         const uint32_t slot = lowest_bit(slots);

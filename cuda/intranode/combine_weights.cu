@@ -7,7 +7,7 @@ namespace {
 
 constexpr uint32_t kThreads = 1024;
 
-struct Owner {
+struct Source {
   /// This channel's tokens on the owner, the rows held for them, and those of the current round.
   Range tokens;
   uint32_t rows_end;
@@ -33,17 +33,11 @@ FERRY_DEVICE uint32_t first_row_from(const PlanView& plan, Range rows, uint32_t 
   return rows.begin;
 }
 
-FERRY_DEVICE float slot_value(const CombineWeightsArgs& args, uint64_t index) {
-  if (!args.plan.slot_row) return __ldg(at<float>(args.input) + index);
-  const int32_t row = __ldg(at<int32_t>(args.plan.slot_row) + index);
-  return row == -1 ? 0 : __ldg(at<float>(args.input) + (row < 0 ? -2 - row : row));
-}
-
-FERRY_DEVICE void send(const CombineWeightsArgs& args, const Channel& channel, Owner* owners,
+FERRY_DEVICE void send(const CombineWeightsArgs& args, const Channel& channel, Source* owners,
                        uint32_t round) {
   const uint32_t topk = args.plan.topk;
   if (threadIdx.x < channel.ranks()) {
-    Owner& owner = owners[threadIdx.x];
+    Source& owner = owners[threadIdx.x];
     const uint32_t end = owner.tokens.run(round, args.round_tokens).end;
     Range rows = {owner.round_rows.end, owner.rows_end};
     if (end < owner.tokens.end) rows.end = first_row_from(args.plan, rows, end);
@@ -57,7 +51,7 @@ FERRY_DEVICE void send(const CombineWeightsArgs& args, const Channel& channel, O
     float* to = inbox(args, channel, peer, channel.rank());
     for (uint32_t i = threadIdx.x; i < rows.size() * topk; i += kThreads) {
       const uint32_t token = __ldg(at<uint32_t>(args.plan.source_token) + rows.begin + i / topk);
-      to[(token - first) * topk + i % topk] = slot_value(args, uint64_t{rows.begin} * topk + i);
+      to[(token - first) * topk + i % topk] = slot_value(args.plan, args.input, uint64_t{rows.begin} * topk + i);
     }
   }
 }
@@ -82,7 +76,7 @@ FERRY_DEVICE void sum(const CombineWeightsArgs& args, const Channel& channel, ui
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     ferry_combine_weights(const __grid_constant__ CombineWeightsArgs args) {
-  __shared__ Owner owners[MAX_NODE_RANKS];
+  __shared__ Source owners[MAX_NODE_RANKS];
   const Channel channel(args.peers, args.terms);
   const auto describe = [&](uint32_t peer, Descriptor& ours) {
     describe_sent(ours, {args.plan.tiles, channel.ranks()}, args.plan.tokens, peer);

@@ -7,7 +7,6 @@
 //
 // so a rank that has scattered round r has gathered round r - 2, and three buffers suffice. One
 // warp signals for all movers, which spares them the system-wide fence.
-#include "cuda/common/mover.cuh"
 #include "cuda/intranode/channel.cuh"
 
 namespace ferry {
@@ -101,7 +100,7 @@ class Dispatcher {
       }
       peers_[rank] = peer;
       const uint64_t bytes = args_.row_bytes + uint64_t{args_.scale_columns} * 4;
-      channel_.count_traffic(rank, peer.is_staged ? 0 : (ours.sent_end - ours.sent_begin) * bytes,
+      channel_.call.count_traffic(rank, peer.is_staged ? 0 : (ours.sent_end - ours.sent_begin) * bytes,
                              ours.rows_offset ? 0 : (theirs.sent_end - theirs.sent_begin) * bytes);
     };
     return channel_.enter(plan_.header, describe, meet);
@@ -153,7 +152,7 @@ class Dispatcher {
       }
       if (round > 0 && args_.output_offset == 0) gather(mover, round - 1, skip);
     }
-    if (ok && args_.padding != PADDING_UNTOUCHED) zero_padding();
+    if (ok) zero_padding(args_, movers());
     mover.drain();
     return ok;
   }
@@ -216,43 +215,11 @@ class Dispatcher {
         const uint32_t row = peer.held_begin + rows.begin + skip;
         const uint32_t token = __ldg(at<uint32_t>(plan_.source_token) + row);
         const uint32_t offset = token - peer.tokens.begin - round * args_.round_tokens;
-        const int32_t destination = output_index(row);
+        const int32_t destination = output_index(plan_, row);
         mover.move(
             staged(source, round, offset),
             [&] { return destination < 0 ? RowPlace{} : output_row(destination); }, args_.row_bytes,
             args_.scale_columns, ptx::evict_normal(), ptx::evict_first());
-      }
-      skip -= rows.size();
-    }
-  }
-
-  /// The output row to which this lane copies a held row. Negative for none.
-  FERRY_DEVICE int32_t output_index(uint32_t row) const {
-    if (!plan_.slot_row) return lane_index() == 0 ? static_cast<int32_t>(row) : -1;
-    if (lane_index() >= plan_.topk) return -1;
-    return __ldg(at<int32_t>(plan_.slot_row) + uint64_t{row} * plan_.topk + lane_index());
-  }
-
-  FERRY_DEVICE void zero_padding() const {
-    const uint32_t* expert_begin = at<uint32_t>(plan_.expert_begin);
-    const uint32_t gaps =
-        plan_.slot_row ? ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank()).size()
-                       : 0;
-    const uint32_t all_movers = gridDim.x * movers();
-    uint32_t skip = warp_index() * gridDim.x + blockIdx.x;
-    for (uint32_t gap = 0; gap < gaps + (args_.padding == PADDING_ZERO_ALL); ++gap) {
-      Range rows = {at<PlanHeader>(plan_.header)->rows, plan_.output_rows};
-      if (plan_.slot_row) rows.begin = __ldg(expert_begin + gap);
-      if (gap < gaps) {
-        rows.begin += __ldg(at<uint32_t>(plan_.rows_per_expert) + gap);
-        rows.end = __ldg(expert_begin + gap + 1);
-      }
-      for (; skip < rows.size(); skip += all_movers) {
-        const RowPlace place = output_row(rows.begin + skip);
-        zero_bytes(place.row, args_.row_bytes);
-        for (uint32_t column = lane_index(); column < args_.scale_columns; column += kWarpSize) {
-          place.scales[uint64_t{column} * place.scale_stride] = 0;
-        }
       }
       skip -= rows.size();
     }

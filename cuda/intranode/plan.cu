@@ -51,7 +51,7 @@ class Planner {
         }
         pick(round, min(args_.round_tokens, tokens - round * args_.round_tokens));
       }
-      fill_rest(rows);
+      fill_rest(args_, rows);
     }
     channel_.take_step(++step, ok);
   }
@@ -136,28 +136,7 @@ class Planner {
       counts[local] = count;
     }
     __syncthreads();
-    if (warp_index() != 0) return true;
-
-    const uint64_t expert_rows = running_sum(
-        experts.size(),
-        [&](uint32_t local) {
-          return uint64_t{ceil_div(counts[local], plan_.alignment)} * plan_.alignment;
-        },
-        [&](uint32_t local, uint64_t before) {
-          if (!is(OP_PLAN)) return;
-          at<uint32_t>(plan_.rows_per_expert)[local] = counts[local];
-          at<uint32_t>(plan_.expert_begin)[local] = before;
-        });
-    if (lane_index() != 0) return true;
-    if (is(OP_COUNT)) {
-      channel_.call.status()->rank_rows = rows;
-      channel_.call.status()->expert_rows = expert_rows;
-      return true;
-    }
-    at<uint32_t>(plan_.expert_begin)[experts.size()] = expert_rows;
-    *at<PlanHeader>(plan_.header) = {static_cast<uint32_t>(channel_.call.epoch), rows};
-    return !plan_.slot_row || expert_rows <= plan_.output_rows ||
-           channel_.call.fail(FAULT_OVERFLOW, channel_.rank(), plan_.output_rows, expert_rows);
+    return warp_index() != 0 || record_totals(channel_.call, plan_, counts, experts.size(), rows);
   }
 
   /// A thread takes the same slot of the same token of each source, a few sources at a time.
@@ -195,35 +174,9 @@ class Planner {
           const uint32_t row =
               sources_[channel_.peer_at(turn + j)].held_begin + position_in(tiles[j], tokens[j]);
           const int32_t local = ids[j] - experts.begin;
-          hold(row, slot, tokens[j], experts.contains(ids[j]) ? local : -1, weights[j]);
+          hold(args_, row, slot, tokens[j], experts.contains(ids[j]) ? local : -1, weights[j]);
         }
       }
-    }
-  }
-
-  FERRY_DEVICE void hold(uint32_t row, uint32_t slot, uint32_t token, int32_t local_expert,
-                         float weight) const {
-    const uint64_t index = uint64_t{row} * plan_.topk + slot;
-    const IdTable held_ids = {args_.held_ids, args_.id_bytes};
-    if (is(OP_PLAN)) {
-      held_ids.set(index, local_expert);
-      if (slot == 0) at<uint32_t>(plan_.source_token)[row] = token;
-    } else {
-      local_expert = held_ids[index];
-    }
-    if (args_.held_weights) at<float>(args_.held_weights)[index] = local_expert < 0 ? 0 : weight;
-  }
-
-  /// Marks the rows past the last held one as empty.
-  FERRY_DEVICE void fill_rest(uint32_t rows) const {
-    const uint32_t thread = blockIdx.x * kThreads + threadIdx.x, threads = gridDim.x * kThreads;
-    const uint64_t end = uint64_t{plan_.capacity} * plan_.topk;
-    for (uint64_t i = uint64_t{rows} * plan_.topk + thread; i < end; i += threads) {
-      if (is(OP_PLAN)) IdTable{args_.held_ids, args_.id_bytes}.set(i, -1);
-      if (args_.held_weights) at<float>(args_.held_weights)[i] = 0;
-    }
-    for (uint32_t row = rows + thread; is(OP_PLAN) && row < plan_.capacity; row += threads) {
-      at<int32_t>(plan_.source_token)[row] = -1;
     }
   }
 

@@ -233,20 +233,7 @@ class Stager {
   FERRY_DEVICE void store_cast(const DispatchSlot& slot) {
     for_each_vector([&](uint32_t token, uint32_t offset, uint4 vector) {
       const Quantized<Type> cast(vector, args_.cast != CAST_FP8);
-      const uint32_t channel = offset / (4 / Type::kPerWord), block = channel / SCALE_BLOCK;
-      if (channel >= args_.hidden) return;
-      const RowPlace to = slot.staged(token);
-      cast.store(to.row + channel);
-      if (channel % SCALE_BLOCK != 0) return;
-      if (args_.cast != CAST_FP8_UE8M0) {
-        to.scales[block] = __float_as_uint(cast.scale);
-        return;
-      }
-      uint8_t* exponents = reinterpret_cast<uint8_t*>(to.scales);
-      exponents[block] = __float_as_uint(cast.scale) >> 23;
-      if (channel + SCALE_BLOCK < args_.hidden) return;
-#pragma unroll 1
-      for (uint32_t spare = block + 1; spare % 4 != 0; ++spare) exponents[spare] = 0;
+      cast.store(slot.staged(token), offset, args_.hidden, args_.cast);
     });
   }
 

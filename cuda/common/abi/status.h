@@ -51,7 +51,7 @@ typedef struct Status {
   uint32_t abort;
   uint32_t reserved;
   /// Set by the host: this peer will write no more signals.
-  uint32_t gone[MAX_NODE_RANKS];
+  uint32_t gone[MAX_RANKS];
   Fault fault;
   Unrouted unrouted;
   /// What the last `OP_COUNT` found: rows at one per token, and rows at one per expert, padded.

@@ -2,7 +2,7 @@
 #ifndef CUDA_COMMON_ABI_WINDOW_H_
 #define CUDA_COMMON_ABI_WINDOW_H_
 
-#include "cuda/common/abi/terms.h"
+#include "cuda/common/abi/cluster.h"
 
 /// What one channel of a rank tells the same channel of one peer as a normal-mode call begins.
 typedef struct Descriptor {
@@ -66,8 +66,10 @@ typedef struct LayoutScratch {
 
 /// Bytes of rows and scales that this rank's normal-mode calls have moved, by peer.
 typedef struct Traffic {
-  uint64_t written[MAX_NODE_RANKS];
-  uint64_t read[MAX_NODE_RANKS];
+  uint64_t written[MAX_RANKS];
+  uint64_t read[MAX_RANKS];
+  /// The rows that its dispatches, in either mode, have sent to other nodes.
+  uint64_t wire_rows;
 } Traffic;
 
 typedef struct WindowHeader {
@@ -75,7 +77,7 @@ typedef struct WindowHeader {
   LowLatencyMailbox low_latency[MAX_LOW_LATENCY_SLOTS][MAX_NODE_RANKS];
   /// By block and peer: the last low-latency call in which it finished reading lent rows.
   uint64_t low_latency_read[MAX_CHANNELS][MAX_NODE_RANKS];
-  /// By rank, this one included: the calls that it has refused.
+  /// By member, this one included: the calls that it has refused.
   uint32_t refusals[MAX_NODE_RANKS];
   /// This rank's tokens per expert, for the peers to read while a plan is made.
   uint32_t tokens_per_expert[MAX_EXPERTS];
@@ -83,6 +85,7 @@ typedef struct WindowHeader {
   uint32_t sleeping;
   /// Nonzero once a fault is recorded. Every later call returns at once.
   uint32_t failed;
+  ClusterState cluster;
 
   // No peer touches the rest.
 
@@ -98,6 +101,7 @@ typedef struct WindowHeader {
 
 /// A rank's view of its node. Every kernel that talks to peers takes one.
 typedef struct Peers {
+  /// By member.
   Address windows[MAX_NODE_RANKS];
   /// This rank's `Status`.
   Address status;
@@ -107,6 +111,9 @@ typedef struct Peers {
   uint64_t staging_bytes;
   uint32_t rank;
   uint32_t ranks;
+  /// The rank's index in its node, and that node's size. With one node they are the two above.
+  uint32_t member;
+  uint32_t members;
 } Peers;
 
 #endif  // CUDA_COMMON_ABI_WINDOW_H_

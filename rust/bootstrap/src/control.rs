@@ -1,4 +1,7 @@
 //! The control channel of a running group: who has left, and why.
+//!
+//! A rank watches the ranks of its node and of its rail. It passes word of a source's leaving on to
+//! its node, so every rank hears of every other, once.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
@@ -6,13 +9,16 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fmt, io};
 
-use crate::transport::{Farewell, Message, Transport, peers_of};
+use ferry_core::Topology;
+use serde::{Deserialize, Serialize};
+
+use crate::transport::{Farewell, Message, Transport};
 
 /// How often the watcher is asked for a failure. A GPU cannot wake a thread.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How a peer left its group.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Departure {
     /// It said goodbye.
     Closed,
@@ -56,12 +62,20 @@ pub struct Control {
 impl Control {
     pub(crate) fn start(
         rank: usize,
-        ranks: usize,
+        topology: &Topology,
         transport: Arc<dyn Transport>,
         watcher: Arc<dyn Watcher>,
     ) -> io::Result<Self> {
+        let mut members = topology.members(topology.node_of(rank)).to_vec();
+        members.retain(|&member| member != rank);
+        let mut watched = [&members[..], &topology.rail(rank)].concat();
+        watched.sort_unstable();
         let channel = Arc::new(Channel {
             rank,
+            ranks: topology.ranks(),
+            members,
+            sources: topology.sources(rank).collect(),
+            watched,
             transport,
             watcher,
             farewell: Once::new(),
@@ -70,7 +84,7 @@ impl Control {
         let served = channel.clone();
         let thread = thread::Builder::new()
             .name("ferry-control".to_owned())
-            .spawn(move || served.serve(peers_of(rank, ranks).collect()))?;
+            .spawn(move || served.serve())?;
         Ok(Self { channel, thread: Some(thread) })
     }
 }
@@ -96,6 +110,11 @@ impl Drop for Control {
 
 struct Channel {
     rank: usize,
+    ranks: usize,
+    /// Each in order, and without this rank.
+    members: Vec<usize>,
+    sources: Vec<usize>,
+    watched: Vec<usize>,
     transport: Arc<dyn Transport>,
     watcher: Arc<dyn Watcher>,
     /// Peers hear one farewell, and all hear the same.
@@ -104,21 +123,38 @@ struct Channel {
 }
 
 impl Channel {
-    fn serve(&self, mut present: Vec<usize>) {
+    fn serve(&self) {
+        let mut present = self.watched.clone();
         while !self.stopping.load(Ordering::Acquire) {
             self.poll_watcher();
-            match self.transport.receive(&present, POLL_INTERVAL) {
-                Ok(messages) => {
-                    for (peer, message) in messages {
-                        if let Message::Left(farewell) = message {
-                            present.retain(|&other| other != peer);
-                            self.watcher.peer_left(peer, Departure::of(peer, farewell));
-                        }
-                    }
-                }
-                Err(error) => return self.lose_touch(&present, &error),
+            let messages = self.transport.receive(&present, POLL_INTERVAL);
+            let handle = |(peer, message)| self.handle(peer, message, &mut present);
+            if let Err(error) = messages.and_then(|messages| messages.into_iter().try_for_each(handle)) {
+                return self.lose_touch(&present, &error);
             }
         }
+    }
+
+    fn handle(&self, peer: usize, message: Message, present: &mut Vec<usize>) -> io::Result<()> {
+        match message {
+            Message::Left(farewell) => {
+                present.retain(|&other| other != peer);
+                let departure = Departure::of(peer, farewell);
+                if self.sources.binary_search(&peer).is_ok() {
+                    let news = Message::Value(serde_json::to_vec(&(peer, &departure))?.into());
+                    self.members.iter().try_for_each(|&member| self.transport.send(member, &news))?;
+                }
+                self.watcher.peer_left(peer, departure);
+            }
+            Message::Value(news) => {
+                let (source, departure): (usize, Departure) = serde_json::from_slice(&news)?;
+                if source < self.ranks && self.watched.binary_search(&source).is_err() {
+                    self.watcher.peer_left(source, departure);
+                }
+            }
+            Message::Descriptor(_) | Message::Receipt => {}
+        }
+        Ok(())
     }
 
     /// Without the channel a death would go unnoticed, so the group ends on both sides.
@@ -143,6 +179,6 @@ impl Channel {
     }
 
     fn say_once(&self, farewell: &Farewell) {
-        self.farewell.call_once(|| self.transport.say(farewell));
+        self.farewell.call_once(|| self.transport.say(&self.watched, farewell));
     }
 }

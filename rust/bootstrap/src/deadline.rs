@@ -14,6 +14,10 @@ impl Deadline {
         Self { start: Instant::now(), timeout }
     }
 
+    pub(crate) fn extended(self, by: Duration) -> Self {
+        Self { timeout: self.timeout.saturating_add(by), ..self }
+    }
+
     pub(crate) fn timeout(self) -> Duration {
         self.timeout
     }

@@ -1,4 +1,4 @@
-//! How the two ends of a new connection prove the group's secret. No I/O.
+//! How the two ends of a new connection prove the group's secret, apart from any socket.
 //!
 //! ```text
 //! caller                        listener
@@ -12,16 +12,24 @@
 //! learn that their versions differ.
 
 use hmac::{Hmac, KeyInit, Mac};
+use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::Sha256;
 
 /// The version of everything that follows the handshake.
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 2;
 
 const MAGIC: [u8; 8] = *b"ferry\0\r\n";
 const HELLO_BYTES: usize = 64;
 const PROOF_BYTES: usize = 32;
 
 pub(crate) type Nonce = [u8; 32];
+
+pub(crate) fn new_nonce() -> std::io::Result<Nonce> {
+    let mut nonce = Nonce::default();
+    // Requests of up to 256 bytes are never cut short.
+    rustix::io::retry_on_intr(|| getrandom(&mut nonce, GetRandomFlags::empty()))?;
+    Ok(nonce)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Identity {
@@ -65,7 +73,7 @@ pub(crate) struct Credentials<'a> {
     pub(crate) identity: Identity,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
     Caller { callee: usize },
     Listener,

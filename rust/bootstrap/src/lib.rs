@@ -4,8 +4,9 @@
 //! in lockstep. The meeting then becomes a [`Control`], whose thread tells a [`Watcher`] when and
 //! why a peer leaves.
 //!
-//! Both are written against one transport interface. Threads implement it in memory, processes as
-//! a full mesh of Unix sockets.
+//! Both are written against one transport interface. Threads implement it in memory, and the
+//! processes of a host as a full mesh of Unix sockets. Ranks on several hosts meet at rank 0 over TCP,
+//! and keep connections only to their own node and their rail.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs, unreachable_pub)]
@@ -13,15 +14,22 @@
 mod control;
 mod deadline;
 mod handshake;
+mod host;
+mod interface;
+mod launcher;
 mod meeting;
 mod rendezvous;
 mod setback;
+mod settings;
+mod sockets;
+mod step;
 #[cfg(test)]
 mod tests;
 mod threads;
 mod transport;
-mod unix;
 
 pub use control::{Control, Departure, Watcher};
+pub use host::Place;
 pub use meeting::Meeting;
 pub use rendezvous::Rendezvous;
+pub use settings::{Family, NameList, Setting, Settings};

@@ -1,90 +1,137 @@
 //! The set-up phase: collective steps that every rank takes in the same order.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, mem, thread};
+use std::{fmt, thread};
 
-use ferry_core::{Error, Result};
+use ferry_core::{Error, Result, Topology, check_ranks};
+use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::control::{Control, Watcher};
 use crate::deadline::Deadline;
+use crate::handshake::{Credentials, Identity, VERSION, new_nonce};
+use crate::host::{Place, allow_descriptors};
+use crate::interface;
 use crate::rendezvous::{Rendezvous, Venue};
 use crate::setback::Setback;
-use crate::transport::{Farewell, MAX_VALUE_BYTES, Message, Transport, peers_of};
-use crate::unix;
+use crate::settings::Settings;
+use crate::sockets::lobby::{self, Invitation};
+use crate::sockets::{Connection, Mesh, address};
+use crate::step::Step;
+use crate::transport::{Farewell, Transport, peers_of};
 
 /// The ranks of a group while they set it up.
 ///
 /// A step that fails ends the meeting and tells the peers why. So does dropping it.
 pub struct Meeting {
-    rank: usize,
-    ranks: usize,
+    identity: Identity,
     timeout: Duration,
+    secret: String,
+    /// Tells this group's later connections from those of any other with the same secret.
+    name: String,
+    settings: Settings,
+    places: Vec<Place>,
+    /// This end of a connection of the rendezvous, if that is over TCP.
+    reached_at: Option<IpAddr>,
     /// `None` once the meeting has ended.
     transport: Option<Arc<dyn Transport>>,
+    /// Over TCP, `transport` joins each rank only to rank 0, and this to the ranks in its place.
+    neighbours: Option<Mesh>,
 }
+
+type Connections = BTreeMap<usize, Connection>;
 
 impl Meeting {
     /// Waits for all ranks to arrive. `timeout` bounds this wait, and that of each later step.
-    pub fn open(rendezvous: Rendezvous, timeout: Duration) -> Result<Meeting> {
+    pub fn open(mut rendezvous: Rendezvous, timeout: Duration) -> Result<Meeting> {
         let (rank, ranks) = (rendezvous.rank(), rendezvous.ranks());
+        check_ranks(ranks)?;
         if rank >= ranks {
             let cause = format!("it is out of range for a group of {ranks} ranks");
             return Err(Error::Setup { rank, cause });
         }
-        let deadline = Deadline::after(timeout);
-        let transport: Arc<dyn Transport> = match rendezvous.into_venue() {
-            Venue::Threads(endpoint) => Arc::new(endpoint),
-            Venue::Processes { name, secret } => {
-                Arc::new(unix::connect(&name, &secret, rank, ranks, deadline)?)
-            }
+        let settings = Settings::from_env();
+        let node = rendezvous.node.take().or(settings.get("FERRY_NODE_ID").map(|id| id.value.clone()));
+        let mut meeting = Self {
+            identity: Identity { version: VERSION, rank, ranks },
+            timeout,
+            secret: String::new(),
+            name: String::new(),
+            settings,
+            places: Vec::new(),
+            reached_at: None,
+            transport: None,
+            neighbours: None,
         };
-        let mut meeting = Self { rank, ranks, timeout, transport: Some(transport) };
-        // A process has stopped listening when it gets here. So whoever passes this barrier can
-        // use the name for another group without meeting a straggler of this one.
-        meeting.step(deadline, "join", |step| step.barrier())?;
-        Ok(meeting)
+        match meeting.arrive(rendezvous.into_venue(), Place::here(node)) {
+            Ok(()) => Ok(meeting),
+            Err(setback) => Err(meeting.give_up(setback)),
+        }
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.identity.rank
+    }
+
+    /// Where each rank runs.
+    pub fn places(&self) -> &[Place] {
+        &self.places
+    }
+
+    /// The same on all ranks of this meeting, and on no others.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The variables of this rank's process.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// Returns everyone's value by rank, this rank's included.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
-        self.step(Deadline::after(self.timeout), "exchange values", |step| {
-            let messages = step.all_to_all(Message::Value(encode(value)?))?;
-            messages.iter().enumerate().map(|(rank, message)| decode(rank, message)).collect()
-        })
+        self.attempt(|meeting| meeting.step("exchange values").all_gather(value))
     }
 
-    /// Gives `fd` to every peer, and calls `take(rank, fd)` with each peer's.
+    /// Gives each peer its value, and returns those for this rank, with their senders, in order.
+    pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, values: &[(usize, T)]) -> Result<Vec<(usize, T)>> {
+        self.attempt(|meeting| meeting.step("exchange values").exchange(values))
+    }
+
+    /// Gives `fd` to the others of `circle`, and calls `take(rank, fd)` with each one's. Every rank
+    /// is in one circle, of ranks in its own place.
     ///
     /// A peer's descriptor is closed when `take` returns, so few are open at once.
     pub fn exchange_fds(
         &mut self,
+        circle: &[usize],
         fd: BorrowedFd<'_>,
-        mut take: impl FnMut(usize, BorrowedFd<'_>) -> Result<()>,
+        take: impl FnMut(usize, BorrowedFd<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.step(Deadline::after(self.timeout), "exchange descriptors", |step| {
-            let own = Message::Descriptor(Arc::new(fd.try_clone_to_owned()?));
+        self.attempt(|meeting| {
+            let step = meeting.step("exchange descriptors");
             // Below, a rank waits only for two others and could not tell who is really missing.
-            step.barrier()?;
-            for distance in 1..step.ranks {
-                let to = (step.rank + distance) % step.ranks;
-                let from = (step.rank + step.ranks - distance) % step.ranks;
-                step.transport.send(to, &own)?;
-                let theirs = step.receive_one(from)?;
-                let Message::Descriptor(theirs) = theirs else {
-                    return Err(step.out_of_step(from, &theirs, &own));
-                };
-                step.transport.send(from, &Message::Receipt)?;
-                take(from, theirs.as_fd()).map_err(Setback::Caller)?;
-                // Linux counts all of a user's descriptors in flight against one process's limit.
-                // Receipts keep that to one a rank.
-                let receipt = step.receive_one(to)?;
-                step.check_kind(to, &receipt, &Message::Receipt)?;
-            }
-            Ok(())
+            step.all_gather(&())?;
+            let transport = meeting.neighbours.as_ref().map_or(step.transport, |mesh| mesh);
+            Step { transport, ..step }.exchange_fds(circle, fd, take)
+        })
+    }
+
+    /// Makes a non-blocking TCP connection to each of `peers`, whose own lists have this rank. All
+    /// ranks call it together. Nothing listens afterwards.
+    pub fn connect(&mut self, peers: &[usize]) -> Result<Vec<(usize, TcpStream)>> {
+        self.attempt(|meeting| {
+            let connections = meeting.call(peers)?;
+            // A rank that goes on may write, which one that is still here would take for a farewell.
+            meeting.step("connect").all_gather(&())?;
+            let stream = |(peer, connection): (usize, Connection)| (peer, connection.into_socket().into());
+            Ok(connections.into_iter().map(stream).collect())
         })
     }
 
@@ -92,12 +139,29 @@ impl Meeting {
     ///
     /// Does nothing after a failed step, which has told them already.
     pub fn fail(mut self, cause: &str) {
-        self.leave(Farewell::failed(self.rank, cause));
+        self.leave(Farewell::failed(self.rank(), cause));
     }
 
-    /// Ends the set-up and starts the control channel's thread. Waits for no peer.
-    pub fn into_control(mut self, watcher: Arc<dyn Watcher>) -> Result<Control> {
-        match Control::start(self.rank, self.ranks, self.transport()?, watcher) {
+    /// Ends the set-up, unless it has failed on any rank, and starts the control channel's thread.
+    pub fn into_control(mut self, topology: &Topology, watcher: Arc<dyn Watcher>) -> Result<Control> {
+        let rank = self.rank();
+        let more = self.attempt(|meeting| {
+            let mut more = Connections::new();
+            if let Some(mesh) = meeting.neighbours.as_ref().filter(|_| topology.nodes() > 1) {
+                let mut rail = topology.rail(rank);
+                rail.retain(|peer| !mesh.connections.contains_key(peer));
+                more = meeting.call(&rail)?;
+            }
+            meeting.step("finish the set-up").all_gather(&()).map(|_| more)
+        })?;
+        let transport: Arc<dyn Transport> = match self.neighbours.take() {
+            Some(mut mesh) => {
+                mesh.connections.extend(more);
+                Arc::new(mesh)
+            }
+            None => self.transport.clone().expect("the meeting has not ended"),
+        };
+        match Control::start(rank, topology, transport, watcher) {
             Ok(control) => {
                 self.transport = None;
                 Ok(control)
@@ -106,41 +170,148 @@ impl Meeting {
         }
     }
 
-    fn transport(&self) -> Result<Arc<dyn Transport>> {
-        let ended = || Error::Setup {
-            rank: self.rank,
-            cause: "an earlier step of the set-up has failed".to_owned(),
-        };
-        self.transport.clone().ok_or_else(ended)
+    fn arrive(&mut self, venue: Venue, place: Place) -> Result<(), Setback> {
+        let (rank, ranks) = (self.rank(), self.identity.ranks);
+        let deadline = Deadline::after(self.timeout);
+        let is_over_tcp = matches!(venue, Venue::Hosts { .. });
+        // Ranks that are threads share one limit.
+        allow_descriptors(ranks * if matches!(venue, Venue::Threads { .. }) { ranks + 4 } else { 4 });
+        self.transport = Some(match venue {
+            Venue::Threads { endpoint, secret } => {
+                self.secret = secret;
+                Arc::new(endpoint)
+            }
+            Venue::Processes { name, secret } => {
+                (self.name, self.secret) = (name, secret);
+                Arc::new(Mesh::new(self.meet_on_this_host(peers_of(rank, ranks), deadline)?)?)
+            }
+            Venue::Hosts { address, secret } => {
+                (self.name, self.secret) = ("ferry".to_owned(), secret);
+                Arc::new(Mesh::new(self.meet_at(&address, deadline)?)?)
+            }
+        });
+        // A process has stopped listening when it gets here. So whoever passes this step can use
+        // the name or the port for another group without meeting a straggler of this one.
+        let nonce = u64::from_le_bytes(new_nonce()?.as_chunks().0[0]);
+        let all = Step { deadline, ..self.step("join") }.all_gather(&(place, nonce))?;
+        self.name = format!("{:016x}", all[0].1);
+        self.places = all.into_iter().map(|(place, _)| place).collect();
+        if is_over_tcp {
+            let near = peers_of(rank, ranks).filter(|&peer| self.places[peer] == self.places[rank]);
+            self.neighbours = Some(Mesh::new(self.meet_on_this_host(near, Deadline::after(self.timeout))?)?);
+        }
+        Ok(())
     }
 
-    fn step<T>(
-        &mut self,
-        deadline: Deadline,
-        purpose: &'static str,
-        work: impl FnOnce(&Step) -> Result<T, Setback>,
-    ) -> Result<T> {
-        let transport = self.transport()?;
-        let step = Step { rank: self.rank, ranks: self.ranks, transport, deadline, purpose };
-        work(&step).map_err(|setback| self.give_up(setback))
+    fn meet_on_this_host(&self, peers: impl Iterator<Item = usize>, deadline: Deadline) -> Result<Connections, Setback> {
+        let (name, rank) = (&self.name, self.rank());
+        let listener = address::listen(&address::on_this_host(name, rank)?, deadline).map_err(|error| {
+            Setback::Here(match error {
+                Errno::ADDRINUSE => format!(
+                    "rank {rank} of the group {name:?} is taken twice: \
+                     another process or thread is already waiting as that rank"
+                ),
+                _ => format!("it cannot listen on a Unix socket: {error}"),
+            })
+        })?;
+        let purpose = format!("join the group {name:?} of {} ranks", self.identity.ranks);
+        let mut invitation = Invitation { listener: Some(listener), purpose, ..Invitation::default() };
+        for peer in peers {
+            if peer < rank {
+                invitation.callees.insert(peer, vec![address::on_this_host(name, peer)?]);
+            } else {
+                invitation.callers.insert(peer);
+            }
+        }
+        self.invite(invitation, deadline)
+    }
+
+    fn meet_at(&mut self, address: &str, deadline: Deadline) -> Result<Connections, Setback> {
+        if self.secret.is_empty() {
+            return Err(Setback::Here("ranks that meet over the network need a secret".to_owned()));
+        }
+        let purpose = format!("join the group of {} ranks at {address}", self.identity.ranks);
+        let mut invitation = Invitation { purpose, ..Invitation::default() };
+        if self.rank() == 0 {
+            invitation.listener = Some(address::host_rendezvous(address, deadline)?);
+            invitation.callers = (1..self.identity.ranks).collect();
+        } else {
+            let addresses = address::resolve(address, deadline)?;
+            invitation.callees.insert(0, addresses.into_iter().map(Into::into).collect());
+        }
+        let connections = self.invite(invitation, deadline)?;
+        let own = connections.values().filter_map(address::local_address).map(|address| address.ip());
+        self.reached_at = own.min_by_key(IpAddr::is_loopback);
+        Ok(connections)
+    }
+
+    /// Ranks call the lower of `peers` over TCP.
+    fn call(&self, peers: &[usize]) -> Result<Connections, Setback> {
+        let (rank, step) = (self.rank(), self.step("connect"));
+        let is_one_host = self.places.iter().all(|place| place.host == self.places[0].host);
+        let own = interface::choose(&self.settings, &interface::list(), self.reached_at, is_one_host);
+        let own = SocketAddr::new(own.map_err(Setback::Caller)?, 0);
+        let listener = address::listen(&own.into(), step.deadline)
+            .map_err(|error| Setback::Here(format!("it cannot listen at {}: {error}", own.ip())))?;
+        let own = address::local_address(&listener).unwrap_or(own);
+        tracing::debug!(rank, address = %own, peers = peers.len(), "listening");
+        let addresses = step.all_gather(&own)?;
+        let invitation = Invitation {
+            listener: Some(listener),
+            callers: peers.iter().copied().filter(|&peer| peer > rank).collect(),
+            callees: peers.iter().filter(|&&peer| peer < rank).map(|&peer| (peer, vec![addresses[peer].into()])).collect(),
+            are_listening: true,
+            purpose: format!("connect with its address, {own}"),
+        };
+        self.invite(invitation, Deadline::after(self.timeout))
+    }
+
+    fn invite(&self, invitation: Invitation, deadline: Deadline) -> Result<Connections, Setback> {
+        let credentials = Credentials { name: &self.name, secret: &self.secret, identity: self.identity };
+        let watch = || match self.transport.as_ref().map_or(Ok(None), |transport| transport.departure())? {
+            Some((peer, farewell)) => Err(Setback::left(peer, farewell)),
+            None => Ok(()),
+        };
+        lobby::connect(credentials, invitation, deadline, &watch)
+    }
+
+    fn step(&self, purpose: &'static str) -> Step<'_> {
+        Step {
+            rank: self.rank(),
+            ranks: self.identity.ranks,
+            transport: self.transport.as_deref().expect("the meeting has not ended"),
+            deadline: Deadline::after(self.timeout),
+            purpose,
+        }
+    }
+
+    fn attempt<T>(&mut self, work: impl FnOnce(&Self) -> Result<T, Setback>) -> Result<T> {
+        if self.transport.is_none() {
+            let cause = "an earlier step of the set-up has failed".to_owned();
+            return Err(Error::Setup { rank: self.rank(), cause });
+        }
+        work(self).map_err(|setback| self.give_up(setback))
     }
 
     fn give_up(&mut self, setback: Setback) -> Error {
-        self.leave(setback.farewell(self.rank));
-        setback.into_error(self.rank)
+        self.leave(setback.farewell(self.rank()));
+        setback.into_error(self.rank())
     }
 
     fn leave(&mut self, farewell: Farewell) {
+        let peers = || peers_of(self.identity.rank, self.identity.ranks).collect::<Vec<_>>();
         if let Some(transport) = self.transport.take() {
-            transport.say(&farewell);
+            transport.say(&peers(), &farewell);
+        }
+        if let Some(mesh) = self.neighbours.take() {
+            mesh.say(&peers(), &farewell);
         }
     }
 }
 
 impl fmt::Debug for Meeting {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = formatter.debug_struct("Meeting");
-        fields.field("rank", &self.rank).field("ranks", &self.ranks).finish_non_exhaustive()
+        formatter.debug_struct("Meeting").field("identity", &self.identity).finish_non_exhaustive()
     }
 }
 
@@ -151,101 +322,6 @@ impl Drop for Meeting {
         } else {
             "it abandoned the set-up"
         };
-        self.leave(Farewell::failed(self.rank, cause));
+        self.leave(Farewell::failed(self.rank(), cause));
     }
-}
-
-/// One collective step, whose waits share a deadline.
-struct Step {
-    rank: usize,
-    ranks: usize,
-    transport: Arc<dyn Transport>,
-    deadline: Deadline,
-    purpose: &'static str,
-}
-
-impl Step {
-    fn barrier(&self) -> Result<(), Setback> {
-        self.all_to_all(Message::Ready).map(drop)
-    }
-
-    /// Sends `own` to every peer, and returns every rank's message of the same kind.
-    fn all_to_all(&self, own: Message) -> Result<Vec<Message>, Setback> {
-        let peers: Vec<usize> = peers_of(self.rank, self.ranks).collect();
-        for &peer in &peers {
-            self.transport.send(peer, &own)?;
-        }
-        let mut messages = vec![own.clone(); self.ranks];
-        for (peer, message) in self.receive(peers)? {
-            self.check_kind(peer, &message, &own)?;
-            messages[peer] = message;
-        }
-        Ok(messages)
-    }
-
-    fn receive_one(&self, peer: usize) -> Result<Message, Setback> {
-        let (_, message) = self.receive(vec![peer])?.remove(0);
-        Ok(message)
-    }
-
-    /// Waits for one message from each of `awaited`, and until ours are on their way: no peer may
-    /// have to wait for what this rank does between steps.
-    fn receive(&self, mut awaited: Vec<usize>) -> Result<Vec<(usize, Message)>, Setback> {
-        let mut received = Vec::with_capacity(awaited.len());
-        let mut expired = false;
-        loop {
-            let is_late = |peer: &usize| awaited.contains(peer) || self.transport.is_sending(*peer);
-            let late: Vec<usize> = peers_of(self.rank, self.ranks).filter(is_late).collect();
-            if late.is_empty() {
-                return Ok(received);
-            }
-            if expired {
-                return Err(Setback::timed_out(self.rank, &late, self.deadline, self.purpose));
-            }
-            // Read first, so that what arrived in time counts even if this thread runs late.
-            expired = self.deadline.has_passed();
-            for (peer, message) in self.transport.receive(&awaited, self.deadline.remaining())? {
-                if let Message::Left(farewell) = message {
-                    return Err(Setback::left(peer, farewell));
-                }
-                awaited.retain(|&other| other != peer);
-                received.push((peer, message));
-            }
-        }
-    }
-
-    fn check_kind(&self, peer: usize, got: &Message, expected: &Message) -> Result<(), Setback> {
-        if mem::discriminant(got) == mem::discriminant(expected) {
-            Ok(())
-        } else {
-            Err(self.out_of_step(peer, got, expected))
-        }
-    }
-
-    fn out_of_step(&self, peer: usize, got: &Message, expected: &Message) -> Setback {
-        Setback::Here(format!(
-            "the ranks are at different steps: rank {} expected {}, and rank {peer} sent {}",
-            self.rank,
-            expected.describe(),
-            got.describe()
-        ))
-    }
-}
-
-fn encode(value: &impl Serialize) -> Result<Arc<[u8]>, Setback> {
-    let bytes = serde_json::to_vec(value)
-        .map_err(|error| Setback::Here(format!("cannot encode a value for the peers: {error}")))?;
-    if bytes.len() > MAX_VALUE_BYTES {
-        return Err(Setback::Here(format!(
-            "a value for the peers takes {} bytes, and the limit is {MAX_VALUE_BYTES}",
-            bytes.len()
-        )));
-    }
-    Ok(bytes.into())
-}
-
-fn decode<T: DeserializeOwned>(rank: usize, message: &Message) -> Result<T, Setback> {
-    let Message::Value(bytes) = message else { unreachable!("all_to_all checks the kind") };
-    serde_json::from_slice(bytes)
-        .map_err(|error| Setback::Here(format!("cannot decode the value of rank {rank}: {error}")))
 }

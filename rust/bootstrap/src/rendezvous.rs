@@ -2,8 +2,13 @@
 
 use std::fmt;
 
+use ferry_core::Result;
+
+use crate::handshake::new_nonce;
+use crate::launcher::{self, Launch};
+use crate::settings::Settings;
 use crate::threads::Endpoint;
-use crate::transport::{Farewell, Transport};
+use crate::transport::Farewell;
 
 /// One rank's ticket into one group: which rank it is, and how it finds the others.
 ///
@@ -11,13 +16,16 @@ use crate::transport::{Farewell, Transport};
 pub struct Rendezvous {
     rank: usize,
     ranks: usize,
+    local_rank: usize,
+    pub(crate) node: Option<String>,
     /// `None` once used.
     venue: Option<Venue>,
 }
 
 pub(crate) enum Venue {
-    Threads(Endpoint),
+    Threads { endpoint: Endpoint, secret: String },
     Processes { name: String, secret: String },
+    Hosts { address: String, secret: String },
 }
 
 impl Rendezvous {
@@ -25,10 +33,10 @@ impl Rendezvous {
     ///
     /// If one is dropped unused, the other ranks fail at once with an error that names its rank.
     pub fn threads(ranks: usize) -> Vec<Rendezvous> {
-        Endpoint::group(ranks)
-            .enumerate()
-            .map(|(rank, endpoint)| Self { rank, ranks, venue: Some(Venue::Threads(endpoint)) })
-            .collect()
+        // Threads that play several nodes have sockets too.
+        let secret = format!("{:x?}", new_nonce().expect("Linux has random numbers"));
+        let venue = |endpoint| Venue::Threads { endpoint, secret: secret.clone() };
+        Endpoint::group(ranks).enumerate().map(|(rank, endpoint)| Self::new(rank, ranks, venue(endpoint))).collect()
     }
 
     /// The ticket of `rank` in a group of `ranks` processes on this host, which may start in any
@@ -42,7 +50,42 @@ impl Rendezvous {
     /// The arguments are checked when the ticket is used.
     pub fn processes(name: &str, secret: &str, rank: usize, ranks: usize) -> Rendezvous {
         let venue = Venue::Processes { name: name.to_owned(), secret: secret.to_owned() };
-        Self { rank, ranks, venue: Some(venue) }
+        Self::new(rank, ranks, venue)
+    }
+
+    /// The ticket of `rank` in a group of `ranks` processes on any hosts, which may start in any
+    /// order.
+    ///
+    /// `address` is `host:port` or `[IPv6 address]:port`, where rank 0 listens until all have come.
+    /// Every connection between ranks proves `secret`, which must not be empty, without sending it.
+    /// What follows is not encrypted.
+    ///
+    /// The arguments are checked when the ticket is used.
+    pub fn hosts(address: &str, secret: &str, rank: usize, ranks: usize) -> Rendezvous {
+        Self::new(rank, ranks, Venue::Hosts { address: address.to_owned(), secret: secret.to_owned() })
+    }
+
+    /// The ticket of this process, if torchrun, mpirun or srun has started it.
+    ///
+    /// A job on several hosts needs `FERRY_SECRET`. It meets at `FERRY_RENDEZVOUS`, or else at
+    /// `MASTER_ADDR` and the port after `MASTER_PORT`. Its groups must form one after the other.
+    pub fn from_env() -> Result<Option<Rendezvous>> {
+        Ok(launcher::detect(&Settings::from_env())?.map(|Launch { rank, ranks, local_rank, venue }| {
+            Self { rank, ranks, local_rank, node: None, venue: Some(venue) }
+        }))
+    }
+
+    /// Lets one host play several nodes: ranks share a node only if they have the same `id`. By
+    /// default it is `FERRY_NODE_ID`.
+    #[must_use]
+    pub fn on_node(mut self, id: &str) -> Rendezvous {
+        self.node = Some(id.to_owned());
+        self
+    }
+
+    /// The rank's index on its host if a launcher has given one, and else the rank.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
     }
 
     /// The rank that this ticket admits.
@@ -53,6 +96,10 @@ impl Rendezvous {
     /// The number of ranks in the group.
     pub fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    fn new(rank: usize, ranks: usize, venue: Venue) -> Self {
+        Self { rank, ranks, local_rank: rank, node: None, venue: Some(venue) }
     }
 
     pub(crate) fn into_venue(mut self) -> Venue {
@@ -72,13 +119,13 @@ impl fmt::Debug for Rendezvous {
 
 impl Drop for Rendezvous {
     fn drop(&mut self) {
-        if let Some(Venue::Threads(endpoint)) = &self.venue {
+        if let Some(Venue::Threads { endpoint, .. }) = &self.venue {
             let cause = if std::thread::panicking() {
                 "it panicked before it joined"
             } else {
                 "its rendezvous was dropped unused"
             };
-            endpoint.say(&Farewell::failed(self.rank, cause));
+            endpoint.say_to_all(&Farewell::failed(self.rank, cause));
         }
     }
 }

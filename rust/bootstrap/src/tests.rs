@@ -1,18 +1,20 @@
-//! Meetings and control channels over both transports. Ranks that use sockets are threads here.
+//! Meetings and control channels at every venue. Ranks that use sockets are threads here.
 
 use std::fs::File;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 use std::{process, thread};
 
-use ferry_core::Result as Outcome;
+use ferry_core::{Result as Outcome, Topology};
 use googletest::prelude::*;
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::net::{self, AddressFamily, SendFlags, SocketType};
 
-use crate::{Departure, Meeting, Rendezvous, Watcher, unix};
+use crate::{Departure, Meeting, Rendezvous, Watcher, sockets};
 
 const PATIENT: Duration = Duration::from_secs(60);
 
@@ -21,10 +23,20 @@ fn unique_name() -> String {
     format!("test-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-fn both_transports(ranks: usize) -> [Vec<Rendezvous>; 2] {
+/// Below the ports that the kernel hands out.
+fn free_address(host: &str) -> String {
+    static NEXT: AtomicUsize = AtomicUsize::new(21000);
+    let candidates = std::iter::repeat_with(|| format!("{host}:{}", NEXT.fetch_add(1, Ordering::Relaxed)));
+    candidates.take(1000).find(|address| TcpListener::bind(address).is_ok()).unwrap()
+}
+
+fn every_venue(ranks: usize) -> [Vec<Rendezvous>; 4] {
     let name = unique_name();
     let sockets = (0..ranks).map(|rank| Rendezvous::processes(&name, "secret", rank, ranks));
-    [Rendezvous::threads(ranks), sockets.collect()]
+    let [v4, v6] = ["localhost", "[::1]"].map(free_address).map(|address| {
+        (0..ranks).map(|rank| Rendezvous::hosts(&address, "secret", rank, ranks)).collect()
+    });
+    [Rendezvous::threads(ranks), sockets.collect(), v4, v6]
 }
 
 /// Each rank's result, with errors as their messages.
@@ -47,19 +59,21 @@ fn run<T: Send>(
 
 #[gtest]
 fn every_rank_gets_every_value_and_descriptor() {
-    for tickets in both_transports(5) {
+    for tickets in every_venue(5) {
         let results = run(tickets, PATIENT, |rank, mut meeting| {
             // Larger than a socket's buffer.
             let values = meeting.all_gather(&rank.to_string().repeat(300_000))?;
             let file = File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap());
             file.set_len(rank as u64).unwrap();
             let mut sizes = vec![rank as i64; 5];
-            meeting.exchange_fds(file.as_fd(), |peer, fd| {
+            meeting.exchange_fds(&[0, 1, 2, 3, 4], file.as_fd(), |peer, fd| {
                 sizes[peer] = fstat(fd).unwrap().st_size;
                 Ok(())
             })?;
-            meeting.all_gather(&())?;
-            let are_whole = (0..5).all(|peer| values[peer] == peer.to_string().repeat(300_000));
+            let gifts = meeting.exchange(&[((rank + 1) % 5, rank), (2, 10 + rank)])?;
+            let are_whole = gifts.contains(&((rank + 4) % 5, (rank + 4) % 5))
+                && gifts.len() == if rank == 2 { 6 } else { 1 }
+                && (0..5).all(|peer| values[peer] == peer.to_string().repeat(300_000));
             Ok((are_whole, sizes))
         });
         expect_eq!(results, vec![Ok((true, vec![0, 1, 2, 3, 4])); 5]);
@@ -68,7 +82,7 @@ fn every_rank_gets_every_value_and_descriptor() {
 
 #[gtest]
 fn a_rank_that_fails_gives_its_cause_to_all() {
-    for tickets in both_transports(3) {
+    for tickets in every_venue(3) {
         let open = Barrier::new(3);
         let results = run(tickets, PATIENT, |rank, mut meeting| {
             open.wait();
@@ -85,7 +99,7 @@ fn a_rank_that_fails_gives_its_cause_to_all() {
 
 #[gtest]
 fn a_rank_that_never_comes_is_named() {
-    for mut tickets in both_transports(2) {
+    for mut tickets in every_venue(2) {
         let _absent = tickets.pop();
         let results = run(tickets, Duration::from_millis(100), |_, _| Ok(()));
         expect_that!(results[0], err(contains_substring("waiting for rank 1 to join")));
@@ -114,26 +128,62 @@ fn ranks_with_different_counts_or_secrets_are_told() {
 
 #[gtest]
 fn a_stranger_harms_nothing() {
-    let name = unique_name();
-    let join = |rank| {
-        run([Rendezvous::processes(&name, "secret", rank, 2)], PATIENT, |_, mut meeting| {
-            meeting.all_gather(&rank)
-        })
-    };
-    thread::scope(|scope| {
-        let first = scope.spawn(|| join(0));
-        let _strangers = [&[][..], b"GET /", &[0xff; 4096]].map(|bytes| {
-            let socket = net::socket(AddressFamily::UNIX, SocketType::STREAM, None).unwrap();
-            while net::connect(&socket, &unix::address(&name, 0).unwrap()).is_err()
-                && !first.is_finished()
-            {
-                thread::sleep(Duration::from_millis(1));
-            }
-            net::send(&socket, bytes, SendFlags::NOSIGNAL).unwrap();
-            socket
+    let (name, address) = (unique_name(), free_address("127.0.0.1"));
+    let on_this_host = sockets::address::on_this_host(&name, 0).unwrap();
+    for target in [on_this_host, address.parse::<SocketAddr>().unwrap().into()] {
+        let family = target.address_family();
+        let join = |rank| {
+            let ticket = match family {
+                AddressFamily::UNIX => Rendezvous::processes(&name, "secret", rank, 2),
+                _ => Rendezvous::hosts(&address, "secret", rank, 2),
+            };
+            run([ticket], PATIENT, |_, mut meeting| meeting.all_gather(&rank))
+        };
+        thread::scope(|scope| {
+            let first = scope.spawn(|| join(0));
+            let _strangers = [&[][..], b"GET /", &[0xff; 4096]].map(|bytes| {
+                loop {
+                    let socket = net::socket(family, SocketType::STREAM, None).unwrap();
+                    if net::connect(&socket, &target).is_ok() || first.is_finished() {
+                        net::send(&socket, bytes, SendFlags::NOSIGNAL).unwrap();
+                        return socket;
+                    }
+                    thread::sleep(Duration::from_millis(1));
+                }
+            });
+            expect_eq!([join(1), first.join().unwrap()], [[Ok(vec![0, 1])], [Ok(vec![0, 1])]]);
         });
-        expect_eq!([join(1), first.join().unwrap()], [[Ok(vec![0, 1])], [Ok(vec![0, 1])]]);
-    });
+    }
+}
+
+#[gtest]
+fn what_is_wrong_with_a_rendezvous_is_named() {
+    let address = free_address("127.0.0.1");
+    let alone = |address: &str, secret, rank| {
+        let ticket = Rendezvous::hosts(address, secret, rank, 2);
+        run([ticket], Duration::from_millis(300), |_, _| Ok(())).remove(0).unwrap_err()
+    };
+    expect_that!(alone(&address, "s", 1), contains_substring(format!("it called rank 0 at {address}: Connection refused")));
+    expect_that!(alone(&address, "", 1), ends_with("need a secret"));
+    expect_that!(alone("::1:5", "s", 0), ends_with("is not host:port or [IPv6 address]:port"));
+    let _taken = TcpListener::bind(&address).unwrap();
+    expect_that!(alone(&address, "s", 0), contains_substring("Address already in use"));
+}
+
+#[gtest]
+fn ranks_connect_to_the_peers_that_they_name() {
+    for tickets in every_venue(4) {
+        let results = run(tickets, PATIENT, |rank, mut meeting| {
+            let mut streams = meeting.connect(&[(rank + 1) % 4, (rank + 3) % 4])?;
+            streams.iter().for_each(|(_, stream)| { stream }.write_all(&[rank as u8]).unwrap());
+            Ok(streams.iter_mut().all(|(peer, stream)| {
+                let mut byte = [9];
+                stream.set_nonblocking(false).and_then(|()| stream.read_exact(&mut byte)).unwrap();
+                byte == [*peer as u8]
+            }) && streams.len() == 2)
+        });
+        expect_eq!(results, vec![Ok(true); 4]);
+    }
 }
 
 struct Recorder(mpsc::Sender<(usize, Departure)>, Option<&'static str>);
@@ -148,23 +198,27 @@ impl Watcher for Recorder {
     }
 }
 
+/// Rank 0 has no connection to rank 3, and hears of it through rank 1.
 #[gtest]
 fn the_control_channel_says_how_each_peer_left() {
-    for tickets in both_transports(3) {
-        let open = Barrier::new(3);
-        let results = run(tickets, PATIENT, |rank, meeting| {
-            open.wait();
+    let topology = Topology::of_sizes(&[2, 2]).unwrap();
+    for tickets in every_venue(4) {
+        let played = tickets.into_iter().map(|ticket| {
+            let node = topology.node_of(ticket.rank());
+            ticket.on_node(&node.to_string())
+        });
+        let results = run(played, PATIENT, |rank, meeting| {
             let (sender, departures) = mpsc::channel();
-            let _control = meeting
-                .into_control(Arc::new(Recorder(sender, (rank == 2).then_some("it broke"))))?;
-            let mut heard: Vec<_> =
-                (0..[2, 0, 1][rank]).map(|_| departures.recv_timeout(PATIENT).unwrap()).collect();
+            let watcher = Arc::new(Recorder(sender, (rank == 3).then_some("it broke")));
+            let _control = meeting.into_control(&topology, watcher)?;
+            let mut heard = Vec::new();
+            while rank == 0 && heard.len() < 3 || rank == 1 && !heard.iter().any(|(peer, _)| *peer == 3) {
+                heard.push(departures.recv_timeout(PATIENT).unwrap());
+            }
             heard.sort_by_key(|(peer, _)| *peer);
             Ok(heard)
         });
-        expect_eq!(
-            results[0],
-            Ok(vec![(1, Departure::Closed), (2, Departure::Failed("it broke".to_owned()))])
-        );
+        let broke = Departure::Failed("it broke".to_owned());
+        expect_eq!(results[0], Ok(vec![(1, Departure::Closed), (2, Departure::Closed), (3, broke)]));
     }
 }

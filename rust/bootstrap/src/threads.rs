@@ -1,34 +1,35 @@
 //! The transport between threads: a mailbox per rank, and no descriptors.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use crate::transport::{Farewell, Message, Transport, lock, peers_of};
 
+#[derive(Default)]
 struct Mailbox {
     contents: Mutex<Contents>,
     changed: Condvar,
 }
 
+#[derive(Default)]
 struct Contents {
-    /// A queue per sender, and none once the owner has left.
-    queues: Vec<VecDeque<Message>>,
+    /// By sender. None of them is empty.
+    queues: BTreeMap<usize, VecDeque<Message>>,
     interrupted: bool,
+    /// Whether the owner has left.
+    closed: bool,
 }
 
 impl Mailbox {
-    fn new(ranks: usize) -> Self {
-        let contents = Contents { queues: vec![VecDeque::new(); ranks], interrupted: false };
-        Self { contents: Mutex::new(contents), changed: Condvar::new() }
-    }
-
     fn post(&self, sender: usize, message: Message) {
-        if let Some(queue) = lock(&self.contents).queues.get_mut(sender) {
-            queue.push_back(message);
+        let mut contents = lock(&self.contents);
+        if !contents.closed {
+            contents.queues.entry(sender).or_default().push_back(message);
+            self.changed.notify_one();
         }
-        self.changed.notify_one();
     }
 }
 
@@ -36,12 +37,17 @@ impl Mailbox {
 pub(crate) struct Endpoint {
     rank: usize,
     mailboxes: Arc<[Mailbox]>,
+    has_spoken: AtomicBool,
 }
 
 impl Endpoint {
     pub(crate) fn group(ranks: usize) -> impl Iterator<Item = Self> {
-        let mailboxes: Arc<[Mailbox]> = (0..ranks).map(|_| Mailbox::new(ranks)).collect();
-        (0..ranks).map(move |rank| Self { rank, mailboxes: mailboxes.clone() })
+        let mailboxes: Arc<[Mailbox]> = (0..ranks).map(|_| Mailbox::default()).collect();
+        (0..ranks).map(move |rank| Self { rank, mailboxes: mailboxes.clone(), has_spoken: false.into() })
+    }
+
+    pub(crate) fn say_to_all(&self, farewell: &Farewell) {
+        self.say(&peers_of(self.rank, self.mailboxes.len()).collect::<Vec<_>>(), farewell);
     }
 }
 
@@ -51,22 +57,33 @@ impl Transport for Endpoint {
         Ok(())
     }
 
-    fn is_sending(&self, _peer: usize) -> bool {
-        false
+    fn sending_to(&self) -> Vec<usize> {
+        Vec::new()
     }
 
     fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
         let mailbox = &self.mailboxes[self.rank];
+        let is_asked = |peer: &usize| peers.binary_search(peer).is_ok();
         let (mut contents, _) = mailbox
             .changed
             .wait_timeout_while(lock(&mailbox.contents), timeout, |contents| {
-                !contents.interrupted && peers.iter().all(|&peer| contents.queues[peer].is_empty())
+                !contents.interrupted && !contents.queues.keys().any(is_asked)
             })
             .unwrap_or_else(PoisonError::into_inner);
-        Ok(peers
-            .iter()
-            .filter_map(|&peer| Some((peer, contents.queues[peer].pop_front()?)))
-            .collect())
+        let mut messages = Vec::new();
+        contents.queues.retain(|peer, queue| {
+            messages.extend(queue.pop_front_if(|_| is_asked(peer)).map(|message| (*peer, message)));
+            !queue.is_empty()
+        });
+        Ok(messages)
+    }
+
+    fn departure(&self) -> io::Result<Option<(usize, Farewell)>> {
+        let contents = lock(&self.mailboxes[self.rank].contents);
+        Ok(contents.queues.iter().find_map(|(&peer, queue)| match queue.back()? {
+            Message::Left(farewell) => Some((peer, farewell.clone())),
+            _ => None,
+        }))
     }
 
     fn interrupt(&self) {
@@ -75,8 +92,9 @@ impl Transport for Endpoint {
         mailbox.changed.notify_one();
     }
 
-    fn say(&self, farewell: &Farewell) {
-        for peer in peers_of(self.rank, self.mailboxes.len()) {
+    fn say(&self, peers: &[usize], farewell: &Farewell) {
+        self.has_spoken.store(true, Ordering::Relaxed);
+        for &peer in peers {
             self.mailboxes[peer].post(self.rank, Message::Left(farewell.clone()));
         }
     }
@@ -85,8 +103,10 @@ impl Transport for Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         // Unread descriptors must not stay open for as long as the slowest peer lives.
-        lock(&self.mailboxes[self.rank].contents).queues.clear();
-        // Like the end of a socket's stream: only seen if no other farewell came first.
-        self.say(&Farewell::Died);
+        *lock(&self.mailboxes[self.rank].contents) = Contents { closed: true, ..Contents::default() };
+        // Like the end of a socket's stream.
+        if !*self.has_spoken.get_mut() {
+            self.say_to_all(&Farewell::Died);
+        }
     }
 }

@@ -13,8 +13,6 @@ pub(crate) const MAX_CAUSE_BYTES: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Message {
-    /// The sender has reached a barrier.
-    Ready,
     Value(Arc<[u8]>),
     Descriptor(Arc<OwnedFd>),
     /// The sender has received our descriptor.
@@ -26,7 +24,6 @@ pub(crate) enum Message {
 impl Message {
     pub(crate) fn describe(&self) -> &'static str {
         match self {
-            Self::Ready => "a barrier",
             Self::Value(_) => "a value",
             Self::Descriptor(_) => "a descriptor",
             Self::Receipt => "a receipt",
@@ -62,18 +59,21 @@ pub(crate) trait Transport: Send + Sync {
     /// Queues a message without waiting. Sending to a peer that has left does nothing.
     fn send(&self, peer: usize, message: &Message) -> io::Result<()>;
 
-    /// Whether messages to `peer` need further calls of `receive` to get under way.
-    fn is_sending(&self, peer: usize) -> bool;
+    /// The peers whose messages need further calls of `receive` to get under way.
+    fn sending_to(&self) -> Vec<usize>;
 
-    /// Waits for the next message of any of `peers`, and returns at most one from each.
-    /// May return nothing before the timeout.
+    /// Waits for the next message of any of `peers`, which are in order, and returns at most one
+    /// from each. May return nothing before the timeout.
     fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>>;
+
+    /// A peer that has left, if any has, whatever it sent before. Only for a set-up, which that ends.
+    fn departure(&self) -> io::Result<Option<(usize, Farewell)>>;
 
     /// Makes the current call of `receive`, and all later ones, return without waiting.
     fn interrupt(&self);
 
-    /// Sends a farewell to every peer, without waiting. One whom it does not reach sees a death.
-    fn say(&self, farewell: &Farewell);
+    /// Sends a farewell without waiting. A peer whom it does not reach sees a death.
+    fn say(&self, peers: &[usize], farewell: &Farewell);
 }
 
 pub(crate) fn peers_of(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {

@@ -83,6 +83,10 @@ pub enum Error {
     #[error("{operation} (call {call}) needs rank {peer}, which {cause}")]
     PeerLeft { peer: usize, operation: &'static str, call: u64, cause: String },
 
+    /// The link between nodes could not carry this rank's puts.
+    #[error("the link of rank {rank} failed: {cause}")]
+    Link { rank: usize, cause: String },
+
     /// The group was closed while a call was running.
     #[error("rank {rank} gave up {operation} (call {call}) because its group was closed")]
     Aborted { rank: usize, operation: &'static str, call: u64 },

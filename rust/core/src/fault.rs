@@ -73,6 +73,11 @@ pub fn describe_fault(
     let mismatch =
         |what, ours, theirs| Error::Mismatch { operation, call, what, rank, ours, peer, theirs };
     match fault.kind {
+        // A rank waits for itself when it waits for its own puts to leave.
+        abi::FAULT_TIMEOUT if peer == rank => Error::Link {
+            rank,
+            cause: format!("its puts did not leave within {timeout:?} in {operation} (call {call})"),
+        },
         abi::FAULT_TIMEOUT => Error::Timeout { rank, peer, operation, call, timeout },
         abi::FAULT_ABORTED => Error::Aborted { rank, operation, call },
         abi::FAULT_PEER_GONE => Error::PeerLeft { peer, operation, call, cause: departure(peer) },

@@ -21,6 +21,13 @@ pub enum Kernel {
     CombineWeights(abi::CombineWeightsArgs),
     LowLatencyDispatch(abi::LowLatencyDispatchArgs),
     LowLatencyCombine(abi::LowLatencyCombineArgs),
+    ClusterEntry(abi::EntryArgs),
+    ClusterRefuse(abi::ClusterRefuseArgs),
+    ClusterPlan(abi::ClusterPlanArgs),
+    ClusterDispatch(abi::ClusterDispatchArgs),
+    ClusterCombine(abi::ClusterCombineArgs),
+    ClusterLowLatencyDispatch(abi::ClusterLowLatencyDispatchArgs),
+    ClusterLowLatencyCombine(abi::ClusterLowLatencyCombineArgs),
 }
 
 impl abi::Terms {

@@ -2,6 +2,7 @@
 //! kernels' ABI. Nothing here does I/O.
 #![warn(missing_docs)]
 
+mod directory;
 mod dtype;
 mod error;
 mod fault;
@@ -9,6 +10,7 @@ mod kernel;
 mod split;
 mod topology;
 mod window;
+mod wire;
 
 /// The definitions of `cuda/common/abi.h`.
 #[allow(missing_docs, clippy::all, rustdoc::all)]
@@ -21,6 +23,7 @@ pub mod abi {
     }
 }
 
+pub use directory::Directory;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, check_limit};
 pub use fault::{describe_fault, operation_name};
@@ -28,5 +31,6 @@ pub use kernel::{
     Kernel, check_experts, check_hidden, check_scale_columns, check_topk, piece_bytes, staged_bytes,
 };
 pub use split::EvenSplit;
-pub use topology::Topology;
+pub use topology::{Topology, check_ranks};
 pub use window::{MIN_STAGING_BYTES, WindowLayout};
+pub use wire::{LowLatencyWire, WireLayout};

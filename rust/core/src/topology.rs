@@ -1,51 +1,147 @@
-//! Which ranks share a node.
+//! Which ranks share a node, and who forwards for whom.
 
 use crate::{Result, abi, check_limit};
 
 /// The node of every rank. Nodes may be unequal, and their ranks need not be consecutive.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
-    node_of_rank: Vec<usize>,
-    nodes: usize,
+    /// By rank: its node, and its index there.
+    places: Vec<(usize, usize)>,
+    /// By node: its ranks, in order.
+    members: Vec<Vec<usize>>,
+}
+
+/// The number of ranks, within its limit.
+pub fn check_ranks(ranks: usize) -> Result<u32> {
+    check_limit("the number of ranks", ranks, 1, abi::MAX_RANKS)
 }
 
 impl Topology {
-    /// Ranks with equal `identities` share a node. Nodes are numbered as they first appear.
-    pub fn new<T: PartialEq>(identities: &[T]) -> Result<Self> {
-        check_limit("the number of ranks", identities.len(), 1, abi::MAX_RANKS)?;
-        let mut seen: Vec<&T> = Vec::new();
-        let mut number = |identity| {
-            seen.iter().position(|other| *other == identity).unwrap_or_else(|| {
-                seen.push(identity);
-                seen.len() - 1
-            })
-        };
-        let node_of_rank: Vec<usize> = identities.iter().map(&mut number).collect();
-        for node in 0..seen.len() {
-            let size = node_of_rank.iter().filter(|other| **other == node).count();
-            check_limit("the number of ranks in a node", size, 1, abi::MAX_NODE_RANKS)?;
+    /// Each rank joins the first node that has room, and with all of whose ranks it `can_share`
+    /// memory. Nodes are numbered as they first appear.
+    pub fn discover(ranks: usize, can_share: impl Fn(usize, usize) -> bool) -> Result<Self> {
+        check_ranks(ranks)?;
+        let mut topology = Self { places: Vec::new(), members: Vec::new() };
+        for rank in 0..ranks {
+            let admits = |members: &Vec<usize>| {
+                members.len() < abi::MAX_NODE_RANKS as usize
+                    && members.iter().all(|&other| can_share(rank, other) && can_share(other, rank))
+            };
+            let node = topology.members.iter().position(admits).unwrap_or_else(|| {
+                topology.members.push(Vec::new());
+                topology.members.len() - 1
+            });
+            topology.places.push((node, topology.members[node].len()));
+            topology.members[node].push(rank);
         }
-        Ok(Self { node_of_rank, nodes: seen.len() })
+        Ok(topology)
     }
 
-    /// All ranks on one node.
-    pub fn one_node(ranks: usize) -> Result<Self> {
-        check_limit("the number of ranks in a node", ranks, 1, abi::MAX_NODE_RANKS)?;
-        Ok(Self { node_of_rank: vec![0; ranks], nodes: 1 })
+    /// Nodes of consecutive ranks.
+    pub fn of_sizes(sizes: &[usize]) -> Result<Self> {
+        let mut nodes = Vec::new();
+        for (node, &size) in sizes.iter().enumerate() {
+            check_limit("the number of ranks in a node", size, 1, abi::MAX_NODE_RANKS)?;
+            nodes.resize(nodes.len() + size, node);
+        }
+        Self::discover(nodes.len(), |one, other| nodes[one] == nodes[other])
     }
 
     /// The number of ranks.
     pub fn ranks(&self) -> usize {
-        self.node_of_rank.len()
+        self.places.len()
     }
 
     /// The number of nodes.
     pub fn nodes(&self) -> usize {
-        self.nodes
+        self.members.len()
     }
 
-    /// The node of each rank.
-    pub fn node_of_rank(&self) -> &[usize] {
-        &self.node_of_rank
+    /// The node of `rank`.
+    pub fn node_of(&self, rank: usize) -> usize {
+        self.places[rank].0
+    }
+
+    /// The index of `rank` in its node.
+    pub fn member_of(&self, rank: usize) -> usize {
+        self.places[rank].1
+    }
+
+    /// The ranks of `node`, in order.
+    pub fn members(&self, node: usize) -> &[usize] {
+        &self.members[node]
+    }
+
+    /// The size of the largest node.
+    pub fn most_members(&self) -> usize {
+        self.members.iter().map(Vec::len).max().unwrap_or(0)
+    }
+
+    /// The rank of `node` that passes on the tokens of `source`. It has the same index where the
+    /// node is large enough, so that the two are on one rail of the network.
+    pub fn forwarder(&self, source: usize, node: usize) -> usize {
+        let members = &self.members[node];
+        members[self.member_of(source) % members.len()]
+    }
+
+    /// The forwarders of `rank` on the other nodes, from the next node on.
+    pub fn forwarders(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let (own, nodes) = (self.node_of(rank), self.nodes());
+        (1..nodes).map(move |turn| self.forwarder(rank, (own + turn) % nodes))
+    }
+
+    /// The ranks of other nodes whose forwarder `rank` is, in order.
+    pub fn sources(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let own = self.node_of(rank);
+        (0..self.ranks())
+            .filter(move |&source| source != rank && self.forwarder(source, own) == rank)
+    }
+
+    /// One more than the most sources that a rank has. Each node's first rank has the most.
+    pub fn lanes(&self) -> usize {
+        let lanes = |size: usize| self.members.iter().map(|node| node.len().div_ceil(size)).sum();
+        self.members.iter().map(Vec::len).min().map_or(1, lanes)
+    }
+
+    /// The ranks of other nodes that `rank` talks to in normal mode, in order.
+    pub fn rail(&self, rank: usize) -> Vec<usize> {
+        let mut peers: Vec<usize> = self.forwarders(rank).chain(self.sources(rank)).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        peers
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use googletest::prelude::*;
+
+    use super::*;
+
+    #[gtest]
+    fn gpus_without_peer_access_are_separate_nodes() {
+        let pairs = Topology::discover(6, |one, other| one % 3 == other % 3).unwrap();
+        expect_eq!([0, 1, 2].map(|node| pairs.members(node)), [[0, 3], [1, 4], [2, 5]]);
+        // A chain is not a node, and access must go both ways.
+        let chain = Topology::discover(3, |one, other| one.abs_diff(other) <= 1).unwrap();
+        expect_eq!((chain.members(0), chain.members(1)), (&[0, 1][..], &[2][..]));
+        expect_eq!(Topology::discover(2, |one, _| one == 0).unwrap().nodes(), 2);
+        expect_eq!(Topology::discover(72, |_, _| true).unwrap().members(1).len(), 8);
+    }
+
+    #[gtest]
+    fn connections_grow_with_nodes() {
+        let topology = Topology::of_sizes(&[8; 128]).unwrap();
+        expect_eq!(topology.rail(11), (3..1024).step_by(8).filter(|&rank| rank != 11).collect::<Vec<_>>());
+        expect_eq!(topology.lanes(), 128);
+    }
+
+    #[gtest]
+    fn lanes_cover_the_busiest_forwarder() {
+        for sizes in [&[3, 4, 1][..], &[2, 7, 5], &[64, 1], &[4]] {
+            let topology = Topology::of_sizes(sizes).unwrap();
+            let most = (0..topology.ranks()).map(|rank| topology.sources(rank).count()).max();
+            expect_eq!(Some(topology.lanes() - 1), most, "{sizes:?}");
+        }
     }
 }

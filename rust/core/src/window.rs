@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Error, Result, abi};
+use crate::{Error, Result, WireLayout, abi};
 
 /// The least normal-mode staging that a group can have.
 pub const MIN_STAGING_BYTES: usize = 64 << 10;
@@ -10,7 +10,7 @@ pub const MIN_STAGING_BYTES: usize = 64 << 10;
 /// Every part of a window starts on a multiple of this.
 const ALIGNMENT: usize = 4096;
 
-/// The byte ranges of a window, after its `abi::WindowHeader`. All but the arena's end are the
+/// The byte ranges of a window, after its `abi::WindowHeader` and the tables of a `WireLayout`. All but the arena's end are the
 /// same on every rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WindowLayout {
@@ -24,10 +24,10 @@ pub struct WindowLayout {
 
 impl WindowLayout {
     /// Lays out parts of the given sizes.
-    pub fn new(staging_bytes: usize, low_latency_bytes: usize, arena_bytes: usize) -> Result<Self> {
+    pub fn new(wire: Option<&WireLayout>, staging_bytes: usize, low_latency_bytes: usize, arena_bytes: usize) -> Result<Self> {
         // Far beyond any memory, and small enough that no sum of offsets overflows.
         const MAX_BYTES: usize = 1 << 48;
-        let mut end = size_of::<abi::WindowHeader>();
+        let mut end = wire.map_or(size_of::<abi::WindowHeader>(), |wire| wire.tables_end);
         let mut place = |what, bytes: usize, min: usize| {
             if !(min..=MAX_BYTES).contains(&bytes) {
                 let (value, min, max) = (bytes as u64, min as u64, MAX_BYTES as u64);

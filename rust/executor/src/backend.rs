@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_core::abi::Address;
@@ -18,6 +19,10 @@ pub struct Capabilities {
     pub name: String,
     /// Tells GPUs apart across processes.
     pub uuid: u128,
+    /// The GPU's address on the PCI bus, as sysfs spells it.
+    pub pci_address: Option<String>,
+    /// The visible GPUs whose memory this one cannot use.
+    pub unreachable: Vec<u128>,
     /// The GPU's SMs, or the cores that the process may use.
     pub sms: usize,
     /// The most shared memory that a block can have.
@@ -56,6 +61,13 @@ pub trait Region: Send + Sync {
     fn bytes(&self) -> usize;
 }
 
+/// GPU memory that an RDMA adapter may use.
+pub trait ForAdapter: Region {
+    fn dma_buf(&self) -> Result<OwnedFd>;
+
+    fn make_visible(&self) -> Result<()>;
+}
+
 /// Recorded work.
 pub trait Replay: Send + Sync {
     /// # Safety
@@ -83,8 +95,10 @@ pub trait Backend: Send {
     /// Lets this device use a region that another device of this process has allocated.
     fn adopt(&self, region: &dyn Region) -> Result<()>;
 
-    /// Host memory that kernels can use too, and that is never freed.
-    fn leak_host_memory(&self, bytes: usize) -> Result<Address>;
+    /// Host memory that kernels can use too.
+    fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>>;
+
+    fn memory_for_adapter(&self, bytes: usize) -> Result<Arc<dyn ForAdapter>>;
 
     /// # Safety
     ///

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::num::NonZero;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
@@ -13,7 +14,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::DeviceKind;
-use crate::backend::{Backend, Capabilities, Mark, Region, Replay, Work};
+use crate::backend::{Backend, Capabilities, ForAdapter, Mark, Region, Replay, Work};
 
 #[derive(Default)]
 pub struct Cpu {
@@ -26,6 +27,8 @@ pub fn capabilities() -> Capabilities {
         kind: DeviceKind::Cpu,
         name: "CPU".to_owned(),
         uuid: 0,
+        pci_address: None,
+        unreachable: Vec::new(),
         sms: cores,
         // Only the size of a row's pieces follows from it.
         shared_bytes: 227 << 10,
@@ -151,8 +154,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn leak_host_memory(&self, bytes: usize) -> Result<Address> {
-        Ok(vec![0_u64; bytes.div_ceil(8)].leak().as_mut_ptr() as Address)
+    fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>> {
+        Ok(self.allocate(bytes, false)?.0)
+    }
+
+    fn memory_for_adapter(&self, _: usize) -> Result<Arc<dyn ForAdapter>> {
+        Err(Error::Device { call: "GPUDirect RDMA".to_owned(), cause: "there is no GPU".to_owned() })
     }
 
     unsafe fn submit(&mut self, work: &Work) -> Result<()> {

@@ -247,7 +247,9 @@ impl Device {
         &self.0.turnstile
     }
 
-    pub(crate) fn capabilities(&self) -> &Capabilities {
+    /// What its kernels are sized by.
+    #[doc(hidden)]
+    pub fn capabilities(&self) -> &Capabilities {
         &self.0.capabilities
     }
 

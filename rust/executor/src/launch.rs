@@ -68,7 +68,7 @@ impl<'a> Launcher<'a> {
         self.window.peers().rank as usize
     }
 
-    /// The ranks of the node.
+    /// The ranks of the group.
     pub fn ranks(&self) -> usize {
         self.window.peers().ranks as usize
     }

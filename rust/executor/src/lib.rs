@@ -12,19 +12,23 @@ mod device;
 mod graph;
 mod launch;
 mod pool;
+mod probe;
 mod status;
 mod tensor;
 mod turn;
 mod window;
+mod wire;
 
 pub use backend::{Capabilities, Grid};
 pub use device::{Device, DeviceKind};
 pub use graph::{Graph, Pending};
 pub use launch::{Budget, Launcher, Operand, Provenance};
+pub use probe::Probe;
 pub use status::StatusBlock;
 pub use tensor::Tensor;
 pub use turn::Turn;
 pub use window::{Identity, Window};
+pub use wire::{Waker, WireMemory};
 
 /// No code panics while it holds one of this crate's locks with its data half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,7 +1,6 @@
 //! The host's end of `abi::Status`.
 
 use std::mem::offset_of;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -9,33 +8,23 @@ use bytemuck::Pod;
 use ferry_core::Result;
 use ferry_core::abi::{Address, Fault, Status, Unrouted};
 
-use crate::{Device, DeviceKind, lock};
-
-/// Blocks that are free. Giving pinned memory back to the driver would wait for the whole GPU.
-static SPARE: Mutex<Vec<(DeviceKind, Address)>> = Mutex::new(Vec::new());
+use crate::Device;
+use crate::backend::Region;
 
 /// Host memory that a rank's kernels poll and report to. None of its methods waits for them.
-pub struct StatusBlock {
-    kind: DeviceKind,
-    address: Address,
-}
+pub struct StatusBlock(Box<dyn Region>);
 
 impl StatusBlock {
     pub(crate) fn new(device: &Device) -> Result<Self> {
-        let kind = device.kind();
-        let spare = lock(&SPARE).extract_if(.., |(other, _)| *other == kind).next();
-        let address = match spare {
-            Some((_, address)) => address,
-            None => device.queue().backend.leak_host_memory(size_of::<Status>())?,
-        };
-        // SAFETY: the memory is never freed, and nobody else has it now.
-        unsafe { (address as *mut Status).write(bytemuck::Zeroable::zeroed()) };
-        Ok(Self { kind, address })
+        let memory = device.queue().backend.host_memory(size_of::<Status>())?;
+        // SAFETY: nobody else has the memory yet.
+        unsafe { (memory.address() as *mut Status).write(bytemuck::Zeroable::zeroed()) };
+        Ok(Self(memory))
     }
 
     /// For a kernel's arguments.
     pub fn address(&self) -> Address {
-        self.address
+        self.0.address()
     }
 
     /// Makes every wait for a peer fail.
@@ -45,7 +34,7 @@ impl StatusBlock {
 
     /// Makes every wait for `peer` fail.
     pub fn mark_gone(&self, peer: usize) {
-        assert!(peer < ferry_core::abi::MAX_NODE_RANKS as usize);
+        assert!(peer < ferry_core::abi::MAX_RANKS as usize);
         self.word(offset_of!(Status, gone) + 4 * peer).store(1, Release);
     }
 
@@ -72,17 +61,11 @@ impl StatusBlock {
 
     fn word(&self, offset: usize) -> &AtomicU32 {
         // SAFETY: the offset is that of a word of the block, which kernels access atomically.
-        unsafe { AtomicU32::from_ptr((self.address as usize + offset) as *mut u32) }
+        unsafe { AtomicU32::from_ptr((self.address() as usize + offset) as *mut u32) }
     }
 
     fn read<T: Pod>(&self, offset: usize) -> T {
         // SAFETY: the offset is that of a `T` in the block, which the kernel has finished writing.
-        unsafe { ((self.address as usize + offset) as *const T).read_volatile() }
-    }
-}
-
-impl Drop for StatusBlock {
-    fn drop(&mut self) {
-        lock(&SPARE).push((self.kind, self.address));
+        unsafe { ((self.address() as usize + offset) as *const T).read_volatile() }
     }
 }

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use ferry_core::abi::{self, Address, WindowHeader};
-use ferry_core::{DType, Result, WindowLayout};
+use ferry_core::{DType, Directory, Result, Topology, WindowLayout, WireLayout};
 
 use crate::backend::{Capabilities, Region, Work};
 use crate::closing::close;
 use crate::pool::Pool;
 use crate::tensor::bytes_of;
-use crate::{Device, StatusBlock, Tensor, lock};
+use crate::{Device, DeviceKind, StatusBlock, Tensor, Waker, lock};
 
 /// This process's own windows, by serial number. Ranks that are threads share one mapping of each.
 static WINDOWS: Mutex<BTreeMap<u64, Weak<dyn Region>>> = Mutex::new(BTreeMap::new());
@@ -41,7 +41,8 @@ fn this_process() -> u64 {
 /// Everything that a rank's kernels touch besides tensors.
 struct Memory {
     own: Arc<dyn Region>,
-    peers: Mutex<Vec<Arc<dyn Region>>>,
+    /// The peers' windows, and what the link shares.
+    others: Mutex<Vec<Box<dyn Send>>>,
     _status: Arc<StatusBlock>,
 }
 
@@ -65,6 +66,7 @@ pub struct Window {
     identity: Identity,
     fd: Option<OwnedFd>,
     peers: abi::Peers,
+    cluster: Option<abi::Cluster>,
     farewell: Option<Box<dyn Send + Sync>>,
 }
 
@@ -73,8 +75,8 @@ impl Window {
     pub fn create(
         device: &Device,
         layout: WindowLayout,
+        topology: &Topology,
         rank: usize,
-        ranks: usize,
         timeout: Duration,
     ) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
@@ -85,9 +87,12 @@ impl Window {
         let (own, fd) = queue.backend.allocate(layout.bytes(), true)?;
         let own: Arc<dyn Region> = own.into();
         let clear = Work::Fill { to: own.address(), byte: 0, bytes: size_of::<WindowHeader>() };
-        // SAFETY: the header is in the window, which outlives the wait.
-        unsafe { queue.submit(&clear)? };
-        queue.backend.synchronize()?;
+        // A new memfd is zeros already, and takes memory only where it is used.
+        if device.kind() != DeviceKind::Cpu {
+            // SAFETY: the header is in the window, which outlives the wait.
+            unsafe { queue.submit(&clear)? };
+            queue.backend.synchronize()?;
+        }
         drop(queue);
 
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
@@ -100,12 +105,14 @@ impl Window {
             staging_offset: layout.staging.start as u64,
             staging_bytes: layout.staging.len() as u64,
             rank: rank as u32,
-            ranks: ranks as u32,
+            ranks: topology.ranks() as u32,
+            member: topology.member_of(rank) as u32,
+            members: topology.members(topology.node_of(rank)).len() as u32,
             ..Zeroable::zeroed()
         };
-        peers.windows[rank] = own.address();
+        peers.windows[peers.member as usize] = own.address();
         let bytes = own.bytes() as u64;
-        let memory = Arc::new(Memory { own, peers: Mutex::default(), _status: status.clone() });
+        let memory = Arc::new(Memory { own, others: Mutex::default(), _status: status.clone() });
         Ok(Self {
             device: device.clone(),
             open: Some((memory.clone(), Pool::new(memory, layout.arena.clone()))),
@@ -114,6 +121,7 @@ impl Window {
             status,
             fd,
             peers,
+            cluster: None,
             farewell: None,
         })
     }
@@ -128,17 +136,44 @@ impl Window {
         self.fd.take()
     }
 
-    /// Maps the window of `peer`.
-    pub fn attach(&mut self, peer: usize, identity: Identity, fd: BorrowedFd<'_>) -> Result<()> {
+    /// Maps the window of a member of the node.
+    pub fn attach(&mut self, member: usize, identity: Identity, fd: BorrowedFd<'_>) -> Result<()> {
         let nearby = (identity.process == this_process())
             .then(|| lock(&WINDOWS).get(&identity.serial).and_then(Weak::upgrade));
         let region = match nearby.flatten() {
             Some(region) => self.device.queue().backend.adopt(&*region).map(|()| region)?,
             None => self.device.queue().backend.import(fd, identity.bytes as usize)?.into(),
         };
-        self.peers.windows[peer] = region.address();
-        lock(&self.open().0.peers).push(region);
+        self.peers.windows[member] = region.address();
+        lock(&self.open().0.others).push(Box::new(region));
         Ok(())
+    }
+
+    /// Lets the kernels reach other nodes. `sizes` names memory and a descriptor that `shared` owns.
+    pub fn connect(
+        &mut self,
+        directory: &Directory,
+        wire: &WireLayout,
+        sizes: abi::Cluster,
+        shared: impl Send + 'static,
+    ) -> Result<()> {
+        let (to, tables) = (self.header() + wire.directory_offset as u64, directory.bytes());
+        assert!(wire.directory_offset + tables.len() <= self.layout.staging.start);
+        // SAFETY: the one range lies before the window's staging, and the other is the slice's.
+        unsafe { self.device.queue().backend.transfer(to, tables.as_ptr() as Address, tables.len())? };
+        lock(&self.open().0.others).push(Box::new(shared));
+        self.cluster = Some(directory.describe(to, sizes));
+        Ok(())
+    }
+
+    /// For a kernel's arguments, if the group has several nodes.
+    pub fn cluster(&self) -> Option<&abi::Cluster> {
+        self.cluster.as_ref()
+    }
+
+    /// Only a CPU rank sleeps.
+    pub fn waker(&self) -> Option<Waker> {
+        (self.device.kind() == DeviceKind::Cpu).then(|| Waker(self.open().0.own.clone()))
     }
 
     /// Drops `farewell` once the window is dropped and the calls queued by then have ended.
@@ -173,7 +208,7 @@ impl Window {
 
     /// The address of the `WindowHeader`.
     pub fn header(&self) -> Address {
-        self.peers.windows[self.peers.rank as usize]
+        self.peers.windows[self.peers.member as usize]
     }
 
     /// A tensor in the arena, unless that is full.

@@ -1,9 +1,9 @@
 //! Bringing rows, or a float for each slot, back along a plan.
 
-use ferry_core::{DType, Kernel, Result, abi, check_hidden, check_limit};
+use ferry_core::{DType, Result, abi, check_hidden, check_limit};
 use ferry_executor::{Launcher, Tensor};
 
-use crate::{Plan, geometry};
+use crate::{Carrier, Plan};
 
 /// The optional parts of a combine.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +30,7 @@ impl<'a> CombineOptions<'a> {
 /// Queues a combine.
 pub fn combine(
     launcher: &Launcher,
+    carrier: &dyn Carrier,
     plan: &Plan,
     input: &Tensor,
     output: &mut Tensor,
@@ -76,22 +77,18 @@ pub fn combine(
     for (address, bias) in args.bias.iter_mut().zip(options.biases) {
         *address = by_token("a bias", bias)?;
     }
-    let grid = geometry::combine(&launcher.budget, &mut args, has_shares)?;
-    // A ring counts its pieces in 32 bits.
-    let most_tokens = i32::MAX as u32 / args.row_bytes.div_ceil(args.piece_bytes);
-    check_limit("the number of tokens of this size", view.tokens as usize, 0, most_tokens)?;
-    launcher.launch(Kernel::Combine(args), grid)
+    carrier.combine(launcher, args)
 }
 
 /// Queues bringing back one value for each slot.
-pub fn combine_weights(launcher: &Launcher, plan: &Plan, input: &Tensor) -> Result<Tensor> {
+pub fn combine_weights(launcher: &Launcher, carrier: &dyn Carrier, plan: &Plan, input: &Tensor) -> Result<Tensor> {
     let view = plan.view(launcher)?;
     let topk = view.topk as usize;
     let columns = if plan.is_per_expert() { 1 } else { topk };
     let operand = launcher.operand("the weights", input).dtype(&[DType::F32])?;
     let input = operand.shape(plan.rows(), columns, "that of the plan's weights")?.address()?;
     let output = launcher.device().empty(view.tokens as usize, topk, DType::F32)?;
-    let mut args = abi::CombineWeightsArgs {
+    let args = abi::CombineWeightsArgs {
         peers: *launcher.window.peers(),
         terms: plan.terms(abi::OP_COMBINE_WEIGHTS, &[]),
         plan: view,
@@ -99,7 +96,6 @@ pub fn combine_weights(launcher: &Launcher, plan: &Plan, input: &Tensor) -> Resu
         output: launcher.table(&output),
         ..abi::zeroed()
     };
-    let grid = geometry::combine_weights(&launcher.budget, &mut args)?;
-    launcher.launch(Kernel::CombineWeights(args), grid)?;
+    carrier.combine_weights(launcher, args)?;
     Ok(output)
 }

@@ -1,9 +1,9 @@
 //! Sending rows along a plan.
 
-use ferry_core::{Kernel, Result, abi, check_hidden, check_scale_columns};
+use ferry_core::{Result, abi, check_hidden, check_scale_columns};
 use ferry_executor::{Launcher, Tensor};
 
-use crate::{Plan, geometry};
+use crate::{Carrier, Plan};
 
 /// What dispatch does with output rows that hold no token, and with their scales.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,6 +43,7 @@ impl<'a> DispatchOptions<'a> {
 /// Queues a dispatch.
 pub fn dispatch(
     launcher: &Launcher,
+    carrier: &dyn Carrier,
     plan: &Plan,
     input: &Tensor,
     output: &mut Tensor,
@@ -91,6 +92,5 @@ pub fn dispatch(
             (abi::TERM_SCALES, args.scale_columns),
         ],
     );
-    let grid = geometry::dispatch(&launcher.budget, &mut args)?;
-    launcher.launch(Kernel::Dispatch(args), grid)
+    carrier.dispatch(launcher, args)
 }

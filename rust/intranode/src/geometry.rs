@@ -73,8 +73,9 @@ pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
     Ok(Grid { blocks, warps: movers + 1, shared_bytes })
 }
 
-/// `has_shares` says whether a holder's rows need a sum or a weight before they return.
-pub fn combine(budget: &Budget, args: &mut abi::CombineArgs, has_shares: bool) -> Result<Grid> {
+pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
+    // Whether a holder's rows need a sum or a weight before they return.
+    let has_shares = args.plan.slot_row != 0 || args.weights != 0;
     let ranks = args.peers.ranks;
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, ranks * SMALLEST_PIECE)?;
     let ring_bytes = (bytes / u64::from(ranks)).min(1 << 30) as u32;

@@ -5,7 +5,7 @@ use ferry_core::{DType, Error, EvenSplit, Kernel, Result, check_limit};
 use ferry_executor::{Launcher, Provenance, Tensor};
 use ferry_layout::Layout;
 
-use crate::geometry;
+use crate::{Carrier, geometry};
 
 const MAX_ALIGNMENT: u32 = 1 << 16;
 /// Tables hold a row as an `i32`, and also as `-2 - row`.
@@ -153,15 +153,11 @@ fn check_weights(launcher: &Launcher, shape: &abi::PlanView, weights: &Tensor) -
     operand.shape(shape.tokens as usize, shape.topk as usize, "[tokens, topk]")?.address()
 }
 
-fn launch(launcher: &Launcher, mut args: abi::PlanArgs) -> Result<()> {
-    let grid = geometry::plan(&launcher.budget, &mut args)?;
-    launcher.launch(Kernel::Plan(args), grid)
-}
-
 /// Queues the making of a plan. For exact sizes it first counts, and calls `wait` to learn the
 /// outcome.
 pub fn plan(
     launcher: &Launcher,
+    carrier: &dyn Carrier,
     layout: &Layout,
     options: &PlanOptions,
     wait: impl FnOnce() -> Result<()>,
@@ -204,7 +200,7 @@ pub fn plan(
             return Err(Error::invalid("max_rows", "a plan needs it while a graph is captured"));
         }
         None => {
-            launch(launcher, count)?;
+            carrier.plan(launcher, count)?;
             wait()?;
             let (held, expert_rows) = launcher.window.status().counts();
             (held as usize, if per_expert { expert_rows } else { held } as usize)
@@ -234,7 +230,7 @@ pub fn plan(
     let blocks = geometry::expand(&launcher.budget, shape.capacity, experts as u32).blocks;
     let block_counts = per_expert.then(|| table(blocks as usize, experts)).transpose()?;
 
-    launch(
+    carrier.plan(
         launcher,
         abi::PlanArgs {
             terms: plan.terms(abi::OP_PLAN, &weighted),
@@ -255,11 +251,11 @@ pub fn plan(
 }
 
 /// Queues sending new weights along `plan`.
-pub fn dispatch_weights(launcher: &Launcher, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
+pub fn dispatch_weights(launcher: &Launcher, carrier: &dyn Carrier, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
     let view = plan.view(launcher)?;
     let address = check_weights(launcher, &view, weights)?;
     let arriving = Weights::allocate(launcher, plan)?;
-    launch(
+    carrier.plan(
         launcher,
         abi::PlanArgs {
             peers: *launcher.window.peers(),

@@ -4,10 +4,9 @@ use ferry_core::abi::{self, HALF_RECEIVE, HALF_SEND};
 use ferry_core::{DType, Error, Kernel, Result, piece_bytes};
 use ferry_executor::{Budget, Grid, Launcher, Provenance, Tensor};
 
-use crate::Slots;
 use crate::slots::Shape;
+use crate::{Slots, across};
 
-pub(crate) const WARPS: u32 = abi::LOW_LATENCY_WARPS;
 /// What a warp covers with 16 bytes in each lane.
 const RUN_BYTES: u32 = 512;
 /// Small enough that three warps in four can have a buffer. More are no faster.
@@ -63,6 +62,8 @@ impl<T> Call<'_, T> {
         let call = match &mut self.kernel {
             Kernel::LowLatencyDispatch(args) => &mut args.call,
             Kernel::LowLatencyCombine(args) => &mut args.call,
+            Kernel::ClusterLowLatencyDispatch(args) => &mut args.base.call,
+            Kernel::ClusterLowLatencyCombine(args) => &mut args.base.call,
             _ => unreachable!("only this crate makes calls"),
         };
         call.halves = halves;
@@ -80,9 +81,9 @@ pub(crate) struct Common<'a> {
     /// Of a row as movers take it, and the most rows that they can have.
     pub row_bytes: u32,
     pub moved_rows: u32,
-    /// Of a row as `vector_warps` of each block take it through their registers.
+    /// Of a row as the warps of each block, but for `routers`, take it through their registers.
     pub vector_bytes: u32,
-    pub vector_warps: u32,
+    pub routers: u32,
     /// Shared memory that the kernel needs beside its movers'.
     pub table_bytes: u32,
     pub wait_ns: Option<&'a Tensor>,
@@ -106,19 +107,23 @@ impl Common<'_> {
         });
         let piece_bytes = piece_bytes(self.row_bytes, LARGEST_PIECE);
         let pieces = self.moved_rows.saturating_mul(self.row_bytes.div_ceil(piece_bytes));
-        let movers = budget
-            .buffers(piece_bytes, shape.ranks, self.table_bytes)
-            .min(WARPS / 4 * 3)
-            .min(pieces.div_ceil(budget.sms));
         let runs = self.vector_bytes.div_ceil(RUN_BYTES);
+        let (blocks, warps, most_movers, channels) = match launcher.window.cluster() {
+            None => (budget.sms, abi::LOW_LATENCY_WARPS, abi::LOW_LATENCY_WARPS / 4 * 3, budget.sms),
+            Some(_) => {
+                let blocks = across::blocks(launcher, pieces.max(self.tokens * runs / 2));
+                (blocks, abi::CLUSTER_WARPS, abi::CLUSTER_WARPS, 0)
+            }
+        };
+        let movers = budget.buffers(piece_bytes, shape.ranks, self.table_bytes).min(most_movers).min(pieces.div_ceil(blocks));
         let call = abi::LowLatencyCall {
             peers: *launcher.window.peers(),
-            terms: abi::Terms::new(self.operation, budget.sms, &[&of_shape, self.terms].concat()),
+            terms: abi::Terms::new(self.operation, channels, &[&of_shape, self.terms].concat()),
             slots_offset: launcher.window.layout().low_latency.start as u64,
             slot_bytes: slots.slot_bytes,
             wait_ns: wait_ns.unwrap_or(Ok(0))?,
             runs_per_row: abi::Divisor::new(runs),
-            runs_per_warp: (self.tokens * runs).div_ceil(budget.sms * self.vector_warps),
+            runs_per_warp: (self.tokens * runs).div_ceil(blocks * (warps - self.routers)),
             slots: slots.count(),
             tokens: self.tokens,
             max_tokens: shape.max_tokens,
@@ -130,7 +135,7 @@ impl Common<'_> {
         };
         let shared_bytes =
             Budget::shared_bytes_for(movers, piece_bytes, shape.ranks) + self.table_bytes;
-        Ok((call, Grid { blocks: budget.sms, warps: WARPS, shared_bytes }))
+        Ok((call, Grid { blocks, warps, shared_bytes }))
     }
 }
 

@@ -3,8 +3,10 @@
 use ferry_core::{DType, Kernel, Result, abi, check_hidden};
 use ferry_executor::{Launcher, Tensor};
 
-use crate::call::{Common, WARPS, new_ticket};
-use crate::{Call, LowLatencyPlan, Slots};
+use crate::call::{Common, new_ticket};
+use crate::{Call, LowLatencyPlan, Slots, across};
+
+pub(crate) const WHAT: &str = "this low-latency combine";
 
 /// The arguments of a low-latency combine. The send half reads the input, and the receive half
 /// uses the rest.
@@ -26,7 +28,8 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
     /// `input` is BF16, FP16 or FP32 in the layout that dispatch gave, of any hidden size.
     /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
     ///
-    /// If the call is not split and `input` is lent, the tokens' owners read it in place.
+    /// If the group has one node, the call is not split and `input` is lent, the tokens' owners read
+    /// it in place.
     pub fn new(
         plan: &'o LowLatencyPlan,
         input: &'i Tensor,
@@ -64,7 +67,9 @@ pub fn combine<'o>(
         operand.shape(tokens, plan.shape.topk as usize, "[tokens, topk]")?.address()
     };
     // After a send half the caller may change the input, so only an unsplit call can lend it.
-    let lent = launcher.window.offset_of(input).filter(|offset| !split && offset % 16 == 0);
+    let cluster = launcher.window.cluster();
+    let may_lend = !split && cluster.is_none();
+    let lent = launcher.window.offset_of(input).filter(|offset| may_lend && offset % 16 == 0);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_COMBINE,
         shape: plan.shape,
@@ -76,13 +81,13 @@ pub fn combine<'o>(
         ],
         row_bytes,
         vector_bytes: row_bytes,
-        vector_warps: WARPS,
+        routers: 0,
         moved_rows: if lent.is_some() {
             0
         } else {
             plan.shape.ranks * plan.shape.max_tokens * plan.shape.topk
         },
-        table_bytes: 0,
+        table_bytes: cluster.map_or(0, |_| abi::CLUSTER_WARPS * abi::SUM_STATE_BYTES),
         wait_ns,
     };
     let (call, grid) = common.prepare(launcher, slots)?;
@@ -111,10 +116,19 @@ pub fn combine<'o>(
         id_bytes: topk_idx.map_or(0, |ids| ids.dtype().size() as u32),
         pieces_per_row: abi::Divisor::new(row_bytes.div_ceil(call.piece_bytes)),
     };
-    slots.check_fit("this low-latency combine", end)?;
-    let always = plan.tables().into_iter().chain([weights, output]);
+    let kernel = match cluster {
+        None => slots.check_fit(WHAT, end, slots.slot_bytes).map(|()| Kernel::LowLatencyCombine(args))?,
+        Some(cluster) => Kernel::ClusterLowLatencyCombine(abi::ClusterLowLatencyCombineArgs {
+            base: args,
+            cluster: *cluster,
+            plan: plan.cluster_view(launcher),
+            batch_rows: across::fit_combine(slots, cluster, plan.shape, args.staged_bytes)?,
+            reserved: 0,
+        }),
+    };
+    let always = plan.tables().chain([weights, output]);
     Ok(Call {
-        kernel: Kernel::LowLatencyCombine(args),
+        kernel,
         grid,
         tensors: always.chain(topk_idx).chain(wait_ns).collect(),
         result: (),

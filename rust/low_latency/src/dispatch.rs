@@ -6,9 +6,11 @@ use ferry_core::{
 };
 use ferry_executor::{Launcher, Provenance, Tensor};
 
-use crate::call::{Common, WARPS, new_ticket};
+use crate::call::{Common, new_ticket};
 use crate::slots::{Shape, check_max_tokens};
-use crate::{Call, Slots};
+use crate::{Call, Slots, across};
+
+pub(crate) const WHAT: &str = "this low-latency dispatch";
 
 /// How dispatch casts rows to FP8 (E4M3), with one scale for each block of 128 channels. The last
 /// block may be shorter.
@@ -112,6 +114,8 @@ pub struct LowLatencyPlan {
     slot_source: Tensor,
     header: Tensor,
     returns: Tensor,
+    /// Across nodes, the tables of an `abi::ClusterPlanView` end to end.
+    across: Option<Tensor>,
     pub(crate) shape: Shape,
     pub(crate) provenance: Provenance,
 }
@@ -140,12 +144,18 @@ impl LowLatencyPlan {
         self.source_token.rows() * self.source_token.columns()
     }
 
-    pub(crate) fn tables(&self) -> [&Tensor; 3] {
-        [&self.slot_source, &self.header, &self.returns]
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.slot_source, &self.header, &self.returns].into_iter().chain(&self.across)
+    }
+
+    pub(crate) fn cluster_view(&self, launcher: &Launcher) -> abi::ClusterPlanView {
+        let expert_begin = self.across.as_ref().map_or(0, |tables| launcher.table(tables));
+        abi::ClusterPlanView { expert_begin, owners: expert_begin + 4 * u64::from(self.shape.experts + 1) }
     }
 
     pub(crate) fn view(&self, launcher: &Launcher) -> abi::LowLatencyPlanView {
-        let [slot_source, header, returns] = self.tables().map(|table| launcher.table(table));
+        let [slot_source, header, returns] =
+            [&self.slot_source, &self.header, &self.returns].map(|table| launcher.table(table));
         abi::LowLatencyPlanView {
             slot_source,
             header,
@@ -205,8 +215,19 @@ pub fn dispatch<'o>(
     }
     args.row_bytes = args.hidden * output_type.size() as u32;
     args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
-    let [routes_offset, staged_offset, end] = shape.dispatch_offsets(args.staged_bytes);
-    slots.check_fit("this low-latency dispatch", end)?;
+    let cluster = launcher.window.cluster();
+    let table_bytes = if let Some(cluster) = cluster {
+        args.routes_offset = across::fit_dispatch(slots, cluster, shape, args.staged_bytes)?;
+        args.routers = 1;
+        across::dispatch_table_bytes(shape)
+    } else {
+        let end;
+        [args.routes_offset, args.staged_offset, end] = shape.dispatch_offsets(args.staged_bytes);
+        slots.check_fit(WHAT, end, slots.slot_bytes)?;
+        let router_bytes = 8 * (shape.most_local_experts() + 2);
+        (args.routers, args.router_tokens) = deal_routing(tokens as u32, shape.topk, router_bytes);
+        args.routers * router_bytes
+    };
     args.output = (launcher.operand("the output", output).dtype(&[output_type])?)
         .shape(experts * capacity, columns, "[local experts * ranks * max_tokens, hidden]")?
         .address()?;
@@ -216,8 +237,6 @@ pub fn dispatch<'o>(
     }
 
     let vector_bytes = args.hidden * input.dtype().size() as u32;
-    let router_bytes = 8 * (shape.most_local_experts() + 2);
-    let (routers, router_tokens) = deal_routing(tokens as u32, shape.topk, router_bytes);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_DISPATCH,
         shape,
@@ -232,8 +251,8 @@ pub fn dispatch<'o>(
         row_bytes: args.row_bytes,
         moved_rows: capacity as u32,
         vector_bytes,
-        vector_warps: WARPS - routers,
-        table_bytes: routers * router_bytes,
+        routers: args.routers,
+        table_bytes,
         wait_ns: request.wait_ns,
     };
     let (call, grid) = common.prepare(launcher, slots)?;
@@ -245,6 +264,7 @@ pub fn dispatch<'o>(
         slot_source: empty(tokens, topk, DType::I32)?,
         header: empty(2, 1, DType::I32)?,
         returns: empty(capacity * topk.min(experts), 2, DType::I32)?,
+        across: cluster.map(|_| empty(request.experts + 1 + 3 * launcher.ranks(), 1, DType::I32)).transpose()?,
         shape,
         provenance: launcher.provenance(),
     };
@@ -255,22 +275,21 @@ pub fn dispatch<'o>(
         rows_per_expert,
         source_token,
         source_range,
-        routes_offset,
-        staged_offset,
-        routers,
-        router_tokens,
         experts_each: shape.experts / shape.ranks,
         ranks: abi::Divisor::new(shape.ranks),
         ..args
     };
     let optional = [request.scales.map(|(_, scales)| scales), request.expert_load, request.wait_ns];
     Ok(Call {
-        kernel: Kernel::LowLatencyDispatch(args),
+        kernel: cluster.map_or(Kernel::LowLatencyDispatch(args), |&cluster| {
+            let plan = plan.cluster_view(launcher);
+            Kernel::ClusterLowLatencyDispatch(abi::ClusterLowLatencyDispatchArgs { base: args, cluster, plan })
+        }),
         grid,
         tensors: optional.into_iter().flatten().chain([output]).collect(),
         result: plan,
         keep_result: |plan, launcher| {
-            plan.view(launcher);
+            plan.tables().for_each(|table| _ = launcher.table(table));
             plan.outputs(launcher);
         },
         ticket: new_ticket(launcher)?,
@@ -284,7 +303,7 @@ fn deal_routing(tokens: u32, topk: u32, router_bytes: u32) -> (u32, u32) {
     const MOST_BYTES: u32 = 36 << 10;
     let per_read = 32 / topk;
     let reads = tokens.div_ceil(per_read);
-    let routers = if reads <= 2 { 1 } else { reads.min(WARPS / 4).min(MOST_BYTES / router_bytes) };
+    let routers = if reads <= 2 { 1 } else { reads.min(abi::LOW_LATENCY_WARPS / 4).min(MOST_BYTES / router_bytes) };
     (routers, reads.div_ceil(routers) * per_read)
 }
 

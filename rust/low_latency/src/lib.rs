@@ -1,8 +1,10 @@
 //! Low-latency mode. Each function checks its arguments and gives a [`Call`], whose halves are then
-//! queued together or apart; the protocol is in `cuda/low_latency`.
+//! queued together or apart; the protocol is in `cuda/low_latency`, and across
+//! nodes in `cuda/internode`.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod across;
 mod call;
 mod combine;
 mod dispatch;

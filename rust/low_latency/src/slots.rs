@@ -1,11 +1,13 @@
 //! How much staging the mode needs, and where things lie in a slot.
 
 use ferry_core::{
-    Error, EvenSplit, Result, abi, check_experts, check_hidden, check_limit, check_topk,
+    Error, EvenSplit, LowLatencyWire, Result, Topology, abi, check_experts, check_ranks, check_hidden, check_limit, check_topk,
     staged_bytes,
 };
 
-const ALIGNMENT: u64 = 128;
+use crate::across;
+
+pub(crate) const ALIGNMENT: u64 = 128;
 
 /// The largest low-latency call that a group is to serve. Any call that fits the same bytes works.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,17 +37,30 @@ impl LowLatencyOptions {
         Self { element_bytes: bytes, ..self }
     }
 
-    /// The bytes that this mode adds to the window of each of `ranks` ranks.
+    /// The bytes that this mode adds to the window of each of `ranks` ranks on one node.
     pub fn staging_bytes(&self, ranks: usize) -> Result<usize> {
-        Ok(Slots::new(self, ranks)?.bytes())
+        Ok(Slots::new(self, &Topology::of_sizes(&[ranks])?)?.bytes())
     }
 
     /// The bytes of arena that one lent tensor in the packed layout takes, on a rank with the most
     /// experts. They are not part of [`LowLatencyOptions::staging_bytes`].
     pub fn lent_bytes(&self, ranks: usize) -> Result<usize> {
-        Slots::new(self, ranks)?;
+        self.check(ranks)?;
         let rows = EvenSplit::new(self.experts, ranks).largest() * ranks * self.max_tokens;
         Ok((rows * self.hidden * self.element_bytes).next_multiple_of(256))
+    }
+
+    /// The largest call, with the bytes of its combined rows and of its staged tokens.
+    fn check(&self, ranks: usize) -> Result<(Shape, u32, u32)> {
+        let shape = Shape {
+            ranks: check_ranks(ranks)?,
+            max_tokens: check_max_tokens(self.max_tokens)?,
+            experts: check_experts(self.experts)?,
+            topk: check_topk(self.topk)?,
+        };
+        let hidden = check_hidden(self.hidden)?;
+        let row_bytes = hidden * check_limit("the element size in bytes", self.element_bytes, 1, 8)?;
+        Ok((shape, row_bytes, staged_bytes(row_bytes, hidden.div_ceil(abi::SCALE_BLOCK))))
     }
 }
 
@@ -57,6 +72,8 @@ pub struct Slots {
     pub slot_bytes: u64,
     /// What a call has unless it names another.
     pub max_tokens: u32,
+    /// All zeros on one node.
+    pub wire: LowLatencyWire,
 }
 
 /// The sizes that a slot's layout follows from.
@@ -95,39 +112,34 @@ impl Shape {
         [staged, staged + self.slots() * u64::from(row_bytes.next_multiple_of(16))]
     }
 
-    fn slots(self) -> u64 {
+    pub fn slots(self) -> u64 {
         u64::from(self.max_tokens * self.topk)
     }
 }
 
-fn words(count: u64) -> u64 {
+pub(crate) fn words(count: u64) -> u64 {
     (4 * count).next_multiple_of(ALIGNMENT)
 }
 
 impl Slots {
     /// Checks `options`.
-    pub fn new(options: &LowLatencyOptions, ranks: usize) -> Result<Self> {
-        let shape = Shape {
-            ranks: check_limit("the number of ranks in a node", ranks, 1, abi::MAX_NODE_RANKS)?,
-            max_tokens: check_max_tokens(options.max_tokens)?,
-            experts: check_experts(options.experts)?,
-            topk: check_topk(options.topk)?,
+    pub fn new(options: &LowLatencyOptions, topology: &Topology) -> Result<Self> {
+        let (shape, row_bytes, staged) = options.check(topology.ranks())?;
+        let calls_in_flight = check_limit(
+            "the number of calls in flight",
+            options.calls_in_flight,
+            2,
+            abi::MAX_CALLS_IN_FLIGHT,
+        )?;
+        let (needed, wire) = if topology.nodes() == 1 {
+            let needed = shape.dispatch_offsets(staged)[2].max(shape.combine_offsets(row_bytes)[1]);
+            (needed, LowLatencyWire::default())
+        } else {
+            let (needed, wire) = across::room(topology, shape, row_bytes, staged);
+            (needed, LowLatencyWire { slots: 2 * calls_in_flight, ..wire })
         };
-        let hidden = check_hidden(options.hidden)?;
-        let row_bytes =
-            hidden * check_limit("the element size in bytes", options.element_bytes, 1, 8)?;
-        let staged = staged_bytes(row_bytes, hidden.div_ceil(abi::SCALE_BLOCK));
-        let needed = shape.dispatch_offsets(staged)[2].max(shape.combine_offsets(row_bytes)[1]);
-        Ok(Self {
-            calls_in_flight: check_limit(
-                "the number of calls in flight",
-                options.calls_in_flight,
-                2,
-                abi::MAX_CALLS_IN_FLIGHT,
-            )?,
-            slot_bytes: needed.next_multiple_of(ALIGNMENT),
-            max_tokens: shape.max_tokens,
-        })
+        let slot_bytes = needed.next_multiple_of(ALIGNMENT);
+        Ok(Self { calls_in_flight, slot_bytes, max_tokens: shape.max_tokens, wire })
     }
 
     /// Of all slots together.
@@ -139,11 +151,13 @@ impl Slots {
         2 * self.calls_in_flight
     }
 
-    pub(crate) fn check_fit(&self, what: &'static str, needed: u64) -> Result<()> {
-        if needed <= self.slot_bytes {
+    /// For a call that needs some bytes of a part of each slot, which has `room`.
+    pub(crate) fn check_fit(&self, what: &'static str, needed: u64, room: u64) -> Result<()> {
+        if needed <= room {
             return Ok(());
         }
-        let needed = needed.next_multiple_of(ALIGNMENT) * u64::from(self.count());
-        Err(Error::StagingTooSmall { what, needed, available: self.bytes() as u64 })
+        let more = (needed.next_multiple_of(ALIGNMENT) - room) * u64::from(self.count());
+        let available = self.bytes() as u64;
+        Err(Error::StagingTooSmall { what, needed: available + more, available })
     }
 }

@@ -15,7 +15,8 @@ use crate::memory::{Memory, Place, field};
 /// How long a rank that has a core to itself spins before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
 /// How often a sleeping rank looks at the status block, whose writers do not wake it.
-const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+/// It grows with the wait.
+const NAP_NANOSECONDS: [i64; 2] = [10_000_000, 200_000_000];
 /// In `WindowHeader::sleeping`: any peer is to wake the rank. Otherwise it holds a peer plus one.
 const ANY_PEER: u32 = u32::MAX;
 
@@ -44,10 +45,10 @@ impl<'a> Call<'a> {
         plan_header: Address,
     ) -> Outcome<Self> {
         let mut call = Self { memory, peers, terms, epoch: 0 };
-        if call.has_failed(call.rank()) {
+        if call.has_failed(call.member()) {
             return Err(Failed);
         }
-        call.terms.values[abi::TERM_REFUSALS as usize] = call.refusals(call.rank());
+        call.terms.values[abi::TERM_REFUSALS as usize] = call.refusals(call.member());
         if plan_header != 0 {
             let header: abi::PlanHeader = memory.place(plan_header).get();
             call.terms.values[abi::TERM_PLAN as usize] = header.id;
@@ -63,18 +64,27 @@ impl<'a> Call<'a> {
         self.peers.ranks as usize
     }
 
+    /// This rank's index in its node.
+    pub fn member(&self) -> usize {
+        self.peers.member as usize
+    }
+
+    pub fn members(&self) -> usize {
+        self.peers.members as usize
+    }
+
     /// All ranks, from the one after this one round to this one.
     pub fn turns(&self) -> impl Iterator<Item = usize> + use<> {
         let (rank, ranks) = (self.rank(), self.ranks());
         (1..=ranks).map(move |turn| (rank + turn) % ranks)
     }
 
-    pub fn window(&self, rank: usize) -> Place<abi::WindowHeader> {
-        self.memory.place(self.peers.windows[rank])
+    pub fn window(&self, member: usize) -> Place<abi::WindowHeader> {
+        self.memory.place(self.peers.windows[member])
     }
 
     pub fn own(&self) -> Place<abi::WindowHeader> {
-        self.window(self.rank())
+        self.window(self.member())
     }
 
     pub fn status(&self) -> Place<abi::Status> {
@@ -104,11 +114,12 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Fails if one of `peers` has given up the call, and so may have reused its lent tensors.
-    pub fn check_waiting(&self, mut peers: impl Iterator<Item = usize>) -> Outcome {
+    /// Fails if one of `members` has given up the call, and so may have reused its lent tensors.
+    /// Each comes with its rank.
+    pub fn check_waiting(&self, mut members: impl Iterator<Item = (usize, usize)>) -> Outcome {
         fence(SeqCst);
-        let gone = peers.find(|&peer| self.has_failed(peer));
-        gone.map_or(Ok(()), |peer| Err(self.fail(abi::FAULT_PEER_GONE, peer, 0, 0)))
+        let gone = members.find(|&(member, _)| self.has_failed(member));
+        gone.map_or(Ok(()), |(_, rank)| Err(self.fail(abi::FAULT_PEER_GONE, rank, 0, 0)))
     }
 
     /// Raises a signal in the window of `peer`, and publishes everything written before.
@@ -117,20 +128,20 @@ impl<'a> Call<'a> {
         self.wake(peer);
     }
 
-    /// Follows every store to a signal of `peer`.
-    pub fn wake(&self, peer: usize) {
-        let sleeping = field!(self.window(peer), WindowHeader.sleeping).atomic();
-        // With the fence in `wait`: the peer sees the signal, or this rank sees that it sleeps.
-        fence(SeqCst);
-        if [ANY_PEER, self.peers.rank + 1].contains(&sleeping.load(Relaxed)) {
-            sleeping.store(0, Relaxed);
-            // If this fails, the peer wakes by itself after a nap.
-            let _ = futex::wake(sleeping, Flags::empty(), 1);
+    /// Follows every store to a signal of `member`.
+    pub fn wake(&self, member: usize) {
+        wake(self.window(member), self.rank());
+    }
+
+    pub fn count_traffic(&self, peer: usize, written: usize, read: usize) {
+        if peer != self.rank() {
+            field!(self.own(), WindowHeader.traffic.written).at(peer).add(written);
+            field!(self.own(), WindowHeader.traffic.read).at(peer).add(read);
         }
     }
 
     pub fn await_signal(&self, peer: usize, signal: Place<u64>, value: u64) -> Outcome {
-        self.wait(&[peer], false, || signal.atomic().load(Acquire) >= value)
+        self.await_any(&[peer], || signal.atomic().load(Acquire) >= value)
     }
 
     /// Waits for a peer's first signal of this call, which never comes if it refused the call.
@@ -143,7 +154,8 @@ impl<'a> Call<'a> {
         peers: &[usize],
         signal: impl Fn(usize) -> Place<u64>,
     ) -> Outcome {
-        self.wait(peers, true, || peers.iter().any(|&peer| self.has_entered(signal(peer))))
+        let ready = || peers.iter().any(|&peer| self.has_entered(signal(peer)));
+        self.wait(peers, ready, |peer| self.has_refused_more(peer))
     }
 
     pub fn has_entered(&self, signal: Place<u64>) -> bool {
@@ -152,15 +164,18 @@ impl<'a> Call<'a> {
 
     /// Waits until one of `peers`, all of which the call still needs, has made `ready` true.
     pub fn await_any(&self, peers: &[usize], ready: impl Fn() -> bool) -> Outcome {
-        self.wait(peers, false, ready)
+        self.wait(peers, ready, |_| false)
     }
 
-    fn wait(&self, peers: &[usize], entering: bool, ready: impl Fn() -> bool) -> Outcome {
+    /// The same, unless `has_refused(peer)` says that one of them never will.
+    pub fn wait(&self, peers: &[usize], ready: impl Fn() -> bool, has_refused: impl Fn(usize) -> bool) -> Outcome {
         if ready() {
             return Ok(());
         }
         let start = Instant::now();
-        while self.ranks() <= *CORES && start.elapsed() < SPIN {
+        // One machine may play all nodes, and across nodes a rank has a proxy.
+        let threads = if self.members() == self.ranks() { self.ranks() } else { 2 * self.ranks() };
+        while threads <= *CORES && start.elapsed() < SPIN {
             if ready() {
                 return Ok(());
             }
@@ -170,7 +185,7 @@ impl<'a> Call<'a> {
         let waker = if let [peer] = peers { *peer as u32 + 1 } else { ANY_PEER };
         loop {
             // A peer may signal and then leave, so the verdict counts only after another poll.
-            let verdict = self.verdict(peers, entering, start);
+            let verdict = self.verdict(peers, &has_refused, start);
             sleeping.store(waker, Relaxed);
             fence(SeqCst);
             if ready() {
@@ -180,16 +195,17 @@ impl<'a> Call<'a> {
             if let Some((kind, peer)) = verdict {
                 return Err(self.fail(kind, peer, 0, 0));
             }
+            let [shortest, longest] = NAP_NANOSECONDS;
+            let tv_nsec = (start.elapsed().as_nanos() as i64 / 2).clamp(shortest, longest);
             // Every way for it to return calls for another look.
-            let _ = futex::wait(sleeping, Flags::empty(), waker, Some(&NAP));
+            let _ = futex::wait(sleeping, Flags::empty(), waker, Some(&Timespec { tv_sec: 0, tv_nsec }));
         }
     }
 
-    fn verdict(&self, peers: &[usize], entering: bool, start: Instant) -> Option<(u32, usize)> {
+    fn verdict(&self, peers: &[usize], has_refused: impl Fn(usize) -> bool, start: Instant) -> Option<(u32, usize)> {
         let is_set = |word: Place<u32>| word.atomic().load(Acquire) != 0;
         let gone = peers.iter().find(|&&peer| is_set(field!(self.status(), Status.gone).at(peer)));
-        let refusals = self.terms.values[abi::TERM_REFUSALS as usize];
-        let refuser = peers.iter().find(|&&peer| entering && self.refusals(peer) > refusals);
+        let refuser = peers.iter().find(|&&peer| has_refused(peer));
         let first = peers[0];
         if is_set(field!(self.status(), Status.abort)) {
             Some((abi::FAULT_ABORTED, first))
@@ -203,12 +219,26 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn has_failed(&self, rank: usize) -> bool {
-        field!(self.window(rank), WindowHeader.failed).atomic().load(SeqCst) != 0
+    pub fn has_failed(&self, member: usize) -> bool {
+        field!(self.window(member), WindowHeader.failed).atomic().load(SeqCst) != 0
     }
 
-    fn refusals(&self, rank: usize) -> u32 {
-        field!(self.own(), WindowHeader.refusals).at(rank).atomic().load(Acquire)
+    pub fn has_refused_more(&self, member: usize) -> bool {
+        self.refusals(member) > self.terms.values[abi::TERM_REFUSALS as usize]
+    }
+
+    /// Counts one more refusal of this rank's, in its whole node.
+    pub fn refuse(&self) {
+        let refusals = self.refusals(self.member()) + 1;
+        for member in 0..self.members() {
+            let count = field!(self.window(member), WindowHeader.refusals).at(self.member());
+            count.atomic().store(refusals, Release);
+            self.wake(member);
+        }
+    }
+
+    fn refusals(&self, member: usize) -> u32 {
+        field!(self.own(), WindowHeader.refusals).at(member).atomic().load(Acquire)
     }
 
     fn record(&self, fault: Fault) -> Failed {
@@ -226,12 +256,14 @@ impl<'a> Call<'a> {
     }
 }
 
-pub fn refuse(memory: Memory, args: &abi::RefuseArgs) {
-    let Ok(call) = Call::new(memory, &args.peers, Terms::default(), 0) else { return };
-    let refusals = call.refusals(call.rank()) + 1;
-    for peer in call.turns() {
-        let count = field!(call.window(peer), WindowHeader.refusals).at(call.rank());
-        count.atomic().store(refusals, Release);
-        call.wake(peer);
+/// Follows every store to a signal in `window` on behalf of `peer`.
+pub fn wake(window: Place<abi::WindowHeader>, peer: usize) {
+    let sleeping = field!(window, WindowHeader.sleeping).atomic();
+    // With the fence in `wait`: the sleeper sees the signal, or this thread sees that it sleeps.
+    fence(SeqCst);
+    if [ANY_PEER, peer as u32 + 1].contains(&sleeping.load(Relaxed)) {
+        sleeping.store(0, Relaxed);
+        // If this fails, the rank wakes by itself after a nap.
+        let _ = futex::wake(sleeping, Flags::empty(), 1);
     }
 }

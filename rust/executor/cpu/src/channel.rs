@@ -71,14 +71,6 @@ impl<'a> Channel<'a> {
         (most as usize).div_ceil(round_tokens)
     }
 
-    /// Where the rows of each source lie among those held here, for a call that follows a plan.
-    pub fn held_rows(&self) -> Vec<std::ops::Range<usize>> {
-        let rows = |(ours, theirs): (&Descriptor, &Descriptor)| {
-            ours.held_begin as usize..(ours.held_begin + theirs.sent_rows) as usize
-        };
-        self.ours.iter().zip(&self.theirs).map(rows).collect()
-    }
-
     pub fn announce(&self, step: usize) {
         for peer in self.turns() {
             self.signal(peer, field!(self.outbox(peer), Mailbox.step), self.step_value(step));
@@ -95,14 +87,6 @@ impl<'a> Channel<'a> {
     pub fn take_step(&self, step: usize) -> Outcome {
         self.announce(step);
         self.await_step(step)
-    }
-
-    pub fn count_traffic(&self, peer: usize, written: usize, read: usize) {
-        if peer != self.rank() {
-            let add = |count: Place<u64>, bytes: usize| count.set(count.get() + bytes as u64);
-            add(field!(self.own(), WindowHeader.traffic.written).at(peer), written);
-            add(field!(self.own(), WindowHeader.traffic.read).at(peer), read);
-        }
     }
 
     fn step_value(&self, step: usize) -> u64 {

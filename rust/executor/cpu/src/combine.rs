@@ -11,7 +11,7 @@ use ferry_core::abi::{self, Descriptor};
 use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, staging};
 use crate::memory::{Memory, Place, Rows, field};
-use crate::routing::{Tiles, rows_of, take_round};
+use crate::routing::{Tiles, held_rows, rows_of, slot_value, take_round};
 use crate::rows::Stores;
 use crate::sum::{canonical, sum};
 
@@ -63,7 +63,7 @@ pub fn rows(memory: Memory, args: &abi::CombineArgs) -> Outcome {
         };
         let awaited: Vec<usize> = channel.turns().filter(waits).collect();
         if awaited.is_empty() && units.is_empty() {
-            channel.check_waiting(channel.turns())?;
+            channel.check_waiting(channel.turns().map(|peer| (peer, peer)))?;
             return channel.take_step(1);
         }
         if units.len() == unfinished {
@@ -94,6 +94,17 @@ fn link(channel: &Channel, args: &abi::CombineArgs, peer: usize, pieces: usize) 
         sent: 0,
         freed: 0,
     }
+}
+
+/// The weights and rows of a held token's share.
+pub fn share_terms<'a>(
+    memory: Memory,
+    args: &abi::CombineArgs,
+    held: usize,
+) -> impl Iterator<Item = (f32, &'a [u8])> + use<'a> {
+    let (input, weights) = (Rows::new(memory, args.input, args.row_bytes), args.weights);
+    let weight = move |row| if weights == 0 { 1.0 } else { memory.entry(weights, row) };
+    rows_of(memory, &args.plan, held).map(move |row| (weight(row), input.row(row)))
 }
 
 /// The pieces that `peer` has filled and freed.
@@ -135,10 +146,8 @@ impl<'a> Combiner<'a> {
                 continue;
             }
             self.terms.clear();
-            self.terms.extend(rows_of(memory, &args.plan, held).map(|row| {
-                let weight = memory.place(args.weights + 4 * row as u64);
-                (if args.weights == 0 { 1.0 } else { weight.get() }, &input.row(row)[bytes.clone()])
-            }));
+            let terms = share_terms(memory, args, held);
+            self.terms.extend(terms.map(|(weight, row)| (weight, &row[bytes.clone()])));
             sum(args.element_type, &self.terms, slot, Stores::Cached);
         }
         self.links[owner].sent = pieces.end;
@@ -211,18 +220,9 @@ pub fn weights(memory: Memory, args: &abi::CombineWeightsArgs) -> Outcome {
     let inbox = |owner, holder: usize, offset: usize| {
         staging(&args.peers, owner) + (4 * (holder * length + offset) * topk) as u64
     };
-    let input = |index: usize| memory.place::<f32>(args.input + 4 * index as u64).get();
-    let value = |index: usize| {
-        if plan.slot_row == 0 {
-            return input(index);
-        }
-        match memory.place::<i32>(plan.slot_row + 4 * index as u64).get() {
-            -1 => 0.0,
-            row => input(row.max(-2 - row) as usize),
-        }
-    };
+    let value = |index| slot_value(memory, plan, args.input, index);
 
-    let mut held = channel.held_rows();
+    let mut held: Vec<_> = held_rows(memory, plan, channel.ranks()).collect();
     for round in 0..channel.rounds(length).max(1) {
         if round > 0 {
             channel.take_step(2 * round)?;

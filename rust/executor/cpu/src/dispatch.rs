@@ -8,7 +8,7 @@ use ferry_core::abi::{self, Descriptor};
 use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, staging};
 use crate::memory::Memory;
-use crate::routing::{Tiles, rows_of, take_round};
+use crate::routing::{Tiles, held_rows, rows_of, take_round};
 use crate::rows::{RowPlace, RowShape, Stores};
 
 pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
@@ -22,8 +22,8 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
     };
     let call = Call::new(memory, &args.peers, args.terms, plan.header)?;
     let channel = Channel::follow(call, plan, descriptor)?;
-    channel.check_waiting(channel.turns())?;
-    let mut held = channel.held_rows();
+    channel.check_waiting(channel.turns().map(|peer| (peer, peer)))?;
+    let mut held: Vec<_> = held_rows(memory, plan, channel.ranks()).collect();
     let most_rows = held.iter().map(Range::len).sum::<usize>().max(plan.tokens as usize);
     let dispatcher = Dispatcher {
         args,
@@ -50,7 +50,7 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
             dispatcher.gather(round - 1, &mut held);
         }
     }
-    dispatcher.zero_padding();
+    zero_padding(dispatcher.shape, args);
     dispatcher.count_traffic();
     channel.take_step(rounds + 1)
 }
@@ -134,27 +134,6 @@ impl Dispatcher<'_> {
         self.stores.finish();
     }
 
-    fn zero_padding(&self) {
-        let (plan, memory) = (&self.args.plan, self.shape.memory);
-        let zero =
-            |rows: Range<u32>| rows.for_each(|row| self.shape.zero(self.output(row as usize)));
-        let mut end = memory.place::<abi::PlanHeader>(plan.header).get().rows;
-        if self.per_expert() && self.args.padding != abi::PADDING_UNTOUCHED {
-            let split = EvenSplit::new(plan.experts as usize, self.channel.ranks());
-            let experts = split.range(self.channel.rank()).len();
-            let begin: &[u32] = memory.read(plan.expert_begin, experts + 1);
-            for (local, rows) in
-                memory.read::<u32>(plan.rows_per_expert, experts).iter().enumerate()
-            {
-                zero(begin[local] + rows..begin[local + 1]);
-            }
-            end = begin[experts];
-        }
-        if self.args.padding == abi::PADDING_ZERO_ALL {
-            zero(end..plan.output_rows);
-        }
-    }
-
     fn count_traffic(&self) {
         let bytes = self.args.row_bytes as usize + 4 * self.args.scale_columns as usize;
         for peer in self.channel.turns() {
@@ -165,3 +144,26 @@ impl Dispatcher<'_> {
         }
     }
 }
+
+/// Zeroes what `DispatchArgs::padding` asks for.
+pub fn zero_padding(shape: RowShape, args: &abi::DispatchArgs) {
+        let (plan, memory) = (&args.plan, shape.memory);
+        let zero =
+            |rows: Range<u32>| rows.for_each(|row| shape.zero(shape.in_matrix(args.output, args.output_scales, row as usize)));
+        let mut end = memory.place::<abi::PlanHeader>(plan.header).get().rows;
+        if plan.slot_row != 0 && args.padding != abi::PADDING_UNTOUCHED {
+            let split = EvenSplit::new(plan.experts as usize, args.peers.ranks as usize);
+            let experts = split.range(args.peers.rank as usize).len();
+            let begin: &[u32] = memory.read(plan.expert_begin, experts + 1);
+            for (local, rows) in
+                memory.read::<u32>(plan.rows_per_expert, experts).iter().enumerate()
+            {
+                zero(begin[local] + rows..begin[local + 1]);
+            }
+            end = begin[experts];
+        }
+        if args.padding == abi::PADDING_ZERO_ALL {
+            zero(end..plan.output_rows);
+        }
+    }
+

@@ -3,6 +3,7 @@
 
 mod call;
 mod channel;
+mod cluster;
 mod combine;
 mod dispatch;
 mod fp8;
@@ -15,7 +16,9 @@ mod rows;
 mod sum;
 
 use ferry_core::Kernel;
+use ferry_core::abi::{Address, Terms};
 
+use crate::call::Call;
 use crate::memory::Memory;
 
 /// Runs a kernel to its end. A fault is left in the status block.
@@ -29,7 +32,7 @@ pub unsafe fn run(kernel: &Kernel) {
     let memory = unsafe { Memory::trust() };
     let _recorded = match kernel {
         Kernel::Layout(args) => return layout::run(memory, args),
-        Kernel::Refuse(args) => return call::refuse(memory, args),
+        Kernel::Refuse(args) => Call::new(memory, &args.peers, Terms::default(), 0).map(|call| call.refuse()),
         Kernel::Expand(args) => return plan::expand(memory, args),
         Kernel::Barrier(args) => channel::barrier(memory, args),
         Kernel::Plan(args) => plan::run(memory, args),
@@ -38,5 +41,22 @@ pub unsafe fn run(kernel: &Kernel) {
         Kernel::CombineWeights(args) => combine::weights(memory, args),
         Kernel::LowLatencyDispatch(args) => low_latency::dispatch(memory, args),
         Kernel::LowLatencyCombine(args) => low_latency::combine(memory, args),
+        Kernel::ClusterEntry(args) => cluster::enter(memory, args),
+        Kernel::ClusterRefuse(args) => cluster::refuse(memory, args),
+        Kernel::ClusterPlan(args) => cluster::plan(memory, args),
+        Kernel::ClusterDispatch(args) => cluster::dispatch(memory, args),
+        Kernel::ClusterCombine(args) => cluster::combine(memory, args),
+        Kernel::ClusterLowLatencyDispatch(args) => cluster::low_latency_dispatch(memory, args),
+        Kernel::ClusterLowLatencyCombine(args) => cluster::low_latency_combine(memory, args),
     };
+}
+
+/// Wakes the rank whose window this is, if it sleeps until `peer` has signalled.
+///
+/// # Safety
+///
+/// `window` must be valid for a `WindowHeader`.
+pub unsafe fn wake(window: Address, peer: usize) {
+    // SAFETY: that is this function's own contract.
+    call::wake(unsafe { Memory::trust() }.place(window), peer);
 }

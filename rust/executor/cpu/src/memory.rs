@@ -1,6 +1,7 @@
 //! Access to the addresses in a kernel's arguments. Every dereference in the crate is here.
 
 use std::marker::PhantomData;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::slice;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -36,6 +37,19 @@ impl Memory {
         }
         // SAFETY: see the type. Nobody else touches what this rank has the turn to write.
         unsafe { slice::from_raw_parts_mut(address as *mut T, count) }
+    }
+
+    /// Entry `index` of a table that no one is writing.
+    pub fn entry<T: Pod>(self, table: Address, index: usize) -> T {
+        self.place(table + (index * size_of::<T>()) as Address).get()
+    }
+
+    /// Adds one to an eventfd.
+    pub fn ring(self, doorbell: RawFd) {
+        // SAFETY: see the type. A descriptor in the arguments stays open as their memory does.
+        let doorbell = unsafe { BorrowedFd::borrow_raw(doorbell) };
+        // This fails only if the counter is full, and then it is readable anyway.
+        let _ = rustix::io::write(doorbell, &1_u64.to_ne_bytes());
     }
 
     pub fn place<T: Pod>(self, address: Address) -> Place<T> {
@@ -89,6 +103,12 @@ impl Place<u32> {
 }
 
 impl Place<u64> {
+    /// For a count that only this rank touches. Returns the new value.
+    pub fn add(self, amount: usize) -> u64 {
+        self.set(self.get().wrapping_add(amount as u64));
+        self.get()
+    }
+
     pub fn atomic<'a>(self) -> &'a AtomicU64 {
         // SAFETY: as above.
         unsafe { AtomicU64::from_ptr(self.address as *mut u64) }

@@ -8,16 +8,15 @@ use ferry_core::abi::{self, Address, Descriptor};
 use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, sent_to, staging};
 use crate::memory::{Memory, field};
-use crate::routing::{Ids, Tiles};
+use crate::routing::{Ids, Tiles, held_rows};
 use crate::sum::canonical;
 
 pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
     let (plan, ranks) = (&args.plan, args.peers.ranks as usize);
     let operation = args.terms.values[abi::TERM_OPERATION as usize];
-    let follows = operation == abi::OP_DISPATCH_WEIGHTS;
+    let planner = Planner::new(memory, args);
+    let follows = planner.follows;
     let call = Call::new(memory, &args.peers, args.terms, if follows { plan.header } else { 0 })?;
-    let experts = EvenSplit::new(plan.experts as usize, ranks).range(call.rank());
-    let planner = Planner { memory, args, experts, follows, topk: plan.topk as usize };
 
     if !follows {
         let counts = memory.read(args.tokens_per_expert, plan.experts as usize);
@@ -30,21 +29,15 @@ pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
     }
     let tiles = Tiles::new(memory, args.tiles, plan.tokens, ranks);
     let channel = Channel::enter(call, |peer| sent_to(&tiles, peer, Descriptor::default()))?;
-    let source_rows = || channel.theirs.iter().map(|theirs| theirs.sent_rows as usize);
-    let rows: usize = source_rows().sum();
-
+    let source_rows: Vec<u32> = channel.theirs.iter().map(|theirs| theirs.sent_rows).collect();
+    if !follows {
+        record_totals(&channel, plan, &source_rows, planner.rows_per_expert(&channel))?;
+    }
     if operation == abi::OP_COUNT {
-        field!(channel.status(), Status.rank_rows).set(rows as u64);
-        let expert_rows = planner.rows_per_expert(&channel).map(|rows| planner.padded(rows)).sum();
-        field!(channel.status(), Status.expert_rows).set(expert_rows);
         return channel.take_step(1);
     }
-    let mut next_row: Vec<usize> =
-        source_rows().scan(0, |sum, rows| Some(std::mem::replace(sum, *sum + rows))).collect();
-    if !follows {
-        planner.record_totals(&channel, rows)?;
-        memory.write(plan.tiles, tiles.all.len()).copy_from_slice(tiles.all);
-    }
+    planner.prepare();
+    let mut next_row: Vec<usize> = held_rows(memory, plan, ranks).map(|rows| rows.start).collect();
     let mut step = 0;
     for round in 0..channel.rounds(args.round_tokens as usize) {
         if round > 0 {
@@ -58,13 +51,49 @@ pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
             planner.pick(source, tokens, &mut next_row[source]);
         }
     }
-    for row in rows..plan.capacity as usize {
-        planner.hold(row, -1, &[abi::NO_EXPERT as u16; 32], &[0.0; 32]);
-    }
     channel.take_step(step + 1)
 }
 
-struct Planner<'a> {
+/// Records the tokens held from each source and by each local expert: in the status block for
+/// `OP_COUNT`, and in the plan for `OP_PLAN`.
+pub fn record_totals(
+    call: &Call,
+    plan: &abi::PlanView,
+    source_rows: &[u32],
+    expert_rows: impl Iterator<Item = u32>,
+) -> Outcome {
+    let (memory, counts): (_, Vec<u32>) = (call.memory, expert_rows.collect());
+    let padded = |rows: &u32| u64::from(*rows).next_multiple_of(plan.alignment.into());
+    let rows: u64 = source_rows.iter().copied().map(u64::from).sum();
+    let expert_rows = counts.iter().map(padded).sum();
+    if call.terms.values[abi::TERM_OPERATION as usize] == abi::OP_COUNT {
+        field!(call.status(), Status.rank_rows).set(rows);
+        field!(call.status(), Status.expert_rows).set(expert_rows);
+        return Ok(());
+    }
+    let overflow = |room: u32, rows| Err(call.fail(abi::FAULT_OVERFLOW, call.rank(), room.into(), rows));
+    if rows > plan.capacity.into() {
+        return overflow(plan.capacity, rows);
+    }
+    if plan.slot_row != 0 && expert_rows > plan.output_rows.into() {
+        return overflow(plan.output_rows, expert_rows);
+    }
+    let mut end = 0;
+    for (place, rows) in memory.write(plan.source_end, source_rows.len()).iter_mut().zip(source_rows) {
+        end += rows;
+        *place = end;
+    }
+    memory.write(plan.rows_per_expert, counts.len()).copy_from_slice(&counts);
+    let begin: &mut [u32] = memory.write(plan.expert_begin, counts.len() + 1);
+    begin[0] = 0;
+    for (local, rows) in counts.iter().enumerate() {
+        begin[local + 1] = begin[local].wrapping_add(padded(rows) as u32);
+    }
+    memory.place(plan.header).set(abi::PlanHeader { id: call.epoch as u32, rows: end });
+    Ok(())
+}
+
+pub struct Planner<'a> {
     memory: Memory,
     args: &'a abi::PlanArgs,
     experts: Range<usize>,
@@ -73,7 +102,30 @@ struct Planner<'a> {
     topk: usize,
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    pub fn new(memory: Memory, args: &'a abi::PlanArgs) -> Self {
+        let split = EvenSplit::new(args.plan.experts as usize, args.peers.ranks as usize);
+        Self {
+            memory,
+            args,
+            experts: split.range(args.peers.rank as usize),
+            follows: args.terms.values[abi::TERM_OPERATION as usize] == abi::OP_DISPATCH_WEIGHTS,
+            topk: args.plan.topk as usize,
+        }
+    }
+
+    /// Once the totals are known: copies the tiles, and marks the rows past the last as empty.
+    pub fn prepare(&self) {
+        let (memory, plan) = (self.memory, &self.args.plan);
+        if !self.follows {
+            let tiles = Tiles::new(memory, self.args.tiles, plan.tokens, self.args.peers.ranks as usize);
+            memory.write(plan.tiles, tiles.all.len()).copy_from_slice(tiles.all);
+        }
+        for row in memory.place::<abi::PlanHeader>(plan.header).get().rows..plan.capacity {
+            self.hold(row as usize, -1, &[abi::NO_EXPERT as u16; 32], &[0.0; 32]);
+        }
+    }
+
     /// A round in the staging of `rank`: its weights, then its ids.
     fn staged(&self, rank: usize) -> (Address, Address) {
         let weights = staging(&self.args.peers, rank);
@@ -101,43 +153,6 @@ impl Planner<'_> {
         self.experts.clone().map(move |expert| counts.iter().map(|counts| counts[expert]).sum())
     }
 
-    fn padded(&self, rows: u32) -> u64 {
-        u64::from(rows).next_multiple_of(self.args.plan.alignment.into())
-    }
-
-    fn record_totals(&self, channel: &Channel, rows: usize) -> Outcome {
-        let (memory, plan) = (self.memory, &self.args.plan);
-        let overflow = |room: u32, rows| {
-            Err(channel.fail(abi::FAULT_OVERFLOW, channel.rank(), room.into(), rows))
-        };
-        if rows > plan.capacity as usize {
-            return overflow(plan.capacity, rows as u64);
-        }
-        let mut end = 0;
-        for (place, theirs) in
-            memory.write(plan.source_end, channel.ranks()).iter_mut().zip(&channel.theirs)
-        {
-            end += theirs.sent_rows;
-            *place = end;
-        }
-        let per_expert: &mut [u32] = memory.write(plan.rows_per_expert, self.experts.len());
-        let begin: &mut [u32] = memory.write(plan.expert_begin, self.experts.len() + 1);
-        let mut expert_rows = 0;
-        begin[0] = 0;
-        for (local, rows) in self.rows_per_expert(channel).enumerate() {
-            expert_rows += self.padded(rows);
-            per_expert[local] = rows;
-            begin[local + 1] = expert_rows as u32;
-        }
-        if plan.slot_row != 0 && expert_rows > plan.output_rows.into() {
-            return overflow(plan.output_rows, expert_rows);
-        }
-        memory
-            .place(plan.header)
-            .set(abi::PlanHeader { id: channel.epoch as u32, rows: rows as u32 });
-        Ok(())
-    }
-
     /// Takes the rows that this rank holds of one round of `source`.
     fn pick(&self, source: usize, tokens: Range<usize>, next_row: &mut usize) {
         let (memory, plan, topk) = (self.memory, &self.args.plan, self.topk);
@@ -159,7 +174,7 @@ impl Planner<'_> {
         }
     }
 
-    fn hold(&self, row: usize, token: i32, ids: &[u16], weights: &[f32]) {
+    pub fn hold(&self, row: usize, token: i32, ids: &[u16], weights: &[f32]) {
         let (memory, args) = (self.memory, self.args);
         let held_ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
         if !self.follows {

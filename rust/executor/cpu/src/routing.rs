@@ -142,3 +142,24 @@ pub fn rows_of(
     let per_expert = slot_row.iter().filter_map(|&row| usize::try_from(row).ok());
     (slots == 0).then_some(held).into_iter().chain(per_expert)
 }
+
+/// Where the rows of each source lie among those that this rank holds.
+pub fn held_rows(
+    memory: Memory,
+    plan: &abi::PlanView,
+    ranks: usize,
+) -> impl Iterator<Item = Range<usize>> + use<> {
+    let ends = memory.read::<u32>(plan.source_end, ranks).iter();
+    ends.scan(0, |begin, &end| Some(std::mem::replace(begin, end as usize)..end as usize))
+}
+
+/// What `CombineWeightsArgs::input` has for slot `index` of the held tokens.
+pub fn slot_value(memory: Memory, plan: &abi::PlanView, input: Address, index: usize) -> f32 {
+    if plan.slot_row == 0 {
+        return memory.entry(input, index);
+    }
+    match memory.entry::<i32>(plan.slot_row, index) {
+        -1 => 0.0,
+        row => memory.entry(input, row.max(-2 - row) as usize),
+    }
+}

@@ -133,24 +133,49 @@ impl Context {
     }
 }
 
+pub fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<usize> {
+    // SAFETY: the call writes through the pointer that it is given.
+    Ok(unsafe { output(|value| cuda!(cuDeviceGetAttribute(value, attribute, device)))? } as usize)
+}
+
+fn uuid_of(device: sys::CUdevice) -> Result<u128> {
+    // SAFETY: the call writes through the pointer that it is given.
+    Ok(bytemuck::cast(unsafe { output(|uuid| cuda!(cuDeviceGetUuid_v2(uuid, device)))? }.bytes))
+}
+
+fn unreachable_from(device: sys::CUdevice) -> Result<Vec<u128>> {
+    let mut unreachable = Vec::new();
+    for ordinal in 0..gpu_count()? as i32 {
+        // SAFETY: each call writes through the pointer that it is given.
+        unsafe {
+            let other = output(|other| cuda!(cuDeviceGet(other, ordinal)))?;
+            if other != device && output(|can| cuda!(cuDeviceCanAccessPeer(can, device, other)))? == 0 {
+                unreachable.push(uuid_of(other)?);
+            }
+        }
+    }
+    Ok(unreachable)
+}
+
 fn describe(device: sys::CUdevice) -> Result<Capabilities> {
-    let attribute = |attribute| {
-        // SAFETY: the call writes through the pointer that it is given.
-        unsafe { output(|value| cuda!(cuDeviceGetAttribute(value, attribute, device))) }
-            .map(|value| value as usize)
-    };
+    let attribute = |name| attribute(device, name);
     let mut name = [0_u8; 256];
-    // SAFETY: the name's last byte stays 0, and the other call writes through its pointer.
-    let uuid = unsafe {
-        cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
-        output(|uuid| cuda!(cuDeviceGetUuid_v2(uuid, device)))?
-    };
+    // SAFETY: the name's last byte stays 0.
+    unsafe { cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))? };
+    let pci_address = format!(
+        "{:04x}:{:02x}:{:02x}.0",
+        attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+        attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+        attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+    );
     let kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
     let bus_bits = attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
     Ok(Capabilities {
         kind: DeviceKind::Cuda,
         name: String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned(),
-        uuid: bytemuck::cast(uuid.bytes),
+        uuid: uuid_of(device)?,
+        pci_address: Some(pci_address),
+        unreachable: unreachable_from(device)?,
         sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         cache_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,

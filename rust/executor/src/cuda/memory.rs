@@ -25,6 +25,14 @@ impl Drop for Handle {
     }
 }
 
+/// Who is to reach an allocation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Own,
+    Peers,
+    Adapter,
+}
+
 pub struct Mapping {
     context: &'static Context,
     address: Address,
@@ -42,9 +50,10 @@ impl Mapping {
     pub fn allocate(
         context: &'static Context,
         bytes: usize,
-        shared: bool,
+        purpose: Purpose,
     ) -> Result<(Self, Option<OwnedFd>)> {
         let _entered = context.enter()?;
+        let shared = purpose == Purpose::Peers;
         let properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: if shared {
@@ -56,7 +65,7 @@ impl Mapping {
             win32HandleMetaData: ptr::null_mut(),
             allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
                 compressionType: 0,
-                gpuDirectRDMACapable: 0,
+                gpuDirectRDMACapable: (purpose == Purpose::Adapter).into(),
                 usage: 0,
                 reserved: [0; 4],
             },

@@ -7,9 +7,12 @@
 pub mod driver;
 mod kernels;
 mod memory;
+mod pinned;
+mod rdma;
 
 use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult};
@@ -17,8 +20,10 @@ use ferry_core::Result;
 use ferry_core::abi::Address;
 
 use self::driver::{Context, cuda, output};
-use self::memory::Mapping;
-use crate::backend::{Backend, Mark, Region, Replay, Work};
+use self::memory::{Mapping, Purpose};
+use self::pinned::Pinned;
+use self::rdma::RdmaMemory;
+use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, Work};
 
 /// A handle of the driver's, and the call that destroys it.
 struct Owned<T: Copy> {
@@ -151,7 +156,8 @@ impl Cuda {
 
 impl Backend for Cuda {
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)> {
-        let (mapping, fd) = Mapping::allocate(self.context(), bytes, shared)?;
+        let purpose = if shared { Purpose::Peers } else { Purpose::Own };
+        let (mapping, fd) = Mapping::allocate(self.context(), bytes, purpose)?;
         Ok((Box::new(mapping), fd))
     }
 
@@ -163,12 +169,12 @@ impl Backend for Cuda {
         memory::grant(self.context(), region)
     }
 
-    fn leak_host_memory(&self, bytes: usize) -> Result<Address> {
-        let _entered = self.context().enter()?;
-        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        // SAFETY: the call writes through its pointer. With unified addressing, which every
-        // supported GPU has, kernels use the host's address.
-        Ok(unsafe { output(|memory| cuda!(cuMemHostAlloc(memory, bytes, flags)))? } as Address)
+    fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>> {
+        Ok(Box::new(Pinned::new(self.context(), bytes)?))
+    }
+
+    fn memory_for_adapter(&self, bytes: usize) -> Result<Arc<dyn ForAdapter>> {
+        Ok(Arc::new(RdmaMemory::new(self.context(), bytes)?))
     }
 
     unsafe fn submit(&mut self, work: &Work) -> Result<()> {

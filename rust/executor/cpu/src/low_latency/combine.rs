@@ -19,7 +19,7 @@ pub fn run(memory: Memory, args: &Args) -> Outcome {
     }
     if exchange.runs(abi::HALF_RECEIVE) {
         let senders = exchange.await_senders()?;
-        sum_tokens(&exchange, args, &senders);
+        sum_tokens(memory, args, |token, source| row_of(&exchange, args, &senders, token, source));
         release_lenders(&exchange, args, &senders)?;
     }
     Ok(())
@@ -50,8 +50,8 @@ fn send(exchange: &Exchange, args: &Args) {
     stores.finish();
 }
 
-fn sum_tokens(exchange: &Exchange, args: &Args, senders: &[Sender]) {
-    let (memory, rank) = (exchange.memory, exchange.rank());
+/// `row_of(token, source)` finds the row that an entry of `slot_source` stands for.
+pub fn sum_tokens(memory: Memory, args: &Args, row_of: impl Fn(usize, u32) -> Address) {
     let (tokens, topk) = (args.call.tokens as usize, args.call.topk as usize);
     let sources: &[u32] = memory.read(args.plan.slot_source, tokens * topk);
     let weights: &[f32] = memory.read(args.weights, tokens * topk);
@@ -64,16 +64,19 @@ fn sum_tokens(exchange: &Exchange, args: &Args, senders: &[Sender]) {
     for token in 0..tokens {
         terms.clear();
         terms.extend((token * topk..(token + 1) * topk).filter(counts).map(|index| {
-            let holder = (sources[index] >> 8) as usize;
-            let slot = token * topk + (sources[index] & 0xff) as usize;
-            let row = match senders[holder].rows_offset {
-                0 => memory.read(pushed_row(exchange, args, rank, slot), output.row_bytes),
-                offset => Rows { address: exchange.peers.windows[holder] + offset, ..output }
-                    .row(named_row(exchange, rank, slot).get() as usize),
-            };
-            (weights[index], row)
+            (weights[index], memory.read(row_of(token, sources[index]), output.row_bytes))
         }));
         sum(args.element_type, &terms, output.row_mut(token), Stores::Cached);
+    }
+}
+
+fn row_of(exchange: &Exchange, args: &Args, senders: &[Sender], token: usize, source: u32) -> Address {
+    let (rank, holder) = (exchange.rank(), (source >> 8) as usize);
+    let slot = token * args.call.topk as usize + (source & 0xff) as usize;
+    match senders[holder].rows_offset {
+        0 => pushed_row(exchange, args, rank, slot),
+        offset => Rows::new(exchange.memory, exchange.peers.windows[holder] + offset, args.row_bytes)
+            .address_of(named_row(exchange, rank, slot).get() as usize),
     }
 }
 
@@ -83,7 +86,7 @@ fn release_lenders(exchange: &Exchange, args: &Args, senders: &[Sender]) -> Outc
     };
     let rank = exchange.rank();
     let lenders = || exchange.turns().filter(|&peer| senders[peer].rows_offset != 0);
-    exchange.check_waiting(lenders())?;
+    exchange.check_waiting(lenders().map(|peer| (peer, peer)))?;
     for lender in lenders() {
         exchange.signal(lender, read(lender, rank), exchange.epoch);
     }

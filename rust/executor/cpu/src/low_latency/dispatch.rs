@@ -6,13 +6,12 @@
 use ferry_core::EvenSplit;
 use ferry_core::abi::{self, Address};
 
+use super::packed::{Packed, shape_of, stage};
 use super::{Exchange, Sender};
 use crate::call::Outcome;
-use crate::fp8::cast_row;
-use crate::memory::{Memory, Rows};
+use crate::memory::Memory;
 use crate::routing::Ids;
-use crate::rows::{RowPlace, RowShape, Stores};
-use crate::sum::element_bytes;
+use crate::rows::{RowPlace, RowShape};
 
 pub fn run(memory: Memory, args: &abi::LowLatencyDispatchArgs) -> Outcome {
     let exchange = Exchange::begin(memory, &args.call, 0)?;
@@ -20,12 +19,14 @@ pub fn run(memory: Memory, args: &abi::LowLatencyDispatchArgs) -> Outcome {
         args,
         exchange: &exchange,
         split: EvenSplit::new(args.call.experts as usize, exchange.ranks()),
-        shape: RowShape { memory, bytes: args.row_bytes, scale_columns: args.scale_columns },
+        shape: shape_of(memory, args),
         topk: args.call.topk as usize,
     };
     if exchange.runs(abi::HALF_SEND) {
         dispatcher.route();
-        dispatcher.stage();
+        for token in 0..args.call.tokens as usize {
+            stage(memory, args, token, dispatcher.staged(exchange.rank(), token));
+        }
         exchange.finish_send(0);
     }
     if exchange.runs(abi::HALF_RECEIVE) {
@@ -85,89 +86,22 @@ impl Dispatcher<'_> {
         });
     }
 
-    fn stage(&self) {
-        let (args, memory) = (self.args, self.shape.memory);
-        for token in 0..args.call.tokens as usize {
-            let to = self.staged(self.exchange.rank(), token);
-            if args.cast == abi::CAST_NONE {
-                let from = self.shape.in_matrix(args.input, args.input_scales, token);
-                self.shape.copy(to, from, Stores::Cached);
-            } else {
-                let row_bytes = args.hidden * element_bytes(args.input_type) as u32;
-                let row = Rows::new(memory, args.input, row_bytes).row(token);
-                let scales = memory.write(to.scales, args.scale_columns as usize);
-                cast_row(
-                    args.input_type,
-                    args.cast,
-                    row,
-                    memory.write(to.row, args.hidden as usize),
-                    scales,
-                );
-            }
-        }
-    }
-
     fn receive(&self, senders: &[Sender]) {
-        let (args, memory) = (self.args, self.shape.memory);
-        let (rank, ranks) = (self.exchange.rank(), senders.len());
-        let experts = self.split.range(rank).len();
-        let capacity = ranks * args.call.max_tokens as usize;
-        let source_range: &mut [u64] = memory.write(args.source_range, experts * ranks);
-        let rows_per_expert: &mut [u32] = memory.write(args.rows_per_expert, experts);
-        rows_per_expert.fill(0);
-        for source in 0..ranks {
-            for (expert, &count) in
-                memory.read::<u32>(self.counts(rank, source), experts).iter().enumerate()
-            {
-                source_range[expert * ranks + source] =
-                    u64::from(rows_per_expert[expert]) << 32 | u64::from(count);
-                rows_per_expert[expert] += count;
-            }
-        }
-        let mut total = 0;
-        let first_return: Vec<u32> = rows_per_expert
-            .iter()
-            .map(|rows| {
-                total += rows;
-                total - rows
-            })
-            .collect();
-        memory
-            .place(args.plan.header)
-            .set(abi::PlanHeader { id: self.exchange.epoch as u32, rows: total });
-        if args.expert_load != 0 {
-            for (load, &rows) in
-                memory.write::<u32>(args.expert_load, experts).iter_mut().zip(&*rows_per_expert)
-            {
-                *load = load.wrapping_add(rows);
-            }
-        }
-
-        let returns: &mut [abi::Return] = memory.write(args.plan.returns, total as usize);
-        let source_token: &mut [u32] = memory.write(args.source_token, experts * capacity);
-        let stores = Stores::for_bytes(total as usize * args.row_bytes as usize);
+        let (args, memory, rank) = (self.args, self.shape.memory, self.exchange.rank());
+        let count = |source, expert| memory.entry(self.counts(rank, source), expert);
+        let packed = Packed::new(self.exchange, args, count);
+        let returns: &mut [abi::Return] = memory.write(args.plan.returns, packed.rows);
+        let mut next = returns.iter_mut();
         for source in self.exchange.turns() {
             let routes: &[u32] =
                 memory.read(self.routes(rank, source), senders[source].tokens * self.topk);
-            for (index, &route) in
-                routes.iter().enumerate().filter(|(_, route)| **route != abi::NO_ROUTE)
-            {
-                let (token, expert) = (index / self.topk, (route >> 16) as usize);
-                let position = (source_range[expert * ranks + source] >> 32) as usize
-                    + (route & 0xffff) as usize;
-                let row = expert * capacity + position;
-                source_token[row] = token as u32;
-                returns[first_return[expert] as usize + position] =
-                    abi::Return { row: row as u32, origin: (source << 26 | index) as u32 };
-                let first_scale = expert * args.scale_columns as usize * capacity + position;
-                let to = RowPlace {
-                    row: args.output + row as u64 * u64::from(args.row_bytes),
-                    scales: args.output_scales + 4 * first_scale as u64,
-                    scale_stride: capacity as u32,
-                };
-                self.shape.copy(to, self.staged(source, token), stores);
+            let routed = routes.iter().enumerate().filter(|(_, route)| **route != abi::NO_ROUTE);
+            for ((index, &route), entry) in routed.zip(&mut next) {
+                let token = index / self.topk;
+                let row = packed.store(route, source, token, self.staged(source, token));
+                *entry = abi::Return { row, origin: (source << 26 | index) as u32 };
             }
         }
-        stores.finish();
+        packed.finish();
     }
 }

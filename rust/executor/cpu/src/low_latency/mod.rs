@@ -2,11 +2,12 @@
 
 mod combine;
 mod dispatch;
+pub mod packed;
 
 use std::ops::Deref;
 use std::time::Instant;
 
-pub use combine::run as combine;
+pub use combine::{run as combine, sum_tokens};
 pub use dispatch::run as dispatch;
 use ferry_core::abi::{self, Address, LowLatencyMailbox};
 
@@ -33,38 +34,48 @@ impl<'a> Deref for Exchange<'a> {
     }
 }
 
+/// Gives `call` its epoch, after `sent` calls. `received` has the last one received in each slot.
+pub fn take_turn(
+    call: &mut Call,
+    args: &abi::LowLatencyCall,
+    sent: u64,
+    received: Place<[u64; abi::MAX_LOW_LATENCY_SLOTS as usize]>,
+) -> Outcome {
+    let sends = args.halves & abi::HALF_SEND != 0;
+    let ticket = call.memory.place::<abi::Ticket>(args.ticket);
+    call.epoch = if sends { sent + 1 } else { ticket.get().epoch };
+    let (epoch, slots) = (call.epoch, u64::from(args.slots));
+    let in_flight = slots / 2;
+    let last_received = |epoch: u64| received.at((epoch % slots) as usize);
+
+    let out_of_turn = if sends {
+        last_received(epoch + in_flight).get() + in_flight < epoch
+    } else {
+        last_received(epoch).get() >= epoch
+    };
+    if out_of_turn {
+        return Err(call.fail(abi::FAULT_OUT_OF_TURN, call.rank(), in_flight, 0));
+    }
+    let refusals = &mut call.terms.values[abi::TERM_REFUSALS as usize];
+    if sends {
+        ticket.set(abi::Ticket { epoch, refusals: *refusals, reserved: 0 });
+    } else {
+        *refusals = ticket.get().refusals;
+    }
+    if args.halves & abi::HALF_RECEIVE != 0 {
+        last_received(epoch).set(epoch);
+    }
+    Ok(())
+}
+
 impl<'a> Exchange<'a> {
     fn begin(memory: Memory, args: &'a abi::LowLatencyCall, plan_header: Address) -> Outcome<Self> {
         let mut call = Call::new(memory, &args.peers, args.terms, plan_header)?;
-        let (sends, receives) =
-            (args.halves & abi::HALF_SEND != 0, args.halves & abi::HALF_RECEIVE != 0);
         let epochs = field!(call.own(), WindowHeader.low_latency_epochs).at(0);
         let received = field!(call.own(), WindowHeader.low_latency_received).at(0);
-        let ticket = memory.place::<abi::Ticket>(args.ticket);
-        call.epoch = if sends { epochs.get() + 1 } else { ticket.get().epoch };
-        let (epoch, slots) = (call.epoch, u64::from(args.slots));
-        let in_flight = slots / 2;
-        let last_received = |epoch: u64| received.at((epoch % slots) as usize);
-
-        let out_of_turn = if sends {
-            last_received(epoch + in_flight).get() + in_flight < epoch
-        } else {
-            last_received(epoch).get() >= epoch
-        };
-        if out_of_turn {
-            return Err(call.fail(abi::FAULT_OUT_OF_TURN, call.rank(), in_flight, 0));
-        }
-        let refusals = &mut call.terms.values[abi::TERM_REFUSALS as usize];
-        if sends {
-            epochs.set(epoch);
-            ticket.set(abi::Ticket { epoch, refusals: *refusals, reserved: 0 });
-        } else {
-            *refusals = ticket.get().refusals;
-        }
-        if receives {
-            last_received(epoch).set(epoch);
-        }
-        Ok(Self { call, args, slot: (epoch % slots) as usize })
+        take_turn(&mut call, args, epochs.get(), received)?;
+        epochs.set(epochs.get().max(call.epoch));
+        Ok(Self { slot: (call.epoch % u64::from(args.slots)) as usize, call, args })
     }
 
     fn runs(&self, half: u32) -> bool {

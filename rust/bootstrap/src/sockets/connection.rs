@@ -20,15 +20,15 @@ use crate::transport::{Farewell, MAX_CAUSE_BYTES, MAX_VALUE_BYTES, Message, lock
 const HEADER_BYTES: usize = 5;
 const RANK_BYTES: usize = size_of::<usize>();
 
-const READY: u8 = 1;
 const VALUE: u8 = 2;
 const DESCRIPTOR: u8 = 3;
 const RECEIPT: u8 = 4;
 const CLOSED: u8 = 5;
 const FAILED: u8 = 6;
 
-pub(super) struct Connection {
-    socket: OwnedFd,
+pub(crate) struct Connection {
+    /// `None` once it is taken.
+    socket: Option<OwnedFd>,
     outgoing: Mutex<VecDeque<Frame>>,
     incoming: Mutex<Incoming>,
 }
@@ -51,7 +51,12 @@ struct Incoming {
 
 impl Connection {
     pub(super) fn new(socket: OwnedFd) -> Self {
-        Self { socket, outgoing: Mutex::default(), incoming: Mutex::default() }
+        Self { socket: Some(socket), outgoing: Mutex::default(), incoming: Mutex::default() }
+    }
+
+    /// For a connection that has carried no message.
+    pub(crate) fn into_socket(mut self) -> OwnedFd {
+        self.socket.take().expect("it is taken once")
     }
 
     pub(super) fn send(&self, message: &Message) -> io::Result<()> {
@@ -72,12 +77,12 @@ impl Connection {
     pub(super) fn flush(&self) -> io::Result<()> {
         let mut outgoing = lock(&self.outgoing);
         while let Some(frame) = outgoing.front_mut() {
-            match frame.write(self.socket.as_fd()) {
+            match frame.write(self.as_fd()) {
                 Ok(true) => drop(outgoing.pop_front()),
                 Ok(false) | Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => break,
                 // The peer has left. Receiving says why, after all that it sent before.
-                Err(Errno::PIPE | Errno::CONNRESET) => outgoing.clear(),
+                Err(error) if is_lost(error) => outgoing.clear(),
                 Err(error) => return Err(error.into()),
             }
         }
@@ -101,8 +106,9 @@ impl Connection {
                 return mem::take(&mut *incoming).decode(peer).map(Some);
             }
             incoming.bytes.resize(length, 0);
-            match incoming.read(self.socket.as_fd()) {
-                Ok(0) | Err(Errno::CONNRESET) => return Ok(Some(Message::Left(Farewell::Died))),
+            match incoming.read(self.as_fd()) {
+                Ok(0) => return Ok(Some(Message::Left(Farewell::Died))),
+                Err(error) if is_lost(error) => return Ok(Some(Message::Left(Farewell::Died))),
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(error) => return Err(error.into()),
@@ -113,20 +119,24 @@ impl Connection {
 
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.socket.as_ref().expect("only `into_socket` takes it").as_fd()
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
         // Closing alone would not reach the peer while a forked child holds a copy.
-        let _ = shutdown(&self.socket, Shutdown::Both);
+        let _ = self.socket.as_ref().map(|socket| shutdown(socket, Shutdown::Both));
     }
+}
+
+fn is_lost(error: Errno) -> bool {
+    [Errno::PIPE, Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH].contains(&error)
 }
 
 fn is_well_formed(kind: u8, payload: usize) -> bool {
     match kind {
-        READY | DESCRIPTOR | RECEIPT | CLOSED => payload == 0,
+        DESCRIPTOR | RECEIPT | CLOSED => payload == 0,
         VALUE => payload <= MAX_VALUE_BYTES,
         FAILED => (RANK_BYTES..=RANK_BYTES + MAX_CAUSE_BYTES).contains(&payload),
         _ => false,
@@ -137,7 +147,6 @@ impl Frame {
     /// A death has no frame: it is the end of the stream.
     fn encode(message: &Message) -> Option<Self> {
         let (kind, payload, descriptor): (u8, Arc<[u8]>, _) = match message {
-            Message::Ready => (READY, Arc::default(), None),
             Message::Value(bytes) => (VALUE, bytes.clone(), None),
             Message::Descriptor(fd) => (DESCRIPTOR, Arc::default(), Some(fd.clone())),
             Message::Receipt => (RECEIPT, Arc::default(), None),
@@ -187,7 +196,6 @@ impl Incoming {
     fn decode(self, peer: usize) -> io::Result<Message> {
         let payload = &self.bytes[HEADER_BYTES..];
         Ok(match self.bytes[0] {
-            READY => Message::Ready,
             VALUE => Message::Value(payload.into()),
             DESCRIPTOR => Message::Descriptor(Arc::new(self.descriptor.ok_or_else(|| {
                 io::Error::other(format!(

@@ -1,8 +1,10 @@
-//! The transport between the processes of one host: a full mesh of Unix sockets.
+//! The transport between processes: Unix sockets on a host, and TCP between hosts.
 
+pub(crate) mod address;
 mod connection;
-mod lobby;
+pub(crate) mod lobby;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -10,42 +12,29 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use rustix::io::Errno;
 
-use self::connection::Connection;
-#[cfg(test)]
-pub(crate) use self::lobby::address;
-pub(crate) use self::lobby::connect;
+pub(crate) use self::connection::Connection;
 use crate::transport::{Farewell, Message, Transport};
 
+/// Connections to some of a group's ranks.
 pub(crate) struct Mesh {
-    connections: Vec<(usize, Connection)>,
+    pub(crate) connections: BTreeMap<usize, Connection>,
     interrupted: OwnedFd,
 }
 
 impl Mesh {
-    fn new() -> io::Result<Self> {
+    pub(crate) fn new(connections: BTreeMap<usize, Connection>) -> io::Result<Self> {
         let interrupted = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { connections: Vec::new(), interrupted })
-    }
-
-    /// Keeps the connections in rank order.
-    fn insert(&mut self, peer: usize, connection: Connection) {
-        let index = self.connections.partition_point(|&(other, _)| other < peer);
-        self.connections.insert(index, (peer, connection));
-    }
-
-    fn get(&self, peer: usize) -> Option<&Connection> {
-        let index = self.connections.binary_search_by_key(&peer, |&(other, _)| other).ok()?;
-        Some(&self.connections[index].1)
+        Ok(Self { connections, interrupted })
     }
 }
 
 impl Transport for Mesh {
     fn send(&self, peer: usize, message: &Message) -> io::Result<()> {
-        self.get(peer).ok_or(io::ErrorKind::NotConnected)?.send(message)
+        self.connections.get(&peer).ok_or(io::ErrorKind::NotConnected)?.send(message)
     }
 
-    fn is_sending(&self, peer: usize) -> bool {
-        self.get(peer).is_some_and(Connection::is_sending)
+    fn sending_to(&self) -> Vec<usize> {
+        self.connections.iter().filter(|(_, connection)| connection.is_sending()).map(|(peer, _)| *peer).collect()
     }
 
     fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
@@ -54,7 +43,7 @@ impl Transport for Mesh {
         let mut fds = Vec::new();
         for (peer, connection) in &self.connections {
             let mut interest = PollFlags::empty();
-            interest.set(PollFlags::IN, peers.contains(peer));
+            interest.set(PollFlags::IN, peers.binary_search(peer).is_ok());
             interest.set(PollFlags::OUT, connection.is_sending());
             if !interest.is_empty() {
                 watched.push((*peer, connection, interest));
@@ -77,16 +66,34 @@ impl Transport for Mesh {
         Ok(messages)
     }
 
+    fn departure(&self) -> io::Result<Option<(usize, Farewell)>> {
+        departure_among(&self.connections)
+    }
+
     fn interrupt(&self) {
         // Fails only if the counter is full, and then it is readable anyway.
         let _ = rustix::io::write(&self.interrupted, &1u64.to_ne_bytes());
     }
 
-    fn say(&self, farewell: &Farewell) {
-        for (_, connection) in &self.connections {
+    fn say(&self, peers: &[usize], farewell: &Farewell) {
+        for connection in peers.iter().filter_map(|peer| self.connections.get(peer)) {
             connection.say(farewell);
         }
     }
+}
+
+/// The farewell of the first peer that has hung up.
+fn departure_among(connections: &BTreeMap<usize, Connection>) -> io::Result<Option<(usize, Farewell)>> {
+    let mut fds: Vec<_> = connections.values().map(|fd| PollFd::new(fd, PollFlags::RDHUP)).collect();
+    poll(&mut fds, Duration::ZERO)?;
+    let hung_up = connections.iter().zip(&fds).find(|(_, fd)| !fd.revents().is_empty());
+    let Some(((&peer, connection), _)) = hung_up else { return Ok(None) };
+    while let Some(message) = connection.receive(peer)? {
+        if let Message::Left(farewell) = message {
+            return Ok(Some((peer, farewell)));
+        }
+    }
+    Ok(Some((peer, Farewell::Died)))
 }
 
 /// May return early with nothing ready: on a signal, or when the timeout is very long.

@@ -1,0 +1,220 @@
+// Combine across nodes: the rounds of a dispatch, backwards.
+//
+//   offer    A holder says where its shares are, after staging them unless they are lent.
+//   reduce   A forwarder sums its node's shares for each of its sources, and puts one message each.
+//   finish   The owner sums the nodes' rows.
+#include "cuda/internode/rounds.cuh"
+#include "cuda/internode/sum.cuh"
+
+namespace ferry {
+namespace {
+
+class Combiner : public RoundBase {
+ public:
+  static constexpr uint32_t kLag = REDUCE_LAG;
+
+  FERRY_DEVICE Combiner(const ClusterCombineArgs& args, Sum::Terms& terms)
+      : RoundBase(args.base.peers, args.base.terms, args.cluster, args.rounds, args.base.plan),
+        args_(args.base),
+        terms_(terms) {}
+
+  FERRY_DEVICE uint32_t tasks(uint32_t stage) const {
+    return indices(stage) * rounds.words * rounds.parts[stage];
+  }
+
+  FERRY_DEVICE bool open(uint32_t stage, uint32_t round) const {
+    if (stage == kOffer) {
+      return round < HOMEWARD_BUFFERS ||
+             await_members(&ClusterState::freed, round + 1 - HOMEWARD_BUFFERS);
+    }
+    if (stage == kFinish) {
+      make_masks(
+          fabric.nodes(),
+          [&](uint32_t node, uint32_t word) {
+            return sent_to_node(plan.tiles, tokens_of(round, word), node);
+          },
+          [&](uint32_t node, uint32_t word, Tile tile) { mask(0, round, node)[word] = tile; });
+      return await_closed(kReduce, round + 1) && await_slots(fabric.forwarders(), round);
+    }
+    if (!await_members(&ClusterState::filled, round + 1)) return false;
+    make_masks(
+        indices(kReduce),
+        [&](uint32_t lane, uint32_t word) {
+          const uint32_t owner = owner_of(lane);
+          uint32_t bits = 0;
+#pragma unroll 4
+          for (uint32_t holder = 0; holder < fabric.members(); ++holder) {
+            bits |= __ldcg(&offer(holder, round, owner, word).bits);
+          }
+          return bits;
+        },
+        [&](uint32_t lane, uint32_t word, Tile tile) { mask(1, round, lane)[word] = tile; });
+    return (round < WIRE_SLOTS || await_closed(kFinish, round + 1 - WIRE_SLOTS)) &&
+           await_free_slots(fabric.sources(), round);
+  }
+
+  FERRY_DEVICE void work(uint32_t stage, uint32_t round, uint32_t number) const {
+    const Task task = split(number, indices(stage));
+    if (stage == kOffer) return make_offer(round, task);
+    if (stage == kReduce) return reduce(round, task);
+    finish(round, task);
+  }
+
+  FERRY_DEVICE bool close(uint32_t stage, uint32_t round) const {
+    if (stage == kOffer) return announce(&ClusterState::filled, round + 1), true;
+    if (stage == kFinish) {
+      // The caller may change a lent input as soon as this kernel has ended.
+      const bool releases = args_.input_offset && round + 1 == round_count();
+      return free_slots(fabric.forwarders(), round) &&
+             (!releases || await_members(&ClusterState::freed, round + 1));
+    }
+    const auto is_waiting = [&](uint32_t member) {
+      return !fabric.call.has_failed(member) ||
+             fabric.call.fail(FAULT_PEER_GONE, fabric.rank_of(member));
+    };
+    if (!all_of({0, fabric.members()}, is_waiting)) return false;
+    announce(&ClusterState::freed, round + 1);
+    return all_of({1, indices(kReduce)}, [&](uint32_t lane) {
+      const uint64_t records = records_in(mask(1, round, lane));
+      count_rows(owner_of(lane), records, 0);
+      return send(fabric.end_of_lane(lane), round, records * rounds.record_bytes);
+    });
+  }
+
+ private:
+  static constexpr uint32_t kOffer = 0, kReduce = 1, kFinish = 2;
+
+  /// A stage's tasks are for each owner, for each lane, or for this rank.
+  FERRY_DEVICE uint32_t indices(uint32_t stage) const {
+    return stage == kOffer ? fabric.ranks() : stage == kReduce ? 1 + fabric.cluster.sources : 1;
+  }
+
+  FERRY_DEVICE uint32_t owner_of(uint32_t lane) const {
+    return lane == 0 ? fabric.rank() : fabric.end(fabric.end_of_lane(lane)).peer;
+  }
+
+  FERRY_DEVICE uint64_t buffer_offset(uint32_t buffer) const {
+    return args_.peers.staging_offset + buffer * rounds.buffer_bytes;
+  }
+
+  FERRY_DEVICE Offer& offer(uint32_t holder, uint32_t round, uint32_t owner, uint32_t word) const {
+    char* buffer = fabric.window(holder, buffer_offset(round % HOMEWARD_BUFFERS));
+    return reinterpret_cast<Offer*>(buffer)[owner * rounds.words + word];
+  }
+
+  /// The sums of this rank's own node for its own tokens.
+  FERRY_DEVICE char* own_message(uint32_t round) const {
+    return record(fabric.window(fabric.member(), buffer_offset(HOMEWARD_BUFFERS)),
+                  round % WIRE_SLOTS * rounds.tokens);
+  }
+
+  FERRY_DEVICE char* record(char* first, uint32_t index) const {
+    return first + uint64_t{index} * rounds.record_bytes;
+  }
+
+  FERRY_DEVICE char* row(Address rows, uint32_t index) const {
+    return at<char>(rows) + uint64_t{index} * args_.row_bytes;
+  }
+
+  FERRY_DEVICE void store(const Sum& sum, char* to) const {
+    sum.store<3, 2>(to, {0, args_.row_bytes}, args_.element_type);
+  }
+
+  FERRY_DEVICE void count_rows(uint32_t peer, uint64_t written, uint64_t read) const {
+    if (!is(args_.terms, OP_COMBINE)) return;
+    fabric.call.count_traffic(peer, written * args_.row_bytes, read * args_.row_bytes);
+  }
+
+  FERRY_DEVICE void make_offer(uint32_t round, const Task& task) const {
+    const uint32_t owner = peer_at(task.index);
+    const Tile held = held_from(owner, tokens_of(round, task.word));
+    const uint64_t first = uint64_t{owner} * rounds.tokens + task.word * kWarpSize;
+    Offer ours = {buffer_offset(round % HOMEWARD_BUFFERS) + rounds.head_bytes +
+                      first * rounds.record_bytes,
+                  rounds.record_bytes, held.bits};
+    if (args_.input_offset) {
+      ours = {args_.input_offset + uint64_t{held.before} * args_.row_bytes, args_.row_bytes,
+              held.bits};
+    }
+    if (task.part == 0 && lane_index() == 0) offer(fabric.member(), round, owner, task.word) = ours;
+    if (args_.input_offset) return;
+    char* shares = fabric.window(fabric.member(), ours.offset);
+    for_each_bit(held.bits, task.part, rounds.parts[kOffer], [&](uint32_t, uint32_t index) {
+      make_share(record(shares, index), held.before + index);
+    });
+  }
+
+  FERRY_DEVICE void make_share(char* to, uint32_t held) const {
+    if (is(args_.terms, OP_COMBINE_WEIGHTS)) {
+      if (lane_index() >= plan.topk) return;
+      reinterpret_cast<float*>(to)[lane_index()] =
+          slot_value(plan, args_.input, uint64_t{held} * plan.topk + lane_index());
+      return;
+    }
+    const int32_t index = output_index(plan, held);
+    Sum sum(terms_);
+    sum.add(index < 0 ? nullptr : row(args_.input, index),
+            index >= 0 && args_.weights ? __ldg(at<float>(args_.weights) + index) : 1);
+    store(sum, to);
+  }
+
+  FERRY_DEVICE void reduce(uint32_t round, const Task& task) const {
+    const uint32_t lane = task.index, owner = owner_of(lane);
+    const Tile tile = load_tile(mask(1, round, lane) + task.word);
+    char* message = lane == 0 ? own_message(round) : slot(fabric.end_of_lane(lane), round);
+    for_each_bit(tile.bits, task.part, rounds.parts[kReduce], [&](uint32_t offset, uint32_t index) {
+      Sum sum(terms_);
+      for (uint32_t holder = lane_index(); holder - lane_index() < fabric.members();
+           holder += kWarpSize) {
+        const char* share = nullptr;
+        if (holder < fabric.members()) {
+          const uint4 words =
+              __ldcg(reinterpret_cast<const uint4*>(&offer(holder, round, owner, task.word)));
+          const Tile theirs = {words.w, 0};
+          if (index == 0) count_rows(fabric.rank_of(holder), 0, __popc(theirs.bits));
+          if (goes_there(theirs, offset)) {
+            share = fabric.window(holder, uint64_t{words.y} << 32 | words.x) +
+                    uint64_t{position_in(theirs, offset)} * words.z;
+          }
+        }
+        sum.add(share);
+      }
+      store(sum, record(message, tile.before + index));
+    });
+  }
+
+  FERRY_DEVICE void finish(uint32_t round, const Task& task) const {
+    const Range tokens = tokens_of(round, task.word);
+    for (uint32_t token = tokens.begin + task.part; token < min(tokens.end, plan.tokens);
+         token += rounds.parts[kFinish]) {
+      Sum sum(terms_);
+      const Address bias = lane_index() < 2 ? args_.bias[lane_index()] : 0;
+      sum.add(bias ? row(bias, token) : nullptr);
+      for (uint32_t node = lane_index(); node - lane_index() < fabric.nodes(); node += kWarpSize) {
+        const char* from = nullptr;
+        if (node < fabric.nodes()) {
+          const Tile tile = load_tile(mask(0, round, node) + task.word);
+          const uint32_t end = fabric.node(node).end, offset = token - tokens.begin;
+          char* message = end == NO_END ? own_message(round) : slot(end, round);
+          if (goes_there(tile, offset)) from = record(message, position_in(tile, offset));
+        }
+        sum.add(from);
+      }
+      store(sum, row(args_.output, token));
+    }
+  }
+
+  const CombineArgs& args_;
+  Sum::Terms& terms_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
+    ferry_cluster_combine(const __grid_constant__ ClusterCombineArgs args) {
+  __shared__ Sum::Terms terms[CLUSTER_WARPS];
+  const Combiner combiner(args, terms[warp_index()]);
+  if (combiner.begin()) run_rounds(combiner);
+}
+
+}  // namespace ferry

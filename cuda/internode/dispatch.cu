@@ -1,0 +1,81 @@
+// Dispatch across nodes. A token's record is its row and its scales.
+#include "cuda/internode/outward.cuh"
+
+namespace ferry {
+namespace {
+
+class Dispatcher : public Outward<Dispatcher> {
+ public:
+  FERRY_DEVICE Dispatcher(const ClusterDispatchArgs& args, Mover& mover)
+      : Outward(args.base.peers, args.base.terms, args.cluster, args.rounds, args.base.plan),
+        args_(args.base),
+        mover_(mover) {}
+
+  FERRY_DEVICE void run() {
+    if (!begin()) return;
+    zero_padding(args_, warp_count());
+    run_rounds(*this);
+  }
+
+  FERRY_DEVICE Address tiles() const { return plan.tiles; }
+  FERRY_DEVICE void describe(uint32_t) const {}
+
+  FERRY_DEVICE void pack(uint32_t token, char* record) {
+    mover_.move(
+        row_of(args_.input, args_.row_bytes, args_.input_scales, token),
+        [&] { return staged_row(record, args_.row_bytes); }, args_.row_bytes, args_.scale_columns,
+        ptx::evict_first(), ptx::evict_normal());
+  }
+
+  FERRY_DEVICE void gather(char* message, uint32_t source, uint32_t round, const Task& task) {
+    const Tile records = load_tile(reinterpret_cast<const Tile*>(message) + task.word);
+    if (task.part >= __popc(records.bits)) return;
+    const Tile held = held_from(source, tokens_of(round, task.word));
+    if (task.part == 0 && lane_index() == 0) {
+      const uint32_t forwarder = fabric.rank_of(fabric.entry(source).forwarder);
+      fabric.call.count_traffic(forwarder, 0, __popc(held.bits) * token_bytes());
+    }
+    ptx::fence_bulk_global();
+    const auto take = [&](uint32_t offset, uint32_t index) {
+      const int32_t row = output_index(plan, held.before + index);
+      mover_.move(
+          staged_row(message + record_offset(position_in(records, offset)), args_.row_bytes),
+          [&] {
+            return row < 0 ? RowPlace{}
+                           : row_of(args_.output, args_.row_bytes, args_.output_scales, row);
+          },
+          args_.row_bytes, args_.scale_columns, ptx::evict_normal(), ptx::evict_first());
+    };
+    for_each_bit(held.bits, task.part, rounds.parts[STAGES - 1], take);
+  }
+
+  FERRY_DEVICE void finish_task() { mover_.drain(); }
+
+  FERRY_DEVICE void count(uint32_t peer, uint32_t records) const {
+    fabric.call.count_traffic(peer, records * token_bytes(), 0);
+    add(&fabric.call.self()->traffic.wire_rows, records);
+  }
+
+ private:
+  FERRY_DEVICE uint64_t token_bytes() const {
+    return args_.row_bytes + uint64_t{args_.scale_columns} * 4;
+  }
+
+  const DispatchArgs& args_;
+  Mover& mover_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
+    ferry_cluster_dispatch(const __grid_constant__ ClusterDispatchArgs args) {
+  SharedMemory shared;
+  char* buffers = shared.take<char>(warp_count() * args.base.piece_bytes);
+  uint64_t* loaded = shared.take<uint64_t>(warp_count()) + warp_index();
+  Mover::prepare(loaded);
+  const Call call = {args.base.peers, args.base.terms, Fabric::epoch()};
+  Mover mover(call, buffers + warp_index() * args.base.piece_bytes, args.base.piece_bytes, loaded);
+  Dispatcher(args, mover).run();
+}
+
+}  // namespace ferry

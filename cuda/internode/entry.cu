@@ -1,0 +1,175 @@
+// Begins a normal-mode call. Each rank introduces it to its forwarders, which lay the introductions
+// out for their nodes, so that every rank sees those of all.
+//
+// Nobody gets past this before everybody has come, and so has finished the last call. All slots and
+// staging are therefore free. A rank can be one call ahead of another, hence the two parities.
+#include "cuda/common/plan.cuh"
+#include "cuda/internode/fabric.cuh"
+
+namespace ferry {
+namespace {
+
+constexpr uint32_t kThreads = 1024;
+
+class Entry {
+ public:
+  FERRY_DEVICE explicit Entry(const EntryArgs& args)
+      : args_(args), plan_(args.plan), fabric_(args.peers, args.terms, args.cluster) {}
+
+  FERRY_DEVICE void run() const {
+    __shared__ uint32_t most_tokens;
+    const Call& call = fabric_.call;
+    if (threadIdx.x == 0) {
+      Fabric::epoch() = fabric_.state().entered[fabric_.member()] + 1;
+      terms() = call.all_terms(has_counts() ? 0 : plan_.header);
+      most_tokens = 0;
+    }
+    if (__syncthreads_or(threadIdx.x == 0 && call.has_failed())) return;
+    if (!__syncthreads_and(introduce()) || !lay_out()) return;
+
+    static_assert(kThreads >= MAX_RANKS);
+    bool ok = true;
+    if (const uint32_t source = threadIdx.x; source < fabric_.ranks()) {
+      const auto* theirs = reinterpret_cast<const Introduction*>(laid_out(source));
+      atomicMax(&most_tokens, __ldcg(&theirs->tokens));
+      ok = call.agrees(source, terms(), theirs->terms);
+    }
+    if (!__syncthreads_and(ok)) return;
+    if (threadIdx.x == 0 && args_.round_tokens) {
+      fabric_.state().schedule = {.rounds = ceil_div(most_tokens, args_.round_tokens)};
+    }
+    if (has_counts()) add_counts();
+  }
+
+ private:
+  FERRY_DEVICE static Terms& terms() {
+    __shared__ Terms terms;
+    return terms;
+  }
+
+  FERRY_DEVICE bool has_counts() const {
+    return is(args_.terms, OP_COUNT) || is(args_.terms, OP_PLAN);
+  }
+
+  FERRY_DEVICE ExpertSplit split() const { return {plan_.experts, fabric_.ranks()}; }
+  FERRY_DEVICE uint32_t parity() const { return fabric_.call.epoch % 2; }
+  FERRY_DEVICE uint64_t wire_offset() const { return parity() * args_.cluster.entry_bytes; }
+
+  /// With all counts, for a node of this size.
+  FERRY_DEVICE uint32_t bytes_for(uint32_t members) const {
+    const uint32_t words =
+        has_counts() ? args_.cluster.most_members + members * split().largest() : 0;
+    return INTRODUCTION_BYTES + ceil_div(words, 4) * 16;
+  }
+
+  FERRY_DEVICE char* lane(uint32_t member, uint32_t lane) const {
+    const Cluster& cluster = args_.cluster;
+    return fabric_.window(
+        member, cluster.entries_offset + (parity() * cluster.lanes + lane) * cluster.entry_bytes);
+  }
+
+  FERRY_DEVICE const char* laid_out(uint32_t source) const {
+    const RankEntry entry = fabric_.entry(source);
+    return lane(entry.forwarder, entry.lane);
+  }
+
+  FERRY_DEVICE bool introduce() const {
+    bool ok = true;
+    for (uint32_t index = warp_index(); index < fabric_.nodes(); index += warp_count()) {
+      const NodeEntry node = fabric_.node(index);
+      char* to = node.end == NO_END ? lane(fabric_.member(), 0) : fabric_.wire(node.end, wire_offset());
+      if (has_counts()) write_counts(reinterpret_cast<uint32_t*>(to + INTRODUCTION_BYTES), node);
+      __syncwarp();
+      if (lane_index() != 0) continue;
+      const uint32_t bytes = bytes_for(node.size);
+      *reinterpret_cast<Introduction*>(to) = {terms(), plan_.tokens, 0, bytes};
+      if (node.end != NO_END) {
+        ok &= fabric_.send(node.end, wire_offset(), bytes, SIGNAL_ENTRY + parity());
+      }
+    }
+    return ok;
+  }
+
+  FERRY_DEVICE void write_counts(uint32_t* to, const NodeEntry& node) const {
+    const TileTable tiles = {args_.tiles, fabric_.ranks()};
+    for (uint32_t member = lane_index(); member < node.size; member += kWarpSize) {
+      to[member] = tiles.position(plan_.tokens, fabric_.listed(node.first + member));
+    }
+    const uint32_t width = split().largest();
+    for (uint32_t i = lane_index(); i < node.size * width; i += kWarpSize) {
+      const Range experts = split().of(fabric_.listed(node.first + i / width));
+      if (i % width >= experts.size()) continue;
+      to[args_.cluster.most_members + i] =
+          __ldg(at<uint32_t>(args_.tokens_per_expert) + experts.begin + i % width);
+    }
+  }
+
+  /// If the terms differ, what follows them is not looked at, so its size is this rank's own.
+  FERRY_DEVICE bool lay_out() const {
+    const uint64_t epoch = fabric_.call.epoch;
+    const uint32_t thread = threadIdx.x;
+    if (!__syncthreads_and(thread >= args_.cluster.sources ||
+                           fabric_.await_introduction(fabric_.sources().begin + thread,
+                                                      SIGNAL_ENTRY + parity(), (epoch + 1) / 2,
+                                                      terms()))) {
+      return false;
+    }
+    for (uint32_t index = 1 + warp_index(); index <= args_.cluster.sources; index += warp_count()) {
+      copy_from_wire(lane(fabric_.member(), index),
+                     fabric_.wire(fabric_.end_of_lane(index), wire_offset()),
+                     bytes_for(fabric_.members()));
+    }
+    __syncthreads();
+    if (warp_index() == 0) fabric_.tell_members(&ClusterState::entered, epoch);
+    const uint64_t* entered = fabric_.state().entered + thread;
+    return __syncthreads_and(
+        thread >= fabric_.members() ||
+        fabric_.await(
+            fabric_.rank_of(thread), [&] { return ptx::load_acquire(entered) >= epoch; },
+            [&] { return fabric_.has_refused_more(thread, terms()); }));
+  }
+
+  FERRY_DEVICE void add_counts() const {
+    __shared__ uint32_t counts[MAX_EXPERTS], source_rows[MAX_RANKS];
+    const uint32_t experts = split().of(fabric_.rank()).size();
+    const auto counts_of = [&](uint32_t source) {
+      return reinterpret_cast<const uint32_t*>(laid_out(source) + INTRODUCTION_BYTES);
+    };
+    for (uint32_t local = threadIdx.x; local < experts; local += kThreads) counts[local] = 0;
+    if (threadIdx.x < fabric_.ranks()) {
+      source_rows[threadIdx.x] = __ldcg(counts_of(threadIdx.x) + fabric_.member());
+    }
+    __syncthreads();
+    const uint32_t first = args_.cluster.most_members + fabric_.member() * split().largest();
+    for (uint32_t i = threadIdx.x; i < fabric_.ranks() * experts; i += kThreads) {
+      atomicAdd(counts + i % experts, __ldcg(counts_of(i / experts) + first + i % experts));
+    }
+    __syncthreads();
+    if (warp_index() != 0) return;
+
+    const bool plans = is(args_.terms, OP_PLAN);
+    const uint64_t rows = running_sum(
+        fabric_.ranks(), [&](uint32_t source) { return uint64_t{source_rows[source]}; },
+        [&](uint32_t source, uint64_t before) {
+          if (plans) at<uint32_t>(plan_.source_end)[source] = before + source_rows[source];
+        });
+    if (const uint32_t room = plans ? plan_.capacity : ~0u; rows > room) {
+      fabric_.call.fail(FAULT_OVERFLOW, fabric_.rank(), room, rows);
+    } else {
+      record_totals(fabric_.call, plan_, counts, experts, rows);
+    }
+  }
+
+  const EntryArgs& args_;
+  const PlanView& plan_;
+  const Fabric fabric_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    ferry_cluster_entry(const __grid_constant__ EntryArgs args) {
+  Entry(args).run();
+}
+
+}  // namespace ferry

@@ -1,0 +1,182 @@
+// What a kernel needs to reach other nodes: the directory, puts, and waits for signals.
+#ifndef CUDA_INTERNODE_FABRIC_CUH_
+#define CUDA_INTERNODE_FABRIC_CUH_
+
+#include "cuda/common/wait.cuh"
+
+namespace ferry {
+
+/// A warp copies a multiple of 16 bytes from memory that a link has written.
+FERRY_DEVICE void copy_from_wire(char* to, const char* from, uint32_t bytes) {
+  constexpr uint32_t kInFlight = 8;
+  const uint32_t count = bytes / sizeof(uint4);
+#pragma unroll 1
+  for (uint32_t first = lane_index(); first < count; first += kInFlight * kWarpSize) {
+    uint4 vectors[kInFlight] = {};
+#pragma unroll
+    for (uint32_t i = 0, index = first; i < kInFlight; ++i, index += kWarpSize) {
+      if (index < count) vectors[i] = __ldcv(reinterpret_cast<const uint4*>(from) + index);
+    }
+#pragma unroll
+    for (uint32_t i = 0, index = first; i < kInFlight; ++i, index += kWarpSize) {
+      if (index < count) reinterpret_cast<uint4*>(to)[index] = vectors[i];
+    }
+  }
+}
+
+/// Each method is for one thread, unless it says otherwise.
+class Fabric {
+ public:
+  FERRY_DEVICE Fabric(const Peers& peers, const Terms& terms, const Cluster& cluster)
+      : call{peers, terms, epoch()}, cluster(cluster) {}
+
+  /// The block's copy, for one thread to set.
+  FERRY_DEVICE static uint64_t& epoch() {
+    __shared__ uint64_t epoch;
+    return epoch;
+  }
+
+  FERRY_DEVICE uint32_t rank() const { return call.peers.rank; }
+  FERRY_DEVICE uint32_t ranks() const { return call.peers.ranks; }
+  FERRY_DEVICE uint32_t member() const { return call.peers.member; }
+  FERRY_DEVICE uint32_t members() const { return call.peers.members; }
+  FERRY_DEVICE uint32_t nodes() const { return cluster.node_count; }
+
+  FERRY_DEVICE RankEntry entry(uint32_t rank) const { return at<RankEntry>(cluster.ranks)[rank]; }
+  FERRY_DEVICE NodeEntry node(uint32_t node) const { return at<NodeEntry>(cluster.nodes)[node]; }
+  FERRY_DEVICE End end(uint32_t end) const { return at<End>(cluster.ends)[end]; }
+  FERRY_DEVICE uint32_t listed(uint32_t index) const { return at<uint32_t>(cluster.members)[index]; }
+  FERRY_DEVICE uint32_t rank_of(uint32_t member) const {
+    return listed(cluster.first_member + member);
+  }
+
+  /// The ends towards forwarders, and those towards sources.
+  FERRY_DEVICE Range forwarders() const { return {0, nodes() - 1}; }
+  FERRY_DEVICE Range sources() const { return {nodes() - 1, nodes() - 1 + cluster.sources}; }
+  FERRY_DEVICE uint32_t end_of_lane(uint32_t lane) const { return sources().begin + lane - 1; }
+
+  FERRY_DEVICE ClusterState& state() const { return call.self()->cluster; }
+  FERRY_DEVICE ClusterState& state(uint32_t member) const { return call.window(member)->cluster; }
+
+  FERRY_DEVICE char* window(uint32_t member, uint64_t offset) const {
+    return at<char>(call.peers.windows[member]) + offset;
+  }
+
+  FERRY_DEVICE char* wire(uint64_t offset) const { return at<char>(cluster.wire) + offset; }
+
+  /// `offset` is in the end's part of wire memory.
+  FERRY_DEVICE char* wire(uint32_t end, uint64_t offset) const {
+    return wire(end * cluster.end_bytes + offset);
+  }
+
+  /// Posts a put, and publishes what this thread has written or acquired. `peer` may have tags.
+  FERRY_DEVICE bool put(uint32_t peer, uint64_t from, uint64_t to, uint64_t bytes,
+                        uint32_t signal) const {
+    const uint64_t completed = ptx::load_relaxed(&state().completed);
+    const uint64_t number = add(&state().commands, 1);
+    if (number >= completed + RING_COMMANDS && !await_completed(number + 1 - RING_COMMANDS)) {
+      return false;
+    }
+    Command& command = port().commands[number % RING_COMMANDS];
+    command.from = from, command.to = to, command.bytes = bytes, command.signal = signal;
+    const uint32_t lap = number / RING_COMMANDS + 1;
+    ptx::store_release(&command.tag, lap << TAG_LAP_SHIFT | peer);
+    return true;
+  }
+
+  /// Puts bytes of an end to the same place of its other end, for one of its `EndSignal`s.
+  FERRY_DEVICE bool send(uint32_t index, uint64_t offset, uint64_t bytes, uint32_t signal,
+                         uint32_t tags = 0) const {
+    const End far = end(index);
+    return put(far.peer | tags, index * cluster.end_bytes + offset,
+               far.far_end * cluster.end_bytes + offset, bytes, far.far_end * END_SIGNALS + signal);
+  }
+
+  /// Waits until the first `count` commands have left.
+  FERRY_DEVICE bool await_completed(uint64_t count) const {
+    uint64_t completed = ptx::load_acquire_device(&state().completed);
+    if (completed >= count) return true;
+    const bool ok =
+        await(rank(), [&] { return (completed = ptx::load_acquire(&port().completed)) >= count; });
+    ptx::store_release(&state().completed, completed);
+    return ok;
+  }
+
+  FERRY_DEVICE uint64_t arrivals(uint32_t signal) const {
+    return ptx::load_acquire(reinterpret_cast<const uint64_t*>(&port() + 1) + signal);
+  }
+
+  /// Waits for `peer` to make `ready()` true. `has_refused()` says that it never will.
+  template <class Ready, class Refused>
+  FERRY_DEVICE bool await(uint32_t peer, Ready ready, Refused has_refused) const {
+    constexpr uint32_t kPollsPerCheck = 256;
+    bool refused = false;
+    uint32_t polls = 0;
+    for (Patience patience; !ready();) {
+      // A peer may signal and then refuse its next call, so that counts only after another poll.
+      if (refused) return call.fail(FAULT_PEER_REFUSED, peer);
+      if (!patience.waits_for_peer(call, peer)) return false;
+      refused = ++polls % kPollsPerCheck == 0 && has_refused();
+    }
+    return true;
+  }
+
+  template <class Ready>
+  FERRY_DEVICE bool await(uint32_t peer, Ready ready) const {
+    return await(peer, ready, [] { return false; });
+  }
+
+  /// Waits for the first put of a call from a source, which never comes if it refused the call.
+  FERRY_DEVICE bool await_introduction(uint32_t end, uint32_t signal, uint64_t count,
+                                       const Terms& ours) const {
+    const uint32_t first = end * END_SIGNALS;
+    return await(
+        this->end(end).peer, [&] { return arrivals(first + signal) >= count; },
+        [&] { return arrivals(first + SIGNAL_REFUSAL) > ours.values[TERM_REFUSALS]; });
+  }
+
+  FERRY_DEVICE bool has_refused_more(uint32_t member, const Terms& ours) const {
+    return ptx::load_acquire(&call.self()->refusals[member]) > ours.values[TERM_REFUSALS];
+  }
+
+  /// A warp sets this member's entry of one of `ClusterState`'s tables, in the whole node.
+  FERRY_DEVICE void tell_members(uint64_t (ClusterState::*table)[MAX_NODE_RANKS],
+                                 uint64_t value) const {
+    __syncwarp();
+#pragma unroll 1
+    for (uint32_t other = lane_index(); other < members(); other += kWarpSize) {
+      ptx::store_release(&(state(other).*table)[member()], value);
+    }
+  }
+
+  const Call call;
+  const Cluster& cluster;
+
+ private:
+  FERRY_DEVICE Port& port() const { return *at<Port>(cluster.port); }
+};
+
+/// Whether `holds(index)` for all of `range`, which the lanes of a warp share. They end at the
+/// first that does not, and each sees afterwards what the others have acquired.
+template <class Holds>
+FERRY_DEVICE bool all_of(Range range, Holds holds) {
+  bool ok = true;
+  __syncwarp();
+#pragma unroll 1
+  for (uint32_t i = range.begin + lane_index(); ok && i < range.end; i += kWarpSize) ok = holds(i);
+  __syncwarp();
+  return __all_sync(kAllLanes, ok);
+}
+
+/// The same for the threads of a block.
+template <class Holds>
+FERRY_DEVICE bool block_all_of(uint32_t count, Holds holds) {
+  bool ok = true;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; ok && i < count; i += blockDim.x) ok = holds(i);
+  return __syncthreads_and(ok);
+}
+
+}  // namespace ferry
+
+#endif  // CUDA_INTERNODE_FABRIC_CUH_

@@ -1,0 +1,225 @@
+// Low-latency combine across nodes. Rows return one by one, since the sum is rounded only once: to
+// an owner of this node into its slot, and to any other in one put.
+//
+// The outgoing buffer holds twice a rank's even share. A rank with more sends in batches, and waits
+// between them for its link, but for no peer.
+#include "cuda/common/mover.cuh"
+#include "cuda/common/routing.cuh"
+#include "cuda/internode/relay.cuh"
+#include "cuda/internode/sum.cuh"
+
+namespace ferry {
+namespace {
+
+class Combiner {
+ public:
+  FERRY_DEVICE explicit Combiner(const ClusterLowLatencyCombineArgs& args)
+      : all_(args), args_(args.base), call_(args.base.call), relay_(call_, args.cluster) {
+    SharedMemory shared;
+    buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
+    loaded_ = shared.take<uint64_t>(call_.movers);
+    terms_ = shared.take<Sum::Terms>(CLUSTER_WARPS);
+  }
+
+  FERRY_DEVICE void run() const {
+    ptx::await_previous_kernel();
+    if (!relay_.begin(args_.plan.header)) return;
+    if (relay_.runs(HALF_SEND) && !send()) return;
+    if (!relay_.runs(HALF_RECEIVE) || !relay_.await_messages()) return;
+    const auto agrees = [&](uint32_t rank) { return relay_.agrees(rank, relay_.message_of(rank)); };
+    // Without the same plan, no rows may be coming.
+    if (!block_all_of(ranks(), agrees) ||
+        !block_all_of(ranks(), [&](uint32_t holder) { return await_rows(holder); })) {
+      return;
+    }
+    ptx::admit_next_kernel();
+    sum_tokens();
+  }
+
+ private:
+  FERRY_DEVICE const Fabric& fabric() const { return relay_.fabric; }
+  FERRY_DEVICE uint32_t ranks() const { return call_.peers.ranks; }
+  FERRY_DEVICE ExpertSplit split() const { return {call_.experts, ranks()}; }
+  FERRY_DEVICE uint32_t remote_ranks() const { return ranks() - fabric().members(); }
+
+  FERRY_DEVICE Owner owner_at(uint32_t turn) const {
+    const uint32_t* words = reinterpret_cast<uint32_t*>(at<Owner>(all_.plan.owners) + turn);
+    return {__ldcg(words), __ldcg(words + 1), __ldcg(words + 2)};
+  }
+
+  FERRY_DEVICE uint32_t expert_begin(uint32_t expert) const {
+    return __ldcg(at<uint32_t>(all_.plan.expert_begin) + expert);
+  }
+
+  FERRY_DEVICE bool puts_rows(uint32_t holder) const {
+    const Range experts = split().of(holder);
+    return fabric().entry(holder).node != all_.cluster.node &&
+           expert_begin(experts.end) > expert_begin(experts.begin);
+  }
+
+  FERRY_DEVICE uint64_t returned_offset(uint32_t index) const {
+    return all_.cluster.returns_offset + relay_.slot() * all_.cluster.returns_bytes +
+           uint64_t{index} * args_.staged_bytes;
+  }
+
+  FERRY_DEVICE uint32_t signal_of(uint32_t holder) const {
+    return all_.cluster.return_signals + relay_.slot() * ranks() + holder;
+  }
+
+  FERRY_DEVICE bool send() const {
+    ClusterState& state = fabric().state();
+    if (blockIdx.x == 0) {
+      relay_.introduce([](uint32_t, uint32_t) { return INTRODUCTION_BYTES; });
+#pragma unroll 1
+      for (uint32_t holder = blockDim.x - 1 - threadIdx.x; holder < ranks(); holder += blockDim.x) {
+        if (puts_rows(holder)) add(&state.returns_due[relay_.slot()][holder], 1);
+      }
+    }
+    const uint32_t buffer = __ldcg(&state.combines) % 2, warp = warp_index();
+    const uint32_t rows = __ldcg(&at<PlanHeader>(args_.plan.header)->rows);
+    uint64_t batches = __ldcg(&state.batches);
+    bool ok = threadIdx.x != 0 || fabric().await_completed(__ldcg(&state.outgoing_until[buffer]));
+    if (warp < call_.movers) Mover::prepare(loaded_ + warp);
+    Mover mover(fabric().call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
+                loaded_ + warp);
+    for (Range batch = {0, 0}; __syncthreads_and(ok);) {
+      batch = {batch.end, batch_end(batch.end, rows)};
+      if (warp < call_.movers) push(mover, batch, buffer);
+      if (batch.end == rows) return finish_send(buffer), true;
+      ok = await_empty_buffer(++batches);
+    }
+    return false;
+  }
+
+  /// Where the batch that begins at `begin` ends. The rows for this node go with the last.
+  FERRY_DEVICE uint32_t batch_end(uint32_t begin, uint32_t rows) const {
+    const uint64_t limit = uint64_t{begin} + all_.batch_rows;
+    if (limit >= rows) return rows;
+    const uint32_t turn = __ldcg(&at<Return>(args_.plan.returns)[limit - 1].origin);
+    return turn + 1 >= remote_ranks() ? rows : owner_at(turn + 1).begin;
+  }
+
+  FERRY_DEVICE void push(Mover& mover, Range batch, uint32_t buffer) const {
+    const Divisor& pieces = args_.pieces_per_row;
+#pragma unroll 1
+    for (uint32_t item = warp_index() * gridDim.x + blockIdx.x; item < batch.size() * pieces.value;
+         item += gridDim.x * call_.movers) {
+      const uint32_t place = item / pieces, index = batch.begin + place;
+      const uint32_t offset = (item - place * pieces.value) * call_.piece_bytes;
+      const uint32_t bytes = min(call_.piece_bytes, args_.row_bytes - offset);
+      const uint2 entry = __ldcg(at<uint2>(args_.plan.returns) + index);
+      mover.load(at<char>(args_.input) + uint64_t{entry.x} * args_.row_bytes + offset, bytes,
+                 ptx::evict_first());
+      const uint32_t turn = entry.y, rank = at<uint32_t>(all_.cluster.turns)[turn];
+      const Owner owner = owner_at(turn);
+      const uint64_t first = all_.cluster.outgoing_offset + buffer * all_.cluster.outgoing_bytes +
+                             uint64_t{owner.begin - batch.begin} * args_.staged_bytes;
+      const bool is_remote = turn < remote_ranks();
+      char* to = is_remote ? fabric().wire(first)
+                           : relay_.returned_rows(fabric().entry(rank).member) +
+                                 uint64_t{owner.first_returned} * args_.staged_bytes;
+      to += uint64_t{index - owner.begin} * args_.staged_bytes + offset;
+      mover.await_load();
+      mover.store(lane_index() == 0 ? to : nullptr, bytes, ptx::evict_normal());
+      if (!is_remote) continue;
+      // Whoever stores an owner's last piece puts them all.
+      mover.drain();
+      if (lane_index() == 0) {
+        const uint32_t last = owner.rows * pieces.value - 1;
+        ptx::fence_device();
+        if (atomicInc(&fabric().state().owner_pieces[turn], last) == last) {
+          ptx::fence_device();
+          fabric().put(rank, first, returned_offset(owner.first_returned),
+                       uint64_t{owner.rows} * args_.staged_bytes, signal_of(fabric().rank()));
+        }
+      }
+    }
+    mover.drain();
+  }
+
+  /// A barrier of the grid, which also waits for the link to have sent the batch.
+  FERRY_DEVICE bool await_empty_buffer(uint64_t batches) const {
+    ClusterState& state = fabric().state();
+    const bool is_last = Relay::is_last_block(&state.blocks_batched);
+    if (is_last && threadIdx.x == 0 && fabric().await_completed(__ldcg(&state.commands))) {
+      ptx::add_release_device(&state.batches, 1);
+    }
+    __syncwarp();
+    return warp_index() != 0 || await_block(fabric().call, [&] {
+             return ptx::load_acquire_device(&state.batches) >= batches;
+           });
+  }
+
+  FERRY_DEVICE void finish_send(uint32_t buffer) const {
+    ClusterState& state = fabric().state();
+    if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
+    if (!Relay::is_last_block(&state.blocks_sent)) return;
+    if (threadIdx.x == 0) {
+      state.outgoing_until[buffer] = __ldcg(&state.commands);
+      add(&state.combines, 1);
+    }
+    relay_.record_send();
+  }
+
+  FERRY_DEVICE bool await_rows(uint32_t holder) const {
+    if (!puts_rows(holder)) return true;
+    const uint64_t due = __ldcg(&fabric().state().returns_due[relay_.slot()][holder]);
+    const uint64_t before = relay_.waited();
+    const bool ok =
+        fabric().await(holder, [&] { return fabric().arrivals(signal_of(holder)) >= due; });
+    if (call_.wait_ns && blockIdx.x == 0) {
+      add(at<uint64_t>(call_.wait_ns) + holder, max(relay_.waited(), before) - before);
+    }
+    return ok;
+  }
+
+  /// Each warp sums consecutive runs of `kWarpBytes`, so that it seldom changes token.
+  FERRY_DEVICE void sum_tokens() const {
+    const uint32_t runs = call_.runs_per_row.value;
+    Range own = Range{0, call_.tokens * runs}.run(warp_index() * gridDim.x + blockIdx.x,
+                                                  call_.runs_per_warp);
+#pragma unroll 1
+    while (own.size() > 0) {
+      const uint32_t token = own.begin / call_.runs_per_row, first = own.begin - token * runs;
+      const uint32_t end = min(runs, first + own.size());
+      const uint32_t index = token * call_.topk + lane_index();
+      const bool exists = lane_index() < call_.topk;
+      Sum sum(terms_[warp_index()]);
+      sum.add(exists ? row_of(index) : nullptr,
+              exists ? __ldcg(at<float>(args_.weights) + index) : 0);
+      sum.store<1, 8>(at<char>(args_.output) + uint64_t{token} * args_.row_bytes,
+                {first * kWarpBytes, min(end * kWarpBytes, args_.row_bytes)}, args_.element_type);
+      own.begin += end - first;
+    }
+  }
+
+  /// Null if the slot is left out.
+  FERRY_DEVICE const char* row_of(uint32_t slot) const {
+    const uint32_t route = __ldcg(at<uint32_t>(args_.plan.slot_source) + slot);
+    if (route == NO_ROUTE || (args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[slot] < 0)) {
+      return nullptr;
+    }
+    const uint32_t expert = route >> 16, index = expert_begin(expert) + (route & 0xffff);
+    if (fabric().entry(split().rank_of(expert)).node != all_.cluster.node) {
+      return fabric().wire(returned_offset(index));
+    }
+    return relay_.returned_rows(fabric().member()) + uint64_t{index} * args_.staged_bytes;
+  }
+
+  const ClusterLowLatencyCombineArgs& all_;
+  const LowLatencyCombineArgs& args_;
+  const LowLatencyCall& call_;
+  const Relay relay_;
+  char* buffers_;
+  uint64_t* loaded_;
+  Sum::Terms* terms_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
+    ferry_cluster_low_latency_combine(const __grid_constant__ ClusterLowLatencyCombineArgs args) {
+  Combiner(args).run();
+}
+
+}  // namespace ferry

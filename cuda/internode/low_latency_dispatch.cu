@@ -1,0 +1,200 @@
+// Low-latency dispatch across nodes. A message has the source's routes and counts along with the
+// tokens, so no data waits for a count. The receive half fetches each token from its forwarder once,
+// and stores it to each of its experts behind the rows of the earlier sources.
+#include "cuda/internode/message.cuh"
+
+namespace ferry {
+namespace {
+
+struct Source {
+  char* message;
+  uint32_t tokens;
+  uint32_t turn;
+  /// Where its rows for this rank begin among all of its own, and how many they are.
+  uint32_t first_returned;
+  uint32_t rows;
+  /// Where they begin in `LowLatencyPlanView::returns`.
+  uint32_t first_return;
+};
+static_assert(sizeof(Source) + sizeof(uint32_t) <= PEER_STATE_BYTES);
+
+class Dispatcher {
+ public:
+  FERRY_DEVICE explicit Dispatcher(const ClusterLowLatencyDispatchArgs& args)
+      : all_(args), args_(args.base), call_(args.base.call), relay_(call_, args.cluster) {
+    SharedMemory shared;
+    buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
+    loaded_ = shared.take<uint64_t>(call_.movers);
+    records_ = shared.take<char*>(Packer::kWarps * kWarpSize);
+    sources_ = shared.take<Source>(ranks());
+    by_turn_ = shared.take<uint32_t>(ranks());
+    table_ = shared.take<uint32_t>(0);
+  }
+
+  FERRY_DEVICE void run() const {
+    ptx::await_previous_kernel();
+    if (!relay_.begin(0)) return;
+    if (relay_.runs(HALF_SEND)) send();
+    if (!relay_.runs(HALF_RECEIVE)) return;
+#pragma unroll 1
+    for (uint32_t source = threadIdx.x; source < ranks(); source += blockDim.x) {
+      sources_[source] = {.message = relay_.message_of(source), .turn = fabric().entry(source).turn};
+      by_turn_[sources_[source].turn] = source;
+    }
+    if (warp_index() < call_.movers) Mover::prepare(loaded_ + warp_index());
+    if (!relay_.await_messages()) return;
+    ptx::admit_next_kernel();
+    if (!read_counts()) return;
+    place_rows();
+    if (warp_index() < call_.movers) gather();
+  }
+
+ private:
+  FERRY_DEVICE const Fabric& fabric() const { return relay_.fabric; }
+  FERRY_DEVICE uint32_t ranks() const { return call_.peers.ranks; }
+  FERRY_DEVICE MessageLayout layout() const { return MessageLayout(args_); }
+  FERRY_DEVICE Range experts() const { return layout().split().of(fabric().rank()); }
+
+  FERRY_DEVICE const uint32_t* expert_begin(const Source& source) const {
+    return layout().expert_begin(source.message, fabric().member());
+  }
+
+  FERRY_DEVICE void send() const {
+    if (warp_index() == Packer::kWarps) {
+      write_routes(all_, relay_, table_);
+    } else {
+      Packer(args_, relay_, records_).run();
+    }
+    if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
+    if (!Relay::is_last_block(&fabric().state().blocks_sent)) return;
+    relay_.introduce([&](uint32_t node, uint32_t end) {
+      const uint32_t records = atomicExch(&fabric().state().node_records[node], 0);
+      if (end != NO_END) add(&fabric().call.self()->traffic.wire_rows, records);
+      return layout().record_offset(call_.tokens, records);
+    });
+    relay_.record_send();
+  }
+
+  /// Fills `table_` with each local expert's rows from each source.
+  FERRY_DEVICE bool read_counts() const {
+    const uint32_t count = experts().size();
+    // The first threads check terms, so the last ones begin here.
+#pragma unroll 1
+    for (uint32_t i = blockDim.x - 1 - threadIdx.x; i < count * ranks(); i += blockDim.x) {
+      const uint32_t expert = i / args_.ranks;
+      const uint32_t* begin = expert_begin(sources_[i - expert * ranks()]) + expert;
+      table_[i] = __ldcg(begin + 1) - __ldcg(begin);
+    }
+    return block_all_of(ranks(), [&](uint32_t rank) {
+      Source& source = sources_[rank];
+      const uint32_t tokens = __ldcg(&reinterpret_cast<Introduction*>(source.message)->tokens);
+      const uint32_t first = __ldcg(expert_begin(source));
+      const uint32_t end = __ldcg(expert_begin(source) + count);
+      const bool ok = relay_.agrees(rank, source.message);
+      source.tokens = tokens, source.first_returned = first, source.rows = end - first;
+      return ok;
+    });
+  }
+
+  /// Turns those into each source's first row. The first block also tells the caller and the plan.
+  FERRY_DEVICE void place_rows() const {
+    const uint32_t count = experts().size();
+    const bool reports = blockIdx.x == 0;
+#pragma unroll 1
+    for (uint32_t expert = warp_index(); expert < count; expert += warp_count()) {
+      uint32_t* counts = table_ + expert * ranks();
+      const uint32_t rows = running_sum(
+          ranks(), [&](uint32_t source) { return counts[source]; },
+          [&](uint32_t source, uint32_t before) {
+            uint64_t* range = at<uint64_t>(args_.source_range) + expert * ranks() + source;
+            if (reports) *range = uint64_t{before} << 32 | counts[source];
+            counts[source] = before;
+          });
+      if (!reports || lane_index() != 0) continue;
+      at<uint32_t>(args_.rows_per_expert)[expert] = rows;
+      if (args_.expert_load) atomicAdd(at<uint32_t>(args_.expert_load) + expert, rows);
+    }
+    if (warp_index() == warp_count() - 1) {
+      const uint32_t rows = running_sum(
+          ranks(), [&](uint32_t turn) { return sources_[by_turn_[turn]].rows; },
+          [&](uint32_t turn, uint32_t before) {
+            Source& source = sources_[by_turn_[turn]];
+            source.first_return = before;
+            if (reports) {
+              at<Owner>(all_.plan.owners)[turn] = {before, source.rows, source.first_returned};
+            }
+          });
+      if (reports && lane_index() == 0) {
+        *at<PlanHeader>(args_.plan.header) = {static_cast<uint32_t>(fabric().call.epoch), rows};
+      }
+    }
+    __syncthreads();
+  }
+
+  /// Consecutive items are the same token of different sources.
+  FERRY_DEVICE void gather() const {
+    uint32_t tokens = 0;
+#pragma unroll 1
+    for (uint32_t peer = lane_index(); peer < ranks(); peer += kWarpSize) {
+      if (sources_[peer].rows > 0) tokens = max(tokens, sources_[peer].tokens);
+    }
+    const uint32_t end = __reduce_max_sync(kAllLanes, tokens) * ranks(), warp = warp_index();
+    Mover mover(fabric().call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
+                loaded_ + warp);
+    ptx::fence_bulk_global();
+#pragma unroll 1
+    for (uint32_t item = warp * gridDim.x + blockIdx.x; item < end;
+         item += gridDim.x * call_.movers) {
+      const uint32_t token = item / args_.ranks, rank = by_turn_[item - token * ranks()];
+      const Source& source = sources_[rank];
+      if (token >= source.tokens || source.rows == 0) continue;
+      const uint32_t* routes = layout().routes(source.message, token);
+      const uint32_t route = lane_index() < call_.topk ? __ldcg(routes + lane_index()) : NO_ROUTE;
+      const uint32_t record = __ldcg(routes + call_.topk);
+      if (!__any_sync(kAllLanes, experts().contains(route >> 16))) continue;
+      mover.move(
+          staged_row(source.message + layout().record_offset(source.tokens, record),
+                     args_.row_bytes),
+          [&] { return accept(rank, token, route); }, args_.row_bytes, args_.scale_columns,
+          ptx::evict_normal(), ptx::evict_first());
+    }
+    // The end of the kernel completes the stores, but they must have left shared memory.
+    ptx::bulk_wait_read();
+  }
+
+  /// Records the row of this lane's slot, if it has one here, and returns where it goes.
+  FERRY_DEVICE RowPlace accept(uint32_t rank, uint32_t token, uint32_t route) const {
+    if (!experts().contains(route >> 16)) return {};
+    const Source& source = sources_[rank];
+    const uint32_t expert = (route >> 16) - experts().begin, number = route & 0xffff;
+    const uint32_t position = table_[expert * ranks() + rank] + number;
+    const uint32_t capacity = ranks() * call_.max_tokens, row = expert * capacity + position;
+    at<uint32_t>(args_.source_token)[row] = token;
+    const uint32_t index = __ldcg(expert_begin(source) + expert) - source.first_returned + number;
+    at<Return>(args_.plan.returns)[source.first_return + index] = {row, source.turn};
+    const uint64_t first_scale = uint64_t{expert} * args_.scale_columns * capacity + position;
+    return {at<char>(args_.output) + uint64_t{row} * args_.row_bytes,
+            at<uint32_t>(args_.output_scales) + first_scale, capacity};
+  }
+
+  const ClusterLowLatencyDispatchArgs& all_;
+  const LowLatencyDispatchArgs& args_;
+  const LowLatencyCall& call_;
+  const Relay relay_;
+  char* buffers_;
+  uint64_t* loaded_;
+  char** records_;
+  Source* sources_;
+  uint32_t* by_turn_;
+  /// The router's counters, and then `[local experts][ranks]`.
+  uint32_t* table_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
+    ferry_cluster_low_latency_dispatch(const __grid_constant__ ClusterLowLatencyDispatchArgs args) {
+  Dispatcher(args).run();
+}
+
+}  // namespace ferry

@@ -1,0 +1,210 @@
+// The message of a low-latency dispatch, and the warps of the send half that write it.
+#ifndef CUDA_INTERNODE_MESSAGE_CUH_
+#define CUDA_INTERNODE_MESSAGE_CUH_
+
+#include "cuda/common/fp8.cuh"
+#include "cuda/common/routing.cuh"
+#include "cuda/internode/relay.cuh"
+
+namespace ferry {
+
+/// Where things lie in any message of a call.
+class MessageLayout {
+ public:
+  FERRY_DEVICE explicit MessageLayout(const LowLatencyDispatchArgs& args) : args_(args) {}
+
+  FERRY_DEVICE ExpertSplit split() const {
+    return {args_.call.experts, args_.ranks.value, args_.experts_each};
+  }
+
+  /// For each of the member's experts, and one more.
+  FERRY_DEVICE uint32_t* expert_begin(char* message, uint32_t member) const {
+    return reinterpret_cast<uint32_t*>(message + INTRODUCTION_BYTES) +
+           member * (split().largest() + 1);
+  }
+
+  /// For each of the token's slots, and then its record.
+  FERRY_DEVICE uint32_t* routes(char* message, uint32_t token) const {
+    return reinterpret_cast<uint32_t*>(message + args_.routes_offset) +
+           token * (args_.call.topk + 1);
+  }
+
+  FERRY_DEVICE uint64_t record_offset(uint32_t tokens, uint32_t record) const {
+    return args_.routes_offset + ceil_div(tokens * (args_.call.topk + 1), 32) * 128 +
+           uint64_t{record} * args_.staged_bytes;
+  }
+
+ private:
+  const LowLatencyDispatchArgs& args_;
+};
+
+/// One warp of a block numbers each expert's tokens, and tells some of the nodes. `counters` has a
+/// word of shared memory for each expert, and one more.
+FERRY_DEVICE void write_routes(const ClusterLowLatencyDispatchArgs& all, const Relay& relay,
+                               uint32_t* counters) {
+  const LowLatencyDispatchArgs& args = all.base;
+  const LowLatencyCall& call = args.call;
+  const Fabric& fabric = relay.fabric;
+  const MessageLayout layout(args);
+  // The first blocks have the most to pack, so the last ones route.
+  const uint32_t first_node = gridDim.x - 1 - blockIdx.x;
+  if (first_node >= fabric.nodes()) return;
+  const IdTable ids = {args.topk_idx, args.id_bytes};
+  const SlotReader reader(ids, call.topk, call.experts);
+  Range tokens = {0, call.tokens};
+  int64_t id = reader.id(tokens);
+  for (uint32_t i = lane_index(); i <= call.experts; i += kWarpSize) counters[i] = 0;
+  __syncwarp();
+
+  uint32_t first_unrouted = ~0u;
+#pragma unroll 1
+  while (tokens.begin < tokens.end) {
+    const Range now = tokens;
+    tokens.begin += reader.tokens_per_warp();
+    const int64_t next = reader.id(tokens);
+    const Slot slot = reader.match(now, id, {0, call.experts});
+    id = next;
+    const uint32_t position = take_number(slot, counters + slot.expert);
+    if (!slot.exists) continue;
+    const uint32_t route = slot.is_routed() ? slot.expert << 16 | position : NO_ROUTE;
+    if (first_node == 0) at<uint32_t>(args.plan.slot_source)[slot.index] = route;
+    if (slot.out_of_range) first_unrouted = min(first_unrouted, uint32_t(slot.index));
+#pragma unroll 1
+    for (uint32_t node = first_node; node < fabric.nodes(); node += gridDim.x) {
+      layout.routes(relay.outgoing(fabric.node(node).end), 0)[slot.index + slot.token] =
+          slot.counts ? route : NO_ROUTE;
+    }
+  }
+  first_unrouted = __reduce_min_sync(kAllLanes, first_unrouted);
+  if (first_node == 0 && lane_index() == 0 && first_unrouted != ~0u) [[unlikely]] {
+    report_unrouted(call.peers.status, ids, first_unrouted, call.topk, call.experts);
+  }
+
+  // Each lane sums a run of the experts.
+  const Range own = Range{0, call.experts + 1}.run(lane_index(), call.experts / kWarpSize + 1);
+  uint32_t rows = 0;
+  for (uint32_t expert = own.begin; expert < own.end; ++expert) rows += counters[expert];
+  rows = inclusive_sum(rows) - rows;
+  for (uint32_t expert = own.begin; expert < own.end; ++expert) {
+    const uint32_t count = counters[expert];
+    counters[expert] = rows;
+    if (first_node == 0) at<uint32_t>(all.plan.expert_begin)[expert] = rows;
+    rows += count;
+  }
+  __syncwarp();
+  const uint32_t width = layout.split().largest() + 1;
+#pragma unroll 1
+  for (uint32_t index = first_node; index < fabric.nodes(); index += gridDim.x) {
+    const NodeEntry node = fabric.node(index);
+    uint32_t* to = layout.expert_begin(relay.outgoing(node.end), 0);
+#pragma unroll 4
+    for (uint32_t i = lane_index(); i < node.size * width; i += kWarpSize) {
+      const Range experts = layout.split().of(fabric.listed(node.first + i / width));
+      to[i] = counters[min(experts.begin + i % width, experts.end)];
+    }
+  }
+}
+
+/// The block's other warps copy or cast its share of the tokens, once for each node.
+class Packer {
+ public:
+  static constexpr uint32_t kWarps = CLUSTER_WARPS - 1;
+
+  /// `records` is shared memory for `kWarpSize` pointers of each of `kWarps` tokens.
+  FERRY_DEVICE Packer(const LowLatencyDispatchArgs& args, const Relay& relay, char** records)
+      : args_(args), call_(args.call), relay_(relay), records_(records) {}
+
+  FERRY_DEVICE void run() const {
+    const Range own = Range{0, call_.tokens}.run(blockIdx.x, ceil_div(call_.tokens, gridDim.x));
+    const uint32_t runs = call_.runs_per_row.value;
+#pragma unroll 1
+    for (uint32_t first = own.begin; first < own.end; first += kWarps) {
+      const uint32_t tokens = min(kWarps, own.end - first), items = tokens * runs;
+      uint4 next = load(first, warp_index(), items);
+      if (first != own.begin) ptx::sync_first_warps(kWarps);
+      if (warp_index() < tokens) place(first + warp_index());
+      ptx::sync_first_warps(kWarps);
+#pragma unroll 1
+      for (uint32_t item = warp_index(); item < items; item += kWarps) {
+        const uint4 vector = next;
+        next = load(first, item + kWarps, items);
+        const uint32_t token = item / call_.runs_per_row;
+        store(records_[token * kWarpSize + lane_index()], offset_of(item, token), vector);
+      }
+      if (args_.input_scales.data && warp_index() < tokens) copy_scales(first + warp_index());
+    }
+  }
+
+ private:
+  FERRY_DEVICE uint32_t offset_of(uint32_t item, uint32_t token) const {
+    return (item - token * call_.runs_per_row.value) * kWarpBytes + lane_index() * kVectorBytes;
+  }
+
+  /// A vector is zeros past the end of its row.
+  FERRY_DEVICE uint4 load(uint32_t first, uint32_t item, uint32_t items) const {
+    const uint32_t bytes = args_.cast == CAST_NONE
+                               ? args_.row_bytes
+                               : args_.hidden * (args_.input_type == TYPE_F32 ? 4 : 2);
+    const uint32_t token = item / call_.runs_per_row, offset = offset_of(item, token);
+    if (item >= items || offset >= bytes) return {};
+    const char* from = at<char>(args_.input) + uint64_t{first + token} * bytes + offset;
+    return (args_.input | bytes) % kVectorBytes == 0 ? __ldcs(reinterpret_cast<const uint4*>(from))
+                                                     : load_ragged<uint8_t>(from, bytes - offset);
+  }
+
+  /// Takes a record in the message of each node that the token goes to, in the lane of one slot.
+  FERRY_DEVICE void place(uint32_t token) const {
+    const Fabric& fabric = relay_.fabric;
+    const MessageLayout layout(args_);
+    const IdTable ids = {args_.topk_idx, args_.id_bytes};
+    const uint64_t id = lane_index() < call_.topk ? ids[token * call_.topk + lane_index()] : -1;
+    const uint32_t node = id < call_.experts ? fabric.entry(layout.split().rank_of(id)).node : ~0u;
+    char* record = nullptr;
+    if (lowest_bit(__match_any_sync(kAllLanes, node)) == lane_index() && node != ~0u) {
+      const uint32_t index = atomicAdd(&fabric.state().node_records[node], 1);
+      char* message = relay_.outgoing(fabric.node(node).end);
+      layout.routes(message, token)[call_.topk] = index;
+      record = message + layout.record_offset(call_.tokens, index);
+    }
+    records_[warp_index() * kWarpSize + lane_index()] = record;
+  }
+
+  /// Calls `use(place)` in the whole warp, for the record of each lane that has one.
+  template <class Use>
+  FERRY_DEVICE void for_each(char* record, Use use) const {
+#pragma unroll 1
+    for (uint32_t lanes = __ballot_sync(kAllLanes, record != nullptr); lanes; lanes &= lanes - 1) {
+      use(staged_row(from_lane(record, lowest_bit(lanes)), args_.row_bytes));
+    }
+  }
+
+  FERRY_DEVICE void store(char* record, uint32_t offset, uint4 vector) const {
+    if (args_.cast == CAST_NONE) {
+      return for_each(record, [&](const RowPlace& to) {
+        if (offset < args_.row_bytes) *reinterpret_cast<uint4*>(to.row + offset) = vector;
+      });
+    }
+    with_real_type(args_.input_type, [&]<class Type>(Type) {
+      const Quantized<Type> cast(vector, args_.cast != CAST_FP8);
+      for_each(record,
+               [&](const RowPlace& to) { cast.store(to, offset, args_.hidden, args_.cast); });
+    });
+  }
+
+  FERRY_DEVICE void copy_scales(uint32_t token) const {
+    const RowPlace from = row_of(0, 0, args_.input_scales, token);
+    const RowPlace to = staged_row(records_[threadIdx.x], args_.row_bytes);
+    for (ScaleRun scales(from, {0, args_.scale_columns}); scales.store(to);) {
+      scales = ScaleRun(from, scales.rest());
+    }
+  }
+
+  const LowLatencyDispatchArgs& args_;
+  const LowLatencyCall& call_;
+  const Relay& relay_;
+  char** records_;
+};
+
+}  // namespace ferry
+
+#endif  // CUDA_INTERNODE_MESSAGE_CUH_

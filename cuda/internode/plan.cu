@@ -1,0 +1,91 @@
+// Makes a plan across nodes, or sends weights along one. A token's record is its routing, and the
+// head of a message tells each member of the node where its tokens go among the source's.
+#include "cuda/internode/outward.cuh"
+
+namespace ferry {
+namespace {
+
+class Planner : public Outward<Planner> {
+ public:
+  FERRY_DEVICE explicit Planner(const ClusterPlanArgs& args)
+      : Outward(args.base.peers, args.base.terms, args.cluster, args.rounds, args.base.plan),
+        args_(args.base) {}
+
+  FERRY_DEVICE void run() {
+    if (!begin()) return;
+    const uint32_t tiles = (plan.tokens / TILE_TOKENS + 1) * fabric.ranks();
+    for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; plans() && i < tiles;
+         i += gridDim.x * blockDim.x) {
+      at<Tile>(plan.tiles)[i] = load_tile(at<Tile>(args_.tiles) + i);
+    }
+    fill_rest(args_, at<PlanHeader>(plan.header)->rows);
+    run_rounds(*this);
+  }
+
+  FERRY_DEVICE Address tiles() const { return args_.tiles; }
+
+  FERRY_DEVICE void describe(uint32_t round) const {
+#pragma unroll 2
+    for (uint32_t i = lane_index(); i < fabric.ranks() * rounds.words; i += kWarpSize) {
+      const uint32_t rank = i / rounds.words, word = i % rounds.words;
+      const RankEntry entry = fabric.entry(rank);
+      reinterpret_cast<Tile*>(outgoing(entry.node, round))[tile_index(entry.member, word)] =
+          sent_to(args_.tiles, tokens_of(round, word), rank);
+    }
+  }
+
+  FERRY_DEVICE void pack(uint32_t token, char* record) const {
+    const uint32_t slot = lane_index(), index = token * plan.topk + slot;
+    const bool exists = slot < plan.topk;
+    const float weight = exists && args_.weights ? __ldg(at<float>(args_.weights) + index) : 0;
+    const uint16_t id = exists && plans() ? __ldg(at<uint16_t>(args_.ids) + index) : 0;
+    for (uint32_t lanes = __ballot_sync(kAllLanes, record != nullptr); lanes; lanes &= lanes - 1) {
+      float* weights = reinterpret_cast<float*>(from_lane(record, lowest_bit(lanes)));
+      if (!exists) continue;
+      weights[slot] = weight;
+      reinterpret_cast<uint16_t*>(weights + plan.topk)[slot] = id;
+    }
+  }
+
+  FERRY_DEVICE void gather(const char* message, uint32_t source, uint32_t round,
+                           const Task& task) const {
+    const Tile* tiles = reinterpret_cast<const Tile*>(message);
+    const Tile records = load_tile(tiles + task.word);
+    const Tile held = load_tile(tiles + tile_index(fabric.member(), task.word));
+    const uint32_t first_row = held_begin(plan, source);
+    const Range tokens = tokens_of(round, task.word);
+    const Range experts = ExpertSplit(plan.experts, fabric.ranks()).of(fabric.rank());
+    if (held.bits == 0) return;
+    for (uint32_t i = task.part * kWarpSize + lane_index(); i < tokens.size() * plan.topk;
+         i += rounds.parts[STAGES - 1] * kWarpSize) {
+      const uint32_t offset = i / plan.topk, slot = i - offset * plan.topk;
+      if (!goes_there(held, offset)) continue;
+      const auto* weights =
+          reinterpret_cast<const float*>(message + record_offset(position_in(records, offset)));
+      const uint32_t id = __ldcg(reinterpret_cast<const uint16_t*>(weights + plan.topk) + slot);
+      hold(args_, first_row + position_in(held, offset), slot, tokens.begin + offset,
+           experts.contains(id) ? int32_t(id - experts.begin) : -1, __ldcg(weights + slot));
+    }
+  }
+
+  FERRY_DEVICE void finish_task() const {}
+  FERRY_DEVICE void count(uint32_t, uint32_t) const {}
+
+ private:
+  FERRY_DEVICE bool plans() const { return is(args_.terms, OP_PLAN); }
+
+  FERRY_DEVICE uint32_t tile_index(uint32_t member, uint32_t word) const {
+    return (1 + member) * rounds.words + word;
+  }
+
+  const PlanArgs& args_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
+    ferry_cluster_plan(const __grid_constant__ ClusterPlanArgs args) {
+  Planner(args).run();
+}
+
+}  // namespace ferry

@@ -1,0 +1,245 @@
+// The rounds of a normal-mode call, as one list of tasks that all warps of the grid take in order.
+//
+// Step `t` of the list has each of three stages for the round `t - lag`. A stage is a task that
+// opens it, which alone waits for peers; the tasks that move rows; and one that closes it, which
+// alone signals. A task waits only for tasks that are earlier in the list, here or on a peer. So any
+// number of warps makes progress, down to the CPU's one, and the stages overlap by themselves.
+#ifndef CUDA_INTERNODE_ROUNDS_CUH_
+#define CUDA_INTERNODE_ROUNDS_CUH_
+
+#include "cuda/common/plan.cuh"
+#include "cuda/internode/fabric.cuh"
+
+namespace ferry {
+
+/// Calls `use(offset, index)` for this part's share of the set bits, where `index` counts them.
+template <class Use>
+FERRY_DEVICE void for_each_bit(uint32_t bits, uint32_t part, uint32_t parts, Use use) {
+#pragma unroll 1
+  for (uint32_t index = 0; bits; bits &= bits - 1, ++index) {
+    if ((index & (parts - 1)) == part) use(lowest_bit(bits), index);
+  }
+}
+
+/// A task that moves rows: one part of one word of a rank, a lane or this rank's own tokens.
+struct Task {
+  uint32_t index;
+  uint32_t word;
+  uint32_t part;
+};
+
+/// What both directions share. A whole warp calls each method.
+class RoundBase {
+ public:
+  FERRY_DEVICE RoundBase(const Peers& peers, const Terms& terms, const Cluster& cluster,
+                         const Rounds& rounds, const PlanView& plan)
+      : fabric(peers, terms, cluster), rounds(rounds), plan(plan) {}
+
+  /// The block learns whether the entry kernel has succeeded.
+  FERRY_DEVICE bool begin() const {
+    if (threadIdx.x == 0) Fabric::epoch() = fabric.state().entered[fabric.member()];
+    return __syncthreads_and(threadIdx.x != 0 || !fabric.call.has_failed());
+  }
+
+  FERRY_DEVICE Schedule& schedule() const { return fabric.state().schedule; }
+  FERRY_DEVICE uint32_t round_count() const { return schedule().rounds; }
+
+  /// Waits for other warps of this grid.
+  template <class Word>
+  FERRY_DEVICE bool await_count(const Word* count, Word value) const {
+    return await_block(fabric.call, [&] {
+      if (ptx::load_acquire_device(count) >= value) return true;
+      __nanosleep(100);
+      return false;
+    });
+  }
+
+  FERRY_DEVICE bool await_closed(uint32_t stage, uint32_t count) const {
+    return await_count(&schedule().closed[stage], count);
+  }
+
+  /// Consecutive tasks have different indices, of which there are `count`.
+  FERRY_DEVICE Task split(uint32_t task, uint32_t count) const {
+    const uint32_t rest = task / count;
+    return {task - rest * count, rest % rounds.words, rest / rounds.words};
+  }
+
+  /// Ranks begin with different peers.
+  FERRY_DEVICE uint32_t peer_at(uint32_t turn) const {
+    return wrap(fabric.rank() + 1 + turn, fabric.ranks());
+  }
+
+  FERRY_DEVICE Range tokens_of(uint32_t round, uint32_t word) const {
+    const uint32_t first = round * rounds.tokens + word * kWarpSize;
+    return {first, first + min(rounds.tokens, kWarpSize)};
+  }
+
+  FERRY_DEVICE uint64_t slot_offset(uint32_t round) const {
+    return 2 * fabric.cluster.entry_bytes + round % WIRE_SLOTS * fabric.cluster.slot_bytes;
+  }
+
+  FERRY_DEVICE char* slot(uint32_t end, uint32_t round) const {
+    return fabric.wire(end, slot_offset(round));
+  }
+
+  /// One thread puts the start of a round's slot.
+  FERRY_DEVICE bool send(uint32_t end, uint32_t round, uint64_t bytes) const {
+    return fabric.send(end, slot_offset(round), bytes, SIGNAL_ROUND + round % WIRE_SLOTS);
+  }
+
+  /// Waits for the next put for the round's slot on each of `ends`.
+  FERRY_DEVICE bool await_slots(Range ends, uint32_t round) const {
+    uint64_t* awaited = &fabric.state().awaited[ends.begin != 0][round % WIRE_SLOTS];
+    const uint64_t count = __ldcg(awaited) + 1;
+    __syncwarp();
+    if (lane_index() == 0) *awaited = count;
+    return all_of(ends, [&](uint32_t end) {
+      const uint32_t signal = end * END_SIGNALS + SIGNAL_ROUND + round % WIRE_SLOTS;
+      return fabric.await(fabric.end(end).peer, [&] { return fabric.arrivals(signal) >= count; });
+    });
+  }
+
+  /// Waits until the other ends have taken what was last in the round's slots.
+  FERRY_DEVICE bool await_free_slots(Range ends, uint32_t round) const {
+    return round < WIRE_SLOTS || await_slots(ends, round);
+  }
+
+  /// The counterpart. The last rounds need no answer, since the next call's entry is one.
+  FERRY_DEVICE bool free_slots(Range ends, uint32_t round) const {
+    return round + WIRE_SLOTS >= round_count() ||
+           all_of(ends, [&](uint32_t end) { return send(end, round, 0); });
+  }
+
+  using Table = uint64_t (ClusterState::*)[MAX_NODE_RANKS];
+
+  FERRY_DEVICE void announce(Table table, uint32_t count) const {
+    fabric.tell_members(table, fabric.call.epoch << 24 | count);
+  }
+
+  FERRY_DEVICE bool await_members(Table table, uint32_t count) const {
+    return all_of({0, fabric.members()}, [&](uint32_t member) {
+      return await_signal(fabric.call, fabric.rank_of(member), &(fabric.state().*table)[member],
+                          fabric.call.epoch << 24 | count);
+    });
+  }
+
+  /// The tiles, by word, that the opening of a stage leaves for its other tasks. Table 0 is by
+  /// node, and table 1 by lane.
+  FERRY_DEVICE Tile* mask(uint32_t table, uint32_t round, uint32_t index) const {
+    const Cluster& cluster = fabric.cluster;
+    return reinterpret_cast<Tile*>(fabric.window(fabric.member(), cluster.masks_offset)) +
+           ((table * WIRE_SLOTS + round % WIRE_SLOTS) * cluster.masks + index) * MAX_ROUND_WORDS;
+  }
+
+  /// In one thread.
+  FERRY_DEVICE uint32_t records_in(const Tile* mask) const {
+    const Tile last = load_tile(mask + rounds.words - 1);
+    return last.before + __popc(last.bits);
+  }
+
+  /// Calls `use(index, word, tile)` in some lane for each word of `count` masks, which have
+  /// `bits_of(index, word)`.
+  template <class Bits, class Use>
+  FERRY_DEVICE void make_masks(uint32_t count, Bits bits_of, Use use) const {
+#pragma unroll 1
+    for (uint32_t i = lane_index(); i - lane_index() < count * rounds.words; i += kWarpSize) {
+      const uint32_t index = i / rounds.words, word = i % rounds.words;
+      const uint32_t bits = index < count ? bits_of(index, word) : 0;
+      uint32_t through = __popc(bits);
+      for (uint32_t distance = 1; distance < rounds.words; distance *= 2) {
+        const uint32_t below = __shfl_up_sync(kAllLanes, through, distance);
+        if (word >= distance) through += below;
+      }
+      if (index < count) use(index, word, Tile{bits, through - __popc(bits)});
+    }
+  }
+
+  /// In one thread: which of this rank's `tokens` go to `rank`, from bit 0.
+  FERRY_DEVICE Tile sent_to(Address tiles, Range tokens, uint32_t rank) const {
+    if (tokens.begin >= plan.tokens) return {};
+    const Tile tile = TileTable{tiles, fabric.ranks()}.tile(tokens.begin, rank);
+    return {tile.bits >> tokens.begin % TILE_TOKENS & kAllLanes >> (kWarpSize - tokens.size()),
+            position_in(tile, tokens.begin)};
+  }
+
+  /// The same for any rank of a node.
+  FERRY_DEVICE uint32_t sent_to_node(Address tiles, Range tokens, uint32_t index) const {
+    const NodeEntry node = fabric.node(index);
+    uint32_t bits = 0;
+#pragma unroll 4
+    for (uint32_t member = 0; member < node.size; ++member) {
+      bits |= sent_to(tiles, tokens, fabric.listed(node.first + member)).bits;
+    }
+    return bits;
+  }
+
+  /// Which of the `tokens` of `source` this rank holds, and the first one's row.
+  FERRY_DEVICE Tile held_from(uint32_t source, Range tokens) const {
+    const uint32_t* source_token = at<uint32_t>(plan.source_token);
+    const uint32_t end = held_begin(plan, source + 1);
+    // Each pass leaves a 32nd of the rows in which the first one may be.
+    Range rows = {held_begin(plan, source), end};
+    while (rows.size() > 0) {
+      const uint32_t step = ceil_div(rows.size(), kWarpSize);
+      const uint32_t last = rows.begin + (lane_index() + 1) * step - 1;
+      const bool is_earlier = last < rows.end && __ldg(source_token + last) < tokens.begin;
+      rows.begin += __popc(__ballot_sync(kAllLanes, is_earlier)) * step;
+      rows.end = min(rows.end, rows.begin + step - 1);
+    }
+    const uint32_t row = rows.begin + lane_index();
+    const uint32_t token = row < end ? __ldg(source_token + row) : ~0u;
+    const uint32_t bit = tokens.contains(token) ? 1u << (token - tokens.begin) : 0;
+    return {__reduce_or_sync(kAllLanes, bit), rows.begin};
+  }
+
+  const Fabric fabric;
+  const Rounds& rounds;
+  const PlanView& plan;
+};
+
+/// The life of a warp. `Flow` has the middle stage's `kLag`, and `tasks`, `open`, `work` and `close`
+/// for each stage.
+template <class Flow>
+FERRY_DEVICE void run_rounds(Flow& flow) {
+  Schedule& schedule = flow.schedule();
+  const uint32_t count = flow.round_count();
+  const uint32_t ends[STAGES] = {flow.tasks(0) + 2, flow.tasks(0) + flow.tasks(1) + 4,
+                                 flow.tasks(0) + flow.tasks(1) + flow.tasks(2) + 6};
+  for (bool ok = count > 0; ok;) {
+    uint64_t number = lane_index() == 0 ? add(&schedule.next_task, 1) : 0;
+    number = __shfl_sync(kAllLanes, number, 0);
+    const uint32_t step = number / ends[2], place = number - uint64_t{step} * ends[2];
+    if (step >= count + LAST_LAG) return;
+    const uint32_t stage = (place >= ends[0]) + (place >= ends[1]);
+    const uint32_t round = step - (stage == 0 ? 0 : stage == 1 ? Flow::kLag : LAST_LAG);
+    if (round >= count) continue;
+
+    const uint32_t task = place - (stage == 0 ? 0 : stage == 1 ? ends[0] : ends[1]);
+    const uint32_t tasks = flow.tasks(stage);
+    uint64_t* finished = &schedule.finished_tasks[stage][round % WIRE_SLOTS];
+    uint32_t* done = nullptr;
+    if (task == 0) {
+      // A round's masks and its count of tasks take the place of an earlier round's.
+      ok = flow.await_count(&schedule.opened[stage], round) &&
+           (round < WIRE_SLOTS || flow.await_closed(stage, round + 1 - WIRE_SLOTS)) &&
+           flow.open(stage, round);
+      done = &schedule.opened[stage];
+    } else if (!(ok = flow.await_count(&schedule.opened[stage], round + 1))) {
+      return;
+    } else if (task <= tasks) {
+      flow.work(stage, round, task - 1);
+      __syncwarp();
+      if (lane_index() == 0) ptx::add_release_device(finished, 1);
+    } else {
+      ok = flow.await_count(finished, uint64_t{round / WIRE_SLOTS + 1} * tasks) &&
+           flow.await_closed(stage, round) && flow.close(stage, round);
+      done = &schedule.closed[stage];
+    }
+    __syncwarp();
+    if (ok && done && lane_index() == 0) ptx::store_release_device(done, round + 1);
+  }
+}
+
+}  // namespace ferry
+
+#endif  // CUDA_INTERNODE_ROUNDS_CUH_

@@ -1,0 +1,103 @@
+// A warp's sum of rows that may lie anywhere, wire memory included.
+#ifndef CUDA_INTERNODE_SUM_CUH_
+#define CUDA_INTERNODE_SUM_CUH_
+
+#include "cuda/common/vector.cuh"
+
+namespace ferry {
+
+/// The terms of one sum, in shared memory that is a warp's alone. All its lanes call each method.
+class Sum {
+ public:
+  struct Terms {
+    /// A token has two biases besides its slots.
+    static constexpr uint32_t kMost = MAX_TOPK + 2;
+    const char* rows[kMost];
+    float weights[kMost];
+  };
+  static_assert(sizeof(Terms) == SUM_STATE_BYTES);
+
+  FERRY_DEVICE explicit Sum(Terms& terms) : terms_(terms) { __syncwarp(); }
+
+  /// Adds the rows of the lanes that have one, in the lanes' order.
+  FERRY_DEVICE void add(const char* row, float weight = 1) {
+    const uint32_t lanes = __ballot_sync(kAllLanes, row != nullptr);
+    const uint32_t index = count_ + __popc(lanes & bits_below(lane_index()));
+    if (row) terms_.rows[index] = row, terms_.weights[index] = weight;
+    count_ += __popc(lanes);
+    address_bits_ |= __reduce_or_sync(kAllLanes, reinterpret_cast<Address>(row) % kVectorBytes);
+  }
+
+  /// Stores these `bytes` of `round(0 + fma(weight, row) over the terms)`. They begin on a multiple
+  /// of 16. A lane loads `kRuns` vectors of `kTerms` terms at once.
+  template <uint32_t kRuns, uint32_t kTerms>
+  FERRY_DEVICE void store(char* to, Range bytes, uint32_t element_type) const {
+    __syncwarp();
+    with_real_type(element_type, [&]<class Type>(Type) {
+      if ((reinterpret_cast<Address>(to) | address_bits_ | bytes.end) % kVectorBytes == 0) {
+        store_aligned<Type, kRuns, kTerms>(to, bytes);
+      } else {
+        store_unaligned<Type>(to, bytes);
+      }
+    });
+  }
+
+ private:
+  template <class Type, uint32_t kRuns, uint32_t kTerms>
+  FERRY_DEVICE void store_aligned(char* to, Range bytes) const {
+#pragma unroll 1
+    for (uint32_t first = bytes.begin + lane_index() * kVectorBytes; first < bytes.end;
+         first += kRuns * kWarpBytes) {
+      Floats<Type> sums[kRuns];
+#pragma unroll 1
+      for (uint32_t term = 0; term < count_; term += kTerms) {
+        uint4 vectors[kTerms][kRuns] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < kTerms; ++i) {
+          if (term + i >= count_) break;
+          const char* row = terms_.rows[term + i] + first;
+#pragma unroll
+          for (uint32_t run = 0; run < kRuns; ++run) {
+            if (first + run * kWarpBytes >= bytes.end) break;
+            vectors[i][run] = __ldcv(reinterpret_cast<const uint4*>(row + run * kWarpBytes));
+          }
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < kTerms; ++i) {
+          if (term + i >= count_) break;
+#pragma unroll
+          for (uint32_t run = 0; run < kRuns; ++run) {
+            sums[run].add(terms_.weights[term + i], vectors[i][run]);
+          }
+        }
+      }
+#pragma unroll
+      for (uint32_t run = 0, offset = first; run < kRuns; ++run, offset += kWarpBytes) {
+        if (offset < bytes.end) *reinterpret_cast<uint4*>(to + offset) = sums[run].narrow();
+      }
+    }
+  }
+
+  template <class Type>
+  FERRY_DEVICE void store_unaligned(char* to, Range bytes) const {
+#pragma unroll 1
+    for (uint32_t offset = bytes.begin + lane_index() * kVectorBytes; offset < bytes.end;
+         offset += kWarpBytes) {
+      Floats<Type> sum;
+#pragma unroll 1
+      for (uint32_t term = 0; term < count_; ++term) {
+        sum.add(terms_.weights[term],
+                load_ragged<volatile uint16_t>(terms_.rows[term] + offset, bytes.end - offset));
+      }
+      store_ragged(to + offset, sum.narrow(), bytes.end - offset);
+    }
+  }
+
+  Terms& terms_;
+  uint32_t count_ = 0;
+  uint32_t address_bits_ = 0;
+};
+
+}  // namespace ferry
+
+#endif  // CUDA_INTERNODE_SUM_CUH_

@@ -1,0 +1,35 @@
+//! Where a rank runs.
+
+use std::fs;
+
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// Where a rank runs. Ranks with equal places can pass descriptors, and may form a node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    /// Differs between hosts, between boots, and between containers that share no sockets.
+    pub host: u64,
+    /// Set where one host plays several nodes.
+    pub(crate) node: Option<String>,
+}
+
+impl Place {
+    pub(crate) fn here(node: Option<String>) -> Self {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+        let namespaces = ["net", "pid"].map(|kind| fs::read_link(format!("/proc/self/ns/{kind}")).ok());
+        let name = rustix::system::uname().nodename().to_owned();
+        let digest = Sha256::digest(format!("{name:?} {boot:?} {namespaces:?} {:?}", geteuid()));
+        Self { host: u64::from_le_bytes(digest.as_chunks().0[0]), node }
+    }
+}
+
+/// Raises the process's soft limit of open files to the hard one, if it has no room for `count`.
+pub(crate) fn allow_descriptors(count: usize) {
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < count as u64 + 512) {
+        // If this fails, opening one says so.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    }
+}

@@ -1,0 +1,112 @@
+//! Where ranks listen.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+use std::{io, thread};
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrAny, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::process::geteuid;
+use sha2::{Digest, Sha256};
+
+use crate::deadline::Deadline;
+use crate::setback::Setback;
+
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const BACKLOG: i32 = 4096;
+
+/// How long an address may stay taken before that is an error. A child that an earlier owner was
+/// just starting holds the address until it executes its program.
+const BIND_GRACE: Duration = Duration::from_millis(250);
+
+/// An address in the abstract namespace, which vanishes with its socket.
+///
+/// The secret, the rank count and the version stay out of it: ranks that disagree on those should
+/// meet, and be told.
+pub(crate) fn on_this_host(name: &str, rank: usize) -> io::Result<SocketAddrAny> {
+    let user = geteuid().as_raw();
+    let digest = Sha256::digest(format!("{user}/{name}"));
+    let group = u128::from_le_bytes(digest.as_chunks().0[0]);
+    Ok(SocketAddrUnix::new_abstract_name(format!("ferry/{group:032x}/{rank}").as_bytes())?.into())
+}
+
+pub(super) fn new_socket(address: &SocketAddrAny) -> Result<OwnedFd, Errno> {
+    let socket = net::socket_with(address.address_family(), SocketType::STREAM, FLAGS, None)?;
+    if address.address_family() != AddressFamily::UNIX {
+        // A port is free again as soon as its listener has closed.
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        // Accepted connections inherit it.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+    }
+    Ok(socket)
+}
+
+pub(crate) fn listen(address: &SocketAddrAny, deadline: Deadline) -> Result<OwnedFd, Errno> {
+    let grace = Deadline::after(BIND_GRACE.min(deadline.remaining()));
+    loop {
+        let socket = new_socket(address)?;
+        if address.address_family() == AddressFamily::INET6 {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+        }
+        match net::bind(&socket, address).and_then(|()| net::listen(&socket, BACKLOG)) {
+            Err(Errno::ADDRINUSE) if !grace.has_passed() => thread::sleep(Duration::from_millis(1)),
+            other => return other.map(|()| socket),
+        }
+    }
+}
+
+/// The host and the port of a rendezvous.
+fn split(address: &str) -> Result<(&str, u16), Setback> {
+    let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    let is_whole = |&(host, port): &(&str, u16)| {
+        port != 0 && !host.is_empty() && (!host.contains(':') || host.starts_with('['))
+    };
+    let (host, port) = parts.filter(is_whole).ok_or_else(|| {
+        Setback::Here(format!("the rendezvous {address:?} is not host:port or [IPv6 address]:port"))
+    })?;
+    Ok((host.trim_matches(['[', ']']), port))
+}
+
+/// The addresses of a rendezvous. A host's name may become known only as it starts.
+pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAddr>, Setback> {
+    const PATIENCE: Duration = Duration::from_secs(60);
+    loop {
+        match split(address)?.to_socket_addrs() {
+            Ok(addresses) => return Ok(addresses.collect()),
+            Err(error) if deadline.has_passed() || deadline.elapsed() > PATIENCE => {
+                return Err(Setback::Here(format!("the rendezvous {address} has no address: {error}")));
+            }
+            Err(_) => thread::sleep(Duration::from_millis(500).min(deadline.remaining())),
+        }
+    }
+}
+
+/// Rank 0 listens on every interface, since others may know its name by another address than it
+/// does. Only a rendezvous that names the loopback stays on that.
+pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<OwnedFd, Setback> {
+    let (host, port) = split(address)?;
+    let candidates = if host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()) {
+        resolve(address, deadline)?
+    } else {
+        vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
+    };
+    let mut outcome = Err(Errno::ADDRNOTAVAIL);
+    for candidate in candidates {
+        outcome = listen(&candidate.into(), deadline);
+        if matches!(outcome, Ok(_) | Err(Errno::ADDRINUSE)) {
+            break;
+        }
+    }
+    outcome.map_err(|error| {
+        Setback::Here(format!(
+            "it cannot listen at the rendezvous {address}: {error}; FERRY_RENDEZVOUS names another port"
+        ))
+    })
+}
+
+/// A socket's own address, if it is a TCP one.
+pub(crate) fn local_address(socket: impl std::os::fd::AsFd) -> Option<SocketAddr> {
+    let address = SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?;
+    Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
+}

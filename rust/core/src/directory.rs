@@ -1,0 +1,112 @@
+//! The tables through which a rank's kernels find the ranks of other nodes.
+
+use bytemuck::cast_slice;
+
+use crate::Topology;
+use crate::abi::{self, Address};
+
+/// The tables of an `abi::Cluster`, end to end.
+pub struct Directory {
+    words: Vec<u32>,
+    /// Of the five tables, in bytes.
+    offsets: [Address; 5],
+    numbers: abi::Cluster,
+}
+
+impl Directory {
+    /// Of `rank`.
+    pub fn new(topology: &Topology, rank: usize) -> Self {
+        let (ranks, nodes, own) = (topology.ranks(), topology.nodes(), topology.node_of(rank));
+        let end_towards = |from: usize, to: usize| (to + nodes - from - 1) % nodes;
+        let members: Vec<usize> =
+            (0..nodes).flat_map(|node| topology.members(node)).copied().collect();
+        // Ranks begin with different peers, each with those of its own rail.
+        let rotated = |node: usize| {
+            let members = topology.members(node % nodes);
+            let first = topology.member_of(rank) + usize::from(node % nodes == own);
+            members.iter().cycle().skip(first % members.len()).take(members.len()).copied()
+        };
+        let turns: Vec<usize> = (own + 1..=own + nodes).flat_map(rotated).collect();
+
+        let mut entries = vec![abi::RankEntry::default(); ranks];
+        let mut lanes = vec![0; topology.members(own).len()];
+        for (source, entry) in entries.iter_mut().enumerate() {
+            let forwarder = topology.member_of(topology.forwarder(source, own));
+            let is_remote = topology.node_of(source) != own;
+            lanes[forwarder] += u32::from(is_remote);
+            entry.node = topology.node_of(source) as u32;
+            entry.member = topology.member_of(source) as u32;
+            entry.forwarder = forwarder as u32;
+            entry.lane = if is_remote { lanes[forwarder] } else { 0 };
+        }
+        (0..).zip(&turns).for_each(|(turn, &rank)| entries[rank].turn = turn);
+
+        let mut first = 0;
+        let node_entries: Vec<abi::NodeEntry> = (0..nodes)
+            .map(|node| {
+                let size = topology.members(node).len() as u32;
+                first += size;
+                let end = if node == own { abi::NO_END } else { end_towards(own, node) as u32 };
+                abi::NodeEntry { first: first - size, size, end }
+            })
+            .collect();
+
+        let end = |peer: usize, far_end: usize| abi::End { peer: peer as u32, far_end: far_end as u32 };
+        let outward = topology.forwarders(rank).map(|peer| {
+            end(peer, nodes - 1 + topology.sources(peer).take_while(|&other| other < rank).count())
+        });
+        let homeward =
+            topology.sources(rank).map(|peer| end(peer, end_towards(topology.node_of(peer), own)));
+        let ends: Vec<abi::End> = outward.chain(homeward).collect();
+
+        let narrow = |ranks: Vec<usize>| ranks.into_iter().map(|rank| rank as u32).collect();
+        let (members, turns): (Vec<u32>, Vec<u32>) = (narrow(members), narrow(turns));
+        let tables =
+            [cast_slice(&entries), cast_slice(&node_entries), cast_slice(&ends), &members[..], &turns];
+        let mut end = 0;
+        Self {
+            words: tables.concat(),
+            offsets: tables.map(|table| {
+                end += size_of_val(table);
+                (end - size_of_val(table)) as Address
+            }),
+            numbers: abi::Cluster {
+                node: own as u32,
+                node_count: nodes as u32,
+                first_member: node_entries[own].first,
+                sources: (ends.len() + 1 - nodes) as u32,
+                ..abi::zeroed()
+            },
+        }
+    }
+
+    /// The most that the tables of any rank take.
+    pub(crate) fn most_bytes(topology: &Topology) -> usize {
+        topology.ranks() * (size_of::<abi::RankEntry>() + 8)
+            + topology.nodes() * size_of::<abi::NodeEntry>()
+            + (topology.nodes() + topology.lanes()) * size_of::<abi::End>()
+    }
+
+    /// The tables.
+    pub fn bytes(&self) -> &[u8] {
+        cast_slice(&self.words)
+    }
+
+    /// `sizes` with this rank's part filled in, for a copy of the tables at `address`.
+    pub fn describe(&self, address: Address, sizes: abi::Cluster) -> abi::Cluster {
+        let [ranks, nodes, ends, members, turns] = self.offsets.map(|offset| address + offset);
+        let abi::Cluster { node, node_count, first_member, sources, .. } = self.numbers;
+        abi::Cluster {
+            ranks,
+            nodes,
+            ends,
+            members,
+            turns,
+            node,
+            node_count,
+            first_member,
+            sources,
+            ..sizes
+        }
+    }
+}

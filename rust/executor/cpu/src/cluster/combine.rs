@@ -1,0 +1,176 @@
+//! The twin of `cuda/internode/combine.cu`.
+
+use std::ops::Range;
+
+use ferry_core::abi::{self, Address, Offer};
+
+use super::fabric::Fabric;
+use super::rounds::{FILLED, FREED, Mask, Rounds, SLOTS};
+use crate::call::Outcome;
+use crate::combine::share_terms;
+use crate::memory::{Memory, Rows};
+use crate::routing::{held_rows, slot_value, take_round};
+use crate::rows::Stores;
+use crate::sum::sum;
+
+const BUFFERS: usize = abi::HOMEWARD_BUFFERS as usize;
+
+pub fn combine(memory: Memory, all: &abi::ClusterCombineArgs) -> Outcome {
+    let (args, plan) = (&all.base, &all.base.plan);
+    let rounds = &Rounds::begin(
+        memory,
+        (&args.peers, args.terms),
+        (&all.cluster, &all.rounds),
+        (plan.tiles, plan.tokens),
+    )?;
+    let held = held_rows(memory, plan, rounds.ranks()).collect();
+    let mut combiner = Combiner { rounds, args, held, terms: Vec::new() };
+    rounds.run(abi::REDUCE_LAG, |stage, round| match stage {
+        0 => combiner.offer(round),
+        1 => combiner.reduce(round),
+        _ => combiner.finish(round),
+    })?;
+    // The caller may change a lent input as soon as this returns.
+    rounds.await_count(FREED, if args.input_offset == 0 { 0 } else { rounds.count })
+}
+
+struct Combiner<'a> {
+    rounds: &'a Rounds<'a>,
+    args: &'a abi::CombineArgs,
+    /// Each owner's rows that are still to return.
+    held: Vec<Range<usize>>,
+    terms: Vec<(f32, &'a [u8])>,
+}
+
+impl<'a> Combiner<'a> {
+    fn is_of_weights(&self) -> bool {
+        self.args.terms.values[abi::TERM_OPERATION as usize] == abi::OP_COMBINE_WEIGHTS
+    }
+
+    fn buffer_offset(&self, buffer: usize) -> u64 {
+        self.args.peers.staging_offset + buffer as u64 * self.rounds.sizes.buffer_bytes
+    }
+
+    /// By word.
+    fn offers(&self, holder: usize, round: usize, owner: usize) -> Address {
+        let buffer = self.args.peers.windows[holder] + self.buffer_offset(round % BUFFERS);
+        buffer + (owner * self.rounds.words() * size_of::<Offer>()) as u64
+    }
+
+    /// The sums of this rank's own node for its own tokens.
+    fn own_message(&self, round: usize) -> Address {
+        let first = self.args.peers.windows[self.rounds.member()] + self.buffer_offset(BUFFERS);
+        self.rounds.record(first, round % SLOTS * self.rounds.length())
+    }
+
+    fn add(&mut self, row: Address) {
+        self.terms.push((1.0, self.rounds.memory.read(row, self.args.row_bytes as usize)));
+    }
+
+    fn store(&mut self, to: Address, stores: Stores) {
+        let to = self.rounds.memory.write(to, self.args.row_bytes as usize);
+        sum(self.args.element_type, &self.terms, to, stores);
+        self.terms.clear();
+    }
+
+    fn count_rows(&self, peer: usize, written: usize, read: usize) {
+        let bytes = if self.is_of_weights() { 0 } else { self.args.row_bytes as usize };
+        self.rounds.count_traffic(peer, written * bytes, read * bytes);
+    }
+
+    fn offer(&mut self, round: usize) -> Outcome {
+        let (rounds, args, memory) = (self.rounds, self.args, self.rounds.memory);
+        rounds.await_count(FREED, (round + 1).saturating_sub(BUFFERS))?;
+        let staged = self.buffer_offset(round % BUFFERS) + rounds.sizes.head_bytes;
+        for owner in rounds.turns() {
+            let offers: &mut [Offer] = memory.write(self.offers(rounds.member(), round, owner), rounds.words());
+            offers.fill(Offer::default());
+            let rows = take_round(memory, &args.plan, &mut self.held[owner], round, rounds.length());
+            for (index, (held, token)) in rows.enumerate() {
+                let (offset, stride) = match args.input_offset {
+                    0 => (rounds.record(staged, owner * rounds.length() + index), rounds.sizes.record_bytes),
+                    lent => (lent + held as u64 * u64::from(args.row_bytes), args.row_bytes),
+                };
+                let offer = &mut offers[token / 32];
+                if offer.bits == 0 {
+                    *offer = Offer { offset, stride, bits: 0 };
+                }
+                offer.bits |= 1 << (token % 32);
+                if args.input_offset == 0 {
+                    self.make_share(args.peers.windows[rounds.member()] + offset, held);
+                }
+            }
+        }
+        rounds.announce(FILLED, round + 1);
+        Ok(())
+    }
+
+    fn make_share(&mut self, to: Address, held: usize) {
+        let (args, memory, topk) = (self.args, self.rounds.memory, self.args.plan.topk as usize);
+        if self.is_of_weights() {
+            let values = memory.write(to, topk).iter_mut().zip(held * topk..);
+            return values.for_each(|(to, slot)| *to = slot_value(memory, &args.plan, args.input, slot));
+        }
+        self.terms.extend(share_terms(memory, args, held));
+        self.store(to, Stores::Cached);
+    }
+
+    fn reduce(&mut self, round: usize) -> Outcome {
+        let rounds = self.rounds;
+        rounds.await_count(FILLED, round + 1)?;
+        rounds.await_free_slots(rounds.sources(), round)?;
+        for end in rounds.sources() {
+            let records = self.reduce_for(rounds.peer_at(end), round, rounds.slot(end, round))?;
+            self.count_rows(rounds.peer_at(end), records, 0);
+            rounds.send_slot(end, round, rounds.record(0, records))?;
+        }
+        self.reduce_for(rounds.rank(), round, self.own_message(round))?;
+        rounds.announce(FREED, round + 1);
+        Ok(())
+    }
+
+    /// Returns the records of the message.
+    fn reduce_for(&mut self, owner: usize, round: usize, message: Address) -> Outcome<usize> {
+        let rounds = self.rounds;
+        let offers: Vec<&[Offer]> = (0..rounds.members())
+            .map(|holder| rounds.memory.read(self.offers(holder, round, owner), rounds.words()))
+            .collect();
+        let any = |word: usize| offers.iter().fold(0, |bits, theirs| bits | theirs[word].bits);
+        let mask = Mask::new((0..rounds.words()).map(any));
+        for (index, token) in mask.offsets().enumerate() {
+            for (holder, theirs) in offers.iter().enumerate() {
+                let (Offer { offset, stride, bits }, bit) = (theirs[token / 32], 1 << (token % 32));
+                if bits & bit != 0 {
+                    let earlier = u64::from((bits & (bit - 1)).count_ones());
+                    self.add(self.args.peers.windows[holder] + offset + earlier * u64::from(stride));
+                    self.count_rows(rounds.rank_of(holder), 0, 1);
+                }
+            }
+            self.store(rounds.record(message, index), Stores::Cached);
+        }
+        rounds.check_waiting((0..rounds.members()).map(|member| (member, rounds.rank_of(member))))?;
+        Ok(mask.len())
+    }
+
+    fn finish(&mut self, round: usize) -> Outcome {
+        let (rounds, args) = (self.rounds, self.args);
+        rounds.await_slots(rounds.forwarders(), round)?;
+        let masks = rounds.sent_to_nodes(round);
+        let rows = |address| Rows::new(rounds.memory, address, args.row_bytes);
+        let stores = Stores::for_bytes(args.plan.tokens as usize * args.row_bytes as usize);
+        for offset in rounds.own_offsets(round) {
+            let token = round * rounds.length() + offset;
+            for bias in args.bias.into_iter().filter(|&bias| bias != 0) {
+                self.add(rows(bias).address_of(token));
+            }
+            for (node, mask) in rounds.nodes.iter().zip(&masks) {
+                let Some(index) = mask.position(offset) else { continue };
+                let message = Fabric::end_towards(node).map(|end| rounds.slot(end, round));
+                self.add(rounds.record(message.unwrap_or(self.own_message(round)), index));
+            }
+            self.store(rows(args.output).address_of(token), stores);
+        }
+        stores.finish();
+        rounds.free_slots(rounds.forwarders(), round)
+    }
+}

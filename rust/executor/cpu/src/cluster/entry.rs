@@ -1,0 +1,126 @@
+//! The twins of `cuda/internode/entry.cu` and `refuse.cu`.
+
+use ferry_core::EvenSplit;
+use ferry_core::abi::{self, Address, Introduction};
+
+use super::fabric::{Fabric, Table};
+use crate::call::{Call, Outcome};
+use crate::memory::{Memory, field};
+use crate::plan::record_totals;
+use crate::routing::Tiles;
+
+pub const ENTERED: Table = |state| field!(state, ClusterState.entered);
+
+pub fn refuse(memory: Memory, args: &abi::ClusterRefuseArgs) -> Outcome {
+    let fabric = Fabric::new(Call::new(memory, &args.peers, abi::Terms::default(), 0)?, &args.cluster);
+    fabric.refuse();
+    fabric.forwarders().try_for_each(|end| fabric.send(end, 0, 0, abi::SIGNAL_REFUSAL, abi::TAG_IN_ORDER))
+}
+
+pub fn enter(memory: Memory, args: &abi::EntryArgs) -> Outcome {
+    let (plan, operation) = (&args.plan, args.terms.values[abi::TERM_OPERATION as usize]);
+    let has_counts = [abi::OP_COUNT, abi::OP_PLAN].contains(&operation);
+    let call = Call::new(memory, &args.peers, args.terms, if has_counts { 0 } else { plan.header })?;
+    let mut fabric = Fabric::new(call, &args.cluster);
+    fabric.call.epoch = ENTERED(fabric.state()).at(fabric.member()).get() + 1;
+    let split = EvenSplit::new(plan.experts as usize, fabric.ranks());
+    let entry = Entry { args, fabric: &fabric, split, has_counts };
+    entry.introduce()?;
+    entry.lay_out()?;
+
+    let messages: Vec<Address> = (fabric.entries.iter())
+        .map(|source| entry.lane(source.forwarder as usize, source.lane as usize))
+        .collect();
+    let mut most_tokens = 0;
+    for (source, &message) in messages.iter().enumerate() {
+        let theirs: Introduction = memory.place(message).get();
+        fabric.agree(source, &theirs.terms)?;
+        most_tokens = theirs.tokens.max(most_tokens);
+    }
+    if has_counts {
+        let count = |index: usize| {
+            let counts = |message| message + u64::from(abi::INTRODUCTION_BYTES);
+            messages.iter().map(move |&message| memory.entry::<u32>(counts(message), index))
+        };
+        let first = entry.first_expert_count(fabric.member());
+        let experts = (0..split.range(fabric.rank()).len()).map(|local| count(first + local).sum());
+        record_totals(&fabric, plan, &count(fabric.member()).collect::<Vec<_>>(), experts)?;
+    }
+    if args.round_tokens == 0 {
+        return fabric.await_all_completed();
+    }
+    field!(fabric.state(), ClusterState.schedule.rounds).set(most_tokens.div_ceil(args.round_tokens));
+    Ok(())
+}
+
+struct Entry<'a> {
+    args: &'a abi::EntryArgs,
+    fabric: &'a Fabric<'a>,
+    split: EvenSplit,
+    has_counts: bool,
+}
+
+impl Entry<'_> {
+    fn parity(&self) -> u32 {
+        (self.fabric.epoch % 2) as u32
+    }
+
+    fn wire_offset(&self) -> u64 {
+        u64::from(self.parity()) * self.args.cluster.entry_bytes
+    }
+
+    fn lane(&self, member: usize, lane: usize) -> Address {
+        let cluster = &self.args.cluster;
+        let index = u64::from(self.parity() * cluster.lanes) + lane as u64;
+        self.args.peers.windows[member] + cluster.entries_offset + index * cluster.entry_bytes
+    }
+
+    fn first_expert_count(&self, member: usize) -> usize {
+        self.args.cluster.most_members as usize + member * self.split.largest()
+    }
+
+    fn bytes_for(&self, members: usize) -> u64 {
+        let words = if self.has_counts { self.first_expert_count(members) } else { 0 };
+        u64::from(abi::INTRODUCTION_BYTES) + 4 * words as u64
+    }
+
+    fn introduce(&self) -> Outcome {
+        let (fabric, tokens) = (self.fabric, self.args.plan.tokens);
+        for node in fabric.nodes {
+            let end = Fabric::end_towards(node);
+            let to = end.map_or(self.lane(fabric.member(), 0), |end| fabric.wire(end, self.wire_offset()));
+            let bytes = self.bytes_for(node.size as usize);
+            fabric.memory.place(to).set(Introduction { terms: fabric.terms, tokens, reserved: 0, bytes });
+            if self.has_counts {
+                self.write_counts(to + u64::from(abi::INTRODUCTION_BYTES), node);
+            }
+            if let Some(end) = end {
+                fabric.send(end, self.wire_offset(), bytes, abi::SIGNAL_ENTRY + self.parity(), 0)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_counts(&self, to: Address, node: &abi::NodeEntry) {
+        let (memory, plan) = (self.fabric.memory, &self.args.plan);
+        let tiles = Tiles::new(memory, self.args.tiles, plan.tokens, self.fabric.ranks());
+        let per_expert: &[u32] = memory.read(self.args.tokens_per_expert, plan.experts as usize);
+        let counts: &mut [u32] = memory.write(to, self.first_expert_count(node.size as usize));
+        for (member, rank) in self.fabric.ranks_of(node).enumerate() {
+            counts[member] = tiles.before(tiles.tokens, rank) as u32;
+            let theirs = &per_expert[self.split.range(rank)];
+            counts[self.first_expert_count(member)..][..theirs.len()].copy_from_slice(theirs);
+        }
+    }
+
+    fn lay_out(&self) -> Outcome {
+        let fabric = self.fabric;
+        for (lane, end) in (1..).zip(fabric.sources()) {
+            fabric.await_introduction(end, abi::SIGNAL_ENTRY + self.parity(), fabric.epoch.div_ceil(2))?;
+            let from = fabric.wire(end, self.wire_offset());
+            fabric.copy(self.lane(fabric.member(), lane), from, self.bytes_for(fabric.members()));
+        }
+        fabric.tell_members(ENTERED, fabric.epoch);
+        fabric.await_members(ENTERED, fabric.epoch, |member| fabric.has_refused_more(member))
+    }
+}

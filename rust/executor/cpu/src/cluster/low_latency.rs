@@ -1,0 +1,252 @@
+//! The twins of `cuda/internode/low_latency_dispatch.cu` and `low_latency_combine.cu`.
+
+use std::time::Instant;
+
+use ferry_core::EvenSplit;
+use ferry_core::abi::{self, Address, Owner};
+
+use super::relay::Relay;
+use crate::call::Outcome;
+use crate::low_latency::packed::{Packed, shape_of, stage};
+use crate::low_latency::sum_tokens;
+use crate::memory::{Memory, Rows, field};
+use crate::routing::Ids;
+use crate::rows::{RowPlace, Stores};
+
+pub fn dispatch(memory: Memory, all: &abi::ClusterLowLatencyDispatchArgs) -> Outcome {
+    let call = &all.base.call;
+    let relay = &Relay::begin(memory, call, &all.cluster, 0)?;
+    let split = EvenSplit::new(call.experts as usize, relay.ranks());
+    let dispatcher = Dispatcher { all, args: &all.base, relay, split, topk: call.topk as usize };
+    if relay.runs(abi::HALF_SEND) {
+        dispatcher.send()?;
+        relay.finish_send();
+    }
+    if relay.runs(abi::HALF_RECEIVE) {
+        dispatcher.receive(&relay.await_messages()?);
+        relay.await_all_completed()?;
+    }
+    Ok(())
+}
+
+struct Dispatcher<'a> {
+    all: &'a abi::ClusterLowLatencyDispatchArgs,
+    args: &'a abi::LowLatencyDispatchArgs,
+    relay: &'a Relay<'a>,
+    split: EvenSplit,
+    topk: usize,
+}
+
+impl Dispatcher<'_> {
+    fn expert_begin(&self, message: Address, member: usize) -> Address {
+        message + u64::from(abi::INTRODUCTION_BYTES) + (4 * member * (self.split.largest() + 1)) as u64
+    }
+
+    fn record_offset(&self, tokens: usize, record: usize) -> u64 {
+        let routes = (4 * tokens * (self.topk + 1)).next_multiple_of(128);
+        self.args.routes_offset + (routes + record * self.args.staged_bytes as usize) as u64
+    }
+
+    fn record(&self, message: Address, tokens: usize, record: usize) -> RowPlace {
+        shape_of(self.relay.memory, self.args).staged(message + self.record_offset(tokens, record))
+    }
+
+    /// Fills in the plan's part, and returns the routes as a message has them.
+    fn route(&self) -> Vec<u32> {
+        let (args, call, memory) = (self.args, &self.args.call, self.relay.memory);
+        let slot_source: &mut [u32] = memory.write(args.plan.slot_source, call.tokens as usize * self.topk);
+        let counts: &mut [u32] = memory.write(self.all.plan.expert_begin, call.experts as usize + 1);
+        counts.fill(0);
+        let mut routes = vec![abi::NO_ROUTE; call.tokens as usize * (self.topk + 1)];
+        let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
+        ids.for_each(call.tokens, call.topk, call.experts, |slot| {
+            slot.report_if_unrouted(memory, call.peers.status, call.experts);
+            if let Some(expert) = slot.new_expert() {
+                routes[slot.index + slot.token] = (expert as u32) << 16 | counts[expert];
+                counts[expert] += 1;
+            }
+            slot_source[slot.index] = routes[slot.token * (self.topk + 1) + slot.first_slot];
+        });
+        counts.iter_mut().fold(0, |before, count| before + std::mem::replace(count, before));
+        routes
+    }
+
+    fn send(&self) -> Outcome {
+        let (relay, memory, tokens) = (self.relay, self.relay.memory, self.args.call.tokens as usize);
+        let routes = self.route();
+        let expert_begin: &[u32] = memory.read(self.all.plan.expert_begin, self.args.call.experts as usize + 1);
+        let mut tables: Vec<&mut [u32]> = Vec::new();
+        for node in relay.nodes {
+            let message = relay.outgoing(node);
+            for (member, rank) in relay.ranks_of(node).enumerate() {
+                let experts = self.split.range(rank);
+                let begins = &expert_begin[experts.start..=experts.end];
+                memory.write(self.expert_begin(message, member), begins.len()).copy_from_slice(begins);
+            }
+            let table = memory.write(message + self.args.routes_offset, routes.len());
+            table.copy_from_slice(&routes);
+            tables.push(table);
+        }
+
+        let mut records = vec![0; relay.nodes.len()];
+        for (token, routes) in routes.chunks(self.topk + 1).enumerate() {
+            let mut first = None;
+            for route in routes.iter().filter(|&&route| route != abi::NO_ROUTE) {
+                let node = relay.entries[self.split.part_of((route >> 16) as usize)].node as usize;
+                let record = &mut tables[node][token * (self.topk + 1) + self.topk];
+                if *record != abi::NO_ROUTE {
+                    continue;
+                }
+                *record = records[node] as u32;
+                let to = self.record(relay.outgoing(&relay.nodes[node]), tokens, records[node]);
+                records[node] += 1;
+                match first.replace(to) {
+                    Some(from) => shape_of(memory, self.args).copy(to, from, Stores::Cached),
+                    None => stage(memory, self.args, token, to),
+                }
+            }
+        }
+        let remote = records.iter().sum::<usize>() - records[relay.cluster.node as usize];
+        field!(relay.own(), WindowHeader.traffic.wire_rows).add(remote);
+        let mut messages = relay.nodes.iter().zip(records);
+        messages.try_for_each(|(node, records)| relay.introduce(node, self.record_offset(tokens, records)))
+    }
+
+    fn receive(&self, messages: &[Address]) {
+        let (relay, args, memory) = (self.relay, self.args, self.relay.memory);
+        let experts = self.split.range(relay.rank());
+        let begins = |source: usize| -> &[u32] {
+            memory.read(self.expert_begin(messages[source], relay.member()), experts.len() + 1)
+        };
+        let packed = Packed::new(relay, args, |source, local| begins(source)[local + 1] - begins(source)[local]);
+        let returns: &mut [abi::Return] = memory.write(args.plan.returns, packed.rows);
+        let owners: &mut [Owner] = memory.write(self.all.plan.owners, relay.ranks());
+        let mut begin = 0;
+        for (turn, owner) in owners.iter_mut().enumerate() {
+            let source = memory.entry::<u32>(relay.cluster.turns, turn) as usize;
+            let (message, begins) = (messages[source], begins(source));
+            *owner = Owner { begin, rows: begins[experts.len()] - begins[0], first_returned: begins[0] };
+            let tokens = memory.place::<abi::Introduction>(message).get().tokens as usize;
+            let routes: &[u32] = memory.read(message + args.routes_offset, tokens * (self.topk + 1));
+            for (token, routes) in routes.chunks(self.topk + 1).enumerate() {
+                let is_here = |route: &&u32| experts.contains(&((**route >> 16) as usize));
+                for route in routes[..self.topk].iter().filter(is_here) {
+                    let route = route - ((experts.start as u32) << 16);
+                    let from = self.record(message, tokens, routes[self.topk] as usize);
+                    let index = begins[(route >> 16) as usize] - begins[0] + (route & 0xffff);
+                    let row = packed.store(route, source, token, from);
+                    returns[(begin + index) as usize] = abi::Return { row, origin: turn as u32 };
+                }
+            }
+            begin += owner.rows;
+        }
+        packed.finish();
+    }
+}
+
+pub fn combine(memory: Memory, all: &abi::ClusterLowLatencyCombineArgs) -> Outcome {
+    let args = &all.base;
+    let relay = &Relay::begin(memory, &args.call, &all.cluster, args.plan.header)?;
+    let combiner = Combiner {
+        all,
+        relay,
+        split: EvenSplit::new(args.call.experts as usize, relay.ranks()),
+        expert_begin: memory.read(all.plan.expert_begin, args.call.experts as usize + 1),
+    };
+    if relay.runs(abi::HALF_SEND) {
+        relay.nodes.iter().try_for_each(|node| relay.introduce(node, abi::INTRODUCTION_BYTES.into()))?;
+        combiner.push_rows()?;
+        relay.finish_send();
+    }
+    if relay.runs(abi::HALF_RECEIVE) {
+        relay.await_messages()?;
+        combiner.await_rows()?;
+        sum_tokens(memory, args, |_, route| combiner.row_of(route));
+        relay.await_all_completed()?;
+    }
+    Ok(())
+}
+
+struct Combiner<'a> {
+    all: &'a abi::ClusterLowLatencyCombineArgs,
+    relay: &'a Relay<'a>,
+    split: EvenSplit,
+    expert_begin: &'a [u32],
+}
+
+impl Combiner<'_> {
+    fn is_remote(&self, rank: usize) -> bool {
+        self.relay.entries[rank].node != self.all.cluster.node
+    }
+
+    fn bytes_of(&self, rows: u32) -> u64 {
+        u64::from(rows) * u64::from(self.all.base.staged_bytes)
+    }
+
+    fn returned_offset(&self, index: u32) -> u64 {
+        let cluster = &self.all.cluster;
+        cluster.returns_offset + self.relay.slot() as u64 * cluster.returns_bytes + self.bytes_of(index)
+    }
+
+    fn signal_of(&self, holder: usize) -> u32 {
+        self.all.cluster.return_signals + (self.relay.slot() * self.relay.ranks() + holder) as u32
+    }
+
+    fn push_rows(&self) -> Outcome {
+        let (relay, args, cluster) = (self.relay, &self.all.base, &self.all.cluster);
+        let (memory, state) = (relay.memory, relay.state());
+        let buffer = field!(state, ClusterState.combines).add(1) % 2;
+        let until = field!(state, ClusterState.outgoing_until).at(buffer as usize);
+        relay.await_completed(until.get())?;
+        let input = Rows::new(memory, args.input, args.row_bytes);
+        let owners = memory.read::<Owner>(self.all.plan.owners, relay.ranks());
+        let mut batch_begin = 0;
+        for (owner, &rank) in owners.iter().zip(memory.read::<u32>(cluster.turns, relay.ranks())) {
+            let is_put = self.is_remote(rank as usize) && owner.rows > 0;
+            if is_put && owner.begin - batch_begin >= self.all.batch_rows {
+                relay.await_all_completed()?;
+                batch_begin = owner.begin;
+            }
+            let from = cluster.outgoing_offset + buffer * cluster.outgoing_bytes + self.bytes_of(owner.begin - batch_begin);
+            for index in 0..owner.rows {
+                let to = if is_put {
+                    cluster.wire + from + self.bytes_of(index)
+                } else {
+                    let member = relay.entries[rank as usize].member as usize;
+                    relay.returned_rows(member) + self.bytes_of(owner.first_returned + index)
+                };
+                let entry: abi::Return = memory.entry(args.plan.returns, (owner.begin + index) as usize);
+                relay.copy(to, input.address_of(entry.row as usize), args.row_bytes.into());
+            }
+            if is_put {
+                let (to, bytes) = (self.returned_offset(owner.first_returned), self.bytes_of(owner.rows));
+                relay.put(abi::Command { from, to, bytes, signal: self.signal_of(relay.rank()), tag: rank })?;
+            }
+        }
+        until.set(field!(state, ClusterState.commands).get());
+        Ok(())
+    }
+
+    fn await_rows(&self) -> Outcome {
+        let relay = self.relay;
+        let due = field!(relay.state(), ClusterState.returns_due).at(relay.slot());
+        for holder in relay.turns().filter(|&holder| self.is_remote(holder)) {
+            let (experts, start) = (self.split.range(holder), Instant::now());
+            if self.expert_begin[experts.end] > self.expert_begin[experts.start] {
+                relay.await_signal(holder, relay.signal_place(self.signal_of(holder)), due.at(holder).add(1))?;
+                relay.charge(holder, start.elapsed().as_nanos() as u64);
+            }
+        }
+        Ok(())
+    }
+
+    fn row_of(&self, route: u32) -> Address {
+        let expert = (route >> 16) as usize;
+        let index = self.expert_begin[expert] + (route & 0xffff);
+        if self.is_remote(self.split.part_of(expert)) {
+            self.all.cluster.wire + self.returned_offset(index)
+        } else {
+            self.relay.returned_rows(self.relay.member()) + self.bytes_of(index)
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The twins of `cuda/internode/outward.cuh`, `plan.cu` and `dispatch.cu`.
+
+use std::ops::Range;
+
+use ferry_core::abi::{self, Address, Tile};
+
+use super::fabric::Fabric;
+use super::rounds::{FILLED, FREED, Mask, Rounds};
+use crate::call::Outcome;
+use crate::dispatch::zero_padding;
+use crate::memory::{Memory, field};
+use crate::plan::Planner;
+use crate::routing::{held_rows, rows_of, take_round};
+use crate::rows::{RowShape, Stores};
+
+const BUFFERS: usize = abi::OUTWARD_BUFFERS as usize;
+
+/// One round of one rank's tokens for one node.
+#[derive(Clone, Copy)]
+struct Message<'a> {
+    rounds: &'a Rounds<'a>,
+    address: Address,
+}
+
+impl<'a> Message<'a> {
+    /// Table 0 says which tokens it holds. A plan's message has one more for each member.
+    fn tiles(self, table: usize) -> Address {
+        self.address + (table * self.rounds.words() * size_of::<Tile>()) as u64
+    }
+
+    fn mask(self, table: usize) -> Mask<&'a [Tile]> {
+        Mask(self.rounds.memory.read(self.tiles(table), self.rounds.words()))
+    }
+
+    fn record(self, index: usize) -> Address {
+        self.rounds.record(self.address + self.rounds.sizes.head_bytes, index)
+    }
+
+    /// The record of the token at `offset` in the round.
+    fn record_of(self, offset: usize) -> Address {
+        self.record(self.mask(0).position(offset).expect("a held token has come to its node"))
+    }
+
+    fn bytes(self) -> u64 {
+        self.record(self.mask(0).len().min(self.rounds.length())) - self.address
+    }
+}
+
+trait Cargo {
+    /// Adds to the head of a message for `node`.
+    fn describe(&self, _message: Message, _node: &abi::NodeEntry, _round: usize) {}
+    fn pack(&self, token: usize, record: Address);
+    /// For each message that is put.
+    fn count(&self, _peer: usize, _records: usize) {}
+    fn gather(&mut self, message: Message, source: usize, round: usize);
+}
+
+fn staged<'a>(rounds: &'a Rounds, member: usize, lane: usize, round: usize) -> Message<'a> {
+    let index = (round % BUFFERS * rounds.cluster.lanes as usize + lane) as u64;
+    let staging = rounds.peers.windows[member] + rounds.peers.staging_offset;
+    Message { rounds, address: staging + index * rounds.sizes.buffer_bytes }
+}
+
+fn run(rounds: &Rounds, cargo: &mut impl Cargo) -> Outcome {
+    rounds.run(abi::LAND_LAG, |stage, round| match stage {
+        0 => pack(rounds, cargo, round),
+        1 => land(rounds, round),
+        _ => {
+            rounds.await_count(FILLED, round + 1)?;
+            for source in rounds.turns() {
+                let abi::RankEntry { forwarder, lane, .. } = rounds.entries[source];
+                cargo.gather(staged(rounds, forwarder as usize, lane as usize, round), source, round);
+            }
+            rounds.announce(FREED, round + 1);
+            Ok(())
+        }
+    })
+}
+
+fn pack(rounds: &Rounds, cargo: &impl Cargo, round: usize) -> Outcome {
+    rounds.await_count(FREED, (round + 1).saturating_sub(BUFFERS))?;
+    rounds.await_free_slots(rounds.forwarders(), round)?;
+    let masks = rounds.sent_to_nodes(round);
+    // This rank's own node comes last, while the others' messages are on their way.
+    let nodes = rounds.nodes.iter().zip(&masks).cycle().skip(rounds.cluster.node as usize + 1);
+    for (node, mask) in nodes.take(masks.len()) {
+        let end = Fabric::end_towards(node);
+        let message = match end {
+            Some(end) => Message { rounds, address: rounds.slot(end, round) },
+            None => staged(rounds, rounds.member(), 0, round),
+        };
+        rounds.memory.write(message.tiles(0), rounds.words()).copy_from_slice(&mask.0);
+        cargo.describe(message, node, round);
+        for (index, offset) in mask.offsets().enumerate() {
+            cargo.pack(round * rounds.length() + offset, message.record(index));
+        }
+        if let Some(end) = end {
+            cargo.count(rounds.peer_at(end), mask.len());
+            rounds.send_slot(end, round, message.bytes())?;
+        }
+    }
+    Ok(())
+}
+
+fn land(rounds: &Rounds, round: usize) -> Outcome {
+    rounds.await_slots(rounds.sources(), round)?;
+    for (lane, end) in (1..).zip(rounds.sources()) {
+        let from = Message { rounds, address: rounds.slot(end, round) };
+        rounds.copy(staged(rounds, rounds.member(), lane, round).address, from.address, from.bytes());
+    }
+    rounds.announce(FILLED, round + 1);
+    rounds.free_slots(rounds.sources(), round)
+}
+
+pub fn plan(memory: Memory, all: &abi::ClusterPlanArgs) -> Outcome {
+    let args = &all.base;
+    let rounds = Rounds::begin(
+        memory,
+        (&args.peers, args.terms),
+        (&all.cluster, &all.rounds),
+        (args.tiles, args.plan.tokens),
+    )?;
+    let planner = Planner::new(memory, args);
+    planner.prepare();
+    let held = held_rows(memory, &args.plan, rounds.ranks()).collect();
+    run(&rounds, &mut Routing { rounds: &rounds, args, planner, held })
+}
+
+struct Routing<'a> {
+    rounds: &'a Rounds<'a>,
+    args: &'a abi::PlanArgs,
+    planner: Planner<'a>,
+    held: Vec<Range<usize>>,
+}
+
+impl Cargo for Routing<'_> {
+    fn describe(&self, message: Message, node: &abi::NodeEntry, round: usize) {
+        let rounds = self.rounds;
+        for (table, rank) in (1..).zip(rounds.ranks_of(node)) {
+            let tiles = rounds.memory.write(message.tiles(table), rounds.words()).iter_mut();
+            tiles.enumerate().for_each(|(word, tile)| *tile = rounds.sent_to(round, word, rank));
+        }
+    }
+
+    fn pack(&self, token: usize, record: Address) {
+        let topk = u64::from(self.args.plan.topk);
+        for (from, to, size) in [(self.args.weights, record, 4), (self.args.ids, record + 4 * topk, 2)] {
+            if from != 0 {
+                self.rounds.copy(to, from + token as u64 * topk * size, topk * size);
+            }
+        }
+    }
+
+    fn gather(&mut self, message: Message, source: usize, round: usize) {
+        let (rounds, topk) = (self.rounds, self.args.plan.topk as usize);
+        for (offset, row) in message.mask(1 + rounds.member()).offsets().zip(&mut self.held[source]) {
+            let (record, token) = (message.record_of(offset), round * rounds.length() + offset);
+            let ids = rounds.memory.read(record + 4 * topk as u64, topk);
+            self.planner.hold(row, token as i32, ids, rounds.memory.read(record, topk));
+        }
+    }
+}
+
+pub fn dispatch(memory: Memory, all: &abi::ClusterDispatchArgs) -> Outcome {
+    let (args, plan) = (&all.base, &all.base.plan);
+    let rounds = Rounds::begin(
+        memory,
+        (&args.peers, args.terms),
+        (&all.cluster, &all.rounds),
+        (plan.tiles, plan.tokens),
+    )?;
+    let shape = RowShape { memory, bytes: args.row_bytes, scale_columns: args.scale_columns };
+    zero_padding(shape, args);
+    let held: Vec<_> = held_rows(memory, plan, rounds.ranks()).collect();
+    let stores = Stores::for_bytes(held[held.len() - 1].end * args.row_bytes as usize);
+    run(&rounds, &mut Tokens { rounds: &rounds, args, shape, stores, held })
+}
+
+struct Tokens<'a> {
+    rounds: &'a Rounds<'a>,
+    args: &'a abi::DispatchArgs,
+    shape: RowShape,
+    stores: Stores,
+    /// Each source's rows that are still to come.
+    held: Vec<Range<usize>>,
+}
+
+impl Tokens<'_> {
+    fn token_bytes(&self) -> usize {
+        self.args.row_bytes as usize + 4 * self.args.scale_columns as usize
+    }
+}
+
+impl Cargo for Tokens<'_> {
+    fn pack(&self, token: usize, record: Address) {
+        let from = self.shape.in_matrix(self.args.input, self.args.input_scales, token);
+        self.shape.copy(self.shape.staged(record), from, Stores::Cached);
+    }
+
+    fn count(&self, peer: usize, records: usize) {
+        self.rounds.count_traffic(peer, records * self.token_bytes(), 0);
+        field!(self.rounds.own(), WindowHeader.traffic.wire_rows).add(records);
+    }
+
+    fn gather(&mut self, message: Message, source: usize, round: usize) {
+        let (rounds, args, shape) = (self.rounds, self.args, self.shape);
+        let before = self.held[source].len();
+        for (held, offset) in take_round(shape.memory, &args.plan, &mut self.held[source], round, rounds.length()) {
+            for row in rows_of(shape.memory, &args.plan, held) {
+                let to = shape.in_matrix(args.output, args.output_scales, row);
+                shape.copy(to, shape.staged(message.record_of(offset)), self.stores);
+            }
+        }
+        self.stores.finish();
+        let forwarder = rounds.rank_of(rounds.entries[source].forwarder as usize);
+        rounds.count_traffic(forwarder, 0, (before - self.held[source].len()) * self.token_bytes());
+    }
+}

@@ -1,0 +1,179 @@
+//! The twin of `cuda/internode/relay.cuh`.
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Instant;
+
+use ferry_core::abi::{self, Address, Introduction};
+
+use super::fabric::{Fabric, Table};
+use crate::call::{Call, Outcome};
+use crate::low_latency::take_turn;
+use crate::memory::{Memory, Place, field};
+
+const SENT: Table = |state| field!(state, ClusterState.sent);
+const LANDED: Table = |state| field!(state, ClusterState.landed);
+
+pub struct Relay<'a> {
+    fabric: Fabric<'a>,
+    args: &'a abi::LowLatencyCall,
+}
+
+impl<'a> Deref for Relay<'a> {
+    type Target = Fabric<'a>;
+
+    fn deref(&self) -> &Fabric<'a> {
+        &self.fabric
+    }
+}
+
+/// A signal that a receive half waits for.
+#[derive(Clone, Copy)]
+struct Awaited {
+    rank: usize,
+    signal: Place<u64>,
+    value: u64,
+    /// The end of a source, or `None` for a member of this node.
+    end: Option<usize>,
+}
+
+impl<'a> Relay<'a> {
+    pub fn begin(
+        memory: Memory,
+        args: &'a abi::LowLatencyCall,
+        cluster: &'a abi::Cluster,
+        plan_header: Address,
+    ) -> Outcome<Self> {
+        let mut fabric = Fabric::new(Call::new(memory, &args.peers, args.terms, plan_header)?, cluster);
+        let sent = SENT(fabric.state()).at(fabric.member()).get();
+        let received = field!(fabric.state(), ClusterState.received);
+        take_turn(&mut fabric.call, args, sent, received)?;
+        Ok(Self { fabric, args })
+    }
+
+    pub fn runs(&self, half: u32) -> bool {
+        self.args.halves & half != 0
+    }
+
+    pub fn slot(&self) -> usize {
+        self.slot_of(self.epoch)
+    }
+
+    /// This rank's message for a node.
+    pub fn outgoing(&self, node: &abi::NodeEntry) -> Address {
+        match Fabric::end_towards(node) {
+            Some(end) => self.wire(end, self.wire_offset(self.slot())),
+            None => self.lane(self.member(), self.slot(), 0),
+        }
+    }
+
+    /// Where a combine's rows from this node go in the window of `member`.
+    pub fn returned_rows(&self, member: usize) -> Address {
+        self.lane(member, self.slot(), self.cluster.lanes as usize)
+    }
+
+    /// Finishes and puts the message for a node.
+    pub fn introduce(&self, node: &abi::NodeEntry, bytes: u64) -> Outcome {
+        let introduction = Introduction { terms: self.terms, tokens: self.args.tokens, reserved: 0, bytes };
+        self.memory.place(self.outgoing(node)).set(introduction);
+        let Some(end) = Fabric::end_towards(node) else { return Ok(()) };
+        let signal = abi::SIGNAL_MESSAGE + self.slot() as u32;
+        self.send(end, self.wire_offset(self.slot()), bytes, signal, 0)
+    }
+
+    pub fn finish_send(&self) {
+        self.tell_members(SENT, self.epoch);
+    }
+
+    /// Lands the calls up to this one, and returns each source's message once the node has too.
+    pub fn await_messages(&self) -> Outcome<Vec<Address>> {
+        let start = Instant::now();
+        let landed = LANDED(self.state()).at(self.member()).get();
+        (landed + 1..=self.epoch).try_for_each(|epoch| self.land(epoch, start))?;
+        self.await_members(LANDED, self.epoch, |member| self.has_member_refused(member, self.epoch))?;
+        let waited = start.elapsed().as_nanos() as u64;
+        let message = |(source, entry): (usize, &abi::RankEntry)| {
+            let (forwarder, lane) = (entry.forwarder as usize, entry.lane as usize);
+            let message = self.lane(forwarder, self.slot(), lane);
+            self.agree(source, &self.memory.place::<Introduction>(message).get().terms)?;
+            if lane > 0 {
+                self.charge(source, waited.min(self.lane_wait(forwarder, self.slot(), lane).get()));
+            }
+            Ok(message)
+        };
+        self.entries.iter().enumerate().map(message).collect()
+    }
+
+    /// Adds to the time that the call has waited for `peer`, if the caller wants to know.
+    pub fn charge(&self, peer: usize, nanoseconds: u64) {
+        if self.args.wait_ns != 0 {
+            self.memory.place(self.args.wait_ns + 8 * peer as u64).add(nanoseconds as usize);
+        }
+    }
+
+    fn slot_of(&self, epoch: u64) -> usize {
+        (epoch % u64::from(self.args.slots)) as usize
+    }
+
+    fn wire_offset(&self, slot: usize) -> u64 {
+        let cluster = self.cluster;
+        let rounds = u64::from(abi::WIRE_SLOTS) * cluster.slot_bytes;
+        2 * cluster.entry_bytes + rounds + slot as u64 * cluster.message_bytes
+    }
+
+    fn lane(&self, member: usize, slot: usize, lane: usize) -> Address {
+        let start = self.args.slots_offset + slot as u64 * self.args.slot_bytes;
+        self.peers.windows[member] + start + lane as u64 * self.cluster.message_bytes
+    }
+
+    fn lane_wait(&self, member: usize, slot: usize, lane: usize) -> Place<u64> {
+        let first = self.lane(member, slot, self.cluster.lanes as usize) + self.cluster.returns_bytes;
+        self.memory.place(first + 8 * lane as u64)
+    }
+
+    /// A member may refuse a later call between this one's halves.
+    fn has_member_refused(&self, member: usize, epoch: u64) -> bool {
+        self.has_refused_more(member) && SENT(self.state()).at(member).atomic().load(Acquire) < epoch
+    }
+
+    /// Watches all at once, so that a late one is not charged to those after it.
+    fn land(&self, epoch: u64, start: Instant) -> Outcome {
+        let slot = self.slot_of(epoch);
+        let sources = self.sources().map(|end| Awaited {
+            rank: self.peer_at(end),
+            signal: self.end_signal(end, abi::SIGNAL_MESSAGE + slot as u32),
+            value: (epoch - 1) / u64::from(self.args.slots) + 1,
+            end: Some(end),
+        });
+        let timed = (0..self.members()).filter(|_| self.args.wait_ns != 0 && epoch == self.epoch);
+        let members = timed.map(|member| Awaited {
+            rank: self.rank_of(member),
+            signal: SENT(self.state()).at(member),
+            value: epoch,
+            end: None,
+        });
+        let mut late: Vec<Awaited> = sources.chain(members).collect();
+        let has_come = |one: &Awaited| one.signal.atomic().load(Acquire) >= one.value;
+        while !late.is_empty() {
+            let ranks: Vec<usize> = late.iter().map(|one| one.rank).collect();
+            let has_refused = |rank: usize| match self.entries[rank] {
+                abi::RankEntry { lane: 0, member, .. } => self.has_member_refused(member as usize, epoch),
+                entry => self.has_source_refused(self.sources().start + entry.lane as usize - 1),
+            };
+            self.wait(&ranks, || late.iter().any(has_come), has_refused)?;
+            let waited = start.elapsed().as_nanos() as u64;
+            for one in late.extract_if(.., |one| has_come(one)) {
+                let Some(end) = one.end else {
+                    self.charge(one.rank, waited);
+                    continue;
+                };
+                let (lane, from) = (1 + end - self.sources().start, self.wire(end, self.wire_offset(slot)));
+                let bytes = self.memory.place::<Introduction>(from).get().bytes;
+                self.copy(self.lane(self.member(), slot, lane), from, bytes.min(self.cluster.message_bytes));
+                self.lane_wait(self.member(), slot, lane).set(waited);
+            }
+        }
+        self.tell_members(LANDED, epoch);
+        Ok(())
+    }
+}

@@ -1,0 +1,172 @@
+//! The twin of `cuda/internode/rounds.cuh`. One thread takes the tasks in the list's order.
+
+use std::ops::{Deref, Range};
+
+use ferry_core::abi::{self, Address, Tile};
+
+use super::entry::ENTERED;
+use super::fabric::{Fabric, Table};
+use crate::call::{Call, Outcome};
+use crate::memory::{Memory, field};
+use crate::routing::Tiles;
+
+pub const FILLED: Table = |state| field!(state, ClusterState.filled);
+pub const FREED: Table = |state| field!(state, ClusterState.freed);
+pub const SLOTS: usize = abi::WIRE_SLOTS as usize;
+
+/// Which of a round's tokens are meant, by word.
+pub struct Mask<T>(pub T);
+
+impl Mask<Vec<Tile>> {
+    pub fn new(words: impl Iterator<Item = u32>) -> Self {
+        let tile = |before: &mut u32, bits: u32| {
+            *before += bits.count_ones();
+            Some(Tile { bits, before: *before - bits.count_ones() })
+        };
+        Self(words.scan(0, tile).collect())
+    }
+}
+
+impl<T: AsRef<[Tile]>> Mask<T> {
+    /// How many come before the token at `offset` in the round, if that one is meant.
+    pub fn position(&self, offset: usize) -> Option<usize> {
+        let (Tile { bits, before }, bit) = (self.0.as_ref()[offset / 32], 1 << (offset % 32));
+        (bits & bit != 0).then(|| (before + (bits & (bit - 1)).count_ones()) as usize)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.as_ref().last().map_or(0, |last| (last.before + last.bits.count_ones()) as usize)
+    }
+
+    /// The offsets of the tokens, in order.
+    pub fn offsets(&self) -> impl Iterator<Item = usize> {
+        let of_word = |(word, tile): (usize, &Tile)| {
+            let rest = std::iter::successors(Some(tile.bits), |bits| Some(bits & bits.wrapping_sub(1)));
+            rest.take_while(|&bits| bits != 0).map(move |bits| 32 * word + bits.trailing_zeros() as usize)
+        };
+        self.0.as_ref().iter().enumerate().flat_map(of_word)
+    }
+}
+
+pub struct Rounds<'a> {
+    fabric: Fabric<'a>,
+    pub sizes: &'a abi::Rounds,
+    pub count: usize,
+    tiles: Tiles<'a>,
+}
+
+impl<'a> Deref for Rounds<'a> {
+    type Target = Fabric<'a>;
+
+    fn deref(&self) -> &Fabric<'a> {
+        &self.fabric
+    }
+}
+
+impl<'a> Rounds<'a> {
+    /// Fails if the entry kernel has. `tiles` are for `tokens` tokens.
+    pub fn begin(
+        memory: Memory,
+        (peers, terms): (&'a abi::Peers, abi::Terms),
+        (cluster, sizes): (&'a abi::Cluster, &'a abi::Rounds),
+        (tiles, tokens): (Address, u32),
+    ) -> Outcome<Self> {
+        let mut fabric = Fabric::new(Call::new(memory, peers, terms, 0)?, cluster);
+        fabric.call.epoch = ENTERED(fabric.state()).at(fabric.member()).get();
+        let count = field!(fabric.state(), ClusterState.schedule.rounds).get() as usize;
+        Ok(Self { tiles: Tiles::new(memory, tiles, tokens, fabric.ranks()), fabric, sizes, count })
+    }
+
+    /// Calls `stage(index, round)` for all of both. The middle stage follows the first by `lag`.
+    pub fn run(&self, lag: u32, mut stage: impl FnMut(usize, usize) -> Outcome) -> Outcome {
+        for step in 0..self.count + abi::LAST_LAG as usize {
+            for (index, lag) in [0, lag, abi::LAST_LAG].into_iter().enumerate() {
+                if let Some(round) = step.checked_sub(lag as usize).filter(|&round| round < self.count) {
+                    stage(index, round)?;
+                }
+            }
+        }
+        self.await_all_completed()
+    }
+
+    pub fn length(&self) -> usize {
+        self.sizes.tokens as usize
+    }
+
+    pub fn words(&self) -> usize {
+        self.sizes.words as usize
+    }
+
+    /// This rank's tokens of a round, as offsets in it.
+    pub fn own_offsets(&self, round: usize) -> Range<usize> {
+        0..self.tiles.tokens.saturating_sub(round * self.length()).min(self.length())
+    }
+
+    pub fn record(&self, first: Address, index: usize) -> Address {
+        first + index as u64 * u64::from(self.sizes.record_bytes)
+    }
+
+    pub fn slot(&self, end: usize, round: usize) -> Address {
+        self.wire(end, self.slot_offset(round))
+    }
+
+    /// Puts the start of a round's slot.
+    pub fn send_slot(&self, end: usize, round: usize, bytes: u64) -> Outcome {
+        self.send(end, self.slot_offset(round), bytes, Self::signal_of(round), 0)
+    }
+
+    /// Waits for the next put for the round's slot on each of `ends`.
+    pub fn await_slots(&self, mut ends: Range<usize>, round: usize) -> Outcome {
+        let awaited = field!(self.state(), ClusterState.awaited).at(usize::from(ends.start != 0));
+        let count = awaited.at(round % SLOTS).add(1);
+        ends.try_for_each(|end| {
+            self.await_signal(self.peer_at(end), self.end_signal(end, Self::signal_of(round)), count)
+        })
+    }
+
+    pub fn await_free_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
+        if round < SLOTS { Ok(()) } else { self.await_slots(ends, round) }
+    }
+
+    pub fn free_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
+        ends.filter(|_| round + SLOTS < self.count).try_for_each(|end| self.send_slot(end, round, 0))
+    }
+
+    pub fn announce(&self, table: Table, count: usize) {
+        self.tell_members(table, self.epoch << 24 | count as u64);
+    }
+
+    pub fn await_count(&self, table: Table, count: usize) -> Outcome {
+        if count == 0 {
+            return Ok(());
+        }
+        self.await_members(table, self.epoch << 24 | count as u64, |_| false)
+    }
+
+    /// Which of this rank's tokens in one word of a round go to `rank`, from bit 0.
+    pub fn sent_to(&self, round: usize, word: usize, rank: usize) -> Tile {
+        let first = round * self.length() + 32 * word;
+        if first >= self.tiles.tokens {
+            return Tile::default();
+        }
+        let bits = self.tiles.all[first / 32 * self.ranks() + rank].bits >> (first % 32);
+        let before = self.tiles.before(first, rank) as u32;
+        Tile { bits: bits & u32::MAX >> (32 - self.length().min(32)), before }
+    }
+
+    /// The same for any rank of each node.
+    pub fn sent_to_nodes(&self, round: usize) -> Vec<Mask<Vec<Tile>>> {
+        let bits = |node, word| {
+            self.ranks_of(node).fold(0, |bits, rank| bits | self.sent_to(round, word, rank).bits)
+        };
+        self.nodes.iter().map(|node| Mask::new((0..self.words()).map(|word| bits(node, word)))).collect()
+    }
+
+    fn slot_offset(&self, round: usize) -> u64 {
+        2 * self.cluster.entry_bytes + (round % SLOTS) as u64 * self.cluster.slot_bytes
+    }
+
+    fn signal_of(round: usize) -> u32 {
+        abi::SIGNAL_ROUND + (round % SLOTS) as u32
+    }
+}

@@ -1,0 +1,87 @@
+//! The two ends of a low-latency dispatch, whatever lies between: staging a token, and the packed
+//! layout.
+
+use ferry_core::{EvenSplit, abi};
+
+use crate::call::Call;
+use crate::fp8::cast_row;
+use crate::memory::{Memory, Rows};
+use crate::rows::{RowPlace, RowShape, Stores};
+use crate::sum::element_bytes;
+
+type Args = abi::LowLatencyDispatchArgs;
+
+pub fn shape_of(memory: Memory, args: &Args) -> RowShape {
+    RowShape { memory, bytes: args.row_bytes, scale_columns: args.scale_columns }
+}
+
+/// Copies or casts a token of the input.
+pub fn stage(memory: Memory, args: &Args, token: usize, to: RowPlace) {
+    let shape = shape_of(memory, args);
+    if args.cast == abi::CAST_NONE {
+        return shape.copy(to, shape.in_matrix(args.input, args.input_scales, token), Stores::Cached);
+    }
+    let row_bytes = args.hidden * element_bytes(args.input_type) as u32;
+    let row = Rows::new(memory, args.input, row_bytes).row(token);
+    let scales = memory.write(to.scales, args.scale_columns as usize);
+    cast_row(args.input_type, args.cast, row, memory.write(to.row, args.hidden as usize), scales);
+}
+
+/// The outputs of a receive half.
+pub struct Packed<'a> {
+    args: &'a Args,
+    shape: RowShape,
+    source_range: &'a [u64],
+    stores: Stores,
+    /// Of all experts together.
+    pub rows: usize,
+}
+
+impl<'a> Packed<'a> {
+    /// Writes the counts and the plan's header, given the rows of `count(source, local expert)`.
+    pub fn new(call: &Call, args: &'a Args, count: impl Fn(usize, usize) -> u32) -> Self {
+        let (memory, ranks) = (call.memory, call.ranks());
+        let experts = EvenSplit::new(args.call.experts as usize, ranks).range(call.rank()).len();
+        let source_range: &mut [u64] = memory.write(args.source_range, experts * ranks);
+        let rows_per_expert: &mut [u32] = memory.write(args.rows_per_expert, experts);
+        rows_per_expert.fill(0);
+        for source in 0..ranks {
+            for (expert, before) in rows_per_expert.iter_mut().enumerate() {
+                let rows = count(source, expert);
+                source_range[expert * ranks + source] = u64::from(*before) << 32 | u64::from(rows);
+                *before += rows;
+            }
+        }
+        if args.expert_load != 0 {
+            let loads = memory.write::<u32>(args.expert_load, experts).iter_mut();
+            loads.zip(&*rows_per_expert).for_each(|(load, &rows)| *load = load.wrapping_add(rows));
+        }
+        let rows = rows_per_expert.iter().sum();
+        memory.place(args.plan.header).set(abi::PlanHeader { id: call.epoch as u32, rows });
+        let stores = Stores::for_bytes(rows as usize * args.row_bytes as usize);
+        Self { args, shape: shape_of(memory, args), source_range, stores, rows: rows as usize }
+    }
+
+    /// Stores a token for `local expert << 16 | position among the source's`, and returns its row.
+    pub fn store(&self, route: u32, source: usize, token: usize, from: RowPlace) -> u32 {
+        let (args, expert) = (self.args, (route >> 16) as usize);
+        let ranks = args.call.peers.ranks as usize;
+        let capacity = ranks * args.call.max_tokens as usize;
+        let first = (self.source_range[expert * ranks + source] >> 32) as usize;
+        let position = first + (route & 0xffff) as usize;
+        let row = expert * capacity + position;
+        self.shape.memory.place(args.source_token + 4 * row as u64).set(token as u32);
+        let first_scale = expert * args.scale_columns as usize * capacity + position;
+        let to = RowPlace {
+            row: args.output + row as u64 * u64::from(args.row_bytes),
+            scales: args.output_scales + 4 * first_scale as u64,
+            scale_stride: capacity as u32,
+        };
+        self.shape.copy(to, from, self.stores);
+        row as u32
+    }
+
+    pub fn finish(self) {
+        self.stores.finish();
+    }
+}

@@ -1,0 +1,51 @@
+//! Pinned host memory. Giving it back to the driver would wait for the whole GPU, so it is reused.
+
+use std::sync::Mutex;
+
+use cudarc::driver::sys;
+use ferry_core::Result;
+use ferry_core::abi::Address;
+
+use super::driver::{Context, cuda, output};
+use crate::backend::Region;
+use crate::lock;
+
+/// The size and address of each block that is free.
+static SPARE: Mutex<Vec<(usize, Address)>> = Mutex::new(Vec::new());
+
+pub struct Pinned {
+    address: Address,
+    bytes: usize,
+}
+
+impl Pinned {
+    pub fn new(context: &Context, bytes: usize) -> Result<Self> {
+        // Four sizes to each doubling, so that groups of many sizes leave few blocks behind.
+        let bytes = bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(4096));
+        if let Some((_, address)) = lock(&SPARE).extract_if(.., |spare| spare.0 == bytes).next() {
+            return Ok(Self { address, bytes });
+        }
+        let _entered = context.enter()?;
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: the call writes through its pointer. With unified addressing, which every
+        // supported GPU has, kernels use the host's address.
+        let memory = unsafe { output(|memory| cuda!(cuMemHostAlloc(memory, bytes, flags)))? };
+        Ok(Self { address: memory as Address, bytes })
+    }
+}
+
+impl Region for Pinned {
+    fn address(&self) -> Address {
+        self.address
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        lock(&SPARE).push((self.bytes, self.address));
+    }
+}

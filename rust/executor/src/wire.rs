@@ -1,0 +1,69 @@
+//! Memory that a rank's kernels share with its link.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ferry_core::Result;
+use ferry_core::abi::Address;
+
+use crate::Device;
+use crate::backend::{ForAdapter, Region};
+
+/// Host memory that kernels can use, or GPU memory that an RDMA adapter can. Its contents start
+/// out unspecified.
+#[derive(Clone)]
+pub struct WireMemory {
+    region: Arc<dyn Region>,
+    on_gpu: Option<Arc<dyn ForAdapter>>,
+    bytes: usize,
+}
+
+impl WireMemory {
+    /// In host memory.
+    pub fn on_host(device: &Device, bytes: usize) -> Result<Self> {
+        let region = device.queue().backend.host_memory(bytes)?.into();
+        Ok(Self { region, on_gpu: None, bytes })
+    }
+
+    /// In the GPU's memory, if an adapter's writes to it can be made visible to a running kernel.
+    pub fn on_gpu(device: &Device, bytes: usize) -> Result<Self> {
+        let memory = device.queue().backend.memory_for_adapter(bytes)?;
+        Ok(Self { region: memory.clone(), on_gpu: Some(memory), bytes })
+    }
+
+    /// The same for the host and for kernels.
+    pub fn address(&self) -> Address {
+        self.region.address()
+    }
+
+    /// What was asked for.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether the host can touch it.
+    pub fn is_on_host(&self) -> bool {
+        self.on_gpu.is_none()
+    }
+
+    /// A dma-buf of GPU memory, if the driver can make one.
+    pub fn dma_buf(&self) -> Option<Result<OwnedFd>> {
+        self.on_gpu.as_ref().map(|memory| memory.dma_buf())
+    }
+
+    /// Lets the rank's kernels see what an adapter has reported as written.
+    pub fn make_visible(&self) -> Result<()> {
+        self.on_gpu.as_ref().map_or(Ok(()), |memory| memory.make_visible())
+    }
+}
+
+/// Wakes a CPU rank that waits for its link.
+pub struct Waker(pub(crate) Arc<dyn Region>);
+
+impl Waker {
+    /// Follows every signal that comes from `peer`.
+    pub fn wake(&self, peer: usize) {
+        // SAFETY: the region is the rank's window.
+        unsafe { ferry_cpu_kernels::wake(self.0.address(), peer) };
+    }
+}
