@@ -129,9 +129,9 @@ class Combiner : public RoundBase {
     const uint32_t owner = peer_at(task.index);
     const Tile held = held_from(owner, tokens_of(round, task.word));
     const uint64_t first = uint64_t{owner} * rounds.tokens + task.word * kWarpSize;
-    Offer ours = {buffer_offset(round % HOMEWARD_BUFFERS) + rounds.head_bytes +
-                      first * rounds.record_bytes,
-                  rounds.record_bytes, held.bits};
+    Offer ours = {
+        buffer_offset(round % HOMEWARD_BUFFERS) + rounds.head_bytes + first * rounds.record_bytes,
+        rounds.record_bytes, held.bits};
     if (args_.input_offset) {
       ours = {args_.input_offset + uint64_t{held.before} * args_.row_bytes, args_.row_bytes,
               held.bits};

@@ -77,7 +77,8 @@ class Entry {
     bool ok = true;
     for (uint32_t index = warp_index(); index < fabric_.nodes(); index += warp_count()) {
       const NodeEntry node = fabric_.node(index);
-      char* to = node.end == NO_END ? lane(fabric_.member(), 0) : fabric_.wire(node.end, wire_offset());
+      char* to =
+          node.end == NO_END ? lane(fabric_.member(), 0) : fabric_.wire(node.end, wire_offset());
       if (has_counts()) write_counts(reinterpret_cast<uint32_t*>(to + INTRODUCTION_BYTES), node);
       __syncwarp();
       if (lane_index() != 0) continue;
@@ -122,11 +123,11 @@ class Entry {
     __syncthreads();
     if (warp_index() == 0) fabric_.tell_members(&ClusterState::entered, epoch);
     const uint64_t* entered = fabric_.state().entered + thread;
-    return __syncthreads_and(
-        thread >= fabric_.members() ||
-        fabric_.await(
-            fabric_.rank_of(thread), [&] { return ptx::load_acquire(entered) >= epoch; },
-            [&] { return fabric_.has_refused_more(thread, terms()); }));
+    return __syncthreads_and(thread >= fabric_.members() ||
+                             fabric_.await(
+                                 fabric_.rank_of(thread),
+                                 [&] { return ptx::load_acquire(entered) >= epoch; },
+                                 [&] { return fabric_.has_refused_more(thread, terms()); }));
   }
 
   FERRY_DEVICE void add_counts() const {

@@ -45,7 +45,9 @@ class Fabric {
   FERRY_DEVICE RankEntry entry(uint32_t rank) const { return at<RankEntry>(cluster.ranks)[rank]; }
   FERRY_DEVICE NodeEntry node(uint32_t node) const { return at<NodeEntry>(cluster.nodes)[node]; }
   FERRY_DEVICE End end(uint32_t end) const { return at<End>(cluster.ends)[end]; }
-  FERRY_DEVICE uint32_t listed(uint32_t index) const { return at<uint32_t>(cluster.members)[index]; }
+  FERRY_DEVICE uint32_t listed(uint32_t index) const {
+    return at<uint32_t>(cluster.members)[index];
+  }
   FERRY_DEVICE uint32_t rank_of(uint32_t member) const {
     return listed(cluster.first_member + member);
   }

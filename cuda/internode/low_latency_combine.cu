@@ -188,7 +188,8 @@ class Combiner {
       sum.add(exists ? row_of(index) : nullptr,
               exists ? __ldcg(at<float>(args_.weights) + index) : 0);
       sum.store<1, 8>(at<char>(args_.output) + uint64_t{token} * args_.row_bytes,
-                {first * kWarpBytes, min(end * kWarpBytes, args_.row_bytes)}, args_.element_type);
+                      {first * kWarpBytes, min(end * kWarpBytes, args_.row_bytes)},
+                      args_.element_type);
       own.begin += end - first;
     }
   }
@@ -196,7 +197,8 @@ class Combiner {
   /// Null if the slot is left out.
   FERRY_DEVICE const char* row_of(uint32_t slot) const {
     const uint32_t route = __ldcg(at<uint32_t>(args_.plan.slot_source) + slot);
-    if (route == NO_ROUTE || (args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[slot] < 0)) {
+    if (route == NO_ROUTE ||
+        (args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[slot] < 0)) {
       return nullptr;
     }
     const uint32_t expert = route >> 16, index = expert_begin(expert) + (route & 0xffff);

@@ -1,6 +1,6 @@
 // Low-latency dispatch across nodes. A message has the source's routes and counts along with the
-// tokens, so no data waits for a count. The receive half fetches each token from its forwarder once,
-// and stores it to each of its experts behind the rows of the earlier sources.
+// tokens, so no data waits for a count. The receive half fetches each token from its forwarder
+// once, and stores it to each of its experts behind the rows of the earlier sources.
 #include "cuda/internode/message.cuh"
 
 namespace ferry {
@@ -38,7 +38,8 @@ class Dispatcher {
     if (!relay_.runs(HALF_RECEIVE)) return;
 #pragma unroll 1
     for (uint32_t source = threadIdx.x; source < ranks(); source += blockDim.x) {
-      sources_[source] = {.message = relay_.message_of(source), .turn = fabric().entry(source).turn};
+      sources_[source] = {.message = relay_.message_of(source),
+                          .turn = fabric().entry(source).turn};
       by_turn_[sources_[source].turn] = source;
     }
     if (warp_index() < call_.movers) Mover::prepare(loaded_ + warp_index());

@@ -1,7 +1,7 @@
 // Rounds that carry something from each token's owner to its holders.
 //
-//   pack     The owner writes a token once for each node that it goes to, and puts one message each.
-//   land     The forwarder copies its sources' messages from the wire into its staging.
+//   pack     The owner writes a token once for each node that it goes to, and puts one message
+//   each. land     The forwarder copies its sources' messages from the wire into its staging.
 //   gather   Each holder in the node takes its tokens from there.
 #ifndef CUDA_INTERNODE_OUTWARD_CUH_
 #define CUDA_INTERNODE_OUTWARD_CUH_

@@ -140,8 +140,8 @@ class Relay {
   }
 
   FERRY_DEVICE char* lane(uint32_t member, uint32_t slot, uint32_t lane) const {
-    return fabric.window(member, args_.slots_offset + slot * args_.slot_bytes +
-                                     lane * fabric.cluster.message_bytes);
+    return fabric.window(
+        member, args_.slots_offset + slot * args_.slot_bytes + lane * fabric.cluster.message_bytes);
   }
 
   FERRY_DEVICE uint64_t* lane_waits(uint32_t member, uint32_t slot) const {
@@ -166,8 +166,8 @@ class Relay {
       state() = {.landed = landed, .slot = slot, .terms = terms};
     }
     __syncwarp();
-    const bool out_of_turn =
-        sends && lane_index() == wrap(slot + in_flight, args_.slots) && received + in_flight < epoch;
+    const bool out_of_turn = sends && lane_index() == wrap(slot + in_flight, args_.slots) &&
+                             received + in_flight < epoch;
     return !failed &&
            (!out_of_turn || fabric.call.fail(FAULT_OUT_OF_TURN, fabric.rank(), in_flight));
   }

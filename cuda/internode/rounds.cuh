@@ -2,8 +2,8 @@
 //
 // Step `t` of the list has each of three stages for the round `t - lag`. A stage is a task that
 // opens it, which alone waits for peers; the tasks that move rows; and one that closes it, which
-// alone signals. A task waits only for tasks that are earlier in the list, here or on a peer. So any
-// number of warps makes progress, down to the CPU's one, and the stages overlap by themselves.
+// alone signals. A task waits only for tasks that are earlier in the list, here or on a peer. So
+// any number of warps makes progress, down to the CPU's one, and the stages overlap by themselves.
 #ifndef CUDA_INTERNODE_ROUNDS_CUH_
 #define CUDA_INTERNODE_ROUNDS_CUH_
 
@@ -197,8 +197,8 @@ class RoundBase {
   const PlanView& plan;
 };
 
-/// The life of a warp. `Flow` has the middle stage's `kLag`, and `tasks`, `open`, `work` and `close`
-/// for each stage.
+/// The life of a warp. `Flow` has the middle stage's `kLag`, and `tasks`, `open`, `work` and
+/// `close` for each stage.
 template <class Flow>
 FERRY_DEVICE void run_rounds(Flow& flow) {
   Schedule& schedule = flow.schedule();

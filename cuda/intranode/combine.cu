@@ -64,7 +64,7 @@ class Combiner {
                       .owed = rows_out * pieces(),
                       .allowed = min(rows_out * pieces(), args_.ring_depth)};
       channel_.call.count_traffic(peer, uint64_t{rows_out} * args_.row_bytes,
-                             reads ? uint64_t{rows_in} * args_.row_bytes : 0);
+                                  reads ? uint64_t{rows_in} * args_.row_bytes : 0);
     };
     return channel_.enter(plan_.header, describe, meet);
   }

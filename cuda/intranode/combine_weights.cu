@@ -51,7 +51,8 @@ FERRY_DEVICE void send(const CombineWeightsArgs& args, const Channel& channel, S
     float* to = inbox(args, channel, peer, channel.rank());
     for (uint32_t i = threadIdx.x; i < rows.size() * topk; i += kThreads) {
       const uint32_t token = __ldg(at<uint32_t>(args.plan.source_token) + rows.begin + i / topk);
-      to[(token - first) * topk + i % topk] = slot_value(args.plan, args.input, uint64_t{rows.begin} * topk + i);
+      to[(token - first) * topk + i % topk] =
+          slot_value(args.plan, args.input, uint64_t{rows.begin} * topk + i);
     }
   }
 }

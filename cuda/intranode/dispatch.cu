@@ -100,8 +100,9 @@ class Dispatcher {
       }
       peers_[rank] = peer;
       const uint64_t bytes = args_.row_bytes + uint64_t{args_.scale_columns} * 4;
-      channel_.call.count_traffic(rank, peer.is_staged ? 0 : (ours.sent_end - ours.sent_begin) * bytes,
-                             ours.rows_offset ? 0 : (theirs.sent_end - theirs.sent_begin) * bytes);
+      channel_.call.count_traffic(
+          rank, peer.is_staged ? 0 : (ours.sent_end - ours.sent_begin) * bytes,
+          ours.rows_offset ? 0 : (theirs.sent_end - theirs.sent_begin) * bytes);
     };
     return channel_.enter(plan_.header, describe, meet);
   }

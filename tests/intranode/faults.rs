@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 use ferry::{
     CombineOptions, DType, Device, DispatchOptions, Error, Group, Plan, PlanOptions, Rendezvous,
 };
-use ferry_test_support::{Executor, capture, failure, on_both_executors, options, run_processes};
+use ferry_test_support::{
+    Executor, Job, capture, failure, on_both_executors, on_every_topology, options,
+};
 use googletest::prelude::{contains_substring, each, eq, expect_eq, expect_that};
 
 use crate::lifetimes::RoundTrip;
@@ -278,7 +280,7 @@ fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
 }
 
 fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
-    let processes = run_processes(executor, 2, 1, |device, ticket| {
+    let processes = Job::new(executor, 2, 1).run(|device, ticket| {
         let mut group = Group::join(&device, ticket, &options())?;
         RoundTrip::check(&mut group, 0)?;
         if group.rank() == 1 {
@@ -315,10 +317,11 @@ fn set_up_names_what_is_wrong(executor: Executor) -> Result<()> {
         each(contains_substring("out of memory: 7036"))
     );
 
-    let too_many = Group::join(&executor.device(0)?, Rendezvous::threads(65).remove(0), &options());
+    let too_many =
+        Group::join(&executor.device(0)?, Rendezvous::threads(1025).remove(0), &options());
     expect_eq!(
         too_many.err().context("it joined")?.to_string(),
-        "the number of ranks in a node is 65, but must be from 1 to 64"
+        "the number of ranks is 1025, but must be from 1 to 1024"
     );
     let shared = executor.device(0)?;
     let errors = executor.run_threads(2, |_, ticket| {
@@ -364,16 +367,19 @@ fn tables_that_a_kernel_could_not_trust_are_refused(executor: Executor) -> Resul
         .map(drop)
 }
 
-on_both_executors!(
-    a_call_that_all_refuse_leaves_the_group_usable,
+on_every_topology!(
     a_rank_that_refuses_alone_is_named,
     ranks_that_disagree_are_told_both_values,
     too_many_rows_end_the_group_with_both_numbers,
     a_silent_peer_is_named_and_the_device_stays_usable,
-    a_late_rank_leaves_the_memory_of_a_failed_call_alone,
     dropping_a_group_frees_a_thread_that_waits_in_it,
     a_peer_that_has_closed_is_named,
     a_process_that_has_died_is_named,
     set_up_names_what_is_wrong,
     tables_that_a_kernel_could_not_trust_are_refused,
+);
+
+on_both_executors!(
+    a_call_that_all_refuse_leaves_the_group_usable,
+    a_late_rank_leaves_the_memory_of_a_failed_call_alone
 );

@@ -4,10 +4,11 @@ use anyhow::{Result, ensure};
 use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
 use ferry_reference::{Routing, Token, combine};
 use ferry_test_support::{
-    Executor, Memory, POISON, Pattern, capture, on_both_executors, options, random_reals,
+    Executor, Memory, POISON, Pattern, capture, on_both_executors, on_every_topology, options,
+    random_reals,
 };
 
-use crate::scenario::{BASE, Scenario};
+use ferry_scenarios::layer::{BASE, Scenario};
 
 const RANKS: usize = 3;
 
@@ -297,7 +298,7 @@ fn the_bytes_between_each_pair_of_ranks(executor: Executor) -> Result<()> {
     Ok(())
 }
 
-on_both_executors!(
+on_every_topology!(
     kept_plans_serve_in_any_order,
     calls_back_to_back,
     a_graph_keeps_what_it_uses,
@@ -307,5 +308,6 @@ on_both_executors!(
     a_call_is_not_caught_in_the_capture_of_another_thread,
     a_device_serves_several_groups,
     a_rank_may_allocate_and_copy_while_its_peer_waits,
-    the_bytes_between_each_pair_of_ranks,
 );
+
+on_both_executors!(the_bytes_between_each_pair_of_ranks);

@@ -1,7 +1,6 @@
-//! Normal mode inside a node, on both executors.
+//! Normal mode, on both executors. What holds across nodes too is also run across them.
 
 mod faults;
 mod large;
 mod lifetimes;
-mod scenario;
 mod shapes;

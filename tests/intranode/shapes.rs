@@ -3,13 +3,11 @@
 
 use anyhow::Result;
 use ferry::{DType, Group, Padding};
-use ferry_test_support::{
-    Executor, Memory, Pattern, check_property, on_both_executors, run_processes,
-};
+use ferry_test_support::{Executor, Job, Memory, Pattern, check_property, on_every_topology};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::scenario::{BASE, Scenario};
+use ferry_scenarios::layer::{BASE, Scenario};
 
 const FP8: Scenario =
     Scenario { dispatched: DType::F8E4M3, hidden: 2880, scale_columns: 23, ..BASE };
@@ -45,12 +43,11 @@ fn both_ways(executor: Executor, scenario: Scenario) -> Result<()> {
 
 fn ranks_as_processes(executor: Executor) -> Result<()> {
     let scenario = Scenario { ranks: 3, hidden: 7168, ..FP8 };
-    let processes = run_processes(executor, scenario.ranks, 1, |device, ticket| {
+    Job::new(executor, scenario.ranks, 1).check(|device, ticket| {
         let mut group = Group::join(&device, ticket, &scenario.options())?;
         scenario.check_rank(&mut group)?;
         Scenario { ranks: 3, captured: true, ..PER_EXPERT }.check_rank(&mut group)
-    })?;
-    processes.iter().try_for_each(|process| process.check())
+    })
 }
 
 /// One group serves every shape and SM budget in turn, with nothing cleaned in between.
@@ -138,25 +135,24 @@ fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
         memories: &[Memory::Mixed],
         ..BASE
     };
-    let processes = run_processes(executor, 2, 17, |device, ticket| {
+    Job::new(executor, 2, 17).check(|device, ticket| {
         let mut group = Group::join(&device, ticket, &scenario.options().arena_bytes(32 << 20))?;
         scenario.check_rank(&mut group)?;
         Scenario { per_expert: Some(2), ..scenario }.check_rank(&mut group)
-    })?;
-    processes.iter().try_for_each(|process| process.check())
+    })
 }
 
 #[googletest::gtest]
 fn up_to_64_ranks_on_the_cpu() -> Result<()> {
     [24, 33, 64].into_iter().try_for_each(|ranks| {
         both_ways(
-            Executor::Cpu,
+            Executor::CPU,
             Scenario { ranks, tokens: &[9, 0, 20], hidden: 40, experts: 256, topk: 32, ..BASE },
         )
     })
 }
 
-on_both_executors! {
+on_every_topology! {
     a_small_layer => |on| BASE.check(on),
     the_headline_shape => |on| each(on, [HEADLINE, Scenario { sms: 4, dispatched: DType::F8E4M3, scale_columns: 56, ..HEADLINE }]),
     a_row_per_expert => |on| each(on, [PER_EXPERT, Scenario { per_expert: Some(1), weighted: false, ..HEADLINE }]),

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ferry::{Cast, DType, Error, Group, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan};
-use ferry_test_support::{Executor, Slab, failure, on_both_executors, options};
+use ferry_test_support::{Executor, Slab, failure, on_both_executors, on_every_topology, options};
 use googletest::prelude::{contains_substring, each, expect_eq, expect_that};
 
-use crate::step::{BASE, Scenario, Step, WAYS};
+use ferry_scenarios::step::{BASE, Scenario, Step, WAYS};
 
 const PAIR: Scenario = Scenario { ranks: 2, ..BASE };
 
@@ -174,12 +174,15 @@ fn a_failed_allocation_gives_needed_and_free(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
-on_both_executors!(
-    calls_that_all_refuse_leave_the_group_usable,
+on_every_topology!(
     a_batch_that_is_too_large_on_one_rank_fails_on_all,
     ranks_that_disagree_are_told_both_values,
     a_peer_that_has_closed_is_named,
+);
+
+on_both_executors!(
+    calls_that_all_refuse_leave_the_group_usable,
     a_late_rank_does_not_trust_the_rows_of_a_lender_that_gave_up,
     a_replay_beyond_the_calls_in_flight_is_an_error,
-    a_failed_allocation_gives_needed_and_free,
+    a_failed_allocation_gives_needed_and_free
 );

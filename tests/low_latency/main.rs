@@ -4,4 +4,3 @@ mod faults;
 mod ordering;
 mod shapes;
 mod soak;
-mod step;

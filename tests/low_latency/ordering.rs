@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ferry::{CombineOptions, DType, DispatchOptions, Error, Group, PlanOptions, Rendezvous};
-use ferry_test_support::{Executor, Slab, capture, on_both_executors, options, rng};
+use ferry_test_support::{Executor, Slab, capture, on_every_topology, options, rng};
 
-use crate::step::{BASE, Payload, Scenario, Step, WAYS};
+use ferry_scenarios::step::{BASE, Payload, Scenario, Step, WAYS};
 
 /// Steps whose inputs are on the device.
 fn prepared(group: &Group, slab: &mut Slab, count: usize) -> Result<Vec<Step>> {
@@ -214,7 +214,7 @@ fn waiting_time_is_charged_to_the_late_peer(executor: Executor) -> Result<()> {
     Ok(())
 }
 
-on_both_executors!(
+on_every_topology!(
     calls_in_flight_up_to_the_limit,
     a_send_half_waits_for_no_peer,
     graphs_and_modes_mix_in_any_order,

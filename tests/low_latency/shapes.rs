@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use ferry::{Cast, DType, Group, GroupOptions, LowLatencyOptions};
-use ferry_test_support::{Executor, Pattern, check_property, on_both_executors, run_processes};
+use ferry_test_support::{Executor, Job, Pattern, check_property, on_every_topology};
 use googletest::prelude::{expect_eq, expect_le, gtest};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::step::{BASE, Payload, Scenario};
+use ferry_scenarios::step::{BASE, Payload, Scenario};
 
 const CASTS: [Payload; 3] =
     [Payload::Cast(Cast::Fp8), Payload::Cast(Cast::Fp8PowerOfTwo), Payload::Cast(Cast::Fp8Ue8m0)];
@@ -19,10 +19,9 @@ fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Re
 
 fn ranks_as_processes(executor: Executor) -> Result<()> {
     let scenario = Scenario { ranks: 3, hidden: 7168, ..BASE };
-    let processes = run_processes(executor, scenario.ranks, 1, |device, ticket| {
+    Job::new(executor, scenario.ranks, 1).check(|device, ticket| {
         scenario.check_rank(&mut Group::join(&device, ticket, &scenario.options())?)
-    })?;
-    processes.iter().try_for_each(|process| process.check())
+    })
 }
 
 /// Above 32 ranks, a warp waits for two.
@@ -36,14 +35,13 @@ fn more_ranks_than_warps(executor: Executor) -> Result<()> {
         timed: true,
         ..BASE
     };
-    let processes = run_processes(executor, 2, 17, |device, ticket| {
+    Job::new(executor, 2, 17).check(|device, ticket| {
         scenario.check_rank(&mut Group::join(
             &device,
             ticket,
             &scenario.options().arena_bytes(32 << 20),
         )?)
-    })?;
-    processes.iter().try_for_each(|process| process.check())
+    })
 }
 
 fn any_scenario(executor: Executor) -> Result<()> {
@@ -94,7 +92,7 @@ fn any_scenario(executor: Executor) -> Result<()> {
 #[gtest]
 fn up_to_64_ranks_on_the_cpu() -> Result<()> {
     each(
-        Executor::Cpu,
+        Executor::CPU,
         [33, 64].map(|ranks| Scenario {
             ranks,
             tokens: &[3, 0, 4],
@@ -128,7 +126,7 @@ fn staging_follows_tokens_and_not_experts() -> Result<()> {
     Ok(())
 }
 
-on_both_executors! {
+on_every_topology! {
     a_small_step => |on| BASE.check(on),
     the_headline_rows => |on| each(on, [CASTS[0], Payload::AsIs].map(|payload| {
         Scenario { ranks: 8, tokens: &[128, 20], max_tokens: 128, hidden: 7168, experts: 16, topk: 8, pattern: Pattern::Uniform, sms: 16, payload, ..BASE }

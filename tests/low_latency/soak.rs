@@ -5,9 +5,9 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use ferry::{Cast, DType, Graph, Group, Tensor};
-use ferry_test_support::{Executor, Pattern, Slab, capture, on_both_executors, rng};
+use ferry_test_support::{Executor, Pattern, Slab, capture, on_every_topology, rng};
 
-use crate::step::{BASE, Payload, Scenario, Step, WAYS};
+use ferry_scenarios::step::{BASE, Payload, Scenario, Step, WAYS};
 
 const LARGEST: Scenario =
     Scenario { ranks: 8, max_tokens: 8, hidden: 144, experts: 16, topk: 4, sms: 16, ..BASE };
@@ -52,7 +52,8 @@ impl Run {
 fn soak(executor: Executor) -> Result<()> {
     let steps = match env::var("FERRY_SOAK_STEPS") {
         Ok(steps) => steps.parse().context("FERRY_SOAK_STEPS")?,
-        Err(_) if executor == Executor::Cuda => 100_000,
+        Err(_) if executor.is_gpu && executor.nodes.is_none() => 100_000,
+        Err(_) if executor.is_gpu => 20_000,
         Err(_) => 2000_usize,
     };
     executor
@@ -78,4 +79,4 @@ fn soak(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
-on_both_executors!(soak);
+on_every_topology!(soak);

@@ -129,7 +129,8 @@ typedef struct Cluster {
   /// Two buffers for the rows that it sends.
   uint64_t outgoing_offset;
   uint64_t outgoing_bytes;
-  /// In the window: `[2][lanes]` introductions, and `[2][WIRE_SLOTS][masks][MAX_ROUND_WORDS]` tiles.
+  /// In the window: `[2][lanes]` introductions, and `[2][WIRE_SLOTS][masks][MAX_ROUND_WORDS]`
+  /// tiles.
   uint64_t entries_offset;
   uint64_t masks_offset;
   uint32_t masks;

@@ -129,7 +129,9 @@ impl Channel {
             self.poll_watcher();
             let messages = self.transport.receive(&present, POLL_INTERVAL);
             let handle = |(peer, message)| self.handle(peer, message, &mut present);
-            if let Err(error) = messages.and_then(|messages| messages.into_iter().try_for_each(handle)) {
+            if let Err(error) =
+                messages.and_then(|messages| messages.into_iter().try_for_each(handle))
+            {
                 return self.lose_touch(&present, &error);
             }
         }
@@ -142,7 +144,9 @@ impl Channel {
                 let departure = Departure::of(peer, farewell);
                 if self.sources.binary_search(&peer).is_ok() {
                     let news = Message::Value(serde_json::to_vec(&(peer, &departure))?.into());
-                    self.members.iter().try_for_each(|&member| self.transport.send(member, &news))?;
+                    self.members
+                        .iter()
+                        .try_for_each(|&member| self.transport.send(member, &news))?;
                 }
                 self.watcher.peer_left(peer, departure);
             }

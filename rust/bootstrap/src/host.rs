@@ -18,7 +18,8 @@ pub struct Place {
 impl Place {
     pub(crate) fn here(node: Option<String>) -> Self {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let namespaces = ["net", "pid"].map(|kind| fs::read_link(format!("/proc/self/ns/{kind}")).ok());
+        let namespaces =
+            ["net", "pid"].map(|kind| fs::read_link(format!("/proc/self/ns/{kind}")).ok());
         let name = rustix::system::uname().nodename().to_owned();
         let digest = Sha256::digest(format!("{name:?} {boot:?} {namespaces:?} {:?}", geteuid()));
         Self { host: u64::from_le_bytes(digest.as_chunks().0[0]), node }

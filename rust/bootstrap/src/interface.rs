@@ -30,14 +30,20 @@ pub(crate) fn choose(
     // The ranks' families must match, and all have reached the rendezvous in its family.
     let preferred = reached_at.map_or(Family::V4, Family::of);
     let best = |is_wanted: &dyn Fn(&str) -> bool, rank: &dyn Fn(&str) -> u8| {
-        let candidates = interfaces.iter().filter(|(name, address)| is_wanted(name) && is_usable(address));
-        let best = candidates.min_by_key(|(name, address)| (rank(name), Family::of(*address) != preferred));
+        let candidates =
+            interfaces.iter().filter(|(name, address)| is_wanted(name) && is_usable(address));
+        let best = candidates
+            .min_by_key(|(name, address)| (rank(name), Family::of(*address) != preferred));
         best.map(|(_, address)| *address)
     };
     let none = |name: &str, what: String| {
-        let all: Vec<String> = interfaces.iter().map(|(name, address)| format!("{name} {address}")).collect();
+        let all: Vec<String> =
+            interfaces.iter().map(|(name, address)| format!("{name} {address}")).collect();
         let family = forced.map(|setting| format!(" with {setting}")).unwrap_or_default();
-        Error::invalid(name, format!("no interface fits {what}{family}; this host has {}", all.join(", ")))
+        Error::invalid(
+            name,
+            format!("no interface fits {what}{family}; this host has {}", all.join(", ")),
+        )
     };
 
     if let Some(setting) = settings.shared("SOCKET_IFNAME", Some("BOOTSTRAP_UID_SOCK_IFNAME")) {
@@ -77,8 +83,13 @@ mod tests {
             ("ib0", "198.51.100.1"),
         ]
         .map(|(name, address)| (name.to_owned(), address.parse().unwrap()));
-        choose(&Settings::new(variables.to_vec()), &interfaces, reached_at.parse().ok(), is_one_host)
-            .map_or_else(|error| error.to_string(), |address| address.to_string())
+        choose(
+            &Settings::new(variables.to_vec()),
+            &interfaces,
+            reached_at.parse().ok(),
+            is_one_host,
+        )
+        .map_or_else(|error| error.to_string(), |address| address.to_string())
     }
 
     #[gtest]
@@ -92,12 +103,20 @@ mod tests {
 
     #[gtest]
     fn the_variables_have_no_fallback() {
-        expect_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "^docker,ib")], "198.51.100.1", false), "192.0.2.1");
+        expect_eq!(
+            chosen(&[("NCCL_SOCKET_IFNAME", "^docker,ib")], "198.51.100.1", false),
+            "192.0.2.1"
+        );
         expect_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "eth")], "2001:db8::9", false), "2001:db8::1");
-        expect_eq!(chosen(&[("NCCL_SOCKET_FAMILY", "AF_INET6")], "192.0.2.1", false), "2001:db8::1");
+        expect_eq!(
+            chosen(&[("NCCL_SOCKET_FAMILY", "AF_INET6")], "192.0.2.1", false),
+            "2001:db8::1"
+        );
         expect_that!(
             chosen(&[("NCCL_SOCKET_IFNAME", "=eth")], "192.0.2.1", false),
-            starts_with("NCCL_SOCKET_IFNAME: no interface fits NCCL_SOCKET_IFNAME==eth; this host has lo 127.0.0.1,")
+            starts_with(
+                "NCCL_SOCKET_IFNAME: no interface fits NCCL_SOCKET_IFNAME==eth; this host has lo 127.0.0.1,"
+            )
         );
     }
 }

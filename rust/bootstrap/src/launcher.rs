@@ -67,8 +67,11 @@ pub(crate) fn detect(settings: &Settings) -> Result<Option<Launch>> {
     let rank = rank.number(0, ranks - 1)?;
     // Under srun, MPICH's variables come without local ones, and Slurm's have those.
     let slurm = &LAUNCHERS[3];
-    let local = [launcher, slurm].into_iter().find(|launcher| settings.get(launcher.local_rank).is_some());
-    let local = local.filter(|local| settings.get(local.rank).is_some_and(|theirs| theirs.value == rank.to_string()));
+    let local =
+        [launcher, slurm].into_iter().find(|launcher| settings.get(launcher.local_rank).is_some());
+    let local = local.filter(|local| {
+        settings.get(local.rank).is_some_and(|theirs| theirs.value == rank.to_string())
+    });
     let number = |name| settings.get(name).map(|setting| setting.number(0, ranks)).transpose();
     let (local_rank, on_one_host) = match local {
         Some(local) => {
@@ -87,15 +90,27 @@ pub(crate) fn detect(settings: &Settings) -> Result<Option<Launch>> {
         let problem = "it is not set; ranks that meet over the network prove it to each other, so \
                        give all the same random value, such as that of `openssl rand -hex 16`";
         let address = address(settings)?;
-        Venue::Hosts { address, secret: secret.ok_or_else(|| Error::invalid("FERRY_SECRET", problem))? }
+        Venue::Hosts {
+            address,
+            secret: secret.ok_or_else(|| Error::invalid("FERRY_SECRET", problem))?,
+        }
     };
-    Ok(Some(Launch { rank: rank as usize, ranks: ranks as usize, local_rank: local_rank as usize, venue }))
+    Ok(Some(Launch {
+        rank: rank as usize,
+        ranks: ranks as usize,
+        local_rank: local_rank as usize,
+        venue,
+    }))
 }
 
 /// Without a variable that names the job, its ranks are taken to have one parent.
 fn job_name(launcher: &Launcher, settings: &Settings) -> String {
-    let values: Vec<&str> =
-        launcher.job.iter().filter_map(|name| settings.get(name)).map(|setting| &*setting.value).collect();
+    let values: Vec<&str> = launcher
+        .job
+        .iter()
+        .filter_map(|name| settings.get(name))
+        .map(|setting| &*setting.value)
+        .collect();
     if values.is_empty() {
         return format!("job of process {}", std::os::unix::process::parent_id());
     }
@@ -107,7 +122,8 @@ fn address(settings: &Settings) -> Result<String> {
     if let Some(setting) = settings.get("FERRY_RENDEZVOUS") {
         return Ok(setting.value.clone());
     }
-    let (Some(host), Some(port)) = (settings.get("MASTER_ADDR"), settings.get("MASTER_PORT")) else {
+    let (Some(host), Some(port)) = (settings.get("MASTER_ADDR"), settings.get("MASTER_PORT"))
+    else {
         let problem = "it is not set, and nor are both MASTER_ADDR and MASTER_PORT; ranks on \
                        several hosts need it as host:port, with the host of rank 0 and a free port";
         return Err(Error::invalid("FERRY_RENDEZVOUS", problem));
@@ -123,17 +139,23 @@ mod tests {
     use super::*;
 
     fn launch(variables: &str) -> std::result::Result<String, String> {
-        let settings = Settings::new(variables.split_whitespace().filter_map(|word| word.split_once('=')));
+        let settings =
+            Settings::new(variables.split_whitespace().filter_map(|word| word.split_once('=')));
         let describe = |launch: Launch| {
-            let (Venue::Processes { name: place, .. } | Venue::Hosts { address: place, .. }) = launch.venue else {
+            let (Venue::Processes { name: place, .. } | Venue::Hosts { address: place, .. }) =
+                launch.venue
+            else {
                 unreachable!()
             };
             format!("{} of {}, local {}, {place}", launch.rank, launch.ranks, launch.local_rank)
         };
-        detect(&settings).map(|launch| launch.map(describe).unwrap_or_default()).map_err(|error| error.to_string())
+        detect(&settings)
+            .map(|launch| launch.map(describe).unwrap_or_default())
+            .map_err(|error| error.to_string())
     }
 
-    const SRUN: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 SLURM_JOB_ID=42 SLURM_STEP_ID=0";
+    const SRUN: &str =
+        "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 SLURM_JOB_ID=42 SLURM_STEP_ID=0";
     const MEET: &str = "MASTER_ADDR=2001:db8::1 MASTER_PORT=29500 FERRY_SECRET=s";
 
     #[gtest]
@@ -145,8 +167,14 @@ mod tests {
             (format!("{torchrun} {mpirun} {SRUN} {MEET}"), "9 of 16, local 2, [2001:db8::1]:29501"),
             (format!("{mpirun} {SRUN}"), "3 of 4, local 3, job 77"),
             (format!("{mpirun} {MEET} FERRY_RENDEZVOUS=head:7"), "3 of 4, local 3, head:7"),
-            (format!("{SRUN} SLURM_STEP_NUM_NODES=4 {MEET}"), "5 of 7, local 1, [2001:db8::1]:29501"),
-            (format!("{SRUN} SLURM_STEP_NUM_NODES=1 PMI_RANK=5 PMI_SIZE=7"), "5 of 7, local 1, job 42 0"),
+            (
+                format!("{SRUN} SLURM_STEP_NUM_NODES=4 {MEET}"),
+                "5 of 7, local 1, [2001:db8::1]:29501",
+            ),
+            (
+                format!("{SRUN} SLURM_STEP_NUM_NODES=1 PMI_RANK=5 PMI_SIZE=7"),
+                "5 of 7, local 1, job 42 0",
+            ),
             // A batch script.
             ("SLURM_PROCID=0 SLURM_NTASKS=16".to_owned(), ""),
         ] {
@@ -157,7 +185,13 @@ mod tests {
     #[gtest]
     fn what_is_missing_or_wrong_is_named() {
         expect_that!(launch(SRUN), err(starts_with("FERRY_RENDEZVOUS: it is not set")));
-        expect_that!(launch(&format!("{SRUN} FERRY_RENDEZVOUS=a:1")), err(starts_with("FERRY_SECRET: it is not set")));
-        expect_that!(launch("RANK=4 WORLD_SIZE=4"), err(eq("RANK: \"4\" is not a number from 0 to 3")));
+        expect_that!(
+            launch(&format!("{SRUN} FERRY_RENDEZVOUS=a:1")),
+            err(starts_with("FERRY_SECRET: it is not set"))
+        );
+        expect_that!(
+            launch("RANK=4 WORLD_SIZE=4"),
+            err(eq("RANK: \"4\" is not a number from 0 to 3"))
+        );
     }
 }

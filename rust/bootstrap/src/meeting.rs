@@ -56,7 +56,8 @@ impl Meeting {
             return Err(Error::Setup { rank, cause });
         }
         let settings = Settings::from_env();
-        let node = rendezvous.node.take().or(settings.get("FERRY_NODE_ID").map(|id| id.value.clone()));
+        let node =
+            rendezvous.node.take().or(settings.get("FERRY_NODE_ID").map(|id| id.value.clone()));
         let mut meeting = Self {
             identity: Identity { version: VERSION, rank, ranks },
             timeout,
@@ -100,7 +101,10 @@ impl Meeting {
     }
 
     /// Gives each peer its value, and returns those for this rank, with their senders, in order.
-    pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, values: &[(usize, T)]) -> Result<Vec<(usize, T)>> {
+    pub fn exchange<T: Serialize + DeserializeOwned>(
+        &mut self,
+        values: &[(usize, T)],
+    ) -> Result<Vec<(usize, T)>> {
         self.attempt(|meeting| meeting.step("exchange values").exchange(values))
     }
 
@@ -130,7 +134,8 @@ impl Meeting {
             let connections = meeting.call(peers)?;
             // A rank that goes on may write, which one that is still here would take for a farewell.
             meeting.step("connect").all_gather(&())?;
-            let stream = |(peer, connection): (usize, Connection)| (peer, connection.into_socket().into());
+            let stream =
+                |(peer, connection): (usize, Connection)| (peer, connection.into_socket().into());
             Ok(connections.into_iter().map(stream).collect())
         })
     }
@@ -143,7 +148,11 @@ impl Meeting {
     }
 
     /// Ends the set-up, unless it has failed on any rank, and starts the control channel's thread.
-    pub fn into_control(mut self, topology: &Topology, watcher: Arc<dyn Watcher>) -> Result<Control> {
+    pub fn into_control(
+        mut self,
+        topology: &Topology,
+        watcher: Arc<dyn Watcher>,
+    ) -> Result<Control> {
         let rank = self.rank();
         let more = self.attempt(|meeting| {
             let mut more = Connections::new();
@@ -175,7 +184,9 @@ impl Meeting {
         let deadline = Deadline::after(self.timeout);
         let is_over_tcp = matches!(venue, Venue::Hosts { .. });
         // Ranks that are threads share one limit.
-        allow_descriptors(ranks * if matches!(venue, Venue::Threads { .. }) { ranks + 4 } else { 4 });
+        allow_descriptors(
+            ranks * if matches!(venue, Venue::Threads { .. }) { ranks + 4 } else { 4 },
+        );
         self.transport = Some(match venue {
             Venue::Threads { endpoint, secret } => {
                 self.secret = secret;
@@ -198,24 +209,31 @@ impl Meeting {
         self.places = all.into_iter().map(|(place, _)| place).collect();
         if is_over_tcp {
             let near = peers_of(rank, ranks).filter(|&peer| self.places[peer] == self.places[rank]);
-            self.neighbours = Some(Mesh::new(self.meet_on_this_host(near, Deadline::after(self.timeout))?)?);
+            self.neighbours =
+                Some(Mesh::new(self.meet_on_this_host(near, Deadline::after(self.timeout))?)?);
         }
         Ok(())
     }
 
-    fn meet_on_this_host(&self, peers: impl Iterator<Item = usize>, deadline: Deadline) -> Result<Connections, Setback> {
+    fn meet_on_this_host(
+        &self,
+        peers: impl Iterator<Item = usize>,
+        deadline: Deadline,
+    ) -> Result<Connections, Setback> {
         let (name, rank) = (&self.name, self.rank());
-        let listener = address::listen(&address::on_this_host(name, rank)?, deadline).map_err(|error| {
-            Setback::Here(match error {
-                Errno::ADDRINUSE => format!(
-                    "rank {rank} of the group {name:?} is taken twice: \
+        let listener =
+            address::listen(&address::on_this_host(name, rank)?, deadline).map_err(|error| {
+                Setback::Here(match error {
+                    Errno::ADDRINUSE => format!(
+                        "rank {rank} of the group {name:?} is taken twice: \
                      another process or thread is already waiting as that rank"
-                ),
-                _ => format!("it cannot listen on a Unix socket: {error}"),
-            })
-        })?;
+                    ),
+                    _ => format!("it cannot listen on a Unix socket: {error}"),
+                })
+            })?;
         let purpose = format!("join the group {name:?} of {} ranks", self.identity.ranks);
-        let mut invitation = Invitation { listener: Some(listener), purpose, ..Invitation::default() };
+        let mut invitation =
+            Invitation { listener: Some(listener), purpose, ..Invitation::default() };
         for peer in peers {
             if peer < rank {
                 invitation.callees.insert(peer, vec![address::on_this_host(name, peer)?]);
@@ -240,7 +258,8 @@ impl Meeting {
             invitation.callees.insert(0, addresses.into_iter().map(Into::into).collect());
         }
         let connections = self.invite(invitation, deadline)?;
-        let own = connections.values().filter_map(address::local_address).map(|address| address.ip());
+        let own =
+            connections.values().filter_map(address::local_address).map(|address| address.ip());
         self.reached_at = own.min_by_key(IpAddr::is_loopback);
         Ok(connections)
     }
@@ -249,7 +268,8 @@ impl Meeting {
     fn call(&self, peers: &[usize]) -> Result<Connections, Setback> {
         let (rank, step) = (self.rank(), self.step("connect"));
         let is_one_host = self.places.iter().all(|place| place.host == self.places[0].host);
-        let own = interface::choose(&self.settings, &interface::list(), self.reached_at, is_one_host);
+        let own =
+            interface::choose(&self.settings, &interface::list(), self.reached_at, is_one_host);
         let own = SocketAddr::new(own.map_err(Setback::Caller)?, 0);
         let listener = address::listen(&own.into(), step.deadline)
             .map_err(|error| Setback::Here(format!("it cannot listen at {}: {error}", own.ip())))?;
@@ -259,7 +279,11 @@ impl Meeting {
         let invitation = Invitation {
             listener: Some(listener),
             callers: peers.iter().copied().filter(|&peer| peer > rank).collect(),
-            callees: peers.iter().filter(|&&peer| peer < rank).map(|&peer| (peer, vec![addresses[peer].into()])).collect(),
+            callees: peers
+                .iter()
+                .filter(|&&peer| peer < rank)
+                .map(|&peer| (peer, vec![addresses[peer].into()]))
+                .collect(),
             are_listening: true,
             purpose: format!("connect with its address, {own}"),
         };
@@ -267,11 +291,13 @@ impl Meeting {
     }
 
     fn invite(&self, invitation: Invitation, deadline: Deadline) -> Result<Connections, Setback> {
-        let credentials = Credentials { name: &self.name, secret: &self.secret, identity: self.identity };
-        let watch = || match self.transport.as_ref().map_or(Ok(None), |transport| transport.departure())? {
-            Some((peer, farewell)) => Err(Setback::left(peer, farewell)),
-            None => Ok(()),
-        };
+        let credentials =
+            Credentials { name: &self.name, secret: &self.secret, identity: self.identity };
+        let watch =
+            || match self.transport.as_ref().map_or(Ok(None), |transport| transport.departure())? {
+                Some((peer, farewell)) => Err(Setback::left(peer, farewell)),
+                None => Ok(()),
+            };
         lobby::connect(credentials, invitation, deadline, &watch)
     }
 

@@ -36,7 +36,10 @@ impl Rendezvous {
         // Threads that play several nodes have sockets too.
         let secret = format!("{:x?}", new_nonce().expect("Linux has random numbers"));
         let venue = |endpoint| Venue::Threads { endpoint, secret: secret.clone() };
-        Endpoint::group(ranks).enumerate().map(|(rank, endpoint)| Self::new(rank, ranks, venue(endpoint))).collect()
+        Endpoint::group(ranks)
+            .enumerate()
+            .map(|(rank, endpoint)| Self::new(rank, ranks, venue(endpoint)))
+            .collect()
     }
 
     /// The ticket of `rank` in a group of `ranks` processes on this host, which may start in any
@@ -62,7 +65,11 @@ impl Rendezvous {
     ///
     /// The arguments are checked when the ticket is used.
     pub fn hosts(address: &str, secret: &str, rank: usize, ranks: usize) -> Rendezvous {
-        Self::new(rank, ranks, Venue::Hosts { address: address.to_owned(), secret: secret.to_owned() })
+        Self::new(
+            rank,
+            ranks,
+            Venue::Hosts { address: address.to_owned(), secret: secret.to_owned() },
+        )
     }
 
     /// The ticket of this process, if torchrun, mpirun or srun has started it.
@@ -70,9 +77,15 @@ impl Rendezvous {
     /// A job on several hosts needs `FERRY_SECRET`. It meets at `FERRY_RENDEZVOUS`, or else at
     /// `MASTER_ADDR` and the port after `MASTER_PORT`. Its groups must form one after the other.
     pub fn from_env() -> Result<Option<Rendezvous>> {
-        Ok(launcher::detect(&Settings::from_env())?.map(|Launch { rank, ranks, local_rank, venue }| {
-            Self { rank, ranks, local_rank, node: None, venue: Some(venue) }
-        }))
+        Ok(launcher::detect(&Settings::from_env())?.map(
+            |Launch { rank, ranks, local_rank, venue }| Self {
+                rank,
+                ranks,
+                local_rank,
+                node: None,
+                venue: Some(venue),
+            },
+        ))
     }
 
     /// Lets one host play several nodes: ranks share a node only if they have the same `id`. By

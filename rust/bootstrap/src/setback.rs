@@ -66,8 +66,10 @@ impl Setback {
 
 impl From<io::Error> for Setback {
     fn from(error: io::Error) -> Self {
-        let is_at_limit = rustix::io::Errno::from_io_error(&error) == Some(rustix::io::Errno::MFILE);
-        let hint = if is_at_limit { "; raise the hard limit of open files (ulimit -Hn)" } else { "" };
+        let is_at_limit =
+            rustix::io::Errno::from_io_error(&error) == Some(rustix::io::Errno::MFILE);
+        let hint =
+            if is_at_limit { "; raise the hard limit of open files (ulimit -Hn)" } else { "" };
         Self::Here(format!("the control channel failed: {error}{hint}"))
     }
 }

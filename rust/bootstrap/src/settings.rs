@@ -33,7 +33,10 @@ impl Setting {
     /// The error for a value that is not `expected`.
     pub fn invalid(&self, expected: &str) -> Error {
         let place = self.file.as_ref().map(|file| format!(" (in {})", file.display()));
-        Error::invalid(&self.name, format!("{:?}{} is not {expected}", self.value, place.unwrap_or_default()))
+        Error::invalid(
+            &self.name,
+            format!("{:?}{} is not {expected}", self.value, place.unwrap_or_default()),
+        )
     }
 
     /// The value, if it is `expected`.
@@ -51,6 +54,11 @@ impl Setting {
         number.ok().filter(|number| (min..=max).contains(number)).ok_or_else(expected)
     }
 
+    /// For a switch: anything but 0, or the word for it.
+    pub fn is_on(&self) -> bool {
+        !["0", "false", "no", "n"].contains(&&*self.value.to_lowercase())
+    }
+
     /// `AF_INET` or `AF_INET6`.
     pub fn family(&self) -> Result<Family> {
         match &*self.value {
@@ -62,7 +70,9 @@ impl Setting {
 }
 
 /// An address family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 #[allow(missing_docs)]
 pub enum Family {
     V4,
@@ -117,12 +127,6 @@ impl Settings {
         own.or(nccl).or(theirs)
     }
 
-    /// Whether such a variable is set to something other than 0.
-    pub fn is_on(&self, name: &str, nvshmem: Option<&str>) -> Option<&Setting> {
-        let is_off = |value: &str| ["0", "false", "no", "n"].contains(&&*value.to_lowercase());
-        self.shared(name, nvshmem).filter(|setting| !is_off(&setting.value))
-    }
-
     fn with_files(mut self, system: &Path) -> Self {
         let in_home = self.get("HOME").map(|home| Path::new(&home.value).join(".nccl.conf"));
         let own = self.get("NCCL_CONF_FILE").map(|file| PathBuf::from(&file.value)).or(in_home);
@@ -140,7 +144,11 @@ impl Settings {
     fn add(&mut self, name: &str, value: &str, file: Option<&Path>) {
         let (name, value) = (name.to_owned(), value.trim().to_owned());
         if !value.is_empty() {
-            self.0.entry(name.clone()).or_insert(Setting { name, value, file: file.map(Path::to_owned) });
+            self.0.entry(name.clone()).or_insert(Setting {
+                name,
+                value,
+                file: file.map(Path::to_owned),
+            });
         }
     }
 }
@@ -163,7 +171,8 @@ impl NameList {
             let port = fields.next().filter(|port| !port.is_empty()).map(str::parse).transpose();
             Ok((name, port.map_err(|_| setting.invalid("a list of name[:port]"))?))
         };
-        let entries = text.strip_prefix('=').unwrap_or(text).split(',').filter(|entry| !entry.is_empty());
+        let entries =
+            text.strip_prefix('=').unwrap_or(text).split(',').filter(|entry| !entry.is_empty());
         Ok(Self {
             excludes: text.len() < setting.value.len(),
             is_exact: text.starts_with('=') || setting.name == "NVSHMEM_HCA_LIST",
@@ -189,7 +198,8 @@ mod tests {
 
     fn admitted(name: &str, list: &str) -> Vec<&'static str> {
         let list = NameList::parse(Settings::new([(name, list)]).get(name).unwrap()).unwrap();
-        let ports = [("mlx5_1", 1, "1:1"), ("mlx5_1", 2, "1:2"), ("mlx5_10", 1, "10"), ("mlx5_4", 1, "4")];
+        let ports =
+            [("mlx5_1", 1, "1:1"), ("mlx5_1", 2, "1:2"), ("mlx5_10", 1, "10"), ("mlx5_4", 1, "4")];
         ports.iter().filter(|port| list.admits(port.0, Some(port.1))).map(|port| port.2).collect()
     }
 
@@ -209,12 +219,24 @@ mod tests {
         fs::write(&own, "# NCCL_IB_SL=9\nNCCL_IB_TC=41\nNCCL_IB_TIMEOUT=22\n")?;
         fs::write(&system, "NCCL_IB_TC=106\nNCCL_IB_SL=0x3\nFERRY_IB_PKEY=1\n")?;
         let home = folder.path().to_string_lossy();
-        let variables =
-            [("HOME", &*home), ("NCCL_IB_TIMEOUT", "18"), ("NVSHMEM_IB_SL", "5"), ("NCCL_IB_HCA", " "), ("NVSHMEM_HCA_LIST", "a")];
+        let variables = [
+            ("HOME", &*home),
+            ("NCCL_IB_TIMEOUT", "18"),
+            ("NVSHMEM_IB_SL", "5"),
+            ("NCCL_IB_HCA", " "),
+            ("NVSHMEM_HCA_LIST", "a"),
+        ];
         let settings = Settings::new(variables).with_files(&system);
-        let number = |name| settings.shared(name, Some(name)).map(|setting| setting.number(0, 255).unwrap());
-        expect_eq!(["IB_TIMEOUT", "IB_TC", "IB_SL", "IB_PKEY"].map(number), [Some(18), Some(41), Some(3), None]);
-        expect_eq!(settings.shared("IB_HCA", Some("HCA_LIST")).unwrap().to_string(), "NVSHMEM_HCA_LIST=a");
+        let number =
+            |name| settings.shared(name, Some(name)).map(|setting| setting.number(0, 255).unwrap());
+        expect_eq!(
+            ["IB_TIMEOUT", "IB_TC", "IB_SL", "IB_PKEY"].map(number),
+            [Some(18), Some(41), Some(3), None]
+        );
+        expect_eq!(
+            settings.shared("IB_HCA", Some("HCA_LIST")).unwrap().to_string(),
+            "NVSHMEM_HCA_LIST=a"
+        );
         expect_eq!(
             settings.get("NCCL_IB_TC").unwrap().number(0, 7).unwrap_err().to_string(),
             format!("NCCL_IB_TC: \"41\" (in {}) is not a number from 0 to 7", own.display())

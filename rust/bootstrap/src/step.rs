@@ -28,7 +28,10 @@ pub(crate) struct Step<'a> {
 }
 
 impl Step<'_> {
-    pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>, Setback> {
+    pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        value: &T,
+    ) -> Result<Vec<T>, Setback> {
         decode(&self.through_root(encode(value)?, |values| {
             let all: Arc<[u8]> = [b"[", &values.join(&b","[..])[..], b"]"].concat().into();
             Ok(vec![all; values.len()])
@@ -36,16 +39,23 @@ impl Step<'_> {
     }
 
     /// Gives each peer its value, and returns those for this rank, with their senders, in order.
-    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(&self, values: &[(usize, T)]) -> Result<Vec<(usize, T)>, Setback> {
+    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        values: &[(usize, T)],
+    ) -> Result<Vec<(usize, T)>, Setback> {
         decode(&self.through_root(encode(&values)?, |all| {
             let mut sorted = vec![Vec::new(); all.len()];
             for (sender, values) in all.iter().enumerate() {
                 for (peer, value) in decode::<Vec<(usize, T)>>(values)? {
-                    let unknown = || Setback::Here(format!("rank {sender} has a value for rank {peer}"));
+                    let unknown =
+                        || Setback::Here(format!("rank {sender} has a value for rank {peer}"));
                     sorted.get_mut(peer).ok_or_else(unknown)?.push(encode(&(sender, value))?);
                 }
             }
-            Ok(sorted.iter().map(|values| [b"[", &values.join(&b","[..])[..], b"]"].concat().into()).collect())
+            Ok(sorted
+                .iter()
+                .map(|values| [b"[", &values.join(&b","[..])[..], b"]"].concat().into())
+                .collect())
         })?)
     }
 
@@ -57,7 +67,8 @@ impl Step<'_> {
         mut take: impl FnMut(usize, BorrowedFd<'_>) -> Result<()>,
     ) -> Result<(), Setback> {
         let own = Message::Descriptor(Arc::new(fd.try_clone_to_owned()?));
-        let place = circle.iter().position(|&rank| rank == self.rank).expect("a rank is in its circle");
+        let place =
+            circle.iter().position(|&rank| rank == self.rank).expect("a rank is in its circle");
         for distance in 1..circle.len() {
             let to = circle[(place + distance) % circle.len()];
             let from = circle[(place + circle.len() - distance) % circle.len()];
@@ -100,7 +111,11 @@ impl Step<'_> {
 
     /// Waits for a message like `expected` from each of `awaited`, which are in order, and until
     /// ours are on their way: no peer may have to wait for what this rank does between steps.
-    fn receive(&self, mut awaited: Vec<usize>, expected: &Message) -> Result<Vec<Message>, Setback> {
+    fn receive(
+        &self,
+        mut awaited: Vec<usize>,
+        expected: &Message,
+    ) -> Result<Vec<Message>, Setback> {
         let mut received = Vec::with_capacity(awaited.len());
         let mut expired = false;
         loop {
@@ -150,5 +165,6 @@ fn encode(value: &impl Serialize) -> Result<Arc<[u8]>, Setback> {
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Setback> {
-    serde_json::from_slice(bytes).map_err(|error| Setback::Here(format!("cannot decode the peers' values: {error}")))
+    serde_json::from_slice(bytes)
+        .map_err(|error| Setback::Here(format!("cannot decode the peers' values: {error}")))
 }

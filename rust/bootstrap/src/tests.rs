@@ -26,7 +26,8 @@ fn unique_name() -> String {
 /// Below the ports that the kernel hands out.
 fn free_address(host: &str) -> String {
     static NEXT: AtomicUsize = AtomicUsize::new(21000);
-    let candidates = std::iter::repeat_with(|| format!("{host}:{}", NEXT.fetch_add(1, Ordering::Relaxed)));
+    let candidates =
+        std::iter::repeat_with(|| format!("{host}:{}", NEXT.fetch_add(1, Ordering::Relaxed)));
     candidates.take(1000).find(|address| TcpListener::bind(address).is_ok()).unwrap()
 }
 
@@ -163,7 +164,10 @@ fn what_is_wrong_with_a_rendezvous_is_named() {
         let ticket = Rendezvous::hosts(address, secret, rank, 2);
         run([ticket], Duration::from_millis(300), |_, _| Ok(())).remove(0).unwrap_err()
     };
-    expect_that!(alone(&address, "s", 1), contains_substring(format!("it called rank 0 at {address}: Connection refused")));
+    expect_that!(
+        alone(&address, "s", 1),
+        contains_substring(format!("it called rank 0 at {address}: Connection refused"))
+    );
     expect_that!(alone(&address, "", 1), ends_with("need a secret"));
     expect_that!(alone("::1:5", "s", 0), ends_with("is not host:port or [IPv6 address]:port"));
     let _taken = TcpListener::bind(&address).unwrap();
@@ -212,13 +216,18 @@ fn the_control_channel_says_how_each_peer_left() {
             let watcher = Arc::new(Recorder(sender, (rank == 3).then_some("it broke")));
             let _control = meeting.into_control(&topology, watcher)?;
             let mut heard = Vec::new();
-            while rank == 0 && heard.len() < 3 || rank == 1 && !heard.iter().any(|(peer, _)| *peer == 3) {
+            while rank == 0 && heard.len() < 3
+                || rank == 1 && !heard.iter().any(|(peer, _)| *peer == 3)
+            {
                 heard.push(departures.recv_timeout(PATIENT).unwrap());
             }
             heard.sort_by_key(|(peer, _)| *peer);
             Ok(heard)
         });
         let broke = Departure::Failed("it broke".to_owned());
-        expect_eq!(results[0], Ok(vec![(1, Departure::Closed), (2, Departure::Closed), (3, broke)]));
+        expect_eq!(
+            results[0],
+            Ok(vec![(1, Departure::Closed), (2, Departure::Closed), (3, broke)])
+        );
     }
 }

@@ -43,7 +43,11 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     pub(crate) fn group(ranks: usize) -> impl Iterator<Item = Self> {
         let mailboxes: Arc<[Mailbox]> = (0..ranks).map(|_| Mailbox::default()).collect();
-        (0..ranks).map(move |rank| Self { rank, mailboxes: mailboxes.clone(), has_spoken: false.into() })
+        (0..ranks).map(move |rank| Self {
+            rank,
+            mailboxes: mailboxes.clone(),
+            has_spoken: false.into(),
+        })
     }
 
     pub(crate) fn say_to_all(&self, farewell: &Farewell) {
@@ -103,7 +107,8 @@ impl Transport for Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         // Unread descriptors must not stay open for as long as the slowest peer lives.
-        *lock(&self.mailboxes[self.rank].contents) = Contents { closed: true, ..Contents::default() };
+        *lock(&self.mailboxes[self.rank].contents) =
+            Contents { closed: true, ..Contents::default() };
         // Like the end of a socket's stream.
         if !*self.has_spoken.get_mut() {
             self.say_to_all(&Farewell::Died);

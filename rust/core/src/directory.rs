@@ -51,7 +51,8 @@ impl Directory {
             })
             .collect();
 
-        let end = |peer: usize, far_end: usize| abi::End { peer: peer as u32, far_end: far_end as u32 };
+        let end =
+            |peer: usize, far_end: usize| abi::End { peer: peer as u32, far_end: far_end as u32 };
         let outward = topology.forwarders(rank).map(|peer| {
             end(peer, nodes - 1 + topology.sources(peer).take_while(|&other| other < rank).count())
         });
@@ -61,8 +62,13 @@ impl Directory {
 
         let narrow = |ranks: Vec<usize>| ranks.into_iter().map(|rank| rank as u32).collect();
         let (members, turns): (Vec<u32>, Vec<u32>) = (narrow(members), narrow(turns));
-        let tables =
-            [cast_slice(&entries), cast_slice(&node_entries), cast_slice(&ends), &members[..], &turns];
+        let tables = [
+            cast_slice(&entries),
+            cast_slice(&node_entries),
+            cast_slice(&ends),
+            &members[..],
+            &turns,
+        ];
         let mut end = 0;
         Self {
             words: tables.concat(),

@@ -76,7 +76,9 @@ pub fn describe_fault(
         // A rank waits for itself when it waits for its own puts to leave.
         abi::FAULT_TIMEOUT if peer == rank => Error::Link {
             rank,
-            cause: format!("its puts did not leave within {timeout:?} in {operation} (call {call})"),
+            cause: format!(
+                "its puts did not leave within {timeout:?} in {operation} (call {call})"
+            ),
         },
         abi::FAULT_TIMEOUT => Error::Timeout { rank, peer, operation, call, timeout },
         abi::FAULT_ABORTED => Error::Aborted { rank, operation, call },

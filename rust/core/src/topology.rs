@@ -132,7 +132,10 @@ mod tests {
     #[gtest]
     fn connections_grow_with_nodes() {
         let topology = Topology::of_sizes(&[8; 128]).unwrap();
-        expect_eq!(topology.rail(11), (3..1024).step_by(8).filter(|&rank| rank != 11).collect::<Vec<_>>());
+        expect_eq!(
+            topology.rail(11),
+            (3..1024).step_by(8).filter(|&rank| rank != 11).collect::<Vec<_>>()
+        );
         expect_eq!(topology.lanes(), 128);
     }
 

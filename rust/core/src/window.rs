@@ -24,7 +24,12 @@ pub struct WindowLayout {
 
 impl WindowLayout {
     /// Lays out parts of the given sizes.
-    pub fn new(wire: Option<&WireLayout>, staging_bytes: usize, low_latency_bytes: usize, arena_bytes: usize) -> Result<Self> {
+    pub fn new(
+        wire: Option<&WireLayout>,
+        staging_bytes: usize,
+        low_latency_bytes: usize,
+        arena_bytes: usize,
+    ) -> Result<Self> {
         // Far beyond any memory, and small enough that no sum of offsets overflows.
         const MAX_BYTES: usize = 1 << 48;
         let mut end = wire.map_or(size_of::<abi::WindowHeader>(), |wire| wire.tables_end);

@@ -159,7 +159,10 @@ impl Backend for Cpu {
     }
 
     fn memory_for_adapter(&self, _: usize) -> Result<Arc<dyn ForAdapter>> {
-        Err(Error::Device { call: "GPUDirect RDMA".to_owned(), cause: "there is no GPU".to_owned() })
+        Err(Error::Device {
+            call: "GPUDirect RDMA".to_owned(),
+            cause: "there is no GPU".to_owned(),
+        })
     }
 
     unsafe fn submit(&mut self, work: &Work) -> Result<()> {

@@ -160,7 +160,9 @@ impl Window {
         let (to, tables) = (self.header() + wire.directory_offset as u64, directory.bytes());
         assert!(wire.directory_offset + tables.len() <= self.layout.staging.start);
         // SAFETY: the one range lies before the window's staging, and the other is the slice's.
-        unsafe { self.device.queue().backend.transfer(to, tables.as_ptr() as Address, tables.len())? };
+        unsafe {
+            self.device.queue().backend.transfer(to, tables.as_ptr() as Address, tables.len())?
+        };
         lock(&self.open().0.others).push(Box::new(shared));
         self.cluster = Some(directory.describe(to, sizes));
         Ok(())

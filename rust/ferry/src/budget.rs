@@ -1,5 +1,7 @@
 //! What a group's kernels may use. Every rank computes the same from the same descriptions.
 
+use std::collections::HashMap;
+
 use ferry_core::abi;
 use ferry_executor::{Budget, Capabilities, DeviceKind};
 use serde::{Deserialize, Serialize};
@@ -14,6 +16,7 @@ pub struct Hardware {
     is_gpu: bool,
     /// A `u128` would not survive every JSON reader.
     uuid: [u64; 2],
+    host: u64,
     sms: usize,
     shared_bytes: usize,
     cache_bytes: usize,
@@ -22,10 +25,11 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    pub fn of(device: &Capabilities) -> Self {
+    pub fn of(device: &Capabilities, host: u64) -> Self {
         Self {
             is_gpu: device.kind == DeviceKind::Cuda,
             uuid: [device.uuid as u64, (device.uuid >> 64) as u64],
+            host,
             sms: device.sms,
             shared_bytes: device.shared_bytes,
             cache_bytes: device.cache_bytes,
@@ -34,9 +38,18 @@ impl Hardware {
         }
     }
 
-    /// Whether both are the same GPU, or the CPU.
+    /// Whether both are the same GPU, or the CPU of the same host.
     pub fn is_on(&self, other: &Self) -> bool {
-        self.uuid == other.uuid
+        self.key() == other.key()
+    }
+
+    pub fn uuid(&self) -> u128 {
+        u128::from(self.uuid[1]) << 64 | u128::from(self.uuid[0])
+    }
+
+    /// Containers count as hosts, and may share a GPU.
+    fn key(&self) -> (u128, u64) {
+        (self.uuid(), if self.is_gpu { 0 } else { self.host })
     }
 
     /// NVLink's bandwidth in one direction on the generation's data-centre GPU.
@@ -50,15 +63,19 @@ impl Hardware {
 }
 
 /// The budget with the most SMs that the ranks can have at once, and the SMs that fill the link.
-pub fn agree(ranks: &[Hardware], link_gbps: Option<f64>) -> (Budget, u32) {
-    let sharers = |rank: &Hardware| ranks.iter().filter(|other| other.is_on(rank)).count();
+pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budget, u32) {
+    let mut counts = HashMap::new();
+    ranks.iter().for_each(|rank| *counts.entry(rank.key()).or_insert(0) += 1);
+    let sharers = |rank: &Hardware| -> usize { counts[&rank.key()] };
     let least = |of: &dyn Fn(&Hardware) -> usize| ranks.iter().map(of).min().unwrap_or(0) as u32;
-    let most_sms = least(&|rank| if rank.is_gpu { rank.sms / sharers(rank) } else { 1 });
+    // Across nodes the blocks of a kernel wait for each other, so all must find room beside others.
+    let most_sms =
+        least(&|rank| if rank.is_gpu { rank.sms / sharers(rank).max(nodes.min(2)) } else { 1 });
     // Half of a GPU's L2 is far from any given SM, and tensors stream through it too. Ranks that
     // take turns on a core lose more by switching than by missing its cache.
     let cache_bytes = least(&|rank| match rank.is_gpu {
         true => rank.cache_bytes / 2 / sharers(rank),
-        false if ranks.len() > rank.sms => 8 << 20,
+        false if sharers(rank) > rank.sms => 8 << 20,
         false => rank.cache_bytes / rank.sms / 2,
     });
     let budget = Budget {
@@ -86,6 +103,7 @@ mod tests {
         Hardware {
             is_gpu: true,
             uuid: [uuid, 0],
+            host: 0,
             sms,
             shared_bytes,
             cache_bytes,
@@ -97,16 +115,17 @@ mod tests {
     #[gtest]
     fn the_default_fills_the_link() {
         let node: Vec<_> = (0..8).map(|gpu| hopper(gpu, 132)).collect();
-        expect_eq!(agree(&node, None).1, 14);
-        expect_eq!(agree(&node, Some(50.0)).1, 2);
-        expect_eq!(agree(&node, Some(1e12)).1, 128);
+        expect_eq!(agree(&node, 1, None).1, 14);
+        expect_eq!(agree(&node, 1, Some(50.0)).1, 2);
+        expect_eq!(agree(&node, 1, Some(1e12)).1, 128);
+        expect_eq!(agree(&node, 2, Some(1e12)).1, 66);
     }
 
     #[gtest]
     fn the_budget_is_what_the_smallest_share_of_a_gpu_has() {
-        expect_eq!(agree(&[hopper(0, 132), hopper(1, 78)], None).0.sms, 78);
+        expect_eq!(agree(&[hopper(0, 132), hopper(1, 78)], 1, None).0.sms, 78);
         expect_eq!(
-            agree(&vec![hopper(0, 78); 8], None),
+            agree(&vec![hopper(0, 78); 8], 1, None),
             (Budget { sms: 9, shared_bytes: 227 << 10, cache_bytes: (25 << 20) / 8 }, 9)
         );
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ferry_bootstrap::Rendezvous;
 use ferry_core::{DType, EvenSplit, Result};
 use ferry_executor::{Budget, Device, Launcher, Tensor, Turn};
+use ferry_link::Link;
 
 use crate::GroupOptions;
 use crate::low_latency::Sequence;
@@ -37,10 +38,12 @@ pub struct Group {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// By peer: what this rank stored in the peer's memory.
+    /// By peer: what this rank stored in the peer's memory, or put on the wire to it.
     pub written: Vec<u64>,
     /// By peer: what this rank loaded from it.
     pub read: Vec<u64>,
+    /// The rows that its dispatches, in either mode, have sent to other nodes.
+    pub wire_rows: u64,
 }
 
 impl Member {
@@ -50,7 +53,8 @@ impl Member {
 }
 
 impl Group {
-    /// Waits for the other ranks, from 1 to 64 on one host, and sets up the group.
+    /// Waits for the other ranks, from 1 to 1024 in all, finds out which share a node, and sets up
+    /// the group.
     pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
         let member = setup::join(device, rendezvous, options)?;
         let mut group =
@@ -67,6 +71,17 @@ impl Group {
     /// The number of ranks.
     pub fn ranks(&self) -> usize {
         self.member.window.peers().ranks as usize
+    }
+
+    /// The node of each rank. The ranks of a node, at most 64, are on one host and can map each
+    /// other's memory. Nodes are numbered as they first appear.
+    pub fn nodes(&self) -> Vec<usize> {
+        (0..self.ranks()).map(|rank| self.member.topology.node_of(rank)).collect()
+    }
+
+    /// What carries tokens between the nodes, if there are several.
+    pub fn link(&self) -> Option<Link> {
+        self.member.link
     }
 
     /// Where this rank's calls run. Their tensors must belong to it.
@@ -110,15 +125,16 @@ impl Group {
 
     /// Queues a call that ends on no rank before it has begun on all.
     pub fn barrier(&mut self) -> Result<()> {
-        self.call(ferry_intranode::barrier)
+        self.call(|launcher| self.member.carrier.barrier(launcher))
     }
 
-    /// Waits for the device, and returns the fault of any call so far, replayed ones included.
+    /// Waits for the device and the link, and returns the fault of any call so far, replayed ones included.
     ///
     /// Failing that, it returns the first expert id that was out of range since it last did. That
     /// slot was not routed, and the group goes on.
     pub fn synchronize(&self) -> Result<()> {
         self.device().synchronize()?;
+        self.member.health.await_puts()?;
         self.member.health.check()?;
         self.member.health.check_routing()
     }
@@ -129,6 +145,7 @@ impl Group {
         Ok(Traffic {
             written: traffic.written[..ranks].to_vec(),
             read: traffic.read[..ranks].to_vec(),
+            wire_rows: traffic.wire_rows,
         })
     }
 
@@ -140,7 +157,7 @@ impl Group {
         let result = work(&launcher).inspect_err(|error| {
             tracing::debug!(rank = self.rank(), %error, "refused a call");
             // If even this cannot be queued, the peers learn of it when the group is dropped.
-            let _ = ferry_intranode::refuse(&launcher);
+            let _ = self.member.carrier.refuse(&launcher);
         })?;
         self.member.health.check().map(|()| result)
     }

@@ -15,6 +15,7 @@ mod budget;
 mod group;
 mod health;
 mod low_latency;
+mod nodes;
 mod normal;
 mod options;
 mod setup;
@@ -24,6 +25,7 @@ pub use ferry_core::{DType, Element, Error, Result};
 pub use ferry_executor::{Device, DeviceKind, Graph, Pending, Tensor};
 pub use ferry_intranode::{CombineOptions, DispatchOptions, Padding, Plan, PlanOptions};
 pub use ferry_layout::Layout;
+pub use ferry_link::Link;
 pub use ferry_low_latency::{
     Cast, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan,
 };

@@ -38,6 +38,9 @@ pub struct InFlight<'a, T> {
 impl<T> InFlight<'_, T> {
     /// Queues the receive half, which waits for the peers' send halves and writes the outputs. A
     /// graph must capture both halves or neither.
+    ///
+    /// Across nodes it also passes on what has come for the rank's node, and so waits for the other
+    /// ranks of that node to queue the receive half of this call or a later one.
     pub fn receive(mut self) -> Result<T> {
         let call = self.call.take().expect("a call is received once");
         self.finish(call)

@@ -20,7 +20,9 @@ impl Group {
     /// here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {
         let wait = || self.device().synchronize().and_then(|()| self.member.health.check());
-        self.call(|launcher| ferry_intranode::plan(launcher, layout, options, wait))
+        self.call(|launcher| {
+            ferry_intranode::plan(launcher, &*self.member.carrier, layout, options, wait)
+        })
     }
 
     /// Sends `input`, `[tokens, hidden]` of any type, to the ranks that hold the tokens' experts.
@@ -32,7 +34,9 @@ impl Group {
         output: &mut Tensor,
         options: DispatchOptions,
     ) -> Result<()> {
-        self.call(|launcher| ferry_intranode::dispatch(launcher, plan, input, output, options))
+        self.call(|launcher| {
+            ferry_intranode::dispatch(launcher, &*self.member.carrier, plan, input, output, options)
+        })
     }
 
     /// Sums each token's rows of `input`, `[plan.rows(), hidden]` of BF16, FP16 or FP32, into
@@ -43,6 +47,9 @@ impl Group {
     /// order, rounded once to nearest even. A share is the holder's row. With weights or a row per
     /// expert, it is the sum of `weight * row` over the holder's rows, as fused multiply-adds in
     /// slot order, rounded to the input's type. A token that went nowhere gets its biases, or 0.
+    ///
+    /// Across nodes, the shares of each node are first summed and rounded in that way, and those
+    /// sums take the shares' place, in node order.
     pub fn combine(
         &mut self,
         plan: &Plan,
@@ -50,21 +57,27 @@ impl Group {
         output: &mut Tensor,
         options: CombineOptions,
     ) -> Result<()> {
-        self.call(|launcher| ferry_intranode::combine(launcher, plan, input, output, options))
+        self.call(|launcher| {
+            ferry_intranode::combine(launcher, &*self.member.carrier, plan, input, output, options)
+        })
     }
 
     /// Sends `[tokens, topk]` values of `f32` along a kept plan. They arrive as [`Plan::weights`]
     /// describes.
     pub fn dispatch_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
-        self.call(|launcher| ferry_intranode::dispatch_weights(launcher, plan, weights))
+        self.call(|launcher| {
+            ferry_intranode::dispatch_weights(launcher, &*self.member.carrier, plan, weights)
+        })
     }
 
     /// The reverse, as the weights' gradients need it: takes values in the shape of
     /// [`Plan::weights`], and returns `[tokens, topk]`.
     ///
-    /// With a row per rank, a slot gets the sum of its values on the token's holders. With a row
-    /// per expert it gets the value of its expert's row, or 0.
+    /// With a row per rank, a slot gets the sum of its values on the token's holders, grouped by
+    /// node as in [`Group::combine`]. With a row per expert it gets the value of its expert's row, or 0.
     pub fn combine_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
-        self.call(|launcher| ferry_intranode::combine_weights(launcher, plan, weights))
+        self.call(|launcher| {
+            ferry_intranode::combine_weights(launcher, &*self.member.carrier, plan, weights)
+        })
     }
 }

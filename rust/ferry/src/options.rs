@@ -4,12 +4,24 @@ use std::env;
 use std::str::FromStr;
 use std::time::Duration;
 
-use ferry_core::{Error, Result, WindowLayout, abi, check_limit};
+use ferry_core::{Error, Result, Topology, WindowLayout, WireLayout, abi, check_limit};
+use ferry_link::Link;
 use ferry_low_latency::{LowLatencyOptions, Slots};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_ARENA_BYTES: usize = 1 << 30;
 const DEFAULT_STAGING_BYTES: usize = 32 << 20;
+/// Across nodes a round has room for a row of every rank's, so its staging grows with the ranks.
+const STAGING_BYTES_PER_RANK: usize = 3 << 20;
+const MOST_DEFAULT_STAGING_BYTES: usize = 384 << 20;
+
+/// Where things lie in a rank's memory.
+pub(crate) struct Layouts {
+    pub window: WindowLayout,
+    /// `None` on one node.
+    pub wire: Option<WireLayout>,
+    pub slots: Option<Slots>,
+}
 
 /// How to set up a group. All ranks must choose alike, but for the arena and the timeout.
 #[derive(Clone, Debug, Default)]
@@ -21,11 +33,12 @@ pub struct GroupOptions {
     staging_bytes: Option<usize>,
     timeout: Option<Duration>,
     low_latency: Option<LowLatencyOptions>,
+    link: Option<Link>,
 }
 
 impl GroupOptions {
     /// The most SMs that a call takes, from 1 to 128. It is lowered to what the GPU has, divided
-    /// among the ranks that share it. By default it is just enough to fill the link.
+    /// among the ranks that share it, and across nodes to half of the GPU. By default it is just enough to fill the link.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
     }
@@ -44,6 +57,9 @@ impl GroupOptions {
 
     /// Normal mode's staging: 32 MiB by default, and at least 64 KiB. It serves any number of
     /// tokens, and must hold three rows.
+    ///
+    /// Across nodes it must hold three rows for each rank, and wire memory takes as much again. The
+    /// default is then 3 MiB for each rank, from 32 to 384 MiB.
     pub fn staging_bytes(self, bytes: usize) -> Self {
         Self { staging_bytes: Some(bytes), ..self }
     }
@@ -59,21 +75,51 @@ impl GroupOptions {
         Self { low_latency: Some(options), ..self }
     }
 
-    /// The bytes that each of `ranks` ranks allocates for the group: signals, both kinds of staging
-    /// and the arena. A GPU rounds them up to its page size.
-    pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
-        Ok(self.window(ranks)?.0.bytes())
+    /// What carries tokens between nodes. By default `FERRY_LINK`, or [`Link::Auto`].
+    pub fn link(self, link: Link) -> Self {
+        Self { link: Some(link), ..self }
     }
 
-    pub(crate) fn window(&self, ranks: usize) -> Result<(WindowLayout, Option<Slots>)> {
-        let slots = self.low_latency.map(|options| Slots::new(&options, ranks)).transpose()?;
+    /// The bytes that each of `ranks` ranks on one node allocates for the group: signals, both kinds
+    /// of staging and the arena. A GPU rounds them up to its page size.
+    pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
+        Ok(self.cluster_bytes(&[ranks])?.0)
+    }
+
+    /// The same for nodes of these sizes, and then the bytes of each rank's wire memory. That is on
+    /// the GPU with GPUDirect RDMA, and else pinned on the host.
+    pub fn cluster_bytes(&self, node_sizes: &[usize]) -> Result<(usize, usize)> {
+        let Layouts { window, wire, .. } = self.layouts(&Topology::of_sizes(node_sizes)?)?;
+        Ok((window.bytes(), wire.map_or(0, |wire| wire.bytes)))
+    }
+
+    pub(crate) fn layouts(&self, topology: &Topology) -> Result<Layouts> {
+        let slots = self.low_latency.map(|options| Slots::new(&options, topology)).transpose()?;
         let arena = match self.arena_bytes {
             Some(bytes) => bytes,
             None => variable("FERRY_ARENA_BYTES", "a number of bytes", Some)?
                 .unwrap_or(DEFAULT_ARENA_BYTES),
         };
-        let staging = self.staging_bytes.unwrap_or(DEFAULT_STAGING_BYTES);
-        Ok((WindowLayout::new(staging, slots.map_or(0, |slots| slots.bytes()), arena)?, slots))
+        let is_cluster = topology.nodes() > 1;
+        let for_ranks = if is_cluster { topology.ranks() * STAGING_BYTES_PER_RANK } else { 0 };
+        let staging = self
+            .staging_bytes
+            .unwrap_or(for_ranks.clamp(DEFAULT_STAGING_BYTES, MOST_DEFAULT_STAGING_BYTES));
+        let window =
+            |wire| WindowLayout::new(wire, staging, slots.map_or(0, |slots| slots.bytes()), arena);
+        // The sizes are checked before any sum of them is taken.
+        window(None)?;
+        let wire = is_cluster.then(|| {
+            WireLayout::new(topology, staging, slots.map(|slots| slots.wire).unwrap_or_default())
+        });
+        Ok(Layouts { window: window(wire.as_ref())?, wire, slots })
+    }
+
+    pub(crate) fn resolved_link(&self) -> Result<Link> {
+        match self.link {
+            Some(link) => Ok(link),
+            None => Ok(variable("FERRY_LINK", "auto, verbs or tcp", Some)?.unwrap_or_default()),
+        }
     }
 
     pub(crate) fn resolved_timeout(&self) -> Result<Duration> {

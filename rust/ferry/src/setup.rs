@@ -1,4 +1,5 @@
-//! Forming a group: the ranks meet, check that they agree, and map each other's windows.
+//! Forming a group: the ranks meet, check that they agree, map the windows of their node, and
+//! connect to the other nodes.
 
 use std::env;
 use std::os::fd::AsFd;
@@ -8,45 +9,43 @@ use std::time::Duration;
 use ferry_bootstrap::{Meeting, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
 use ferry_executor::{Budget, Device, DeviceKind, Identity, Window};
+use ferry_internode::AcrossNodes;
+use ferry_intranode::{Carrier, OneNode};
 use ferry_layout::NodeMap;
+use ferry_link::{Connected, Link, Proxy};
 use ferry_low_latency::Slots;
-use serde::{Deserialize, Serialize};
 
-use crate::GroupOptions;
 use crate::budget::{self, Hardware};
 use crate::health::Health;
-use crate::options::DEFAULT_TIMEOUT;
+use crate::options::{DEFAULT_TIMEOUT, Layouts};
+use crate::{GroupOptions, nodes};
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 
 /// A rank's part of a group. Calls in flight share it.
 pub struct Member {
     pub window: Window,
     pub health: Arc<Health>,
+    pub topology: Topology,
     pub nodes: NodeMap,
+    pub carrier: Box<dyn Carrier + Send + Sync>,
+    pub link: Option<Link>,
     pub slots: Option<Slots>,
     /// With the most SMs that a call can have.
     pub budget: Budget,
     pub default_sms: u32,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Introduction {
-    hardware: Hardware,
-    window: [u64; 4],
-}
-
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Member> {
-    let (rank, topology) = (rendezvous.rank(), Topology::one_node(rendezvous.ranks())?);
     // Even a rank with bad options comes to the meeting, so that its peers learn the cause.
     let timeout = options.resolved_timeout();
     let mut meeting = Meeting::open(rendezvous, timeout.clone().unwrap_or(DEFAULT_TIMEOUT))?;
-    let member =
-        timeout.and_then(|timeout| form(&mut meeting, device, rank, &topology, options, timeout));
-    match member {
-        Ok(mut member) => {
-            member.window.hold_until_closed(meeting.into_control(member.health.clone())?);
+    match timeout.and_then(|timeout| form(&mut meeting, device, options, timeout)) {
+        Ok((mut member, proxy)) => {
+            let control = meeting.into_control(&member.topology, member.health.clone())?;
+            // In this order, so that a rank's goodbye follows its last puts.
+            member.window.hold_until_closed((proxy, control));
             Ok(member)
         }
         Err(error) => {
@@ -59,72 +58,103 @@ pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> 
 fn form(
     meeting: &mut Meeting,
     device: &Device,
-    rank: usize,
-    topology: &Topology,
     options: &GroupOptions,
     timeout: Duration,
-) -> Result<Member> {
-    let ranks = topology.ranks();
+) -> Result<(Member, Option<Proxy>)> {
+    let (rank, choice) = (meeting.rank(), options.resolved_link()?);
     options.check_budget()?;
-    let (layout, slots) = options.window(ranks)?;
     let or_default = |value: Option<String>| value.unwrap_or_else(|| "the default".to_owned());
     agree(
         meeting,
-        rank,
         &[
             ("Ferry's protocol", format!("{PROTOCOL}.{}", size_of::<abi::WindowHeader>())),
             ("the device", device.kind().to_string()),
             ("the SM budget", or_default(options.sms.map(|sms| sms.to_string()))),
             ("the link's GB/s", or_default(options.link_gbps.map(|gbps| gbps.to_string()))),
+            ("the link", choice.to_string()),
+        ],
+    )?;
+    let hardware =
+        meeting.all_gather(&Hardware::of(device.capabilities(), meeting.places()[rank].host))?;
+    let topology = nodes::discover(meeting, device, &hardware)?;
+    let Layouts { window: layout, wire, slots } = options.layouts(&topology)?;
+    agree(
+        meeting,
+        &[
             ("the bytes of staging", layout.staging.len().to_string()),
             ("the calls in flight", slots.map_or(0, |slots| slots.calls_in_flight).to_string()),
             ("the maximum tokens", slots.map_or(0, |slots| slots.max_tokens).to_string()),
             ("the bytes of low-latency staging", layout.low_latency.len().to_string()),
+            (
+                "the bytes of wire memory and of a connection's part",
+                or_default(wire.map(|wire| format!("{} and {}", wire.bytes, wire.sizes.end_bytes))),
+            ),
         ],
     )?;
 
-    let mut window = Window::create(device, layout, rank, ranks, timeout)?;
-    let nodes = NodeMap::new(device, topology)?;
-    let Identity { process, queue, serial, bytes } = window.identity();
-    let own = Introduction {
-        hardware: Hardware::of(window.capabilities()),
-        window: [process, queue, serial, bytes],
+    let mut window = Window::create(device, layout, &topology, rank, timeout)?;
+    let nodes = NodeMap::new(device, &topology)?;
+    map_node(meeting, &mut window, &topology, &hardware)?;
+    let health = Arc::new(Health::new(rank, timeout, window.status().clone()));
+    let connect = |wire| {
+        ferry_link::connect(meeting, &mut window, (&topology, &wire), choice, health.clone())
     };
-    let (hardware, identities): (Vec<_>, Vec<_>) = (meeting.all_gather(&own)?.into_iter())
-        .map(|Introduction { hardware, window: [process, queue, serial, bytes] }| {
-            (hardware, Identity { process, queue, serial, bytes })
-        })
-        .unzip();
+    let (link, proxy) =
+        wire.map(connect).transpose()?.map(|Connected { link, proxy }| (link, proxy)).unzip();
+    proxy.iter().for_each(|proxy| health.watch(proxy.handle()));
+    let carrier: Box<dyn Carrier + Send + Sync> = match window.cluster() {
+        Some(cluster) => Box::new(AcrossNodes(*cluster)),
+        None => Box::new(OneNode),
+    };
+
+    let (budget, default_sms) = budget::agree(&hardware, topology.nodes(), options.link_gbps);
+    tracing::info!(
+        rank,
+        ranks = topology.ranks(),
+        node = topology.node_of(rank),
+        nodes = topology.nodes(),
+        device = device.name(),
+        window_bytes = window.identity().bytes,
+        default_sms,
+        "joined"
+    );
+    Ok((
+        Member { window, health, topology, nodes, carrier, link, slots, budget, default_sms },
+        proxy,
+    ))
+}
+
+/// Maps the windows of the rank's node.
+fn map_node(
+    meeting: &mut Meeting,
+    window: &mut Window,
+    topology: &Topology,
+    hardware: &[Hardware],
+) -> Result<()> {
+    let (rank, Identity { process, queue, serial, bytes }) = (meeting.rank(), window.identity());
+    let identities: Vec<Identity> =
+        (meeting.all_gather(&[process, queue, serial, bytes])?.into_iter())
+            .map(|[process, queue, serial, bytes]| Identity { process, queue, serial, bytes })
+            .collect();
     let beside = |peer: &usize| {
         identities[*peer].process == process && hardware[*peer].is_on(&hardware[rank])
     };
     let neighbours: Vec<_> =
-        (0..ranks).filter(beside).map(|peer| (peer, identities[peer].queue)).collect();
-    check_queues(device, rank, queue, &neighbours).map_err(|cause| Error::Setup { rank, cause })?;
+        (0..topology.ranks()).filter(beside).map(|peer| (peer, identities[peer].queue)).collect();
+    check_queues(window.device(), rank, queue, &neighbours)
+        .map_err(|cause| Error::Setup { rank, cause })?;
 
     let fd = window.take_fd().expect("a new window has one");
-    meeting.exchange_fds(fd.as_fd(), |peer, fd| {
-        window.attach(peer, identities[peer], fd).map_err(|error| Error::Setup {
-            rank,
-            cause: format!(
-                "it cannot map the memory of rank {peer}, as the ranks of a node must: {error}"
-            ),
+    meeting.exchange_fds(topology.members(topology.node_of(rank)), fd.as_fd(), |peer, fd| {
+        window.attach(topology.member_of(peer), identities[peer], fd).map_err(|error| {
+            Error::Setup {
+                rank,
+                cause: format!(
+                    "it cannot map the memory of rank {peer}, as the ranks of a node must: {error}"
+                ),
+            }
         })
-    })?;
-    // Nobody goes on unless everybody could.
-    meeting.all_gather(&())?;
-
-    let (budget, default_sms) = budget::agree(&hardware, options.link_gbps);
-    tracing::info!(
-        rank,
-        ranks,
-        device = device.name(),
-        window_bytes = bytes,
-        default_sms,
-        "joined"
-    );
-    let health = Arc::new(Health::new(rank, ranks, timeout, window.status().clone()));
-    Ok(Member { window, health, nodes, slots, budget, default_sms })
+    })
 }
 
 /// A kernel that waits for a peer must not have that peer's behind it in a queue. `neighbours` has
@@ -154,9 +184,9 @@ fn check_queues(
 }
 
 /// Fails on every rank, with the first setting that differs, unless all have the same.
-fn agree(meeting: &mut Meeting, rank: usize, settings: &[(&'static str, String)]) -> Result<()> {
+fn agree(meeting: &mut Meeting, settings: &[(&'static str, String)]) -> Result<()> {
     let values: Vec<String> = settings.iter().map(|(_, value)| value.clone()).collect();
-    let all = meeting.all_gather(&values)?;
+    let (rank, all) = (meeting.rank(), meeting.all_gather(&values)?);
     for (index, (what, ours)) in settings.iter().enumerate() {
         if let Some(peer) = all.iter().position(|theirs| theirs.get(index) != Some(ours)) {
             let (ours, theirs) = (ours.clone(), all[peer].get(index).cloned().unwrap_or_default());

@@ -17,8 +17,20 @@ pub struct AcrossNodes(pub abi::Cluster);
 
 impl AcrossNodes {
     /// `rest` has what only a plan needs.
-    fn enter(&self, launcher: &Launcher, terms: abi::Terms, plan: abi::PlanView, rest: abi::EntryArgs) -> Result<()> {
-        let args = abi::EntryArgs { peers: *launcher.window.peers(), terms, cluster: self.0, plan, ..rest };
+    fn enter(
+        &self,
+        launcher: &Launcher,
+        terms: abi::Terms,
+        plan: abi::PlanView,
+        rest: abi::EntryArgs,
+    ) -> Result<()> {
+        let args = abi::EntryArgs {
+            peers: *launcher.window.peers(),
+            terms,
+            cluster: self.0,
+            plan,
+            ..rest
+        };
         launcher.launch(Kernel::ClusterEntry(args), Grid { blocks: 1, warps: 32, shared_bytes: 0 })
     }
 }
@@ -43,13 +55,26 @@ impl Carrier for AcrossNodes {
 
     fn plan(&self, launcher: &Launcher, base: abi::PlanArgs) -> Result<()> {
         let record_bytes = (6 * base.plan.topk).next_multiple_of(16);
-        let rounds = rounds::outward(launcher, &self.0, &base.terms, record_bytes, self.0.most_members)?;
-        let counts = abi::EntryArgs { tiles: base.tiles, tokens_per_expert: base.tokens_per_expert, ..abi::zeroed() };
+        let rounds =
+            rounds::outward(launcher, &self.0, &base.terms, record_bytes, self.0.most_members)?;
+        let counts = abi::EntryArgs {
+            tiles: base.tiles,
+            tokens_per_expert: base.tokens_per_expert,
+            ..abi::zeroed()
+        };
         if base.terms.values[abi::TERM_OPERATION as usize] == abi::OP_COUNT {
             return self.enter(launcher, base.terms, base.plan, counts);
         }
-        self.enter(launcher, base.terms, base.plan, abi::EntryArgs { round_tokens: rounds.tokens, ..counts })?;
-        launcher.launch(Kernel::ClusterPlan(abi::ClusterPlanArgs { base, cluster: self.0, rounds }), grid(launcher))
+        self.enter(
+            launcher,
+            base.terms,
+            base.plan,
+            abi::EntryArgs { round_tokens: rounds.tokens, ..counts },
+        )?;
+        launcher.launch(
+            Kernel::ClusterPlan(abi::ClusterPlanArgs { base, cluster: self.0, rounds }),
+            grid(launcher),
+        )
     }
 
     fn dispatch(&self, launcher: &Launcher, mut base: abi::DispatchArgs) -> Result<()> {
@@ -60,7 +85,8 @@ impl Carrier for AcrossNodes {
         let shared_bytes = Budget::shared_bytes_for(warps, base.piece_bytes, 0);
         self.enter(launcher, base.terms, base.plan, before(&rounds))?;
         let args = abi::ClusterDispatchArgs { base, cluster: self.0, rounds };
-        launcher.launch(Kernel::ClusterDispatch(args), Grid { warps, shared_bytes, ..grid(launcher) })
+        launcher
+            .launch(Kernel::ClusterDispatch(args), Grid { warps, shared_bytes, ..grid(launcher) })
     }
 
     fn combine(&self, launcher: &Launcher, base: abi::CombineArgs) -> Result<()> {
@@ -73,6 +99,18 @@ impl Carrier for AcrossNodes {
     fn combine_weights(&self, launcher: &Launcher, args: abi::CombineWeightsArgs) -> Result<()> {
         let abi::CombineWeightsArgs { peers, terms, plan, input, output, .. } = args;
         let (row_bytes, element_type) = (4 * plan.topk, abi::TYPE_F32);
-        self.combine(launcher, abi::CombineArgs { peers, terms, plan, input, output, row_bytes, element_type, ..abi::zeroed() })
+        self.combine(
+            launcher,
+            abi::CombineArgs {
+                peers,
+                terms,
+                plan,
+                input,
+                output,
+                row_bytes,
+                element_type,
+                ..abi::zeroed()
+            },
+        )
     }
 }

@@ -77,7 +77,11 @@ pub fn outward(
     Ok(abi::Rounds { parts, ..rounds })
 }
 
-pub fn homeward(launcher: &Launcher, cluster: &abi::Cluster, args: &abi::CombineArgs) -> Result<abi::Rounds> {
+pub fn homeward(
+    launcher: &Launcher,
+    cluster: &abi::Cluster,
+    args: &abi::CombineArgs,
+) -> Result<abi::Rounds> {
     let (ranks, record_bytes) = (launcher.ranks() as u64, args.row_bytes.next_multiple_of(16));
     let rounds = choose(launcher, cluster, &args.terms, record_bytes, |rounds| {
         let offers = ranks * u64::from(rounds.words) * size_of::<abi::Offer>() as u64;
@@ -87,10 +91,12 @@ pub fn homeward(launcher: &Launcher, cluster: &abi::Cluster, args: &abi::Combine
         Candidate {
             rounds: abi::Rounds { buffer_bytes, head_bytes, ..rounds },
             message_bytes,
-            staging_bytes: u64::from(HOMEWARD_BUFFERS) * buffer_bytes + u64::from(WIRE_SLOTS) * message_bytes,
+            staging_bytes: u64::from(HOMEWARD_BUFFERS) * buffer_bytes
+                + u64::from(WIRE_SLOTS) * message_bytes,
         }
     })?;
-    let offers = if args.input_offset == 0 { parts(&rounds, sparseness(launcher, &args.terms)) } else { 1 };
+    let offers =
+        if args.input_offset == 0 { parts(&rounds, sparseness(launcher, &args.terms)) } else { 1 };
     // A sum loads several rows for each that it stores.
     let sums = (2 * parts(&rounds, 1)).min(rounds.tokens.min(32));
     Ok(abi::Rounds { parts: [offers, sums, sums], ..rounds })

@@ -54,11 +54,20 @@ impl Carrier for OneNode {
         let grid = geometry::combine(&launcher.budget, &mut args)?;
         // A ring counts its pieces in 32 bits.
         let most_tokens = i32::MAX as u32 / args.row_bytes.div_ceil(args.piece_bytes);
-        check_limit("the number of tokens of this size", args.plan.tokens as usize, 0, most_tokens)?;
+        check_limit(
+            "the number of tokens of this size",
+            args.plan.tokens as usize,
+            0,
+            most_tokens,
+        )?;
         launcher.launch(Kernel::Combine(args), grid)
     }
 
-    fn combine_weights(&self, launcher: &Launcher, mut args: abi::CombineWeightsArgs) -> Result<()> {
+    fn combine_weights(
+        &self,
+        launcher: &Launcher,
+        mut args: abi::CombineWeightsArgs,
+    ) -> Result<()> {
         let grid = geometry::combine_weights(&launcher.budget, &mut args)?;
         launcher.launch(Kernel::CombineWeights(args), grid)
     }

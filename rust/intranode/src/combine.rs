@@ -81,7 +81,12 @@ pub fn combine(
 }
 
 /// Queues bringing back one value for each slot.
-pub fn combine_weights(launcher: &Launcher, carrier: &dyn Carrier, plan: &Plan, input: &Tensor) -> Result<Tensor> {
+pub fn combine_weights(
+    launcher: &Launcher,
+    carrier: &dyn Carrier,
+    plan: &Plan,
+    input: &Tensor,
+) -> Result<Tensor> {
     let view = plan.view(launcher)?;
     let topk = view.topk as usize;
     let columns = if plan.is_per_expert() { 1 } else { topk };

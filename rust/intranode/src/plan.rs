@@ -251,7 +251,12 @@ pub fn plan(
 }
 
 /// Queues sending new weights along `plan`.
-pub fn dispatch_weights(launcher: &Launcher, carrier: &dyn Carrier, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
+pub fn dispatch_weights(
+    launcher: &Launcher,
+    carrier: &dyn Carrier,
+    plan: &Plan,
+    weights: &Tensor,
+) -> Result<Tensor> {
     let view = plan.view(launcher)?;
     let address = check_weights(launcher, &view, weights)?;
     let arriving = Weights::allocate(launcher, plan)?;

@@ -41,7 +41,8 @@ pub struct NodeMap {
 impl NodeMap {
     /// Copies `topology` to `device`.
     pub fn new(device: &Device, topology: &Topology) -> Result<Self> {
-        let nodes: Vec<i32> = (0..topology.ranks()).map(|rank| topology.node_of(rank) as i32).collect();
+        let nodes: Vec<i32> =
+            (0..topology.ranks()).map(|rank| topology.node_of(rank) as i32).collect();
         Ok(Self { node_of_rank: device.upload(&nodes, nodes.len(), 1)?, nodes: topology.nodes() })
     }
 }

@@ -9,7 +9,8 @@ use crate::slots::{ALIGNMENT, Shape, words};
 /// Where the routes of a dispatch's message begin, and where a full message ends.
 fn message_offsets(shape: Shape, most_members: u32, staged_bytes: u32) -> [u64; 2] {
     let begins = words((most_members * (shape.most_local_experts() + 1)).into());
-    let (routes, tokens) = (u64::from(abi::INTRODUCTION_BYTES) + begins, u64::from(shape.max_tokens));
+    let (routes, tokens) =
+        (u64::from(abi::INTRODUCTION_BYTES) + begins, u64::from(shape.max_tokens));
     [routes, routes + words(shape.slots() + tokens) + tokens * u64::from(staged_bytes)]
 }
 
@@ -19,8 +20,15 @@ fn most_rows_per_owner(shape: Shape) -> u64 {
 }
 
 /// The bytes of a slot in the window, and what wire memory needs.
-pub fn room(topology: &Topology, shape: Shape, row_bytes: u32, staged_bytes: u32) -> (u64, LowLatencyWire) {
-    let rows = |count: u64| (count * u64::from(row_bytes.next_multiple_of(16))).next_multiple_of(ALIGNMENT);
+pub fn room(
+    topology: &Topology,
+    shape: Shape,
+    row_bytes: u32,
+    staged_bytes: u32,
+) -> (u64, LowLatencyWire) {
+    let rows = |count: u64| {
+        (count * u64::from(row_bytes.next_multiple_of(16))).next_multiple_of(ALIGNMENT)
+    };
     let per_owner = most_rows_per_owner(shape);
     let usual = (2 * shape.slots()).min(u64::from(shape.ranks - 1) * per_owner);
     let wire = LowLatencyWire {
@@ -33,14 +41,26 @@ pub fn room(topology: &Topology, shape: Shape, row_bytes: u32, staged_bytes: u32
 }
 
 /// The `routes_offset` of a dispatch that fits.
-pub fn fit_dispatch(slots: &Slots, cluster: &abi::Cluster, shape: Shape, staged_bytes: u32) -> Result<u64> {
+pub fn fit_dispatch(
+    slots: &Slots,
+    cluster: &abi::Cluster,
+    shape: Shape,
+    staged_bytes: u32,
+) -> Result<u64> {
     let [routes, end] = message_offsets(shape, cluster.most_members, staged_bytes);
     let lanes = u64::from(cluster.lanes);
-    slots.check_fit(crate::dispatch::WHAT, lanes * end, lanes * cluster.message_bytes).map(|()| routes)
+    slots
+        .check_fit(crate::dispatch::WHAT, lanes * end, lanes * cluster.message_bytes)
+        .map(|()| routes)
 }
 
 /// The `batch_rows` of a combine that fits.
-pub fn fit_combine(slots: &Slots, cluster: &abi::Cluster, shape: Shape, staged_bytes: u32) -> Result<u32> {
+pub fn fit_combine(
+    slots: &Slots,
+    cluster: &abi::Cluster,
+    shape: Shape,
+    staged_bytes: u32,
+) -> Result<u32> {
     let (row, per_owner) = (u64::from(staged_bytes), most_rows_per_owner(shape));
     slots.check_fit(crate::combine::WHAT, shape.slots() * row, cluster.returns_bytes)?;
     slots.check_fit(crate::combine::WHAT, per_owner * row, cluster.outgoing_bytes)?;

@@ -109,13 +109,18 @@ impl Common<'_> {
         let pieces = self.moved_rows.saturating_mul(self.row_bytes.div_ceil(piece_bytes));
         let runs = self.vector_bytes.div_ceil(RUN_BYTES);
         let (blocks, warps, most_movers, channels) = match launcher.window.cluster() {
-            None => (budget.sms, abi::LOW_LATENCY_WARPS, abi::LOW_LATENCY_WARPS / 4 * 3, budget.sms),
+            None => {
+                (budget.sms, abi::LOW_LATENCY_WARPS, abi::LOW_LATENCY_WARPS / 4 * 3, budget.sms)
+            }
             Some(_) => {
                 let blocks = across::blocks(launcher, pieces.max(self.tokens * runs / 2));
                 (blocks, abi::CLUSTER_WARPS, abi::CLUSTER_WARPS, 0)
             }
         };
-        let movers = budget.buffers(piece_bytes, shape.ranks, self.table_bytes).min(most_movers).min(pieces.div_ceil(blocks));
+        let movers = budget
+            .buffers(piece_bytes, shape.ranks, self.table_bytes)
+            .min(most_movers)
+            .min(pieces.div_ceil(blocks));
         let call = abi::LowLatencyCall {
             peers: *launcher.window.peers(),
             terms: abi::Terms::new(self.operation, channels, &[&of_shape, self.terms].concat()),

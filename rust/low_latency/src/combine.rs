@@ -117,7 +117,9 @@ pub fn combine<'o>(
         pieces_per_row: abi::Divisor::new(row_bytes.div_ceil(call.piece_bytes)),
     };
     let kernel = match cluster {
-        None => slots.check_fit(WHAT, end, slots.slot_bytes).map(|()| Kernel::LowLatencyCombine(args))?,
+        None => slots
+            .check_fit(WHAT, end, slots.slot_bytes)
+            .map(|()| Kernel::LowLatencyCombine(args))?,
         Some(cluster) => Kernel::ClusterLowLatencyCombine(abi::ClusterLowLatencyCombineArgs {
             base: args,
             cluster: *cluster,

@@ -150,7 +150,10 @@ impl LowLatencyPlan {
 
     pub(crate) fn cluster_view(&self, launcher: &Launcher) -> abi::ClusterPlanView {
         let expert_begin = self.across.as_ref().map_or(0, |tables| launcher.table(tables));
-        abi::ClusterPlanView { expert_begin, owners: expert_begin + 4 * u64::from(self.shape.experts + 1) }
+        abi::ClusterPlanView {
+            expert_begin,
+            owners: expert_begin + 4 * u64::from(self.shape.experts + 1),
+        }
     }
 
     pub(crate) fn view(&self, launcher: &Launcher) -> abi::LowLatencyPlanView {
@@ -264,7 +267,9 @@ pub fn dispatch<'o>(
         slot_source: empty(tokens, topk, DType::I32)?,
         header: empty(2, 1, DType::I32)?,
         returns: empty(capacity * topk.min(experts), 2, DType::I32)?,
-        across: cluster.map(|_| empty(request.experts + 1 + 3 * launcher.ranks(), 1, DType::I32)).transpose()?,
+        across: cluster
+            .map(|_| empty(request.experts + 1 + 3 * launcher.ranks(), 1, DType::I32))
+            .transpose()?,
         shape,
         provenance: launcher.provenance(),
     };
@@ -283,7 +288,11 @@ pub fn dispatch<'o>(
     Ok(Call {
         kernel: cluster.map_or(Kernel::LowLatencyDispatch(args), |&cluster| {
             let plan = plan.cluster_view(launcher);
-            Kernel::ClusterLowLatencyDispatch(abi::ClusterLowLatencyDispatchArgs { base: args, cluster, plan })
+            Kernel::ClusterLowLatencyDispatch(abi::ClusterLowLatencyDispatchArgs {
+                base: args,
+                cluster,
+                plan,
+            })
         }),
         grid,
         tensors: optional.into_iter().flatten().chain([output]).collect(),
@@ -303,7 +312,11 @@ fn deal_routing(tokens: u32, topk: u32, router_bytes: u32) -> (u32, u32) {
     const MOST_BYTES: u32 = 36 << 10;
     let per_read = 32 / topk;
     let reads = tokens.div_ceil(per_read);
-    let routers = if reads <= 2 { 1 } else { reads.min(abi::LOW_LATENCY_WARPS / 4).min(MOST_BYTES / router_bytes) };
+    let routers = if reads <= 2 {
+        1
+    } else {
+        reads.min(abi::LOW_LATENCY_WARPS / 4).min(MOST_BYTES / router_bytes)
+    };
     (routers, reads.div_ceil(routers) * per_read)
 }
 

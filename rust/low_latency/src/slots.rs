@@ -1,8 +1,8 @@
 //! How much staging the mode needs, and where things lie in a slot.
 
 use ferry_core::{
-    Error, EvenSplit, LowLatencyWire, Result, Topology, abi, check_experts, check_ranks, check_hidden, check_limit, check_topk,
-    staged_bytes,
+    Error, EvenSplit, LowLatencyWire, Result, Topology, abi, check_experts, check_hidden,
+    check_limit, check_ranks, check_topk, staged_bytes,
 };
 
 use crate::across;
@@ -59,7 +59,8 @@ impl LowLatencyOptions {
             topk: check_topk(self.topk)?,
         };
         let hidden = check_hidden(self.hidden)?;
-        let row_bytes = hidden * check_limit("the element size in bytes", self.element_bytes, 1, 8)?;
+        let row_bytes =
+            hidden * check_limit("the element size in bytes", self.element_bytes, 1, 8)?;
         Ok((shape, row_bytes, staged_bytes(row_bytes, hidden.div_ceil(abi::SCALE_BLOCK))))
     }
 }

@@ -1,5 +1,7 @@
 //! The arithmetic of combine, a row at a time. Every sum is in float32 and starts from +0.
 
+use std::collections::BTreeMap;
+
 use bytemuck::Pod;
 use half::{bf16, f16};
 use multiversion::multiversion;
@@ -66,11 +68,29 @@ impl Real for f32 {
     }
 }
 
-/// A token's result in normal mode. `rows` are its biases, then the share of each of
-/// [`Routing::holders`]. With a row per rank and no weights, a rank's share is simply its row.
+/// A token's result in normal mode. `rows` are its biases, then its [`returned_rows`].
+/// With a row per rank and no weights, a rank's share is simply its row.
 pub fn combine<T: Real>(hidden: usize, rows: impl IntoIterator<Item: AsRef<[T]>>) -> Vec<T> {
     // fma(1, x, sum) is sum + x exactly.
     share(hidden, rows.into_iter().map(|row| (1.0, row)))
+}
+
+/// The rows that come back to a token's owner from its [`Routing::holders`], given the node of each
+/// rank. On one node they are the holders' shares. On several, each node that has a holder sums its
+/// own, and those sums come in the order of the nodes.
+pub fn returned_rows<T: Real>(
+    nodes: &[usize],
+    holders: Vec<usize>,
+    share_of: impl Fn(usize) -> Vec<T>,
+) -> Vec<Vec<T>> {
+    if nodes.iter().all(|&node| node == 0) {
+        return holders.into_iter().map(share_of).collect();
+    }
+    let mut by_node: BTreeMap<usize, Vec<Vec<T>>> = BTreeMap::new();
+    for holder in holders {
+        by_node.entry(nodes[holder]).or_default().push(share_of(holder));
+    }
+    by_node.into_values().map(|shares| combine(shares[0].len(), shares)).collect()
 }
 
 /// What a rank contributes to a token when it has weights or a row per expert. `rows` are
@@ -121,6 +141,14 @@ mod tests {
         expect_eq!(sum(&[256.0, 1.0, 1.0]).to_f32(), 258.0);
         expect_eq!(sum(&[-0.0]).to_bits(), 0);
         expect_eq!(sum(&[f32::INFINITY, f32::NEG_INFINITY]).to_bits(), 0x7fff);
+    }
+
+    #[gtest]
+    fn each_node_rounds_its_own_sum() {
+        let share_of = |holder: usize| vec![bf16::from_f32([256.0, 1.0, 1.0][holder])];
+        let sum =
+            |nodes: &[usize]| combine(1, returned_rows(nodes, vec![0, 1, 2], share_of))[0].to_f32();
+        expect_eq!([sum(&[0, 0, 0]), sum(&[0, 1, 1]), sum(&[0, 1, 0])], [258.0, 258.0, 256.0]);
     }
 
     #[gtest]

@@ -8,7 +8,7 @@
 //! | Where does an expert live? | [`Routing::local_experts`], [`Routing::rank_of`] |
 //! | What does layout count? | [`Routing::layout`] |
 //! | Which token is each dispatched row? | [`Routing::rank_plan`], [`Routing::expert_plan`], [`Routing::packed`] |
-//! | What does combine give? | [`combine`] of each holder's row or [`share`]; [`low_latency_combine`] |
+//! | What does combine give? | [`combine`] of the [`returned_rows`], from each holder's row or [`share`]; [`low_latency_combine`] |
 //! | What does the FP8 cast give? | [`quantize`] |
 
 mod combine;
@@ -17,7 +17,7 @@ mod layout;
 mod plan;
 mod routing;
 
-pub use combine::{Real, combine, low_latency_combine, share};
+pub use combine::{Real, combine, low_latency_combine, returned_rows, share};
 pub use fp8::{Quantized, SCALE_BLOCK, ScaleFormat, from_e4m3, quantize, to_e4m3};
 pub use layout::Layout;
 pub use plan::{ExpertPlan, ExpertRow, PackedExpert, RankPlan};

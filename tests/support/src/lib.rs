@@ -11,7 +11,7 @@ pub use data::{
     Pattern, check_property, id_bytes, random_bytes, random_reals, random_weights, rng,
 };
 pub use outcomes::{failure, finish_calls};
-pub use processes::{Process, run_processes};
+pub use processes::{Job, Process, free_address};
 pub use ranks::{Executor, capture, options};
 pub use slab::{Memory, POISON, Slab};
 
@@ -40,28 +40,55 @@ macro_rules! with_real {
 /// an [`Executor`] that returns `anyhow::Result<()>`.
 #[macro_export]
 macro_rules! on_both_executors {
-    ($($name:ident $(=> $body:expr)?),* $(,)?) => {$(
+    ($($name:ident $(=> $body:expr)?),* $(,)?) => {$($crate::cases!($name [$($body)?]);)*};
+}
+
+/// The same, and again with the ranks going round three nodes: `name::cpu_nodes` on the simulated
+/// link, and `name::cuda_nodes` over TCP.
+#[macro_export]
+macro_rules! on_every_topology {
+    ($($name:ident $(=> $body:expr)?),* $(,)?) => {$($crate::cases!($name [$($body)?]
+        #[googletest::gtest]
+        fn cpu_nodes() -> anyhow::Result<()> {
+            let seed = $crate::rng(module_path!()).u64(..);
+            body($crate::Executor::CPU.across(3, ferry::Link::Simulated(seed)))
+        }
+
+        #[googletest::gtest]
+        fn cuda_nodes() -> anyhow::Result<()> {
+            let name = concat!(module_path!(), "::nodes");
+            $crate::Executor::CUDA.across(3, ferry::Link::Tcp).with_gpu(name, body)
+        }
+    );)*};
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! cases {
+    ($name:ident [] $($more:item)*) => {
+        $crate::cases!($name [super::$name] $($more)*);
+    };
+    ($name:ident [$body:expr] $($more:item)*) => {
         mod $name {
             #[allow(unused_imports)]
             use super::*;
 
             fn body(executor: $crate::Executor) -> anyhow::Result<()> {
-                let body: fn($crate::Executor) -> anyhow::Result<()> =
-                    $crate::on_both_executors!(@body $name $($body)?);
+                let body: fn($crate::Executor) -> anyhow::Result<()> = $body;
                 body(executor)
             }
 
             #[googletest::gtest]
             fn cpu() -> anyhow::Result<()> {
-                body($crate::Executor::Cpu)
+                body($crate::Executor::CPU)
             }
 
             #[googletest::gtest]
             fn cuda() -> anyhow::Result<()> {
-                $crate::Executor::with_gpu(module_path!(), body)
+                $crate::Executor::CUDA.with_gpu(module_path!(), body)
             }
+
+            $($more)*
         }
-    )*};
-    (@body $name:ident) => { super::$name };
-    (@body $name:ident $body:expr) => { $body };
+    };
 }

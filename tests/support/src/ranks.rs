@@ -7,14 +7,16 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use anyhow::{Result, anyhow, bail};
-use ferry::{DType, Device, Graph, Group, GroupOptions, Rendezvous};
+use ferry::{DType, Device, Graph, Group, GroupOptions, Link, Rendezvous};
 
 use crate::POISON;
 
+/// Where a test's ranks run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Executor {
-    Cpu,
-    Cuda,
+pub struct Executor {
+    pub is_gpu: bool,
+    /// If ranks go round several nodes: how many, and over which link.
+    pub nodes: Option<(usize, Link)>,
 }
 
 /// What tests start from: a timeout that ends a broken test, and a modest arena.
@@ -46,12 +48,29 @@ pub fn capture<T>(
 }
 
 impl Executor {
+    pub const CPU: Self = Self { is_gpu: false, nodes: None };
+    pub const CUDA: Self = Self { is_gpu: true, nodes: None };
+
+    pub const fn across(self, nodes: usize, link: Link) -> Self {
+        Self { nodes: Some((nodes, link)), ..self }
+    }
+
+    pub fn place(self, ticket: Rendezvous) -> Rendezvous {
+        match self.nodes {
+            Some((nodes, _)) => {
+                let node = ticket.rank() % nodes;
+                ticket.on_node(&node.to_string())
+            }
+            None => ticket,
+        }
+    }
+
     /// Runs `body` with the GPU to itself, or says that the test is skipped.
-    pub fn with_gpu(name: &str, body: fn(Self) -> Result<()>) -> Result<()> {
+    pub fn with_gpu(self, name: &str, body: fn(Self) -> Result<()>) -> Result<()> {
         static GPU: Mutex<()> = Mutex::new(());
         if Device::cuda_count()? > 0 {
             let _alone = GPU.lock().unwrap_or_else(PoisonError::into_inner);
-            return body(Self::Cuda);
+            return body(self);
         }
         if env::var("FERRY_TEST_GPU").is_ok_and(|value| value == "required") {
             bail!("FERRY_TEST_GPU is `required`, and there is no GPU");
@@ -62,10 +81,8 @@ impl Executor {
 
     /// Ranks go round the GPUs, so that a node with several tests its links.
     pub fn device(self, rank: usize) -> Result<Device> {
-        let device = match self {
-            Self::Cpu => Device::cpu(),
-            Self::Cuda => Device::cuda(rank % Device::cuda_count()?)?,
-        };
+        let device =
+            if self.is_gpu { Device::cuda(rank % Device::cuda_count()?)? } else { Device::cpu() };
         // The tables that Ferry allocates itself will come from here.
         device.empty(2 << 20, 1, DType::U8)?.fill(POISON)?;
         Ok(device)
@@ -81,8 +98,10 @@ impl Executor {
         let outcomes: Vec<Result<T>> = thread::scope(|scope| {
             let rank = move |tickets: (Rendezvous, Rendezvous)| {
                 let small = options().arena_bytes(0).staging_bytes(64 << 10);
-                ON_HOST.set(Some(Group::join(&Device::cpu(), tickets.0, &small)?));
-                work(self.device(tickets.1.rank())?, tickets.1)
+                if self.is_gpu {
+                    ON_HOST.set(Some(Group::join(&Device::cpu(), tickets.0, &small)?));
+                }
+                work(self.device(tickets.1.rank())?, self.place(tickets.1))
             };
             let tickets = Rendezvous::threads(ranks).into_iter().zip(Rendezvous::threads(ranks));
             let threads: Vec<_> =
@@ -98,7 +117,7 @@ impl Executor {
             })
             .collect();
         if !errors.is_empty() {
-            bail!("{}", errors.join("\n"));
+            bail!("{}", errors[..errors.len().min(16)].join("\n"));
         }
         outcomes.into_iter().collect()
     }
@@ -110,6 +129,8 @@ impl Executor {
         options: &GroupOptions,
         work: impl Fn(&mut Group) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
+        let options =
+            &self.nodes.iter().fold(options.clone(), |options, &(_, link)| options.link(link));
         self.run_threads(ranks, |device, ticket| work(&mut Group::join(&device, ticket, options)?))
     }
 }

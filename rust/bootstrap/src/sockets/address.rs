@@ -6,7 +6,9 @@ use std::time::Duration;
 use std::{io, thread};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrAny, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::net::{
+    self, AddressFamily, SocketAddrAny, SocketAddrUnix, SocketFlags, SocketType, sockopt,
+};
 use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
 
@@ -75,7 +77,9 @@ pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAdd
         match split(address)?.to_socket_addrs() {
             Ok(addresses) => return Ok(addresses.collect()),
             Err(error) if deadline.has_passed() || deadline.elapsed() > PATIENCE => {
-                return Err(Setback::Here(format!("the rendezvous {address} has no address: {error}")));
+                return Err(Setback::Here(format!(
+                    "the rendezvous {address} has no address: {error}"
+                )));
             }
             Err(_) => thread::sleep(Duration::from_millis(500).min(deadline.remaining())),
         }
@@ -86,11 +90,12 @@ pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAdd
 /// does. Only a rendezvous that names the loopback stays on that.
 pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<OwnedFd, Setback> {
     let (host, port) = split(address)?;
-    let candidates = if host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()) {
-        resolve(address, deadline)?
-    } else {
-        vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
-    };
+    let candidates =
+        if host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()) {
+            resolve(address, deadline)?
+        } else {
+            vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
+        };
     let mut outcome = Err(Errno::ADDRNOTAVAIL);
     for candidate in candidates {
         outcome = listen(&candidate.into(), deadline);

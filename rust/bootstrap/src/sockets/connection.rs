@@ -131,7 +131,8 @@ impl Drop for Connection {
 }
 
 fn is_lost(error: Errno) -> bool {
-    [Errno::PIPE, Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH].contains(&error)
+    [Errno::PIPE, Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH]
+        .contains(&error)
 }
 
 fn is_well_formed(kind: u8, payload: usize) -> bool {

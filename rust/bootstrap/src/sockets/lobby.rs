@@ -124,14 +124,18 @@ impl Lobby<'_> {
     }
 
     fn call(&mut self) -> Result<(), Setback> {
-        let calling: BTreeSet<Role> = self.guests.iter().map(|guest| guest.handshake.role()).collect();
+        let calling: BTreeSet<Role> =
+            self.guests.iter().map(|guest| guest.handshake.role()).collect();
         let is_due = |&callee: &usize| {
             !calling.contains(&Role::Caller { callee }) && !self.connections.contains_key(&callee)
         };
         let due: Vec<usize> = self.invitation.callees.keys().copied().filter(is_due).collect();
         for callee in due {
             let failures = self.failed_calls.get(&callee).map_or(0, |(failures, _)| *failures);
-            if failures > 2 && self.invitation.are_listening && self.deadline.elapsed() > UNREACHABLE_AFTER {
+            if failures > 2
+                && self.invitation.are_listening
+                && self.deadline.elapsed() > UNREACHABLE_AFTER
+            {
                 let rank = self.credentials.identity.rank;
                 return Err(Setback::Here(format!(
                     "rank {rank} cannot reach rank {callee}{}; FERRY_SOCKET_IFNAME or NCCL_SOCKET_IFNAME \
@@ -147,7 +151,9 @@ impl Lobby<'_> {
             };
             match new_socket(address).and_then(connect) {
                 Ok(socket) => self.greet(socket, Role::Caller { callee })?,
-                Err(error @ (Errno::MFILE | Errno::NFILE)) => return Err(io::Error::from(error).into()),
+                Err(error @ (Errno::MFILE | Errno::NFILE)) => {
+                    return Err(io::Error::from(error).into());
+                }
                 Err(error) => self.note_failed_call(callee, error.to_string()),
             }
         }
@@ -161,9 +167,11 @@ impl Lobby<'_> {
 
     /// What became of the last call over TCP, in words that follow the callee.
     fn failed_call(&self, callee: usize) -> Option<String> {
-        let (failures, cause) = self.failed_calls.get(&callee).map_or((1, "no answer"), |last| (last.0, &last.1));
+        let (failures, cause) =
+            self.failed_calls.get(&callee).map_or((1, "no answer"), |last| (last.0, &last.1));
         let addresses = self.invitation.callees.get(&callee)?;
-        let address = SocketAddr::try_from(addresses[(failures - 1) % addresses.len()].clone()).ok()?;
+        let address =
+            SocketAddr::try_from(addresses[(failures - 1) % addresses.len()].clone()).ok()?;
         Some(format!(" at {address}: {cause}"))
     }
 
@@ -172,11 +180,15 @@ impl Lobby<'_> {
         // What a peer sends ahead stays in its socket; only a hang-up matters here.
         let peers = self.connections.values().map(|fd| PollFd::new(fd, PollFlags::RDHUP));
         let guests = self.guests.iter().map(|guest| {
-            PollFd::new(&guest.socket, if guest.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT })
+            PollFd::new(
+                &guest.socket,
+                if guest.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT },
+            )
         });
         let listener = self.invitation.listener.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
         poll(&mut peers.chain(guests).chain(listener).collect::<Vec<_>>(), timeout)?;
-        departure_among(&self.connections)?.map_or(Ok(()), |(peer, farewell)| Err(Setback::left(peer, farewell)))
+        departure_among(&self.connections)?
+            .map_or(Ok(()), |(peer, farewell)| Err(Setback::left(peer, farewell)))
     }
 
     /// Takes a bounded number of calls, so that a flood cannot keep the loop from its deadline.
@@ -202,7 +214,8 @@ impl Lobby<'_> {
     }
 
     fn greet(&mut self, socket: OwnedFd, role: Role) -> io::Result<()> {
-        let is_own = || net::sockopt::socket_peercred(&socket).is_ok_and(|peer| peer.uid == geteuid());
+        let is_own =
+            || net::sockopt::socket_peercred(&socket).is_ok_and(|peer| peer.uid == geteuid());
         if local_address(&socket).is_none() && !is_own() {
             self.turned_away = Some("a process of another user or container".to_owned());
             return Ok(());
@@ -218,7 +231,9 @@ impl Lobby<'_> {
         for mut guest in mem::take(&mut self.guests) {
             match (guest.advance(), guest.handshake.role()) {
                 (Progress::Waiting, _) => self.guests.push(guest),
-                (Progress::HungUp(cause), Role::Caller { callee }) => self.note_failed_call(callee, cause),
+                (Progress::HungUp(cause), Role::Caller { callee }) => {
+                    self.note_failed_call(callee, cause)
+                }
                 (Progress::HungUp(_), Role::Listener) => {}
                 (Progress::Done(verdict), _) => outcome = outcome.and(self.judge(guest, verdict)),
             }
@@ -261,9 +276,16 @@ impl Lobby<'_> {
 
     fn timed_out(&self) -> Setback {
         let missing: Vec<usize> = self.missing().collect();
-        let call = missing.iter().find_map(|&peer| Some(format!("; it called rank {peer}{}", self.failed_call(peer)?)));
+        let call = missing
+            .iter()
+            .find_map(|&peer| Some(format!("; it called rank {peer}{}", self.failed_call(peer)?)));
         let hint = self.turned_away.as_ref().map(|whom| format!("; it turned away {whom}"));
-        let what = format!("{}{}{}", self.invitation.purpose, call.unwrap_or_default(), hint.unwrap_or_default());
+        let what = format!(
+            "{}{}{}",
+            self.invitation.purpose,
+            call.unwrap_or_default(),
+            hint.unwrap_or_default()
+        );
         Setback::timed_out(self.credentials.identity.rank, &missing, self.deadline, &what)
     }
 }

@@ -34,7 +34,11 @@ impl Transport for Mesh {
     }
 
     fn sending_to(&self) -> Vec<usize> {
-        self.connections.iter().filter(|(_, connection)| connection.is_sending()).map(|(peer, _)| *peer).collect()
+        self.connections
+            .iter()
+            .filter(|(_, connection)| connection.is_sending())
+            .map(|(peer, _)| *peer)
+            .collect()
     }
 
     fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
@@ -83,8 +87,11 @@ impl Transport for Mesh {
 }
 
 /// The farewell of the first peer that has hung up.
-fn departure_among(connections: &BTreeMap<usize, Connection>) -> io::Result<Option<(usize, Farewell)>> {
-    let mut fds: Vec<_> = connections.values().map(|fd| PollFd::new(fd, PollFlags::RDHUP)).collect();
+fn departure_among(
+    connections: &BTreeMap<usize, Connection>,
+) -> io::Result<Option<(usize, Farewell)>> {
+    let mut fds: Vec<_> =
+        connections.values().map(|fd| PollFd::new(fd, PollFlags::RDHUP)).collect();
     poll(&mut fds, Duration::ZERO)?;
     let hung_up = connections.iter().zip(&fds).find(|(_, fd)| !fd.revents().is_empty());
     let Some(((&peer, connection), _)) = hung_up else { return Ok(None) };

@@ -168,7 +168,12 @@ impl<'a> Call<'a> {
     }
 
     /// The same, unless `has_refused(peer)` says that one of them never will.
-    pub fn wait(&self, peers: &[usize], ready: impl Fn() -> bool, has_refused: impl Fn(usize) -> bool) -> Outcome {
+    pub fn wait(
+        &self,
+        peers: &[usize],
+        ready: impl Fn() -> bool,
+        has_refused: impl Fn(usize) -> bool,
+    ) -> Outcome {
         if ready() {
             return Ok(());
         }
@@ -198,11 +203,21 @@ impl<'a> Call<'a> {
             let [shortest, longest] = NAP_NANOSECONDS;
             let tv_nsec = (start.elapsed().as_nanos() as i64 / 2).clamp(shortest, longest);
             // Every way for it to return calls for another look.
-            let _ = futex::wait(sleeping, Flags::empty(), waker, Some(&Timespec { tv_sec: 0, tv_nsec }));
+            let _ = futex::wait(
+                sleeping,
+                Flags::empty(),
+                waker,
+                Some(&Timespec { tv_sec: 0, tv_nsec }),
+            );
         }
     }
 
-    fn verdict(&self, peers: &[usize], has_refused: impl Fn(usize) -> bool, start: Instant) -> Option<(u32, usize)> {
+    fn verdict(
+        &self,
+        peers: &[usize],
+        has_refused: impl Fn(usize) -> bool,
+        start: Instant,
+    ) -> Option<(u32, usize)> {
         let is_set = |word: Place<u32>| word.atomic().load(Acquire) != 0;
         let gone = peers.iter().find(|&&peer| is_set(field!(self.status(), Status.gone).at(peer)));
         let refuser = peers.iter().find(|&&peer| has_refused(peer));

@@ -147,23 +147,23 @@ impl Dispatcher<'_> {
 
 /// Zeroes what `DispatchArgs::padding` asks for.
 pub fn zero_padding(shape: RowShape, args: &abi::DispatchArgs) {
-        let (plan, memory) = (&args.plan, shape.memory);
-        let zero =
-            |rows: Range<u32>| rows.for_each(|row| shape.zero(shape.in_matrix(args.output, args.output_scales, row as usize)));
-        let mut end = memory.place::<abi::PlanHeader>(plan.header).get().rows;
-        if plan.slot_row != 0 && args.padding != abi::PADDING_UNTOUCHED {
-            let split = EvenSplit::new(plan.experts as usize, args.peers.ranks as usize);
-            let experts = split.range(args.peers.rank as usize).len();
-            let begin: &[u32] = memory.read(plan.expert_begin, experts + 1);
-            for (local, rows) in
-                memory.read::<u32>(plan.rows_per_expert, experts).iter().enumerate()
-            {
-                zero(begin[local] + rows..begin[local + 1]);
-            }
-            end = begin[experts];
+    let (plan, memory) = (&args.plan, shape.memory);
+    let zero = |rows: Range<u32>| {
+        rows.for_each(|row| {
+            shape.zero(shape.in_matrix(args.output, args.output_scales, row as usize))
+        })
+    };
+    let mut end = memory.place::<abi::PlanHeader>(plan.header).get().rows;
+    if plan.slot_row != 0 && args.padding != abi::PADDING_UNTOUCHED {
+        let split = EvenSplit::new(plan.experts as usize, args.peers.ranks as usize);
+        let experts = split.range(args.peers.rank as usize).len();
+        let begin: &[u32] = memory.read(plan.expert_begin, experts + 1);
+        for (local, rows) in memory.read::<u32>(plan.rows_per_expert, experts).iter().enumerate() {
+            zero(begin[local] + rows..begin[local + 1]);
         }
-        if args.padding == abi::PADDING_ZERO_ALL {
-            zero(end..plan.output_rows);
-        }
+        end = begin[experts];
     }
-
+    if args.padding == abi::PADDING_ZERO_ALL {
+        zero(end..plan.output_rows);
+    }
+}

@@ -32,7 +32,9 @@ pub unsafe fn run(kernel: &Kernel) {
     let memory = unsafe { Memory::trust() };
     let _recorded = match kernel {
         Kernel::Layout(args) => return layout::run(memory, args),
-        Kernel::Refuse(args) => Call::new(memory, &args.peers, Terms::default(), 0).map(|call| call.refuse()),
+        Kernel::Refuse(args) => {
+            Call::new(memory, &args.peers, Terms::default(), 0).map(|call| call.refuse())
+        }
         Kernel::Expand(args) => return plan::expand(memory, args),
         Kernel::Barrier(args) => channel::barrier(memory, args),
         Kernel::Plan(args) => plan::run(memory, args),

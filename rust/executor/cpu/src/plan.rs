@@ -71,7 +71,8 @@ pub fn record_totals(
         field!(call.status(), Status.expert_rows).set(expert_rows);
         return Ok(());
     }
-    let overflow = |room: u32, rows| Err(call.fail(abi::FAULT_OVERFLOW, call.rank(), room.into(), rows));
+    let overflow =
+        |room: u32, rows| Err(call.fail(abi::FAULT_OVERFLOW, call.rank(), room.into(), rows));
     if rows > plan.capacity.into() {
         return overflow(plan.capacity, rows);
     }
@@ -79,7 +80,9 @@ pub fn record_totals(
         return overflow(plan.output_rows, expert_rows);
     }
     let mut end = 0;
-    for (place, rows) in memory.write(plan.source_end, source_rows.len()).iter_mut().zip(source_rows) {
+    for (place, rows) in
+        memory.write(plan.source_end, source_rows.len()).iter_mut().zip(source_rows)
+    {
         end += rows;
         *place = end;
     }
@@ -118,7 +121,8 @@ impl<'a> Planner<'a> {
     pub fn prepare(&self) {
         let (memory, plan) = (self.memory, &self.args.plan);
         if !self.follows {
-            let tiles = Tiles::new(memory, self.args.tiles, plan.tokens, self.args.peers.ranks as usize);
+            let tiles =
+                Tiles::new(memory, self.args.tiles, plan.tokens, self.args.peers.ranks as usize);
             memory.write(plan.tiles, tiles.all.len()).copy_from_slice(tiles.all);
         }
         for row in memory.place::<abi::PlanHeader>(plan.header).get().rows..plan.capacity {

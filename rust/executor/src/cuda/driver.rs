@@ -149,7 +149,9 @@ fn unreachable_from(device: sys::CUdevice) -> Result<Vec<u128>> {
         // SAFETY: each call writes through the pointer that it is given.
         unsafe {
             let other = output(|other| cuda!(cuDeviceGet(other, ordinal)))?;
-            if other != device && output(|can| cuda!(cuDeviceCanAccessPeer(can, device, other)))? == 0 {
+            if other != device
+                && output(|can| cuda!(cuDeviceCanAccessPeer(can, device, other)))? == 0
+            {
                 unreachable.push(uuid_of(other)?);
             }
         }

@@ -69,13 +69,21 @@ impl Kernels {
             .overlapping()?,
             low_latency_combine: load!(c"ferry_low_latency_combine", "FERRY_LOW_LATENCY_COMBINE")
                 .overlapping()?,
-cluster_entry: load!(c"ferry_cluster_entry", "FERRY_CLUSTER_ENTRY"),
-cluster_refuse: load!(c"ferry_cluster_refuse", "FERRY_CLUSTER_REFUSE"),
-cluster_plan: load!(c"ferry_cluster_plan", "FERRY_CLUSTER_PLAN"),
-cluster_dispatch: load!(c"ferry_cluster_dispatch", "FERRY_CLUSTER_DISPATCH"),
-cluster_combine: load!(c"ferry_cluster_combine", "FERRY_CLUSTER_COMBINE"),
-cluster_low_latency_dispatch: load!(c"ferry_cluster_low_latency_dispatch", "FERRY_CLUSTER_LOW_LATENCY_DISPATCH").overlapping()?,
-cluster_low_latency_combine: load!(c"ferry_cluster_low_latency_combine", "FERRY_CLUSTER_LOW_LATENCY_COMBINE").overlapping()?,
+            cluster_entry: load!(c"ferry_cluster_entry", "FERRY_CLUSTER_ENTRY"),
+            cluster_refuse: load!(c"ferry_cluster_refuse", "FERRY_CLUSTER_REFUSE"),
+            cluster_plan: load!(c"ferry_cluster_plan", "FERRY_CLUSTER_PLAN"),
+            cluster_dispatch: load!(c"ferry_cluster_dispatch", "FERRY_CLUSTER_DISPATCH"),
+            cluster_combine: load!(c"ferry_cluster_combine", "FERRY_CLUSTER_COMBINE"),
+            cluster_low_latency_dispatch: load!(
+                c"ferry_cluster_low_latency_dispatch",
+                "FERRY_CLUSTER_LOW_LATENCY_DISPATCH"
+            )
+            .overlapping()?,
+            cluster_low_latency_combine: load!(
+                c"ferry_cluster_low_latency_combine",
+                "FERRY_CLUSTER_LOW_LATENCY_COMBINE"
+            )
+            .overlapping()?,
         })
     }
 
@@ -114,13 +122,17 @@ cluster_low_latency_combine: load!(c"ferry_cluster_low_latency_combine", "FERRY_
             Kernel::CombineWeights(args) => (self.combine_weights, bytes_of(args)),
             Kernel::LowLatencyDispatch(args) => (self.low_latency_dispatch, bytes_of(args)),
             Kernel::LowLatencyCombine(args) => (self.low_latency_combine, bytes_of(args)),
-Kernel::ClusterEntry(args) => (self.cluster_entry, bytes_of(args)),
-Kernel::ClusterRefuse(args) => (self.cluster_refuse, bytes_of(args)),
-Kernel::ClusterPlan(args) => (self.cluster_plan, bytes_of(args)),
-Kernel::ClusterDispatch(args) => (self.cluster_dispatch, bytes_of(args)),
-Kernel::ClusterCombine(args) => (self.cluster_combine, bytes_of(args)),
-Kernel::ClusterLowLatencyDispatch(args) => (self.cluster_low_latency_dispatch, bytes_of(args)),
-Kernel::ClusterLowLatencyCombine(args) => (self.cluster_low_latency_combine, bytes_of(args)),
+            Kernel::ClusterEntry(args) => (self.cluster_entry, bytes_of(args)),
+            Kernel::ClusterRefuse(args) => (self.cluster_refuse, bytes_of(args)),
+            Kernel::ClusterPlan(args) => (self.cluster_plan, bytes_of(args)),
+            Kernel::ClusterDispatch(args) => (self.cluster_dispatch, bytes_of(args)),
+            Kernel::ClusterCombine(args) => (self.cluster_combine, bytes_of(args)),
+            Kernel::ClusterLowLatencyDispatch(args) => {
+                (self.cluster_low_latency_dispatch, bytes_of(args))
+            }
+            Kernel::ClusterLowLatencyCombine(args) => {
+                (self.cluster_low_latency_combine, bytes_of(args))
+            }
         }
     }
 }

@@ -31,11 +31,18 @@ impl RdmaMemory {
         let needs_flush = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)?
             < sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as usize;
         let can_flush = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)?
-            & sys::CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST as usize;
+            & sys::CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST
+                as usize;
         if needs_flush && can_flush == 0 {
-            return Err(unsupported("this GPU neither orders an adapter's writes nor can flush them"));
+            return Err(unsupported(
+                "this GPU neither orders an adapter's writes nor can flush them",
+            ));
         }
-        Ok(Self { context, mapping: Mapping::allocate(context, bytes, Purpose::Adapter)?.0, needs_flush })
+        Ok(Self {
+            context,
+            mapping: Mapping::allocate(context, bytes, Purpose::Adapter)?.0,
+            needs_flush,
+        })
     }
 }
 
@@ -59,7 +66,13 @@ impl ForAdapter for RdmaMemory {
         // SAFETY: the range is mapped, and the call writes a new descriptor through its pointer.
         unsafe {
             output(|fd: *mut RawFd| {
-                cuda!(cuMemGetHandleForAddressRange(fd.cast(), self.address(), self.bytes(), kind, 0))
+                cuda!(cuMemGetHandleForAddressRange(
+                    fd.cast(),
+                    self.address(),
+                    self.bytes(),
+                    kind,
+                    0
+                ))
             })
             .map(|fd| OwnedFd::from_raw_fd(fd))
         }

@@ -83,12 +83,17 @@ impl<'a> Combiner<'a> {
         rounds.await_count(FREED, (round + 1).saturating_sub(BUFFERS))?;
         let staged = self.buffer_offset(round % BUFFERS) + rounds.sizes.head_bytes;
         for owner in rounds.turns() {
-            let offers: &mut [Offer] = memory.write(self.offers(rounds.member(), round, owner), rounds.words());
+            let offers: &mut [Offer] =
+                memory.write(self.offers(rounds.member(), round, owner), rounds.words());
             offers.fill(Offer::default());
-            let rows = take_round(memory, &args.plan, &mut self.held[owner], round, rounds.length());
+            let rows =
+                take_round(memory, &args.plan, &mut self.held[owner], round, rounds.length());
             for (index, (held, token)) in rows.enumerate() {
                 let (offset, stride) = match args.input_offset {
-                    0 => (rounds.record(staged, owner * rounds.length() + index), rounds.sizes.record_bytes),
+                    0 => (
+                        rounds.record(staged, owner * rounds.length() + index),
+                        rounds.sizes.record_bytes,
+                    ),
                     lent => (lent + held as u64 * u64::from(args.row_bytes), args.row_bytes),
                 };
                 let offer = &mut offers[token / 32];
@@ -109,7 +114,8 @@ impl<'a> Combiner<'a> {
         let (args, memory, topk) = (self.args, self.rounds.memory, self.args.plan.topk as usize);
         if self.is_of_weights() {
             let values = memory.write(to, topk).iter_mut().zip(held * topk..);
-            return values.for_each(|(to, slot)| *to = slot_value(memory, &args.plan, args.input, slot));
+            return values
+                .for_each(|(to, slot)| *to = slot_value(memory, &args.plan, args.input, slot));
         }
         self.terms.extend(share_terms(memory, args, held));
         self.store(to, Stores::Cached);
@@ -142,13 +148,16 @@ impl<'a> Combiner<'a> {
                 let (Offer { offset, stride, bits }, bit) = (theirs[token / 32], 1 << (token % 32));
                 if bits & bit != 0 {
                     let earlier = u64::from((bits & (bit - 1)).count_ones());
-                    self.add(self.args.peers.windows[holder] + offset + earlier * u64::from(stride));
+                    self.add(
+                        self.args.peers.windows[holder] + offset + earlier * u64::from(stride),
+                    );
                     self.count_rows(rounds.rank_of(holder), 0, 1);
                 }
             }
             self.store(rounds.record(message, index), Stores::Cached);
         }
-        rounds.check_waiting((0..rounds.members()).map(|member| (member, rounds.rank_of(member))))?;
+        rounds
+            .check_waiting((0..rounds.members()).map(|member| (member, rounds.rank_of(member))))?;
         Ok(mask.len())
     }
 

@@ -12,15 +12,19 @@ use crate::routing::Tiles;
 pub const ENTERED: Table = |state| field!(state, ClusterState.entered);
 
 pub fn refuse(memory: Memory, args: &abi::ClusterRefuseArgs) -> Outcome {
-    let fabric = Fabric::new(Call::new(memory, &args.peers, abi::Terms::default(), 0)?, &args.cluster);
+    let fabric =
+        Fabric::new(Call::new(memory, &args.peers, abi::Terms::default(), 0)?, &args.cluster);
     fabric.refuse();
-    fabric.forwarders().try_for_each(|end| fabric.send(end, 0, 0, abi::SIGNAL_REFUSAL, abi::TAG_IN_ORDER))
+    fabric
+        .forwarders()
+        .try_for_each(|end| fabric.send(end, 0, 0, abi::SIGNAL_REFUSAL, abi::TAG_IN_ORDER))
 }
 
 pub fn enter(memory: Memory, args: &abi::EntryArgs) -> Outcome {
     let (plan, operation) = (&args.plan, args.terms.values[abi::TERM_OPERATION as usize]);
     let has_counts = [abi::OP_COUNT, abi::OP_PLAN].contains(&operation);
-    let call = Call::new(memory, &args.peers, args.terms, if has_counts { 0 } else { plan.header })?;
+    let call =
+        Call::new(memory, &args.peers, args.terms, if has_counts { 0 } else { plan.header })?;
     let mut fabric = Fabric::new(call, &args.cluster);
     fabric.call.epoch = ENTERED(fabric.state()).at(fabric.member()).get() + 1;
     let split = EvenSplit::new(plan.experts as usize, fabric.ranks());
@@ -49,7 +53,8 @@ pub fn enter(memory: Memory, args: &abi::EntryArgs) -> Outcome {
     if args.round_tokens == 0 {
         return fabric.await_all_completed();
     }
-    field!(fabric.state(), ClusterState.schedule.rounds).set(most_tokens.div_ceil(args.round_tokens));
+    field!(fabric.state(), ClusterState.schedule.rounds)
+        .set(most_tokens.div_ceil(args.round_tokens));
     Ok(())
 }
 
@@ -88,14 +93,26 @@ impl Entry<'_> {
         let (fabric, tokens) = (self.fabric, self.args.plan.tokens);
         for node in fabric.nodes {
             let end = Fabric::end_towards(node);
-            let to = end.map_or(self.lane(fabric.member(), 0), |end| fabric.wire(end, self.wire_offset()));
+            let to = end
+                .map_or(self.lane(fabric.member(), 0), |end| fabric.wire(end, self.wire_offset()));
             let bytes = self.bytes_for(node.size as usize);
-            fabric.memory.place(to).set(Introduction { terms: fabric.terms, tokens, reserved: 0, bytes });
+            fabric.memory.place(to).set(Introduction {
+                terms: fabric.terms,
+                tokens,
+                reserved: 0,
+                bytes,
+            });
             if self.has_counts {
                 self.write_counts(to + u64::from(abi::INTRODUCTION_BYTES), node);
             }
             if let Some(end) = end {
-                fabric.send(end, self.wire_offset(), bytes, abi::SIGNAL_ENTRY + self.parity(), 0)?;
+                fabric.send(
+                    end,
+                    self.wire_offset(),
+                    bytes,
+                    abi::SIGNAL_ENTRY + self.parity(),
+                    0,
+                )?;
             }
         }
         Ok(())
@@ -116,7 +133,11 @@ impl Entry<'_> {
     fn lay_out(&self) -> Outcome {
         let fabric = self.fabric;
         for (lane, end) in (1..).zip(fabric.sources()) {
-            fabric.await_introduction(end, abi::SIGNAL_ENTRY + self.parity(), fabric.epoch.div_ceil(2))?;
+            fabric.await_introduction(
+                end,
+                abi::SIGNAL_ENTRY + self.parity(),
+                fabric.epoch.div_ceil(2),
+            )?;
             let from = fabric.wire(end, self.wire_offset());
             fabric.copy(self.lane(fabric.member(), lane), from, self.bytes_for(fabric.members()));
         }

@@ -152,7 +152,12 @@ impl<'a> Fabric<'a> {
     }
 
     /// Waits until all members have raised their entries to `value`.
-    pub fn await_members(&self, table: Table, value: u64, has_refused: impl Fn(usize) -> bool) -> Outcome {
+    pub fn await_members(
+        &self,
+        table: Table,
+        value: u64,
+        has_refused: impl Fn(usize) -> bool,
+    ) -> Outcome {
         (0..self.members()).try_for_each(|member| {
             let ready = || table(self.state()).at(member).atomic().load(Acquire) >= value;
             self.wait(&[self.rank_of(member)], ready, |_| has_refused(member))

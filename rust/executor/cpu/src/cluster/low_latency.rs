@@ -39,7 +39,9 @@ struct Dispatcher<'a> {
 
 impl Dispatcher<'_> {
     fn expert_begin(&self, message: Address, member: usize) -> Address {
-        message + u64::from(abi::INTRODUCTION_BYTES) + (4 * member * (self.split.largest() + 1)) as u64
+        message
+            + u64::from(abi::INTRODUCTION_BYTES)
+            + (4 * member * (self.split.largest() + 1)) as u64
     }
 
     fn record_offset(&self, tokens: usize, record: usize) -> u64 {
@@ -54,8 +56,10 @@ impl Dispatcher<'_> {
     /// Fills in the plan's part, and returns the routes as a message has them.
     fn route(&self) -> Vec<u32> {
         let (args, call, memory) = (self.args, &self.args.call, self.relay.memory);
-        let slot_source: &mut [u32] = memory.write(args.plan.slot_source, call.tokens as usize * self.topk);
-        let counts: &mut [u32] = memory.write(self.all.plan.expert_begin, call.experts as usize + 1);
+        let slot_source: &mut [u32] =
+            memory.write(args.plan.slot_source, call.tokens as usize * self.topk);
+        let counts: &mut [u32] =
+            memory.write(self.all.plan.expert_begin, call.experts as usize + 1);
         counts.fill(0);
         let mut routes = vec![abi::NO_ROUTE; call.tokens as usize * (self.topk + 1)];
         let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
@@ -72,16 +76,20 @@ impl Dispatcher<'_> {
     }
 
     fn send(&self) -> Outcome {
-        let (relay, memory, tokens) = (self.relay, self.relay.memory, self.args.call.tokens as usize);
+        let (relay, memory, tokens) =
+            (self.relay, self.relay.memory, self.args.call.tokens as usize);
         let routes = self.route();
-        let expert_begin: &[u32] = memory.read(self.all.plan.expert_begin, self.args.call.experts as usize + 1);
+        let expert_begin: &[u32] =
+            memory.read(self.all.plan.expert_begin, self.args.call.experts as usize + 1);
         let mut tables: Vec<&mut [u32]> = Vec::new();
         for node in relay.nodes {
             let message = relay.outgoing(node);
             for (member, rank) in relay.ranks_of(node).enumerate() {
                 let experts = self.split.range(rank);
                 let begins = &expert_begin[experts.start..=experts.end];
-                memory.write(self.expert_begin(message, member), begins.len()).copy_from_slice(begins);
+                memory
+                    .write(self.expert_begin(message, member), begins.len())
+                    .copy_from_slice(begins);
             }
             let table = memory.write(message + self.args.routes_offset, routes.len());
             table.copy_from_slice(&routes);
@@ -109,7 +117,9 @@ impl Dispatcher<'_> {
         let remote = records.iter().sum::<usize>() - records[relay.cluster.node as usize];
         field!(relay.own(), WindowHeader.traffic.wire_rows).add(remote);
         let mut messages = relay.nodes.iter().zip(records);
-        messages.try_for_each(|(node, records)| relay.introduce(node, self.record_offset(tokens, records)))
+        messages.try_for_each(|(node, records)| {
+            relay.introduce(node, self.record_offset(tokens, records))
+        })
     }
 
     fn receive(&self, messages: &[Address]) {
@@ -118,16 +128,20 @@ impl Dispatcher<'_> {
         let begins = |source: usize| -> &[u32] {
             memory.read(self.expert_begin(messages[source], relay.member()), experts.len() + 1)
         };
-        let packed = Packed::new(relay, args, |source, local| begins(source)[local + 1] - begins(source)[local]);
+        let packed = Packed::new(relay, args, |source, local| {
+            begins(source)[local + 1] - begins(source)[local]
+        });
         let returns: &mut [abi::Return] = memory.write(args.plan.returns, packed.rows);
         let owners: &mut [Owner] = memory.write(self.all.plan.owners, relay.ranks());
         let mut begin = 0;
         for (turn, owner) in owners.iter_mut().enumerate() {
             let source = memory.entry::<u32>(relay.cluster.turns, turn) as usize;
             let (message, begins) = (messages[source], begins(source));
-            *owner = Owner { begin, rows: begins[experts.len()] - begins[0], first_returned: begins[0] };
+            *owner =
+                Owner { begin, rows: begins[experts.len()] - begins[0], first_returned: begins[0] };
             let tokens = memory.place::<abi::Introduction>(message).get().tokens as usize;
-            let routes: &[u32] = memory.read(message + args.routes_offset, tokens * (self.topk + 1));
+            let routes: &[u32] =
+                memory.read(message + args.routes_offset, tokens * (self.topk + 1));
             for (token, routes) in routes.chunks(self.topk + 1).enumerate() {
                 let is_here = |route: &&u32| experts.contains(&((**route >> 16) as usize));
                 for route in routes[..self.topk].iter().filter(is_here) {
@@ -154,7 +168,10 @@ pub fn combine(memory: Memory, all: &abi::ClusterLowLatencyCombineArgs) -> Outco
         expert_begin: memory.read(all.plan.expert_begin, args.call.experts as usize + 1),
     };
     if relay.runs(abi::HALF_SEND) {
-        relay.nodes.iter().try_for_each(|node| relay.introduce(node, abi::INTRODUCTION_BYTES.into()))?;
+        relay
+            .nodes
+            .iter()
+            .try_for_each(|node| relay.introduce(node, abi::INTRODUCTION_BYTES.into()))?;
         combiner.push_rows()?;
         relay.finish_send();
     }
@@ -185,7 +202,9 @@ impl Combiner<'_> {
 
     fn returned_offset(&self, index: u32) -> u64 {
         let cluster = &self.all.cluster;
-        cluster.returns_offset + self.relay.slot() as u64 * cluster.returns_bytes + self.bytes_of(index)
+        cluster.returns_offset
+            + self.relay.slot() as u64 * cluster.returns_bytes
+            + self.bytes_of(index)
     }
 
     fn signal_of(&self, holder: usize) -> u32 {
@@ -207,7 +226,9 @@ impl Combiner<'_> {
                 relay.await_all_completed()?;
                 batch_begin = owner.begin;
             }
-            let from = cluster.outgoing_offset + buffer * cluster.outgoing_bytes + self.bytes_of(owner.begin - batch_begin);
+            let from = cluster.outgoing_offset
+                + buffer * cluster.outgoing_bytes
+                + self.bytes_of(owner.begin - batch_begin);
             for index in 0..owner.rows {
                 let to = if is_put {
                     cluster.wire + from + self.bytes_of(index)
@@ -215,12 +236,20 @@ impl Combiner<'_> {
                     let member = relay.entries[rank as usize].member as usize;
                     relay.returned_rows(member) + self.bytes_of(owner.first_returned + index)
                 };
-                let entry: abi::Return = memory.entry(args.plan.returns, (owner.begin + index) as usize);
+                let entry: abi::Return =
+                    memory.entry(args.plan.returns, (owner.begin + index) as usize);
                 relay.copy(to, input.address_of(entry.row as usize), args.row_bytes.into());
             }
             if is_put {
-                let (to, bytes) = (self.returned_offset(owner.first_returned), self.bytes_of(owner.rows));
-                relay.put(abi::Command { from, to, bytes, signal: self.signal_of(relay.rank()), tag: rank })?;
+                let (to, bytes) =
+                    (self.returned_offset(owner.first_returned), self.bytes_of(owner.rows));
+                relay.put(abi::Command {
+                    from,
+                    to,
+                    bytes,
+                    signal: self.signal_of(relay.rank()),
+                    tag: rank,
+                })?;
             }
         }
         until.set(field!(state, ClusterState.commands).get());
@@ -233,7 +262,11 @@ impl Combiner<'_> {
         for holder in relay.turns().filter(|&holder| self.is_remote(holder)) {
             let (experts, start) = (self.split.range(holder), Instant::now());
             if self.expert_begin[experts.end] > self.expert_begin[experts.start] {
-                relay.await_signal(holder, relay.signal_place(self.signal_of(holder)), due.at(holder).add(1))?;
+                relay.await_signal(
+                    holder,
+                    relay.signal_place(self.signal_of(holder)),
+                    due.at(holder).add(1),
+                )?;
                 relay.charge(holder, start.elapsed().as_nanos() as u64);
             }
         }

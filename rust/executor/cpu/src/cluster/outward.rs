@@ -69,7 +69,11 @@ fn run(rounds: &Rounds, cargo: &mut impl Cargo) -> Outcome {
             rounds.await_count(FILLED, round + 1)?;
             for source in rounds.turns() {
                 let abi::RankEntry { forwarder, lane, .. } = rounds.entries[source];
-                cargo.gather(staged(rounds, forwarder as usize, lane as usize, round), source, round);
+                cargo.gather(
+                    staged(rounds, forwarder as usize, lane as usize, round),
+                    source,
+                    round,
+                );
             }
             rounds.announce(FREED, round + 1);
             Ok(())
@@ -106,7 +110,11 @@ fn land(rounds: &Rounds, round: usize) -> Outcome {
     rounds.await_slots(rounds.sources(), round)?;
     for (lane, end) in (1..).zip(rounds.sources()) {
         let from = Message { rounds, address: rounds.slot(end, round) };
-        rounds.copy(staged(rounds, rounds.member(), lane, round).address, from.address, from.bytes());
+        rounds.copy(
+            staged(rounds, rounds.member(), lane, round).address,
+            from.address,
+            from.bytes(),
+        );
     }
     rounds.announce(FILLED, round + 1);
     rounds.free_slots(rounds.sources(), round)
@@ -144,7 +152,9 @@ impl Cargo for Routing<'_> {
 
     fn pack(&self, token: usize, record: Address) {
         let topk = u64::from(self.args.plan.topk);
-        for (from, to, size) in [(self.args.weights, record, 4), (self.args.ids, record + 4 * topk, 2)] {
+        for (from, to, size) in
+            [(self.args.weights, record, 4), (self.args.ids, record + 4 * topk, 2)]
+        {
             if from != 0 {
                 self.rounds.copy(to, from + token as u64 * topk * size, topk * size);
             }
@@ -153,7 +163,8 @@ impl Cargo for Routing<'_> {
 
     fn gather(&mut self, message: Message, source: usize, round: usize) {
         let (rounds, topk) = (self.rounds, self.args.plan.topk as usize);
-        for (offset, row) in message.mask(1 + rounds.member()).offsets().zip(&mut self.held[source]) {
+        for (offset, row) in message.mask(1 + rounds.member()).offsets().zip(&mut self.held[source])
+        {
             let (record, token) = (message.record_of(offset), round * rounds.length() + offset);
             let ids = rounds.memory.read(record + 4 * topk as u64, topk);
             self.planner.hold(row, token as i32, ids, rounds.memory.read(record, topk));
@@ -205,7 +216,9 @@ impl Cargo for Tokens<'_> {
     fn gather(&mut self, message: Message, source: usize, round: usize) {
         let (rounds, args, shape) = (self.rounds, self.args, self.shape);
         let before = self.held[source].len();
-        for (held, offset) in take_round(shape.memory, &args.plan, &mut self.held[source], round, rounds.length()) {
+        for (held, offset) in
+            take_round(shape.memory, &args.plan, &mut self.held[source], round, rounds.length())
+        {
             for row in rows_of(shape.memory, &args.plan, held) {
                 let to = shape.in_matrix(args.output, args.output_scales, row);
                 shape.copy(to, shape.staged(message.record_of(offset)), self.stores);

@@ -44,7 +44,8 @@ impl<'a> Relay<'a> {
         cluster: &'a abi::Cluster,
         plan_header: Address,
     ) -> Outcome<Self> {
-        let mut fabric = Fabric::new(Call::new(memory, &args.peers, args.terms, plan_header)?, cluster);
+        let mut fabric =
+            Fabric::new(Call::new(memory, &args.peers, args.terms, plan_header)?, cluster);
         let sent = SENT(fabric.state()).at(fabric.member()).get();
         let received = field!(fabric.state(), ClusterState.received);
         take_turn(&mut fabric.call, args, sent, received)?;
@@ -74,7 +75,8 @@ impl<'a> Relay<'a> {
 
     /// Finishes and puts the message for a node.
     pub fn introduce(&self, node: &abi::NodeEntry, bytes: u64) -> Outcome {
-        let introduction = Introduction { terms: self.terms, tokens: self.args.tokens, reserved: 0, bytes };
+        let introduction =
+            Introduction { terms: self.terms, tokens: self.args.tokens, reserved: 0, bytes };
         self.memory.place(self.outgoing(node)).set(introduction);
         let Some(end) = Fabric::end_towards(node) else { return Ok(()) };
         let signal = abi::SIGNAL_MESSAGE + self.slot() as u32;
@@ -90,7 +92,9 @@ impl<'a> Relay<'a> {
         let start = Instant::now();
         let landed = LANDED(self.state()).at(self.member()).get();
         (landed + 1..=self.epoch).try_for_each(|epoch| self.land(epoch, start))?;
-        self.await_members(LANDED, self.epoch, |member| self.has_member_refused(member, self.epoch))?;
+        self.await_members(LANDED, self.epoch, |member| {
+            self.has_member_refused(member, self.epoch)
+        })?;
         let waited = start.elapsed().as_nanos() as u64;
         let message = |(source, entry): (usize, &abi::RankEntry)| {
             let (forwarder, lane) = (entry.forwarder as usize, entry.lane as usize);
@@ -127,13 +131,15 @@ impl<'a> Relay<'a> {
     }
 
     fn lane_wait(&self, member: usize, slot: usize, lane: usize) -> Place<u64> {
-        let first = self.lane(member, slot, self.cluster.lanes as usize) + self.cluster.returns_bytes;
+        let first =
+            self.lane(member, slot, self.cluster.lanes as usize) + self.cluster.returns_bytes;
         self.memory.place(first + 8 * lane as u64)
     }
 
     /// A member may refuse a later call between this one's halves.
     fn has_member_refused(&self, member: usize, epoch: u64) -> bool {
-        self.has_refused_more(member) && SENT(self.state()).at(member).atomic().load(Acquire) < epoch
+        self.has_refused_more(member)
+            && SENT(self.state()).at(member).atomic().load(Acquire) < epoch
     }
 
     /// Watches all at once, so that a late one is not charged to those after it.
@@ -157,7 +163,9 @@ impl<'a> Relay<'a> {
         while !late.is_empty() {
             let ranks: Vec<usize> = late.iter().map(|one| one.rank).collect();
             let has_refused = |rank: usize| match self.entries[rank] {
-                abi::RankEntry { lane: 0, member, .. } => self.has_member_refused(member as usize, epoch),
+                abi::RankEntry { lane: 0, member, .. } => {
+                    self.has_member_refused(member as usize, epoch)
+                }
                 entry => self.has_source_refused(self.sources().start + entry.lane as usize - 1),
             };
             self.wait(&ranks, || late.iter().any(has_come), has_refused)?;
@@ -167,9 +175,14 @@ impl<'a> Relay<'a> {
                     self.charge(one.rank, waited);
                     continue;
                 };
-                let (lane, from) = (1 + end - self.sources().start, self.wire(end, self.wire_offset(slot)));
+                let (lane, from) =
+                    (1 + end - self.sources().start, self.wire(end, self.wire_offset(slot)));
                 let bytes = self.memory.place::<Introduction>(from).get().bytes;
-                self.copy(self.lane(self.member(), slot, lane), from, bytes.min(self.cluster.message_bytes));
+                self.copy(
+                    self.lane(self.member(), slot, lane),
+                    from,
+                    bytes.min(self.cluster.message_bytes),
+                );
                 self.lane_wait(self.member(), slot, lane).set(waited);
             }
         }

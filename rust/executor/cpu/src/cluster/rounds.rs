@@ -41,8 +41,10 @@ impl<T: AsRef<[Tile]>> Mask<T> {
     /// The offsets of the tokens, in order.
     pub fn offsets(&self) -> impl Iterator<Item = usize> {
         let of_word = |(word, tile): (usize, &Tile)| {
-            let rest = std::iter::successors(Some(tile.bits), |bits| Some(bits & bits.wrapping_sub(1)));
-            rest.take_while(|&bits| bits != 0).map(move |bits| 32 * word + bits.trailing_zeros() as usize)
+            let rest =
+                std::iter::successors(Some(tile.bits), |bits| Some(bits & bits.wrapping_sub(1)));
+            rest.take_while(|&bits| bits != 0)
+                .map(move |bits| 32 * word + bits.trailing_zeros() as usize)
         };
         self.0.as_ref().iter().enumerate().flat_map(of_word)
     }
@@ -81,7 +83,9 @@ impl<'a> Rounds<'a> {
     pub fn run(&self, lag: u32, mut stage: impl FnMut(usize, usize) -> Outcome) -> Outcome {
         for step in 0..self.count + abi::LAST_LAG as usize {
             for (index, lag) in [0, lag, abi::LAST_LAG].into_iter().enumerate() {
-                if let Some(round) = step.checked_sub(lag as usize).filter(|&round| round < self.count) {
+                if let Some(round) =
+                    step.checked_sub(lag as usize).filter(|&round| round < self.count)
+                {
                     stage(index, round)?;
                 }
             }
@@ -120,7 +124,11 @@ impl<'a> Rounds<'a> {
         let awaited = field!(self.state(), ClusterState.awaited).at(usize::from(ends.start != 0));
         let count = awaited.at(round % SLOTS).add(1);
         ends.try_for_each(|end| {
-            self.await_signal(self.peer_at(end), self.end_signal(end, Self::signal_of(round)), count)
+            self.await_signal(
+                self.peer_at(end),
+                self.end_signal(end, Self::signal_of(round)),
+                count,
+            )
         })
     }
 
@@ -129,7 +137,8 @@ impl<'a> Rounds<'a> {
     }
 
     pub fn free_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
-        ends.filter(|_| round + SLOTS < self.count).try_for_each(|end| self.send_slot(end, round, 0))
+        ends.filter(|_| round + SLOTS < self.count)
+            .try_for_each(|end| self.send_slot(end, round, 0))
     }
 
     pub fn announce(&self, table: Table, count: usize) {
@@ -159,7 +168,10 @@ impl<'a> Rounds<'a> {
         let bits = |node, word| {
             self.ranks_of(node).fold(0, |bits, rank| bits | self.sent_to(round, word, rank).bits)
         };
-        self.nodes.iter().map(|node| Mask::new((0..self.words()).map(|word| bits(node, word)))).collect()
+        self.nodes
+            .iter()
+            .map(|node| Mask::new((0..self.words()).map(|word| bits(node, word))))
+            .collect()
     }
 
     fn slot_offset(&self, round: usize) -> u64 {

@@ -70,13 +70,21 @@ pub fn sum_tokens(memory: Memory, args: &Args, row_of: impl Fn(usize, u32) -> Ad
     }
 }
 
-fn row_of(exchange: &Exchange, args: &Args, senders: &[Sender], token: usize, source: u32) -> Address {
+fn row_of(
+    exchange: &Exchange,
+    args: &Args,
+    senders: &[Sender],
+    token: usize,
+    source: u32,
+) -> Address {
     let (rank, holder) = (exchange.rank(), (source >> 8) as usize);
     let slot = token * args.call.topk as usize + (source & 0xff) as usize;
     match senders[holder].rows_offset {
         0 => pushed_row(exchange, args, rank, slot),
-        offset => Rows::new(exchange.memory, exchange.peers.windows[holder] + offset, args.row_bytes)
-            .address_of(named_row(exchange, rank, slot).get() as usize),
+        offset => {
+            Rows::new(exchange.memory, exchange.peers.windows[holder] + offset, args.row_bytes)
+                .address_of(named_row(exchange, rank, slot).get() as usize)
+        }
     }
 }
 

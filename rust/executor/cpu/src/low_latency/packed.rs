@@ -19,7 +19,11 @@ pub fn shape_of(memory: Memory, args: &Args) -> RowShape {
 pub fn stage(memory: Memory, args: &Args, token: usize, to: RowPlace) {
     let shape = shape_of(memory, args);
     if args.cast == abi::CAST_NONE {
-        return shape.copy(to, shape.in_matrix(args.input, args.input_scales, token), Stores::Cached);
+        return shape.copy(
+            to,
+            shape.in_matrix(args.input, args.input_scales, token),
+            Stores::Cached,
+        );
     }
     let row_bytes = args.hidden * element_bytes(args.input_type) as u32;
     let row = Rows::new(memory, args.input, row_bytes).row(token);

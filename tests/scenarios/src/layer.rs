@@ -5,7 +5,7 @@ use bytemuck::cast_slice;
 use ferry::{
     CombineOptions, DType, DispatchOptions, Group, GroupOptions, Padding, Plan, PlanOptions, Tensor,
 };
-use ferry_reference::{Real, Routing, Token, combine, share};
+use ferry_reference::{Real, Routing, Token, combine, returned_rows, share};
 use ferry_test_support::{
     Executor, Memory, Pattern, Slab, capture, finish_calls, id_bytes, options, random_bytes,
     random_reals, random_weights, with_real,
@@ -69,8 +69,16 @@ impl Scenario {
         options().sms(self.sms).staging_bytes(self.staging_bytes)
     }
 
+    /// Across nodes, a round of one token needs up to eight rows of staging for each rank.
+    pub fn options_across(&self) -> GroupOptions {
+        let row =
+            self.hidden * self.dispatched.size().max(self.combined.size()) + 4 * self.scale_columns;
+        self.options().staging_bytes(self.staging_bytes.max(8 * self.ranks * (row + 512)))
+    }
+
     pub fn check(self, executor: Executor) -> Result<()> {
-        let outcome = executor.run(self.ranks, &self.options(), |group| self.check_rank(group));
+        let options = if executor.nodes.is_some() { self.options_across() } else { self.options() };
+        let outcome = executor.run(self.ranks, &options, |group| self.check_rank(group));
         outcome.map(drop).with_context(|| format!("{self:?}"))
     }
 
@@ -234,7 +242,13 @@ impl<'a> Layer<'a> {
     ) -> Result<()> {
         let (s, rank) = (self.scenario, group.rank());
         let routing = s.routing(seed);
-        let case = Case { routing: &routing, rows: s.rows(&routing, rank), rank, seed };
+        let case = Case {
+            routing: &routing,
+            rows: s.rows(&routing, rank),
+            rank,
+            seed,
+            nodes: group.nodes(),
+        };
         self.slab.poison();
         self.describe_plan(&case);
         self.describe_dispatch(&case);
@@ -331,19 +345,18 @@ impl<'a> Layer<'a> {
                 terms.push(random_reals::<T>(("bias", index, case.seed, token), s.hidden));
                 slab.give(bias, token.index, &terms[index]);
             }
-            terms.extend(routing.holders(token).into_iter().map(|holder| {
-                match s.per_expert {
-                    Some(_) => share(
-                        s.hidden,
-                        routing
-                            .experts_on(token, holder)
-                            .into_iter()
-                            .map(|expert| term(holder, token, Some(expert))),
-                    ),
-                    None if s.weighted => share(s.hidden, [term(holder, token, None)]),
-                    None => term(holder, token, None).1,
-                }
-            }));
+            let share_of = |holder| match s.per_expert {
+                Some(_) => share(
+                    s.hidden,
+                    routing
+                        .experts_on(token, holder)
+                        .into_iter()
+                        .map(|expert| term(holder, token, Some(expert))),
+                ),
+                None if s.weighted => share(s.hidden, [term(holder, token, None)]),
+                None => term(holder, token, None).1,
+            };
+            terms.extend(returned_rows(&case.nodes, routing.holders(token), share_of));
             slab.expect(&self.result, token.index, cast_slice::<T, u8>(&combine(s.hidden, terms)));
         }
     }
@@ -367,7 +380,9 @@ impl<'a> Layer<'a> {
                 Some(_) => (0..s.topk).map(of_slot).collect(),
                 None => combine(
                     s.topk,
-                    routing.holders(token).into_iter().map(|holder| values(holder, token, None)),
+                    returned_rows(&case.nodes, routing.holders(token), |holder| {
+                        values(holder, token, None)
+                    }),
                 ),
             };
             slab.expect(&self.tables[7], token.index, &expected);
@@ -381,6 +396,7 @@ struct Case<'a> {
     rows: Vec<Row>,
     rank: usize,
     seed: usize,
+    nodes: Vec<usize>,
 }
 
 impl Case<'_> {

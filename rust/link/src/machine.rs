@@ -1,0 +1,300 @@
+//! The proxy's logic, without I/O or a clock: `handle_*` takes what has happened, and `poll_action`
+//! says what to do.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use ferry_core::abi::{self, Command};
+
+use crate::link::{Event, Put};
+
+/// A GPU cannot wake its proxy, which therefore spins for this long after a command, and then naps.
+const SPIN: Duration = Duration::from_secs(1);
+const NAP: Duration = Duration::from_micros(100);
+/// How long the link and the control channel each wait for the other's word of a peer's leaving.
+const SETTLE: Duration = Duration::from_millis(750);
+const LONG_SLEEP: Duration = Duration::from_secs(3600);
+
+/// What a machine has to know of its rank.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub peers: Vec<usize>,
+    pub wire_bytes: u64,
+    pub signals: usize,
+    /// Whether the rank rings the doorbell.
+    pub is_woken: bool,
+    /// See `Driver::reports_ends`.
+    pub reports_ends: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    Post(Put),
+    Raise {
+        peer: usize,
+        signal: u32,
+    },
+    /// This many commands have left.
+    Complete(u64),
+    /// The peer will raise no more signals.
+    Gone(usize),
+    Fail(String),
+}
+
+/// What is known of a peer that is leaving.
+#[derive(Debug)]
+struct Leaving {
+    /// When the last was heard of it.
+    since: Instant,
+    is_announced: bool,
+    /// Whether more of its puts may be on their way.
+    is_awaited: bool,
+    cause: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Machine {
+    config: Config,
+    completed: u64,
+    /// The commands after those: the peer of each that has yet to leave.
+    pending: VecDeque<Option<usize>>,
+    leaving: BTreeMap<usize, Leaving>,
+    last_command: Instant,
+    actions: VecDeque<Action>,
+    /// Those that are gone. The config keeps them, so that their commands stay valid.
+    gone: Vec<usize>,
+}
+
+impl Machine {
+    pub fn new(mut config: Config, now: Instant) -> Self {
+        config.peers.sort_unstable();
+        let (pending, leaving, actions, gone) = Default::default();
+        Self { config, completed: 0, pending, leaving, last_command: now, actions, gone }
+    }
+
+    /// The number of the command that it wants next.
+    pub fn next_command(&self) -> u64 {
+        self.completed + self.pending.len() as u64
+    }
+
+    pub fn accepts(&self, command: &Command) -> bool {
+        command.tag & abi::TAG_IN_ORDER == 0 || self.pending.is_empty()
+    }
+
+    /// For the next command, if it accepts it.
+    pub fn handle_command(&mut self, command: &Command, now: Instant) {
+        let Command { from, to, bytes, signal, tag } = *command;
+        let peer = (tag % abi::TAG_IN_ORDER) as usize;
+        let put = Put { number: self.next_command(), peer, from, to, bytes, signal };
+        let is_valid = self.config.peers.binary_search(&peer).is_ok()
+            && from.max(to).checked_add(bytes).is_some_and(|end| end <= self.config.wire_bytes)
+            && (signal as usize) < self.config.signals;
+        let is_posted = is_valid && !self.gone.contains(&peer);
+        if is_posted {
+            self.actions.push_back(Action::Post(put));
+        } else if !is_valid {
+            self.actions.push_back(Action::Fail(format!(
+                "a kernel posted {put:?}; this is a bug in Ferry"
+            )));
+        }
+        self.last_command = now;
+        self.pending.push_back(is_posted.then_some(peer));
+        self.advance();
+    }
+
+    pub fn handle_event(&mut self, event: Event, now: Instant) {
+        match event {
+            Event::Sent(number) => {
+                // A put to a peer that is gone has counted already.
+                let index = number.checked_sub(self.completed);
+                index.and_then(|index| self.pending.get_mut(index as usize)).map(Option::take);
+                self.advance();
+            }
+            Event::Arrived { peer, signal } if signal as usize >= self.config.signals => {
+                let cause = format!(
+                    "rank {peer} raised signal {signal}, and there are {}",
+                    self.config.signals
+                );
+                self.actions.push_back(Action::Fail(cause));
+            }
+            Event::Arrived { peer, signal } => {
+                self.leaving.entry(peer).and_modify(|leaving| leaving.since = now);
+                self.actions.push_back(Action::Raise { peer, signal });
+            }
+            Event::Ended { peer } => self.note(peer, now, |leaving| leaving.is_awaited = false),
+            Event::Broken { peer, cause } => self.note(peer, now, |leaving| {
+                leaving.is_awaited = false;
+                leaving.cause.get_or_insert(cause);
+            }),
+        }
+    }
+
+    /// The control channel says that a peer has left. One that has failed keeps its link open.
+    pub fn handle_departure(&mut self, peer: usize, has_failed: bool, now: Instant) {
+        self.note(peer, now, |leaving| {
+            leaving.is_announced = true;
+            leaving.is_awaited &= !has_failed;
+        });
+    }
+
+    /// A poll of the link, begun after every departure so far was known, has found nothing.
+    pub fn handle_quiet(&mut self, now: Instant) {
+        let is_settled = |_: &usize, leaving: &mut Leaving| {
+            leaving.is_announced && !leaving.is_awaited || now >= leaving.since + SETTLE
+        };
+        while let Some((peer, leaving)) = { self.leaving.extract_if(.., is_settled).next() } {
+            // A link breaks when its peer dies, and then the death is the cause.
+            let cause = leaving.cause.filter(|_| !leaving.is_announced);
+            self.actions.extend(cause.map(Action::Fail).into_iter().chain([Action::Gone(peer)]));
+            self.gone.push(peer);
+            self.pending.iter_mut().for_each(|to| _ = to.take_if(|to| *to == peer));
+            self.advance();
+        }
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// How long an idle proxy may sleep. Zero means that it spins.
+    pub fn patience(&self, now: Instant) -> Duration {
+        let longest = match self.config.is_woken {
+            true => LONG_SLEEP,
+            false if now < self.last_command + SPIN => Duration::ZERO,
+            false => NAP,
+        };
+        let due = self
+            .leaving
+            .values()
+            .map(|leaving| (leaving.since + SETTLE).saturating_duration_since(now));
+        due.fold(longest, Duration::min)
+    }
+
+    fn note(&mut self, peer: usize, now: Instant, change: impl FnOnce(&mut Leaving)) {
+        if !self.gone.contains(&peer) {
+            let new = Leaving {
+                since: now,
+                is_announced: false,
+                is_awaited: self.config.reports_ends,
+                cause: None,
+            };
+            change(self.leaving.entry(peer).or_insert(new));
+        }
+    }
+
+    fn advance(&mut self) {
+        let before = self.completed;
+        while self.pending.pop_front_if(|peer| peer.is_none()).is_some() {
+            self.completed += 1;
+        }
+        if self.completed > before {
+            self.actions.push_back(Action::Complete(self.completed));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use googletest::prelude::*;
+
+    use super::*;
+
+    fn machine(reports_ends: bool) -> (Machine, Instant) {
+        let config = Config {
+            peers: vec![7, 3],
+            wire_bytes: 100,
+            signals: 4,
+            is_woken: false,
+            reports_ends,
+        };
+        let now = Instant::now();
+        (Machine::new(config, now), now)
+    }
+
+    fn command(tag: u32) -> Command {
+        Command { from: 90, to: 0, bytes: 10, signal: 3, tag: 5 << abi::TAG_LAP_SHIFT | tag }
+    }
+
+    fn actions(machine: &mut Machine) -> Vec<Action> {
+        std::iter::from_fn(|| machine.poll_action())
+            .filter(|action| !matches!(action, Action::Post(_)))
+            .collect()
+    }
+
+    #[gtest]
+    fn commands_complete_in_order_whatever_order_they_leave_in() {
+        let (mut machine, now) = machine(false);
+        [3, 7, 3].iter().for_each(|&peer| machine.handle_command(&command(peer), now));
+        let first = Put { number: 0, peer: 3, from: 90, to: 0, bytes: 10, signal: 3 };
+        expect_eq!(machine.poll_action(), Some(Action::Post(first)));
+        let in_order = command(3 | abi::TAG_IN_ORDER);
+        for (number, expected) in
+            [(1, vec![]), (0, vec![Action::Complete(2)]), (2, vec![Action::Complete(3)])]
+        {
+            expect_true!(machine.accepts(&command(3)) && !machine.accepts(&in_order));
+            machine.handle_event(Event::Sent(number), now);
+            expect_eq!(actions(&mut machine), expected);
+        }
+        expect_true!(machine.accepts(&in_order));
+    }
+
+    #[gtest]
+    fn nothing_out_of_bounds_is_passed_on() {
+        let good = command(3);
+        for bad in [
+            command(4),
+            Command { bytes: 11, ..good },
+            Command { to: u64::MAX, ..good },
+            Command { signal: 4, ..good },
+        ] {
+            let (mut machine, now) = machine(false);
+            machine.handle_command(&bad, now);
+            expect_that!(machine.poll_action(), some(pat!(Action::Fail(anything()))));
+        }
+        let (mut machine, now) = machine(false);
+        machine.handle_event(Event::Arrived { peer: 3, signal: 4 }, now);
+        expect_eq!(
+            actions(&mut machine),
+            [Action::Fail("rank 3 raised signal 4, and there are 4".to_owned())]
+        );
+    }
+
+    #[gtest]
+    fn a_goodbye_does_not_overtake_the_last_puts() {
+        let (mut machine, now) = machine(true);
+        machine.handle_command(&command(3), now);
+        machine.handle_departure(3, false, now);
+        machine.handle_event(Event::Arrived { peer: 3, signal: 1 }, now + SETTLE / 2);
+        machine.handle_quiet(now + SETTLE);
+        expect_eq!(actions(&mut machine), [Action::Raise { peer: 3, signal: 1 }]);
+        machine.handle_event(Event::Ended { peer: 3 }, now + SETTLE);
+        machine.handle_quiet(now + SETTLE);
+        expect_eq!(actions(&mut machine), [Action::Gone(3), Action::Complete(1)]);
+        machine.handle_command(&command(3), now);
+        expect_eq!(machine.poll_action(), Some(Action::Complete(2)));
+    }
+
+    #[gtest]
+    fn a_broken_link_is_the_cause_unless_its_peer_has_died() {
+        let (mut machine, now) = machine(false);
+        for peer in [3, 7] {
+            machine.handle_event(Event::Broken { peer, cause: format!("to {peer}") }, now);
+        }
+        machine.handle_departure(7, false, now + SETTLE / 2);
+        machine.handle_quiet(now + SETTLE / 2);
+        expect_eq!(actions(&mut machine), [Action::Gone(7)]);
+        machine.handle_quiet(now + SETTLE);
+        expect_eq!(actions(&mut machine), [Action::Fail("to 3".to_owned()), Action::Gone(3)]);
+    }
+
+    #[gtest]
+    fn it_spins_for_a_second_after_a_command_unless_it_is_woken() {
+        let (mut machine, now) = machine(false);
+        machine.handle_command(&command(3), now + 5 * SPIN);
+        let patience = [5999, 6000]
+            .map(|milliseconds| machine.patience(now + Duration::from_millis(milliseconds)));
+        expect_eq!(patience, [Duration::ZERO, Duration::from_micros(100)]);
+        machine.config.is_woken = true;
+        expect_eq!(machine.patience(now), LONG_SLEEP);
+    }
+}

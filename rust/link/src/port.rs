@@ -1,0 +1,72 @@
+//! The proxy's end of `abi::Port`.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use ferry_core::Result;
+use ferry_core::abi::{self, Address, Command};
+use ferry_executor::{Device, WireMemory};
+
+#[derive(Clone)]
+pub struct Port {
+    memory: WireMemory,
+    signals: usize,
+}
+
+impl Port {
+    pub fn new(device: &Device, signals: usize) -> Result<Self> {
+        let memory = WireMemory::on_host(device, size_of::<abi::Port>() + 8 * signals)?;
+        // SAFETY: nobody else has the memory yet.
+        unsafe { (memory.address() as *mut u8).write_bytes(0, memory.bytes()) };
+        Ok(Self { memory, signals })
+    }
+
+    pub fn address(&self) -> Address {
+        self.memory.address()
+    }
+
+    /// The command with this number, if it is posted and has not left.
+    pub fn command(&self, number: u64) -> Option<Command> {
+        // SAFETY: the entry is in the ring, and kernels leave it alone from its tag until it has left.
+        self.is_posted(number).then(|| unsafe { self.entry(number).read_volatile() })
+    }
+
+    /// Whether every command that is posted has left. Any thread may ask.
+    pub fn is_empty(&self) -> bool {
+        !self.is_posted(self.word(offset_of!(abi::Port, completed)).load(Acquire))
+    }
+
+    pub fn complete(&self, count: u64) {
+        self.word(offset_of!(abi::Port, completed)).store(count, Release);
+    }
+
+    /// Only the proxy writes a signal.
+    pub fn raise(&self, signal: u32) {
+        assert!((signal as usize) < self.signals);
+        let count = self.word(size_of::<abi::Port>() + 8 * signal as usize);
+        count.store(count.load(Relaxed) + 1, Release);
+    }
+
+    /// A CPU rank rings the doorbell after each command that a later look at the ring misses.
+    pub fn set_sleeping(&self, sleeping: bool) {
+        self.word(offset_of!(abi::Port, sleeping)).store(sleeping.into(), Relaxed);
+        fence(SeqCst);
+    }
+
+    fn is_posted(&self, number: u64) -> bool {
+        // SAFETY: the tag is a word of the ring, which kernels access atomically.
+        let tag = unsafe { AtomicU32::from_ptr(&raw mut (*self.entry(number)).tag) }.load(Acquire);
+        (tag >> abi::TAG_LAP_SHIFT) as u16 == (number / u64::from(abi::RING_COMMANDS) + 1) as u16
+    }
+
+    fn entry(&self, number: u64) -> *mut Command {
+        let ring = (self.address() as usize + offset_of!(abi::Port, commands)) as *mut Command;
+        ring.wrapping_add((number % u64::from(abi::RING_COMMANDS)) as usize)
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the offset is that of a word of the memory, which kernels access atomically.
+        unsafe { AtomicU64::from_ptr((self.address() as usize + offset) as *mut u64) }
+    }
+}

@@ -1,0 +1,186 @@
+//! The thread between a rank's kernels and its link.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{hint, io};
+
+use ferry_executor::{Waker, WireMemory};
+
+use crate::affinity;
+use crate::doorbell::Doorbell;
+use crate::link::{Driver, Event};
+use crate::machine::{Action, Config, Machine};
+use crate::port::Port;
+
+/// How long a closed group's last puts may take to leave.
+const GRACE: Duration = Duration::from_secs(2);
+/// A spinning proxy gives way this often, in case it shares its core.
+const SPINS_PER_YIELD: u32 = 256;
+
+/// The data path's side of a proxy. Neither method may block.
+pub trait Observer: Send + Sync {
+    /// `peer` has left, and all that it sent has arrived.
+    fn peer_gone(&self, peer: usize);
+
+    /// The link has lost puts.
+    fn link_failed(&self, cause: String);
+}
+
+enum Order {
+    Departure { peer: usize, has_failed: bool },
+    Stop,
+}
+
+/// A way to a proxy, which does not keep it running.
+#[derive(Clone)]
+pub struct Handle {
+    orders: Sender<Order>,
+    doorbell: Doorbell,
+    port: Port,
+    peers: Arc<[usize]>,
+}
+
+impl Handle {
+    /// Has the proxy tell its observer once the puts of a peer that has left are in. Returns false
+    /// if there is no link to that peer.
+    pub fn peer_left(&self, peer: usize, has_failed: bool) -> bool {
+        self.peers.contains(&peer) && self.order(Order::Departure { peer, has_failed })
+    }
+
+    /// Whether every put that is posted has left.
+    pub fn is_idle(&self) -> bool {
+        self.port.is_empty()
+    }
+
+    fn order(&self, order: Order) -> bool {
+        self.orders.send(order).map(|()| self.doorbell.ring()).is_ok()
+    }
+}
+
+/// Dropping it ends the thread, once the puts that are posted have left.
+pub struct Proxy {
+    handle: Handle,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// All that the thread works with.
+pub(crate) struct Parts {
+    pub rank: usize,
+    pub config: Config,
+    pub driver: Box<dyn Driver>,
+    pub port: Port,
+    pub wire: WireMemory,
+    pub doorbell: Doorbell,
+    pub waker: Option<Waker>,
+    pub observer: Arc<dyn Observer>,
+}
+
+impl Proxy {
+    /// `cores` are those near the link's adapter, if they are known.
+    pub(crate) fn start(parts: Parts, cores: Option<String>) -> io::Result<Self> {
+        let (orders, received) = mpsc::channel();
+        let (doorbell, port) = (parts.doorbell.clone(), parts.port.clone());
+        let handle = Handle { orders, doorbell, port, peers: parts.config.peers.clone().into() };
+        let thread = thread::Builder::new().name("ferry-proxy".to_owned()).spawn(move || {
+            cores.iter().for_each(|cores| affinity::move_to(cores));
+            // By default a nap may last 50 µs longer than it was asked to.
+            let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
+            parts.serve(&received);
+        })?;
+        Ok(Self { handle, thread: Some(thread) })
+    }
+
+    /// For the control channel and the group.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.handle.order(Order::Stop);
+        // A panic has been printed, and raising it again in a drop could abort.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Parts {
+    fn serve(mut self, orders: &Receiver<Order>) {
+        let mut machine = Machine::new(self.config.clone(), Instant::now());
+        let (mut events, mut stop_at, mut spins) = (Vec::new(), None, 0);
+        loop {
+            let now = Instant::now();
+            loop {
+                match orders.try_recv() {
+                    Ok(Order::Departure { peer, has_failed }) => {
+                        machine.handle_departure(peer, has_failed, now)
+                    }
+                    Ok(Order::Stop) => stop_at = Some(now + GRACE),
+                    Err(TryRecvError::Empty | TryRecvError::Disconnected) => break,
+                }
+            }
+            while let Some(command) = self.next_command(&machine) {
+                machine.handle_command(&command, now);
+            }
+            self.act(&mut machine);
+
+            self.driver.poll(&mut events);
+            let is_quiet = events.is_empty();
+            if is_quiet {
+                machine.handle_quiet(now);
+            } else if events.iter().any(|event| matches!(event, Event::Arrived { .. }))
+                && let Err(error) = self.wire.make_visible()
+            {
+                events.retain(|event| !matches!(event, Event::Arrived { .. }));
+                self.observer.link_failed(error.to_string());
+            }
+            events.drain(..).for_each(|event| machine.handle_event(event, now));
+            self.act(&mut machine);
+
+            if stop_at.is_some_and(|end| now >= end || self.port.is_empty()) {
+                return;
+            }
+            let patience =
+                machine.patience(now).min(stop_at.map_or(Duration::MAX, |end| end - now));
+            if is_quiet && !patience.is_zero() {
+                self.port.set_sleeping(true);
+                if self.next_command(&machine).is_none() {
+                    self.driver.wait(&self.doorbell, patience);
+                }
+                self.port.set_sleeping(false);
+            } else if is_quiet {
+                spins = (spins + 1) % SPINS_PER_YIELD;
+                if spins == 0 { thread::yield_now() } else { hint::spin_loop() }
+            }
+        }
+    }
+
+    fn next_command(&self, machine: &Machine) -> Option<ferry_core::abi::Command> {
+        self.port.command(machine.next_command()).filter(|command| machine.accepts(command))
+    }
+
+    fn act(&mut self, machine: &mut Machine) {
+        let wake = |peer| self.waker.iter().for_each(|waker| waker.wake(peer));
+        while let Some(action) = machine.poll_action() {
+            match action {
+                Action::Post(put) => self.driver.post(put),
+                Action::Raise { peer, signal } => {
+                    self.port.raise(signal);
+                    wake(peer);
+                }
+                Action::Complete(count) => {
+                    self.port.complete(count);
+                    wake(self.rank);
+                }
+                Action::Gone(peer) => {
+                    self.observer.peer_gone(peer);
+                    wake(peer);
+                }
+                Action::Fail(cause) => self.observer.link_failed(cause),
+            }
+        }
+    }
+}

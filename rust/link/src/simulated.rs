@@ -1,0 +1,121 @@
+//! A link between the threads of one process, which does the worst that a real one may: it delays
+//! and reorders puts, and moves their bytes at any time before their signals.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use ferry_bootstrap::Meeting;
+use ferry_core::{Error, Result};
+use ferry_executor::WireMemory;
+
+use crate::connect::{Opened, Request};
+use crate::doorbell::Doorbell;
+use crate::link::{Driver, Event, Put};
+use crate::lock;
+use crate::wire::HostWire;
+
+/// By rank.
+type Fabric = Vec<OnceLock<Station>>;
+
+/// By the name of their meeting.
+static FABRICS: Mutex<BTreeMap<String, Weak<Fabric>>> = Mutex::new(BTreeMap::new());
+
+struct Station {
+    wire: HostWire,
+    arrivals: Mutex<Vec<Event>>,
+    doorbell: Doorbell,
+}
+
+struct Simulated {
+    rank: usize,
+    fabric: Arc<Fabric>,
+    random: fastrand::Rng,
+    /// By when each is due: the put, and whether its bytes have moved.
+    delayed: BTreeMap<(Instant, u64), (Put, bool)>,
+}
+
+pub(crate) fn open(meeting: &mut Meeting, request: &Request, seed: u64) -> Result<Opened> {
+    let (rank, wire) = (meeting.rank(), WireMemory::on_host(request.device, request.wire_bytes)?);
+    let fabric = {
+        let mut fabrics = lock(&FABRICS);
+        fabrics.retain(|_, fabric| fabric.strong_count() > 0);
+        let fabric = fabrics.get(meeting.name()).and_then(Weak::upgrade);
+        let fabric = fabric.unwrap_or_else(|| {
+            Arc::new(meeting.places().iter().map(|_| OnceLock::new()).collect())
+        });
+        fabrics.insert(meeting.name().to_owned(), Arc::downgrade(&fabric));
+        fabric
+    };
+    fabric[rank].get_or_init(|| Station {
+        wire: HostWire::new(wire.clone()),
+        arrivals: Mutex::default(),
+        doorbell: request.doorbell.clone(),
+    });
+    meeting.all_gather(&())?;
+    if fabric.iter().any(|station| station.get().is_none()) {
+        return Err(Error::Link {
+            rank,
+            cause: "a simulated link joins only the threads of one process".to_owned(),
+        });
+    }
+    let random = fastrand::Rng::with_seed(seed << 16 | rank as u64);
+    Ok(Opened {
+        driver: Box::new(Simulated { rank, fabric, random, delayed: BTreeMap::new() }),
+        wire,
+        cores: None,
+    })
+}
+
+impl Simulated {
+    fn station(&self, rank: usize) -> &Station {
+        self.fabric[rank].get().expect("all have come")
+    }
+
+    fn copy(&self, put: &Put) {
+        let bytes = self.station(self.rank).wire.read(put.from..put.from + put.bytes);
+        self.station(put.peer)
+            .wire
+            .write(put.to..put.to + put.bytes, |to| to.copy_from_slice(bytes));
+    }
+}
+
+impl Driver for Simulated {
+    fn post(&mut self, put: Put) {
+        let longest = [0, 0, 50, 50, 300, 300, 300, 3000][self.random.usize(..8)];
+        let due = Instant::now() + Duration::from_micros(self.random.u64(..=longest));
+        let is_early = self.random.bool();
+        if is_early {
+            self.copy(&put);
+        }
+        self.delayed.insert((due, put.number), (put, is_early));
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        let later = self.delayed.split_off(&(Instant::now(), u64::MAX));
+        for (put, has_moved) in std::mem::replace(&mut self.delayed, later).into_values() {
+            if !has_moved {
+                self.copy(&put);
+            }
+            let station = self.station(put.peer);
+            let mut arrivals = lock(&station.arrivals);
+            arrivals.push(Event::Arrived { peer: self.rank, signal: put.signal });
+            let is_first = arrivals.len() == 1;
+            drop(arrivals);
+            if is_first {
+                station.doorbell.ring();
+            }
+            events.push(Event::Sent(put.number));
+        }
+        events.append(&mut lock(&self.station(self.rank).arrivals));
+    }
+
+    fn wait(&mut self, doorbell: &Doorbell, timeout: Duration) {
+        let due = self
+            .delayed
+            .keys()
+            .next()
+            .map(|(due, _)| due.saturating_duration_since(Instant::now()));
+        doorbell.wait([], due.unwrap_or(timeout).min(timeout));
+    }
+}

@@ -1,0 +1,171 @@
+//! Puts as RDMA writes with immediate, which take turns on a connection's queue pairs.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ibverbs_sys::ibv_wc;
+use rustix::event::{PollFd, PollFlags};
+
+use super::adapter::{Adapter, DEPTH, QueuePair, Registered, Write};
+use super::choice::Endpoint;
+use super::explain;
+use super::sysfs::Sysfs;
+use crate::doorbell::Doorbell;
+use crate::link::{Driver, Event, Put};
+
+/// The immediate of a trial, which raises no signal.
+const TRIAL: u32 = u32::MAX;
+/// Two packets of the largest MTU.
+const TRIAL_BYTES: u64 = 8192;
+
+/// A work request's id is the index of its queue pair, and whether it is a receive.
+pub fn request_id(pair: usize, is_receive: bool) -> u64 {
+    2 * pair as u64 + u64::from(is_receive)
+}
+
+pub struct Connection {
+    pub ends: [Endpoint; 2],
+    pub remote_address: u64,
+    pub remote_key: u32,
+    /// Those that it uses, the next one first.
+    pub pairs: VecDeque<usize>,
+}
+
+pub struct Queue {
+    pub pair: QueuePair,
+    peer: usize,
+    /// Each write, with the put that it ends. The first `posted` are with the adapter.
+    writes: VecDeque<(Write, Option<u64>)>,
+    posted: usize,
+}
+
+impl Queue {
+    pub fn new(pair: QueuePair, peer: usize) -> Self {
+        Self { pair, peer, writes: VecDeque::new(), posted: 0 }
+    }
+}
+
+/// The queue pairs go first, so that no write outlives the memory.
+pub struct Verbs {
+    pub queues: Vec<Queue>,
+    pub wire: Registered,
+    pub adapter: Arc<Adapter>,
+    pub connections: BTreeMap<usize, Connection>,
+    pub largest_write: u64,
+    pub sysfs: Sysfs,
+    pub is_armed: bool,
+    /// What has gone wrong since the last poll.
+    pub failures: Vec<Event>,
+}
+
+impl Verbs {
+    /// Sends a few full packets on every queue pair, so that a path that does not work shows now.
+    pub fn try_out(&mut self, doorbell: &Doorbell, patience: Duration) -> Result<(), String> {
+        let bytes = TRIAL_BYTES.min(self.wire.memory.bytes() as u64);
+        for peer in self.queues.iter().map(|queue| queue.peer).collect::<Vec<_>>() {
+            self.post(Put { number: 0, peer, from: 0, to: 0, bytes, signal: TRIAL });
+        }
+        let (start, mut events) = (Instant::now(), Vec::new());
+        loop {
+            self.poll(&mut events);
+            if let Some(Event::Broken { cause, .. }) =
+                events.drain(..).find(|event| matches!(event, Event::Broken { .. }))
+            {
+                return Err(cause);
+            }
+            let Some(late) = self.queues.iter().find(|queue| !queue.writes.is_empty()) else {
+                return Ok(());
+            };
+            if start.elapsed() > patience {
+                let ends = &self.connections[&late.peer].ends;
+                return Err(explain::silence(ends, patience, &self.sysfs.state(&ends[0].port)));
+            }
+            self.wait(doorbell, Duration::from_millis(10));
+        }
+    }
+
+    fn feed(&mut self, index: usize) {
+        let queue = &mut self.queues[index];
+        while queue.posted < queue.writes.len().min(DEPTH) {
+            let posted = queue.pair.post_write(
+                request_id(index, false),
+                &self.wire,
+                &queue.writes[queue.posted].0,
+            );
+            if let Err(cause) = posted {
+                return self.failures.push(Event::Broken { peer: queue.peer, cause });
+            }
+            queue.posted += 1;
+        }
+    }
+
+    fn complete(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
+        // Of a failed request, only the id and the status mean anything.
+        let (index, is_receive) = ((completion.wr_id() / 2) as usize, completion.wr_id() % 2 == 1);
+        let queue = &mut self.queues[index];
+        let peer = queue.peer;
+        if let Some((status, vendor)) = completion.error() {
+            let ends = &self.connections[&peer].ends;
+            let cause = explain::failure(ends, status, vendor, &self.sysfs.state(&ends[0].port));
+            events.push(Event::Broken { peer, cause });
+        } else if is_receive {
+            let signal = completion.imm_data().map(u32::from_be).filter(|&signal| signal != TRIAL);
+            events.extend(signal.map(|signal| Event::Arrived { peer, signal }));
+            events.extend(
+                queue
+                    .pair
+                    .post_receive(completion.wr_id())
+                    .err()
+                    .map(|cause| Event::Broken { peer, cause }),
+            );
+        } else {
+            queue.posted -= 1;
+            events.extend(queue.writes.pop_front().and_then(|(_, put)| put).map(Event::Sent));
+            self.feed(index);
+        }
+    }
+}
+
+impl Driver for Verbs {
+    fn post(&mut self, put: Put) {
+        let connection = self.connections.get_mut(&put.peer).expect("puts are for peers");
+        connection.pairs.rotate_left(1);
+        let index = connection.pairs[0];
+        for offset in (0..put.bytes.max(1)).step_by(self.largest_write as usize) {
+            let is_last = offset + self.largest_write >= put.bytes;
+            let write = Write {
+                from: put.from + offset,
+                bytes: (put.bytes - offset).min(self.largest_write) as u32,
+                remote_address: connection.remote_address + put.to + offset,
+                remote_key: connection.remote_key,
+                immediate: is_last.then_some(put.signal),
+            };
+            self.queues[index].writes.push_back((write, is_last.then_some(put.number)));
+        }
+        self.feed(index);
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        let mut room = [ibv_wc::default(); 32];
+        loop {
+            let completions = self.adapter.poll(&mut room);
+            completions.iter().for_each(|completion| self.complete(completion, events));
+            // A poll may report nothing only if there is nothing, and trials are not reported.
+            if completions.is_empty() || !events.is_empty() {
+                return events.append(&mut self.failures);
+            }
+        }
+    }
+
+    fn wait(&mut self, doorbell: &Doorbell, timeout: Duration) {
+        if self.is_armed {
+            doorbell.wait([PollFd::new(&self.adapter.events(), PollFlags::IN)], timeout);
+            self.is_armed = !self.adapter.take_event();
+        } else {
+            // A completion that came before this raises no event, so another poll must follow.
+            self.adapter.arm();
+            self.is_armed = true;
+        }
+    }
+}

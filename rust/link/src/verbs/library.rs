@@ -1,0 +1,75 @@
+//! libibverbs, opened at run time. ibverbs-sys supplies only the types.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::sync::LazyLock;
+
+use ibverbs_sys::{
+    ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp,
+    ibv_qp_attr, ibv_qp_init_attr,
+};
+
+macro_rules! functions {
+    (
+        required { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }
+        optional { $($optional:ident($($optional_argument:ty),*) -> $optional_result:ty;)* }
+    ) => {
+        /// Each has the name of its function, without `ibv_`.
+        pub struct Library {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> $optional_result>,)*
+            _code: libloading::Library,
+        }
+
+        impl Library {
+            fn open() -> Result<Self, libloading::Error> {
+                // SAFETY: the library's initialisers are its own, and the types are those of
+                // `infiniband/verbs.h`.
+                unsafe {
+                    let code = libloading::Library::new("libibverbs.so.1")?;
+                    Ok(Self {
+                        $($name: *code.get(concat!("ibv_", stringify!($name)))?,)*
+                        $($optional: code.get(concat!("ibv_", stringify!($optional))).ok().map(|symbol| *symbol),)*
+                        _code: code,
+                    })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    required {
+        get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        free_device_list(*mut *mut ibv_device);
+        get_device_name(*mut ibv_device) -> *const c_char;
+        open_device(*mut ibv_device) -> *mut ibv_context;
+        close_device(*mut ibv_context) -> c_int;
+        query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+        alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        dealloc_pd(*mut ibv_pd) -> c_int;
+        reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+        dereg_mr(*mut ibv_mr) -> c_int;
+        create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+        create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        destroy_cq(*mut ibv_cq) -> c_int;
+        get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        ack_cq_events(*mut ibv_cq, c_uint);
+        create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        destroy_qp(*mut ibv_qp) -> c_int;
+    }
+    optional {
+        reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+    }
+}
+
+/// It is never closed.
+pub fn library() -> Result<&'static Library, String> {
+    static LIBRARY: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(Library::open);
+    LIBRARY.as_ref().map_err(|error| {
+        let cause = std::error::Error::source(error).map_or(error.to_string(), ToString::to_string);
+        format!("libibverbs.so.1, of rdma-core, cannot be loaded ({cause})")
+    })
+}

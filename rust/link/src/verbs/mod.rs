@@ -1,0 +1,244 @@
+//! The link over RDMA verbs: RC queue pairs on InfiniBand or RoCE.
+//!
+//! The ranks set it up in steps, after each of which all know whether it has failed on any. So they
+//! can still turn to another link together.
+
+mod adapter;
+mod choice;
+mod driver;
+mod explain;
+mod library;
+mod options;
+mod sysfs;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ferry_bootstrap::Meeting;
+use ferry_core::Error;
+use ferry_executor::{DeviceKind, WireMemory};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use self::adapter::{Adapter, Registered, Route};
+use self::choice::{Addresses, best_ports, flow_label, spread};
+use self::driver::{Connection, Queue, Verbs, request_id};
+use self::library::library;
+use self::options::Options;
+use self::sysfs::{Port, Sysfs};
+use crate::affinity;
+use crate::connect::{Opened, Request};
+
+/// The longest that a trial waits, however patient the adapters are.
+const LONGEST_TRIAL: Duration = Duration::from_secs(40);
+
+/// `IBV_QPF_GRH_REQUIRED`, which a virtual function on InfiniBand may have.
+const GRH_REQUIRED: u8 = 1;
+
+pub(crate) enum Refusal {
+    /// The same on all ranks, whose meeting goes on.
+    Unusable {
+        rank: usize,
+        cause: String,
+    },
+    Fatal(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
+    }
+}
+
+/// What a rank's peers need to reach it.
+#[derive(Serialize, Deserialize)]
+struct Card {
+    addresses: Addresses,
+    lid: u16,
+    needs_gid: bool,
+    mtu: u32,
+    wire: u64,
+    key: u32,
+    queue_pairs: usize,
+}
+
+/// Every rank's value, unless one has none.
+fn all<T: Serialize + DeserializeOwned>(
+    meeting: &mut Meeting,
+    own: Result<T, String>,
+) -> Result<Vec<T>, Refusal> {
+    let outcomes = meeting.all_gather(&own)?.into_iter().enumerate();
+    outcomes
+        .map(|(rank, outcome)| outcome.map_err(|cause| Refusal::Unusable { rank, cause }))
+        .collect()
+}
+
+pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened, Refusal> {
+    let (rank, sysfs) = (meeting.rank(), Sysfs("/sys".into()));
+    let options = Options::read(meeting.settings())?;
+    let port = choose_port(meeting, &sysfs, &options, request)?;
+    let cores = affinity::cores_near(&sysfs.adapter(&port.adapter));
+
+    let mut verbs = None;
+    let prepared =
+        prepare(sysfs, &options, &port, request).map_err(|cause| format!("{port}: {cause}"));
+    let cards = all(meeting, prepared.map(|(prepared, card)| (verbs = Some(prepared), card).1))?;
+    let mut verbs = verbs.expect("it has not failed");
+
+    // A connection has as many queue pairs as its more modest end.
+    let numbers = verbs
+        .queues
+        .chunks(options.queue_pairs)
+        .map(|queues| queues.iter().map(|queue| queue.pair.number()).collect());
+    let numbers: Vec<(usize, Vec<u32>)> = request.peers.iter().copied().zip(numbers).collect();
+    let theirs = meeting.exchange(&numbers)?;
+    let connect = |(place, (peer, numbers)): (usize, &(usize, Vec<u32>))| {
+        connect(&mut verbs, &options, &cards, [rank, *peer], place * options.queue_pairs, numbers)
+    };
+    let connected = theirs.iter().enumerate().try_for_each(connect);
+    all(meeting, connected)?;
+    let patience =
+        options.retry_time().min(LONGEST_TRIAL).min(request.timeout) + Duration::from_secs(1);
+    all(meeting, verbs.try_out(request.doorbell, patience))?;
+
+    let (wire, first) = (verbs.wire.memory.clone(), verbs.connections.values().next());
+    let own = first.map(|connection| connection.ends[0].to_string());
+    tracing::info!(
+        rank,
+        own,
+        gpu_direct = !wire.is_on_host(),
+        connections = theirs.len(),
+        "the link is verbs"
+    );
+    Ok(Opened { driver: Box::new(verbs), wire, cores })
+}
+
+fn choose_port(
+    meeting: &mut Meeting,
+    sysfs: &Sysfs,
+    options: &Options,
+    request: &Request,
+) -> Result<Port, Refusal> {
+    let (rank, places) = (meeting.rank(), meeting.places());
+    let neighbours: Vec<usize> =
+        (0..places.len()).filter(|&other| places[other].host == places[rank].host).collect();
+    let local_rank = neighbours.partition_point(|&other| other < rank);
+    let gpu = request.device.capabilities().pci_address.as_deref();
+    let best = match &options.disabled {
+        Some(setting) => Err(format!("{setting} turns them off")),
+        None => {
+            best_ports(sysfs, options, gpu, local_rank).and_then(|best| library().map(|_| best))
+        }
+    };
+    let best = all(meeting, best)?;
+    Ok(spread(neighbours.iter().map(|&other| &best[other]))[local_rank].clone())
+}
+
+/// All that needs no peer.
+fn prepare(
+    sysfs: Sysfs,
+    options: &Options,
+    port: &Port,
+    request: &Request,
+) -> Result<(Verbs, Card), String> {
+    let addresses = Addresses::of(&sysfs, options, port.clone())?;
+    let adapter =
+        Adapter::open(library()?, &port.adapter, request.peers.len() * options.queue_pairs)?;
+    let attributes = adapter.query_port(port.number)?;
+    let wire = register(&adapter, options, request)?;
+    let peers = request.peers.iter().flat_map(|&peer| vec![peer; options.queue_pairs]);
+    let queue = |(index, peer)| {
+        Ok(Queue::new(
+            adapter.create_queue_pair(port.number, options, request_id(index, true))?,
+            peer,
+        ))
+    };
+    let queues = peers.enumerate().map(queue).collect::<Result<_, String>>()?;
+    let card = Card {
+        addresses,
+        lid: attributes.lid,
+        needs_gid: !port.is_infiniband || attributes.flags & GRH_REQUIRED != 0,
+        mtu: attributes.active_mtu,
+        wire: wire.memory.address(),
+        key: wire.remote_key(),
+        queue_pairs: options.queue_pairs,
+    };
+    let largest_write = u64::from(attributes.max_msg_sz).clamp(1 << 20, 1 << 30);
+    let (connections, failures) = (BTreeMap::new(), Vec::new());
+    Ok((
+        Verbs {
+            queues,
+            wire,
+            adapter,
+            connections,
+            largest_write,
+            sysfs,
+            is_armed: false,
+            failures,
+        },
+        card,
+    ))
+}
+
+/// Wire memory on the GPU if the adapter can reach it there, and else on the host.
+fn register(
+    adapter: &std::sync::Arc<Adapter>,
+    options: &Options,
+    request: &Request,
+) -> Result<Registered, String> {
+    let (device, bytes) = (request.device, request.wire_bytes);
+    let register = |memory: ferry_core::Result<WireMemory>| {
+        adapter.register(memory.map_err(|error| error.to_string())?, options.relaxed)
+    };
+    if device.kind() == DeviceKind::Cuda && options.gpu_direct {
+        match register(WireMemory::on_gpu(device, bytes)) {
+            Ok(registered) => return Ok(registered),
+            Err(cause) => {
+                tracing::warn!("staging RDMA through host memory, which is slower: {cause}")
+            }
+        }
+    }
+    register(WireMemory::on_host(device, bytes))
+        .map_err(|cause| format!("for {bytes} bytes, {cause}"))
+}
+
+/// Connects the queue pairs from `first` on to the peer's `numbers`.
+fn connect(
+    verbs: &mut Verbs,
+    options: &Options,
+    cards: &[Card],
+    [rank, peer]: [usize; 2],
+    first: usize,
+    numbers: &[u32],
+) -> Result<(), String> {
+    let (ours, theirs) = (&cards[rank], &cards[peer]);
+    let ends = Addresses::pair((rank, &ours.addresses), (peer, &theirs.addresses))?;
+    let subnet = |index: usize| ends[index].gid.address.to_bits() >> 64;
+    let pairs = first..first + ours.queue_pairs.min(theirs.queue_pairs);
+    for (index, &number) in pairs.clone().zip(numbers) {
+        let route = Route {
+            ends: &ends,
+            number,
+            lid: theirs.lid,
+            is_global: ours.needs_gid || theirs.needs_gid || subnet(0) != subnet(1),
+            mtu: ours.mtu.min(theirs.mtu),
+            flow_label: flow_label(rank, peer, index - first),
+        };
+        verbs.queues[index].pair.connect(&route, options).map_err(|cause| {
+            format!(
+                "{} cannot reach {}: {cause}; a port may be down, or the addresses have no route",
+                ends[0], ends[1]
+            )
+        })?;
+    }
+    let connection = Connection {
+        ends,
+        remote_address: theirs.wire,
+        remote_key: theirs.key,
+        pairs: pairs.collect(),
+    };
+    verbs.connections.insert(peer, connection);
+    Ok(())
+}

@@ -1,0 +1,129 @@
+//! The variables that the verbs link honours. docs/clusters.md lists them.
+
+use std::time::Duration;
+
+use ferry_bootstrap::{Family, NameList, Setting, Settings};
+use ferry_core::Result;
+use ipnet::IpNet;
+
+/// Whether the adapter may reorder its writes on PCIe. A signal never passes its bytes either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Relaxed {
+    Off,
+    Required,
+    IfAvailable,
+}
+
+/// A value with the variable that gave it.
+pub type Given<T> = Option<(T, Setting)>;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub disabled: Option<Setting>,
+    pub adapters: Given<NameList>,
+    /// An adapter and a port for each local rank in turn.
+    pub mapping: Given<Vec<(String, u8)>>,
+    /// Whether local ranks go round the adapters, however far they are.
+    pub round_robin: bool,
+    pub gid_index: Given<usize>,
+    pub family: Given<Family>,
+    pub range: Given<IpNet>,
+    pub roce_version: u8,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    pub timeout: u8,
+    pub retries: u8,
+    pub pkey_index: u16,
+    pub relaxed: Relaxed,
+    pub queue_pairs: usize,
+    pub gpu_direct: bool,
+}
+
+fn given<T>(
+    setting: Option<&Setting>,
+    parse: impl FnOnce(&Setting) -> Result<T>,
+) -> Result<Given<T>> {
+    setting.map(|setting| Ok((parse(setting)?, setting.clone()))).transpose()
+}
+
+fn parse_mapping(setting: &Setting) -> Result<Vec<(String, u8)>> {
+    let entry = |entry: &str| {
+        let [name, port, count] = entry.trim().split(':').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let count = count.parse().ok().filter(|count| (1..=1024).contains(count))?;
+        Some(vec![(name.to_owned(), port.parse().ok()?); count])
+    };
+    let entries: Option<Vec<_>> = setting.value.split(',').map(entry).collect();
+    entries
+        .map(|entries| entries.concat())
+        .ok_or_else(|| setting.invalid("a list of name:port:count"))
+}
+
+impl Options {
+    pub fn read(settings: &Settings) -> Result<Self> {
+        let both = |name| settings.shared(name, Some(name));
+        let number = |setting: Option<&Setting>, default, min, max| {
+            setting.map_or(Ok(default), |setting| setting.number(min, max))
+        };
+        let adapters = given(settings.shared("IB_HCA", Some("HCA_LIST")), NameList::parse)?;
+        let mut mapping = given(settings.get("NVSHMEM_HCA_PE_MAPPING"), parse_mapping)?;
+        if let Some((_, list)) = &adapters
+            && let Some((_, ignored)) = mapping.take()
+        {
+            tracing::warn!("{list} and {ignored} conflict, and Ferry follows the first");
+        }
+        let gid_index = given(both("IB_GID_INDEX"), |setting| setting.number(-1, 255))?;
+        let relaxed = match settings.shared("IB_PCI_RELAXED_ORDERING", None) {
+            Some(setting) => [Relaxed::Off, Relaxed::Required, Relaxed::IfAvailable]
+                [setting.number(0, 2)? as usize],
+            None if settings
+                .get("NVSHMEM_IB_ENABLE_RELAXED_ORDERING")
+                .is_some_and(|setting| !setting.is_on()) =>
+            {
+                Relaxed::Off
+            }
+            None => Relaxed::IfAvailable,
+        };
+        // NCCL takes any value past 31 for "wait for ever", which the adapter spells 0.
+        let timeout = number(both("IB_TIMEOUT"), 20, 0, 255)? as u8;
+        Ok(Self {
+            disabled: settings
+                .shared("IB_DISABLE", None)
+                .filter(|setting| setting.is_on())
+                .cloned(),
+            adapters,
+            mapping,
+            round_robin: settings.get("NVSHMEM_ENABLE_NIC_PE_MAPPING").is_some_and(Setting::is_on),
+            gid_index: gid_index
+                .and_then(|(index, setting)| Some((index.try_into().ok()?, setting))),
+            family: given(both("IB_ADDR_FAMILY"), Setting::family)?,
+            // NVSHMEM's default, which users copy, means "any" in both families.
+            range: given(both("IB_ADDR_RANGE"), |setting| {
+                setting.parse::<IpNet>("a block such as 10.0.0.0/8")
+            })?
+            .filter(|(range, _)| range.prefix_len() > 0),
+            roce_version: number(both("IB_ROCE_VERSION_NUM"), 2, 1, 2)? as u8,
+            service_level: number(both("IB_SL"), 0, -1, 15)?.max(0) as u8,
+            traffic_class: number(settings.shared("IB_TC", Some("IB_TRAFFIC_CLASS")), 0, -1, 255)?
+                .max(0) as u8,
+            timeout: if timeout < 32 { timeout } else { 0 },
+            retries: number(both("IB_RETRY_CNT"), 7, 0, 7)? as u8,
+            pkey_index: number(settings.shared("IB_PKEY", None), 0, 0, 0xffff)? as u16,
+            relaxed,
+            queue_pairs: number(settings.shared("IB_QPS_PER_CONNECTION", None), 2, 1, 128)?.min(8)
+                as usize,
+            gpu_direct: settings
+                .shared("NET_GDR_LEVEL", None)
+                .is_none_or(|level| !["0", "LOC"].contains(&&*level.value)),
+        })
+    }
+
+    /// How long an adapter tries before it gives up with status 12.
+    pub fn retry_time(&self) -> Duration {
+        match self.timeout {
+            0 => Duration::MAX,
+            timeout => Duration::from_nanos(4096 << timeout) * u32::from(self.retries + 1),
+        }
+    }
+}

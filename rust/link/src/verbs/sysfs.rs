@@ -1,0 +1,127 @@
+//! What sysfs says of a host's RDMA adapters.
+
+use std::fs;
+use std::net::Ipv6Addr;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+/// One port of an adapter.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Port {
+    pub adapter: String,
+    pub number: u8,
+    pub is_infiniband: bool,
+    pub gbps: u32,
+}
+
+impl std::fmt::Display for Port {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.adapter, self.number)
+    }
+}
+
+/// An entry of a port's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gid {
+    pub index: usize,
+    pub address: Ipv6Addr,
+    /// Of RoCE. InfiniBand counts as 1.
+    pub version: u8,
+}
+
+/// The root of the tree.
+pub struct Sysfs(pub PathBuf);
+
+fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+/// In order, with the numbers in names compared as numbers.
+fn list(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> =
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.sort_by(|one, other| (one.len(), one).cmp(&(other.len(), other)));
+    names
+}
+
+impl Sysfs {
+    pub fn adapter(&self, name: &str) -> PathBuf {
+        self.0.join("class/infiniband").join(name)
+    }
+
+    /// Every port that can have RC queue pairs. Those of EFA, which cannot, name no link layer.
+    pub fn ports(&self) -> Vec<Port> {
+        let of_adapter = |adapter: String| {
+            let ports = self.adapter(&adapter).join("ports");
+            list(&ports).into_iter().filter_map(move |number| {
+                let layer = read(ports.join(&number).join("link_layer"));
+                let rate = read(ports.join(&number).join("rate"));
+                ["InfiniBand", "Ethernet"].contains(&&*layer).then_some(Port {
+                    adapter: adapter.clone(),
+                    number: number.parse().ok()?,
+                    is_infiniband: layer == "InfiniBand",
+                    gbps: rate.split([' ', '.']).next()?.parse().unwrap_or(0),
+                })
+            })
+        };
+        list(self.0.join("class/infiniband")).into_iter().flat_map(of_adapter).collect()
+    }
+
+    /// Such as `ACTIVE` or `DOWN`.
+    pub fn state(&self, port: &Port) -> String {
+        let state = read(self.port(port).join("state"));
+        state.rsplit(' ').next().filter(|state| !state.is_empty()).unwrap_or("gone").to_owned()
+    }
+
+    /// The entries that are in use. A container cannot read those of other network namespaces.
+    pub fn gids(&self, port: &Port) -> Vec<Gid> {
+        let folder = self.port(port);
+        let entry = |index: String| {
+            let address: Ipv6Addr = read(folder.join("gids").join(&index)).parse().ok()?;
+            // An empty entry may have the default prefix.
+            if address.to_bits() as u64 == 0
+                && (address.is_unspecified() || address.is_unicast_link_local())
+            {
+                return None;
+            }
+            let version = match &*read(folder.join("gid_attrs/types").join(&index)) {
+                "RoCE v2" => 2,
+                "" if !port.is_infiniband => return None,
+                _ => 1,
+            };
+            Some(Gid { index: index.parse().ok()?, address, version })
+        };
+        // A queue pair names its GID in 8 bits.
+        list(folder.join("gids")).into_iter().take(256).filter_map(entry).collect()
+    }
+
+    /// How far an adapter is from the GPU at a PCI address: the links between them under one root
+    /// port, or else more, by whether they share a root complex or a NUMA node.
+    pub fn distance(&self, gpu: Option<&str>, adapter: &str) -> u32 {
+        let place = |link: PathBuf| {
+            let folder = link.canonicalize().ok()?;
+            let names = folder.iter().map(|name| name.to_string_lossy().into_owned());
+            let is_root = |name: &String| name.starts_with("pci") && name.contains(':');
+            Some((
+                names.skip_while(|name| !is_root(name)).collect::<Vec<_>>(),
+                read(folder.join("numa_node")),
+            ))
+        };
+        let gpu = gpu.and_then(|address| place(self.0.join("bus/pci/devices").join(address)));
+        let (Some(gpu), Some(adapter)) = (gpu, place(self.adapter(adapter).join("device"))) else {
+            return 300;
+        };
+        match gpu.0.iter().zip(&adapter.0).take_while(|(one, other)| one == other).count() {
+            0 if gpu.1 == adapter.1 => 200,
+            0 => 300,
+            1 => 100,
+            shared => (gpu.0.len() + adapter.0.len() - 2 * shared) as u32,
+        }
+    }
+
+    fn port(&self, port: &Port) -> PathBuf {
+        self.adapter(&port.adapter).join("ports").join(port.number.to_string())
+    }
+}
