@@ -1,23 +1,38 @@
-//! The devices that play the ranks, each rank a thread.
+//! The devices that play the ranks: each rank a thread, or under a launcher this process one rank.
 
-use std::{fmt, thread};
+use std::collections::BTreeSet;
+use std::time::Duration;
+use std::{env, fmt, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use ferry::{Device, Error, Group, GroupOptions, Rendezvous};
+use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
+use ferry_bootstrap::Meeting;
+use ferry_reference::even_share;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::options::{DeviceChoice, Options};
 
 pub struct Machine {
     /// 0 for the CPU executor.
     pub gpus: usize,
+    /// This process's ticket, if a launcher has started it. It is never used.
+    launched: Option<Rendezvous>,
+    nodes: Option<usize>,
+    link: Option<Link>,
     sms: Option<usize>,
 }
 
 pub struct Rank {
     pub group: Group,
-    /// The same ranks on the CPU. Its barrier leaves the GPU idle, and ends if a rank fails.
-    pub host: Group,
+    /// The same ranks on the host. Its steps leave the GPU idle, and end if a rank fails.
+    pub meeting: Meeting,
+}
+
+impl Rank {
+    pub fn barrier(&mut self) -> Result<()> {
+        Ok(self.meeting.all_gather(&()).map(drop)?)
+    }
 }
 
 /// What a group ran on.
@@ -25,19 +40,46 @@ pub struct Rank {
 pub struct Hardware {
     device: String,
     device_name: String,
-    gpus: usize,
+    pub gpus: usize,
+    #[serde(skip)]
+    pub hosts: usize,
     /// `None` on the CPU.
     sms: Option<usize>,
+    nodes: usize,
+    /// `None` on one node.
+    link: Option<String>,
+}
+
+impl Hardware {
+    fn of(Rank { group, meeting }: &mut Rank) -> Result<Self> {
+        let device = group.device();
+        let uuids: BTreeSet<String> =
+            meeting.all_gather(&device.capabilities().uuid.to_string())?.into_iter().collect();
+        let is_gpu = device.kind() == ferry::DeviceKind::Cuda;
+        Ok(Self {
+            device: device.kind().to_string(),
+            device_name: device.name().to_owned(),
+            gpus: if is_gpu { uuids.len() } else { 0 },
+            hosts: meeting.places().iter().map(|place| place.host).collect::<BTreeSet<_>>().len(),
+            sms: is_gpu.then(|| group.sms()),
+            nodes: group.nodes().into_iter().max().map_or(1, |last| last + 1),
+            link: group.link().map(|link| link.to_string()),
+        })
+    }
 }
 
 impl fmt::Display for Hardware {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.sms {
             Some(sms) => {
-                writeln!(f, "device    {} x {}, {sms} SMs per rank", self.gpus, self.device_name)
+                writeln!(f, "device    {} x {}, {sms} SMs per rank", self.gpus, self.device_name)?
             }
-            None => writeln!(f, "device    CPU, one thread per rank"),
+            None => writeln!(f, "device    CPU, one thread per rank")?,
         }
+        let Some(link) = &self.link else { return Ok(()) };
+        let place =
+            if self.hosts == 1 { "one host".to_owned() } else { format!("{} hosts", self.hosts) };
+        writeln!(f, "nodes     {} on {place}, over {link}", self.nodes)
     }
 }
 
@@ -48,14 +90,44 @@ impl Machine {
             DeviceChoice::Auto => {
                 Device::cuda_count().context("the GPU is unusable; try --device cpu")?
             }
-            DeviceChoice::Cuda => Device::cuda(0).and_then(|_| Device::cuda_count())?,
+            DeviceChoice::Cuda => Device::cuda_count()?.max(1),
         };
-        Ok(Self { gpus, sms: options.sms })
+        let machine = Self {
+            gpus,
+            launched: Rendezvous::from_env()?,
+            nodes: options.nodes,
+            link: options.link,
+            sms: options.sms,
+        };
+        if let (Some(ticket), Some(ranks)) = (&machine.launched, options.ranks) {
+            ensure!(
+                ranks == ticket.ranks(),
+                "--ranks is {ranks}, but the launcher has started {}",
+                ticket.ranks()
+            );
+        }
+        machine.device(0)?;
+        Ok(machine)
     }
 
-    /// Ranks go round the GPUs.
+    /// The launcher's ranks, or else `default` unless the nodes need more.
+    pub fn default_ranks(&self, default: usize) -> usize {
+        self.launched.as_ref().map_or(default.max(self.nodes.unwrap_or(1)), Rendezvous::ranks)
+    }
+
+    pub fn is_launched(&self) -> bool {
+        self.launched.is_some()
+    }
+
+    /// Of a job's processes, only the first prints the report.
+    pub fn reports(&self) -> bool {
+        self.launched.as_ref().is_none_or(|ticket| ticket.rank() == 0)
+    }
+
+    /// Ranks go round the GPUs of their host.
     pub fn device(&self, rank: usize) -> ferry::Result<Device> {
-        if self.gpus == 0 { Ok(Device::cpu()) } else { Device::cuda(rank % self.gpus) }
+        let local_rank = self.launched.as_ref().map_or(rank, Rendezvous::local_rank);
+        if self.gpus == 0 { Ok(Device::cpu()) } else { Device::cuda(local_rank % self.gpus) }
     }
 
     /// Refuses a job that cannot fit in the host's memory, where allocating would succeed and using
@@ -63,6 +135,7 @@ impl Machine {
     pub fn check_memory(&self, on_host: usize, on_devices: usize) -> Result<()> {
         let system = rustix::system::sysinfo();
         let total = (system.totalram + system.totalswap) * u64::from(system.mem_unit);
+        let on_devices = on_devices / self.launched.as_ref().map_or(1, Rendezvous::ranks);
         let needed = (on_host + if self.gpus == 0 { on_devices } else { 0 }) as u64;
         ensure!(
             needed <= total,
@@ -71,31 +144,51 @@ impl Machine {
         Ok(())
     }
 
-    pub fn run<T: Send>(
+    /// Returns the results of all ranks, those of other processes too.
+    pub fn run<T: Send + Serialize + DeserializeOwned>(
         &self,
         ranks: usize,
         options: GroupOptions,
         work: impl Fn(&mut Rank) -> Result<T> + Sync,
     ) -> Result<(Hardware, Vec<T>)> {
-        let options = &self.sms.into_iter().fold(options, GroupOptions::sms);
-        let devices =
-            (0..ranks).map(|rank| self.device(rank)).collect::<ferry::Result<Vec<_>>>()?;
-        let (device, device_name) = (devices[0].kind().to_string(), devices[0].name().to_owned());
-        let on_host = GroupOptions::default().arena_bytes(0).staging_bytes(64 << 10);
-        let tickets = Rendezvous::threads(ranks).into_iter().zip(Rendezvous::threads(ranks));
-        let outcomes = in_parallel(devices.into_iter().zip(tickets), |(device, tickets)| {
-            let host = Group::join(&Device::cpu(), tickets.0, &on_host)?;
-            let mut rank = Rank { host, group: Group::join(&device, tickets.1, options)? };
-            Ok((rank.group.sms(), work(&mut rank)?))
+        let options = self.sms.into_iter().fold(options, GroupOptions::sms);
+        let options = &self.link.into_iter().fold(options, GroupOptions::link);
+        let tickets = self.tickets(ranks)?.into_iter().zip(self.tickets(ranks)?);
+        let with_device = |tickets: (Rendezvous, _)| Ok((self.device(tickets.0.rank())?, tickets));
+        let seats = tickets.map(with_device).collect::<Result<Vec<_>>>()?;
+        let mut outcomes = in_parallel(seats, |(device, tickets)| {
+            let group = Group::join(&device, tickets.0, options)?;
+            // The group has checked the variable.
+            let seconds = env::var("FERRY_TIMEOUT").ok().and_then(|text| text.trim().parse().ok());
+            let meeting =
+                Meeting::open(tickets.1, Duration::from_secs_f64(seconds.unwrap_or(600.0)))?;
+            let mut rank = Rank { group, meeting };
+            match work(&mut rank) {
+                Ok(result) => Ok((Hardware::of(&mut rank)?, rank.meeting.all_gather(&result)?)),
+                Err(error) => {
+                    rank.meeting.fail(&format!("{error:#}"));
+                    Err(error)
+                }
+            }
         })?;
-        let (sms, results): (Vec<_>, Vec<_>) = outcomes.into_iter().unzip();
-        let hardware = Hardware {
-            device,
-            device_name,
-            gpus: self.gpus.min(ranks),
-            sms: (self.gpus > 0).then_some(sms[0]),
+        Ok(outcomes.swap_remove(0))
+    }
+
+    /// Those of this process's ranks. Ranks go to played nodes evenly and in order.
+    fn tickets(&self, ranks: usize) -> Result<Vec<Rendezvous>> {
+        let tickets = match self.launched {
+            Some(_) => Rendezvous::from_env()?.into_iter().collect(),
+            None => Rendezvous::threads(ranks),
         };
-        Ok((hardware, results))
+        let Some(nodes) = self.nodes else { return Ok(tickets) };
+        ensure!(nodes <= ranks, "{nodes} nodes need at least {nodes} ranks, and there are {ranks}");
+        let place = |ticket: Rendezvous| {
+            let node = (0..nodes)
+                .take_while(|&node| even_share(ranks, nodes, node).end <= ticket.rank())
+                .count();
+            ticket.on_node(&node.to_string())
+        };
+        Ok(tickets.into_iter().map(place).collect())
     }
 }
 

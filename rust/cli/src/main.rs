@@ -10,7 +10,7 @@ mod workload;
 
 use std::env;
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
@@ -18,6 +18,7 @@ use clap::Parser;
 use serde::Serialize;
 use tracing_subscriber::EnvFilter;
 
+use crate::machine::Machine;
 use crate::options::{Command, CommandLine};
 
 fn main() -> ExitCode {
@@ -41,16 +42,23 @@ fn main() -> ExitCode {
 fn execute(command: Command) -> Result<()> {
     let filter = env::var("FERRY_LOG").unwrap_or_else(|_| "warn".to_owned());
     let filter = EnvFilter::try_new(&filter).with_context(|| format!("FERRY_LOG is {filter:?}"))?;
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .init();
     match command {
-        Command::Bench(options) => print(&bench::bench(&options)?, options.json),
+        Command::Bench(options) => {
+            let report = bench::bench(&Machine::new(&options)?, &options)?;
+            report.iter().try_for_each(|report| print(report, options.json))
+        }
         Command::Run(options) => {
-            let report = run::run(&options)?;
-            print(&report, options.json)?;
-            if let Some(mismatch) = report.mismatch {
-                bail!("{mismatch}");
+            let machine = Machine::new(&options)?;
+            let report = run::run(&machine, &options)?;
+            if machine.reports() {
+                print(&report, options.json)?;
             }
-            Ok(())
+            report.mismatch.map_or(Ok(()), |mismatch| bail!("{mismatch}"))
         }
     }
 }

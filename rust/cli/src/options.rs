@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedI64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use ferry::Link;
 use serde::Serialize;
 
 use crate::models::{MODELS, Model};
 
-pub const MAX_RANKS: usize = 64;
+pub const MAX_RANKS: usize = 1024;
 pub const MAX_TOKENS: usize = 1 << 23;
 pub const MAX_HIDDEN: usize = 1 << 24;
 pub const MAX_EXPERTS: usize = 4096;
@@ -43,9 +44,17 @@ pub struct Options {
     #[arg(long, value_name = "NAME", value_parser = model(), ignore_case = true)]
     pub model: Option<Model>,
 
-    /// Ranks, each a thread
+    /// Ranks, each a thread; under torchrun, srun or mpirun, each process is one
     #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
     pub ranks: Option<usize>,
+
+    /// Play this many nodes on one machine
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
+    pub nodes: Option<usize>,
+
+    /// What carries tokens between nodes; by default FERRY_LINK, or auto
+    #[arg(long, value_parser = PossibleValuesParser::new(["auto", "verbs", "tcp"]).try_map(|name| name.parse::<Link>()))]
+    pub link: Option<Link>,
 
     /// Tokens per rank; with --routing, the most that a rank takes of its share
     #[arg(long, value_name = "N", value_parser = count(0, MAX_TOKENS))]

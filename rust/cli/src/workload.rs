@@ -46,6 +46,12 @@ impl Shape {
             Precision::Fp8 => (DType::F8E4M3, self.hidden.div_ceil(SCALE_BLOCK)),
         }
     }
+
+    /// Of a dispatched row with its scales.
+    pub fn dispatched_bytes(&self) -> usize {
+        let (dtype, scale_columns) = self.dispatched();
+        self.hidden * dtype.size() + 4 * scale_columns
+    }
 }
 
 impl fmt::Display for Shape {
@@ -188,8 +194,13 @@ impl Workload {
 
     /// For normal mode, with the arena that a few tensors of `lent_bytes` together take.
     pub fn normal_options(&self, lent_bytes: usize) -> (GroupOptions, usize) {
-        let staging = (8 * self.shape.hidden).max(32 << 20);
-        (GroupOptions::default().staging_bytes(staging), lent_bytes + 4096)
+        // Enough for any nodes. The default is, unless rows are very large.
+        let least = 20 * self.shape.ranks * self.shape.hidden;
+        let staging = (least > (self.shape.ranks * (384 << 10)).max(32 << 20)).then_some(least);
+        (
+            staging.into_iter().fold(GroupOptions::default(), GroupOptions::staging_bytes),
+            lent_bytes + 4096,
+        )
     }
 
     /// For low-latency mode, with the arena that one packed tensor takes.

@@ -4,26 +4,24 @@
 use anyhow::Result;
 use ferry::{Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan};
 
-use super::timing::{random_tensor, sample};
-use super::{Measurement, Memory, Operation};
+use super::report::{Measured, Measurement, Memory, Operation};
+use super::timing::{random_tensor, sample, sample_alone};
+use super::with_baseline;
 use crate::machine::{Hardware, Machine, Rank};
 use crate::workload::Workload;
 
-pub fn measure(
-    machine: &Machine,
-    workload: &Workload,
-) -> Result<(Hardware, Vec<Vec<Measurement>>)> {
+pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Measured>)> {
     machine.check_memory(0, 2 * workload.shape.experts * workload.token_bytes())?;
     let (options, arena) = workload.low_latency_options(workload.shape.tokens.max(1))?;
     machine.run(workload.shape.ranks, options.arena_bytes(arena), |rank| {
         let mut measured = measure_rank(rank, workload, Memory::Lent)?;
-        measured.extend(measure_rank(rank, workload, Memory::Caller)?);
-        measured.sort_by_key(|measurement| measurement.op as u8);
-        Ok(measured)
+        measured.calls.extend(measure_rank(rank, workload, Memory::Caller)?.calls);
+        measured.calls.sort_by_key(|measurement| measurement.op as u8);
+        with_baseline(rank, &workload.shape, measured)
     })
 }
 
-fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<Vec<Measurement>> {
+fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<Measured> {
     let group = &mut rank.group;
     let (shape, device) = (&workload.shape, group.device().clone());
     let (hidden, capacity) = (shape.hidden, shape.ranks * shape.tokens.max(1));
@@ -52,30 +50,41 @@ fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<
             Memory::Caller => group.send_combine(request)?.receive(),
         }
     };
+    let before = group.traffic()?.wire_rows;
     let plan = dispatch(group)?;
+    let wire_rows = group.traffic()?.wire_rows - before;
     let rows = plan.rows_per_expert().read::<i32>()?.into_iter().sum::<i32>() as usize;
+    // Each slot's row returns by itself.
+    let (routing, nodes) = (&workload.routing, group.nodes());
+    let experts = routing.tokens(group.rank()).flat_map(|token| routing.experts_of(token));
+    let returned =
+        experts.filter(|&expert| nodes[routing.rank_of(expert)] != nodes[group.rank()]).count();
     let token_bytes = ids.rows() * 2 * hidden;
-    let (dispatched, combined) =
-        (rows * (hidden * dtype.size() + 4 * scale_columns), rows * 2 * hidden);
+    let dispatched = [
+        token_bytes,
+        rows * shape.dispatched_bytes(),
+        wire_rows as usize * shape.dispatched_bytes(),
+    ];
+    let combined = [token_bytes, rows * 2 * hidden, returned * 2 * hidden];
+    let both = [0, 1, 2].map(|index| dispatched[index] + combined[index]);
     let all_bytes = capacity * shape.topk * 2 * hidden;
-    let measurement = |op, samples, token_bytes, row_bytes| Measurement {
+    let measurement = |op, samples, [token_bytes, row_bytes, wire_bytes]: [usize; 3]| Measurement {
         op,
         memory,
         samples,
         token_bytes,
         row_bytes,
+        wire_bytes,
     };
-    Ok(vec![
+    let calls = vec![
         measurement(
             Operation::Dispatch,
             sample(rank, all_bytes, |group| dispatch(group).map(drop))?,
-            token_bytes,
             dispatched,
         ),
         measurement(
             Operation::Combine,
             sample(rank, all_bytes, |group| combine(group, &plan))?,
-            token_bytes,
             combined,
         ),
         measurement(
@@ -83,8 +92,11 @@ fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<
             sample(rank, all_bytes, |group| {
                 dispatch(group).and_then(|plan| combine(group, &plan))
             })?,
-            2 * token_bytes,
-            dispatched + combined,
+            both,
         ),
-    ])
+    ];
+    let times_alone = rank.group.link().is_some() && memory == Memory::Lent;
+    let alone =
+        times_alone.then(|| sample_alone(rank, |group| dispatch(group).map(drop))).transpose()?;
+    Ok(Measured { calls, wire_rows, alone, ..Measured::default() })
 }

@@ -3,13 +3,14 @@
 use std::num::NonZero;
 use std::sync::Barrier;
 use std::thread;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use fastrand::Rng;
 use ferry::{DType, DeviceKind, Graph, Group, Tensor};
 
-use super::Memory;
-use crate::machine::{Machine, Rank, in_parallel};
+use super::report::Memory;
+use crate::machine::{Hardware, Machine, Rank, in_parallel};
 
 const SAMPLES: usize = 7;
 
@@ -33,12 +34,16 @@ impl Batch {
         mut call: impl FnMut(&mut Group) -> ferry::Result<()>,
     ) -> Result<Self> {
         let device = rank.group.device().clone();
-        let per_batch: usize = if device.kind() == DeviceKind::Cuda { 30 << 30 } else { 256 << 20 };
+        let per_batch: usize = match (device.kind(), rank.group.link()) {
+            (DeviceKind::Cuda, None) => 30 << 30,
+            (DeviceKind::Cuda, Some(_)) => 3 << 30,
+            _ => 256 << 20,
+        };
         let calls = (per_batch / bytes.max(1)).clamp(1, 100);
         rank.group.synchronize()?;
-        rank.host.barrier()?;
+        rank.barrier()?;
         let (graph, ()) = device.capture(|| (0..calls).try_for_each(|_| call(&mut rank.group)))?;
-        rank.host.barrier()?;
+        rank.barrier()?;
         Ok(Self { graph, calls })
     }
 
@@ -62,6 +67,29 @@ pub fn sample(
     call: impl FnMut(&mut Group) -> ferry::Result<()>,
 ) -> Result<Vec<f64>> {
     Batch::capture(rank, bytes, call)?.time(&rank.group)
+}
+
+/// Times single calls, which all ranks begin at the same moment of their clocks: soon after the
+/// last call, and after a pause in which a GPU's proxy has stopped spinning.
+pub fn sample_alone(
+    rank: &mut Rank,
+    call: impl FnMut(&mut Group) -> ferry::Result<()>,
+) -> Result<[Vec<f64>; 2]> {
+    let batch = Batch::capture(rank, usize::MAX, call)?;
+    let mut sample = |pause: u64| {
+        let start =
+            rank.meeting.all_gather(&(SystemTime::now() + Duration::from_millis(pause)))?[0];
+        let left = || start.duration_since(SystemTime::now()).unwrap_or_default();
+        thread::sleep(
+            left().saturating_sub(Duration::from_millis(2)).min(Duration::from_millis(pause)),
+        );
+        while (1..4_000_000).contains(&left().as_nanos()) {}
+        let time = rank.group.device().time(|| batch.graph.replay())?;
+        rank.group.synchronize()?;
+        Ok(time.as_secs_f64() * 1e6)
+    };
+    let soon = (0..SAMPLES).map(|_| sample(10)).collect::<Result<_>>()?;
+    Ok([soon, (0..3).map(|_| sample(1100)).collect::<Result<_>>()?])
 }
 
 /// A tensor of finite random values, whichever floating-point type it has.
@@ -94,12 +122,16 @@ fn randomise(tensor: &mut Tensor) -> Result<()> {
     Ok(())
 }
 
-/// The bytes read plus written per second, in GB, when each GPU or core in use copies at once.
-pub fn copy_gbps(machine: &Machine, ranks: usize) -> Result<f64> {
+/// The bytes read plus written per second, in GB, when each GPU or core in use copies at once. Of
+/// a launched job, this process's GPU or host stands for the others.
+pub fn copy_gbps(machine: &Machine, hardware: &Hardware, ranks: usize) -> Result<f64> {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let (units, bytes) =
-        if machine.gpus > 0 { (machine.gpus, 1 << 30) } else { (cores, 256 << 20) };
-    let pairs = in_parallel(0..units.min(ranks), |rank| {
+    let (units, alike, bytes) = match machine.gpus {
+        0 => (cores.min(ranks.div_ceil(hardware.hosts)), hardware.hosts, 256 << 20),
+        _ if machine.is_launched() => (1, hardware.gpus, 1 << 30),
+        _ => (hardware.gpus, 1, 1 << 30),
+    };
+    let pairs = in_parallel(0..units, |rank| {
         let device = machine.device(rank)?;
         let (mut from, to) =
             (device.empty(bytes, 1, DType::U8)?, device.empty(bytes, 1, DType::U8)?);
@@ -117,5 +149,5 @@ pub fn copy_gbps(machine: &Machine, ranks: usize) -> Result<f64> {
         let rates: Vec<Result<f64>> = (0..SAMPLES).map(|_| (together.wait(), rate()).1).collect();
         Ok(median(rates.into_iter().collect::<Result<_>>()?))
     })?;
-    Ok(rates.into_iter().sum())
+    Ok(alike as f64 * rates.into_iter().sum::<f64>())
 }

@@ -39,7 +39,7 @@ pub fn run(
         for first in (0..shape.tokens.max(1)).step_by(max_tokens) {
             layer.step(group, &workload.slice(first..first + max_tokens), first)?;
         }
-        Ok(layer.outcome)
+        Ok(Outcome { wire_rows: group.traffic()?.wire_rows, ..layer.outcome })
     })
 }
 
@@ -128,7 +128,7 @@ impl<'a> Layer<'a> {
                 tokens.insert(token);
             }
             self.results.write_rows(first..first + count, &outputs)?;
-            self.outcome.dispatch.bytes += count * rows.delivered_bytes();
+            self.outcome.dispatch.bytes += count * step.shape.dispatched_bytes();
             self.outcome.combine.bytes += count * 2 * step.shape.hidden;
         }
         self.outcome.tokens += tokens.len();

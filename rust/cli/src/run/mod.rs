@@ -9,7 +9,7 @@ use std::{env, fmt};
 
 use anyhow::Result;
 use ferry::{Group, GroupOptions};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::machine::{Hardware, Machine};
 use crate::options::{Mode, Options};
@@ -30,6 +30,7 @@ pub struct Report {
     shape: Shape,
     rows_per_rank: Vec<usize>,
     rows_per_expert: Vec<usize>,
+    wire_rows: u64,
     dispatch: Timing,
     combine: Timing,
 }
@@ -43,17 +44,19 @@ struct Timing {
 }
 
 /// What one rank saw.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Outcome {
     /// The tokens that it received, and the rows of each of its experts.
     tokens: usize,
     rows_per_expert: Vec<usize>,
+    /// The rows that it sent to other nodes.
+    wire_rows: u64,
     dispatch: Effort,
     combine: Effort,
     mismatch: Option<String>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Effort {
     time: Duration,
     bytes: usize,
@@ -90,14 +93,16 @@ fn timed<T>(
     Ok(value.expect("the work has run"))
 }
 
-pub fn run(options: &Options) -> Result<Report> {
+pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
     let tokens = if options.mode == Mode::Normal { 256 } else { DECODE_TOKENS };
-    let workload = Workload::new(options, &Defaults { ranks: 8, tokens, built_in: true })?;
-    let machine = Machine::new(options)?;
+    let workload = Workload::new(
+        options,
+        &Defaults { ranks: machine.default_ranks(8), tokens, built_in: true },
+    )?;
     let (hardware, outcomes) = match options.mode {
-        Mode::Normal => normal::run(&machine, &workload)?,
+        Mode::Normal => normal::run(machine, &workload)?,
         Mode::LowLatency => {
-            low_latency::run(&machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?
+            low_latency::run(machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?
         }
     };
     let timing = |of: fn(&Outcome) -> &Effort| {
@@ -120,6 +125,7 @@ pub fn run(options: &Options) -> Result<Report> {
             .iter()
             .flat_map(|outcome| outcome.rows_per_expert.clone())
             .collect(),
+        wire_rows: outcomes.iter().map(|outcome| outcome.wire_rows).sum(),
         dispatch: timing(|outcome| &outcome.dispatch),
         combine: timing(|outcome| &outcome.combine),
     })
@@ -141,6 +147,9 @@ impl fmt::Display for Report {
             f,
             "load      the busiest rank has {ranks:.2}x the mean, the busiest expert {experts:.2}x"
         )?;
+        if self.wire_rows > 0 {
+            writeln!(f, "wire      {} rows went to other nodes", self.wire_rows)?;
+        }
         for (name, Timing { us, gbps }) in
             [("dispatch", &self.dispatch), ("combine", &self.combine)]
         {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
-use ferry_reference::{Token, combine};
+use ferry_reference::{Token, combine, returned_rows};
 
 use super::rows::{Delivered, Rows, gain, same_bits};
 use super::{Effort, Outcome, POISON, timed, with_arena};
@@ -21,8 +21,9 @@ pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outc
         2 * tokens + held.iter().sum::<usize>() * 3 * workload.shape.hidden,
     )?;
     let (rows, most_rows) = (Rows::new(workload)?, held.into_iter().max().unwrap_or(0));
-    let (options, arena) =
-        workload.normal_options(most_rows * (rows.delivered_bytes() + 2 * workload.shape.hidden));
+    let (options, arena) = workload.normal_options(
+        most_rows * (workload.shape.dispatched_bytes() + 2 * workload.shape.hidden),
+    );
     machine.run(workload.shape.ranks, with_arena(options, arena), |rank| {
         Layer { workload, rows: &rows, outcome: Outcome::default() }.run(&mut rank.group)
     })
@@ -69,6 +70,7 @@ impl Layer<'_> {
             })
         };
         dispatch(group, &mut Effort::default())?;
+        self.outcome.wire_rows = group.traffic()?.wire_rows;
         let plan = dispatch(group, &mut self.outcome.dispatch)?;
         self.apply_experts(group, &plan, &received, &scales, &mut results)?;
         for effort in [&mut Effort::default(), &mut self.outcome.combine] {
@@ -77,9 +79,9 @@ impl Layer<'_> {
                 group.combine(&plan, &results, &mut output, CombineOptions::default())
             })?;
         }
-        self.check_output(rank, &output)?;
+        self.check_output(group, &output)?;
         self.outcome.tokens = held;
-        self.outcome.dispatch.bytes = held * self.rows.delivered_bytes();
+        self.outcome.dispatch.bytes = held * shape.dispatched_bytes();
         self.outcome.combine.bytes = held * 2 * shape.hidden;
         Ok(self.outcome)
     }
@@ -133,7 +135,8 @@ impl Layer<'_> {
         Ok(())
     }
 
-    fn check_output(&mut self, rank: usize, output: &Tensor) -> Result<()> {
+    fn check_output(&mut self, group: &Group, output: &Tensor) -> Result<()> {
+        let (rank, nodes) = (group.rank(), group.nodes());
         let (workload, hidden) = (self.workload, self.workload.shape.hidden);
         let routing = &workload.routing;
         for chunk in self.chunks(output.rows()) {
@@ -150,7 +153,8 @@ impl Layer<'_> {
                         factor(slots.map(|(slot, expert)| (workload.weights(token)[slot], expert))),
                     )
                 };
-                let expected = combine(hidden, routing.holders(token).into_iter().map(share));
+                let expected =
+                    combine(hidden, returned_rows(&nodes, routing.holders(token), share));
                 self.outcome
                     .check(same_bits(actual, &expected), || format!("combined token {index}"));
             }

@@ -68,10 +68,6 @@ impl Rows {
         }
     }
 
-    pub fn delivered_bytes(&self) -> usize {
-        self.row_bytes + 4 * self.scale_columns
-    }
-
     /// `factor` times the values that `row` stands for.
     pub fn scaled(&self, row: Delivered, factor: f32) -> Vec<bf16> {
         let mut result = vec![bf16::ZERO; self.hidden];

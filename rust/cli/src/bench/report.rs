@@ -1,0 +1,193 @@
+//! From what each rank has measured to the report of `ferry bench`.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::socket::Baseline;
+use super::timing::median;
+use crate::machine::Hardware;
+use crate::workload::Shape;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Operation {
+    Layout,
+    Dispatch,
+    Combine,
+    /// A low-latency dispatch and its combine, in turn.
+    Step,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Memory {
+    Lent,
+    Caller,
+}
+
+/// One rank's part in one result.
+#[derive(Serialize, Deserialize)]
+pub struct Measurement {
+    pub op: Operation,
+    pub memory: Memory,
+    /// Microseconds per call, for each sample.
+    pub samples: Vec<f64>,
+    /// On the tokens' side, on the experts', and between nodes.
+    pub token_bytes: usize,
+    pub row_bytes: usize,
+    pub wire_bytes: usize,
+}
+
+/// All that one rank has measured. The optional parts are for several nodes.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Measured {
+    pub calls: Vec<Measurement>,
+    /// Of one dispatch.
+    pub wire_rows: u64,
+    /// Normal mode again, with a tenth of the tokens.
+    pub tenth: Vec<Measurement>,
+    /// Samples of one low-latency dispatch by itself: soon after another, and after a pause.
+    pub alone: Option<[Vec<f64>; 2]>,
+    pub socket: Option<Baseline>,
+}
+
+#[derive(Serialize)]
+struct Line {
+    op: Operation,
+    memory: Memory,
+    us: f64,
+    /// The mean rank's bytes on the experts' side, over the time.
+    gbps: f64,
+    /// The same for those that it sends to other nodes.
+    wire_gbps: f64,
+    /// In percent.
+    roofline: f64,
+}
+
+#[derive(Serialize)]
+struct Alone {
+    us: f64,
+    after_idle_us: f64,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    hardware: Hardware,
+    #[serde(flatten)]
+    shape: Shape,
+    wire_rows: u64,
+    /// Bytes read and written, by all devices together.
+    copy_gbps: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    socket: Option<Baseline>,
+    results: Vec<Line>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    steps: Vec<Line>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tenth: Vec<Line>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dispatch_alone: Option<Alone>,
+}
+
+/// The median over the samples of the slowest rank's time.
+fn slowest(ranks: &[&[f64]]) -> f64 {
+    median(
+        (0..ranks[0].len())
+            .map(|sample| ranks.iter().map(|rank| rank[sample]).fold(0.0, f64::max))
+            .collect(),
+    )
+}
+
+impl Report {
+    pub fn new(hardware: Hardware, shape: Shape, copy_gbps: f64, ranks: &[Measured]) -> Self {
+        let count = ranks.len() as f64;
+        let line = |parts: Vec<&Measurement>| {
+            let us = slowest(&parts.iter().map(|part| &part.samples[..]).collect::<Vec<_>>());
+            let gbps = |bytes: fn(&Measurement) -> usize| {
+                parts.iter().copied().map(bytes).sum::<usize>() as f64 / us / 1e3
+            };
+            let Measurement { op, memory, .. } = *parts[0];
+            // Layouts are timed one at a time, so each has a device to itself.
+            let at_once =
+                if op == Operation::Layout { count / hardware.gpus.max(1) as f64 } else { 1.0 };
+            Line {
+                op,
+                memory,
+                us,
+                gbps: gbps(|part| part.row_bytes) / count,
+                wire_gbps: gbps(|part| part.wire_bytes) / count,
+                roofline: 100.0 * gbps(|part| part.token_bytes + part.row_bytes)
+                    / at_once
+                    / copy_gbps,
+            }
+        };
+        let lines = |of: fn(&Measured) -> &[Measurement]| -> Vec<Line> {
+            (0..of(&ranks[0]).len())
+                .map(|index| line(ranks.iter().map(|rank| &of(rank)[index]).collect()))
+                .collect()
+        };
+        let (steps, results) =
+            lines(|rank| &rank.calls).into_iter().partition(|line| line.op == Operation::Step);
+        let alone = |kind: usize| {
+            let samples = ranks.iter().map(|rank| Some(&rank.alone.as_ref()?[kind][..]));
+            Some(slowest(&samples.collect::<Option<Vec<_>>>()?))
+        };
+        Self {
+            wire_rows: ranks.iter().map(|rank| rank.wire_rows).sum(),
+            copy_gbps,
+            socket: ranks[0].socket,
+            results,
+            steps,
+            tenth: lines(|rank| &rank.tenth),
+            dispatch_alone: alone(0)
+                .zip(alone(1))
+                .map(|(us, after_idle_us)| Alone { us, after_idle_us }),
+            hardware,
+            shape,
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.hardware, self.shape)?;
+        writeln!(f, "copy      {:.0} GB/s, read plus written", self.copy_gbps)?;
+        let has_wire = self.wire_rows > 0;
+        if has_wire {
+            writeln!(f, "wire      {} rows in a dispatch", self.wire_rows)?;
+        }
+        if let Some(Baseline { stream_gbps, one_way_us }) = self.socket {
+            writeln!(
+                f,
+                "socket    {stream_gbps:.2} GB/s per rank as a stream, {one_way_us:.1} µs one way for a token"
+            )?;
+        }
+        write!(
+            f,
+            "\n{:10}{:8}{:>10}{:>16}{:>10}",
+            "call", "memory", "µs", "GB/s per rank", "roofline"
+        )?;
+        writeln!(f, "{}", if has_wire { "   GB/s on the wire" } else { "" })?;
+        let name = |line: &Line| {
+            [format!("{:?}", line.op), format!("{:?}", line.memory)].map(|name| name.to_lowercase())
+        };
+        for line @ Line { us, gbps, roofline, wire_gbps, .. } in
+            self.results.iter().chain(&self.steps)
+        {
+            let [op, memory] = name(line);
+            write!(f, "{op:10}{memory:8}{us:10.1}{gbps:16.1}{roofline:9.0}%")?;
+            if has_wire {
+                write!(f, "{wire_gbps:19.2}")?;
+            }
+            writeln!(f)?;
+        }
+        for line in &self.tenth {
+            writeln!(f, "a tenth of the tokens: {}, {:.1} µs", name(line).join(", "), line.us)?;
+        }
+        self.dispatch_alone.iter().try_for_each(|Alone { us, after_idle_us }| {
+            writeln!(f, "a dispatch by itself: {us:.1} µs, and {after_idle_us:.1} µs as the first after a pause")
+        })
+    }
+}
