@@ -15,7 +15,7 @@ FERRY_DEVICE void copy_from_wire(char* to, const char* from, uint32_t bytes) {
     uint4 vectors[kInFlight] = {};
 #pragma unroll
     for (uint32_t i = 0, index = first; i < kInFlight; ++i, index += kWarpSize) {
-      if (index < count) vectors[i] = __ldcv(reinterpret_cast<const uint4*>(from) + index);
+      if (index < count) vectors[i] = __ldcg(reinterpret_cast<const uint4*>(from) + index);
     }
 #pragma unroll
     for (uint32_t i = 0, index = first; i < kInFlight; ++i, index += kWarpSize) {

@@ -116,7 +116,7 @@ class Outward : public RoundBase {
     if (!await_closed(kPack, round + 1) || !await_slots(fabric.sources(), round)) return false;
     return all_of({1, 1 + fabric.cluster.sources}, [&](uint32_t lane) {
       const auto* tiles = reinterpret_cast<const uint2*>(slot(fabric.end_of_lane(lane), round));
-      const uint2 last = __ldcv(tiles + rounds.words - 1);
+      const uint2 last = __ldcg(tiles + rounds.words - 1);
       mask(1, round, lane)[rounds.words - 1] = {last.x, last.y};
       return true;
     });

@@ -221,8 +221,8 @@ class Relay {
     const uint32_t early = min(team, kEarlyPieces) * kPieceBytes;
     const uint32_t offset = index * kPieceBytes + lane_index() * sizeof(uint4);
     const bool is_early = offset < early && offset < room;
-    const uint4 vector = is_early ? __ldcv(reinterpret_cast<const uint4*>(from + offset)) : uint4{};
-    const uint64_t bytes = min(room, __ldcv(&reinterpret_cast<const Introduction*>(from)->bytes));
+    const uint4 vector = is_early ? __ldcg(reinterpret_cast<const uint4*>(from + offset)) : uint4{};
+    const uint64_t bytes = min(room, __ldcg(&reinterpret_cast<const Introduction*>(from)->bytes));
     if (is_early) *reinterpret_cast<uint4*>(to + offset) = vector;
     constexpr uint32_t kLaterBytes = 8 * kPieceBytes;
 #pragma unroll 1

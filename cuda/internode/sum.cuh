@@ -59,7 +59,7 @@ class Sum {
 #pragma unroll
           for (uint32_t run = 0; run < kRuns; ++run) {
             if (first + run * kWarpBytes >= bytes.end) break;
-            vectors[i][run] = __ldcv(reinterpret_cast<const uint4*>(row + run * kWarpBytes));
+            vectors[i][run] = __ldcg(reinterpret_cast<const uint4*>(row + run * kWarpBytes));
           }
         }
 #pragma unroll
@@ -87,7 +87,7 @@ class Sum {
 #pragma unroll 1
       for (uint32_t term = 0; term < count_; ++term) {
         sum.add(terms_.weights[term],
-                load_ragged<volatile uint16_t>(terms_.rows[term] + offset, bytes.end - offset));
+                load_ragged<uint16_t>(terms_.rows[term] + offset, bytes.end - offset));
       }
       store_ragged(to + offset, sum.narrow(), bytes.end - offset);
     }

@@ -61,6 +61,8 @@ pub(crate) struct Request<'a> {
     pub device: &'a Device,
     /// In order.
     pub peers: &'a [usize],
+    /// Those of them that get large puts.
+    pub rail: &'a [usize],
     pub wire_bytes: usize,
     pub doorbell: &'a Doorbell,
     pub timeout: Duration,
@@ -92,8 +94,9 @@ pub fn connect(
 ) -> Result<Connected> {
     let rank = meeting.rank();
     let failed = |error: std::io::Error| Error::Link { rank, cause: error.to_string() };
+    let rail = topology.rail(rank);
     let peers = match layout.sizes.message_bytes {
-        0 => topology.rail(rank),
+        0 => rail.clone(),
         _ => (0..topology.ranks())
             .filter(|&peer| topology.node_of(peer) != topology.node_of(rank))
             .collect(),
@@ -102,7 +105,7 @@ pub fn connect(
     let timeout = Duration::from_nanos(window.peers().timeout_ns);
     let request = Request {
         device: &device,
-        peers: &peers,
+        peers: &peers, rail: &rail,
         wire_bytes: layout.bytes,
         doorbell: &doorbell,
         timeout,

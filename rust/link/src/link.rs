@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::doorbell::Doorbell;
 
 /// Bytes of this rank's wire memory for a peer's. Both ranges are in bounds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Put {
     /// Its place among the rank's commands.
     pub number: u64,
@@ -14,16 +14,18 @@ pub struct Put {
     pub to: u64,
     pub bytes: u64,
     pub signal: u32,
+    /// Whether it must arrive after all that have been reported as sent. Such a put has no bytes.
+    pub is_in_order: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// This put's bytes may be reused, and no put that is posted from now on will overtake it.
+    /// This put's bytes may be reused. It may be reported more than once.
     Sent(u64),
     /// All bytes of a peer's put are in place.
     Arrived { peer: usize, signal: u32 },
-    /// The peer has closed its end, after all that it sent.
-    Ended { peer: usize },
+    /// The peer has closed a connection, after all that it sent on it.
+    Ended { peer: usize, is_last: bool },
     /// Puts to or from the peer are lost.
     Broken { peer: usize, cause: String },
 }

@@ -85,7 +85,7 @@ impl Machine {
     pub fn handle_command(&mut self, command: &Command, now: Instant) {
         let Command { from, to, bytes, signal, tag } = *command;
         let peer = (tag % abi::TAG_IN_ORDER) as usize;
-        let put = Put { number: self.next_command(), peer, from, to, bytes, signal };
+        let put = Put { number: self.next_command(), peer, from, to, bytes, signal, is_in_order: tag & abi::TAG_IN_ORDER != 0 };
         let is_valid = self.config.peers.binary_search(&peer).is_ok()
             && from.max(to).checked_add(bytes).is_some_and(|end| end <= self.config.wire_bytes)
             && (signal as usize) < self.config.signals;
@@ -121,7 +121,7 @@ impl Machine {
                 self.leaving.entry(peer).and_modify(|leaving| leaving.since = now);
                 self.actions.push_back(Action::Raise { peer, signal });
             }
-            Event::Ended { peer } => self.note(peer, now, |leaving| leaving.is_awaited = false),
+            Event::Ended { peer, is_last } => self.note(peer, now, |leaving| leaving.is_awaited &= !is_last),
             Event::Broken { peer, cause } => self.note(peer, now, |leaving| {
                 leaving.is_awaited = false;
                 leaving.cause.get_or_insert(cause);
@@ -225,7 +225,7 @@ mod tests {
     fn commands_complete_in_order_whatever_order_they_leave_in() {
         let (mut machine, now) = machine(false);
         [3, 7, 3].iter().for_each(|&peer| machine.handle_command(&command(peer), now));
-        let first = Put { number: 0, peer: 3, from: 90, to: 0, bytes: 10, signal: 3 };
+        let first = Put { number: 0, peer: 3, from: 90, to: 0, bytes: 10, signal: 3, is_in_order: false };
         expect_eq!(machine.poll_action(), Some(Action::Post(first)));
         let in_order = command(3 | abi::TAG_IN_ORDER);
         for (number, expected) in
@@ -267,7 +267,7 @@ mod tests {
         machine.handle_event(Event::Arrived { peer: 3, signal: 1 }, now + SETTLE / 2);
         machine.handle_quiet(now + SETTLE);
         expect_eq!(actions(&mut machine), [Action::Raise { peer: 3, signal: 1 }]);
-        machine.handle_event(Event::Ended { peer: 3 }, now + SETTLE);
+        machine.handle_event(Event::Ended { peer: 3, is_last: true }, now + SETTLE);
         machine.handle_quiet(now + SETTLE);
         expect_eq!(actions(&mut machine), [Action::Gone(3), Action::Complete(1)]);
         machine.handle_command(&command(3), now);

@@ -1,28 +1,35 @@
-//! A put on a stream: a header of `MAGIC`, the signal, the offset and the length, all little-endian,
+//! A put on a stream: a header of `PUT` or `IN_ORDER`, the signal, the offset and the length, all little-endian,
 //! and then the bytes. No I/O.
 
 use std::ops::Range;
 
 use crate::link::Put;
 
-const MAGIC: [u8; 4] = *b"put\n";
+const PUT: [u8; 4] = *b"put\n";
+const IN_ORDER: [u8; 4] = *b"all\n";
 pub const HEADER_BYTES: usize = 24;
 
 pub fn header(put: &Put) -> [u8; HEADER_BYTES] {
     let mut header = [0; HEADER_BYTES];
-    header[..4].copy_from_slice(&MAGIC);
+    header[..4].copy_from_slice(if put.is_in_order { &IN_ORDER } else { &PUT });
     header[4..8].copy_from_slice(&put.signal.to_le_bytes());
     header[8..16].copy_from_slice(&put.to.to_le_bytes());
     header[16..].copy_from_slice(&put.bytes.to_le_bytes());
     header
 }
 
+/// A put is whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arrival {
+    pub signal: u32,
+    pub is_in_order: bool,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Piece<'a> {
     /// These belong at this offset, which is in bounds.
     Bytes(u64, &'a [u8]),
-    /// A put is whole.
-    Signal(u32),
+    Signal(Arrival),
 }
 
 #[derive(Debug)]
@@ -30,7 +37,7 @@ pub struct Parser {
     wire_bytes: u64,
     header: Vec<u8>,
     /// The put whose header has come: where its missing bytes belong, and its signal.
-    current: Option<(Range<u64>, u32)>,
+    current: Option<(Range<u64>, Arrival)>,
 }
 
 impl Parser {
@@ -44,7 +51,7 @@ impl Parser {
     }
 
     /// The caller has stored `count` of those. Returns the put's signal if that was all.
-    pub fn skip(&mut self, count: u64) -> Option<u32> {
+    pub fn skip(&mut self, count: u64) -> Option<Arrival> {
         self.current.as_mut()?.0.start += count;
         self.current.take_if(|(range, _)| range.is_empty()).map(|(_, signal)| signal)
     }
@@ -79,7 +86,8 @@ impl Parser {
         self.header.extend_from_slice(bytes);
         let &[first, to, length] = self.header.as_chunks::<8>().0 else { return Ok(()) };
         let (to, length) = (u64::from_le_bytes(to), u64::from_le_bytes(length));
-        if first[..4] != MAGIC {
+        let is_in_order = first[..4] == IN_ORDER;
+        if first[..4] != PUT && !is_in_order {
             return Err(format!("a frame that begins with {:02x?}", &first[..4]));
         }
         let Some(end) = to.checked_add(length).filter(|&end| end <= self.wire_bytes) else {
@@ -89,7 +97,7 @@ impl Parser {
             ));
         };
         self.header.clear();
-        self.current = Some((to..end, (u64::from_le_bytes(first) >> 32) as u32));
+        self.current = Some((to..end, Arrival { signal: (u64::from_le_bytes(first) >> 32) as u32, is_in_order }));
         Ok(())
     }
 }
@@ -112,14 +120,14 @@ mod tests {
             Piece::Bytes(offset, bytes) => {
                 memory[offset as usize..][..bytes.len()].copy_from_slice(bytes)
             }
-            Piece::Signal(signal) => seen.push((signal, memory.clone())),
+            Piece::Signal(arrival) => seen.push((arrival.signal, memory.clone())),
         };
         let is_good = stream.chunks(step).all(|chunk| parser.feed(chunk, &mut take).is_ok());
         (seen, is_good)
     }
 
     fn frame(signal: u32, to: u64, bytes: u64) -> Vec<u8> {
-        header(&Put { number: 0, peer: 0, from: 0, to, bytes, signal }).to_vec()
+        header(&Put { to, bytes, signal, ..Put::default() }).to_vec()
     }
 
     proptest! {

@@ -1,7 +1,12 @@
-//! The link over TCP: one connection to each peer, whose other end has proven the job's secret.
+//! The link over TCP. Every stream's other end has proven the job's secret.
+//!
+//! One thread cannot fill a fast network, so the peers of a rank's rail have several streams, which
+//! take turns with the large puts. A put that must be in order goes on all, and counts with the last.
 
 mod frame;
 mod outbox;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read};
@@ -9,6 +14,7 @@ use std::mem::{self, MaybeUninit};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use ferry_bootstrap::Meeting;
@@ -17,7 +23,7 @@ use ferry_executor::WireMemory;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use self::frame::{Parser, Piece};
+use self::frame::{Arrival, Parser, Piece};
 use self::outbox::{Outbox, Writer};
 use crate::affinity;
 use crate::connect::{Opened, Request};
@@ -25,190 +31,196 @@ use crate::doorbell::Doorbell;
 use crate::link::{Driver, Event, Put};
 use crate::wire::HostWire;
 
-/// Up to this many bytes are written by the proxy itself, and read through its own buffer.
-const SMALL_BYTES: u64 = 32 << 10;
+const DEFAULT_STREAMS: i64 = 2;
+/// Writing this many bytes takes about as long as waking another thread to do so.
+const SMALL_BYTES: u64 = 192 << 10;
+/// Headers, and less than this of a put, are read through the proxy's own buffer.
+const BUFFER_BYTES: u64 = 32 << 10;
 /// What is read from one socket before the others, and the ring, get a turn.
 const TURN_BYTES: u64 = 512 << 10;
 
-struct Connection {
+struct Stream {
+    peer: usize,
+    /// Its place among the peer's streams, which is also its writer's.
+    place: usize,
     socket: Arc<TcpStream>,
     /// `None` once nothing more will come.
     parser: Option<Parser>,
+    /// The puts in order that have come on it.
+    in_order: u64,
     outbox: Outbox,
-    /// Puts that the writer has. While it has any, the socket is its own to write.
+    /// Puts that its writer has. While that has any, the socket is its own to write.
     with_writer: usize,
+}
+
+#[derive(Default)]
+struct Peer {
+    streams: Vec<usize>,
+    large_puts: usize,
 }
 
 struct Tcp {
     wire: HostWire,
-    connections: BTreeMap<usize, Connection>,
-    /// The peers that have puts in their outboxes.
+    streams: Vec<Stream>,
+    peers: BTreeMap<usize, Peer>,
+    /// The streams that have puts in their outboxes.
     posted: Vec<usize>,
     epoll: OwnedFd,
     buffer: Vec<u8>,
     doorbell: Doorbell,
-    /// Started by the first large put.
-    writer: Option<Writer>,
+    /// By place. Each is started by its first large put.
+    writers: BTreeMap<usize, Writer>,
+    written: (Sender<(usize, u64)>, Receiver<(usize, u64)>),
 }
 
 pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened> {
     let rank = meeting.rank();
+    let wanted = meeting.settings().shared("SOCKET_NTHREADS", None);
+    let wanted = wanted.map_or(Ok(DEFAULT_STREAMS), |setting| setting.number(1, 16))?;
     let wire = WireMemory::on_host(request.device, request.wire_bytes)?;
-    let streams = meeting.connect(request.peers)?;
-    let address = streams
-        .first()
-        .and_then(|(_, stream)| stream.local_addr().ok())
-        .map(|address| address.ip());
-    tracing::info!(rank, ?address, connections = streams.len(), "the link is TCP");
-    let driver = Tcp::new(HostWire::new(wire.clone()), streams, request.doorbell)
+    let mut sockets = meeting.connect(request.peers)?;
+    for _ in 1..meeting.all_gather(&wanted)?.into_iter().min().unwrap_or(1) {
+        sockets.extend(meeting.connect(request.rail)?);
+    }
+    let address = sockets.first().and_then(|(_, socket)| socket.local_addr().ok()).map(|address| address.ip());
+    tracing::info!(rank, ?address, streams = sockets.len(), "the link is TCP");
+    let driver = Tcp::new(HostWire::new(wire.clone()), sockets, request.doorbell)
         .map_err(|error| Error::Link { rank, cause: error.to_string() })?;
-    Ok(Opened {
-        driver: Box::new(driver),
-        wire,
-        cores: address.and_then(affinity::cores_near_address),
-    })
+    Ok(Opened { driver: Box::new(driver), wire, cores: address.and_then(affinity::cores_near_address) })
 }
 
 impl Tcp {
-    fn new(
-        wire: HostWire,
-        streams: Vec<(usize, TcpStream)>,
-        doorbell: &Doorbell,
-    ) -> io::Result<Self> {
+    fn new(wire: HostWire, sockets: Vec<(usize, TcpStream)>, doorbell: &Doorbell) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let mut connections = BTreeMap::new();
-        for (peer, socket) in streams {
-            epoll::add(&epoll, &socket, EventData::new_u64(peer as u64), EventFlags::IN)?;
-            let parser = Some(Parser::new(wire.memory().bytes() as u64));
-            connections.insert(
+        let (mut streams, mut peers) = (Vec::new(), BTreeMap::<_, Peer>::new());
+        for (index, (peer, socket)) in sockets.into_iter().enumerate() {
+            epoll::add(&epoll, &socket, EventData::new_u64(index as u64), EventFlags::IN)?;
+            let theirs = &mut peers.entry(peer).or_default().streams;
+            streams.push(Stream {
                 peer,
-                Connection {
-                    socket: Arc::new(socket),
-                    parser,
-                    outbox: Outbox::default(),
-                    with_writer: 0,
-                },
-            );
+                place: theirs.len(),
+                socket: Arc::new(socket),
+                parser: Some(Parser::new(wire.memory().bytes() as u64)),
+                in_order: 0,
+                outbox: Outbox::default(),
+                with_writer: 0,
+            });
+            theirs.push(index);
         }
         Ok(Self {
             wire,
-            connections,
+            streams,
+            peers,
             posted: Vec::new(),
             epoll,
-            buffer: vec![0; SMALL_BYTES as usize],
+            buffer: vec![0; BUFFER_BYTES as usize],
             doorbell: doorbell.clone(),
-            writer: None,
+            writers: BTreeMap::new(),
+            written: mpsc::channel(),
         })
     }
 
-    fn send(&mut self, peer: usize, events: &mut Vec<Event>) -> io::Result<()> {
-        let connection = self.connections.get_mut(&peer).expect("puts are for peers");
-        if connection.with_writer == 0 && connection.outbox.bytes() <= SMALL_BYTES {
-            connection
-                .outbox
-                .write(&connection.socket, &self.wire, |put| events.push(Event::Sent(put.number)));
+    fn streams_of(&self, peer: usize) -> impl Iterator<Item = &Stream> {
+        self.peers[&peer].streams.iter().map(|&index| &self.streams[index])
+    }
+
+    fn send(&mut self, index: usize, events: &mut Vec<Event>) -> io::Result<()> {
+        let stream = &mut self.streams[index];
+        if stream.with_writer == 0 && stream.outbox.bytes() <= SMALL_BYTES {
+            stream.outbox.write(&stream.socket, &self.wire, |put| events.push(Event::Sent(put.number)));
         }
-        if connection.outbox.len() > 0 {
-            let writer = match &mut self.writer {
-                Some(writer) => writer,
-                none => none.insert(Writer::start(self.wire.clone(), self.doorbell.clone())?),
-            };
-            connection.with_writer += connection.outbox.len();
-            writer.take(peer, &connection.socket, mem::take(&mut connection.outbox));
+        if stream.outbox.len() == 0 {
+            return Ok(());
         }
+        if !self.writers.contains_key(&stream.place) {
+            let (written, doorbell) = (self.written.0.clone(), self.doorbell.clone());
+            let report = move |index, put: Put| _ = written.send((index, put.number)).map(|()| doorbell.ring());
+            self.writers.insert(stream.place, Writer::start(self.wire.clone(), report)?);
+        }
+        stream.with_writer += stream.outbox.len();
+        self.writers[&stream.place].take(index, &stream.socket, mem::take(&mut stream.outbox));
         Ok(())
     }
 
-    fn receive(&mut self, peer: usize, events: &mut Vec<Event>) {
-        match self.read(peer, events) {
-            Err(error)
-                if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
-            {
-                events.push(self.close(peer, &error));
+    fn receive(&mut self, index: usize, events: &mut Vec<Event>) {
+        let (peer, mut arrivals) = (self.streams[index].peer, Vec::new());
+        let outcome = self.read(index, &mut arrivals);
+        for Arrival { signal, is_in_order } in arrivals {
+            self.streams[index].in_order += u64::from(is_in_order);
+            let count = self.streams[index].in_order;
+            if !is_in_order || self.streams_of(peer).all(|stream| stream.in_order >= count) {
+                events.push(Event::Arrived { peer, signal });
+            }
+        }
+        match outcome {
+            Err(error) if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                events.push(self.close(index, &error));
             }
             _ => {}
         }
     }
 
     /// Reads once. The end of the stream is an error too.
-    fn read(&mut self, peer: usize, events: &mut Vec<Event>) -> io::Result<()> {
-        let connection = self.connections.get_mut(&peer).expect("only peers are watched");
-        let (mut socket, Some(parser)) = (&*connection.socket, &mut connection.parser) else {
-            return Ok(());
-        };
+    fn read(&mut self, index: usize, arrivals: &mut Vec<Arrival>) -> io::Result<()> {
+        let stream = &mut self.streams[index];
+        let (mut socket, Some(parser)) = (&*stream.socket, &mut stream.parser) else { return Ok(()) };
         let missing = parser.missing();
-        let is_direct = missing.end - missing.start >= SMALL_BYTES;
+        let is_direct = missing.end - missing.start >= BUFFER_BYTES;
         let count = match is_direct {
-            true => self
-                .wire
-                .write(missing.start..missing.end.min(missing.start + TURN_BYTES), |to| {
-                    socket.read(to)
-                })?,
+            true => self.wire.write(missing.start..missing.end.min(missing.start + TURN_BYTES), |to| socket.read(to))?,
             false => socket.read(&mut self.buffer)?,
         };
         if count == 0 {
             return Err(ErrorKind::UnexpectedEof.into());
         }
-        let mut arrived = |signal| events.push(Event::Arrived { peer, signal });
         if is_direct {
-            parser.skip(count as u64).into_iter().for_each(arrived);
+            arrivals.extend(parser.skip(count as u64));
             return Ok(());
         }
         let take = |piece| match piece {
-            Piece::Bytes(at, bytes) => {
-                self.wire.write(at..at + bytes.len() as u64, |to| to.copy_from_slice(bytes))
-            }
-            Piece::Signal(signal) => arrived(signal),
+            Piece::Bytes(at, bytes) => self.wire.write(at..at + bytes.len() as u64, |to| to.copy_from_slice(bytes)),
+            Piece::Signal(arrival) => arrivals.push(arrival),
         };
-        parser
-            .feed(&self.buffer[..count], take)
-            .map_err(|what| io::Error::other(format!("it sent {what}")))
+        parser.feed(&self.buffer[..count], take).map_err(|what| io::Error::other(format!("it sent {what}")))
     }
 
-    /// Drops a connection, and says why.
-    fn close(&mut self, peer: usize, error: &io::Error) -> Event {
-        let connection = self.connections.get_mut(&peer).expect("only peers have connections");
-        let addresses = connection
-            .socket
-            .local_addr()
-            .and_then(|own| Ok((own, connection.socket.peer_addr()?)));
-        let _ = epoll::delete(&self.epoll, &connection.socket);
-        let _ = connection.socket.shutdown(Shutdown::Both);
-        connection.parser = None;
+    /// Drops a stream, and says why.
+    fn close(&mut self, index: usize, error: &io::Error) -> Event {
+        let Stream { peer, socket, parser, .. } = &mut self.streams[index];
+        let (peer, addresses) = (*peer, socket.local_addr().and_then(|own| Ok((own, socket.peer_addr()?))));
+        let _ = epoll::delete(&self.epoll, &socket);
+        let _ = socket.shutdown(Shutdown::Both);
+        *parser = None;
         if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) {
-            return Event::Ended { peer };
+            return Event::Ended { peer, is_last: self.streams_of(peer).all(|stream| stream.parser.is_none()) };
         }
-        let addresses =
-            addresses.map(|(own, theirs)| format!(", from {own} to {theirs},")).unwrap_or_default();
-        Event::Broken {
-            peer,
-            cause: format!("its TCP connection to rank {peer}{addresses} broke: {error}"),
-        }
+        let addresses = addresses.map(|(own, theirs)| format!(", from {own} to {theirs},")).unwrap_or_default();
+        Event::Broken { peer, cause: format!("its TCP connection to rank {peer}{addresses} broke: {error}") }
     }
 }
 
 impl Driver for Tcp {
     fn post(&mut self, put: Put) {
-        let outbox = &mut self.connections.get_mut(&put.peer).expect("puts are for peers").outbox;
-        if outbox.len() == 0 {
-            self.posted.push(put.peer);
+        let Peer { streams, large_puts } = self.peers.get_mut(&put.peer).expect("puts are for peers");
+        let turn = if put.bytes > SMALL_BYTES { mem::replace(large_puts, *large_puts + 1) % streams.len() } else { 0 };
+        for &index in if put.is_in_order { &streams[..] } else { &streams[turn..=turn] } {
+            let outbox = &mut self.streams[index].outbox;
+            if outbox.len() == 0 {
+                self.posted.push(index);
+            }
+            outbox.push(put);
         }
-        outbox.push(put);
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) {
-        for put in self.writer.iter().flat_map(|writer| writer.sent.try_iter()) {
-            self.connections.entry(put.peer).and_modify(|connection| connection.with_writer -= 1);
-            events.push(Event::Sent(put.number));
+        for (index, number) in self.written.1.try_iter() {
+            self.streams[index].with_writer -= 1;
+            events.push(Event::Sent(number));
         }
-        for peer in mem::take(&mut self.posted) {
-            if let Err(error) = self.send(peer, events) {
-                events.push(self.close(peer, &error));
+        for index in mem::take(&mut self.posted) {
+            if let Err(error) = self.send(index, events) {
+                events.push(self.close(index, &error));
             }
-        }
-        if let (1, Some(&peer)) = (self.connections.len(), self.connections.keys().next()) {
-            // Asking first would only add a system call.
-            return self.receive(peer, events);
         }
         let mut room = [MaybeUninit::uninit(); 64];
         // Only a signal makes it fail, and the next poll makes up for that.
@@ -226,53 +238,9 @@ impl Driver for Tcp {
     }
 }
 
-impl Drop for Connection {
+impl Drop for Stream {
     fn drop(&mut self) {
         // Closing alone would not reach the peer while a forked child holds a copy.
         let _ = self.socket.shutdown(Shutdown::Write);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Write;
-    use std::net::TcpListener;
-
-    use ferry_executor::Device;
-    use googletest::prelude::*;
-
-    use super::*;
-
-    #[gtest]
-    fn a_malformed_connection_is_dropped_and_harms_nothing() -> io::Result<()> {
-        let listener = TcpListener::bind("127.0.0.1:0")?;
-        let mut theirs =
-            [(); 2].map(|()| TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-        let ours = [0, 1].map(|peer| (peer, listener.accept().unwrap().0));
-        ours.iter().try_for_each(|(_, stream)| stream.set_nonblocking(true))?;
-        let (wire, doorbell) =
-            (HostWire::new(WireMemory::on_host(&Device::cpu(), 8).unwrap()), Doorbell::new()?);
-        let mut link = Tcp::new(wire.clone(), ours.into(), &doorbell)?;
-        for (stream, to) in theirs.iter_mut().zip([5, 1]) {
-            let header =
-                frame::header(&Put { number: 0, peer: 0, from: 0, to, bytes: 4, signal: 9 });
-            stream.write_all(&[&header[..], b"rows"].concat())?;
-        }
-        let mut events = Vec::new();
-        for _ in 0..100 {
-            link.poll(&mut events);
-            link.wait(&doorbell, Duration::from_millis(if events.len() < 2 { 100 } else { 0 }));
-        }
-        let cause = ends_with("broke: it sent a put of 4 bytes at 5, and wire memory has 8");
-        expect_that!(
-            events,
-            unordered_elements_are![
-                eq(&Event::Arrived { peer: 1, signal: 9 }),
-                pat!(Event::Broken { peer: eq(&0), cause: cause }),
-            ]
-        );
-        expect_eq!(wire.read(0..8), b"\0rows\0\0\0");
-        expect_eq!(theirs[0].read(&mut [0])?, 0);
-        Ok(())
     }
 }

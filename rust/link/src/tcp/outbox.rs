@@ -1,5 +1,5 @@
-//! Writing puts to a socket. A proxy writes the small ones itself. The large ones go to a second
-//! thread, since copying into the kernel would leave it no time to receive.
+//! Writing puts to a socket. A proxy writes the small ones itself. The large ones go to other
+//! threads, since copying into the kernel would leave it no time to receive.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
@@ -82,30 +82,27 @@ impl Outbox {
 
 type Job = (usize, Arc<TcpStream>, Outbox);
 
-/// The second thread.
+/// Such a thread.
 pub struct Writer {
     /// `None` tells it to end.
     jobs: Option<Sender<Job>>,
     doorbell: Doorbell,
-    pub sent: Receiver<Put>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Writer {
-    /// It rings `proxy` when puts have left.
-    pub fn start(wire: HostWire, proxy: Doorbell) -> io::Result<Self> {
-        let ((jobs, received), (report, sent)) = (mpsc::channel(), mpsc::channel());
-        let doorbell = Doorbell::new()?;
+    /// It calls `report(stream, put)` for each put that has left.
+    pub fn start(wire: HostWire, report: impl Fn(usize, Put) + Send + 'static) -> io::Result<Self> {
+        let ((jobs, received), doorbell) = (mpsc::channel(), Doorbell::new()?);
         let own = doorbell.clone();
-        let report = move |put| _ = report.send(put).map(|()| proxy.ring());
         let serve = move || serve(&received, &own, &wire, report);
         let thread = thread::Builder::new().name("ferry-writer".to_owned()).spawn(serve)?;
-        Ok(Self { jobs: Some(jobs), doorbell, sent, thread: Some(thread) })
+        Ok(Self { jobs: Some(jobs), doorbell, thread: Some(thread) })
     }
 
-    /// Takes over a peer's socket until these puts, and all that it was given before, have left.
-    pub fn take(&self, peer: usize, socket: &Arc<TcpStream>, outbox: Outbox) {
-        let _ = self.jobs.as_ref().map(|jobs| jobs.send((peer, socket.clone(), outbox)));
+    /// Takes over a stream's socket until these puts, and all that it was given before, have left.
+    pub fn take(&self, stream: usize, socket: &Arc<TcpStream>, outbox: Outbox) {
+        let _ = self.jobs.as_ref().map(|jobs| jobs.send((stream, socket.clone(), outbox)));
         self.doorbell.ring();
     }
 }
@@ -118,14 +115,14 @@ impl Drop for Writer {
     }
 }
 
-fn serve(jobs: &Receiver<Job>, doorbell: &Doorbell, wire: &HostWire, report: impl Fn(Put)) {
+fn serve(jobs: &Receiver<Job>, doorbell: &Doorbell, wire: &HostWire, report: impl Fn(usize, Put)) {
     let mut busy: BTreeMap<usize, (Arc<TcpStream>, Outbox)> = BTreeMap::new();
     loop {
         match jobs.try_recv() {
-            Ok((peer, socket, outbox)) => {
-                match busy.get_mut(&peer) {
+            Ok((stream, socket, outbox)) => {
+                match busy.get_mut(&stream) {
                     Some((_, earlier)) => outbox.puts.into_iter().for_each(|put| earlier.push(put)),
-                    None => drop(busy.insert(peer, (socket, outbox))),
+                    None => drop(busy.insert(stream, (socket, outbox))),
                 }
                 continue;
             }
@@ -133,8 +130,8 @@ fn serve(jobs: &Receiver<Job>, doorbell: &Doorbell, wire: &HostWire, report: imp
             Err(TryRecvError::Empty) => {}
         }
         let mut has_written = false;
-        busy.retain(|_, (socket, outbox)| {
-            has_written |= outbox.write(socket, wire, &report);
+        busy.retain(|&stream, (socket, outbox)| {
+            has_written |= outbox.write(socket, wire, |put| report(stream, put));
             outbox.len() > 0
         });
         if !has_written {

@@ -64,7 +64,7 @@ impl Verbs {
     pub fn try_out(&mut self, doorbell: &Doorbell, patience: Duration) -> Result<(), String> {
         let bytes = TRIAL_BYTES.min(self.wire.memory.bytes() as u64);
         for peer in self.queues.iter().map(|queue| queue.peer).collect::<Vec<_>>() {
-            self.post(Put { number: 0, peer, from: 0, to: 0, bytes, signal: TRIAL });
+            self.post(Put { peer, bytes, signal: TRIAL, ..Put::default() });
         }
         let (start, mut events) = (Instant::now(), Vec::new());
         loop {
