@@ -92,16 +92,22 @@ impl Scenario {
     }
 
     pub fn check_rank(self, group: &mut Group) -> Result<()> {
-        for (seed, way) in WAYS.into_iter().enumerate() {
-            let mut slab = Slab::new(self.misaligned);
-            let mut step = Step::new(self, way, group, &mut slab)?;
-            let has_bad_ids = step.describe(&mut slab, seed);
-            slab.upload()?;
-            step.queue(group)?;
-            finish_calls(group, has_bad_ids)?;
-            slab.verify().with_context(|| format!("{way:?}"))?;
-        }
-        Ok(())
+        WAYS.into_iter().enumerate().try_for_each(|(seed, way)| self.check_way(group, way, seed))
+    }
+
+    pub fn check_way(self, group: &mut Group, way: Way, seed: usize) -> Result<()> {
+        let mut slab = Slab::new(self.misaligned);
+        let mut step = Step::new(self, way, group, &mut slab)?;
+        let has_bad_ids = step.describe(&mut slab, seed);
+        slab.upload()?;
+        step.queue(group)?;
+        finish_calls(group, has_bad_ids)?;
+        slab.verify().with_context(|| format!("{way:?}"))
+    }
+
+    pub fn routing(&self, seed: usize) -> Routing {
+        let tokens: Vec<usize> = self.tokens.iter().copied().cycle().take(self.ranks).collect();
+        self.pattern.routing(seed, &tokens, self.experts, self.topk)
     }
 }
 
@@ -226,8 +232,7 @@ impl Step {
     /// Gives `slab` the inputs and expectations. Returns whether this rank has ids out of range.
     pub fn describe(&self, slab: &mut Slab, seed: usize) -> bool {
         let s = self.scenario;
-        let tokens: Vec<usize> = s.tokens.iter().copied().cycle().take(s.ranks).collect();
-        let routing = s.pattern.routing(seed, &tokens, s.experts, s.topk);
+        let routing = s.routing(seed);
         let packed = routing.packed(self.rank);
         self.describe_dispatch(slab, seed, &routing, &packed);
         with_real!(s.combined, T => self.describe_combine::<T>(slab, seed, &routing, &packed));

@@ -1,0 +1,151 @@
+//! What goes wrong only across nodes. The timeout is a minute, so a rank that waited for it would
+//! report the wrong error.
+
+use std::process;
+use std::sync::Barrier;
+
+use anyhow::{Context, Result, ensure};
+use ferry::{DType, Error, Group, Link, LowLatencyDispatch};
+use ferry_scenarios::cluster::Tour;
+use ferry_scenarios::{layer, step};
+use ferry_test_support::{Executor, Job, Slab, failure, on_both_executors, options};
+use googletest::prelude::{contains_substring, each, expect_eq, expect_that, gtest};
+
+/// Two nodes, of the even and of the odd ranks.
+fn two_nodes(executor: Executor) -> Executor {
+    executor.across(2, if executor.is_gpu { Link::Tcp } else { Link::Simulated(7) })
+}
+
+fn refuse(group: &mut Group) -> Result<()> {
+    let ids = group.device().empty(1, 1, DType::F32)?;
+    ensure!(matches!(group.layout(&ids, 4), Err(Error::InvalidArgument { .. })));
+    Ok(())
+}
+
+/// Word of a refusal must not overtake the call before it, even between that call's halves.
+fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()> {
+    let work = |group: &mut Group| {
+        let mut slab = Slab::new(false);
+        let mut step = step::Step::new(step::BASE, step::WAYS[1], group, &mut slab)?;
+        step.describe(&mut slab, 0);
+        slab.upload()?;
+        for _ in 0..100 {
+            group.barrier()?;
+            refuse(group)?;
+            let call = group.send_dispatch(step.dispatch.request())?;
+            refuse(group)?;
+            call.receive()?;
+        }
+        step::BASE.check_rank(group)
+    };
+    two_nodes(executor).run(4, &step::BASE.options(), work).map(drop)
+}
+
+/// Rank 0 has no connection to rank 3 in normal mode.
+fn a_rank_that_refuses_alone_is_named_everywhere(executor: Executor) -> Result<()> {
+    let done = Barrier::new(4);
+    let errors = two_nodes(executor).run(4, &options(), |group| {
+        let error = if group.rank() == 3 { refuse(group).map(|()| String::new()) } else { failure(group, Group::barrier) };
+        done.wait();
+        error
+    })?;
+    expect_that!(errors[..3].to_vec(), each(contains_substring("rank 3 refused its arguments to barrier (call 1)")));
+    Ok(())
+}
+
+fn every_rank_is_told_of_one_that_disagrees(executor: Executor) -> Result<()> {
+    let errors = two_nodes(executor).run(4, &step::BASE.options(), |group| {
+        let (device, hidden) = (group.device().clone(), if group.rank() == 3 { 9 } else { 8 });
+        let (input, ids) = (device.empty(0, hidden, DType::U8)?, device.empty(0, 1, DType::I32)?);
+        let mut output = device.empty(64, hidden, DType::U8)?;
+        failure(group, |group| group.low_latency_dispatch(LowLatencyDispatch::new(&input, &ids, 4, &mut output)))
+    })?;
+    expect_that!(errors, each(contains_substring("ranks disagree on the hidden size in low-latency dispatch (call 1)")));
+    Ok(())
+}
+
+/// The forwarders' receive halves pass on what the others of their node wait for.
+fn the_ranks_of_a_node_may_receive_in_different_orders(executor: Executor) -> Result<()> {
+    let work = |group: &mut Group| {
+        let mut slab = Slab::new(false);
+        let mut steps = [(); 2].map(|()| step::Step::new(step::BASE, step::WAYS[1], group, &mut slab).unwrap());
+        steps.iter().enumerate().for_each(|(seed, step)| _ = step.describe(&mut slab, seed));
+        slab.upload()?;
+        let [first, second] = steps.each_mut().map(|step| group.send_dispatch(step.dispatch.request()));
+        let plans = if group.rank() < 2 {
+            [first?.receive()?, second?.receive()?]
+        } else {
+            let later = second?.receive()?;
+            [first?.receive()?, later]
+        };
+        for (step, plan) in steps.iter_mut().zip(plans) {
+            group.low_latency_combine(step.combine.request(&plan))?;
+            step.record(&plan)?;
+        }
+        group.synchronize()?;
+        slab.verify()
+    };
+    two_nodes(executor).run(4, &step::BASE.options(), work).map(drop)
+}
+
+/// The size that the error names is enough.
+fn too_little_staging_is_refused_with_what_it_takes(executor: Executor) -> Result<()> {
+    let scenario = layer::Scenario { hidden: 7168, staging_bytes: 64 << 10, ..layer::BASE };
+    let errors = two_nodes(executor).run(4, &scenario.options(), |group| {
+        let error = scenario.check_rank(group).err().context("it fitted")?;
+        group.barrier()?;
+        Ok(error.root_cause().to_string())
+    })?;
+    expect_eq!(errors[0], "dispatch needs 144640 bytes of staging, but the group has 65536");
+    let enough = scenario.options().staging_bytes(229_760);
+    two_nodes(executor).run(4, &enough, |group| scenario.check_rank(group)).map(drop)
+}
+
+/// It is named whether a rank waits for it on the wire, in its node, or through another.
+fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
+    let tour = Tour::new(4);
+    let processes = Job::of_nodes(executor, &[2, 2], 1).run(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &tour.options().link(Link::Tcp))?;
+        group.barrier().and_then(|()| group.synchronize())?;
+        if group.rank() == 3 {
+            process::exit(9);
+        }
+        let error = failure(&mut group, Group::barrier)?;
+        ensure!(error.ends_with("barrier (call 2) needs rank 3, which has died"), "{error}");
+        Ok(())
+    })?;
+    expect_eq!(processes[3].status.code(), Some(9));
+    processes[..3].iter().try_for_each(|process| process.check())
+}
+
+on_both_executors!(
+    calls_that_all_refuse_leave_the_group_usable,
+    a_rank_that_refuses_alone_is_named_everywhere,
+    every_rank_is_told_of_one_that_disagrees,
+    the_ranks_of_a_node_may_receive_in_different_orders,
+    too_little_staging_is_refused_with_what_it_takes,
+    a_process_that_has_died_is_named,
+);
+
+fn refused_at_set_up(name: &str, values: [&str; 2], cause: &str) -> Result<()> {
+    Job::of_nodes(Executor::CPU, &[1, 1], 1).variable(name, |rank| values[rank].to_owned()).check(|device, ticket| {
+        let error = Group::join(&device, ticket, &options()).err().context("it joined")?.to_string();
+        ensure!(error.contains(cause), "{error}");
+        Ok(())
+    })
+}
+
+#[gtest]
+fn an_interface_that_one_rank_lacks_is_named_on_all() -> Result<()> {
+    refused_at_set_up("NCCL_SOCKET_IFNAME", ["lo", "=none"], "no interface fits NCCL_SOCKET_IFNAME==none; this host has ")
+}
+
+#[gtest]
+fn ranks_that_choose_different_links_are_told() -> Result<()> {
+    refused_at_set_up("FERRY_LINK", ["tcp", "auto"], "ranks disagree on the link in set-up")
+}
+
+#[gtest]
+fn a_bad_variable_does_not_turn_verbs_into_tcp() -> Result<()> {
+    refused_at_set_up("NCCL_IB_SL", ["0", "16"], "NCCL_IB_SL: \"16\" is not a number from -1 to 15")
+}

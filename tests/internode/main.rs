@@ -1,0 +1,6 @@
+//! Groups of several nodes, on loopback alone. The tables of `//tests:intranode` and
+//! `//tests:low_latency` run across nodes too, as their cases `cpu_nodes` and `cuda_nodes`.
+
+mod faults;
+mod scale;
+mod topologies;

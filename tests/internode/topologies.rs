@@ -1,0 +1,117 @@
+//! Separate processes that meet and talk over TCP.
+
+use anyhow::{Result, ensure};
+use ferry::{Group, GroupOptions, Link, LowLatencyOptions};
+use ferry_scenarios::cluster::Tour;
+use ferry_scenarios::{layer, step};
+use ferry_test_support::{Executor, Job, Memory, Pattern, on_both_executors};
+use googletest::prelude::{expect_eq, expect_le, gtest};
+
+/// Each rank is a process, but on a GPU each node: processes that share one take turns on it.
+fn job(executor: Executor, sizes: &[usize]) -> Job {
+    Job::of_nodes(executor, sizes, if executor.is_gpu { 8 } else { 1 })
+}
+
+fn tour(job: Job, sizes: &[usize], link: Link) -> Result<()> {
+    let nodes: Vec<usize> = sizes.iter().enumerate().flat_map(|(node, &size)| vec![node; size]).collect();
+    let tour = Tour::new(nodes.len());
+    job.check(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &tour.options().link(link))?;
+        ensure!((group.nodes(), group.link()) == (nodes.clone(), Some(Link::Tcp)));
+        tour.check_rank(&mut group)
+    })
+}
+
+fn over_tcp(executor: Executor, sizes: &[usize]) -> Result<()> {
+    tour(job(executor, sizes), sizes, Link::Tcp)
+}
+
+/// The window is the same for any batch, and the ranks' batches differ.
+fn large_batches_on_four_nodes(executor: Executor) -> Result<()> {
+    let scenario = layer::Scenario {
+        ranks: 8,
+        tokens: &[16384, 8192],
+        hidden: 32,
+        experts: 64,
+        topk: 8,
+        pattern: Pattern::Uniform,
+        memories: &[Memory::Mixed],
+        staging_bytes: 1 << 20,
+        ..layer::BASE
+    };
+    job(executor, &[2; 4]).check(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &scenario.options().link(Link::Tcp))?;
+        scenario.check_rank(&mut group)?;
+        layer::Scenario { pattern: Pattern::OneRank, ..scenario }.check_rank(&mut group)
+    })
+}
+
+/// Puts of about a megabyte, which take turns on the streams.
+fn the_headline_rows(executor: Executor) -> Result<()> {
+    let (ranks, hidden, pattern) = (4, 7168, Pattern::Uniform);
+    let layer = layer::Scenario { ranks, tokens: &[400, 130], hidden, pattern, ..layer::BASE };
+    let step = step::Scenario { ranks, tokens: &[64], max_tokens: 64, hidden, pattern, ..step::BASE };
+    job(executor, &[2, 2]).check(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &step.options().link(Link::Tcp))?;
+        layer.check_rank(&mut group)?;
+        step.check_rank(&mut group)
+    })
+}
+
+/// One rank holds every expert of every token, which is several times what its outgoing buffer takes.
+fn a_hot_rank_returns_its_rows_in_batches(executor: Executor) -> Result<()> {
+    let scenario = step::Scenario { ranks: 12, tokens: &[16, 16, 9], experts: 96, topk: 8, pattern: Pattern::OneRank, ..step::BASE };
+    let link = if executor.is_gpu { Link::Tcp } else { Link::Simulated(1) };
+    scenario.check(executor.across(4, link))
+}
+
+on_both_executors! {
+    two_nodes_of_one => |on| over_tcp(on, &[1, 1]),
+    two_nodes_of_two => |on| over_tcp(on, &[2, 2]),
+    two_nodes_of_four => |on| over_tcp(on, &[4, 4]),
+    four_nodes_of_two => |on| over_tcp(on, &[2; 4]),
+    unequal_nodes => |on| over_tcp(on, &[3, 4, 1]),
+    large_batches_on_four_nodes,
+    the_headline_rows,
+    a_hot_rank_returns_its_rows_in_batches,
+}
+
+#[gtest]
+fn five_nodes_of_eight() -> Result<()> {
+    over_tcp(Executor::CPU, &[8; 5])
+}
+
+#[gtest]
+fn over_ipv6() -> Result<()> {
+    tour(job(Executor::CPU, &[2, 1]).meeting_at("[::1]"), &[2, 1], Link::Tcp)
+}
+
+/// As on EFA, or in a container without the adapters.
+#[gtest]
+fn where_verbs_do_not_work_the_default_is_tcp() -> Result<()> {
+    let job = job(Executor::CPU, &[1, 2]).variable("NCCL_IB_DISABLE", |rank| u8::from(rank == 2).to_string());
+    tour(job, &[1, 2], Link::Auto)
+}
+
+#[gtest]
+fn a_single_node_needs_no_link() -> Result<()> {
+    let tour = Tour::new(2);
+    job(Executor::CPU, &[2]).variable("NCCL_SOCKET_IFNAME", |_| "none".to_owned()).check(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &tour.options().link(Link::Verbs))?;
+        ensure!(group.link().is_none());
+        tour.check_rank(&mut group)
+    })
+}
+
+#[gtest]
+fn memory_follows_tokens_and_not_experts() -> Result<()> {
+    let bytes = |nodes: usize, experts| {
+        let room = LowLatencyOptions::new(128, 7168, experts, 8);
+        GroupOptions::default().arena_bytes(0).low_latency(room).cluster_bytes(&vec![8; nodes])
+    };
+    let mebibytes = |(window, wire): (usize, usize)| (window >> 20, wire >> 20);
+    expect_eq!(mebibytes(bytes(2, 256)?), (121, 202));
+    expect_eq!(mebibytes(bytes(8, 256)?), (307, 418));
+    expect_le!(mebibytes(bytes(8, 4096)?).1, 418 + 15);
+    Ok(())
+}

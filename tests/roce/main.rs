@@ -1,0 +1,173 @@
+//! The verbs link through real libibverbs, on Soft-RoCE. This program runs as root in the guest of
+//! `tools/guest`, one test at a time, and changes that guest's network.
+
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use ferry::{Error, Group, GroupOptions, Link};
+use ferry_scenarios::cluster::Tour;
+use ferry_test_support::{Executor, Job, failure};
+use googletest::prelude::{expect_eq, gtest};
+use serde_json::{Value, json};
+
+/// Runs a script, with `$n` as each of the four adapters' numbers.
+fn for_each_adapter(script: &str) -> Result<()> {
+    ensure!(env::current_dir()?.as_os_str() == "/test" && fs::exists("/sys/class/net/switch")?, "this is not the guest");
+    // The shell prefers its own, smaller commands of these names.
+    let tools = r#"ip() { /bin/ip "$@"; }; tc() { /bin/tc "$@"; }"#;
+    let status = Command::new("sh").args(["-ec", &format!("{tools}; for n in 1 2 3 4; do {script}; done")]).status()?;
+    ensure!(status.success(), "{script}: {status}");
+    Ok(())
+}
+
+/// A change to the fabric, which the test's own process undoes at its end.
+struct Change(&'static str);
+
+impl Change {
+    fn new(make: &str, undo: &'static str) -> Result<Self> {
+        if Job::is_parent() {
+            for_each_adapter(make)?;
+            // The kernel updates the GID tables in the background.
+            thread::sleep(Duration::from_secs(1));
+        }
+        Ok(Self(undo))
+    }
+}
+
+impl Drop for Change {
+    fn drop(&mut self) {
+        for_each_adapter(self.0).expect("the fabric can be restored");
+        thread::sleep(Duration::from_secs(1));
+    }
+}
+
+/// Soft-RoCE never gives up with 7 retries, and under emulation it needs a long timeout.
+fn job(sizes: &[usize], timeout: u8) -> Job {
+    let job = Job::of_nodes(Executor::CPU, sizes, 1).variable("NCCL_IB_RETRY_CNT", |_| "6".to_owned());
+    job.variable("NCCL_IB_TIMEOUT", |_| timeout.to_string())
+}
+
+fn tour(job: Job, ranks: usize, choice: Link, expected: Link) -> Result<()> {
+    let tour = Tour::new(ranks);
+    job.check(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &tour.options().link(choice))?;
+        ensure!(group.link() == Some(expected), "the link is {:?}", group.link());
+        tour.check_rank(&mut group)
+    })
+}
+
+fn verbs() -> GroupOptions {
+    Tour::new(2).options().link(Link::Verbs)
+}
+
+/// Every rank must fail to join, with all of `causes` in its error.
+fn refused(job: Job, causes: &[&str]) -> Result<()> {
+    job.check(|device, ticket| {
+        let error = Group::join(&device, ticket, &verbs()).err().context("it joined")?;
+        let text = error.to_string();
+        ensure!(matches!(error, Error::Link { .. }) && causes.iter().all(|cause| text.contains(cause)), "{text}");
+        Ok(())
+    })
+}
+
+/// Of all adapters.
+fn counter(name: &str) -> Result<u64> {
+    let read = |n| fs::read_to_string(format!("/sys/class/infiniband/rxe{n}/ports/1/hw_counters/{name}"));
+    (1..=4).map(|n| Ok(read(n)?.trim().parse::<u64>()?)).sum()
+}
+
+#[gtest]
+fn two_nodes_over_ipv4_by_default() -> Result<()> {
+    let _no_ipv6 = Change::new("ip -6 address del 2001:db8::$n/64 dev e$n", "ip -6 address add 2001:db8::$n/64 dev e$n")?;
+    tour(job(&[2, 2], 18), 4, Link::Auto, Link::Verbs)
+}
+
+#[gtest]
+fn unequal_nodes() -> Result<()> {
+    tour(job(&[3, 4, 1], 18), 8, Link::Verbs, Link::Verbs)
+}
+
+#[gtest]
+fn four_nodes_on_an_ipv6_only_fabric_need_no_setting() -> Result<()> {
+    let _no_ipv4 = Change::new(
+        "ip -4 address del 192.0.2.$n/24 dev e$n",
+        "ip -4 address add 192.0.2.$n/24 dev e$n; ip -4 route add 192.0.2.0/24 dev e$n table 10$n",
+    )?;
+    tour(job(&[1; 4], 18).meeting_at("[::1]"), 4, Link::Auto, Link::Verbs)
+}
+
+#[gtest]
+fn packets_may_be_lost_and_reordered() -> Result<()> {
+    let _lossy = Change::new("tc qdisc add dev p$n root netem loss 2% delay 1ms reorder 25%", "tc qdisc del dev p$n root")?;
+    let before = counter("completer_retry_err")?;
+    tour(job(&[2, 1], 15), 3, Link::Verbs, Link::Verbs)?;
+    ensure!(counter("completer_retry_err")? > before, "nothing was sent again");
+    Ok(())
+}
+
+#[gtest]
+fn the_ends_agree_on_the_smaller_mtu() -> Result<()> {
+    let _narrow = Change::new("ip link set e2 mtu 1500", "ip link set e2 mtu 4200")?;
+    tour(job(&[1, 1], 18), 2, Link::Verbs, Link::Verbs)
+}
+
+#[gtest]
+fn a_switch_with_a_smaller_mtu_shows_at_set_up() -> Result<()> {
+    let _narrow = Change::new("ip link set p2 mtu 1500", "ip link set p2 mtu 4200")?;
+    refused(job(&[1, 1], 15), &["status 12", "a switch's MTU"])
+}
+
+#[gtest]
+fn mismatched_address_families_are_named() -> Result<()> {
+    let job = job(&[1, 1], 18).variable("NCCL_IB_ADDR_FAMILY", |rank| ["AF_INET", "AF_INET6"][rank].to_owned());
+    refused(job, &["rank 0 (rxe1:1, GID ", " 192.0.2.1, IPv4, RoCE v2) and rank 1 (rxe2:1, GID ", " 2001:db8::2, IPv6, RoCE v2) have no address family in common"])
+}
+
+#[gtest]
+fn a_dead_port_that_a_rank_must_use_is_named() -> Result<()> {
+    let _dead = Change::new("ip link set p2 down", "ip link set p2 up")?;
+    let job = job(&[1, 1], 18).variable("NCCL_IB_HCA", |rank| format!("rxe{}", rank + 1));
+    refused(job, &["the link of rank 1 failed: no port that NCCL_IB_HCA=rxe2 admits is active", "rxe2:1 is DOWN"])
+}
+
+#[gtest]
+fn a_dead_port_is_passed_over() -> Result<()> {
+    let _dead = Change::new("ip link set p2 down", "ip link set p2 up")?;
+    tour(job(&[1, 1], 18), 2, Link::Auto, Link::Verbs)
+}
+
+#[gtest]
+fn on_a_fabric_that_drops_everything_the_default_is_tcp() -> Result<()> {
+    let _silent = Change::new("tc qdisc add dev p$n root netem loss 100%", "tc qdisc del dev p$n root")?;
+    tour(job(&[1, 1], 15), 2, Link::Auto, Link::Tcp)
+}
+
+#[gtest]
+fn a_port_that_dies_in_a_job_is_status_12_in_words() -> Result<()> {
+    let _restore = Change::new("true", "tc qdisc del dev p2 root 2>/dev/null || true")?;
+    job(&[1, 1], 15).check(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &verbs())?;
+        group.barrier()?;
+        if group.rank() == 0 {
+            for_each_adapter("tc qdisc replace dev p2 root netem loss 100%")?;
+        }
+        let error = failure(&mut group, |group| (0..3).try_for_each(|_| group.barrier()))?;
+        let words = ["(rxe1:1, GID ", " 192.0.2.1, IPv4, RoCE v2)", "(rxe2:1, GID ", " 192.0.2.2, IPv4, RoCE v2)", "status 12", "Likely causes"];
+        ensure!(words.iter().all(|word| error.contains(word)), "{error}");
+        Ok(())
+    })
+}
+
+#[gtest]
+fn the_granite_routing_verifies_on_two_and_four_nodes() -> Result<()> {
+    for (nodes, mode) in [(2, "normal"), (4, "normal"), (2, "low-latency"), (4, "low-latency")] {
+        let arguments = format!("run --link verbs --nodes {nodes} --mode {mode} --tokens 32 --json");
+        let output = Command::new("./ferry").args(arguments.split(' ')).output()?;
+        ensure!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        let report: Value = serde_json::from_slice(&output.stdout)?;
+        expect_eq!([&report["verified"], &report["link"], &report["nodes"]], [&json!(true), &json!("verbs"), &json!(nodes)]);
+    }
+    Ok(())
+}

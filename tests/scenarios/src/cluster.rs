@@ -1,0 +1,87 @@
+//! What every real link has to carry, in one group.
+
+use anyhow::{Context, Result, ensure};
+use ferry::{DType, Group, GroupOptions, Padding};
+use ferry_reference::Routing;
+use ferry_test_support::{Memory, Pattern, Slab, capture};
+
+use crate::{layer, step};
+
+/// Scenarios of both modes, for some number of ranks.
+pub struct Tour {
+    layer: layer::Scenario,
+    step: step::Scenario,
+}
+
+/// The distinct pairs of a token of `rank` and another node that it goes to.
+pub fn wire_rows(routing: &Routing, nodes: &[usize], rank: usize) -> u64 {
+    let reached = |token| {
+        let mut reached: Vec<usize> = routing.holders(token).into_iter().map(|holder| nodes[holder]).collect();
+        reached.sort_unstable();
+        reached.dedup();
+        reached.into_iter().filter(|&node| node != nodes[rank]).count() as u64
+    };
+    routing.tokens(rank).map(reached).sum()
+}
+
+impl Tour {
+    /// Staging is small enough that every ring goes round.
+    pub fn new(ranks: usize) -> Self {
+        let (experts, hidden) = (4 * ranks + 1, 200);
+        Self {
+            layer: layer::Scenario {
+                ranks,
+                tokens: &[70, 0, 33, 129],
+                hidden,
+                experts,
+                memories: &[Memory::Mixed],
+                staging_bytes: (ranks * (16 << 10)).max(64 << 10),
+                ..layer::BASE
+            },
+            step: step::Scenario { ranks, hidden, experts, ..step::BASE },
+        }
+    }
+
+    pub fn options(&self) -> GroupOptions {
+        self.layer.options().arena_bytes(16 << 20).low_latency(self.step.room())
+    }
+
+    pub fn check_rank(&self, group: &mut Group) -> Result<()> {
+        let Self { layer, step } = *self;
+        let before = group.traffic()?.wire_rows;
+        layer.check_rank(group)?;
+        let (sent, expected) = (group.traffic()?.wire_rows - before, wire_rows(&layer.routing(0), &group.nodes(), group.rank()));
+        ensure!(sent == expected, "{sent} rows crossed the wire instead of {expected}");
+        step.check_rank(group)?;
+
+        let per_expert = layer::Scenario { per_expert: Some(4), weighted: true, padding: Padding::ZeroAll, ..layer };
+        for layer in [
+            layer::Scenario { dispatched: DType::F8E4M3, scale_columns: 2, captured: true, biases: 1, ..per_expert },
+            layer::Scenario { pattern: Pattern::OneRank, ..layer },
+        ] {
+            layer.check_rank(group).with_context(|| format!("{layer:?}"))?;
+        }
+        self.check_replayed_steps(group)
+    }
+
+    /// All tokens go to one rank in the second replay.
+    fn check_replayed_steps(&self, group: &mut Group) -> Result<()> {
+        let mut slab = Slab::new(false);
+        let mut step = step::Step::new(self.step, step::WAYS[1], group, &mut slab)?;
+        let (graph, ()) = capture(group, |group| step.queue(group))?;
+        for (seed, pattern) in [Pattern::Uniform, Pattern::OneRank, Pattern::Padded].into_iter().enumerate() {
+            step.scenario.pattern = pattern;
+            slab.poison();
+            step.describe(&mut slab, seed);
+            slab.upload()?;
+            let before = group.traffic()?.wire_rows;
+            graph.replay()?;
+            group.synchronize()?;
+            slab.verify().with_context(|| format!("a replayed step, {pattern:?}"))?;
+            let sent = group.traffic()?.wire_rows - before;
+            let expected = wire_rows(&step.scenario.routing(seed), &group.nodes(), group.rank());
+            ensure!(sent == expected, "{sent} rows of a step crossed the wire instead of {expected}");
+        }
+        Ok(())
+    }
+}
