@@ -1,5 +1,6 @@
 """Packs tests and programs for a machine that has a GPU and no Bazel."""
 
+load("//tools/python:defs.bzl", "PytestInfo")
 load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
 load("//tools/toolchains:scripts.bzl", "shell_quote")
 
@@ -10,8 +11,20 @@ def _run_test_command(test):
     env = test[RunEnvironmentInfo].environment if RunEnvironmentInfo in test else {}
     words = ["//%s:%s" % (test.label.package, test.label.name)]
     words += ["%s=%s" % variable for variable in env.items()]
-    words.append("./" + _executable(test).short_path)
-    return "run_test %s\n" % " ".join([shell_quote(word) for word in words])
+    if PytestInfo in test:
+        function = "run_pytest"
+        words = [":".join(test[PytestInfo].imports)] + words + test[PytestInfo].command
+    else:
+        function = "run_libtest"
+        words.append("./" + _executable(test).short_path)
+    return "%s %s\n" % (function, " ".join([shell_quote(word) for word in words]))
+
+def _files(target):
+    if PytestInfo in target:
+        return target[PytestInfo].files.to_list()
+    if not _executable(target):
+        fail("%s is not a program" % target.label)
+    return [_executable(target)] + target[DefaultInfo].default_runfiles.files.to_list()
 
 def _test_bundle_impl(ctx):
     test_list = ctx.actions.declare_file(ctx.label.name + ".tests.sh")
@@ -23,9 +36,7 @@ def _test_bundle_impl(ctx):
         "run-tests": ctx.file._run_tests,
     }
     for target in ctx.attr.tests + ctx.attr.binaries:
-        if not _executable(target):
-            fail("%s is not a program" % target.label)
-        for file in [_executable(target)] + target[DefaultInfo].default_runfiles.files.to_list():
+        for file in _files(target):
             if file.short_path.startswith("../"):
                 fail("%s needs %s, which is outside the workspace" % (target.label, file.short_path))
             files[file.short_path] = file
@@ -68,7 +79,7 @@ def test_bundle(name, tests, binaries = [], **kwargs):
 
     Args:
       name: the target's name.
-      tests: rust_test targets.
+      tests: rust_test and pytest_test targets. Python and its packages are not packed.
       binaries: other programs, each of which also gets a link in the folder `bin`.
       **kwargs: attributes common to all rules.
     """

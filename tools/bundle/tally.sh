@@ -5,9 +5,19 @@ passed=0
 failed=0
 skipped=0
 
+# Usage: pytest_counts LOG
+# Prints the numbers of cases that passed, failed and were skipped, or nothing for another program.
+pytest_counts() {
+  grep -a -E '^=+ ([0-9]+ [a-z]+|no tests ran).* in [0-9.]+s.* =+$' "$1" | tail -n 1 | tr -d , | awk '{
+    for (i = 2; i <= NF; i++) count[$i] = $(i - 1)
+    print count["passed"] + count["xpassed"], count["failed"] + count["error"] + count["errors"],
+      count["skipped"] + count["xfailed"]
+  }'
+}
+
 # Usage: tally STATUS [LOG]
-# Adds one finished program, given its exit status. A libtest program counts as its cases and any
-# other as one case. A case that printed `SKIPPED <name>: <reason>` has not passed.
+# Adds one finished program, given its exit status. libtest and pytest count as their cases, and any
+# other program as one case. A case that printed `SKIPPED <name>: <reason>` has not passed.
 tally() {
   local status=$1 log=${2:-/dev/null}
   local pattern='test result: [A-Za-z]+\. [0-9]+ passed; [0-9]+ failed; [0-9]+ ignored'
@@ -18,6 +28,7 @@ tally() {
   if ! grep -a -q -E '^test .* \(line [0-9]+\)' "$log"; then
     results=${results##*$'\n'}
   fi
+  results=${results:-$(pytest_counts "$log" || true)}
 
   if [[ -n $results ]]; then
     while read -r a b c; do

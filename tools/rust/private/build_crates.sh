@@ -40,6 +40,9 @@ ln -s "$rdma_core/kernel-headers/rdma" include/rdma
 export CMAKE=true
 BINDGEN_EXTRA_CLANG_ARGS="-I$work/include $BINDGEN_EXTRA_CLANG_ARGS"
 
+# The extension uses Python's stable ABI, and takes its symbols from the interpreter that loads it.
+export PYO3_NO_PYTHON=1 PYO3_BUILD_EXTENSION_MODULE=1
+
 if ! cargo build --release --frozen --verbose --message-format=json-render-diagnostics \
   >messages.json 2>log; then
   grep -v -E '^ *(Compiling|Running) ' log >&2

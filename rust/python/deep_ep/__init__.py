@@ -1,0 +1,1 @@
+"""DeepEP's Python API, on Ferry."""
