@@ -1,8 +1,9 @@
 """Packs tests and programs for a machine that has a GPU and no Bazel."""
 
 load("//tools/python:defs.bzl", "PytestInfo")
-load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
+load("//tools/toolchains:actions.bzl", "file_attr")
 load("//tools/toolchains:scripts.bzl", "shell_quote")
+load(":archive.bzl", "ARCHIVE_ATTRS", "write_archive")
 
 def _executable(target):
     return target[DefaultInfo].files_to_run.executable
@@ -42,30 +43,14 @@ def _test_bundle_impl(ctx):
             files[file.short_path] = file
 
     programs = [_executable(binary) for binary in ctx.attr.binaries]
-    manifest = ctx.actions.declare_file(ctx.label.name + ".manifest.json")
-    ctx.actions.write(manifest, json.encode({
-        "files": {name: file.path for name, file in files.items()},
-        "links": {"bin/" + program.basename: "../" + program.short_path for program in programs},
-        "root": ctx.label.name,
-    }))
-
-    run_with_toolchain(
-        ctx,
-        script = ctx.file._exec,
-        arguments = ["python", ctx.file._archive.path, manifest.path, ctx.outputs.archive.path],
-        inputs = depset([ctx.file._archive, manifest] + files.values()),
-        outputs = [ctx.outputs.archive],
-        mnemonic = "TestBundle",
-        progress_message = "Bundling %{label}",
-    )
+    links = {"bin/" + program.basename: "../" + program.short_path for program in programs}
+    write_archive(ctx, ctx.outputs.archive, files, links)
 
 _test_bundle = rule(
     implementation = _test_bundle_impl,
-    attrs = TOOLCHAIN_ATTRS | {
+    attrs = ARCHIVE_ATTRS | {
         "binaries": attr.label_list(),
         "tests": attr.label_list(),
-        "_archive": file_attr("//tools/bundle:archive.py"),
-        "_exec": file_attr("//tools/toolchains:exec.sh"),
         "_run_tests": file_attr("//tools/bundle:run-tests"),
         "_tally": file_attr("//tools/bundle:tally.sh"),
     },

@@ -1,0 +1,1 @@
+../ferry_backend.py
