@@ -9,6 +9,13 @@ def file_attr(label):
     """Returns a private attribute that names one file, by an absolute label."""
     return attr.label(default = label, allow_single_file = True)
 
+def repository_include_flags(ctx):
+    """Returns the flags that let a header be included by its path in the target's repository.
+
+    The main repository needs none, because its root is the folder in which actions run.
+    """
+    return ["-I" + ctx.label.workspace_root] if ctx.label.workspace_root else []
+
 def run_with_toolchain(ctx, script, inputs, env = {}, **kwargs):
     """Registers an action whose script starts with `source "$TOOLCHAIN_ENV"`.
 

@@ -1,6 +1,6 @@
 """The rules that turn CUDA sources into fat binaries. They compile device code only."""
 
-load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
+load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "repository_include_flags", "run_with_toolchain")
 
 _ARCHS = ["sm_80", "sm_90a", "sm_100a"]
 
@@ -47,10 +47,11 @@ def _compile(ctx, arch):
     stamps = {"CUDA_STAMP": ctx.file._cuda}
     if ctx.file.nvshmem:
         stamps["NVSHMEM_STAMP"] = ctx.file.nvshmem
+    flags = repository_include_flags(ctx) + ctx.attr.copts
     run_with_toolchain(
         ctx,
         script = ctx.file._compile,
-        arguments = [ctx.file.src.path, arch, ptx.path.removesuffix(".ptx")] + ctx.attr.copts,
+        arguments = [ctx.file.src.path, arch, ptx.path.removesuffix(".ptx")] + flags,
         env = {name: stamp.path for name, stamp in stamps.items()},
         inputs = _headers([ctx.file.src] + stamps.values(), ctx.attr.deps),
         outputs = [ptx, cubin, report],

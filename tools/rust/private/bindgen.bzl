@@ -1,15 +1,16 @@
 """Rust declarations generated from a C header."""
 
-load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
+load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "repository_include_flags", "run_with_toolchain")
 
 def _rust_bindgen_impl(ctx):
     generator = ctx.executable._generator
     header = ctx.file.header
     arguments = [generator.path, header.path, "--output=" + ctx.outputs.out.path]
+    clang_flags = repository_include_flags(ctx) + ["-I."] + ctx.attr.clang_flags
     run_with_toolchain(
         ctx,
         script = ctx.file._exec,
-        arguments = arguments + ctx.attr.bindgen_flags + ["--", "-I."] + ctx.attr.clang_flags,
+        arguments = arguments + ctx.attr.bindgen_flags + ["--"] + clang_flags,
         inputs = depset([generator, header] + ctx.files.cc_lib),
         outputs = [ctx.outputs.out],
         mnemonic = "RustBindgen",

@@ -36,6 +36,7 @@ def _rustc_env(ctx):
 def _describe_crate(ctx, crate_type):
     name = ctx.attr.crate_name or ctx.label.name.replace("-", "_")
     root = _crate_root(ctx, crate_type)
+    folder = "/".join([part for part in [ctx.label.workspace_root, ctx.label.package] if part])
     return CrateInfo(
         compile_data = depset(ctx.files.compile_data),
         deps = ctx.attr.deps,
@@ -45,7 +46,7 @@ def _describe_crate(ctx, crate_type):
         root = root,
         rustc_env = {
             "CARGO_CRATE_NAME": name,
-            "CARGO_MANIFEST_DIR": "${pwd}/" + ctx.label.package,
+            "CARGO_MANIFEST_DIR": "${pwd}/" + folder,
             "CARGO_PKG_NAME": ctx.label.name,
             "CARGO_PKG_VERSION": ctx.attr.version,
         } | _rustc_env(ctx),
