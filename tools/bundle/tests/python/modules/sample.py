@@ -1,0 +1,3 @@
+"""A module that only `imports` makes reachable."""
+
+AREA = 7

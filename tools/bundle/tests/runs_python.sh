@@ -1,0 +1,24 @@
+#!/bin/bash
+# Usage: runs_python.sh BUNDLE VENV_STAMP
+set -euxo pipefail
+
+python_folder=$(dirname "$(readlink -f "$2")")/env/bin
+tar -xzf "$1" -C "$TEST_TMPDIR"
+cd "$TEST_TMPDIR"
+
+last_line() {
+  env -i PATH="$python_folder:/usr/bin:/bin" mixed/run-tests "$@" | tail -n 1
+}
+
+[[ $(last_line) == "4 passed, 0 failed" ]]
+[[ $(last_line --rust) == "2 passed, 0 failed" ]]
+[[ $(last_line --python) == "2 passed, 0 failed" ]]
+[[ $(last_line rootpath child --nocapture) == "3 passed, 0 failed" ]]
+[[ $(last_line outputs_hold) == "1 passed, 0 failed" ]]
+[[ $(last_line --python child --exitfirst) == "1 passed, 0 failed" ]]
+
+rm mixed/tools/bundle/tests/python/modules/sample.py
+if line=$(last_line --python); then
+  exit 1
+fi
+[[ $line == "1 passed, 1 failed" ]]
