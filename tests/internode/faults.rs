@@ -45,11 +45,18 @@ fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()
 fn a_rank_that_refuses_alone_is_named_everywhere(executor: Executor) -> Result<()> {
     let done = Barrier::new(4);
     let errors = two_nodes(executor).run(4, &options(), |group| {
-        let error = if group.rank() == 3 { refuse(group).map(|()| String::new()) } else { failure(group, Group::barrier) };
+        let error = if group.rank() == 3 {
+            refuse(group).map(|()| String::new())
+        } else {
+            failure(group, Group::barrier)
+        };
         done.wait();
         error
     })?;
-    expect_that!(errors[..3].to_vec(), each(contains_substring("rank 3 refused its arguments to barrier (call 1)")));
+    expect_that!(
+        errors[..3].to_vec(),
+        each(contains_substring("rank 3 refused its arguments to barrier (call 1)"))
+    );
     Ok(())
 }
 
@@ -58,9 +65,16 @@ fn every_rank_is_told_of_one_that_disagrees(executor: Executor) -> Result<()> {
         let (device, hidden) = (group.device().clone(), if group.rank() == 3 { 9 } else { 8 });
         let (input, ids) = (device.empty(0, hidden, DType::U8)?, device.empty(0, 1, DType::I32)?);
         let mut output = device.empty(64, hidden, DType::U8)?;
-        failure(group, |group| group.low_latency_dispatch(LowLatencyDispatch::new(&input, &ids, 4, &mut output)))
+        failure(group, |group| {
+            group.low_latency_dispatch(LowLatencyDispatch::new(&input, &ids, 4, &mut output))
+        })
     })?;
-    expect_that!(errors, each(contains_substring("ranks disagree on the hidden size in low-latency dispatch (call 1)")));
+    expect_that!(
+        errors,
+        each(contains_substring(
+            "ranks disagree on the hidden size in low-latency dispatch (call 1)"
+        ))
+    );
     Ok(())
 }
 
@@ -68,10 +82,12 @@ fn every_rank_is_told_of_one_that_disagrees(executor: Executor) -> Result<()> {
 fn the_ranks_of_a_node_may_receive_in_different_orders(executor: Executor) -> Result<()> {
     let work = |group: &mut Group| {
         let mut slab = Slab::new(false);
-        let mut steps = [(); 2].map(|()| step::Step::new(step::BASE, step::WAYS[1], group, &mut slab).unwrap());
+        let mut steps =
+            [(); 2].map(|()| step::Step::new(step::BASE, step::WAYS[1], group, &mut slab).unwrap());
         steps.iter().enumerate().for_each(|(seed, step)| _ = step.describe(&mut slab, seed));
         slab.upload()?;
-        let [first, second] = steps.each_mut().map(|step| group.send_dispatch(step.dispatch.request()));
+        let [first, second] =
+            steps.each_mut().map(|step| group.send_dispatch(step.dispatch.request()));
         let plans = if group.rank() < 2 {
             [first?.receive()?, second?.receive()?]
         } else {
@@ -88,7 +104,7 @@ fn the_ranks_of_a_node_may_receive_in_different_orders(executor: Executor) -> Re
     two_nodes(executor).run(4, &step::BASE.options(), work).map(drop)
 }
 
-/// The size that the error names is enough.
+/// Combine needs more than dispatch, 229,760 bytes.
 fn too_little_staging_is_refused_with_what_it_takes(executor: Executor) -> Result<()> {
     let scenario = layer::Scenario { hidden: 7168, staging_bytes: 64 << 10, ..layer::BASE };
     let errors = two_nodes(executor).run(4, &scenario.options(), |group| {
@@ -128,16 +144,23 @@ on_both_executors!(
 );
 
 fn refused_at_set_up(name: &str, values: [&str; 2], cause: &str) -> Result<()> {
-    Job::of_nodes(Executor::CPU, &[1, 1], 1).variable(name, |rank| values[rank].to_owned()).check(|device, ticket| {
-        let error = Group::join(&device, ticket, &options()).err().context("it joined")?.to_string();
-        ensure!(error.contains(cause), "{error}");
-        Ok(())
-    })
+    Job::of_nodes(Executor::CPU, &[1, 1], 1).variable(name, |rank| values[rank].to_owned()).check(
+        |device, ticket| {
+            let error =
+                Group::join(&device, ticket, &options()).err().context("it joined")?.to_string();
+            ensure!(error.contains(cause), "{error}");
+            Ok(())
+        },
+    )
 }
 
 #[gtest]
 fn an_interface_that_one_rank_lacks_is_named_on_all() -> Result<()> {
-    refused_at_set_up("NCCL_SOCKET_IFNAME", ["lo", "=none"], "no interface fits NCCL_SOCKET_IFNAME==none; this host has ")
+    refused_at_set_up(
+        "NCCL_SOCKET_IFNAME",
+        ["lo", "=none"],
+        "no interface fits NCCL_SOCKET_IFNAME==none; this host has ",
+    )
 }
 
 #[gtest]

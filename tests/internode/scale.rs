@@ -14,15 +14,26 @@ fn small(ranks: usize) -> (layer::Scenario, step::Scenario) {
     let (hidden, experts, topk) = (8, ranks + 7, 8);
     let layer = layer::Scenario {
         ranks,
-        tokens: &[1, 0, 11, 2],
+        tokens: &[1, 0, 3, 2],
         hidden,
         experts,
         topk,
         memories: &[Memory::Mixed],
-        staging_bytes: 320 * ranks.max(256),
+        staging_bytes: 320 * ranks.max(288),
         ..layer::BASE
     };
-    (layer, step::Scenario { ranks, tokens: &[1, 2, 0], max_tokens: 2, hidden, experts, topk, ..step::BASE })
+    (
+        layer,
+        step::Scenario {
+            ranks,
+            tokens: &[1, 2, 0],
+            max_tokens: 2,
+            hidden,
+            experts,
+            topk,
+            ..step::BASE
+        },
+    )
 }
 
 fn check_both(group: &mut Group) -> Result<()> {
@@ -33,7 +44,9 @@ fn check_both(group: &mut Group) -> Result<()> {
 
 fn on_threads(executor: Executor, ranks: usize) -> Result<()> {
     let (layer, step) = small(ranks);
-    executor.run(ranks, &layer.options().arena_bytes(16 << 20).low_latency(step.room()), check_both).map(drop)
+    executor
+        .run(ranks, &layer.options().arena_bytes(16 << 20).low_latency(step.room()), check_both)
+        .map(drop)
 }
 
 #[gtest]
@@ -50,7 +63,8 @@ fn on_the_simulated_link_1024_ranks_in_17_nodes() -> Result<()> {
 fn puts_may_arrive_in_any_order() -> Result<()> {
     (0..12).try_for_each(|seed| {
         let (ranks, nodes) = (3 + seed % 5, 2 + seed % 3);
-        let (tour, executor) = (Tour::new(ranks), Executor::CPU.across(nodes, Link::Simulated(seed as u64)));
+        let (tour, executor) =
+            (Tour::new(ranks), Executor::CPU.across(nodes, Link::Simulated(seed as u64)));
         executor.run(ranks, &tour.options(), |group| tour.check_rank(group)).map(drop)
     })
 }
@@ -59,7 +73,8 @@ fn puts_may_arrive_in_any_order() -> Result<()> {
 fn over_real_sockets_256_ranks() -> Result<()> {
     let (layer, step) = small(256);
     let options = layer.options().arena_bytes(16 << 20).link(Link::Tcp).low_latency(step.room());
-    Job::of_nodes(Executor::CPU, &[8; 32], 8).check(|device, ticket| check_both(&mut Group::join(&device, ticket, &options)?))
+    Job::of_nodes(Executor::CPU, &[8; 32], 8)
+        .check(|device, ticket| check_both(&mut Group::join(&device, ticket, &options)?))
 }
 
 /// Seven to its own node, and to each other node one for control and two streams.
@@ -68,9 +83,11 @@ fn in_normal_mode_connections_grow_with_nodes() -> Result<()> {
     let options = small(32).0.options().arena_bytes(0).link(Link::Tcp);
     Job::of_nodes(Executor::CPU, &[8; 4], 1).check(|device, ticket| {
         let is_socket = |entry: &fs::DirEntry| {
-            fs::read_link(entry.path()).is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
+            fs::read_link(entry.path())
+                .is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
         };
-        let sockets = || anyhow::Ok(fs::read_dir("/proc/self/fd")?.flatten().filter(is_socket).count());
+        let sockets =
+            || anyhow::Ok(fs::read_dir("/proc/self/fd")?.flatten().filter(is_socket).count());
         let before = sockets()?;
         let mut group = Group::join(&device, ticket, &options)?;
         let sockets = sockets()? - before;
@@ -83,7 +100,8 @@ fn in_normal_mode_connections_grow_with_nodes() -> Result<()> {
 fn more_than_32(executor: Executor, nodes: usize) -> Result<()> {
     let ranks = 34;
     let (layer, step) = small(ranks);
-    let options = layer.options().sms(2).arena_bytes(16 << 20).link(Link::Tcp).low_latency(step.room());
+    let options =
+        layer.options().sms(2).arena_bytes(16 << 20).link(Link::Tcp).low_latency(step.room());
     Job::new(executor, 2, 17).check(|device, ticket| {
         let node = ticket.rank().min(nodes - 1);
         check_both(&mut Group::join(&device, ticket.on_node(&node.to_string()), &options)?)

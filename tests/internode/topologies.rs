@@ -13,7 +13,8 @@ fn job(executor: Executor, sizes: &[usize]) -> Job {
 }
 
 fn tour(job: Job, sizes: &[usize], link: Link) -> Result<()> {
-    let nodes: Vec<usize> = sizes.iter().enumerate().flat_map(|(node, &size)| vec![node; size]).collect();
+    let nodes: Vec<usize> =
+        sizes.iter().enumerate().flat_map(|(node, &size)| vec![node; size]).collect();
     let tour = Tour::new(nodes.len());
     job.check(|device, ticket| {
         let mut group = Group::join(&device, ticket, &tour.options().link(link))?;
@@ -50,7 +51,8 @@ fn large_batches_on_four_nodes(executor: Executor) -> Result<()> {
 fn the_headline_rows(executor: Executor) -> Result<()> {
     let (ranks, hidden, pattern) = (4, 7168, Pattern::Uniform);
     let layer = layer::Scenario { ranks, tokens: &[400, 130], hidden, pattern, ..layer::BASE };
-    let step = step::Scenario { ranks, tokens: &[64], max_tokens: 64, hidden, pattern, ..step::BASE };
+    let step =
+        step::Scenario { ranks, tokens: &[64], max_tokens: 64, hidden, pattern, ..step::BASE };
     job(executor, &[2, 2]).check(|device, ticket| {
         let mut group = Group::join(&device, ticket, &step.options().link(Link::Tcp))?;
         layer.check_rank(&mut group)?;
@@ -60,7 +62,14 @@ fn the_headline_rows(executor: Executor) -> Result<()> {
 
 /// One rank holds every expert of every token, which is several times what its outgoing buffer takes.
 fn a_hot_rank_returns_its_rows_in_batches(executor: Executor) -> Result<()> {
-    let scenario = step::Scenario { ranks: 12, tokens: &[16, 16, 9], experts: 96, topk: 8, pattern: Pattern::OneRank, ..step::BASE };
+    let scenario = step::Scenario {
+        ranks: 12,
+        tokens: &[16, 16, 9],
+        experts: 96,
+        topk: 8,
+        pattern: Pattern::OneRank,
+        ..step::BASE
+    };
     let link = if executor.is_gpu { Link::Tcp } else { Link::Simulated(1) };
     scenario.check(executor.across(4, link))
 }
@@ -89,20 +98,25 @@ fn over_ipv6() -> Result<()> {
 /// As on EFA, or in a container without the adapters.
 #[gtest]
 fn where_verbs_do_not_work_the_default_is_tcp() -> Result<()> {
-    let job = job(Executor::CPU, &[1, 2]).variable("NCCL_IB_DISABLE", |rank| u8::from(rank == 2).to_string());
+    let job = job(Executor::CPU, &[1, 2])
+        .variable("NCCL_IB_DISABLE", |rank| u8::from(rank == 2).to_string());
     tour(job, &[1, 2], Link::Auto)
 }
 
 #[gtest]
 fn a_single_node_needs_no_link() -> Result<()> {
     let tour = Tour::new(2);
-    job(Executor::CPU, &[2]).variable("NCCL_SOCKET_IFNAME", |_| "none".to_owned()).check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &tour.options().link(Link::Verbs))?;
-        ensure!(group.link().is_none());
-        tour.check_rank(&mut group)
-    })
+    job(Executor::CPU, &[2]).variable("NCCL_SOCKET_IFNAME", |_| "none".to_owned()).check(
+        |device, ticket| {
+            let mut group = Group::join(&device, ticket, &tour.options().link(Link::Verbs))?;
+            ensure!(group.link().is_none());
+            tour.check_rank(&mut group)
+        },
+    )
 }
 
+/// The window has 3 MiB of staging for each rank, under 3 MiB of tables, and four slots. A slot has a
+/// message of 1.78 MiB from each node, and 14 MiB of returned rows.
 #[gtest]
 fn memory_follows_tokens_and_not_experts() -> Result<()> {
     let bytes = |nodes: usize, experts| {
@@ -110,7 +124,7 @@ fn memory_follows_tokens_and_not_experts() -> Result<()> {
         GroupOptions::default().arena_bytes(0).low_latency(room).cluster_bytes(&vec![8; nodes])
     };
     let mebibytes = |(window, wire): (usize, usize)| (window >> 20, wire >> 20);
-    expect_eq!(mebibytes(bytes(2, 256)?), (121, 202));
+    expect_eq!(mebibytes(bytes(2, 256)?), (120, 202));
     expect_eq!(mebibytes(bytes(8, 256)?), (307, 418));
     expect_le!(mebibytes(bytes(8, 4096)?).1, 418 + 15);
     Ok(())

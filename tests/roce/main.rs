@@ -6,18 +6,24 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use ferry::{Error, Group, GroupOptions, Link};
+use ferry::{DType, Error, Group, GroupOptions, Link};
 use ferry_scenarios::cluster::Tour;
-use ferry_test_support::{Executor, Job, failure};
+use ferry_scenarios::layer;
+use ferry_test_support::{Executor, Job, Memory, Pattern, failure};
 use googletest::prelude::{expect_eq, gtest};
 use serde_json::{Value, json};
 
 /// Runs a script, with `$n` as each of the four adapters' numbers.
 fn for_each_adapter(script: &str) -> Result<()> {
-    ensure!(env::current_dir()?.as_os_str() == "/test" && fs::exists("/sys/class/net/switch")?, "this is not the guest");
+    ensure!(
+        env::current_dir()?.as_os_str() == "/test" && fs::exists("/sys/class/net/switch")?,
+        "this is not the guest"
+    );
     // The shell prefers its own, smaller commands of these names.
     let tools = r#"ip() { /bin/ip "$@"; }; tc() { /bin/tc "$@"; }"#;
-    let status = Command::new("sh").args(["-ec", &format!("{tools}; for n in 1 2 3 4; do {script}; done")]).status()?;
+    let status = Command::new("sh")
+        .args(["-ec", &format!("{tools}; for n in 1 2 3 4; do {script}; done")])
+        .status()?;
     ensure!(status.success(), "{script}: {status}");
     Ok(())
 }
@@ -45,7 +51,8 @@ impl Drop for Change {
 
 /// Soft-RoCE never gives up with 7 retries, and under emulation it needs a long timeout.
 fn job(sizes: &[usize], timeout: u8) -> Job {
-    let job = Job::of_nodes(Executor::CPU, sizes, 1).variable("NCCL_IB_RETRY_CNT", |_| "6".to_owned());
+    let job =
+        Job::of_nodes(Executor::CPU, sizes, 1).variable("NCCL_IB_RETRY_CNT", |_| "6".to_owned());
     job.variable("NCCL_IB_TIMEOUT", |_| timeout.to_string())
 }
 
@@ -67,20 +74,27 @@ fn refused(job: Job, causes: &[&str]) -> Result<()> {
     job.check(|device, ticket| {
         let error = Group::join(&device, ticket, &verbs()).err().context("it joined")?;
         let text = error.to_string();
-        ensure!(matches!(error, Error::Link { .. }) && causes.iter().all(|cause| text.contains(cause)), "{text}");
+        ensure!(
+            matches!(error, Error::Link { .. }) && causes.iter().all(|cause| text.contains(cause)),
+            "{text}"
+        );
         Ok(())
     })
 }
 
 /// Of all adapters.
 fn counter(name: &str) -> Result<u64> {
-    let read = |n| fs::read_to_string(format!("/sys/class/infiniband/rxe{n}/ports/1/hw_counters/{name}"));
+    let read =
+        |n| fs::read_to_string(format!("/sys/class/infiniband/rxe{n}/ports/1/hw_counters/{name}"));
     (1..=4).map(|n| Ok(read(n)?.trim().parse::<u64>()?)).sum()
 }
 
 #[gtest]
 fn two_nodes_over_ipv4_by_default() -> Result<()> {
-    let _no_ipv6 = Change::new("ip -6 address del 2001:db8::$n/64 dev e$n", "ip -6 address add 2001:db8::$n/64 dev e$n")?;
+    let _no_ipv6 = Change::new(
+        "ip -6 address del 2001:db8::$n/64 dev e$n",
+        "ip -6 address add 2001:db8::$n/64 dev e$n",
+    )?;
     tour(job(&[2, 2], 18), 4, Link::Auto, Link::Verbs)
 }
 
@@ -99,8 +113,65 @@ fn four_nodes_on_an_ipv6_only_fabric_need_no_setting() -> Result<()> {
 }
 
 #[gtest]
+fn large_batches_and_large_puts() -> Result<()> {
+    let many = layer::Scenario {
+        ranks: 2,
+        tokens: &[16384, 8192],
+        hidden: 8,
+        pattern: Pattern::Uniform,
+        memories: &[Memory::Mixed],
+        ..layer::BASE
+    };
+    job(&[1, 1], 18).check(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &many.options().link(Link::Verbs))?;
+        many.check_rank(&mut group)?;
+        layer::Scenario { tokens: &[150, 40], hidden: 7168, ..many }.check_rank(&mut group)
+    })
+}
+
+#[gtest]
+fn refusals_keep_their_order_and_a_death_is_named() -> Result<()> {
+    let processes = job(&[1, 1], 18).run(|device, ticket| {
+        let mut group = Group::join(&device, ticket, &verbs())?;
+        let ids = device.empty(1, 1, DType::F32)?;
+        for _ in 0..20 {
+            ensure!(group.layout(&ids, 4).is_err());
+            group.barrier()?;
+        }
+        group.synchronize()?;
+        if group.rank() == 1 {
+            std::process::exit(9);
+        }
+        let error = failure(&mut group, Group::barrier)?;
+        ensure!(error.ends_with("needs rank 1, which has died"), "{error}");
+        Ok(())
+    })?;
+    expect_eq!(processes[1].status.code(), Some(9));
+    processes[0].check()
+}
+
+/// Rank 0's only connection works, and the timeout is shorter than the adapters' own.
+#[gtest]
+fn a_path_that_only_other_ranks_use_is_explained_on_all() -> Result<()> {
+    let _narrow = Change::new("ip link set p4 mtu 1500", "ip link set p4 mtu 4200")?;
+    let options =
+        GroupOptions::default().arena_bytes(0).link(Link::Verbs).timeout(Duration::from_secs(10));
+    job(&[2, 2], 22).check(|device, ticket| {
+        let error = Group::join(&device, ticket, &options).err().context("it joined")?.to_string();
+        ensure!(
+            error.contains("(rxe4:1, GID ") && error.contains("did not complete in 5.0s"),
+            "{error}"
+        );
+        Ok(())
+    })
+}
+
+#[gtest]
 fn packets_may_be_lost_and_reordered() -> Result<()> {
-    let _lossy = Change::new("tc qdisc add dev p$n root netem loss 2% delay 1ms reorder 25%", "tc qdisc del dev p$n root")?;
+    let _lossy = Change::new(
+        "tc qdisc add dev p$n root netem loss 2% delay 1ms reorder 25%",
+        "tc qdisc del dev p$n root",
+    )?;
     let before = counter("completer_retry_err")?;
     tour(job(&[2, 1], 15), 3, Link::Verbs, Link::Verbs)?;
     ensure!(counter("completer_retry_err")? > before, "nothing was sent again");
@@ -121,15 +192,29 @@ fn a_switch_with_a_smaller_mtu_shows_at_set_up() -> Result<()> {
 
 #[gtest]
 fn mismatched_address_families_are_named() -> Result<()> {
-    let job = job(&[1, 1], 18).variable("NCCL_IB_ADDR_FAMILY", |rank| ["AF_INET", "AF_INET6"][rank].to_owned());
-    refused(job, &["rank 0 (rxe1:1, GID ", " 192.0.2.1, IPv4, RoCE v2) and rank 1 (rxe2:1, GID ", " 2001:db8::2, IPv6, RoCE v2) have no address family in common"])
+    let job = job(&[1, 1], 18)
+        .variable("NCCL_IB_ADDR_FAMILY", |rank| ["AF_INET", "AF_INET6"][rank].to_owned());
+    refused(
+        job,
+        &[
+            "rank 0 (rxe1:1, GID ",
+            " 192.0.2.1, IPv4, RoCE v2) and rank 1 (rxe2:1, GID ",
+            " 2001:db8::2, IPv6, RoCE v2) have no address family in common",
+        ],
+    )
 }
 
 #[gtest]
 fn a_dead_port_that_a_rank_must_use_is_named() -> Result<()> {
     let _dead = Change::new("ip link set p2 down", "ip link set p2 up")?;
     let job = job(&[1, 1], 18).variable("NCCL_IB_HCA", |rank| format!("rxe{}", rank + 1));
-    refused(job, &["the link of rank 1 failed: no port that NCCL_IB_HCA=rxe2 admits is active", "rxe2:1 is DOWN"])
+    refused(
+        job,
+        &[
+            "the link of rank 1 failed: no port that NCCL_IB_HCA=rxe2 admits is active",
+            "rxe2:1 is DOWN",
+        ],
+    )
 }
 
 #[gtest]
@@ -140,7 +225,8 @@ fn a_dead_port_is_passed_over() -> Result<()> {
 
 #[gtest]
 fn on_a_fabric_that_drops_everything_the_default_is_tcp() -> Result<()> {
-    let _silent = Change::new("tc qdisc add dev p$n root netem loss 100%", "tc qdisc del dev p$n root")?;
+    let _silent =
+        Change::new("tc qdisc add dev p$n root netem loss 100%", "tc qdisc del dev p$n root")?;
     tour(job(&[1, 1], 15), 2, Link::Auto, Link::Tcp)
 }
 
@@ -154,7 +240,14 @@ fn a_port_that_dies_in_a_job_is_status_12_in_words() -> Result<()> {
             for_each_adapter("tc qdisc replace dev p2 root netem loss 100%")?;
         }
         let error = failure(&mut group, |group| (0..3).try_for_each(|_| group.barrier()))?;
-        let words = ["(rxe1:1, GID ", " 192.0.2.1, IPv4, RoCE v2)", "(rxe2:1, GID ", " 192.0.2.2, IPv4, RoCE v2)", "status 12", "Likely causes"];
+        let words = [
+            "(rxe1:1, GID ",
+            " 192.0.2.1, IPv4, RoCE v2)",
+            "(rxe2:1, GID ",
+            " 192.0.2.2, IPv4, RoCE v2)",
+            "status 12",
+            "Likely causes",
+        ];
         ensure!(words.iter().all(|word| error.contains(word)), "{error}");
         Ok(())
     })
@@ -163,11 +256,19 @@ fn a_port_that_dies_in_a_job_is_status_12_in_words() -> Result<()> {
 #[gtest]
 fn the_granite_routing_verifies_on_two_and_four_nodes() -> Result<()> {
     for (nodes, mode) in [(2, "normal"), (4, "normal"), (2, "low-latency"), (4, "low-latency")] {
-        let arguments = format!("run --link verbs --nodes {nodes} --mode {mode} --tokens 32 --json");
+        let arguments =
+            format!("run --link verbs --nodes {nodes} --mode {mode} --ranks 4 --tokens 32 --json");
         let output = Command::new("./ferry").args(arguments.split(' ')).output()?;
-        ensure!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        ensure!(
+            output.status.success(),
+            "{arguments}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         let report: Value = serde_json::from_slice(&output.stdout)?;
-        expect_eq!([&report["verified"], &report["link"], &report["nodes"]], [&json!(true), &json!("verbs"), &json!(nodes)]);
+        expect_eq!(
+            [&report["verified"], &report["link"], &report["nodes"]],
+            [&json!(true), &json!("verbs"), &json!(nodes)]
+        );
     }
     Ok(())
 }

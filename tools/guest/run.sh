@@ -19,22 +19,37 @@ while (($# > 0)) && [[ $1 != -- ]]; do
   cp -L "$1" "$work/test"
   shift
 done
-printf '%q ' "${command[@]}" "${@:2}" >"$work/test/command"
-{
-  cat "$guest/base.cpio"
-  (cd "$work" && find test | "$guest/busybox" cpio -o -H newc -R 0:0 2>/dev/null)
-} >"$work/initrd"
+command+=("${@:2}")
 
-root=$guest/root
-QEMU_MODULE_DIR=$root/usr/lib/x86_64-linux-gnu/qemu "$root/loader" \
-  --library-path "$root/usr/lib/x86_64-linux-gnu:$root/lib/x86_64-linux-gnu" \
-  "$root/usr/bin/qemu-system-x86_64" -L "$root/usr/share/qemu" -L "$root/usr/share/seabios" \
-  -nodefaults -no-user-config -no-reboot -display none -nic none \
-  -accel tcg -cpu max -smp 2 -m 2048 -kernel "$guest/vmlinuz" -initrd "$work/initrd" \
-  -append 'console=ttyS0 loglevel=5 panic=-1 mitigations=off cryptomgr.notests' \
-  -serial "file:$work/console" -serial stdio -serial "file:$work/status" </dev/null | cat
+boot() {
+  local root=$guest/root
+  printf '%q ' "${command[@]}" >"$work/test/command"
+  {
+    cat "$guest/base.cpio"
+    (cd "$work" && find test | "$guest/busybox" cpio -o -H newc -R 0:0 2>/dev/null)
+  } >"$work/initrd"
+  QEMU_MODULE_DIR=$root/usr/lib/x86_64-linux-gnu/qemu "$root/loader" \
+    --library-path "$root/usr/lib/x86_64-linux-gnu:$root/lib/x86_64-linux-gnu" \
+    "$root/usr/bin/qemu-system-x86_64" -L "$root/usr/share/qemu" -L "$root/usr/share/seabios" \
+    -nodefaults -no-user-config -no-reboot -display none -nic none \
+    -accel tcg -cpu max -smp 2 -m 2048 -kernel "$guest/vmlinuz" -initrd "$work/initrd" \
+    -append 'console=ttyS0 loglevel=5 panic=-1 softlockup_panic=1 mitigations=off cryptomgr.notests' \
+    -serial "file:$work/console" -serial stdio -serial "file:$work/status" </dev/null | tee "$work/output"
+}
 
-status=$(tr -d -c 0-9 <"$work/status")
+# Soft-RoCE can lock up the guest's kernel. That says nothing of the program, so the cases that have
+# not passed run again in a new guest, unless one has failed.
+for _ in 1 2 3; do
+  boot
+  status=$(tr -d -c 0-9 <"$work/status")
+  if [[ -n $status ]] || grep -q FAILED "$work/output"; then
+    break
+  fi
+  grep -m 1 -A 40 'soft lockup' "$work/console" || break
+  while read -r case; do
+    command+=(--skip "$case")
+  done < <(sed -n 's/^test \(.*\) \.\.\. ok$/\1/p' "$work/output")
+done
 if [[ $status != 0 ]]; then
   echo "The guest's console ended with:"
   tail -n 30 "$work/console"

@@ -56,8 +56,8 @@ impl Meeting {
             return Err(Error::Setup { rank, cause });
         }
         let settings = Settings::from_env();
-        let node =
-            rendezvous.node.take().or(settings.get("FERRY_NODE_ID").map(|id| id.value.clone()));
+        let id = settings.get("FERRY_NODE_ID").or(settings.get("NCCL_HOSTID"));
+        let node = rendezvous.node.take().or(id.map(|id| id.value.clone()));
         let mut meeting = Self {
             identity: Identity { version: VERSION, rank, ranks },
             timeout,
@@ -204,9 +204,15 @@ impl Meeting {
         // A process has stopped listening when it gets here. So whoever passes this step can use
         // the name or the port for another group without meeting a straggler of this one.
         let nonce = u64::from_le_bytes(new_nonce()?.as_chunks().0[0]);
-        let all = Step { deadline, ..self.step("join") }.all_gather(&(place, nonce))?;
+        let all =
+            Step { deadline, ..self.step("join") }.all_gather(&(place, nonce, self.reached_at))?;
         self.name = format!("{:016x}", all[0].1);
-        self.places = all.into_iter().map(|(place, _)| place).collect();
+        // Rank 0's host may know its own name by a loopback address, and then only rank 0 has seen
+        // the address by which the others know it.
+        let on_host = all.iter().filter(|other| other.0.host == all[rank].0.host);
+        let known = self.reached_at.into_iter().chain(on_host.filter_map(|other| other.2));
+        self.reached_at = known.min_by_key(IpAddr::is_loopback);
+        self.places = all.into_iter().map(|(place, ..)| place).collect();
         if is_over_tcp {
             let near = peers_of(rank, ranks).filter(|&peer| self.places[peer] == self.places[rank]);
             self.neighbours =

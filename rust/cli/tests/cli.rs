@@ -188,9 +188,17 @@ fn bad_options_and_variables_are_named() -> Result<()> {
         (&[], "run --ranks 2 --nodes 3", "3 nodes need at least 3 ranks, and there are 2"),
         (&[], "run --link pigeon", "auto, verbs, tcp"),
         (&[("FERRY_LINK", "pigeon")], "run", "FERRY_LINK: \"pigeon\" is not auto, verbs or tcp"),
-        (&[("NCCL_IB_DISABLE", "1")], "run --nodes 2 --link verbs", "NCCL_IB_DISABLE=1 turns them off"),
+        (
+            &[("NCCL_IB_DISABLE", "1")],
+            "run --nodes 2 --link verbs",
+            "NCCL_IB_DISABLE=1 turns them off",
+        ),
         (&[("RANK", "0"), ("WORLD_SIZE", "2")], "run", "FERRY_RENDEZVOUS: it is not set"),
-        (&[("RANK", "0"), ("WORLD_SIZE", "1")], "run --ranks 2", "--ranks is 2, but the launcher has started 1"),
+        (
+            &[("RANK", "0"), ("WORLD_SIZE", "1")],
+            "run --ranks 2",
+            "--ranks is 2, but the launcher has started 1",
+        ),
         (&[], "run --experts 4 --topk 5", "top-5 needs at least 5 experts, and there are 4"),
         (&[], "run --tokens 4096 --hidden 16777216", "bytes of memory, and the host has"),
         (&[], "run --model gpt-2", "deepseek-v3"),
@@ -260,8 +268,12 @@ fn bench_reports_every_call_in_both_kinds_of_memory() -> Result<()> {
 #[gtest]
 fn the_built_in_routing_verifies_on_two_and_four_nodes() -> Result<()> {
     for (nodes, mode) in [(2, "normal"), (4, "normal"), (2, "low-latency"), (4, "low-latency")] {
-        let report = report(Path::new(""), &format!("run --nodes {nodes} --link tcp --mode {mode}"))?;
-        expect_eq!([&report["verified"], &report["link"], &report["nodes"]], [&json!(true), &json!("tcp"), &json!(nodes)]);
+        let report =
+            report(Path::new(""), &format!("run --nodes {nodes} --link tcp --mode {mode}"))?;
+        expect_eq!(
+            [&report["verified"], &report["link"], &report["nodes"]],
+            [&json!(true), &json!("tcp"), &json!(nodes)]
+        );
     }
     Ok(())
 }
@@ -271,10 +283,19 @@ fn the_built_in_routing_verifies_on_two_and_four_nodes() -> Result<()> {
 fn a_token_crosses_once_for_each_other_node() -> Result<()> {
     let folder = TempDir::new()?;
     fs::write(folder.path().join("routing"), npy("<i8", false, "(5, 2)", cast_slice(&IDS)))?;
-    for (options, link, rows) in [("", json!(null), 0), ("--nodes 2", json!("tcp"), 2), ("--nodes 4", json!("tcp"), 4)] {
+    for (options, link, rows) in
+        [("", json!(null), 0), ("--nodes 2", json!("tcp"), 2), ("--nodes 4", json!("tcp"), 4)]
+    {
         for command in ["run", "run --mode low-latency", "bench"] {
-            let report = report(folder.path(), &format!("{command} --routing routing --ranks 4 --hidden 9 --link tcp {options}"))?;
-            expect_eq!([&report["link"], &report["wire_rows"]], [&link, &json!(rows)], "{command} {options}");
+            let report = report(
+                folder.path(),
+                &format!("{command} --routing routing --ranks 4 --hidden 9 --link tcp {options}"),
+            )?;
+            expect_eq!(
+                [&report["link"], &report["wire_rows"]],
+                [&link, &json!(rows)],
+                "{command} {options}"
+            );
         }
     }
     Ok(())
@@ -284,16 +305,28 @@ fn a_token_crosses_once_for_each_other_node() -> Result<()> {
 fn without_verbs_there_is_one_warning() -> Result<()> {
     let output = ferry(Path::new(""), &[("NCCL_IB_DISABLE", "1")], "run --nodes 4 --tokens 4")?;
     expect_eq!(String::from_utf8(output.stderr)?.matches("using TCP between nodes").count(), 1);
-    expect_that!(String::from_utf8(output.stdout)?, contains_substring("nodes     4 on one host, over tcp"));
+    expect_that!(
+        String::from_utf8(output.stdout)?,
+        contains_substring("nodes     4 on one host, over tcp")
+    );
     Ok(())
 }
 
 #[gtest]
 fn bench_gives_the_baselines_of_tcp() -> Result<()> {
-    for (mode, extra) in [("normal", "/tenth/1/us"), ("low-latency", "/dispatch_alone/after_idle_us")] {
-        let report = report(Path::new(""), &format!("bench --nodes 2 --link tcp --tokens 16 --hidden 256 --mode {mode}"))?;
+    for (mode, extra) in
+        [("normal", "/tenth/1/us"), ("low-latency", "/dispatch_alone/after_idle_us")]
+    {
+        let report = report(
+            Path::new(""),
+            &format!("bench --nodes 2 --link tcp --tokens 16 --hidden 256 --mode {mode}"),
+        )?;
         for field in ["/socket/stream_gbps", "/socket/one_way_us", "/results/1/wire_gbps", extra] {
-            expect_that!(report.pointer(field).and_then(Value::as_f64).unwrap_or(0.0), gt(0.0), "{field}");
+            expect_that!(
+                report.pointer(field).and_then(Value::as_f64).unwrap_or(0.0),
+                gt(0.0),
+                "{field}"
+            );
         }
     }
     Ok(())
@@ -302,7 +335,10 @@ fn bench_gives_the_baselines_of_tcp() -> Result<()> {
 /// Two processes of a torchrun on each of two hosts, which this one plays.
 #[gtest]
 fn under_a_launcher_each_process_is_a_rank_and_the_first_reports() -> Result<()> {
-    let port = (29_500..30_000).find(|port| TcpListener::bind(("127.0.0.1", port + 1)).is_ok()).unwrap_or(0).to_string();
+    let port = (29_500..30_000)
+        .find(|port| TcpListener::bind(("127.0.0.1", port + 1)).is_ok())
+        .unwrap_or(0)
+        .to_string();
     let rank = |rank: usize| {
         let [rank, local_rank, node] = [rank, rank % 2, rank / 2].map(|number| number.to_string());
         let variables = [
@@ -318,12 +354,19 @@ fn under_a_launcher_each_process_is_a_rank_and_the_first_reports() -> Result<()>
         ];
         ferry(Path::new(""), &variables, "run --link tcp --tokens 20 --json")
     };
-    let outputs = thread::scope(|scope| [0, 1, 2, 3].map(|index| scope.spawn(move || rank(index))).map(|thread| thread.join().unwrap()));
+    let outputs = thread::scope(|scope| {
+        [0, 1, 2, 3]
+            .map(|index| scope.spawn(move || rank(index)))
+            .map(|thread| thread.join().unwrap())
+    });
     let outputs = outputs.into_iter().collect::<Result<Vec<_>>>()?;
     ensure!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
     ensure!(outputs[1..].iter().all(|output| output.stdout.is_empty()));
     let report: Value = serde_json::from_slice(&outputs[0].stdout)?;
-    expect_eq!([&report["verified"], &report["ranks"], &report["nodes"]], [&json!(true), &json!(4), &json!(2)]);
+    expect_eq!(
+        [&report["verified"], &report["ranks"], &report["nodes"]],
+        [&json!(true), &json!(4), &json!(2)]
+    );
     Ok(())
 }
 
@@ -331,16 +374,27 @@ fn under_a_launcher_each_process_is_a_rank_and_the_first_reports() -> Result<()>
 #[gtest]
 fn it_starts_without_libibverbs_cuda_or_nvshmem() -> Result<()> {
     let program = fs::read(env::var("FERRY_PROGRAM")?)?;
-    let number = |at: usize, bytes: usize| program[at..at + bytes].iter().rev().fold(0, |sum, &byte| sum << 8 | usize::from(byte));
+    let number = |at: usize, bytes: usize| {
+        program[at..at + bytes].iter().rev().fold(0, |sum, &byte| sum << 8 | usize::from(byte))
+    };
     let section = |index: usize| number(0x28, 8) + index * number(0x3a, 2);
     let dynamic = (0..number(0x3c, 2)).map(section).find(|header| number(header + 4, 4) == 6);
     let dynamic = dynamic.context("it has no dynamic section")?;
-    let (entries, names) = (number(dynamic + 0x18, 8), number(section(number(dynamic + 0x28, 4)) + 0x18, 8));
-    let needed = (entries..entries + number(dynamic + 0x20, 8)).step_by(16).filter(|&entry| number(entry, 8) == 1);
-    let name = |entry: usize| Ok(CStr::from_bytes_until_nul(&program[names + number(entry + 8, 8)..])?.to_str()?);
+    let (entries, names) =
+        (number(dynamic + 0x18, 8), number(section(number(dynamic + 0x28, 4)) + 0x18, 8));
+    let needed = (entries..entries + number(dynamic + 0x20, 8))
+        .step_by(16)
+        .filter(|&entry| number(entry, 8) == 1);
+    let name = |entry: usize| {
+        Ok(CStr::from_bytes_until_nul(&program[names + number(entry + 8, 8)..])?.to_str()?)
+    };
     let needed = needed.map(name).collect::<Result<Vec<_>>>()?;
-    let of_the_system = ["libc.", "libm.", "libdl.", "libpthread.", "librt.", "libutil.", "libgcc_s.", "ld-linux"];
+    let of_the_system =
+        ["libc.", "libm.", "libdl.", "libpthread.", "librt.", "libutil.", "libgcc_s.", "ld-linux"];
     ensure!(needed.contains(&"libc.so.6"), "{needed:?}");
-    ensure!(needed.iter().all(|name| of_the_system.iter().any(|prefix| name.starts_with(prefix))), "{needed:?}");
+    ensure!(
+        needed.iter().all(|name| of_the_system.iter().any(|prefix| name.starts_with(prefix))),
+        "{needed:?}"
+    );
     Ok(())
 }

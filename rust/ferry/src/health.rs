@@ -10,8 +10,10 @@ use ferry_core::{Error, Result, abi, describe_fault};
 use ferry_executor::StatusBlock;
 use ferry_link::{Handle, Observer};
 
-/// How long the announcement of a failure waits for them to leave.
+/// How long the announcement of a failure waits for the last puts to leave.
 const LAST_PUTS: Duration = Duration::from_millis(200);
+/// How long an error waits for the control channel to say why a peer has left.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub struct Health {
     rank: usize,
@@ -37,6 +39,27 @@ impl Health {
 
     /// The fault that has ended the group for this rank, if one has.
     pub fn check(&self) -> Result<()> {
+        while self.awaits_last_words() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.check_now()
+    }
+
+    /// A kernel can see a peer's failure in its window, and a proxy on its link, before the control
+    /// channel says why.
+    fn awaits_last_words(&self) -> bool {
+        self.status.fault().is_some_and(|fault| {
+            fault.kind == abi::FAULT_PEER_GONE
+                && !self.departures().contains_key(&(fault.peer as usize))
+                && self.since_failure() < LAST_WORDS
+        })
+    }
+
+    fn since_failure(&self) -> Duration {
+        self.failed_at.get_or_init(Instant::now).elapsed()
+    }
+
+    fn check_now(&self) -> Result<()> {
         if let Some(error) = self.failure.get() {
             return Err(error.clone());
         }
@@ -60,8 +83,6 @@ impl Health {
 
     fn describe(&self, fault: &abi::Fault) -> Error {
         describe_fault(fault, self.rank, self.timeout, |peer| match self.departures().get(&peer) {
-            // A kernel can see that in the peer's window, or a proxy on its link, before the control
-            // channel says why.
             None => "has failed".to_owned(),
             Some(Departure::Closed) => "has closed its group".to_owned(),
             Some(Departure::Died) => "has died".to_owned(),
@@ -89,18 +110,17 @@ impl Health {
 impl Watcher for Health {
     fn peer_left(&self, rank: usize, departure: Departure) {
         tracing::debug!(rank = self.rank, peer = rank, ?departure, "a peer left");
-        let has_failed = matches!(departure, Departure::Failed(_));
-        self.departures().entry(rank).or_insert(departure);
-        if !self.proxy.get().is_some_and(|proxy| proxy.peer_left(rank, has_failed)) {
+        self.departures().entry(rank).or_insert(departure.clone());
+        if !self.proxy.get().is_some_and(|proxy| proxy.peer_left(rank, departure)) {
             self.status.mark_gone(rank);
         }
     }
 
     fn failure(&self) -> Option<String> {
-        let error = self.check().err()?;
+        let error = self.check_now().err().filter(|_| !self.awaits_last_words())?;
         // From its last puts the peers may learn more than the cause says, such as their own value.
         let is_sending = self.proxy.get().is_some_and(|proxy| !proxy.is_idle());
-        let is_due = self.failed_at.get_or_init(Instant::now).elapsed() > LAST_PUTS;
+        let is_due = self.since_failure() > LAST_PUTS;
         (!is_sending || is_due).then(|| error.to_string())
     }
 }

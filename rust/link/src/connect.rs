@@ -105,7 +105,8 @@ pub fn connect(
     let timeout = Duration::from_nanos(window.peers().timeout_ns);
     let request = Request {
         device: &device,
-        peers: &peers, rail: &rail,
+        peers: &peers,
+        rail: &rail,
         wire_bytes: layout.bytes,
         doorbell: &doorbell,
         timeout,

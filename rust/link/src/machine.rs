@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use ferry_bootstrap::Departure;
 use ferry_core::abi::{self, Command};
 
 use crate::link::{Event, Put};
@@ -49,7 +50,15 @@ struct Leaving {
     is_announced: bool,
     /// Whether more of its puts may be on their way.
     is_awaited: bool,
+    has_closed: bool,
     cause: Option<String>,
+}
+
+impl Leaving {
+    /// When to stop waiting for it. The last puts of a peer that has closed may take any time.
+    fn due(&self) -> Option<Instant> {
+        (!(self.has_closed && self.is_awaited)).then(|| self.since + SETTLE)
+    }
 }
 
 #[derive(Debug)]
@@ -85,7 +94,15 @@ impl Machine {
     pub fn handle_command(&mut self, command: &Command, now: Instant) {
         let Command { from, to, bytes, signal, tag } = *command;
         let peer = (tag % abi::TAG_IN_ORDER) as usize;
-        let put = Put { number: self.next_command(), peer, from, to, bytes, signal, is_in_order: tag & abi::TAG_IN_ORDER != 0 };
+        let put = Put {
+            number: self.next_command(),
+            peer,
+            from,
+            to,
+            bytes,
+            signal,
+            is_in_order: tag & abi::TAG_IN_ORDER != 0,
+        };
         let is_valid = self.config.peers.binary_search(&peer).is_ok()
             && from.max(to).checked_add(bytes).is_some_and(|end| end <= self.config.wire_bytes)
             && (signal as usize) < self.config.signals;
@@ -121,7 +138,9 @@ impl Machine {
                 self.leaving.entry(peer).and_modify(|leaving| leaving.since = now);
                 self.actions.push_back(Action::Raise { peer, signal });
             }
-            Event::Ended { peer, is_last } => self.note(peer, now, |leaving| leaving.is_awaited &= !is_last),
+            Event::Ended { peer, is_last } => {
+                self.note(peer, now, |leaving| leaving.is_awaited &= !is_last)
+            }
             Event::Broken { peer, cause } => self.note(peer, now, |leaving| {
                 leaving.is_awaited = false;
                 leaving.cause.get_or_insert(cause);
@@ -130,17 +149,19 @@ impl Machine {
     }
 
     /// The control channel says that a peer has left. One that has failed keeps its link open.
-    pub fn handle_departure(&mut self, peer: usize, has_failed: bool, now: Instant) {
+    pub fn handle_departure(&mut self, peer: usize, departure: &Departure, now: Instant) {
         self.note(peer, now, |leaving| {
             leaving.is_announced = true;
-            leaving.is_awaited &= !has_failed;
+            leaving.is_awaited &= !matches!(departure, Departure::Failed(_));
+            leaving.has_closed = matches!(departure, Departure::Closed);
         });
     }
 
     /// A poll of the link, begun after every departure so far was known, has found nothing.
     pub fn handle_quiet(&mut self, now: Instant) {
         let is_settled = |_: &usize, leaving: &mut Leaving| {
-            leaving.is_announced && !leaving.is_awaited || now >= leaving.since + SETTLE
+            leaving.is_announced && !leaving.is_awaited
+                || leaving.due().is_some_and(|due| now >= due)
         };
         while let Some((peer, leaving)) = { self.leaving.extract_if(.., is_settled).next() } {
             // A link breaks when its peer dies, and then the death is the cause.
@@ -166,7 +187,7 @@ impl Machine {
         let due = self
             .leaving
             .values()
-            .map(|leaving| (leaving.since + SETTLE).saturating_duration_since(now));
+            .filter_map(|leaving| Some(leaving.due()?.saturating_duration_since(now)));
         due.fold(longest, Duration::min)
     }
 
@@ -176,6 +197,7 @@ impl Machine {
                 since: now,
                 is_announced: false,
                 is_awaited: self.config.reports_ends,
+                has_closed: false,
                 cause: None,
             };
             change(self.leaving.entry(peer).or_insert(new));
@@ -225,7 +247,8 @@ mod tests {
     fn commands_complete_in_order_whatever_order_they_leave_in() {
         let (mut machine, now) = machine(false);
         [3, 7, 3].iter().for_each(|&peer| machine.handle_command(&command(peer), now));
-        let first = Put { number: 0, peer: 3, from: 90, to: 0, bytes: 10, signal: 3, is_in_order: false };
+        let first =
+            Put { number: 0, peer: 3, from: 90, to: 0, bytes: 10, signal: 3, is_in_order: false };
         expect_eq!(machine.poll_action(), Some(Action::Post(first)));
         let in_order = command(3 | abi::TAG_IN_ORDER);
         for (number, expected) in
@@ -263,9 +286,11 @@ mod tests {
     fn a_goodbye_does_not_overtake_the_last_puts() {
         let (mut machine, now) = machine(true);
         machine.handle_command(&command(3), now);
-        machine.handle_departure(3, false, now);
-        machine.handle_event(Event::Arrived { peer: 3, signal: 1 }, now + SETTLE / 2);
-        machine.handle_quiet(now + SETTLE);
+        machine.handle_departure(3, &Departure::Closed, now);
+        machine.handle_quiet(now + 9 * SETTLE);
+        expect_eq!(machine.patience(now + 9 * SETTLE), NAP);
+        let now = now + 9 * SETTLE;
+        machine.handle_event(Event::Arrived { peer: 3, signal: 1 }, now);
         expect_eq!(actions(&mut machine), [Action::Raise { peer: 3, signal: 1 }]);
         machine.handle_event(Event::Ended { peer: 3, is_last: true }, now + SETTLE);
         machine.handle_quiet(now + SETTLE);
@@ -280,7 +305,7 @@ mod tests {
         for peer in [3, 7] {
             machine.handle_event(Event::Broken { peer, cause: format!("to {peer}") }, now);
         }
-        machine.handle_departure(7, false, now + SETTLE / 2);
+        machine.handle_departure(7, &Departure::Died, now + SETTLE / 2);
         machine.handle_quiet(now + SETTLE / 2);
         expect_eq!(actions(&mut machine), [Action::Gone(7)]);
         machine.handle_quiet(now + SETTLE);

@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io};
 
+use ferry_bootstrap::Departure;
 use ferry_executor::{Waker, WireMemory};
 
 use crate::affinity;
@@ -30,7 +31,7 @@ pub trait Observer: Send + Sync {
 }
 
 enum Order {
-    Departure { peer: usize, has_failed: bool },
+    Departure { peer: usize, departure: Departure },
     Stop,
 }
 
@@ -46,8 +47,8 @@ pub struct Handle {
 impl Handle {
     /// Has the proxy tell its observer once the puts of a peer that has left are in. Returns false
     /// if there is no link to that peer.
-    pub fn peer_left(&self, peer: usize, has_failed: bool) -> bool {
-        self.peers.contains(&peer) && self.order(Order::Departure { peer, has_failed })
+    pub fn peer_left(&self, peer: usize, departure: Departure) -> bool {
+        self.peers.contains(&peer) && self.order(Order::Departure { peer, departure })
     }
 
     /// Whether every put that is posted has left.
@@ -115,8 +116,8 @@ impl Parts {
             let now = Instant::now();
             loop {
                 match orders.try_recv() {
-                    Ok(Order::Departure { peer, has_failed }) => {
-                        machine.handle_departure(peer, has_failed, now)
+                    Ok(Order::Departure { peer, departure }) => {
+                        machine.handle_departure(peer, &departure, now)
                     }
                     Ok(Order::Stop) => stop_at = Some(now + GRACE),
                     Err(TryRecvError::Empty | TryRecvError::Disconnected) => break,

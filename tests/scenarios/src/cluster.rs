@@ -16,7 +16,8 @@ pub struct Tour {
 /// The distinct pairs of a token of `rank` and another node that it goes to.
 pub fn wire_rows(routing: &Routing, nodes: &[usize], rank: usize) -> u64 {
     let reached = |token| {
-        let mut reached: Vec<usize> = routing.holders(token).into_iter().map(|holder| nodes[holder]).collect();
+        let mut reached: Vec<usize> =
+            routing.holders(token).into_iter().map(|holder| nodes[holder]).collect();
         reached.sort_unstable();
         reached.dedup();
         reached.into_iter().filter(|&node| node != nodes[rank]).count() as u64
@@ -50,13 +51,27 @@ impl Tour {
         let Self { layer, step } = *self;
         let before = group.traffic()?.wire_rows;
         layer.check_rank(group)?;
-        let (sent, expected) = (group.traffic()?.wire_rows - before, wire_rows(&layer.routing(0), &group.nodes(), group.rank()));
+        let (sent, expected) = (
+            group.traffic()?.wire_rows - before,
+            wire_rows(&layer.routing(0), &group.nodes(), group.rank()),
+        );
         ensure!(sent == expected, "{sent} rows crossed the wire instead of {expected}");
         step.check_rank(group)?;
 
-        let per_expert = layer::Scenario { per_expert: Some(4), weighted: true, padding: Padding::ZeroAll, ..layer };
+        let per_expert = layer::Scenario {
+            per_expert: Some(4),
+            weighted: true,
+            padding: Padding::ZeroAll,
+            ..layer
+        };
         for layer in [
-            layer::Scenario { dispatched: DType::F8E4M3, scale_columns: 2, captured: true, biases: 1, ..per_expert },
+            layer::Scenario {
+                dispatched: DType::F8E4M3,
+                scale_columns: 2,
+                captured: true,
+                biases: 1,
+                ..per_expert
+            },
             layer::Scenario { pattern: Pattern::OneRank, ..layer },
         ] {
             layer.check_rank(group).with_context(|| format!("{layer:?}"))?;
@@ -69,7 +84,9 @@ impl Tour {
         let mut slab = Slab::new(false);
         let mut step = step::Step::new(self.step, step::WAYS[1], group, &mut slab)?;
         let (graph, ()) = capture(group, |group| step.queue(group))?;
-        for (seed, pattern) in [Pattern::Uniform, Pattern::OneRank, Pattern::Padded].into_iter().enumerate() {
+        for (seed, pattern) in
+            [Pattern::Uniform, Pattern::OneRank, Pattern::Padded].into_iter().enumerate()
+        {
             step.scenario.pattern = pattern;
             slab.poison();
             step.describe(&mut slab, seed);
@@ -80,7 +97,10 @@ impl Tour {
             slab.verify().with_context(|| format!("a replayed step, {pattern:?}"))?;
             let sent = group.traffic()?.wire_rows - before;
             let expected = wire_rows(&step.scenario.routing(seed), &group.nodes(), group.rank());
-            ensure!(sent == expected, "{sent} rows of a step crossed the wire instead of {expected}");
+            ensure!(
+                sent == expected,
+                "{sent} rows of a step crossed the wire instead of {expected}"
+            );
         }
         Ok(())
     }

@@ -38,8 +38,12 @@ pub(super) fn new_socket(address: &SocketAddrAny) -> Result<OwnedFd, Errno> {
     if address.address_family() != AddressFamily::UNIX {
         // A port is free again as soon as its listener has closed.
         sockopt::set_socket_reuseaddr(&socket, true)?;
-        // Accepted connections inherit it.
+        // Accepted connections inherit the rest. A host that stays silent counts as dead after 30 s.
         sockopt::set_tcp_nodelay(&socket, true)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, Duration::from_secs(10))?;
+        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(2))?;
+        sockopt::set_tcp_keepcnt(&socket, 10)?;
     }
     Ok(socket)
 }

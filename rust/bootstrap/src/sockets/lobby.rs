@@ -29,6 +29,8 @@ const MIN_PAUSE: Duration = Duration::from_millis(1);
 const MAX_PAUSE: Duration = Duration::from_millis(50);
 /// How long calls may fail to a peer that is known to listen.
 const UNREACHABLE_AFTER: Duration = Duration::from_secs(5);
+/// How long one call may go unanswered. Behind a firewall the kernel would try for two minutes.
+const RING_FOR: Duration = Duration::from_secs(4);
 
 /// The connections that a rank is to have.
 #[derive(Default)]
@@ -89,6 +91,7 @@ struct Guest<'a> {
     handshake: Handshake<'a>,
     /// A TCP socket takes nothing until it is connected.
     unsent: Vec<u8>,
+    connected_by: Deadline,
 }
 
 enum Progress {
@@ -221,7 +224,12 @@ impl Lobby<'_> {
             return Ok(());
         }
         let mut handshake = Handshake::new(self.credentials, role, new_nonce()?);
-        self.guests.push(Guest { socket, unsent: handshake.take_output(), handshake });
+        self.guests.push(Guest {
+            socket,
+            unsent: handshake.take_output(),
+            handshake,
+            connected_by: Deadline::after(RING_FOR),
+        });
         Ok(())
     }
 
@@ -292,6 +300,9 @@ impl Lobby<'_> {
 
 impl Guest<'_> {
     fn advance(&mut self) -> Progress {
+        if self.connected_by.has_passed() && net::getpeername(&self.socket) == Err(Errno::NOTCONN) {
+            return Progress::HungUp("no answer".to_owned());
+        }
         loop {
             if let Err(error) = self.write() {
                 return Progress::HungUp(error.to_string());

@@ -97,7 +97,10 @@ impl Parser {
             ));
         };
         self.header.clear();
-        self.current = Some((to..end, Arrival { signal: (u64::from_le_bytes(first) >> 32) as u32, is_in_order }));
+        self.current = Some((
+            to..end,
+            Arrival { signal: (u64::from_le_bytes(first) >> 32) as u32, is_in_order },
+        ));
         Ok(())
     }
 }

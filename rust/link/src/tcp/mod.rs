@@ -82,15 +82,26 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened> {
     for _ in 1..meeting.all_gather(&wanted)?.into_iter().min().unwrap_or(1) {
         sockets.extend(meeting.connect(request.rail)?);
     }
-    let address = sockets.first().and_then(|(_, socket)| socket.local_addr().ok()).map(|address| address.ip());
+    let address = sockets
+        .first()
+        .and_then(|(_, socket)| socket.local_addr().ok())
+        .map(|address| address.ip());
     tracing::info!(rank, ?address, streams = sockets.len(), "the link is TCP");
     let driver = Tcp::new(HostWire::new(wire.clone()), sockets, request.doorbell)
         .map_err(|error| Error::Link { rank, cause: error.to_string() })?;
-    Ok(Opened { driver: Box::new(driver), wire, cores: address.and_then(affinity::cores_near_address) })
+    Ok(Opened {
+        driver: Box::new(driver),
+        wire,
+        cores: address.and_then(affinity::cores_near_address),
+    })
 }
 
 impl Tcp {
-    fn new(wire: HostWire, sockets: Vec<(usize, TcpStream)>, doorbell: &Doorbell) -> io::Result<Self> {
+    fn new(
+        wire: HostWire,
+        sockets: Vec<(usize, TcpStream)>,
+        doorbell: &Doorbell,
+    ) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let (mut streams, mut peers) = (Vec::new(), BTreeMap::<_, Peer>::new());
         for (index, (peer, socket)) in sockets.into_iter().enumerate() {
@@ -127,14 +138,18 @@ impl Tcp {
     fn send(&mut self, index: usize, events: &mut Vec<Event>) -> io::Result<()> {
         let stream = &mut self.streams[index];
         if stream.with_writer == 0 && stream.outbox.bytes() <= SMALL_BYTES {
-            stream.outbox.write(&stream.socket, &self.wire, |put| events.push(Event::Sent(put.number)));
+            stream
+                .outbox
+                .write(&stream.socket, &self.wire, |put| events.push(Event::Sent(put.number)));
         }
         if stream.outbox.len() == 0 {
             return Ok(());
         }
         if !self.writers.contains_key(&stream.place) {
             let (written, doorbell) = (self.written.0.clone(), self.doorbell.clone());
-            let report = move |index, put: Put| _ = written.send((index, put.number)).map(|()| doorbell.ring());
+            let report = move |index, put: Put| {
+                _ = written.send((index, put.number)).map(|()| doorbell.ring())
+            };
             self.writers.insert(stream.place, Writer::start(self.wire.clone(), report)?);
         }
         stream.with_writer += stream.outbox.len();
@@ -153,7 +168,9 @@ impl Tcp {
             }
         }
         match outcome {
-            Err(error) if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Err(error)
+                if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
                 events.push(self.close(index, &error));
             }
             _ => {}
@@ -163,11 +180,17 @@ impl Tcp {
     /// Reads once. The end of the stream is an error too.
     fn read(&mut self, index: usize, arrivals: &mut Vec<Arrival>) -> io::Result<()> {
         let stream = &mut self.streams[index];
-        let (mut socket, Some(parser)) = (&*stream.socket, &mut stream.parser) else { return Ok(()) };
+        let (mut socket, Some(parser)) = (&*stream.socket, &mut stream.parser) else {
+            return Ok(());
+        };
         let missing = parser.missing();
         let is_direct = missing.end - missing.start >= BUFFER_BYTES;
         let count = match is_direct {
-            true => self.wire.write(missing.start..missing.end.min(missing.start + TURN_BYTES), |to| socket.read(to))?,
+            true => self
+                .wire
+                .write(missing.start..missing.end.min(missing.start + TURN_BYTES), |to| {
+                    socket.read(to)
+                })?,
             false => socket.read(&mut self.buffer)?,
         };
         if count == 0 {
@@ -178,31 +201,48 @@ impl Tcp {
             return Ok(());
         }
         let take = |piece| match piece {
-            Piece::Bytes(at, bytes) => self.wire.write(at..at + bytes.len() as u64, |to| to.copy_from_slice(bytes)),
+            Piece::Bytes(at, bytes) => {
+                self.wire.write(at..at + bytes.len() as u64, |to| to.copy_from_slice(bytes))
+            }
             Piece::Signal(arrival) => arrivals.push(arrival),
         };
-        parser.feed(&self.buffer[..count], take).map_err(|what| io::Error::other(format!("it sent {what}")))
+        parser
+            .feed(&self.buffer[..count], take)
+            .map_err(|what| io::Error::other(format!("it sent {what}")))
     }
 
     /// Drops a stream, and says why.
     fn close(&mut self, index: usize, error: &io::Error) -> Event {
         let Stream { peer, socket, parser, .. } = &mut self.streams[index];
-        let (peer, addresses) = (*peer, socket.local_addr().and_then(|own| Ok((own, socket.peer_addr()?))));
+        let (peer, addresses) =
+            (*peer, socket.local_addr().and_then(|own| Ok((own, socket.peer_addr()?))));
         let _ = epoll::delete(&self.epoll, &socket);
         let _ = socket.shutdown(Shutdown::Both);
         *parser = None;
         if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) {
-            return Event::Ended { peer, is_last: self.streams_of(peer).all(|stream| stream.parser.is_none()) };
+            return Event::Ended {
+                peer,
+                is_last: self.streams_of(peer).all(|stream| stream.parser.is_none()),
+            };
         }
-        let addresses = addresses.map(|(own, theirs)| format!(", from {own} to {theirs},")).unwrap_or_default();
-        Event::Broken { peer, cause: format!("its TCP connection to rank {peer}{addresses} broke: {error}") }
+        let addresses =
+            addresses.map(|(own, theirs)| format!(", from {own} to {theirs},")).unwrap_or_default();
+        Event::Broken {
+            peer,
+            cause: format!("its TCP connection to rank {peer}{addresses} broke: {error}"),
+        }
     }
 }
 
 impl Driver for Tcp {
     fn post(&mut self, put: Put) {
-        let Peer { streams, large_puts } = self.peers.get_mut(&put.peer).expect("puts are for peers");
-        let turn = if put.bytes > SMALL_BYTES { mem::replace(large_puts, *large_puts + 1) % streams.len() } else { 0 };
+        let Peer { streams, large_puts } =
+            self.peers.get_mut(&put.peer).expect("puts are for peers");
+        let turn = if put.bytes > SMALL_BYTES {
+            mem::replace(large_puts, *large_puts + 1) % streams.len()
+        } else {
+            0
+        };
         for &index in if put.is_in_order { &streams[..] } else { &streams[turn..=turn] } {
             let outbox = &mut self.streams[index].outbox;
             if outbox.len() == 0 {

@@ -44,7 +44,10 @@ fn a_malformed_connection_is_dropped_and_harms_nothing() -> io::Result<()> {
     let cause = ends_with("broke: it sent a put of 4 bytes at 5, and wire memory has 8");
     expect_that!(
         events(&mut link, 2),
-        unordered_elements_are![eq(&Event::Arrived { peer: 1, signal: 9 }), pat!(Event::Broken { peer: eq(&0), cause: cause })]
+        unordered_elements_are![
+            eq(&Event::Arrived { peer: 1, signal: 9 }),
+            pat!(Event::Broken { peer: eq(&0), cause: cause })
+        ]
     );
     expect_eq!(link.wire.read(0..8), b"\0rows\0\0\0");
     expect_eq!(theirs[0].read(&mut [0])?, 0);

@@ -24,6 +24,7 @@ pub fn best_ports(
     let mapped = options.mapping.as_ref().map(|(mapping, _)| &mapping[local_rank % mapping.len()]);
     let is_wanted = |port: &Port| {
         options.adapters.iter().all(|(list, _)| list.admits(&port.adapter, Some(port.number)))
+            && port.adapter.starts_with(&options.prefix)
             && mapped
                 .is_none_or(|(adapter, number)| (adapter, *number) == (&port.adapter, port.number))
     };
@@ -43,18 +44,17 @@ pub fn best_ports(
         let which = setting.map(|setting| format!(" that {setting} admits")).unwrap_or_default();
         return Err(format!("no port{which} is active: {}", states.join(", ")));
     }
-    // Beside InfiniBand, Ethernet adapters are for storage and management.
+    // A much slower port is for storage or management, however near. So is Ethernet beside
+    // InfiniBand.
+    let fastest = ports.iter().map(|port| port.gbps).max().unwrap_or(0);
+    ports.retain(|port| 3 * port.gbps >= fastest);
     if ports.iter().any(|port| port.is_infiniband) {
         ports.retain(|port| port.is_infiniband);
     }
     if options.round_robin {
         return Ok(vec![ports.swap_remove(local_rank % ports.len())]);
     }
-    // A much slower port is of no use, however near.
-    let fastest = ports.iter().map(|port| port.gbps).max().unwrap_or(0);
-    let merit = |port: &Port| {
-        (3 * port.gbps < fastest, sysfs.distance(gpu, &port.adapter), Reverse(port.gbps))
-    };
+    let merit = |port: &Port| (sysfs.distance(gpu, &port.adapter), Reverse(port.gbps));
     let best = ports.iter().map(merit).min();
     Ok(ports.into_iter().filter(|port| Some(merit(port)) == best).collect())
 }

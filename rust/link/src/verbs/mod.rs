@@ -81,9 +81,62 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened, R
     let port = choose_port(meeting, &sysfs, &options, request)?;
     let cores = affinity::cores_near(&sysfs.adapter(&port.adapter));
 
-    let mut verbs = None;
-    let prepared =
-        prepare(sysfs, &options, &port, request).map_err(|cause| format!("{port}: {cause}"));
+    // Peers must still be waiting when a trial gives up.
+    let patience =
+        (options.retry_time().min(LONGEST_TRIAL) + Duration::from_secs(1)).min(request.timeout / 2);
+    let mut gpu_direct = is_near(&sysfs, &options, &port, request);
+    let verbs = loop {
+        let mut verbs = set_up(meeting, &sysfs, &options, &port, request, gpu_direct)?;
+        let on_gpus = meeting.all_gather(&!verbs.wire.memory.is_on_host())?.contains(&true);
+        match all(meeting, verbs.try_out(request.doorbell, patience)) {
+            Err(Refusal::Unusable { cause, .. }) if on_gpus => {
+                if rank == 0 {
+                    tracing::warn!("trying again without GPUDirect RDMA: {cause}");
+                }
+                gpu_direct = false;
+            }
+            outcome => break outcome.map(|_| verbs)?,
+        }
+    };
+
+    let (wire, first) = (verbs.wire.memory.clone(), verbs.connections.values().next());
+    let own = first.map(|connection| connection.ends[0].to_string());
+    tracing::info!(
+        rank,
+        own,
+        gpu_direct = !wire.is_on_host(),
+        connections = verbs.connections.len(),
+        "the link is verbs"
+    );
+    Ok(Opened { driver: Box::new(verbs), wire, cores })
+}
+
+/// Whether the rank has a GPU that its adapter is to read and write.
+fn is_near(sysfs: &Sysfs, options: &Options, port: &Port, request: &Request) -> bool {
+    let gpu = request.device.capabilities().pci_address.as_deref();
+    let is_near = sysfs.distance(gpu, &port.adapter) <= options.gpu_direct_within;
+    let is_gpu = request.device.kind() == DeviceKind::Cuda;
+    if is_gpu && !is_near && options.gpu_direct_within > 0 {
+        tracing::warn!(
+            "staging RDMA through host memory, as {port} is far from the GPU on PCIe; \
+             FERRY_NET_GDR_LEVEL=SYS uses GPUDirect RDMA all the same"
+        );
+    }
+    is_gpu && is_near
+}
+
+/// Connects all queue pairs.
+fn set_up(
+    meeting: &mut Meeting,
+    sysfs: &Sysfs,
+    options: &Options,
+    port: &Port,
+    request: &Request,
+    gpu_direct: bool,
+) -> Result<Verbs, Refusal> {
+    let (rank, mut verbs) = (meeting.rank(), None);
+    let prepared = prepare(sysfs.clone(), options, port, request, gpu_direct)
+        .map_err(|cause| format!("{port}: {cause}"));
     let cards = all(meeting, prepared.map(|(prepared, card)| (verbs = Some(prepared), card).1))?;
     let mut verbs = verbs.expect("it has not failed");
 
@@ -95,24 +148,10 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened, R
     let numbers: Vec<(usize, Vec<u32>)> = request.peers.iter().copied().zip(numbers).collect();
     let theirs = meeting.exchange(&numbers)?;
     let connect = |(place, (peer, numbers)): (usize, &(usize, Vec<u32>))| {
-        connect(&mut verbs, &options, &cards, [rank, *peer], place * options.queue_pairs, numbers)
+        connect(&mut verbs, options, &cards, [rank, *peer], place * options.queue_pairs, numbers)
     };
     let connected = theirs.iter().enumerate().try_for_each(connect);
-    all(meeting, connected)?;
-    let patience =
-        options.retry_time().min(LONGEST_TRIAL).min(request.timeout) + Duration::from_secs(1);
-    all(meeting, verbs.try_out(request.doorbell, patience))?;
-
-    let (wire, first) = (verbs.wire.memory.clone(), verbs.connections.values().next());
-    let own = first.map(|connection| connection.ends[0].to_string());
-    tracing::info!(
-        rank,
-        own,
-        gpu_direct = !wire.is_on_host(),
-        connections = theirs.len(),
-        "the link is verbs"
-    );
-    Ok(Opened { driver: Box::new(verbs), wire, cores })
+    all(meeting, connected).map(|_| verbs)
 }
 
 fn choose_port(
@@ -142,12 +181,13 @@ fn prepare(
     options: &Options,
     port: &Port,
     request: &Request,
+    gpu_direct: bool,
 ) -> Result<(Verbs, Card), String> {
     let addresses = Addresses::of(&sysfs, options, port.clone())?;
     let adapter =
         Adapter::open(library()?, &port.adapter, request.peers.len() * options.queue_pairs)?;
     let attributes = adapter.query_port(port.number)?;
-    let wire = register(&adapter, options, request)?;
+    let wire = register(&adapter, options, request, gpu_direct)?;
     let peers = request.peers.iter().flat_map(|&peer| vec![peer; options.queue_pairs]);
     let queue = |(index, peer)| {
         Ok(Queue::new(
@@ -187,12 +227,13 @@ fn register(
     adapter: &std::sync::Arc<Adapter>,
     options: &Options,
     request: &Request,
+    gpu_direct: bool,
 ) -> Result<Registered, String> {
     let (device, bytes) = (request.device, request.wire_bytes);
     let register = |memory: ferry_core::Result<WireMemory>| {
         adapter.register(memory.map_err(|error| error.to_string())?, options.relaxed)
     };
-    if device.kind() == DeviceKind::Cuda && options.gpu_direct {
+    if gpu_direct {
         match register(WireMemory::on_gpu(device, bytes)) {
             Ok(registered) => return Ok(registered),
             Err(cause) => {

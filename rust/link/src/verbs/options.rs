@@ -6,6 +6,8 @@ use ferry_bootstrap::{Family, NameList, Setting, Settings};
 use ferry_core::Result;
 use ipnet::IpNet;
 
+use super::sysfs;
+
 /// Whether the adapter may reorder its writes on PCIe. A signal never passes its bytes either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relaxed {
@@ -21,6 +23,8 @@ pub type Given<T> = Option<(T, Setting)>;
 pub struct Options {
     pub disabled: Option<Setting>,
     pub adapters: Given<NameList>,
+    /// How the name of every adapter that is used begins.
+    pub prefix: String,
     /// An adapter and a port for each local rank in turn.
     pub mapping: Given<Vec<(String, u8)>>,
     /// Whether local ranks go round the adapters, however far they are.
@@ -36,7 +40,8 @@ pub struct Options {
     pub pkey_index: u16,
     pub relaxed: Relaxed,
     pub queue_pairs: usize,
-    pub gpu_direct: bool,
+    /// How far from its adapter a GPU may be, for GPUDirect RDMA.
+    pub gpu_direct_within: u32,
 }
 
 fn given<T>(
@@ -60,6 +65,30 @@ fn parse_mapping(setting: &Setting) -> Result<Vec<(String, u8)>> {
         .ok_or_else(|| setting.invalid("a list of name:port:count"))
 }
 
+fn parse_level(setting: &Setting) -> Result<u32> {
+    match &*setting.value.to_uppercase() {
+        "0" | "LOC" => Ok(0),
+        "1" | "PIX" => Ok(sysfs::ONE_SWITCH),
+        "2" | "PXB" | "P2C" | "PXN" => Ok(sysfs::ONE_ROOT_PORT),
+        "3" | "PHB" => Ok(sysfs::ONE_SOCKET),
+        "SYS" => Ok(sysfs::ANYWHERE),
+        _ => setting.parse::<u8>("LOC, PIX, PXB, PHB, SYS or a number").map(|_| sysfs::ANYWHERE),
+    }
+}
+
+/// NVSHMEM's default, which users copy, means "any" in both families. NCCL ignores a malformed
+/// block, so a site's files may have one.
+fn parse_range(setting: &Setting) -> Result<Given<IpNet>> {
+    match setting.parse::<IpNet>("a block such as 10.0.0.0/8") {
+        Ok(range) => Ok((range.prefix_len() > 0).then(|| (range, setting.clone()))),
+        Err(error) if setting.name.starts_with("FERRY_") => Err(error),
+        Err(error) => {
+            tracing::warn!("ignoring {error}");
+            Ok(None)
+        }
+    }
+}
+
 impl Options {
     pub fn read(settings: &Settings) -> Result<Self> {
         let both = |name| settings.shared(name, Some(name));
@@ -73,6 +102,7 @@ impl Options {
         {
             tracing::warn!("{list} and {ignored} conflict, and Ferry follows the first");
         }
+        let by_prefix = settings.get("NVSHMEM_HCA_PREFIX").map(|prefix| prefix.value.clone());
         let gid_index = given(both("IB_GID_INDEX"), |setting| setting.number(-1, 255))?;
         let relaxed = match settings.shared("IB_PCI_RELAXED_ORDERING", None) {
             Some(setting) => [Relaxed::Off, Relaxed::Required, Relaxed::IfAvailable]
@@ -93,16 +123,13 @@ impl Options {
                 .filter(|setting| setting.is_on())
                 .cloned(),
             adapters,
+            prefix: by_prefix.unwrap_or_default(),
             mapping,
             round_robin: settings.get("NVSHMEM_ENABLE_NIC_PE_MAPPING").is_some_and(Setting::is_on),
             gid_index: gid_index
                 .and_then(|(index, setting)| Some((index.try_into().ok()?, setting))),
             family: given(both("IB_ADDR_FAMILY"), Setting::family)?,
-            // NVSHMEM's default, which users copy, means "any" in both families.
-            range: given(both("IB_ADDR_RANGE"), |setting| {
-                setting.parse::<IpNet>("a block such as 10.0.0.0/8")
-            })?
-            .filter(|(range, _)| range.prefix_len() > 0),
+            range: both("IB_ADDR_RANGE").map(parse_range).transpose()?.flatten(),
             roce_version: number(both("IB_ROCE_VERSION_NUM"), 2, 1, 2)? as u8,
             service_level: number(both("IB_SL"), 0, -1, 15)?.max(0) as u8,
             traffic_class: number(settings.shared("IB_TC", Some("IB_TRAFFIC_CLASS")), 0, -1, 255)?
@@ -113,9 +140,9 @@ impl Options {
             relaxed,
             queue_pairs: number(settings.shared("IB_QPS_PER_CONNECTION", None), 2, 1, 128)?.min(8)
                 as usize,
-            gpu_direct: settings
+            gpu_direct_within: settings
                 .shared("NET_GDR_LEVEL", None)
-                .is_none_or(|level| !["0", "LOC"].contains(&&*level.value)),
+                .map_or(Ok(sysfs::ONE_ROOT_PORT), parse_level)?,
         })
     }
 

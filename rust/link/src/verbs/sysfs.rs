@@ -30,7 +30,14 @@ pub struct Gid {
     pub version: u8,
 }
 
+/// The largest distances under one switch, under one root port, and on one NUMA node, and any.
+pub const ONE_SWITCH: u32 = 4;
+pub const ONE_ROOT_PORT: u32 = 99;
+pub const ONE_SOCKET: u32 = 200;
+pub const ANYWHERE: u32 = 300;
+
 /// The root of the tree.
+#[derive(Clone)]
 pub struct Sysfs(pub PathBuf);
 
 fn read(path: impl AsRef<Path>) -> String {
@@ -111,12 +118,12 @@ impl Sysfs {
         };
         let gpu = gpu.and_then(|address| place(self.0.join("bus/pci/devices").join(address)));
         let (Some(gpu), Some(adapter)) = (gpu, place(self.adapter(adapter).join("device"))) else {
-            return 300;
+            return ANYWHERE;
         };
         match gpu.0.iter().zip(&adapter.0).take_while(|(one, other)| one == other).count() {
-            0 if gpu.1 == adapter.1 => 200,
-            0 => 300,
-            1 => 100,
+            0 if gpu.1 == adapter.1 => ONE_SOCKET,
+            0 => ANYWHERE,
+            1 => ONE_ROOT_PORT + 1,
             shared => (gpu.0.len() + adapter.0.len() - 2 * shared) as u32,
         }
     }

@@ -138,6 +138,26 @@ fn eight_gpus_take_the_nearest_of_four_adapters() {
 }
 
 #[gtest]
+fn a_slow_infiniband_adapter_does_not_win_over_roce() {
+    let host = Host::new().with_gpus();
+    host.add("ibp0", 0, (1, "InfiniBand", "ACTIVE", 100), &[]);
+    host.add("mlx5_1", 1, ACTIVE, &[]);
+    expect_that!(host.ports(1, &[]), ok(eq("1:1")));
+    expect_that!(host.ports(1, &[("NVSHMEM_HCA_PREFIX", "ibp")]), ok(eq("ibp0:1")));
+}
+
+#[gtest]
+fn the_level_says_which_gpus_an_adapter_reaches() {
+    let host = Host::new().with_gpus();
+    host.add("mlx5_0", 0, ACTIVE, &[]);
+    for (level, gpus) in [("", 2), ("LOC", 0), ("PIX", 2), ("3", 4), ("sys", 8), ("5", 8)] {
+        let within = options(&[("NCCL_NET_GDR_LEVEL", level)]).gpu_direct_within;
+        let distance = |gpu| host.sysfs().distance(Some(&format!("gpu{gpu}")), "mlx5_0");
+        expect_eq!((0..8).filter(|&gpu| distance(gpu) <= within).count(), gpus, "{level}");
+    }
+}
+
+#[gtest]
 fn ties_are_spread_over_adapters_and_ports() {
     let host = Host::new().with_gpus();
     for (name, switch) in [("mlx5_0", 0), ("mlx5_1", 0), ("mlx5_2", 1)] {
@@ -181,6 +201,7 @@ fn a_gid_is_chosen_by_address_and_type() {
     };
     // A private IPv4 address wins over the link-local and the IPv6 ones that come before it.
     expect_eq!(same(&DUAL_STACK, &[]), Ok(4));
+    expect_eq!(same(&DUAL_STACK, &[("NCCL_IB_ADDR_RANGE", "192.0.2")]), Ok(4));
     expect_eq!(same(&DUAL_STACK[..3], &[]), Ok(2));
     expect_eq!(same(&DUAL_STACK[..2], &[]), Ok(1));
     expect_eq!(same(&DUAL_STACK, &[("NCCL_IB_ADDR_FAMILY", "AF_INET6")]), Ok(2));
