@@ -26,7 +26,10 @@ FERRY_DEVICE bool record_totals(const Call& call, const PlanView& plan, const ui
         return uint64_t{ceil_div(counts[local], plan.alignment)} * plan.alignment;
       },
       [&](uint32_t local, uint64_t before) {
-        if (!is(call.terms, OP_PLAN)) return;
+        if (!is(call.terms, OP_PLAN)) {
+          call.status()->rows_per_expert[local] = counts[local];
+          return;
+        }
         at<uint32_t>(plan.rows_per_expert)[local] = counts[local];
         at<uint32_t>(plan.expert_begin)[local] = before;
       });
@@ -53,7 +56,8 @@ FERRY_DEVICE void hold(const PlanArgs& args, uint32_t row, uint32_t slot, uint32
   } else {
     local_expert = held_ids[index];
   }
-  if (args.held_weights) at<float>(args.held_weights)[index] = local_expert < 0 ? 0 : weight;
+  if (!args.held_weights) return;
+  at<float>(args.held_weights)[index] = local_expert < 0 && !args.keeps_weights ? 0 : weight;
 }
 
 /// The grid marks the rows past the last held one as empty.
@@ -76,6 +80,19 @@ FERRY_DEVICE int32_t output_index(const PlanView& plan, uint32_t held) {
   if (!plan.slot_row) return lane_index() == 0 ? static_cast<int32_t>(held) : -1;
   if (lane_index() >= plan.topk) return -1;
   return __ldg(at<int32_t>(plan.slot_row) + uint64_t{held} * plan.topk + lane_index());
+}
+
+/// The rank that this lane's slot of one of the rank's own tokens goes to, or `NO_ROUTE`.
+FERRY_DEVICE uint32_t holder_of_slot(const CombineArgs& args, uint32_t token) {
+  const PlanView& plan = args.plan;
+  if (lane_index() >= plan.topk) return NO_ROUTE;
+  const uint32_t id = __ldg(at<uint16_t>(args.sent_ids) + token * plan.topk + lane_index());
+  return id == NO_EXPERT ? NO_ROUTE : ExpertSplit(plan.experts, args.peers.ranks).rank_of(id);
+}
+
+/// Whether this lane is the last that has its `place`, and that is not `NO_ROUTE`.
+FERRY_DEVICE bool is_last_slot(uint32_t place) {
+  return __match_any_sync(kAllLanes, place) >> lane_index() == 1 && place != NO_ROUTE;
 }
 
 /// What `CombineWeightsArgs::input` has for slot `index` of the held tokens.

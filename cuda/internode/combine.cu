@@ -112,6 +112,10 @@ class Combiner : public RoundBase {
     return first + uint64_t{index} * rounds.record_bytes;
   }
 
+  FERRY_DEVICE uint32_t* slot_in(char* share) const {
+    return reinterpret_cast<uint32_t*>(share + rounds.record_bytes - kVectorBytes);
+  }
+
   FERRY_DEVICE char* row(Address rows, uint32_t index) const {
     return at<char>(rows) + uint64_t{index} * args_.row_bytes;
   }
@@ -151,6 +155,12 @@ class Combiner : public RoundBase {
           slot_value(plan, args_.input, uint64_t{held} * plan.topk + lane_index());
       return;
     }
+    if (args_.sent_ids) {
+      const IdTable ids = {args_.held_ids, args_.id_bytes};
+      const bool is_here =
+          lane_index() < plan.topk && ids[uint64_t{held} * plan.topk + lane_index()] >= 0;
+      if (is_last_slot(is_here ? 0 : NO_ROUTE)) *slot_in(to) = lane_index();
+    }
     const int32_t index = output_index(plan, held);
     Sum sum(terms_);
     sum.add(index < 0 ? nullptr : row(args_.input, index),
@@ -164,9 +174,10 @@ class Combiner : public RoundBase {
     char* message = lane == 0 ? own_message(round) : slot(fabric.end_of_lane(lane), round);
     for_each_bit(tile.bits, task.part, rounds.parts[kReduce], [&](uint32_t offset, uint32_t index) {
       Sum sum(terms_);
+      char* by_slot = nullptr;
       for (uint32_t holder = lane_index(); holder - lane_index() < fabric.members();
            holder += kWarpSize) {
-        const char* share = nullptr;
+        char* share = nullptr;
         if (holder < fabric.members()) {
           const uint4 words =
               __ldcg(reinterpret_cast<const uint4*>(&offer(holder, round, owner, task.word)));
@@ -177,10 +188,24 @@ class Combiner : public RoundBase {
                     uint64_t{position_in(theirs, offset)} * words.z;
           }
         }
-        sum.add(share);
+        if (args_.sent_ids) {
+          deal_by_slot(share, by_slot);
+        } else {
+          sum.add(share);
+        }
       }
+      if (args_.sent_ids) sum.add(by_slot);
       store(sum, record(message, tile.before + index));
     });
+  }
+
+  /// Gives each lane's share, if it has one, to the lane of that share's slot.
+  FERRY_DEVICE void deal_by_slot(char* share, char*& dealt) const {
+    const uint32_t slot = share ? __ldcg(slot_in(share)) : 0;
+    for (uint32_t lanes = __ballot_sync(kAllLanes, share != nullptr); lanes; lanes &= lanes - 1) {
+      char* theirs = from_lane(share, lowest_bit(lanes));
+      if (__shfl_sync(kAllLanes, slot, lowest_bit(lanes)) == lane_index()) dealt = theirs;
+    }
   }
 
   FERRY_DEVICE void finish(uint32_t round, const Task& task) const {
@@ -190,15 +215,21 @@ class Combiner : public RoundBase {
       Sum sum(terms_);
       const Address bias = lane_index() < 2 ? args_.bias[lane_index()] : 0;
       sum.add(bias ? row(bias, token) : nullptr);
-      for (uint32_t node = lane_index(); node - lane_index() < fabric.nodes(); node += kWarpSize) {
-        const char* from = nullptr;
-        if (node < fabric.nodes()) {
-          const Tile tile = load_tile(mask(0, round, node) + task.word);
-          const uint32_t end = fabric.node(node).end, offset = token - tokens.begin;
-          char* message = end == NO_END ? own_message(round) : slot(end, round);
-          if (goes_there(tile, offset)) from = record(message, position_in(tile, offset));
+      const auto sum_of = [&](uint32_t node) -> const char* {
+        if (node >= fabric.nodes()) return nullptr;
+        const Tile tile = load_tile(mask(0, round, node) + task.word);
+        const uint32_t end = fabric.node(node).end, offset = token - tokens.begin;
+        char* message = end == NO_END ? own_message(round) : slot(end, round);
+        return goes_there(tile, offset) ? record(message, position_in(tile, offset)) : nullptr;
+      };
+      if (args_.sent_ids) {
+        const uint32_t holder = holder_of_slot(args_, token);
+        const uint32_t node = holder == NO_ROUTE ? NO_ROUTE : fabric.entry(holder).node;
+        sum.add(sum_of(is_last_slot(node) ? node : NO_ROUTE));
+      } else {
+        for (uint32_t first = 0; first < fabric.nodes(); first += kWarpSize) {
+          sum.add(sum_of(first + lane_index()));
         }
-        sum.add(from);
       }
       store(sum, row(args_.output, token));
     }

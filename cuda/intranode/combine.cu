@@ -116,6 +116,9 @@ class Combiner {
       }
       uint64_t holders = __ballot_sync(kAllLanes, goes_there(low, token)) |
                          uint64_t{__ballot_sync(kAllLanes, goes_there(high, token))} << kWarpSize;
+      // In slot order, the bits stand for slots.
+      const uint32_t of_slot = args_.sent_ids ? holder_of_slot(args_, token) : 0;
+      if (args_.sent_ids) holders = __ballot_sync(kAllLanes, is_last_slot(of_slot));
       const uint32_t low_position = position_in(low, token);
       const uint32_t high_position = position_in(high, token);
       const uint32_t offset = piece * args_.piece_bytes;
@@ -133,7 +136,8 @@ class Combiner {
         const char* row = nullptr;
         summand.loaded = {};
         if (holders) {
-          const uint32_t holder = __ffsll(holders) - 1;
+          uint32_t holder = __ffsll(holders) - 1;
+          if (args_.sent_ids) holder = __shfl_sync(kAllLanes, of_slot, holder);
           holders &= holders - 1;
           const uint32_t position =
               __shfl_sync(kAllLanes, holder < kWarpSize ? low_position : high_position, holder);

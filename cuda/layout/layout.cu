@@ -15,6 +15,15 @@ struct Tables {
   uint32_t* node_bits;
 };
 
+/// `offset` is the token's in its chunk.
+FERRY_DEVICE void mark(const LayoutArgs& args, const Tables& tables, uint32_t offset,
+                       uint32_t rank) {
+  const uint32_t node = args.nodes == 1 ? 0 : __ldg(at<uint32_t>(args.node_of_rank) + rank);
+  const uint32_t tile = offset / TILE_TOKENS, bit = 1u << offset % TILE_TOKENS;
+  atomicOr(&tables.rank_bits[tile * args.ranks + rank], bit);
+  atomicOr(&tables.node_bits[tile * args.nodes + node], bit);
+}
+
 FERRY_DEVICE void mark_chunk(const LayoutArgs& args, const Tables& tables, Range chunk) {
   const SlotReader reader({args.topk_idx, args.id_bytes}, args.topk, args.experts);
   const ExpertSplit split(args.experts, args.ranks);
@@ -26,14 +35,14 @@ FERRY_DEVICE void mark_chunk(const LayoutArgs& args, const Tables& tables, Range
     if (slot.out_of_range) {
       atomicMax(&at<LayoutScratch>(args.scratch)->first_unrouted, ~uint32_t(slot.index));
     }
-    if (!slot.counts) continue;
-    const uint32_t rank = split.rank_of(slot.expert);
-    const uint32_t node = args.nodes == 1 ? 0 : __ldg(at<uint32_t>(args.node_of_rank) + rank);
-    const uint32_t tile = (slot.token - chunk.begin) / TILE_TOKENS;
-    const uint32_t bit = 1u << slot.token % TILE_TOKENS;
+    if (!slot.counts || args.given_ranks) continue;
     atomicAdd(&tables.tokens_per_expert[slot.expert], 1);
-    atomicOr(&tables.rank_bits[tile * args.ranks + rank], bit);
-    atomicOr(&tables.node_bits[tile * args.nodes + node], bit);
+    mark(args, tables, slot.token - chunk.begin, split.rank_of(slot.expert));
+  }
+  if (!args.given_ranks) return;
+  const uint8_t* given = at<uint8_t>(args.given_ranks) + uint64_t{chunk.begin} * args.ranks;
+  for (uint32_t i = threadIdx.x; i < chunk.size() * args.ranks; i += blockDim.x) {
+    if (given[i]) mark(args, tables, i / args.ranks, i % args.ranks);
   }
 }
 
@@ -89,7 +98,9 @@ FERRY_DEVICE void finish(const LayoutArgs& args) {
   const uint32_t thread = blockDim.x - 1 - threadIdx.x;
   for (uint32_t i = thread; i <= args.experts + args.nodes; i += blockDim.x) {
     if (i < args.experts) {
-      at<uint32_t>(args.tokens_per_expert)[i] = atomicExch(&scratch.tokens_per_expert[i], 0);
+      at<uint32_t>(args.tokens_per_expert)[i] = args.given_counts
+                                                    ? at<uint32_t>(args.given_counts)[i]
+                                                    : atomicExch(&scratch.tokens_per_expert[i], 0);
     } else if (const uint32_t node = i - args.experts; node < args.nodes) {
       at<uint32_t>(args.tokens_per_node)[node] = atomicExch(&scratch.tokens_per_node[node], 0);
     } else if (const uint32_t first = atomicExch(&scratch.first_unrouted, 0)) {

@@ -71,6 +71,9 @@ typedef struct ClusterDispatchArgs {
 /// A token's result is `round(0 + bias 0 + bias 1 + the sum of each node in node order)`. A node's
 /// sum is `round(0 + the share of each of its ranks in rank order)`.
 ///
+/// To sum in slot order, a share is staged, and the last 16 bytes of its record begin with its
+/// slot.
+///
 /// `OP_COMBINE_WEIGHTS` has rows of `topk` float32, which are shares as `CombineWeightsArgs` says.
 typedef struct ClusterCombineArgs {
   CombineArgs base;

@@ -68,6 +68,10 @@ typedef struct CombineArgs {
   Address weights;
   /// `[tokens]` rows each, optional.
   Address bias[2];
+  /// Optional: the layout's `ids`. With them, shares and nodes' sums are not added by rank, but by
+  /// the last slot that each serves. The plan's `held_ids` come with them.
+  Address sent_ids;
+  Address held_ids;
   /// Where `input` is in this window if peers may read their shares straight from it, else 0.
   uint64_t input_offset;
   uint32_t row_bytes;
@@ -83,7 +87,7 @@ typedef struct CombineArgs {
   uint32_t token_reducers;
   uint32_t share_reducers;
   uint32_t pushers;
-  uint32_t reserved;
+  uint32_t id_bytes;
 } CombineArgs;
 
 /// Brings one float32 per slot back: `output[t][k] = 0 + each holder's value, in rank order`.

@@ -16,6 +16,10 @@ typedef struct Tile {
 typedef struct LayoutArgs {
   /// `[tokens][topk]` ids of `id_bytes` each.
   Address topk_idx;
+  /// Optional, and given together: they stand in for what the ids say of `token_in_rank` and
+  /// `tokens_per_expert`. Any byte but 0 counts as 1.
+  Address given_ranks;
+  Address given_counts;
   /// `[ranks]` uint32.
   Address node_of_rank;
   Address scratch;
@@ -73,7 +77,7 @@ typedef struct PlanView {
   uint32_t output_rows;
 } PlanView;
 
-/// `OP_COUNT` fills `Status::rank_rows` and `expert_rows`, and touches none of the plan's tables.
+/// `OP_COUNT` fills the counts in `Status`, and touches none of the plan's tables.
 /// `OP_PLAN` fills all of them but `slot_row`, and the outputs below. `OP_DISPATCH_WEIGHTS` reads a
 /// finished plan and `held_ids`, and fills `held_weights` alone.
 typedef struct PlanArgs {
@@ -93,6 +97,9 @@ typedef struct PlanArgs {
   uint32_t id_bytes;
   /// Tokens of one channel that are staged at a time: their tiles, their weights, then their ids.
   uint32_t round_tokens;
+  /// Whether `held_weights` has the weights of all slots instead.
+  uint32_t keeps_weights;
+  uint32_t reserved;
 } PlanArgs;
 
 enum ExpandPhase {

@@ -57,6 +57,8 @@ typedef struct Status {
   /// What the last `OP_COUNT` found: rows at one per token, and rows at one per expert, padded.
   uint64_t rank_rows;
   uint64_t expert_rows;
+  /// And the rows of each local expert, without padding.
+  uint32_t rows_per_expert[MAX_EXPERTS];
 } Status;
 
 #endif  // CUDA_COMMON_ABI_STATUS_H_

@@ -86,7 +86,8 @@ enum Term {
   TERM_ALIGNMENT,
   TERM_WEIGHTED,
   TERM_MAX_TOKENS,
-  /// A low-latency dispatch's `Cast`, or whether a low-latency combine is split.
+  /// A low-latency dispatch's `Cast`, whether a low-latency combine is split, or whether a combine
+  /// sums in slot order.
   TERM_VARIANT,
   /// `PlanHeader::id`. The kernel fills it in.
   TERM_PLAN,

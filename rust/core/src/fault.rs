@@ -33,6 +33,7 @@ fn term_name(term: u32, operation: u32) -> &'static str {
         abi::TERM_WEIGHTED => "weights",
         abi::TERM_MAX_TOKENS => "the maximum tokens",
         abi::TERM_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => "splitting the halves",
+        abi::TERM_VARIANT if operation == abi::OP_COMBINE => "the order of the sum",
         abi::TERM_VARIANT => "the cast",
         _ => "the plan",
     }
@@ -51,6 +52,7 @@ fn term_value(term: u32, operation: u32, value: u64) -> String {
         abi::TERM_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => {
             pick(&["unsplit", "split"])
         }
+        abi::TERM_VARIANT if operation == abi::OP_COMBINE => pick(&["by rank", "by slot"]),
         abi::TERM_VARIANT => {
             pick(&["none", "fp8", "fp8 with power-of-two scales", "fp8 with ue8m0"])
         }

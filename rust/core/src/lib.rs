@@ -6,6 +6,7 @@ mod directory;
 mod dtype;
 mod error;
 mod fault;
+pub mod interrupt;
 mod kernel;
 mod split;
 mod topology;

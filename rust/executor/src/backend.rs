@@ -125,6 +125,13 @@ pub trait Backend: Send {
 
     fn end_capture(&mut self) -> Result<Box<dyn Replay>>;
 
+    /// # Safety
+    ///
+    /// As for `Device::move_to_stream`.
+    unsafe fn move_to(&mut self, _stream: *mut std::ffi::c_void) -> Result<()> {
+        Ok(())
+    }
+
     /// Sends further work to a second queue, which first waits for the main one.
     fn fork(&mut self) -> Result<()> {
         Ok(())

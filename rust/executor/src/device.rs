@@ -12,6 +12,7 @@ use ferry_core::{Error, Result};
 use crate::backend::{Backend, Capabilities, Mark, Region, Work};
 use crate::cuda::Cuda;
 use crate::cuda::driver::{self, Context};
+use crate::hosting::Allocator;
 use crate::pool::{ALIGNMENT, Block, Pool};
 use crate::turn::Turnstile;
 use crate::{cpu, lock};
@@ -65,6 +66,7 @@ pub(crate) struct Queue {
     foreign: Kept,
     /// The windows of closed groups, which tensors, graphs and queued work may still use.
     pub closed: Vec<Arc<dyn Region>>,
+    pub allocator: Option<Arc<Allocator>>,
 }
 
 impl Queue {
@@ -226,6 +228,7 @@ impl Device {
             overlapped: None,
             foreign: Kept::new(),
             closed: Vec::new(),
+            allocator: None,
         });
         Self(Arc::new(Inner { capabilities, stream, queue, turnstile: Turnstile::default() }))
     }
@@ -272,6 +275,9 @@ impl Device {
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Block> {
+        if let Some(block) = self.borrow_in_capture(bytes) {
+            return block;
+        }
         let mut queue = self.queue();
         if let Some(block) = queue.heap.iter().find_map(|pool| pool.take(bytes)) {
             return Ok(block);

@@ -10,6 +10,7 @@ mod cpu;
 mod cuda;
 mod device;
 mod graph;
+mod hosting;
 mod launch;
 mod pool;
 mod probe;

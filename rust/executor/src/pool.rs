@@ -25,6 +25,8 @@ pub struct Pool {
 pub struct Block {
     pool: Arc<Pool>,
     range: Range<Address>,
+    /// Whether the allocator of the graph that uses it has given it, and so knows when to reuse it.
+    pub is_borrowed: bool,
 }
 
 impl Pool {
@@ -43,11 +45,16 @@ impl Pool {
         if start + bytes < end {
             free.insert(start + bytes, end);
         }
-        Some(Block { pool: self.clone(), range: start..start + bytes })
+        Some(Block { pool: self.clone(), range: start..start + bytes, is_borrowed: false })
     }
 }
 
 impl Block {
+    pub fn borrowed(mut self) -> Self {
+        self.is_borrowed = true;
+        self
+    }
+
     pub fn address(&self) -> Address {
         self.range.start
     }

@@ -59,6 +59,14 @@ impl StatusBlock {
         (self.read(offset_of!(Status, rank_rows)), self.read(offset_of!(Status, expert_rows)))
     }
 
+    /// What it found for each of the local `experts`.
+    pub fn rows_per_expert(&self, experts: usize) -> Vec<u32> {
+        assert!(experts <= ferry_core::abi::MAX_EXPERTS as usize);
+        (0..experts)
+            .map(|local| self.read(offset_of!(Status, rows_per_expert) + 4 * local))
+            .collect()
+    }
+
     fn word(&self, offset: usize) -> &AtomicU32 {
         // SAFETY: the offset is that of a word of the block, which kernels access atomically.
         unsafe { AtomicU32::from_ptr((self.address() as usize + offset) as *mut u32) }

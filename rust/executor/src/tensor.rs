@@ -190,7 +190,7 @@ impl Tensor {
     }
 
     pub(crate) fn keep(&self, queue: &mut Queue) {
-        if let Some(block) = &self.block {
+        if let Some(block) = self.block.as_ref().filter(|block| !block.is_borrowed) {
             queue.keep(block.clone());
         }
     }

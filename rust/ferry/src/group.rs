@@ -27,7 +27,8 @@ use crate::setup::{self, Member};
 /// and the peers' calls fail with its cause. The device stays usable, and can join a new group.
 /// Drop the failed call's lent outputs, which a late peer may still be writing.
 ///
-/// Dropping a group waits for nothing. Calls still queued get two seconds to finish.
+/// Dropping a group waits for no call: those still queued get two seconds to finish. Across nodes it
+/// waits up to two seconds for puts that have not left.
 pub struct Group {
     pub(crate) member: Arc<Member>,
     pub(crate) sequence: Arc<Sequence>,
@@ -49,6 +50,15 @@ pub struct Traffic {
 impl Member {
     pub(crate) fn launcher(&self, sms: u32) -> Launcher<'_> {
         Launcher { window: &self.window, budget: Budget { sms, ..self.budget } }
+    }
+
+    /// An interrupt makes the queued calls give up.
+    pub(crate) fn await_device(&self) -> Result<()> {
+        let device = self.window.device();
+        if device.is_interrupted_before_idle() {
+            self.window.status().abort();
+        }
+        device.synchronize()
     }
 }
 
@@ -110,9 +120,7 @@ impl Group {
     /// input of a combine. In every other way it is like one from [`Device::empty`], and if the
     /// arena is full it is one. Results are the same either way.
     pub fn lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
-        // A late peer may still be writing to the outputs of a call that has failed.
-        let lent = self.member.window.lend(rows, columns, dtype)?;
-        match lent.filter(|_| self.member.health.check().is_ok()) {
+        match self.try_lend(rows, columns, dtype)? {
             Some(tensor) => Ok(tensor),
             None => self.device().empty(rows, columns, dtype),
         }
@@ -133,8 +141,13 @@ impl Group {
     /// Failing that, it returns the first expert id that was out of range since it last did. That
     /// slot was not routed, and the group goes on.
     pub fn synchronize(&self) -> Result<()> {
-        self.device().synchronize()?;
+        self.member.await_device()?;
         self.member.health.await_puts()?;
+        self.check()
+    }
+
+    /// The same without waiting, for the calls that have ended so far.
+    pub fn check(&self) -> Result<()> {
         self.member.health.check()?;
         self.member.health.check_routing()
     }

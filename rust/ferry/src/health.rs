@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ferry_bootstrap::{Departure, Watcher};
-use ferry_core::{Error, Result, abi, describe_fault};
+use ferry_core::{Error, Result, abi, describe_fault, interrupt};
 use ferry_executor::StatusBlock;
 use ferry_link::{Handle, Observer};
 
@@ -74,6 +74,9 @@ impl Health {
             match start.elapsed() {
                 waited if waited > self.timeout => {
                     self.link_failed(format!("its puts did not leave within {:?}", self.timeout))
+                }
+                waited if interrupt::is_requested(waited) => {
+                    self.link_failed("it was interrupted".to_owned())
                 }
                 waited => thread::sleep((waited / 8).min(Duration::from_millis(10))),
             }

@@ -14,6 +14,7 @@
 mod budget;
 mod group;
 mod health;
+mod hosting;
 mod low_latency;
 mod nodes;
 mod normal;

@@ -3,7 +3,7 @@
 use ferry_core::Result;
 use ferry_executor::Tensor;
 use ferry_intranode::{CombineOptions, DispatchOptions, Plan, PlanOptions};
-use ferry_layout::Layout;
+use ferry_layout::{Exchange, Layout};
 
 use crate::Group;
 
@@ -13,13 +13,13 @@ impl Group {
     /// `topk_idx` is `[tokens, topk]` of `i32` or `i64`, and -1 is an unused slot. Any other id
     /// outside `0..experts` is not routed, and [`Group::synchronize`] reports it.
     pub fn layout(&mut self, topk_idx: &Tensor, experts: usize) -> Result<Layout> {
-        self.call(|launcher| ferry_layout::layout(launcher, &self.member.nodes, topk_idx, experts))
+        self.layout_with(topk_idx, experts, Exchange::None)
     }
 
     /// Exchanges the ranks' layouts. Unless [`PlanOptions::max_rows`] is given, the host waits
     /// here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {
-        let wait = || self.device().synchronize().and_then(|()| self.member.health.check());
+        let wait = || self.member.await_device().and_then(|()| self.member.health.check());
         self.call(|launcher| {
             ferry_intranode::plan(launcher, &*self.member.carrier, layout, options, wait)
         })

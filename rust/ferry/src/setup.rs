@@ -21,7 +21,7 @@ use crate::options::{DEFAULT_TIMEOUT, Layouts};
 use crate::{GroupOptions, nodes};
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
 
 /// A rank's part of a group. Calls in flight share it.
 pub struct Member {

@@ -89,7 +89,9 @@ impl Carrier for AcrossNodes {
             .launch(Kernel::ClusterDispatch(args), Grid { warps, shared_bytes, ..grid(launcher) })
     }
 
-    fn combine(&self, launcher: &Launcher, base: abi::CombineArgs) -> Result<()> {
+    fn combine(&self, launcher: &Launcher, mut base: abi::CombineArgs) -> Result<()> {
+        // A lent row has no room for its slot.
+        base.input_offset = if base.sent_ids == 0 { base.input_offset } else { 0 };
         let rounds = rounds::homeward(launcher, &self.0, &base)?;
         self.enter(launcher, base.terms, base.plan, before(&rounds))?;
         let args = abi::ClusterCombineArgs { base, cluster: self.0, rounds };

@@ -82,7 +82,9 @@ pub fn homeward(
     cluster: &abi::Cluster,
     args: &abi::CombineArgs,
 ) -> Result<abi::Rounds> {
-    let (ranks, record_bytes) = (launcher.ranks() as u64, args.row_bytes.next_multiple_of(16));
+    let slot_bytes = if args.sent_ids == 0 { 0 } else { 16 };
+    let (ranks, record_bytes) =
+        (launcher.ranks() as u64, args.row_bytes.next_multiple_of(16) + slot_bytes);
     let rounds = choose(launcher, cluster, &args.terms, record_bytes, |rounds| {
         let offers = ranks * u64::from(rounds.words) * size_of::<abi::Offer>() as u64;
         let head_bytes = offers.next_multiple_of(128);

@@ -11,6 +11,7 @@ use crate::{Carrier, Plan};
 pub struct CombineOptions<'a> {
     weights: Option<&'a Tensor>,
     biases: Vec<&'a Tensor>,
+    by_slot: bool,
 }
 
 impl<'a> CombineOptions<'a> {
@@ -24,6 +25,12 @@ impl<'a> CombineOptions<'a> {
     pub fn bias(mut self, bias: &'a Tensor) -> Self {
         self.biases.push(bias);
         self
+    }
+
+    /// For `deep_ep`: adds shares, and nodes' sums, in the order of the last slot that each serves.
+    #[doc(hidden)]
+    pub fn in_slot_order(self, by_slot: bool) -> Self {
+        Self { by_slot, ..self }
     }
 }
 
@@ -52,6 +59,7 @@ pub fn combine(
                 (abi::TERM_TYPE, dtype as u32),
                 (abi::TERM_HIDDEN, hidden),
                 (abi::TERM_WEIGHTED, options.weights.is_some().into()),
+                (abi::TERM_VARIANT, options.by_slot.into()),
             ],
         ),
         plan: view,
@@ -72,6 +80,11 @@ pub fn combine(
     if let Some(weights) = options.weights {
         let operand = launcher.operand("the weights", weights).dtype(&[DType::F32])?;
         args.weights = operand.shape(plan.rows(), 1, "[the plan's rows, 1]")?.address()?;
+    }
+    if options.by_slot {
+        args.sent_ids = launcher.table(plan.sent_ids()?);
+        args.held_ids = launcher.table(plan.topk_idx());
+        args.id_bytes = plan.topk_idx().dtype().size() as u32;
     }
     check_limit("the number of biases", options.biases.len(), 0, args.bias.len() as u32)?;
     for (address, bias) in args.bias.iter_mut().zip(options.biases) {

@@ -1,5 +1,7 @@
 //! Making a plan, and sending weights along one.
 
+use std::sync::Arc;
+
 use ferry_core::abi::{self, Address};
 use ferry_core::{DType, Error, EvenSplit, Kernel, Result, check_limit};
 use ferry_executor::{Launcher, Provenance, Tensor};
@@ -7,6 +9,7 @@ use ferry_layout::Layout;
 
 use crate::{Carrier, geometry};
 
+const NEEDS_IDS: &str = "this needs a routing that follows the ids";
 const MAX_ALIGNMENT: u32 = 1 << 16;
 /// Tables hold a row as an `i32`, and also as `-2 - row`.
 const MAX_ROWS: u32 = i32::MAX as u32 - 1;
@@ -20,6 +23,7 @@ pub struct PlanOptions<'a> {
     weights: Option<&'a Tensor>,
     alignment: Option<usize>,
     max_rows: Option<usize>,
+    keeps_weights: bool,
 }
 
 impl<'a> PlanOptions<'a> {
@@ -43,6 +47,12 @@ impl<'a> PlanOptions<'a> {
     pub fn max_rows(self, rows: usize) -> Self {
         Self { max_rows: Some(rows), ..self }
     }
+
+    /// For `deep_ep`: with a row per rank, the weights of other ranks' slots are not zeroed.
+    #[doc(hidden)]
+    pub fn keep_weights(self, keeps_weights: bool) -> Self {
+        Self { keeps_weights, ..self }
+    }
 }
 
 /// Where every row of a routing goes. It serves any number of dispatches and combines, of any
@@ -61,6 +71,10 @@ pub struct Plan {
     held_ids: Tensor,
     slot_row: Option<Tensor>,
     weights: Option<Tensor>,
+    keeps_weights: bool,
+    /// The layout's ids, if the routing follows them.
+    sent_ids: Option<Arc<Tensor>>,
+    counts: Option<Vec<u32>>,
     /// The sizes alone.
     shape: abi::PlanView,
     provenance: Provenance,
@@ -104,6 +118,21 @@ impl Plan {
     /// alignment. With a row per expert, that is where each expert's rows begin.
     pub fn expert_begin(&self) -> &Tensor {
         &self.expert_begin
+    }
+
+    /// [`Plan::rows_per_expert`] on the host, for a plan with exact sizes.
+    pub fn counts(&self) -> Option<&[u32]> {
+        self.counts.as_deref()
+    }
+
+    /// For `deep_ep`: see `abi::PlanView::slot_row`.
+    #[doc(hidden)]
+    pub fn slot_row(&self) -> Option<&Tensor> {
+        self.slot_row.as_ref()
+    }
+
+    pub(crate) fn sent_ids(&self) -> Result<&Tensor> {
+        self.sent_ids.as_deref().ok_or_else(|| Error::invalid("the plan", NEEDS_IDS))
     }
 
     pub(crate) fn is_per_expert(&self) -> bool {
@@ -165,6 +194,9 @@ pub fn plan(
     let tables = ferry_layout::tables(layout);
     tables.provenance.check("the layout", launcher)?;
     let per_expert = options.alignment.is_some();
+    if per_expert && !tables.follows_ids {
+        return Err(Error::invalid("the layout", NEEDS_IDS));
+    }
     let mut shape = abi::PlanView {
         tokens: tables.ids.rows() as u32,
         topk: tables.ids.columns() as u32,
@@ -188,10 +220,9 @@ pub fn plan(
         weights: options
             .weights
             .map_or(Ok(0), |weights| check_weights(launcher, &shape, weights))?,
-        held_ids: 0,
-        held_weights: 0,
         id_bytes: tables.id_type.size() as u32,
-        round_tokens: 0,
+        keeps_weights: options.keeps_weights.into(),
+        ..abi::zeroed()
     };
 
     let (held, rows) = match options.max_rows {
@@ -223,6 +254,12 @@ pub fn plan(
         held_ids: launcher.device().empty(held, topk, tables.id_type)?,
         slot_row: per_expert.then(|| table(held, topk)).transpose()?,
         weights: None,
+        keeps_weights: options.keeps_weights,
+        sent_ids: tables.follows_ids.then(|| tables.ids.clone()),
+        counts: options
+            .max_rows
+            .is_none()
+            .then(|| launcher.window.status().rows_per_expert(experts)),
         shape,
         provenance: launcher.provenance(),
     };
@@ -267,13 +304,12 @@ pub fn dispatch_weights(
             terms: plan.terms(abi::OP_DISPATCH_WEIGHTS, &[]),
             plan: view,
             tiles: view.tiles,
-            ids: 0,
-            tokens_per_expert: 0,
             weights: address,
             held_ids: launcher.table(&plan.held_ids),
             held_weights: launcher.table(&arriving.held),
             id_bytes: plan.held_ids.dtype().size() as u32,
-            round_tokens: 0,
+            keeps_weights: plan.keeps_weights.into(),
+            ..abi::zeroed()
         },
     )?;
     arriving.finish(launcher, plan)

@@ -3,6 +3,7 @@
 #![warn(missing_docs)]
 
 use std::mem::offset_of;
+use std::sync::Arc;
 
 use ferry_core::abi::{self, WindowHeader};
 use ferry_core::{DType, Kernel, Result, Topology, check_experts, check_limit, check_topk};
@@ -26,7 +27,9 @@ pub struct Layout {
 #[allow(missing_docs, reason = "`abi::LayoutArgs` describes them")]
 pub struct Tables {
     pub tiles: Tensor,
-    pub ids: Tensor,
+    pub ids: Arc<Tensor>,
+    /// Whether tokens go where their ids say.
+    pub follows_ids: bool,
     pub id_type: DType,
     pub provenance: Provenance,
 }
@@ -74,12 +77,26 @@ pub fn tables(layout: &Layout) -> &Tables {
     &layout.tables
 }
 
+/// For `deep_ep`, whose callers hold a layout's tensors themselves.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Exchange<'a> {
+    /// Ferry holds them.
+    #[default]
+    None,
+    /// These get the tokens per rank, the tokens per expert and each token's ranks. The layout
+    /// itself is then of no use.
+    Out([&'a Tensor; 3]),
+    /// The last two of those decide the routing and the counts, whatever the ids say.
+    In([&'a Tensor; 2]),
+}
+
 /// Queues the layout of `topk_idx`.
 pub fn layout(
     launcher: &Launcher,
     map: &NodeMap,
     topk_idx: &Tensor,
     experts: usize,
+    exchange: Exchange,
 ) -> Result<Layout> {
     let (tokens, topk) = (topk_idx.rows(), topk_idx.columns());
     let (ranks, nodes) = (map.node_of_rank.rows(), map.nodes);
@@ -101,12 +118,13 @@ pub fn layout(
         token_in_rank: empty(tokens, ranks, DType::U8)?,
         tables: Tables {
             tiles: empty(tokens / abi::TILE_TOKENS as usize + 1, ranks, DType::I64)?,
-            ids: empty(tokens, topk, DType::I16)?,
+            ids: Arc::new(empty(tokens, topk, DType::I16)?),
+            follows_ids: !matches!(exchange, Exchange::In(_)),
             id_type: topk_idx.dtype(),
             provenance: launcher.provenance(),
         },
     };
-    let args = abi::LayoutArgs {
+    let mut args = abi::LayoutArgs {
         node_of_rank: launcher.table(&map.node_of_rank),
         scratch: launcher.window.header() + offset_of!(WindowHeader, layout) as u64,
         status: launcher.window.status().address(),
@@ -121,6 +139,25 @@ pub fn layout(
         id_bytes: topk_idx.dtype().size() as u32,
         ..checked
     };
+    let counts = |name, tensor, count, why| {
+        launcher.operand(name, tensor).dtype(&[DType::I32])?.shape(count, 1, why)?.address()
+    };
+    let per_expert = |tensor| counts("the tokens per expert", tensor, experts, "[experts, 1]");
+    let in_rank = |tensor| {
+        let operand = launcher.operand("the tokens' ranks", tensor).dtype(&[DType::U8])?;
+        operand.shape(tokens, ranks, "[tokens, ranks]")?.address()
+    };
+    match exchange {
+        Exchange::None => {}
+        Exchange::Out([by_rank, by_expert, by_token]) => {
+            args.tokens_per_rank = counts("the tokens per rank", by_rank, ranks, "[ranks, 1]")?;
+            (args.tokens_per_expert, args.token_in_rank) =
+                (per_expert(by_expert)?, in_rank(by_token)?);
+        }
+        Exchange::In([by_expert, by_token]) => {
+            (args.given_counts, args.given_ranks) = (per_expert(by_expert)?, in_rank(by_token)?);
+        }
+    }
     let chunk_tiles = abi::LAYOUT_CHUNK_TOKENS / abi::TILE_TOKENS;
     let grid = Grid {
         // One more than the chunks takes the last tile, if they divide the tokens.

@@ -52,6 +52,7 @@ pub struct LowLatencyDispatch<'i, 'o> {
     scales: Option<(Scaling<'i>, &'o Tensor)>,
     expert_load: Option<&'o Tensor>,
     wait_ns: Option<&'o Tensor>,
+    tables: Option<[Tensor; 3]>,
 }
 
 impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
@@ -72,6 +73,7 @@ impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
             scales: None,
             expert_load: None,
             wait_ns: None,
+            tables: None,
         }
     }
 
@@ -102,6 +104,13 @@ impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
     /// Adds the nanoseconds that the receive half waits for each peer to `[ranks, 1]` of `i64`.
     pub fn wait_ns(self, wait_ns: &'o mut Tensor) -> Self {
         Self { wait_ns: Some(wait_ns), ..self }
+    }
+
+    /// For `deep_ep`: the plan's `rows_per_expert`, `source_token` and `source_range`, which no
+    /// kernel reads.
+    #[doc(hidden)]
+    pub fn tables(self, tables: [Tensor; 3]) -> Self {
+        Self { tables: Some(tables), ..self }
     }
 }
 
@@ -260,10 +269,18 @@ pub fn dispatch<'o>(
     };
     let (call, grid) = common.prepare(launcher, slots)?;
     let empty = |rows, columns, dtype| launcher.device().empty(rows, columns, dtype);
+    let mut given = request.tables.into_iter().flatten();
+    let mut table = |columns, dtype| match given.next() {
+        Some(table) => {
+            let operand = launcher.operand("a table", &table).dtype(&[dtype])?;
+            operand.shape(experts, columns, "the plan's")?.address().map(|_| table)
+        }
+        None => empty(experts, columns, dtype),
+    };
     let plan = LowLatencyPlan {
-        rows_per_expert: empty(experts, 1, DType::I32)?,
-        source_token: empty(experts, capacity, DType::I32)?,
-        source_range: empty(experts, launcher.ranks(), DType::I64)?,
+        rows_per_expert: table(1, DType::I32)?,
+        source_token: table(capacity, DType::I32)?,
+        source_range: table(launcher.ranks(), DType::I64)?,
         slot_source: empty(tokens, topk, DType::I32)?,
         header: empty(2, 1, DType::I32)?,
         returns: empty(capacity * topk.min(experts), 2, DType::I32)?,

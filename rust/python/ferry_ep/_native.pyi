@@ -1,1 +1,98 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
 __version__: str
+SEGMENT_FUNCTIONS: tuple[int, int]
+
+# The stream to run on, and the SM budget or 0.
+Site: TypeAlias = tuple[int, int]
+
+def this_host() -> int: ...
+def offer_address() -> str: ...
+def join(
+    ticket: Any, options: Any, gpu: tuple[int, int] | None, allocate: Callable[[int], Tensor]
+) -> Member: ...
+
+class Block:
+    address: int
+    def offer(self, is_offered: bool) -> None: ...
+
+class Member:
+    nodes: list[int]
+    link: str | None
+    sms: int
+    arena_bytes: int
+    library_ns: int
+    def barrier(self, site: Site) -> None: ...
+    def refuse(self, site: Site) -> None: ...
+    def synchronize(self, site: Site) -> None: ...
+    def lend(self, bytes: int) -> Block | None: ...
+    def is_lent(self, tensor: Tensor) -> bool: ...
+    def close(self, patience: float) -> None: ...
+
+class Plan:
+    tokens: int
+    topk: int
+    rows: int
+    held: int
+    counts: list[int] | None
+    def __init__(
+        self,
+        member: Member,
+        site: Site,
+        topk_idx: Tensor,
+        experts: int,
+        *,
+        weights: Tensor | None = None,
+        alignment: int | None = None,
+        max_rows: int | None = None,
+        given: tuple[Tensor, Tensor] | None = None,
+        keeps_weights: bool = False,
+    ) -> None: ...
+    @staticmethod
+    def count(member: Member, site: Site, topk_idx: Tensor, outputs: Sequence[Tensor]) -> None: ...
+    def copy(self, site: Site, tables: Sequence[tuple[str, Tensor]]) -> None: ...
+    def dispatch(
+        self,
+        site: Site,
+        input: Tensor,
+        output: Tensor,
+        scales: tuple[Tensor, Tensor] | None,
+        padding: int,
+    ) -> None: ...
+    def combine(
+        self,
+        site: Site,
+        input: Tensor,
+        output: Tensor,
+        weights: Tensor | None,
+        biases: Sequence[Tensor],
+        by_slot: bool,
+    ) -> None: ...
+    def move_weights(self, site: Site, input: Tensor, output: Tensor, is_back: bool) -> None: ...
+
+class Step:
+    def __init__(
+        self,
+        member: Member,
+        site: Site,
+        input: Tensor,
+        topk_idx: Tensor,
+        shape: tuple[int, int],
+        outputs: tuple[Tensor, Tensor | None, int],
+        tables: tuple[Tensor, Tensor, Tensor],
+        statistics: tuple[Tensor | None, Tensor | None],
+        is_split: bool,
+    ) -> None: ...
+    def combine(
+        self,
+        site: Site,
+        inputs: tuple[Tensor, Tensor, Tensor],
+        output: Tensor,
+        wait_ns: Tensor | None,
+        is_split: bool,
+    ) -> Step: ...
+    def plan_only(self) -> Step: ...
+    def receive(self, site: Site) -> None: ...

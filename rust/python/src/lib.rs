@@ -1,8 +1,47 @@
-//! The extension module `ferry_ep._native`.
+//! The extension module `ferry_ep._native`, whose types `_native.pyi` gives.
+//!
+//! It reads torch's tensors through their Python methods, and so links nothing of torch's. Only
+//! Ferry's own packages call it. They keep each tensor valid, and ordered on the stream that they
+//! name, until the work that uses it has ended.
+
+mod arena;
+mod errors;
+mod join;
+mod low_latency;
+mod member;
+mod normal;
+mod signals;
+mod tensors;
+
+use std::env;
+use std::io::{self, IsTerminal};
 
 use pyo3::prelude::*;
+use tracing_subscriber::EnvFilter;
+
+/// What passes `FERRY_LOG` goes to standard error.
+fn start_logging() -> PyResult<()> {
+    let text = env::var("FERRY_LOG").unwrap_or_else(|_| "warn".to_owned());
+    let filter = EnvFilter::try_new(&text).map_err(|error| {
+        errors::raise(ferry::Error::invalid("FERRY_LOG", format!("{text:?}: {error}")))
+    })?;
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+    // This fails only if the module is loaded twice.
+    let _ = logger.with_ansi(io::stderr().is_terminal()).try_init();
+    Ok(())
+}
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    start_logging()?;
+    signals::watch();
+    module.add_class::<member::Member>()?;
+    module.add_class::<normal::Plan>()?;
+    module.add_class::<low_latency::Step>()?;
+    module.add_class::<arena::Block>()?;
+    module.add_function(wrap_pyfunction!(join::join, module)?)?;
+    module.add_function(wrap_pyfunction!(join::this_host, module)?)?;
+    module.add_function(wrap_pyfunction!(join::offer_address, module)?)?;
+    module.add("SEGMENT_FUNCTIONS", arena::segment_functions())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

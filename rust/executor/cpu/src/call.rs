@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use ferry_core::abi::{self, Address, Fault, Peers, Terms};
+use ferry_core::interrupt;
 use rustix::thread::futex::{self, Flags, Timespec};
 
 use crate::memory::{Memory, Place, field};
@@ -222,7 +223,7 @@ impl<'a> Call<'a> {
         let gone = peers.iter().find(|&&peer| is_set(field!(self.status(), Status.gone).at(peer)));
         let refuser = peers.iter().find(|&&peer| has_refused(peer));
         let first = peers[0];
-        if is_set(field!(self.status(), Status.abort)) {
+        if is_set(field!(self.status(), Status.abort)) || interrupt::is_requested(start.elapsed()) {
             Some((abi::FAULT_ABORTED, first))
         } else if let Some(&peer) = refuser {
             Some((abi::FAULT_PEER_REFUSED, peer))

@@ -11,7 +11,7 @@ use ferry_core::abi::{self, Descriptor};
 use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, staging};
 use crate::memory::{Memory, Place, Rows, field};
-use crate::routing::{Tiles, held_rows, rows_of, slot_value, take_round};
+use crate::routing::{Tiles, held_rows, in_slot_order, rows_of, slot_value, take_round};
 use crate::rows::Stores;
 use crate::sum::{canonical, sum};
 
@@ -164,10 +164,13 @@ impl<'a> Combiner<'a> {
         // after half a ring, so that both ends of a ring work at once.
         let pushes = self.links.iter().any(|link| link.sent < link.owed);
         let most = if pushes { (args.ring_depth as usize).div_ceil(2) } else { usize::MAX };
+        let ranks: Vec<usize> = (0..channel.ranks()).collect();
         for unit in units.clone().take(most) {
             let (token, bytes) = (unit / self.pieces, self.bytes_of(unit));
+            let by_slot = (args.sent_ids != 0)
+                .then(|| in_slot_order(channel.memory, args, token, |rank| rank));
             let holders = || {
-                (0..channel.ranks())
+                (by_slot.as_ref().unwrap_or(&ranks).iter().copied())
                     .filter_map(|holder| Some((holder, self.tiles.position(token, holder)?)))
             };
             let is_missing = |link: &Link| link.rows.is_none() && link.consumed == link.arrived;

@@ -25,19 +25,29 @@ pub fn run(memory: Memory, args: &abi::LayoutArgs) {
 
     let tile_tokens = abi::TILE_TOKENS as usize;
     let mut last_in_node = vec![usize::MAX; per_node.len()];
+    let mut mark = |token: usize, rank: usize| {
+        let node = node_of_rank[rank] as usize;
+        per_node[node] += u32::from(last_in_node[node] != token);
+        last_in_node[node] = token;
+        in_rank[token * ranks + rank] = 1;
+        tiles[token / tile_tokens * ranks + rank].bits |= 1 << (token % tile_tokens);
+    };
     let table = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
     table.for_each(args.tokens, args.topk, args.experts, |slot| {
         ids[slot.index] = slot.expert.unwrap_or(abi::NO_EXPERT as usize) as u16;
         slot.report_if_unrouted(memory, args.status, args.experts);
-        let Some(expert) = slot.new_expert() else { return };
-        let rank = rank_of[expert];
-        let node = node_of_rank[rank] as usize;
-        per_expert[expert] += 1;
-        per_node[node] += u32::from(last_in_node[node] != slot.token);
-        last_in_node[node] = slot.token;
-        in_rank[slot.token * ranks + rank] = 1;
-        tiles[slot.token / tile_tokens * ranks + rank].bits |= 1 << (slot.token % tile_tokens);
+        if let Some(expert) = slot.new_expert().filter(|_| args.given_ranks == 0) {
+            per_expert[expert] += 1;
+            mark(slot.token, rank_of[expert]);
+        }
     });
+    if args.given_ranks != 0 {
+        let given = memory.read::<u8>(args.given_ranks, tokens * ranks).iter().enumerate();
+        given
+            .filter(|(_, goes)| **goes != 0)
+            .for_each(|(index, _)| mark(index / ranks, index % ranks));
+        per_expert.copy_from_slice(memory.read(args.given_counts, args.experts as usize));
+    }
 
     for row in tiles.chunks_mut(ranks) {
         for (tile, count) in row.iter_mut().zip(&mut *per_rank) {

@@ -69,6 +69,9 @@ pub fn record_totals(
     if call.terms.values[abi::TERM_OPERATION as usize] == abi::OP_COUNT {
         field!(call.status(), Status.rank_rows).set(rows);
         field!(call.status(), Status.expert_rows).set(expert_rows);
+        field!(call.status(), Status.rows_per_expert)
+            .first_mut(counts.len())
+            .copy_from_slice(&counts);
         return Ok(());
     }
     let overflow =
@@ -130,16 +133,28 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// A round in the staging of `rank`: its weights, then its ids.
-    fn staged(&self, rank: usize) -> (Address, Address) {
-        let weights = staging(&self.args.peers, rank);
-        (weights, weights + 4 * u64::from(self.args.round_tokens) * self.topk as u64)
+    /// A round in the staging of `rank`: its tiles, its weights, then its ids.
+    fn staged(&self, rank: usize) -> (Address, Address, Address) {
+        let (args, tiles) = (self.args, staging(&self.args.peers, rank));
+        let count = (args.round_tokens / abi::TILE_TOKENS + 2) * args.peers.ranks;
+        let weights = tiles + u64::from(count) * size_of::<abi::Tile>() as u64;
+        (tiles, weights, weights + 4 * u64::from(args.round_tokens) * self.topk as u64)
+    }
+
+    /// The tiles that describe `tokens`.
+    fn tiles_of(&self, tokens: &Range<usize>) -> Range<usize> {
+        let (size, ranks) = (abi::TILE_TOKENS as usize, self.args.peers.ranks as usize);
+        tokens.start / size * ranks..(tokens.end / size + 1) * ranks
     }
 
     fn stage(&self, round: usize) {
         let args = self.args;
         let tokens = round_of(args.plan.tokens, round, args.round_tokens as usize);
-        let (weights, ids) = self.staged(args.peers.rank as usize);
+        let (tiles, weights, ids) = self.staged(args.peers.rank as usize);
+        let all =
+            Tiles::new(self.memory, args.tiles, args.plan.tokens, args.peers.ranks as usize).all;
+        let range = self.tiles_of(&tokens);
+        self.memory.write(tiles, range.len()).copy_from_slice(&all[range]);
         for (from, to, size) in [(args.weights, weights, 4), (args.ids, ids, 2)] {
             if from != 0 {
                 let (token_bytes, bytes) = (self.topk * size, tokens.len() * self.topk * size);
@@ -159,19 +174,17 @@ impl<'a> Planner<'a> {
 
     /// Takes the rows that this rank holds of one round of `source`.
     fn pick(&self, source: usize, tokens: Range<usize>, next_row: &mut usize) {
-        let (memory, plan, topk) = (self.memory, &self.args.plan, self.topk);
-        let (weights, ids) = self.staged(source);
+        let (memory, peers, topk) = (self.memory, &self.args.peers, self.topk);
+        let (tiles, weights, ids) = self.staged(source);
+        let range = self.tiles_of(&tokens);
+        let tiles = memory.read::<abi::Tile>(tiles, range.len());
         let weights = memory.read::<f32>(weights, tokens.len() * topk).chunks(topk);
         let ids = memory.read::<u16>(ids, tokens.len() * topk).chunks(topk);
-        let end = memory.read::<u32>(plan.source_end, source + 1)[source] as usize;
         for ((token, weights), ids) in tokens.zip(weights).zip(ids) {
-            let is_held = if self.follows {
-                *next_row < end
-                    && memory.read::<u32>(plan.source_token, end)[*next_row] as usize == token
-            } else {
-                ids.iter().any(|&id| self.experts.contains(&id.into()))
-            };
-            if is_held {
+            let first = self.tiles_of(&(token..token)).start - range.start;
+            if tiles[first + peers.rank as usize].bits >> (token % abi::TILE_TOKENS as usize) & 1
+                != 0
+            {
                 self.hold(*next_row, token as i32, ids, weights);
                 *next_row += 1;
             }
@@ -191,7 +204,11 @@ impl<'a> Planner<'a> {
                 held_ids.set(index, if is_local { (id - self.experts.start) as i32 } else { -1 });
             }
             if args.held_weights != 0 {
-                let weight = if held_ids.get(index) < 0 { 0.0 } else { weights[slot] };
+                let weight = if held_ids.get(index) < 0 && args.keeps_weights == 0 {
+                    0.0
+                } else {
+                    weights[slot]
+                };
                 memory.place(args.held_weights + 4 * index as u64).set(weight);
             }
         }

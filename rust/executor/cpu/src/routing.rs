@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use ferry_core::EvenSplit;
 use ferry_core::abi::{self, Address};
 
 use crate::memory::{Memory, field};
@@ -162,4 +163,26 @@ pub fn slot_value(memory: Memory, plan: &abi::PlanView, input: Address, index: u
         -1 => 0.0,
         row => memory.entry(input, row.max(-2 - row) as usize),
     }
+}
+
+/// Where the slots of one of the rank's own tokens go, given the `place` of each rank. Each place
+/// comes once, at its last slot.
+pub fn in_slot_order(
+    memory: Memory,
+    args: &abi::CombineArgs,
+    token: usize,
+    place: impl Fn(usize) -> usize,
+) -> Vec<usize> {
+    let (topk, split) = (
+        args.plan.topk as usize,
+        EvenSplit::new(args.plan.experts as usize, args.peers.ranks as usize),
+    );
+    let ids = memory.read::<u16>(args.sent_ids + (2 * token * topk) as u64, topk).iter();
+    let mut places = Vec::with_capacity(topk);
+    for id in ids.filter(|&&id| u32::from(id) != abi::NO_EXPERT) {
+        let place = place(split.part_of(usize::from(*id)));
+        places.retain(|&earlier| earlier != place);
+        places.push(place);
+    }
+    places
 }

@@ -12,6 +12,7 @@ mod rdma;
 
 use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -69,6 +70,28 @@ impl Stream {
             cuda!(cuEventRecord(raw, self.raw))?;
             Ok(event)
         }
+    }
+
+    /// The id of the capture that it is in.
+    fn capture(&self) -> Option<u64> {
+        // The default stream is in none, and asking it could spoil another's.
+        let _entered = (!self.raw.is_null()).then(|| self.context.enter().ok())??;
+        let mut id = 0;
+        // SAFETY: the stream is alive, and the call writes through the pointers that are not null.
+        let status = unsafe {
+            output(|status| {
+                cuda!(cuStreamGetCaptureInfo_v3(
+                    self.raw,
+                    status,
+                    &mut id,
+                    null_mut(),
+                    null_mut(),
+                    null_mut(),
+                    null_mut()
+                ))
+            })
+        };
+        (status.ok()? != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE).then_some(id)
     }
 
     fn wait_for(&self, other: &Self) -> Result<()> {
@@ -210,13 +233,18 @@ impl Backend for Cuda {
     }
 
     fn is_capturing(&self) -> bool {
-        let ask = |_entered| {
-            // SAFETY: the stream is alive, and the call writes through its pointer.
-            unsafe { output(|status| cuda!(cuStreamIsCapturing(self.main.raw, status))) }
-        };
-        let is_active =
-            |status| status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        self.capturing || self.foreign && self.context().enter().and_then(ask).is_ok_and(is_active)
+        self.capturing || self.foreign && self.main.capture().is_some()
+    }
+
+    unsafe fn move_to(&mut self, stream: *mut std::ffi::c_void) -> Result<()> {
+        if self.main.raw != stream.cast() {
+            let next = borrowed(self.context(), stream.cast());
+            if next.capture() == self.main.capture() {
+                next.wait_for(&self.main)?;
+            }
+            self.main = next;
+        }
+        Ok(())
     }
 
     fn begin_capture(&mut self) -> Result<()> {

@@ -8,8 +8,8 @@ use super::fabric::Fabric;
 use super::rounds::{FILLED, FREED, Mask, Rounds, SLOTS};
 use crate::call::Outcome;
 use crate::combine::share_terms;
-use crate::memory::{Memory, Rows};
-use crate::routing::{held_rows, slot_value, take_round};
+use crate::memory::{Memory, Place, Rows};
+use crate::routing::{Ids, held_rows, in_slot_order, slot_value, take_round};
 use crate::rows::Stores;
 use crate::sum::sum;
 
@@ -61,6 +61,10 @@ impl<'a> Combiner<'a> {
     fn own_message(&self, round: usize) -> Address {
         let first = self.args.peers.windows[self.rounds.member()] + self.buffer_offset(BUFFERS);
         self.rounds.record(first, round % SLOTS * self.rounds.length())
+    }
+
+    fn slot_in(&self, share: Address) -> Place<u32> {
+        self.rounds.memory.place(self.rounds.record(share, 1) - 16)
     }
 
     fn add(&mut self, row: Address) {
@@ -117,6 +121,11 @@ impl<'a> Combiner<'a> {
             return values
                 .for_each(|(to, slot)| *to = slot_value(memory, &args.plan, args.input, slot));
         }
+        if args.sent_ids != 0 {
+            let ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
+            let last = (0..topk).rfind(|slot| ids.get(held * topk + slot) >= 0);
+            self.slot_in(to).set(last.unwrap_or(0) as u32);
+        }
         self.terms.extend(share_terms(memory, args, held));
         self.store(to, Stores::Cached);
     }
@@ -154,6 +163,11 @@ impl<'a> Combiner<'a> {
                     self.count_rows(rounds.rank_of(holder), 0, 1);
                 }
             }
+            if self.args.sent_ids != 0 {
+                let mut terms = std::mem::take(&mut self.terms);
+                terms.sort_by_key(|(_, share)| self.slot_in(share.as_ptr() as Address).get());
+                self.terms = terms;
+            }
             self.store(rounds.record(message, index), Stores::Cached);
         }
         rounds
@@ -167,12 +181,17 @@ impl<'a> Combiner<'a> {
         let masks = rounds.sent_to_nodes(round);
         let rows = |address| Rows::new(rounds.memory, address, args.row_bytes);
         let stores = Stores::for_bytes(args.plan.tokens as usize * args.row_bytes as usize);
+        let nodes: Vec<usize> = (0..masks.len()).collect();
         for offset in rounds.own_offsets(round) {
             let token = round * rounds.length() + offset;
             for bias in args.bias.into_iter().filter(|&bias| bias != 0) {
                 self.add(rows(bias).address_of(token));
             }
-            for (node, mask) in rounds.nodes.iter().zip(&masks) {
+            let node_of = |rank: usize| rounds.entries[rank].node as usize;
+            let by_slot =
+                (args.sent_ids != 0).then(|| in_slot_order(rounds.memory, args, token, node_of));
+            for &node in by_slot.as_ref().unwrap_or(&nodes) {
+                let (node, mask) = (&rounds.nodes[node], &masks[node]);
                 let Some(index) = mask.position(offset) else { continue };
                 let message = Fabric::end_towards(node).map(|end| rounds.slot(end, round));
                 self.add(rounds.record(message.unwrap_or(self.own_message(round)), index));

@@ -1,0 +1,50 @@
+//! What the Python packages need beyond the public API. None of it is promised to stay.
+
+use ferry_core::{DType, Error, Result};
+use ferry_executor::Tensor;
+use ferry_layout::{Exchange, Layout};
+
+use crate::Group;
+
+#[doc(hidden)]
+impl Group {
+    /// Fills tensors in the shapes of a [`Layout`]'s: the tokens per rank, the tokens per expert and
+    /// each token's ranks.
+    pub fn count_tokens(&mut self, topk_idx: &Tensor, outputs: [&mut Tensor; 3]) -> Result<()> {
+        let outputs = outputs.map(|output| &*output);
+        self.layout_with(topk_idx, outputs[1].rows(), Exchange::Out(outputs)).map(drop)
+    }
+
+    /// A layout that follows the last two of those, and has `topk_idx` only as cargo.
+    pub fn given_layout(&mut self, topk_idx: &Tensor, given: [&Tensor; 2]) -> Result<Layout> {
+        self.layout_with(topk_idx, given[0].rows(), Exchange::In(given))
+    }
+
+    /// The size of the arena.
+    pub fn arena_bytes(&self) -> usize {
+        self.member.window.layout().arena.len()
+    }
+
+    /// [`Group::lend`], or `None` if the arena is full.
+    pub fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
+        // A late peer may still be writing to the outputs of a call that has failed.
+        let lent = self.member.window.lend(rows, columns, dtype)?;
+        Ok(lent.filter(|_| self.member.health.check().is_ok()))
+    }
+
+    /// Tells the peers that this rank will not make its next call.
+    pub fn refuse(&mut self) {
+        let _ = self.call(|_| Err::<(), _>(Error::invalid("the call", "its caller refused it")));
+    }
+
+    pub(crate) fn layout_with(
+        &self,
+        topk_idx: &Tensor,
+        experts: usize,
+        exchange: Exchange,
+    ) -> Result<Layout> {
+        self.call(|launcher| {
+            ferry_layout::layout(launcher, &self.member.nodes, topk_idx, experts, exchange)
+        })
+    }
+}

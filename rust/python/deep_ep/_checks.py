@@ -1,0 +1,42 @@
+"""Errors that are Ferry's, and also of the type that DeepEP raises."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ferry_ep.errors import ArgumentError, UnsupportedError
+
+Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+Bias = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
+
+
+class UsageError(ArgumentError, AssertionError):
+    """Where DeepEP asserts."""
+
+
+class NoGroupError(ArgumentError, ValueError):
+    """Neither a process group nor a communicator is given."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise UsageError(problem)
+
+
+def refuse_extensions(call: str, keywords: Mapping[str, Any]) -> None:
+    """Keywords of DeepEP's forks pass only while they are switched off."""
+    for name, value in keywords.items():
+        if value is not None and value is not False:
+            raise UnsupportedError(f"{call}: Ferry does not support the argument {name}")
+
+
+def split_scales(x: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:
+    return x if isinstance(x, tuple) else (x, None)
+
+
+def biases(bias: Bias) -> tuple[torch.Tensor, ...]:
+    if isinstance(bias, tuple):
+        require(len(bias) == 2, "bias: a tuple must have two tensors")
+        return tuple(term for term in bias if term is not None)
+    return () if bias is None else (bias,)

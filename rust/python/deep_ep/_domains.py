@@ -1,0 +1,26 @@
+"""V2's two-level view of a group's nodes."""
+
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ferry_ep import _native
+from ferry_ep._meeting import Peers
+
+
+def domain_sizes(nodes: Sequence[Hashable]) -> tuple[int, int]:
+    """The nodes and the ranks of each. Unequal or interleaved nodes count as one domain."""
+    count = len(set(nodes))
+    size = len(nodes) // count
+    is_regular = all(node == nodes[rank - rank % size] for rank, node in enumerate(nodes))
+    return (count, size) if is_regular and count * size == len(nodes) else (1, len(nodes))
+
+
+def get_physical_domain_size(group: Any) -> tuple[int, int]:
+    """All ranks call it together. Unlike a buffer, it does not try the GPUs' peer access."""
+    played = os.environ.get("FERRY_NODE_ID") or os.environ.get("NCCL_HOSTID")
+    return domain_sizes(Peers(group).gather(lambda: (_native.this_host(), played)))
+
+
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+    return get_physical_domain_size(group) if allow_hybrid_mode else (1, Peers(group).size)

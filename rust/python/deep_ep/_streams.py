@@ -1,0 +1,76 @@
+"""Which stream a call runs on, and what keeps its tensors valid there."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from deep_ep.utils.event import EventHandle, EventOverlap
+from ferry_ep._torch import current_stream
+
+
+class InOrder:
+    """A call on the current stream, or on the CPU. It is a context, as `Beside` is."""
+
+    def __init__(self, is_async: bool) -> None:
+        self._is_async = is_async
+
+    def __enter__(self) -> "InOrder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def finish(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> EventOverlap:
+        return EventOverlap(EventHandle() if self._is_async else None)
+
+
+class Beside(InOrder):
+    """A call on the communication stream, which is torch's current one meanwhile.
+
+    Outputs are allocated there too. From the caller's stream, a block could still be in use by work
+    that `previous` does not cover.
+    """
+
+    def __init__(
+        self, stream: torch.cuda.Stream, previous: EventHandle | None, is_async: bool
+    ) -> None:
+        self._stream, self._previous, self._is_async = stream, previous, is_async
+        self._caller = current_stream(stream.device_index)
+
+    def __enter__(self) -> "Beside":
+        previous = self._previous or EventHandle()
+        torch.cuda.set_stream(self._stream)
+        previous.current_stream_wait()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is not None or not self._is_async:
+            self._caller.wait_stream(self._stream)
+        torch.cuda.set_stream(self._caller)
+
+    def finish(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> EventOverlap:
+        for tensor in outputs:
+            if tensor is not None:
+                tensor.record_stream(self._caller)
+        for tensor in inputs if self._is_async else ():
+            if tensor is not None:
+                tensor.record_stream(self._stream)
+        return super().finish((), ())
+
+
+class Streams:
+    """A call that nothing can overlap with stays on the current stream, which spares two waits."""
+
+    def __init__(self, gpu: int | None) -> None:
+        self._is_gpu = gpu is not None
+        self._in_order = InOrder(False)
+        self.communication: Any = (
+            torch.cpu.Stream() if gpu is None else torch.cuda.Stream(gpu, priority=-100)
+        )  # type: ignore[no-untyped-call]
+
+    def call(self, previous: EventOverlap | EventHandle | None, is_async: object) -> InOrder:
+        event = previous.event if isinstance(previous, EventOverlap) else previous
+        if self._is_gpu and (is_async or event is not None):
+            return Beside(self.communication, event, bool(is_async))
+        return InOrder(True) if is_async else self._in_order

@@ -1,0 +1,178 @@
+"""The low-latency methods of `Buffer`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deep_ep._checks import Rows, UsageError, refuse_extensions, require
+from deep_ep._sizes import low_latency_hint
+from deep_ep.buffers._base import Base
+from deep_ep.utils.event import EventHandle, EventOverlap
+from ferry_ep import _native
+from ferry_ep._rank import collective, matrix
+from ferry_ep._torch import current_stream
+from ferry_ep.errors import UnsupportedError
+
+Handle = tuple[Tensor, Tensor, int, int, int]
+Hook = Callable[[], None] | None
+
+
+class LowLatency(Base):
+    low_latency_mode: bool
+    enable_shrink: bool
+    _combine_buffer: Tensor | None = None
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """DeepEP's size. A buffer made with it in this process takes only what Ferry needs."""
+        return low_latency_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """Does nothing: Ferry's modes mix freely."""
+
+    @collective
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        **extensions: Any,
+    ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook]:
+        """Returns `[local experts, ranks * most tokens, hidden]` rows, and how many each expert has."""
+        if extensions:
+            refuse_extensions("low_latency_dispatch", extensions)
+        if not self.low_latency_mode:
+            raise UsageError("the buffer was made without low_latency_mode")
+        rank, tokens = self._rank, num_max_dispatch_tokens_per_rank
+        allocate, ranks, hidden = rank.allocate, rank.ranks, matrix("x", x)
+        if tokens < 1 or num_experts < 1:
+            raise UsageError(
+                f"the most tokens, {tokens}, and the experts, {num_experts}, must be positive"
+            )
+        experts, rows = len(rank.local_experts(num_experts)), ranks * tokens
+        dtype, scales, cast = x.dtype, None, 0
+        if use_fp8:
+            if use_ue8m0 and not round_scale:
+                raise UsageError("use_ue8m0 needs round_scale")
+            dtype, cast = torch.float8_e4m3fn, 2 if use_ue8m0 else int(round_scale)
+            columns, kind = (
+                (-(-hidden // 512), torch.int32)
+                if use_ue8m0
+                else (-(-hidden // 128), torch.float32)
+            )
+            scales = allocate((experts, rows, columns), (rows * columns, 1, rows), kind)
+        output = allocate((experts, rows, hidden), (rows * hidden, hidden, 1), dtype)
+        counts = allocate((experts,), (1,), torch.int32)
+        sources = allocate((experts, rows), (rows, 1), torch.int32)
+        ranges = allocate((experts, ranks), (ranks, 1), torch.int64)
+        statistics = (cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
+
+        site = self._begin(async_finish, return_recv_hook)
+        step = _native.Step(
+            rank.member,
+            site,
+            x,
+            topk_idx,
+            (tokens, num_experts),
+            (output, scales, cast),
+            (counts, sources, ranges),
+            statistics,
+            bool(return_recv_hook),
+        )
+        sources._step = step.plan_only()  # type: ignore[attr-defined]
+        handle = (sources, ranges, tokens, hidden, num_experts)
+        used = (x, topk_idx, output, scales, counts, handle, statistics)
+        event = self._event(used) if async_finish else EventOverlap()
+        hook = functools.partial(step.receive, site) if return_recv_hook else None
+        return output if scales is None else (output, scales), counts, handle, event, hook
+
+    @collective
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: Handle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        **extensions: Any,
+    ) -> tuple[Tensor, EventOverlap, Hook]:
+        """Returns each token's weighted sum. With `use_logfmt`, rows still travel whole."""
+        if extensions:
+            refuse_extensions("low_latency_combine", extensions)
+        dispatch: _native.Step | None = getattr(handle[0], "_step", None)
+        if dispatch is None:
+            raise UsageError("handle: it is not from low_latency_dispatch")
+        if zero_copy:
+            require(
+                self._combine_buffer is not None,
+                "zero_copy needs get_next_low_latency_combine_buffer",
+            )
+            x = x if self._combine_buffer is None else self._combine_buffer
+        if out is None:
+            out = self._rank.empty(topk_idx.shape[0], x.shape[-1], x.dtype)
+
+        site = self._begin(async_finish, return_recv_hook)
+        inputs, waits = (x, topk_idx, topk_weights), combine_wait_recv_cost_stats
+        step = dispatch.combine(site, inputs, out, waits, bool(return_recv_hook))
+        event = self._event((inputs, out, waits, handle)) if async_finish else EventOverlap()
+        return out, event, functools.partial(step.receive, site) if return_recv_hook else None
+
+    def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
+        """What the next combine with `zero_copy` reads. If it can be lent, peers read it in place."""
+        (experts, rows), hidden, self._combine_buffer = handle[0].shape, handle[3], None
+        tensor = self._rank.lend(experts * rows, hidden, torch.bfloat16)
+        if tensor is None:
+            tensor = self._rank.empty(experts * rows, hidden, torch.bfloat16)
+        self._combine_buffer = tensor.view(experts, rows, hidden)
+        return self._combine_buffer
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        self._require_shrink()
+        if mask:
+            raise UnsupportedError(
+                f"Ferry cannot mask rank {rank_to_mask}: a group ends with any of its ranks"
+            )
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """No rank is ever masked."""
+        self._require_shrink()
+        mask_status.zero_()
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        self._require_shrink()
+
+    def _require_shrink(self) -> None:
+        require(self.enable_shrink, "the buffer was made without enable_shrink")
+
+    def _begin(self, is_async: bool, is_split: bool) -> "_native.Site":
+        gpu = self._rank.gpu
+        if is_async and is_split:
+            raise UsageError("async_finish and return_recv_hook exclude each other")
+        if not is_async or gpu is None:
+            return self._rank.stream(), 0
+        self._streams.communication.wait_stream(current_stream(gpu))
+        return self._streams.communication.cuda_stream, 0
+
+    def _event(self, used: tuple[Any, ...]) -> EventOverlap:
+        """It keeps the tensors. Recording a stream would keep them to the end of a graph."""
+        return EventOverlap(EventHandle._on(self._streams.communication), used)

@@ -1,0 +1,244 @@
+"""V1's buffer, and its normal mode."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deep_ep import _sizes
+from deep_ep._checks import Bias, NoGroupError, Rows, UsageError, biases, require, split_scales
+from deep_ep._sizes import Config
+from deep_ep.buffers._low_latency import LowLatency
+from deep_ep.utils.event import EventHandle, EventOverlap
+from ferry_ep import _native
+from ferry_ep._meeting import Peers
+from ferry_ep._rank import Options, collective, matrix
+
+Handle = tuple[Tensor | None, ...]
+
+# DeepEP counts tokens by groups of this many ranks, whatever the nodes are.
+_GROUP = 8
+
+
+class Buffer(LowLatency):
+    """A rank's membership of a group, for normal and low-latency calls of any shape.
+
+    Only a low-latency buffer's `num_rdma_bytes` sizes anything. The arguments about queue pairs,
+    NVLink and fabrics are accepted, and change nothing.
+    """
+
+    num_sms = 20
+
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+        *,
+        use_fabric: bool = False,
+    ) -> None:
+        if group is None and comm is None:
+            raise NoGroupError("either group or comm must be given")
+        self.group = comm if group is None else group
+        peers = Peers(self.group)
+        self.rank, self.group_size = peers.rank, peers.size
+        self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
+        self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
+        self._scratch: dict[bool, Tensor] = {}
+        hinted = peers.gather(lambda: _sizes.hinted_shapes(peers.size, num_rdma_bytes))
+
+        def options() -> Options:
+            if not low_latency_mode:
+                return Options()
+            require(num_rdma_bytes > 0, "low_latency_mode needs num_rdma_bytes")
+            return Options(
+                low_latency=_sizes.low_latency_room(num_rdma_bytes, set().union(*hinted))
+            )
+
+        self._join(peers, options, explicitly_destroy)
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        return True
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        """The SM budget of later normal-mode calls that have no `config`."""
+        require(new_num_sms % 2 == 0, f"the number of SMs, {new_num_sms}, must be even")
+        Buffer.num_sms = new_num_sms
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        return _sizes.default_config(Buffer.num_sms, num_ranks, is_combine=False)
+
+    @staticmethod
+    def get_combine_config(num_ranks: int) -> Config:
+        return _sizes.default_config(Buffer.num_sms, num_ranks, is_combine=True)
+
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: torch.Size | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> Tensor:
+        """Memory of the buffer's size that no call uses, so writing it harms nothing."""
+        kind = bool(use_rdma_buffer)
+        if kind not in self._scratch:
+            length = self.num_rdma_bytes if kind else self.num_nvl_bytes
+            self._scratch[kind] = self._rank.vector(length, torch.uint8)
+        rest = self._scratch[kind][offset:]
+        tensor = rest[: len(rest) // dtype.itemsize * dtype.itemsize].view(dtype)
+        return tensor if size is None else tensor[: torch.Size(size).numel()].view(size)
+
+    @collective
+    def get_dispatch_layout(
+        self,
+        topk_idx: Tensor,
+        num_experts: int,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
+        """Counts this rank's tokens by rank, by eight ranks and by expert, and marks their ranks."""
+        rank, ranks = self._rank, self.group_size
+        matrix("topk_idx", topk_idx)
+        with self._streams.call(previous_event, async_finish) as call:
+            by_rank, by_expert, by_group = rank.vector(ranks), rank.vector(num_experts), None
+            in_rank = rank.empty(topk_idx.shape[0], ranks, torch.bool)
+            _native.Plan.count(
+                rank.member, (rank.stream(), 0), topk_idx, (by_rank, by_expert, in_rank)
+            )
+            if ranks > _GROUP:
+                whole = (
+                    in_rank
+                    if ranks % _GROUP == 0
+                    else torch.nn.functional.pad(in_rank, (0, -ranks % _GROUP))
+                )
+                by_group = whole.unflatten(1, (-1, _GROUP)).any(2).sum(0, dtype=torch.int32)
+            event = call.finish((topk_idx,), (by_rank, by_group, by_expert, in_rank))
+        return by_rank, by_group, by_expert, in_rank, event
+
+    @collective
+    def dispatch(
+        self,
+        x: Rows,
+        handle: Handle | None = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
+        """Sends each token to the ranks that `is_token_in_rank` marks, or along a `handle`."""
+        rank, (data, scales) = self._rank, split_scales(x)
+        ids = weights = ends = counts = None
+        with self._streams.call(previous_event, async_finish) as call:
+            site = (rank.stream(), Buffer.num_sms if config is None else config._sms)
+            if handle is not None:
+                require(
+                    topk_idx is None and topk_weights is None, "with a handle there is no top-k"
+                )
+                plan, handle = _plan_of(handle), None
+            elif is_token_in_rank is None or num_tokens_per_expert is None:
+                raise UsageError(
+                    "without a handle, dispatch needs the results of get_dispatch_layout"
+                )
+            else:
+                require(expert_alignment > 0, "expert_alignment must be positive")
+                plan = _native.Plan(
+                    rank.member,
+                    site,
+                    rank.empty(len(data), 1, torch.int32).fill_(-1)
+                    if topk_idx is None
+                    else topk_idx,
+                    0,
+                    weights=topk_weights,
+                    max_rows=num_worst_tokens or None,
+                    given=(num_tokens_per_expert, is_token_in_rank),
+                )
+                ends = rank.vector(rank.ranks)
+                tables = [("source_end", ends)]
+                if topk_idx is not None:
+                    ids = rank.empty(plan.rows, plan.topk, topk_idx.dtype)
+                    tables.append(("topk_idx", ids))
+                if topk_weights is not None:
+                    weights = rank.empty(plan.rows, plan.topk, torch.float32)
+                    tables.append(("weights", weights))
+                plan.copy(site, tables)
+                handle, counts = _new_handle(plan, ends, is_token_in_rank), plan.counts or []
+                if expert_alignment > 1:
+                    counts = [_sizes.align(count, expert_alignment) for count in counts]
+            rows, arrived = rank.dispatch(plan, site, data, scales, lends=True)
+            inputs = (data, scales, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert)
+            event = call.finish(inputs, (rows, arrived, ids, weights, ends))
+        return rows if arrived is None else (rows, arrived), ids, weights, counts, handle, event
+
+    @collective
+    def combine(
+        self,
+        x: Tensor,
+        handle: Handle,
+        topk_weights: Tensor | None = None,
+        bias: Bias = None,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """Sums each token's rows, and beside them its `topk_weights`, which multiply nothing."""
+        rank, plan, terms, weights = self._rank, _plan_of(handle), biases(bias), None
+        with self._streams.call(previous_event, async_finish) as call:
+            site = (rank.stream(), Buffer.num_sms if config is None else config._sms)
+            output = rank.empty(plan.tokens, matrix("x", x), x.dtype)
+            plan.combine(site, x, output, None, terms, False)
+            if topk_weights is not None:
+                # With a row per rank they are rows like any other, so their top-k is free.
+                weights = rank.empty(
+                    plan.tokens, matrix("topk_weights", topk_weights), topk_weights.dtype
+                )
+                plan.combine(site, topk_weights, weights, None, (), False)
+            event = call.finish((x, topk_weights, *terms), (output, weights))
+        return output, weights, event
+
+    internode_dispatch = dispatch
+    internode_combine = combine
+
+
+def _new_handle(plan: _native.Plan, ends: Tensor, in_rank: Tensor) -> Handle:
+    """Entries that describe DeepEP's queues are `None`. The plan rides on one that is not."""
+    ranks = ends.shape[0]
+    if ranks <= _GROUP:
+        ends = ends.as_strided((ranks, ranks), (1, 0))
+    ends._plan = plan  # type: ignore[attr-defined]
+    if ranks <= _GROUP:
+        return ends, None, None, None, in_rank, None
+    return in_rank, None, None, None, None, None, ends, None, None, None
+
+
+def _plan_of(handle: Handle) -> _native.Plan:
+    is_whole = isinstance(handle, tuple | list) and len(handle) in (6, 10)
+    plan: _native.Plan | None = (
+        getattr(handle[0 if len(handle) == 6 else 6], "_plan", None) if is_whole else None
+    )
+    if plan is None:
+        raise UsageError("handle: it is not from a normal-mode dispatch")
+    return plan

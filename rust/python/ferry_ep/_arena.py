@@ -1,0 +1,135 @@
+"""Tensors in the memory that a rank's peers can reach."""
+
+import ctypes
+import threading
+from typing import Any
+
+import torch
+
+from ferry_ep import _native
+from ferry_ep._torch import Allocate, current_stream, internals
+
+MIB = 1 << 20
+
+
+class Arena:
+    """This one lends nothing."""
+
+    def take(self, elements: int, dtype: torch.dtype) -> torch.Tensor | None:
+        """A vector of at least so many elements, unless lending is impossible or unsafe now."""
+        return None
+
+    def retire(self) -> None:
+        """Tensors that are lent stay valid."""
+
+
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """Any amount of it, for `torch.frombuffer`."""
+
+    _type_ = ctypes.c_char
+    _length_ = 1 << 47
+    block: _native.Block
+
+
+class HostArena(Arena):
+    def __init__(self, member: _native.Member) -> None:
+        self._member = member
+
+    def take(self, elements: int, dtype: torch.dtype) -> torch.Tensor | None:
+        block = self._member.lend(elements * dtype.itemsize)
+        if block is None:
+            return None
+        memory = _Memory.from_address(block.address)
+        memory.block = block
+        return torch.frombuffer(memory, dtype=dtype, count=elements)
+
+
+class GpuArena(Arena):
+    """A private pool of torch's, whose only segment is the arena.
+
+    A segment serves only the stream that first took it, so that is a stream on which nothing runs,
+    and each tensor is recorded on the stream that asks for it. torch then reuses a block only once
+    all work on it has ended, and any stream may have it next.
+    """
+
+    # torch serves anything up to this from segments of another kind.
+    SMALL = MIB
+    # It rounds a segment up to this, and one for a block under 10 MiB to ten times as much.
+    GRAIN = 2 * MIB
+
+    def __init__(self, member: _native.Member, gpu: int, allocate: Allocate) -> None:
+        self._gpu, self._allocate, self._lock = gpu, allocate, threading.Lock()
+        self._home = torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+        self._allocator = internals._cuda_customAllocator(*_native.SEGMENT_FUNCTIONS)
+        with torch.cuda.device(gpu):
+            self._pool: Any = torch.cuda.MemPool(self._allocator)
+        # Its destructor aborts the process inside a capture or another pool, so it never runs.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._pool, self._allocator)))
+        self._id = self._pool.id
+        # No more than the largest free block.
+        self._room = 0
+        size = member.arena_bytes // self.GRAIN * self.GRAIN
+        block = member.lend(size)
+        if block is not None:
+            block.offer(True)
+            self._in_pool(size, torch.uint8)
+            block.offer(False)
+
+    @classmethod
+    def is_possible(cls, member: _native.Member, gpu: int) -> bool:
+        if torch.cuda.get_allocator_backend() != "native" or member.arena_bytes < 10 * cls.GRAIN:
+            return False
+        # torch would not split a segment above this.
+        limit = torch.cuda.memory_stats(gpu).get("max_split_size", -1)
+        return not 0 < limit <= member.arena_bytes and not torch.cuda.is_current_stream_capturing()
+
+    def take(self, elements: int, dtype: torch.dtype) -> torch.Tensor | None:
+        # A graph would go on using the block after its tensor is dropped.
+        if internals._cuda_isCurrentStreamCapturing():
+            return None
+        elements = max(elements, 2 * self.SMALL // dtype.itemsize)
+        # torch leaves a small remainder with the block.
+        size = elements * dtype.itemsize + 2 * self.SMALL
+        with self._lock:
+            if self._pool is None:
+                return None
+            # Asking in vain would look like running out of memory to torch's observers.
+            if size > self._room:
+                self._room = self._largest_free_block()
+            if size > self._room:
+                return None
+            self._room -= size
+            tensor = self._in_pool(elements, dtype)
+        if tensor is not None:
+            tensor.record_stream(current_stream(self._gpu))
+        return tensor
+
+    def retire(self) -> None:
+        with self._lock:
+            if self._pool is not None:
+                self._pool = None
+                internals._cuda_releasePool(self._gpu, self._id)
+
+    def _largest_free_block(self) -> int:
+        # torch looks at which recorded work has ended only when it allocates outside a pool.
+        self._allocate((1,), (1,), torch.uint8)
+        segments = self._pool.snapshot(include_traces=False)
+        blocks = (block for segment in segments for block in segment["blocks"])
+        return max((block["size"] for block in blocks if block["state"] == "inactive"), default=0)
+
+    def _in_pool(self, elements: int, dtype: torch.dtype) -> torch.Tensor | None:
+        gpu, caller = self._gpu, current_stream(self._gpu)
+        if internals._cuda_getDevice() != gpu:
+            with torch.cuda.device(gpu):
+                return self._in_pool(elements, dtype)
+        torch.cuda.set_stream(self._home)
+        internals._cuda_beginAllocateCurrentThreadToPool(gpu, self._id)
+        try:
+            return self._allocate((elements,), (1,), dtype)
+        except torch.OutOfMemoryError:
+            # A setting has rounded the size up.
+            return None
+        finally:
+            internals._cuda_endAllocateToPool(gpu, self._id)
+            internals._cuda_releasePool(gpu, self._id)
+            torch.cuda.set_stream(caller)

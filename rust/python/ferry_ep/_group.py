@@ -1,0 +1,190 @@
+"""Ferry's own API for torch."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ferry_ep import _ops
+from ferry_ep._meeting import Peers
+from ferry_ep._rank import Options, Rank, refuse
+from ferry_ep._torch import internals
+from ferry_ep.errors import ArgumentError
+
+
+class Plan(NamedTuple):
+    """Where a dispatch has sent each row. Its fields are Ferry's own."""
+
+    handle: Any
+    tokens: int
+
+
+class Dispatched(NamedTuple):
+    """What has come to this rank. Tokens are in the order of their ranks, then in their own.
+
+    Attributes:
+        rows: `[rows, hidden]`. Rows that hold no token are zeros.
+        weights: With a row per expert `[rows]`, else `[rows, topk]` with 0 for other ranks' experts.
+        rows_per_expert: `[local experts]` of int32, without padding.
+        topk_idx: With a row per rank, `[rows, topk]`: each slot's local expert, or -1.
+        plan: For `combine`.
+    """
+
+    rows: Tensor
+    weights: Tensor
+    rows_per_expert: Tensor
+    topk_idx: Tensor | None
+    plan: Plan
+
+
+class Group:
+    """This process's part in an expert-parallel group. All ranks make the same calls in order.
+
+    Args:
+        group: A torch process group or an mpi4py communicator, which is used only here. By
+            default it is torch's world.
+        device: By default the current GPU, or the CPU if there is none or `FERRY_DEVICE` says so.
+        sms: The most SMs that a call takes. By default just enough to fill the link.
+        arena_bytes: The memory that can be lent. By default `FERRY_ARENA_BYTES`, or 1 GiB.
+        staging_bytes: It serves any number of tokens. The default suits rows of up to 300 kB.
+        timeout: Seconds to wait for a peer. By default `FERRY_TIMEOUT`, or 600.
+    """
+
+    def __init__(
+        self,
+        group: Any = None,
+        *,
+        device: torch.device | str | None = None,
+        sms: int | None = None,
+        arena_bytes: int | None = None,
+        staging_bytes: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        options = Options(sms, arena_bytes, staging_bytes, timeout)
+        self._rank = Rank(Peers(world() if group is None else group), lambda: options, device)
+        self._number = _ops.register(self._rank)
+        self.rank, self.ranks, self.device = self._rank.rank, self._rank.ranks, self._rank.device
+
+    def local_experts(self, num_experts: int) -> range:
+        """This rank's. Experts go to ranks evenly and in order, the first taking the remainder."""
+        return self._rank.local_experts(num_experts)
+
+    def dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        num_experts: int,
+        *,
+        per_expert: bool = True,
+        alignment: int = 1,
+        max_rows: int | None = None,
+    ) -> Dispatched:
+        """Sends each token to the ranks that hold its experts. Gradients flow to `x` and the weights.
+
+        Args:
+            x: `[tokens, hidden]` of any type.
+            topk_idx: `[tokens, topk]` of int32 or int64. -1 is an unused slot.
+            topk_weights: `[tokens, topk]`. They travel as float32.
+            num_experts: Of all ranks together.
+            per_expert: Gives a row for each token and local expert, grouped by expert. Otherwise a
+                token has one row on each of its ranks.
+            alignment: Each expert's rows begin on a multiple of it.
+            max_rows: Makes room for so many rows. The host then does not wait to learn how many
+                come, so a CUDA graph can capture the call.
+        """
+        if not (isinstance(alignment, int) and alignment > 0):
+            self._refuse(f"alignment: {alignment!r} is not a positive number")
+        if max_rows is not None and not (
+            isinstance(max_rows, int | torch.SymInt) and max_rows >= 0
+        ):
+            self._refuse(f"max_rows: {max_rows!r} is not a number of rows")
+        if not (
+            isinstance(x, Tensor)
+            and isinstance(topk_idx, Tensor)
+            and isinstance(topk_weights, Tensor)
+        ):
+            self._refuse("x, topk_idx and topk_weights must be tensors")
+        call = _ops.dispatch if _is_observed(x, topk_weights) else _ops.run_dispatch
+        rows, weights, counts, ids, handle = call(
+            x,
+            topk_idx,
+            topk_weights.float(),
+            self._number,
+            num_experts,
+            alignment if per_expert else 0,
+            -1 if max_rows is None else max_rows,
+        )
+        return Dispatched(
+            rows, weights, counts, None if per_expert else ids, Plan(handle, x.shape[0])
+        )
+
+    def combine(self, x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
+        """Returns the sum of each token's rows, `[tokens, hidden]`. Gradients flow to both tensors.
+
+        Args:
+            x: `[rows, hidden]` of bfloat16, float16 or float32, in the order of `Dispatched.rows`.
+                Rows that hold no token are ignored.
+            plan: Of that dispatch. It serves any number of combines.
+            weights: `[rows]`, to multiply each row by. Either all ranks give them or none.
+        """
+        if not (
+            isinstance(x, Tensor)
+            and isinstance(plan, Plan)
+            and (weights is None or isinstance(weights, Tensor))
+        ):
+            self._refuse("combine takes a tensor, the plan of a dispatch, and a tensor or None")
+        call = _ops.combine if _is_observed(x, weights) else _ops.run_combine
+        output: Tensor = call(
+            x, None if weights is None else weights.float(), plan.handle, plan.tokens
+        )
+        return output
+
+    def lend(self, rows: int, hidden: int, dtype: torch.dtype) -> Tensor:
+        """An uninitialised tensor for the experts to write, which peers can read where it lies.
+
+        That spares a copy in a combine that has a row per rank and no weights. Fill it with `out=`,
+        or under autograd in place, as with `addmm_(a, b, beta=0)`. If the arena is full, or a graph
+        is being captured or compiled, it is an ordinary tensor.
+        """
+        tensor = None if torch.compiler.is_compiling() else self._rank.lend(rows, hidden, dtype)
+        return (
+            torch.empty(rows, hidden, dtype=dtype, device=self.device) if tensor is None else tensor
+        )
+
+    def is_lent(self, tensor: Tensor) -> bool:
+        """Whether a matrix lies in the arena."""
+        return self._rank.member.is_lent(tensor)
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, and raises the fault of any call so far."""
+        self._rank.member.synchronize((self._rank.stream(), 0))
+
+    def close(self) -> None:
+        """Waits for this rank's calls, and leaves the group. Dropping it does not wait."""
+        self._rank.close()
+
+    def _refuse(self, problem: str) -> None:
+        error = ArgumentError(problem)
+        refuse(self._rank, error)
+        raise error
+
+
+def world() -> Any:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ArgumentError("the group: none is given, and torch.distributed is not initialised")
+    return dist.group.WORLD
+
+
+def _is_observed(x: Tensor, weights: Tensor | None) -> bool:
+    """Whether a call must go through torch's dispatcher, which takes longer than the rest."""
+    return (
+        torch.compiler.is_compiling()
+        or (
+            torch.is_grad_enabled()
+            and (x.requires_grad or (weights is not None and weights.requires_grad))
+        )
+        or type(x) is not Tensor
+        or internals._len_torch_dispatch_stack() > 0
+    )

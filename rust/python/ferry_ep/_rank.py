@@ -1,0 +1,199 @@
+"""One rank of a group, with torch's memory and streams. Both of Ferry's Python APIs stand on it."""
+
+import atexit
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+
+from ferry_ep import _native, _torch
+from ferry_ep._arena import MIB, Arena, GpuArena, HostArena
+from ferry_ep._meeting import Peers
+from ferry_ep.errors import ArgumentError
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# What dispatch does with rows that hold no token.
+UNTOUCHED, ZERO_GAPS, ZERO_ALL = range(3)
+
+_open: "weakref.WeakSet[Rank]" = weakref.WeakSet()
+
+
+class Options(NamedTuple):
+    sms: int | None = None
+    arena_bytes: int | None = None
+    staging_bytes: int | None = None
+    timeout: float | None = None
+    low_latency: tuple[int, int, int, int] | None = None
+
+
+class Rank:
+    """`options` is called once, and may raise without leaving the peers waiting."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        options: Callable[[], Options],
+        device: torch.device | str | None = None,
+        lends_on_host: bool = True,
+    ) -> None:
+        def prepare() -> None:
+            self.device, self._options = _resolve(device), options()
+            for name in ("sms", "arena_bytes", "staging_bytes"):
+                value = getattr(self._options, name)
+                if not (value is None or (isinstance(value, int) and 0 <= value < 1 << 63)):
+                    raise ArgumentError(f"{name}: {value!r} is not a number from 0 to 2^63")
+
+        ticket = peers.ticket(prepare)
+        self.rank, self.ranks = peers.rank, peers.size
+        self.gpu: int | None = self.device.index if self.device.type == "cuda" else None
+        self.allocate = _torch.allocator(self.device)
+        # The current stream, as the driver knows it.
+        self.stream: Callable[[], int] = int
+        if self.gpu is not None:
+            torch.cuda.init()  # type: ignore[no-untyped-call]
+            self.stream = functools.partial(_torch.internals._cuda_getCurrentRawStream, self.gpu)
+        site = None if self.gpu is None else (self.gpu, self.stream())
+        borrow = functools.partial(_allocate_in_capture, self.device)
+        self.member = _native.join(ticket, self._options, site, borrow)
+        self.arena = Arena()
+        if self.gpu is None and lends_on_host:
+            self.arena = HostArena(self.member)
+        elif self.gpu is not None and GpuArena.is_possible(self.member, self.gpu):
+            self.arena = GpuArena(self.member, self.gpu, self.allocate)
+        self.release = weakref.finalize(self, _release, self.member, self.arena)
+        self.release.atexit = False
+        _open.add(self)
+
+    def local_experts(self, experts: int) -> range:
+        each, more = divmod(experts, self.ranks)
+        first = self.rank * each + min(self.rank, more)
+        return range(first, first + each + (self.rank < more))
+
+    def empty(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+        return self.allocate((rows, columns), (columns, 1), dtype)
+
+    def vector(self, elements: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return self.allocate((elements,), (1,), dtype)
+
+    def lend(
+        self, rows: int, columns: int, dtype: torch.dtype, strides: Sequence[int] | None = None
+    ) -> torch.Tensor | None:
+        if not (rows and columns):
+            return None
+        strides = strides or (columns, 1)
+        tensor = self.arena.take((rows - 1) * strides[0] + (columns - 1) * strides[1] + 1, dtype)
+        return None if tensor is None else tensor.as_strided_((rows, columns), strides)
+
+    def dispatch(
+        self,
+        plan: _native.Plan,
+        site: "_native.Site",
+        x: torch.Tensor,
+        scales: torch.Tensor | None = None,
+        *,
+        lends: bool,
+        padding: int = UNTOUCHED,
+        scale_strides: Sequence[int] | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Small outputs are not lent, since that would take longer than the copy that it saves."""
+        rows, columns = plan.rows, matrix("x", x)
+        output = None
+        if lends and rows * columns * x.itemsize > MIB:
+            output = self.lend(rows, columns, x.dtype)
+        lends = output is not None
+        if output is None:
+            output = self.empty(rows, columns, x.dtype)
+        if scales is None:
+            plan.dispatch(site, x, output, None, padding)
+            return output, None
+        columns = matrix("the scales", scales)
+        strides = scale_strides or (columns, 1)
+        arrived = self.lend(rows, columns, scales.dtype, strides) if lends else None
+        if arrived is None:
+            arrived = self.allocate((rows, columns), strides, scales.dtype)
+        plan.dispatch(site, x, output, (scales, arrived), padding)
+        return output, arrived
+
+    def local_weights(
+        self, plan: _native.Plan, site: "_native.Site", weights: torch.Tensor, id_type: torch.dtype
+    ) -> torch.Tensor:
+        """For a row per rank: `weights`, with 0 in the slots whose experts are elsewhere."""
+        ids = self.empty(plan.held, plan.topk, id_type)
+        if weights.shape != ids.shape:
+            problem = f"its shape is {list(weights.shape)}, but must be {list(ids.shape)}"
+            raise ArgumentError(f"topk_weights: {problem}")
+        plan.copy(site, [("topk_idx", ids)])
+        return weights.detach().masked_fill(ids < 0, 0)
+
+    def close(self) -> None:
+        """Waits for this rank's calls, and frees the memory that is not lent."""
+        if not self.release.alive:
+            return
+        try:
+            self.member.synchronize((self.stream(), 0))
+        finally:
+            self.release()
+            if isinstance(self.arena, GpuArena):
+                torch.cuda.empty_cache()
+
+
+def matrix(name: str, tensor: torch.Tensor) -> int:
+    """Its columns."""
+    if not isinstance(tensor, torch.Tensor):
+        raise ArgumentError(f"{name}: it is a {type(tensor).__name__}, not a tensor")
+    shape = tensor.shape
+    if len(shape) != 2:
+        raise ArgumentError(f"{name}: its shape is {list(shape)}, but must have two dimensions")
+    return shape[1]
+
+
+def collective(method: Method) -> Method:
+    """For a method whose object has a `_rank`: if it fails, the peers do not wait for it."""
+
+    @functools.wraps(method)
+    def guarded(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return method(self, *arguments, **keywords)
+        except Exception as error:
+            refuse(self._rank, error)
+            raise
+
+    return cast(Method, guarded)
+
+
+def refuse(rank: Rank, error: Exception) -> None:
+    if not getattr(error, "_peers_know", False):
+        error._peers_know = True  # type: ignore[attr-defined]
+        rank.member.refuse((rank.stream(), 0))
+
+
+def _resolve(device: torch.device | str | None) -> torch.device:
+    chosen = torch.device(("cuda" if _torch.uses_gpu() else "cpu") if device is None else device)
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda" or not torch.cuda.is_available():
+        raise ArgumentError(f"the device: {chosen} is neither the CPU nor a GPU that torch can use")
+    return torch.device(
+        "cuda", torch.cuda.current_device() if chosen.index is None else chosen.index
+    )
+
+
+def _allocate_in_capture(device: torch.device, size: int) -> torch.Tensor:
+    """Ferry's tables move between streams. Recording another stream delays reuse to the graph's end."""
+    tensor = torch.empty(size, dtype=torch.uint8, device=device)
+    tensor.record_stream(torch.cuda.default_stream(device))
+    return tensor
+
+
+def _release(member: _native.Member, arena: Arena) -> None:
+    arena.retire()
+    member.close(0)
+
+
+@atexit.register
+def _close_all() -> None:
+    for rank in list(_open):
+        rank.member.close(2)

@@ -1,0 +1,48 @@
+"""The parts of torch that its public API reaches too slowly for a call of a few microseconds."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ferry_ep.errors import ArgumentError
+
+internals: Any = torch._C
+
+Allocate = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
+
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def uses_gpu() -> bool:
+    """What `FERRY_DEVICE` chooses."""
+    choice = os.environ.get("FERRY_DEVICE") or "auto"
+    if choice not in ("auto", "cuda", "cpu"):
+        raise ArgumentError(f'FERRY_DEVICE: "{choice}" is not auto, cuda or cpu')
+    return choice == "cuda" or (choice == "auto" and torch.cuda.is_available())
+
+
+def current_stream(gpu: int) -> torch.cuda.Stream:
+    key = (gpu, internals._cuda_getCurrentRawStream(gpu))
+    stream = _streams.get(key)
+    if stream is None:
+        stream = _streams[key] = torch.cuda.current_stream(gpu)
+    return stream
+
+
+def allocator(device: torch.device) -> Allocate:
+    """`torch.empty_strided` on `device`. The fast one is what compiled graphs call."""
+
+    def public(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    fast: Allocate = getattr(internals._dynamo.guards, f"_empty_strided_{device.type}", public)
+    if device.type == "cpu":
+        return fast
+    gpu, current = device.index, internals._cuda_getDevice
+
+    def on_gpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return (fast if current() == gpu else public)(shape, strides, dtype)
+
+    return on_gpu

@@ -1,0 +1,43 @@
+"""Ferry's errors. After any but an `ArgumentError` that every rank got, the group has ended."""
+
+
+class FerryError(RuntimeError):
+    """The base of all."""
+
+
+class ArgumentError(FerryError):
+    """This rank refused a call. Its peers get a `PeerError`, unless they refused it too."""
+
+
+class UnsupportedError(ArgumentError, NotImplementedError):
+    """The call asks for something that Ferry does not do."""
+
+
+class SetupError(FerryError):
+    """The ranks could not form a group."""
+
+
+class DeviceError(FerryError):
+    """The GPU or the operating system refused a request, such as one for memory."""
+
+
+class CapacityError(FerryError):
+    """More rows arrived than the caller had made room for."""
+
+
+class LinkError(FerryError):
+    """The link between two nodes failed."""
+
+
+class PeerError(FerryError):
+    """The rank `peer` has closed, died, failed or refused the call."""
+
+    peer: int
+
+
+class PeerTimeoutError(PeerError):
+    """It did not answer in time."""
+
+
+class MismatchError(PeerError):
+    """It made another call, or the same with other shapes."""

@@ -1,0 +1,119 @@
+//! Forming a group.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use ferry::{Device, Error, Group, GroupOptions, LowLatencyOptions, Rendezvous};
+use ferry_core::interrupt;
+use pyo3::prelude::*;
+
+use crate::errors::{invalid, raise};
+use crate::member::Member;
+use crate::signals;
+use crate::tensors::Reader;
+
+#[derive(FromPyObject)]
+pub struct Ticket {
+    rank: usize,
+    ranks: usize,
+    /// A name on this host, or an address.
+    place: String,
+    is_local: bool,
+    secret: String,
+}
+
+#[derive(FromPyObject)]
+pub struct Options {
+    sms: Option<usize>,
+    arena_bytes: Option<usize>,
+    staging_bytes: Option<usize>,
+    timeout: Option<f64>,
+    /// The most tokens, the hidden size, the experts and top-k.
+    low_latency: Option<[usize; 4]>,
+}
+
+impl Options {
+    fn resolve(self) -> GroupOptions {
+        let options = self.sms.into_iter().fold(GroupOptions::default(), GroupOptions::sms);
+        let options = self.arena_bytes.into_iter().fold(options, GroupOptions::arena_bytes);
+        let options = self.staging_bytes.into_iter().fold(options, GroupOptions::staging_bytes);
+        // The group refuses a timeout of 0, and tells its peers.
+        let time = |seconds: f64| Duration::try_from_secs_f64(seconds.min(1e9)).unwrap_or_default();
+        let options = self.timeout.map(time).into_iter().fold(options, GroupOptions::timeout);
+        let room = |[tokens, hidden, experts, topk]: [usize; 4]| {
+            LowLatencyOptions::new(tokens, hidden, experts, topk)
+        };
+        self.low_latency.map(room).into_iter().fold(options, GroupOptions::low_latency)
+    }
+}
+
+#[pyfunction]
+pub fn this_host() -> u64 {
+    ferry_bootstrap::this_host()
+}
+
+#[pyfunction]
+pub fn offer_address(py: Python<'_>) -> PyResult<String> {
+    py.detach(ferry_bootstrap::offer_address).map_err(raise)
+}
+
+/// `allocate` takes a number of bytes, and returns a tensor for a graph that is being captured.
+#[pyfunction]
+pub fn join(
+    py: Python<'_>,
+    ticket: Ticket,
+    options: Options,
+    gpu: Option<(usize, usize)>,
+    allocate: Py<PyAny>,
+) -> PyResult<Member> {
+    let (sender, outcome) = mpsc::channel();
+    // An interrupt leaves the thread behind, to end with the set-up.
+    thread::Builder::new().name("ferry-join".to_owned()).spawn(move || {
+        let _ = sender.send(form(&ticket, &options.resolve(), gpu));
+    })?;
+    let group = signals::wait(py, move || {
+        loop {
+            match outcome.recv_timeout(interrupt::INTERVAL) {
+                Err(mpsc::RecvTimeoutError::Timeout) if !signals::is_interrupted() => {}
+                other => return other.ok(),
+            }
+        }
+    })?;
+    let group = group.ok_or_else(|| invalid("the set-up", "it panicked"))?.map_err(raise)?;
+    let borrow = move |bytes: usize| {
+        let tensor = Python::attach(|py| {
+            let tensor = allocate.call1(py, (bytes,))?;
+            let address: u64 = tensor.call_method0(py, "data_ptr")?.extract(py)?;
+            PyResult::Ok((address, Box::new(tensor) as Box<dyn Send + Sync>))
+        });
+        tensor.map_err(|error| Error::Device {
+            call: "torch's allocator".to_owned(),
+            cause: error.to_string(),
+        })
+    };
+    // SAFETY: torch aligns to 512, and reuses a graph's memory only in that graph's order.
+    unsafe { group.device().allocate_in_captures(Arc::new(borrow)) };
+    let reader = Reader::new(py, group.device().clone(), gpu.map(|(ordinal, _)| ordinal))?;
+    Ok(Member::new(group, reader))
+}
+
+fn form(
+    ticket: &Ticket,
+    options: &GroupOptions,
+    gpu: Option<(usize, usize)>,
+) -> ferry::Result<Group> {
+    let meet = if ticket.is_local { Rendezvous::processes } else { Rendezvous::hosts };
+    let rendezvous = meet(&ticket.place, &ticket.secret, ticket.rank, ticket.ranks);
+    // SAFETY: torch's streams are in the primary context, and are never destroyed.
+    let on_gpu = |(ordinal, stream)| unsafe { Device::cuda_on_stream(ordinal, stream as _) };
+    match gpu.map_or_else(|| Ok(Device::cpu()), on_gpu) {
+        Ok(device) => Group::join(&device, rendezvous, options),
+        Err(error) => {
+            // The peers would otherwise wait for this rank until their timeout.
+            let meeting = ferry_bootstrap::Meeting::open(rendezvous, Duration::from_secs(60));
+            meeting.into_iter().for_each(|meeting| meeting.fail(&error.to_string()));
+            Err(error)
+        }
+    }
+}

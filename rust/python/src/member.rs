@@ -1,0 +1,178 @@
+//! A rank's group, which any thread may call, one at a time.
+
+use std::ffi::CString;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{mem, process, thread};
+
+use ferry::{DType, Error, Group};
+use pyo3::exceptions::PyRuntimeWarning;
+use pyo3::prelude::*;
+
+use crate::arena::Block;
+use crate::errors::raise;
+use crate::signals;
+use crate::tensors::{Object, Reader};
+
+#[pyclass(frozen, module = "ferry_ep._native")]
+pub struct Member {
+    /// `None` once closed. It is taken only without the GIL.
+    group: Mutex<Option<Group>>,
+    pub reader: Reader,
+    /// A forked child shares the group's sockets, and must leave them alone.
+    process: u32,
+    #[pyo3(get)]
+    nodes: Vec<usize>,
+    #[pyo3(get)]
+    link: Option<String>,
+    #[pyo3(get)]
+    sms: usize,
+    #[pyo3(get)]
+    arena_bytes: usize,
+    library_ns: AtomicU64,
+}
+
+/// The stream to run on, and the SM budget, or 0 for the group's own.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct Site(usize, usize);
+
+impl Member {
+    pub fn new(group: Group, reader: Reader) -> Self {
+        let (nodes, link) = (group.nodes(), group.link().map(|link| link.to_string()));
+        let (sms, arena_bytes) = (group.sms(), group.arena_bytes());
+        Self {
+            group: Mutex::new(Some(group)),
+            reader,
+            process: process::id(),
+            nodes,
+            link,
+            sms,
+            arena_bytes,
+            library_ns: AtomicU64::new(0),
+        }
+    }
+
+    /// Queues `work`. If that fails, the group has told the peers, and the error says so.
+    pub fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        Site(stream, sms): Site,
+        work: impl FnOnce(&mut Group) -> ferry::Result<T> + Send,
+    ) -> PyResult<T> {
+        let outcome = self.with_group(py, |group| {
+            // SAFETY: as where the device was made.
+            unsafe { group.device().move_to_stream(stream as _)? };
+            group.set_sms(if sms == 0 {
+                self.sms
+            } else {
+                sms.min(ferry_core::abi::MAX_CHANNELS as usize)
+            })?;
+            work(group)
+        });
+        outcome.inspect_err(|error| _ = error.value(py).setattr("_peers_know", true))
+    }
+
+    /// An id out of range becomes a warning, since only one rank sees it, and at no fixed call.
+    fn with_group<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Group) -> ferry::Result<T> + Send,
+    ) -> PyResult<T> {
+        let outcome = signals::wait(py, || {
+            let mut group = self.lock();
+            let group =
+                group.as_mut().ok_or_else(|| Error::invalid("the group", "it is closed"))?;
+            let start = Instant::now();
+            let outcome = work(group);
+            self.library_ns.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+            outcome.map(|result| (result, group.check()))
+        })?;
+        match outcome.map_err(raise)? {
+            (result, Ok(())) => Ok(result),
+            (result, Err(error @ Error::ExpertOutOfRange { .. })) => {
+                warn(py, &error).map(|()| result)
+            }
+            (_, Err(error)) => Err(raise(error)),
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Group>> {
+        self.group.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn warn(py: Python<'_>, error: &Error) -> PyResult<()> {
+    PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(error.to_string())?, 1)
+}
+
+#[pymethods]
+impl Member {
+    /// The time spent in the library so far, for `benchmarks/host_time.py`.
+    #[getter]
+    fn library_ns(&self) -> u64 {
+        self.library_ns.load(Ordering::Relaxed)
+    }
+
+    fn barrier(&self, py: Python<'_>, site: Site) -> PyResult<()> {
+        self.call(py, site, Group::barrier)
+    }
+
+    fn refuse(&self, py: Python<'_>, site: Site) {
+        // A group that has ended has told its peers.
+        let _ = self.call(py, site, |group| {
+            group.refuse();
+            Ok(())
+        });
+    }
+
+    /// `site` has the stream on which graphs were replayed.
+    fn synchronize(&self, py: Python<'_>, site: Site) -> PyResult<()> {
+        let unrouted = self.call(py, site, |group| match group.synchronize() {
+            Err(error @ Error::ExpertOutOfRange { .. }) => Ok(Some(error)),
+            other => other.map(|()| None),
+        })?;
+        unrouted.map_or(Ok(()), |error| warn(py, &error))
+    }
+
+    /// `None` if the arena has no room.
+    fn lend(&self, py: Python<'_>, bytes: usize) -> PyResult<Option<Block>> {
+        self.with_group(py, |group| Ok(group.try_lend(bytes, 1, DType::U8)?.map(Block::new)))
+    }
+
+    fn is_lent(&self, py: Python<'_>, tensor: &Object) -> PyResult<bool> {
+        let tensor = self.reader.read("the tensor", tensor)?;
+        self.with_group(py, |group| Ok(group.is_lent(&tensor)))
+    }
+
+    /// Calls that are still queued get `patience` seconds before the group goes, as the process
+    /// may end then. A call that another thread is in keeps the group.
+    fn close(&self, py: Python<'_>, patience: f64) {
+        if signals::is_nested() || self.process != process::id() {
+            return;
+        }
+        py.detach(|| {
+            let end = Instant::now() + Duration::from_secs_f64(patience);
+            loop {
+                let is_late = Instant::now() >= end;
+                match self.group.try_lock() {
+                    Ok(mut group) if is_late || self.reader.device.is_idle() => {
+                        return drop(group.take());
+                    }
+                    _ if is_late => return,
+                    _ => {}
+                }
+                thread::sleep(Duration::from_millis(1));
+            }
+        });
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        match self.group.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
+            Some(group) if self.process == process::id() => signals::release(group),
+            inherited => mem::forget(inherited),
+        }
+    }
+}

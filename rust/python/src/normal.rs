@@ -1,0 +1,178 @@
+//! The calls of normal mode.
+
+use ferry::{CombineOptions, DispatchOptions, Padding, PlanOptions};
+use pyo3::prelude::*;
+
+use crate::errors::invalid;
+use crate::member::{Member, Site};
+use crate::tensors::Object;
+
+#[pyclass(frozen, module = "ferry_ep._native")]
+pub struct Plan {
+    plan: ferry::Plan,
+    member: Py<Member>,
+    #[pyo3(get)]
+    tokens: usize,
+    #[pyo3(get)]
+    topk: usize,
+}
+
+#[pymethods]
+impl Plan {
+    /// `given` has the tokens per expert and each token's ranks, if the routing is to follow them.
+    #[new]
+    #[pyo3(signature = (member, site, topk_idx, experts, *, weights=None, alignment=None, max_rows=None, given=None, keeps_weights=false))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn new(
+        member: Bound<'_, Member>,
+        site: Site,
+        topk_idx: &Object,
+        experts: usize,
+        weights: Option<&Object>,
+        alignment: Option<usize>,
+        max_rows: Option<usize>,
+        given: Option<(Object, Object)>,
+        keeps_weights: bool,
+    ) -> PyResult<Self> {
+        let reader = &member.get().reader;
+        let (ids, weights) =
+            (reader.read("topk_idx", topk_idx)?, reader.optional("topk_weights", weights)?);
+        let given = given.map(|(counts, ranks)| {
+            PyResult::Ok([
+                reader.read("num_tokens_per_expert", &counts)?,
+                reader.read("is_token_in_rank", &ranks)?,
+            ])
+        });
+        let given = given.transpose()?;
+        let options = PlanOptions::default().keep_weights(keeps_weights);
+        let options = weights.iter().fold(options, PlanOptions::weights);
+        let options = alignment.into_iter().fold(options, PlanOptions::per_expert);
+        let options = max_rows.into_iter().fold(options, PlanOptions::max_rows);
+        let plan = member.get().call(member.py(), site, |group| {
+            let layout = match &given {
+                Some(given) => group.given_layout(&ids, given.each_ref()),
+                None => group.layout(&ids, experts),
+            };
+            group.plan(&layout?, &options)
+        })?;
+        Ok(Self { plan, member: member.unbind(), tokens: ids.rows(), topk: ids.columns() })
+    }
+
+    /// Fills the tokens per rank, the tokens per expert and each token's ranks, and makes no plan.
+    #[staticmethod]
+    fn count(member: &Member, site: Site, topk_idx: &Object, outputs: [Object; 3]) -> PyResult<()> {
+        let ids = member.reader.read("topk_idx", topk_idx)?;
+        let [by_rank, by_expert, by_token] =
+            outputs.map(|output| member.reader.read("an output", &output));
+        let mut outputs = [by_rank?, by_expert?, by_token?];
+        member.call(topk_idx.py(), site, |group| group.count_tokens(&ids, outputs.each_mut()))
+    }
+
+    #[getter]
+    fn rows(&self) -> usize {
+        self.plan.rows()
+    }
+
+    #[getter]
+    fn held(&self) -> usize {
+        self.plan.topk_idx().rows()
+    }
+
+    #[getter]
+    fn counts(&self) -> Option<Vec<u32>> {
+        self.plan.counts().map(<[u32]>::to_vec)
+    }
+
+    /// Queues copies of the named tables.
+    fn copy(&self, py: Python<'_>, site: Site, tables: Vec<(String, Object)>) -> PyResult<()> {
+        let (member, plan) = (self.member.get(), &self.plan);
+        let pair = |(name, output): (String, Object)| {
+            let table = match &*name {
+                "source_end" => Some(plan.source_end()),
+                "source_token" => Some(plan.source_token()),
+                "topk_idx" => Some(plan.topk_idx()),
+                "rows_per_expert" => Some(plan.rows_per_expert()),
+                "expert_begin" => Some(plan.expert_begin()),
+                "weights" => plan.weights(),
+                "slot_row" => plan.slot_row(),
+                _ => None,
+            };
+            Ok((
+                table.ok_or_else(|| invalid(&name, "the plan has no such table"))?,
+                member.reader.read(&name, &output)?,
+            ))
+        };
+        let pairs = tables.into_iter().map(pair).collect::<PyResult<Vec<_>>>()?;
+        member.call(py, site, |_| {
+            pairs.into_iter().try_for_each(|(table, mut output)| output.copy_from(table))
+        })
+    }
+
+    /// `padding` is 0 to leave it, 1 to zero the gaps, and 2 to zero the tail too.
+    fn dispatch(
+        &self,
+        site: Site,
+        input: &Object,
+        output: &Object,
+        scales: Option<(Object, Object)>,
+        padding: u8,
+    ) -> PyResult<()> {
+        let (py, member) = (input.py(), self.member.get());
+        let read = |name, tensor: &Object| member.reader.read(name, tensor);
+        let (input, mut output) = (read("x", input)?, read("the output", output)?);
+        let scales = scales.map(|(input, output)| {
+            PyResult::Ok((read("the scales", &input)?, read("the output's scales", &output)?))
+        });
+        let mut scales = scales.transpose()?;
+        let padding =
+            [Padding::Untouched, Padding::ZeroGaps, Padding::ZeroAll][usize::from(padding.min(2))];
+        let options = DispatchOptions::default().padding(padding);
+        let options = scales
+            .iter_mut()
+            .fold(options, |options, (input, output)| options.scales(input, output));
+        member.call(py, site, |group| group.dispatch(&self.plan, &input, &mut output, options))
+    }
+
+    fn combine(
+        &self,
+        site: Site,
+        input: &Object,
+        output: &Object,
+        weights: Option<&Object>,
+        biases: Vec<Object>,
+        by_slot: bool,
+    ) -> PyResult<()> {
+        let (py, member) = (input.py(), self.member.get());
+        let read = |name, tensor: &Object| member.reader.read(name, tensor);
+        let (input, mut output) = (read("x", input)?, read("the output", output)?);
+        let weights = member.reader.optional("the weights", weights)?;
+        let biases =
+            biases.iter().map(|bias| read("a bias", bias)).collect::<PyResult<Vec<_>>>()?;
+        let options = CombineOptions::default().in_slot_order(by_slot);
+        let options = biases
+            .iter()
+            .fold(weights.iter().fold(options, CombineOptions::weights), CombineOptions::bias);
+        member.call(py, site, |group| group.combine(&self.plan, &input, &mut output, options))
+    }
+
+    /// Sends a float for each slot along the plan, or back.
+    fn move_weights(
+        &self,
+        site: Site,
+        input: &Object,
+        output: &Object,
+        is_back: bool,
+    ) -> PyResult<()> {
+        let (py, member) = (input.py(), self.member.get());
+        let input = member.reader.read("topk_weights", input)?;
+        let mut output = member.reader.read("the output", output)?;
+        member.call(py, site, |group| {
+            let send = if is_back {
+                ferry::Group::combine_weights
+            } else {
+                ferry::Group::dispatch_weights
+            };
+            output.copy_from(&send(group, &self.plan, &input)?)
+        })
+    }
+}

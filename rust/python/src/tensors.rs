@@ -1,0 +1,135 @@
+//! torch's tensors as Ferry's.
+
+use ferry::{DType, Device, Tensor};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::errors::{invalid, raise};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+const DTYPES: [(&str, DType); 12] = [
+    ("bfloat16", DType::BF16),
+    ("float32", DType::F32),
+    ("int64", DType::I64),
+    ("int32", DType::I32),
+    ("float8_e4m3fn", DType::F8E4M3),
+    ("float16", DType::F16),
+    ("bool", DType::U8),
+    ("uint8", DType::U8),
+    ("int8", DType::I8),
+    ("int16", DType::I16),
+    ("float64", DType::F64),
+    ("float8_e5m2", DType::F8E5M2),
+];
+
+/// Reads the tensors of one device.
+pub struct Reader {
+    pub device: Device,
+    /// As `Tensor.get_device` gives it.
+    index: i64,
+    dtypes: Vec<(Py<PyAny>, DType)>,
+}
+
+impl Reader {
+    pub fn new(py: Python<'_>, device: Device, gpu: Option<usize>) -> PyResult<Self> {
+        let torch = py.import("torch")?;
+        let dtype = |&(name, dtype)| Ok((torch.getattr::<&str>(name)?.unbind(), dtype));
+        let dtypes = DTYPES.iter().map(dtype).collect::<PyResult<_>>()?;
+        Ok(Self { device, index: gpu.map_or(-1, |gpu| gpu as i64), dtypes })
+    }
+
+    /// A vector becomes one column. More than two dimensions must be contiguous, and all but the
+    /// last become rows.
+    pub fn read(&self, name: &str, tensor: &Object) -> PyResult<Tensor> {
+        self.read_as(name, tensor, |sizes, strides| match (sizes, strides) {
+            (&[rows], &[stride]) => Some(([rows, 1], [stride, 1])),
+            (&[rows, columns], &[down, across]) => Some(([rows, columns], [down, across])),
+            ([outer @ .., columns], _) => is_dense(sizes, strides)
+                .then(|| ([outer.iter().product(), *columns], [*columns, 1])),
+            _ => None,
+        })
+    }
+
+    pub fn optional(&self, name: &str, tensor: Option<&Object>) -> PyResult<Option<Tensor>> {
+        tensor.map(|tensor| self.read(name, tensor)).transpose()
+    }
+
+    /// `[experts, rows, scales]`, with each expert's column-major.
+    pub fn packed_scales(&self, name: &str, tensor: &Object) -> PyResult<Tensor> {
+        self.read_as(name, tensor, |sizes, strides| {
+            let (&[experts, rows, scales], &[each, down, across]) = (sizes, strides) else {
+                return None;
+            };
+            is_dense(&[experts, scales, rows], &[each, across, down])
+                .then_some(([experts * scales, rows], [rows, 1]))
+        })
+    }
+
+    fn read_as(
+        &self,
+        name: &str,
+        tensor: &Object,
+        flatten: impl Fn(&[usize], &[usize]) -> Option<([usize; 2], [usize; 2])>,
+    ) -> PyResult<Tensor> {
+        let py = tensor.py();
+        let Ok(index) = tensor.call_method0(intern!(py, "get_device")) else {
+            return Err(invalid(
+                name,
+                format!("it is a {}, not a tensor", tensor.get_type().name()?),
+            ));
+        };
+        if index.extract::<i64>()? != self.index {
+            let own =
+                if self.index < 0 { "cpu".to_owned() } else { format!("cuda:{}", self.index) };
+            return Err(invalid(
+                name,
+                format!("it is on {}, but the group is on {own}", tensor.getattr("device")?),
+            ));
+        }
+        let (sizes, count) = numbers(&tensor.getattr(intern!(py, "shape"))?)?;
+        let (strides, _) = numbers(&tensor.call_method0(intern!(py, "stride"))?)?;
+        let flat = sizes.get(..count).and_then(|sizes| flatten(sizes, &strides[..count]));
+        let Some((shape, strides)) = flat else {
+            let (shape, strides) = (tensor.getattr("shape")?, tensor.call_method0("stride")?);
+            return Err(invalid(
+                name,
+                format!("{shape} with strides {strides} is no contiguous matrix"),
+            ));
+        };
+        let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let dtype = self.dtype(name, &tensor.getattr(intern!(py, "dtype"))?)?;
+        // SAFETY: torch has described its own memory, and the crate's callers keep that valid.
+        unsafe { self.device.wrap(address as _, shape, strides, dtype) }.map_err(raise)
+    }
+
+    /// Any other type travels as integers of its size.
+    fn dtype(&self, name: &str, dtype: &Object) -> PyResult<DType> {
+        if let Some((_, known)) = self.dtypes.iter().find(|(known, _)| dtype.is(known)) {
+            return Ok(*known);
+        }
+        match dtype.getattr("itemsize")?.extract()? {
+            1_usize => Ok(DType::U8),
+            2 => Ok(DType::I16),
+            4 => Ok(DType::I32),
+            8 => Ok(DType::I64),
+            _ => Err(invalid(name, format!("its dtype is {dtype}, which is wider than 8 bytes"))),
+        }
+    }
+}
+
+/// The first four, and how many there are.
+fn numbers(tuple: &Object) -> PyResult<([usize; 4], usize)> {
+    let (tuple, mut numbers) = (tuple.cast::<PyTuple>()?, [0; 4]);
+    for (number, item) in numbers.iter_mut().zip(tuple) {
+        *number = item.extract()?;
+    }
+    Ok((numbers, tuple.len()))
+}
+
+fn is_dense(sizes: &[usize], strides: &[usize]) -> bool {
+    let mut axes = sizes.iter().zip(strides).rev();
+    let step = |inner, (&size, &stride)| (size == 1 || stride == inner).then_some(inner * size);
+    sizes.contains(&0) || axes.try_fold(1, step).is_some()
+}

@@ -1,0 +1,244 @@
+"""`ElasticBuffer` and `EPBuffer`."""
+
+import itertools
+
+import pytest
+import torch
+
+import deep_ep
+from oracle import Routing, add, assert_same, pick
+from ranks import EVERYWHERE, on_ranks
+
+MOST, HIDDEN, EXPERTS, TOPK = 70, 136, 16, 6
+
+
+def new_buffer(site, kind=deep_ep.ElasticBuffer, **options):
+    return kind(site.group, num_max_tokens_per_rank=MOST, hidden=HIDDEN, num_topk=TOPK, **options)
+
+
+def padded(tensor, rows, value=torch.nan):
+    return torch.cat([tensor, tensor.new_full((rows - len(tensor), *tensor.shape[1:]), value)])
+
+
+def sum_groups(terms, key):
+    """Sums the `(slot, holder, row)` terms of each group, which then stands at its last slot."""
+    groups = [
+        [term for term in terms if key(term[1]) == value]
+        for value in {key(term[1]) for term in terms}
+    ]
+    return sorted(
+        ((*group[-1][:2], add([term[2] for term in group], group[0][2])) for group in groups),
+        key=lambda term: term[0],
+    )
+
+
+def check_combine(buffer, routing, handle, rows):
+    """Each slot has a result. Without expansion, the experts' side sums those of its rank."""
+    site, rank = routing.site, routing.site.rank
+    results = [data.unflatten(1, (TOPK, -1)) for data in routing.data("result", TOPK * HIDDEN)]
+    biases = [routing.data(("bias", index), HIDDEN)[rank] for index in range(2)]
+    if handle.do_expand:
+        x = pick(results, routing.expanded(handle.expert_alignment)).view(-1, HIDDEN)
+    else:
+        x = [
+            add(slots[ids >= 0], slots[0])
+            for slots, ids in zip(pick(results, routing.held()), routing.local_ids(), strict=True)
+        ]
+        x = torch.stack(x)
+    output = buffer.combine(site.put(padded(x, rows)), handle, bias=site.put(*biases))[0]
+
+    expected = torch.empty_like(biases[0])
+    for token, slots in enumerate(routing.lists[rank]):
+        terms = [
+            (slot, routing.holder[expert], results[rank][token, slot])
+            for slot, expert in enumerate(slots)
+            if expert >= 0
+        ]
+        if buffer.allow_multiple_reduction or not handle.do_expand:
+            terms = sum_groups(terms, lambda holder: holder)
+        if buffer.allow_multiple_reduction and buffer.num_scaleout_ranks > 1:
+            terms = sum_groups(terms, lambda holder: site.nodes[holder])
+        expected[token] = add(
+            [bias[token] for bias in biases] + [term[2] for term in terms], expected[0]
+        )
+    assert_same(output, expected)
+
+
+@on_ranks(*EVERYWHERE)
+def test_dispatch_in_every_layout(site):
+    buffer = new_buffer(site)
+    scaleup = site.nodes.count(0)
+    assert (
+        buffer.get_logical_domain_size()
+        == deep_ep.get_physical_domain_size(site.group)
+        == (4 // scaleup, scaleup)
+    )
+    for seed, (expands, syncs, alignment) in enumerate(itertools.product([0, 1], [1, 0], [1, 8])):
+        routing = Routing(site, topk=TOPK, seed=seed)
+        (ids, weights), held, counts = routing.own(), routing.held(), routing.counts()
+        x, scales = (
+            routing.data("x", HIDDEN, torch.float8_e4m3fn),
+            routing.data("scales", 3, torch.float32),
+        )
+        own, load = (
+            site.put(x[site.rank], scales[site.rank]),
+            site.put(torch.ones(4, dtype=torch.int32)),
+        )
+        options = dict(
+            topk_weights=weights,
+            do_expand=expands,
+            use_tma_aligned_col_major_sf=expands,
+            do_zero_padding=True,
+        )
+        options.update(async_with_compute_stream=seed % 3 > 0, allocate_on_comm_stream=seed % 3 > 1)
+        first = buffer.dispatch(
+            own,
+            ids,
+            num_experts=EXPERTS,
+            expert_alignment=alignment,
+            do_cpu_sync=syncs,
+            do_handle_copy=seed % 2,
+            cumulative_local_expert_recv_stats=load,
+            previous_event=buffer.capture() if seed % 3 > 1 else None,
+            **options,
+        )
+        handle = first[3]
+        again = buffer.dispatch(own, handle=handle, **options)
+        assert again[3] is handle and (handle.topk_idx is ids) == (seed % 2 == 0)
+
+        places = routing.expanded(alignment) if expands else held
+        most = (
+            -(-(4 * MOST * 4 + (alignment - 1) * 4) // alignment) * alignment
+            if expands
+            else 4 * MOST
+        )
+        for (rows, arrived), local_ids, local_weights, _, event in (first, again):
+            with event:
+                assert len(rows) == (len(places) if syncs else most)
+            assert arrived.stride() == ((1, -(-len(rows) // 4) * 4) if expands else (3, 1))
+            for actual, sent in [(rows, x), (arrived, scales)]:
+                # Only without expansion is the tail zeroed.
+                tokens = [place and place[:2] for place in places] + [None] * (
+                    0 if expands else len(rows) - len(places)
+                )
+                assert_same(actual[: len(tokens)], pick(sent, tokens))
+            assert_same(local_weights[: len(places)], pick(routing.weights, places))
+            assert (
+                local_ids is None
+                if expands
+                else torch.equal(local_ids.cpu(), padded(routing.local_ids(), len(rows), -1))
+            )
+
+        aligned = [-(-count // alignment) * alignment for count in counts]
+        ends = [
+            sum(aligned[:index]) + (counts if expands else aligned)[index] for index in range(4)
+        ]
+        assert load.tolist() == [count + 1 for count in counts]
+        assert handle.num_unaligned_recv_tokens_per_expert.tolist() == counts
+        assert handle.psum_num_recv_tokens_per_expert.tolist() == ends
+        assert handle.num_recv_tokens_per_expert_list == (aligned if syncs else [])
+        assert (
+            handle.num_recv_tokens
+            == (len(held) if syncs else 4 * MOST)
+            == len(handle.recv_src_metadata)
+        )
+        by_index = [
+            sum(source % scaleup <= index for source, _ in held) for index in range(scaleup)
+        ]
+        assert handle.psum_num_recv_tokens_per_scaleup_rank.tolist() == by_index
+        for (source, token), metadata in zip(held, handle.recv_src_metadata.tolist(), strict=False):
+            slots = [
+                places.index((source, token, slot)) if (source, token, slot) in places else -1
+                for slot in range(TOPK)
+            ]
+            assert (metadata[0], metadata[2:]) == (source * MOST + token, slots)
+        back = buffer.combine(site.put(torch.zeros(len(rows), 8)), handle, local_weights)[1]
+        assert_same(back, torch.where(ids < 0, 0, weights))
+
+
+@pytest.mark.parametrize("multiple, hybrid", [(True, True), (True, False), (False, True)])
+@on_ranks(*EVERYWHERE)
+def test_combine_rounds_as_each_mode_promises(site, multiple, hybrid):
+    buffer = new_buffer(site, allow_multiple_reduction=multiple, allow_hybrid_mode=hybrid)
+    for seed, (expands, syncs) in enumerate(itertools.product([False, True], repeat=2)):
+        routing = Routing(site, topk=TOPK, seed=seed)
+        ids = routing.own()[0]
+        rows, _, weights, handle, _ = buffer.dispatch(
+            ids, ids, num_experts=EXPERTS, expert_alignment=4, do_expand=expands, do_cpu_sync=syncs
+        )
+        assert weights is None
+        check_combine(buffer, routing, handle, len(rows))
+
+
+@on_ranks(*EVERYWHERE)
+def test_the_calls_of_torchtitan(site):
+    size = deep_ep.ElasticBuffer.get_buffer_size_hint(
+        site.group, MOST, HIDDEN, num_topk=TOPK, use_fp8_dispatch=False
+    )
+    buffer = new_buffer(site, num_bytes=size, deterministic=True, explicitly_destroy=True)
+    assert (buffer.num_bytes, size % (2 << 20), buffer.group) == (size, 0, site.group)
+    routing, sms = Routing(site, topk=TOPK), buffer.get_theoretical_num_sms(EXPERTS, TOPK)
+    (ids, weights), x = routing.own(), routing.data("x", HIDDEN)
+    own = site.put(x[site.rank])
+    handle = buffer.dispatch(
+        own,
+        topk_idx=ids,
+        topk_weights=weights,
+        num_experts=EXPERTS,
+        num_max_tokens_per_rank=128,
+        num_sms=sms,
+    )[3]
+    rows = buffer.dispatch(own, handle=handle, num_sms=handle.num_sms, do_cpu_sync=False)[0]
+    assert_same(rows, pick(x, routing.held()))
+    buffer.barrier(with_cpu_sync=True)
+    check_combine(buffer, routing, handle, len(rows))
+    for _ in range(2):
+        buffer.destroy()
+
+
+@on_ranks(*EVERYWHERE)
+def test_a_deferred_epilogue_returns_the_results_from_its_wait(site):
+    buffer, routing = new_buffer(site, deep_ep.EPBuffer), Routing(site, topk=TOPK)
+    (ids, weights), x = routing.own(), routing.data("x", HIDDEN)
+    options = dict(async_with_compute_stream=True, defer_epilogue=True)
+    event = buffer.dispatch(site.put(x[site.rank]), ids, weights, num_experts=EXPERTS, **options)
+    rows, _, arrived, handle = event.current_stream_wait()
+    assert_same(rows, pick(x, routing.held()))
+    assert handle.topk_idx is ids and event.wait() is None
+    ones, back = buffer.combine(torch.ones_like(rows), handle, arrived, **options).wait()
+    assert ones[:, 0].tolist() == [len(set(routing.holders(token))) for token in range(len(ids))]
+    assert_same(back, torch.where(ids < 0, 0, weights))
+
+
+@pytest.mark.parametrize(
+    "multiple, expands", [(False, False), (True, True)], ids=["vllm", "sglang"]
+)
+@on_ranks("cuda", "cuda_nodes")
+def test_a_graph_without_the_host_wait_replays_on_new_data(site, multiple, expands):
+    buffer, graph = new_buffer(site, allow_multiple_reduction=multiple), torch.cuda.CUDAGraph()
+    ids, weights = Routing(site, topk=TOPK).own()
+    x = site.put(torch.zeros(len(ids), HIDDEN).bfloat16())
+
+    def layer():
+        rows, _, _, handle, _ = buffer.dispatch(
+            x, ids, weights, num_experts=EXPERTS, do_expand=expands, do_cpu_sync=False
+        )
+        output, _, event = buffer.combine(
+            rows, handle, async_with_compute_stream=True, allocate_on_comm_stream=True
+        )
+        event.current_stream_wait()
+        return output, handle.psum_num_recv_tokens_per_scaleup_rank
+
+    layer()
+    with torch.cuda.graph(graph):
+        output, ends = layer()
+    for seed in range(3):
+        routing = Routing(site, topk=TOPK, seed=seed)
+        ids.copy_(routing.ids[site.rank])
+        x.copy_(torch.randint(-20, 20, x.shape))
+        graph.replay()
+        copies = [
+            len((list if expands else set)(routing.holders(token))) for token in range(len(ids))
+        ]
+        assert torch.equal(output, x * site.put(torch.tensor(copies).bfloat16())[:, None])
+        assert ends[-1] == len(routing.held())

@@ -1,0 +1,202 @@
+"""`ferry_ep.Group`, and the reference that ships with it."""
+
+import contextlib
+import functools
+import gc
+
+import pytest
+import torch
+from torch.utils import checkpoint
+
+import ferry_ep
+from oracle import Routing, assert_same, generator, pick
+from ranks import EVERYWHERE, PAIRS, on_ranks
+
+HIDDEN, EXPERTS = 24, 14
+
+
+def gains(site):
+    """An expert multiplies each channel by a number of its own."""
+    return site.put(
+        torch.randn(
+            EXPERTS, HIDDEN, generator=generator("gains"), device="cpu", dtype=torch.float32
+        )
+    )
+
+
+def layer(group, x, ids, weights, table, per_expert=True, **options):
+    own = group.local_experts(EXPERTS)
+    table = table[own.start : own.stop]
+    arrived = group.dispatch(x, ids, weights, EXPERTS, per_expert=per_expert, **options)
+    if not per_expert:
+        mixed = (table[arrived.topk_idx] * arrived.weights[..., None]).sum(1)
+        return group.combine(arrived.rows.sin() * mixed, arrived.plan)
+    places = torch.arange(arrived.rows.shape[0], device=x.device)
+    expert = (places[:, None] >= arrived.rows_per_expert.cumsum(0)[:-1]).sum(1)
+    return group.combine(arrived.rows.sin() * table[expert], arrived.plan, arrived.weights)
+
+
+def check_gradients(site, run, twice=False, **routing):
+    """Against the same layer with all experts in one place. Slot 1 of token 0 repeats slot 0."""
+    ids, weights = Routing(site, experts=EXPERTS, **routing).own()
+    ids[:1, 1] = ids[:1, 0]
+    x, gradient = site.put(*torch.randn(2, len(ids), HIDDEN, device="cpu", dtype=torch.float32))
+    inputs, table = (x.requires_grad_(), weights.requires_grad_()), gains(site)
+    dense = x.sin() * (table[ids] * (weights * (ids >= 0))[..., None]).sum(1)
+    results = []
+    for output in (run(x, ids, weights, table), dense):
+        first = torch.autograd.grad(output, inputs, gradient, create_graph=twice)
+        second = (
+            torch.autograd.grad(sum(part.square().sum() for part in first), inputs) if twice else ()
+        )
+        results.append((output, *first, *second))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["Group", "ReferenceGroup"])
+@on_ranks(*EVERYWHERE)
+def test_dispatch_gives_the_oracles_bits(site, kind):
+    group, routing = getattr(ferry_ep, kind)(), Routing(site, experts=EXPERTS)
+    (ids, weights), x = routing.own(torch.int32), routing.data("x", 3072, torch.float16)
+    assert list(group.local_experts(EXPERTS)) == routing.local
+    for max_rows in (None, 400):
+        for options in (dict(per_expert=False), dict(alignment=8)):
+            arrived = group.dispatch(
+                site.put(x[site.rank]), ids, weights, EXPERTS, max_rows=max_rows, **options
+            )
+            places = routing.expanded(8) if "alignment" in options else routing.held()
+            tail = [None] * ((max_rows or len(places)) - len(places))
+            expected = pick(routing.weights, places + tail)
+            if "alignment" not in options:
+                local_ids = torch.nn.functional.pad(
+                    routing.local_ids(), (0, 0, 0, len(tail)), value=-1
+                )
+                assert_same(arrived.topk_idx, local_ids.int())
+                expected = torch.where(local_ids < 0, 0, expected)
+            assert_same(arrived.rows, pick(x, [place and place[:2] for place in places] + tail))
+            assert_same(arrived.weights, expected)
+            assert_same(arrived.rows_per_expert, torch.tensor(routing.counts(), dtype=torch.int32))
+
+
+@pytest.mark.parametrize("kind", ["Group", "ReferenceGroup"])
+@on_ranks(*EVERYWHERE)
+def test_first_and_second_gradients(site, kind):
+    group = getattr(ferry_ep, kind)()
+    for options in [{}, dict(per_expert=False), dict(max_rows=300)]:
+        check_gradients(site, functools.partial(layer, group, **options), twice=True)
+
+
+@on_ranks(*PAIRS)
+def test_a_rank_that_gets_nothing_stays_in_the_backward_pass(site):
+    group = ferry_ep.Group()
+    for per_expert in (True, False):
+        check_gradients(
+            site, functools.partial(layer, group, per_expert=per_expert), among=7, tokens=(5, 9)
+        )
+
+
+def checkpointed(function, policy):
+    choose = functools.partial(checkpoint.create_selective_checkpoint_contexts, policy)
+    options = {} if policy is None else dict(context_fn=choose)
+    return lambda *arguments: checkpoint.checkpoint(
+        function, *arguments, use_reentrant=False, **options
+    )
+
+
+@on_ranks("cpu", "cuda")
+def test_checkpointing_and_offloading(site):
+    group = ferry_ep.Group()
+    run = functools.partial(layer, group)
+    for policy in (None, [], [torch.ops.ferry.dispatch.default, torch.ops.ferry.combine.default]):
+        check_gradients(site, checkpointed(run, policy))
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+        check_gradients(site, run)
+
+
+@on_ranks("cpu", "cuda")
+def test_a_whole_graph_compiles_under_selective_checkpointing(site):
+    group = ferry_ep.Group()
+    # Inductor needs a C++ compiler on the CPU, and the same graph passes take place without it.
+    backend = "inductor" if site.device == "cuda" else "aot_eager_decomp_partition"
+    for options, policy in [
+        ({}, [torch.ops.ferry.dispatch.default]),
+        (dict(max_rows=300, per_expert=False), []),
+    ]:
+        torch._dynamo.reset()
+        run = torch.compile(
+            checkpointed(functools.partial(layer, group, **options), policy),
+            fullgraph=True,
+            backend=backend,
+        )
+        for seed in range(2):
+            check_gradients(site, run, seed=seed, tokens=(37, 20, 70, 9))
+
+
+@on_ranks("cpu", "cuda")
+def test_experts_write_into_lent_memory(site):
+    group = ferry_ep.Group()
+
+    def run(x, ids, weights, table):
+        arrived, own = (
+            group.dispatch(x, ids, weights, EXPERTS, per_expert=False),
+            group.local_experts(EXPERTS),
+        )
+        mixed = (table[own.start : own.stop][arrived.topk_idx] * arrived.weights[..., None]).sum(1)
+        results = group.lend(len(mixed), HIDDEN, torch.float32)
+        results.addmm_(arrived.rows.sin() * mixed, torch.eye(HIDDEN, device=x.device), beta=0)
+        assert group.is_lent(results) and not group.is_lent(mixed)
+        return group.combine(results, arrived.plan)
+
+    check_gradients(site, run)
+    assert not group.is_lent(group.lend(1 << 14, 1 << 13, torch.uint8))
+    kept = group.lend(3, 3, torch.int32).fill_(7)
+    group.close()
+    gc.collect()
+    assert kept.sum() == 63
+
+
+@contextlib.contextmanager
+def unusual_settings(device):
+    torch.set_default_dtype(torch.bfloat16)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.device(device), torch.autograd.detect_anomaly(), torch.autocast(device):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.use_deterministic_algorithms(False)
+
+
+@on_ranks(*PAIRS)
+def test_global_settings_change_nothing(site):
+    import deep_ep
+
+    routing = Routing(site, experts=EXPERTS, tokens=(9, 5))
+    (ids, weights), x = routing.own(), routing.data("x", HIDDEN)
+    own, expected = site.put(x[site.rank]), pick(x, [place[:2] for place in routing.expanded(1)])
+    with unusual_settings(site.device):
+        group = ferry_ep.Group()
+        buffer = deep_ep.ElasticBuffer(
+            site.group, 2 << 20, num_max_tokens_per_rank=9, allow_multiple_reduction=False
+        )
+        check_gradients(site, functools.partial(layer, group))
+        with torch.inference_mode(), torch.device("meta"):
+            arrived = group.dispatch(own, ids, weights, EXPERTS)
+            rows, _, _, handle, _ = buffer.dispatch(own, ids, num_experts=EXPERTS, do_expand=True)
+            counts = buffer.combine(torch.ones_like(rows), handle)[0][:, 0]
+    assert_same(arrived.rows, expected)
+    assert_same(rows, expected)
+    assert counts.tolist() == (ids >= 0).sum(1).tolist()
+
+
+@on_ranks("cpu_pair")
+def test_a_plan_is_freed_with_its_handle(site):
+    group = ferry_ep.Group()
+    ids, weights = Routing(site).own()
+    gc.collect()
+    arrived = group.dispatch(weights, ids, weights, 16)
+    rows, copy = arrived.rows, ferry_ep.Plan(arrived.plan.handle.clone(), arrived.plan.tokens)
+    assert group.combine(rows, copy).shape == weights.shape
+    del arrived
+    with pytest.raises(ferry_ep.errors.ArgumentError, match="a copy of one that has been dropped"):
+        group.combine(rows, copy)
