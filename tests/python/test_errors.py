@@ -38,7 +38,7 @@ def test_what_all_ranks_refuse_leaves_the_buffer_usable(site):
             lambda: buffer.dispatch(x[1:], topk_idx=ids, **layout),
         ),
         (RuntimeError, r"strides are \[8, 2\]", lambda: buffer.dispatch(x[:, ::2], **layout)),
-        (RuntimeError, "it is a list, not a tensor", lambda: buffer.dispatch([1], **layout)),
+        (RuntimeError, "it is a list, not a tensor", lambda: buffer.dispatch([1] * 5, **layout)),
         (
             RuntimeError,
             "its dtype is f32, but must be i32 or i64",

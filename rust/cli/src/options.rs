@@ -19,7 +19,7 @@ const MAX_SMS: usize = 128;
 
 /// Dispatch and combine for Mixture-of-Experts layers, checked and timed.
 #[derive(Debug, Parser)]
-#[command(name = "ferry")]
+#[command(name = "ferry", version)]
 pub struct CommandLine {
     #[command(subcommand)]
     pub command: Command,

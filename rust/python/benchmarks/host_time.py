@@ -34,7 +34,7 @@ def report(name: str, rank: Rank, call: Callable[[], object]) -> None:
 
 
 def main() -> None:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", init_method="tcp://127.0.0.1:0", rank=0, world_size=1)
     hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, 1, EXPERTS)
     v1: Any = deep_ep.Buffer(dist.group.WORLD, 0, hint, low_latency_mode=True)
     v2: Any = deep_ep.ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=TOKENS, hidden=HIDDEN)

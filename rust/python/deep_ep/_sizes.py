@@ -78,7 +78,7 @@ def hinted_shapes(ranks: int, size: int) -> set[tuple[int, int]]:
 
 
 def low_latency_room(size: int, shapes: set[tuple[int, int]]) -> tuple[int, int, int, int]:
-    """The tokens, hidden size, experts and top-k of a call that is as large as any that `size` is for.
+    """The tokens, hidden size, experts and top-k of the largest call that `size` is for.
 
     DeepEP has four rows for each token and expert, and Ferry four for each token and slot. So it
     needs far less if it knows the experts. Otherwise it takes them to be as few as top-k's limit.

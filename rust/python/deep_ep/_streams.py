@@ -1,12 +1,13 @@
 """Which stream a call runs on, and what keeps its tensors valid there."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from deep_ep.utils.event import EventHandle, EventOverlap
-from ferry_ep._torch import current_stream
+from ferry_ep._torch import current_stream, record
 
 
 class InOrder:
@@ -18,11 +19,11 @@ class InOrder:
     def __enter__(self) -> "InOrder":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         pass
 
     def finish(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> EventOverlap:
-        return EventOverlap(EventHandle() if self._is_async else None)
+        return EventOverlap(EventHandle._on(None) if self._is_async else None)
 
 
 class Beside(InOrder):
@@ -39,24 +40,33 @@ class Beside(InOrder):
         self._caller = current_stream(stream.device_index)
 
     def __enter__(self) -> "Beside":
-        previous = self._previous or EventHandle()
+        if self._previous is None or self._previous._event is None:
+            follow(self._stream, self._caller)
+        else:
+            self._previous._event.wait(self._stream)
         torch.cuda.set_stream(self._stream)
-        previous.current_stream_wait()
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
         if failure is not None or not self._is_async:
-            self._caller.wait_stream(self._stream)
+            follow(self._caller, self._stream)
         torch.cuda.set_stream(self._caller)
 
     def finish(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> EventOverlap:
         for tensor in outputs:
             if tensor is not None:
                 tensor.record_stream(self._caller)
-        for tensor in inputs if self._is_async else ():
+        if not self._is_async:
+            return EventOverlap()
+        for tensor in inputs:
             if tensor is not None:
                 tensor.record_stream(self._stream)
-        return super().finish((), ())
+        return EventOverlap(EventHandle._on(self._stream))
+
+
+def follow(stream: torch.cuda.Stream, other: torch.cuda.Stream) -> None:
+    """Makes `stream` wait for what is on `other` now."""
+    record(other).wait(stream)
 
 
 class Streams:
@@ -65,9 +75,9 @@ class Streams:
     def __init__(self, gpu: int | None) -> None:
         self._is_gpu = gpu is not None
         self._in_order = InOrder(False)
-        self.communication: Any = (
-            torch.cpu.Stream() if gpu is None else torch.cuda.Stream(gpu, priority=-100)
-        )  # type: ignore[no-untyped-call]
+        # The driver clamps a priority to its range.
+        urgent: Any = functools.partial(torch.cuda.Stream, priority=-100)
+        self.communication: Any = torch.cpu.Stream() if gpu is None else urgent(gpu)
 
     def call(self, previous: EventOverlap | EventHandle | None, is_async: object) -> InOrder:
         event = previous.event if isinstance(previous, EventOverlap) else previous

@@ -25,7 +25,7 @@ class Dispatched(NamedTuple):
 
     Attributes:
         rows: `[rows, hidden]`. Rows that hold no token are zeros.
-        weights: With a row per expert `[rows]`, else `[rows, topk]` with 0 for other ranks' experts.
+        weights: `[rows]`, or with a row per rank `[rows, topk]`, and 0 for other ranks' experts.
         rows_per_expert: `[local experts]` of int32, without padding.
         topk_idx: With a row per rank, `[rows, topk]`: each slot's local expert, or -1.
         plan: For `combine`.
@@ -81,7 +81,7 @@ class Group:
         alignment: int = 1,
         max_rows: int | None = None,
     ) -> Dispatched:
-        """Sends each token to the ranks that hold its experts. Gradients flow to `x` and the weights.
+        """Sends each token to its experts' ranks. Gradients flow to `x` and the weights.
 
         Args:
             x: `[tokens, hidden]` of any type.

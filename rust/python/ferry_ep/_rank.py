@@ -64,7 +64,7 @@ class Rank:
         elif self.gpu is not None and GpuArena.is_possible(self.member, self.gpu):
             self.arena = GpuArena(self.member, self.gpu, self.allocate)
         self.release = weakref.finalize(self, _release, self.member, self.arena)
-        self.release.atexit = False
+        self.release.atexit = False  # type: ignore[misc]
         _open.add(self)
 
     def local_experts(self, experts: int) -> range:
@@ -182,7 +182,7 @@ def _resolve(device: torch.device | str | None) -> torch.device:
 
 
 def _allocate_in_capture(device: torch.device, size: int) -> torch.Tensor:
-    """Ferry's tables move between streams. Recording another stream delays reuse to the graph's end."""
+    """Tables move between streams. Recording another one delays reuse to the graph's end."""
     tensor = torch.empty(size, dtype=torch.uint8, device=device)
     tensor.record_stream(torch.cuda.default_stream(device))
     return tensor

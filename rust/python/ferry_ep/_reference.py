@@ -43,7 +43,7 @@ def _exchange(rows: Tensor, sent: list[int], received: list[int], group: Any) ->
 class ReferenceGroup:
     """Stands in for `Group` with nothing but `torch.distributed`, to rule the transport in or out.
 
-    Dispatch gives the same bits. Sums may differ in their last bit, since torch adds in another order.
+    Dispatch gives the same bits. Sums may differ in their last bits, as their order does.
     """
 
     def __init__(self, group: Any = None) -> None:

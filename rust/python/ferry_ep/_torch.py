@@ -1,5 +1,6 @@
 """The parts of torch that its public API reaches too slowly for a call of a few microseconds."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +21,10 @@ def uses_gpu() -> bool:
     choice = os.environ.get("FERRY_DEVICE") or "auto"
     if choice not in ("auto", "cuda", "cpu"):
         raise ArgumentError(f'FERRY_DEVICE: "{choice}" is not auto, cuda or cpu')
-    return choice == "cuda" or (choice == "auto" and torch.cuda.is_available())
+    return choice == "cuda" or (choice == "auto" and _has_gpu())
+
+
+_has_gpu = functools.cache(torch.cuda.is_available)
 
 
 def current_stream(gpu: int) -> torch.cuda.Stream:
@@ -29,6 +33,13 @@ def current_stream(gpu: int) -> torch.cuda.Stream:
     if stream is None:
         stream = _streams[key] = torch.cuda.current_stream(gpu)
     return stream
+
+
+def record(stream: torch.cuda.Stream) -> Any:
+    """An event after what is on `stream` now."""
+    event = internals._CudaEventBase()
+    event.record(stream)
+    return event
 
 
 def allocator(device: torch.device) -> Allocate:

@@ -1,10 +1,11 @@
 //! The extension module `ferry_ep._native`, whose types `_native.pyi` gives.
 //!
-//! It reads torch's tensors through their Python methods, and so links nothing of torch's. Only
+//! It reads torch's tensors through DLPack or their Python methods, and so links nothing of torch's. Only
 //! Ferry's own packages call it. They keep each tensor valid, and ordered on the stream that they
 //! name, until the work that uses it has ended.
 
 mod arena;
+mod dlpack;
 mod errors;
 mod join;
 mod low_latency;

@@ -3,7 +3,7 @@
 use ferry::{CombineOptions, DispatchOptions, Padding, PlanOptions};
 use pyo3::prelude::*;
 
-use crate::errors::invalid;
+use crate::errors::{invalid, raise};
 use crate::member::{Member, Site};
 use crate::tensors::Object;
 
@@ -86,6 +86,12 @@ impl Plan {
     /// Queues copies of the named tables.
     fn copy(&self, py: Python<'_>, site: Site, tables: Vec<(String, Object)>) -> PyResult<()> {
         let (member, plan) = (self.member.get(), &self.plan);
+        let (begins, device) = (plan.expert_begin(), &member.reader.device);
+        // SAFETY: it is that table without its first row, and a copy only reads it.
+        let ends = unsafe {
+            device.wrap(begins.as_ptr().byte_add(4), [begins.rows() - 1, 1], [1, 1], begins.dtype())
+        };
+        let ends = ends.map_err(raise)?;
         let pair = |(name, output): (String, Object)| {
             let table = match &*name {
                 "source_end" => Some(plan.source_end()),
@@ -93,13 +99,14 @@ impl Plan {
                 "topk_idx" => Some(plan.topk_idx()),
                 "rows_per_expert" => Some(plan.rows_per_expert()),
                 "expert_begin" => Some(plan.expert_begin()),
+                "expert_end" => Some(&ends),
                 "weights" => plan.weights(),
                 "slot_row" => plan.slot_row(),
                 _ => None,
             };
             Ok((
                 table.ok_or_else(|| invalid(&name, "the plan has no such table"))?,
-                member.reader.read(&name, &output)?,
+                member.reader.table(&name, &output)?,
             ))
         };
         let pairs = tables.into_iter().map(pair).collect::<PyResult<Vec<_>>>()?;

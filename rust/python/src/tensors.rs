@@ -5,6 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::dlpack::Exchange;
 use crate::errors::{invalid, raise};
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -24,11 +25,22 @@ const DTYPES: [(&str, DType); 12] = [
     ("float8_e5m2", DType::F8E5M2),
 ];
 
+pub struct Description {
+    /// -1 for the CPU.
+    pub gpu: i64,
+    pub address: usize,
+    pub dimensions: usize,
+    /// Of the first four.
+    pub sizes: [usize; 4],
+    pub strides: [usize; 4],
+    pub dtype: DType,
+}
+
 /// Reads the tensors of one device.
 pub struct Reader {
     pub device: Device,
-    /// As `Tensor.get_device` gives it.
-    index: i64,
+    gpu: i64,
+    exchange: Option<Exchange>,
     dtypes: Vec<(Py<PyAny>, DType)>,
 }
 
@@ -37,7 +49,8 @@ impl Reader {
         let torch = py.import("torch")?;
         let dtype = |&(name, dtype)| Ok((torch.getattr::<&str>(name)?.unbind(), dtype));
         let dtypes = DTYPES.iter().map(dtype).collect::<PyResult<_>>()?;
-        Ok(Self { device, index: gpu.map_or(-1, |gpu| gpu as i64), dtypes })
+        let exchange = Exchange::of(torch.getattr("Tensor")?);
+        Ok(Self { device, gpu: gpu.map_or(-1, |gpu| gpu as i64), exchange, dtypes })
     }
 
     /// A vector becomes one column. More than two dimensions must be contiguous, and all but the
@@ -54,6 +67,15 @@ impl Reader {
 
     pub fn optional(&self, name: &str, tensor: Option<&Object>) -> PyResult<Option<Tensor>> {
         tensor.map(|tensor| self.read(name, tensor)).transpose()
+    }
+
+    /// An output for a table. Columns that all lie in one place count as one.
+    pub fn table(&self, name: &str, tensor: &Object) -> PyResult<Tensor> {
+        self.read_as(name, tensor, |sizes, strides| match (sizes, strides) {
+            (&[rows], &[down]) | (&[rows, _], &[down, 0]) => Some(([rows, 1], [down, 1])),
+            (&[rows, columns], &[down, across]) => Some(([rows, columns], [down, across])),
+            _ => None,
+        })
     }
 
     /// `[experts, rows, scales]`, with each expert's column-major.
@@ -73,24 +95,16 @@ impl Reader {
         tensor: &Object,
         flatten: impl Fn(&[usize], &[usize]) -> Option<([usize; 2], [usize; 2])>,
     ) -> PyResult<Tensor> {
-        let py = tensor.py();
-        let Ok(index) = tensor.call_method0(intern!(py, "get_device")) else {
-            return Err(invalid(
-                name,
-                format!("it is a {}, not a tensor", tensor.get_type().name()?),
-            ));
-        };
-        if index.extract::<i64>()? != self.index {
-            let own =
-                if self.index < 0 { "cpu".to_owned() } else { format!("cuda:{}", self.index) };
-            return Err(invalid(
-                name,
-                format!("it is on {}, but the group is on {own}", tensor.getattr("device")?),
-            ));
+        let quick = self.exchange.as_ref().and_then(|exchange| exchange.describe(tensor));
+        let Description { gpu, address, dimensions, sizes, strides, dtype } =
+            quick.map_or_else(|| self.describe(name, tensor), Ok)?;
+        if gpu != self.gpu {
+            let own = if self.gpu < 0 { "cpu".to_owned() } else { format!("cuda:{}", self.gpu) };
+            let problem =
+                format!("it is on {}, but the group is on {own}", tensor.getattr("device")?);
+            return Err(invalid(name, problem));
         }
-        let (sizes, count) = numbers(&tensor.getattr(intern!(py, "shape"))?)?;
-        let (strides, _) = numbers(&tensor.call_method0(intern!(py, "stride"))?)?;
-        let flat = sizes.get(..count).and_then(|sizes| flatten(sizes, &strides[..count]));
+        let flat = sizes.get(..dimensions).and_then(|sizes| flatten(sizes, &strides[..dimensions]));
         let Some((shape, strides)) = flat else {
             let (shape, strides) = (tensor.getattr("shape")?, tensor.call_method0("stride")?);
             return Err(invalid(
@@ -98,10 +112,27 @@ impl Reader {
                 format!("{shape} with strides {strides} is no contiguous matrix"),
             ));
         };
-        let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        let dtype = self.dtype(name, &tensor.getattr(intern!(py, "dtype"))?)?;
         // SAFETY: torch has described its own memory, and the crate's callers keep that valid.
         unsafe { self.device.wrap(address as _, shape, strides, dtype) }.map_err(raise)
+    }
+
+    fn describe(&self, name: &str, tensor: &Object) -> PyResult<Description> {
+        let py = tensor.py();
+        let Ok(gpu) = tensor.call_method0(intern!(py, "get_device")) else {
+            return Err(invalid(
+                name,
+                format!("it is a {}, not a tensor", tensor.get_type().name()?),
+            ));
+        };
+        let (sizes, dimensions) = numbers(&tensor.getattr(intern!(py, "shape"))?)?;
+        Ok(Description {
+            gpu: gpu.extract()?,
+            address: tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
+            dimensions,
+            sizes,
+            strides: numbers(&tensor.call_method0(intern!(py, "stride"))?)?.0,
+            dtype: self.dtype(name, &tensor.getattr(intern!(py, "dtype"))?)?,
+        })
     }
 
     /// Any other type travels as integers of its size.

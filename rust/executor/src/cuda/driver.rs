@@ -188,19 +188,29 @@ fn describe(device: sys::CUdevice) -> Result<Capabilities> {
 }
 
 /// Proof that a context is current. Dropping it gives the thread its own context back.
-pub struct Entered(std::marker::PhantomData<*const ()>);
+///
+/// Meanwhile the thread's capture mode is relaxed. In the others, asking after any stream spoils a
+/// graph that the host program is capturing on another.
+pub struct Entered(sys::CUstreamCaptureMode, std::marker::PhantomData<*const ()>);
 
 impl Entered {
     fn new(context: sys::CUcontext) -> Result<Self> {
-        // SAFETY: the context is never released.
-        unsafe { cuda!(cuCtxPushCurrent_v2(context))? };
-        Ok(Self(std::marker::PhantomData))
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is never released, and the second call swaps through its pointer.
+        unsafe {
+            cuda!(cuCtxPushCurrent_v2(context))?;
+            sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+        }
+        Ok(Self(mode, std::marker::PhantomData))
     }
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        // SAFETY: this pops what `new` pushed, on the same thread.
-        let _ = unsafe { output(|context| cuda!(cuCtxPopCurrent_v2(context))) };
+        // SAFETY: this undoes what `new` did, on the same thread.
+        unsafe {
+            sys::cuThreadExchangeStreamCaptureMode(&mut self.0);
+            let _ = output(|context| cuda!(cuCtxPopCurrent_v2(context)));
+        }
     }
 }

@@ -48,14 +48,18 @@ class EPHandle:
             self.num_expanded_tokens = sum(self.num_recv_tokens_per_expert_list)
 
         self._ends, rows = rank.vector(rank.ranks), rank.vector(experts)
+        begins = rank.vector(experts + 1) if do_expand else None
         tables = [("source_end", self._ends), ("rows_per_expert", rows)]
-        if do_expand:
-            begins = rank.vector(experts + 1)
-            plan.copy((rank.stream(), 0), [*tables, ("expert_begin", begins)])
+        plan.copy(
+            (rank.stream(), 0), tables if begins is None else [*tables, ("expert_begin", begins)]
+        )
+        if begins is not None:
             self.psum_num_recv_tokens_per_expert = begins[:-1] + rows
+        elif expert_alignment == 1:
+            self.psum_num_recv_tokens_per_expert = rank.vector(experts)
+            plan.copy((rank.stream(), 0), [("expert_end", self.psum_num_recv_tokens_per_expert)])
         else:
-            plan.copy((rank.stream(), 0), tables)
-            padded = rows if expert_alignment == 1 else rows + -rows % expert_alignment
+            padded = rows + -rows % expert_alignment
             self.psum_num_recv_tokens_per_expert = padded.cumsum(0, dtype=torch.int32)
         self.num_unaligned_recv_tokens_per_expert = rows
         self.psum_num_recv_tokens_per_scaleup_rank = self.dst_buffer_slot_idx = self._ends

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deep_ep._checks import Rows, UsageError, refuse_extensions, require
 from deep_ep._sizes import low_latency_hint
+from deep_ep._streams import follow
 from deep_ep.buffers._base import Base
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
@@ -53,7 +54,7 @@ class LowLatency(Base):
         return_recv_hook: bool = False,
         **extensions: Any,
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook]:
-        """Returns `[local experts, ranks * most tokens, hidden]` rows, and how many each expert has."""
+        """Returns `[local experts, ranks * most tokens, hidden]` rows, and each expert's count."""
         if extensions:
             refuse_extensions("low_latency_dispatch", extensions)
         if not self.low_latency_mode:
@@ -96,8 +97,11 @@ class LowLatency(Base):
         )
         sources._step = step.plan_only()  # type: ignore[attr-defined]
         handle = (sources, ranges, tokens, hidden, num_experts)
-        used = (x, topk_idx, output, scales, counts, handle, statistics)
-        event = self._event(used) if async_finish else EventOverlap()
+        event = (
+            self._event((x, topk_idx, output, scales, counts, handle, statistics))
+            if async_finish
+            else EventOverlap()
+        )
         hook = functools.partial(step.receive, site) if return_recv_hook else None
         return output if scales is None else (output, scales), counts, handle, event, hook
 
@@ -138,7 +142,7 @@ class LowLatency(Base):
         return out, event, functools.partial(step.receive, site) if return_recv_hook else None
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
-        """What the next combine with `zero_copy` reads. If it can be lent, peers read it in place."""
+        """What the next combine with `zero_copy` reads. Peers read it in place if it is lent."""
         (experts, rows), hidden, self._combine_buffer = handle[0].shape, handle[3], None
         tensor = self._rank.lend(experts * rows, hidden, torch.bfloat16)
         if tensor is None:
@@ -170,7 +174,7 @@ class LowLatency(Base):
             raise UsageError("async_finish and return_recv_hook exclude each other")
         if not is_async or gpu is None:
             return self._rank.stream(), 0
-        self._streams.communication.wait_stream(current_stream(gpu))
+        follow(self._streams.communication, current_stream(gpu))
         return self._streams.communication.cuda_stream, 0
 
     def _event(self, used: tuple[Any, ...]) -> EventOverlap:

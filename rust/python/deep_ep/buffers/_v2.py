@@ -194,9 +194,10 @@ class V2(Base):
             raise UsageError("without a handle, dispatch needs topk_idx and num_experts")
         topk, alignment = matrix("topk_idx", ids), routing.expert_alignment or 1
         tokens = routing.num_max_tokens_per_rank or self.num_max_tokens_per_rank
-        if len(ids) > tokens or alignment < 1:
+        if ids.shape[0] > tokens or alignment < 1:
             raise UsageError(
-                f"there are {len(ids)} tokens, num_max_tokens_per_rank is {tokens}, and expert_alignment {alignment}"
+                f"there are {len(ids)} tokens, num_max_tokens_per_rank is {tokens}, "
+                f"and expert_alignment is {alignment}"
             )
         most = None
         if routing.do_cpu_sync is not None and not routing.do_cpu_sync:

@@ -14,7 +14,7 @@ __all__ = ["EPHandle", "ElasticBuffer"]
 
 
 class ElasticBuffer(V2):
-    """A rank's membership of a group. Any call fits, whatever the sizes here, and rows always come sorted."""
+    """A rank's membership of a group. Any call fits, whatever the sizes given here."""
 
     def __init__(
         self,

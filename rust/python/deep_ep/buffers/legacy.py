@@ -111,7 +111,7 @@ class Buffer(LowLatency):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        """Counts this rank's tokens by rank, by eight ranks and by expert, and marks their ranks."""
+        """Counts tokens by rank, by eight ranks and by expert, and marks each one's ranks."""
         rank, ranks = self._rank, self.group_size
         matrix("topk_idx", topk_idx)
         with self._streams.call(previous_event, async_finish) as call:
@@ -126,7 +126,11 @@ class Buffer(LowLatency):
                     if ranks % _GROUP == 0
                     else torch.nn.functional.pad(in_rank, (0, -ranks % _GROUP))
                 )
-                by_group = whole.unflatten(1, (-1, _GROUP)).any(2).sum(0, dtype=torch.int32)
+                by_group = (
+                    whole.view(-1, whole.shape[1] // _GROUP, _GROUP)
+                    .any(2)
+                    .sum(0, dtype=torch.int32)
+                )
             event = call.finish((topk_idx,), (by_rank, by_group, by_expert, in_rank))
         return by_rank, by_group, by_expert, in_rank, event
 
@@ -175,7 +179,13 @@ class Buffer(LowLatency):
                     max_rows=num_worst_tokens or None,
                     given=(num_tokens_per_expert, is_token_in_rank),
                 )
-                ends = rank.vector(rank.ranks)
+                # With up to eight ranks DeepEP has a matrix, of which one column counts.
+                ranks = rank.ranks
+                ends = (
+                    rank.vector(ranks)
+                    if ranks > _GROUP
+                    else rank.allocate((ranks, ranks), (1, 0), torch.int32)
+                )
                 tables = [("source_end", ends)]
                 if topk_idx is not None:
                     ids = rank.empty(plan.rows, plan.topk, topk_idx.dtype)
@@ -225,11 +235,8 @@ class Buffer(LowLatency):
 
 def _new_handle(plan: _native.Plan, ends: Tensor, in_rank: Tensor) -> Handle:
     """Entries that describe DeepEP's queues are `None`. The plan rides on one that is not."""
-    ranks = ends.shape[0]
-    if ranks <= _GROUP:
-        ends = ends.as_strided((ranks, ranks), (1, 0))
     ends._plan = plan  # type: ignore[attr-defined]
-    if ranks <= _GROUP:
+    if ends.ndim == 2:
         return ends, None, None, None, in_rank, None
     return in_rank, None, None, None, None, None, ends, None, None, None
 

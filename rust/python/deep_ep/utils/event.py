@@ -6,22 +6,19 @@ from typing import Any
 import torch
 
 from deep_ep._checks import require
-from ferry_ep._torch import current_stream, internals, uses_gpu
+from ferry_ep._torch import current_stream, internals, record, uses_gpu
 
 
 class EventHandle:
     """The work that is on the current stream now. On the CPU all work has ended already."""
 
     def __init__(self) -> None:
-        self._event: torch.cuda.Event | None = None
-        if uses_gpu():
-            self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
-            self._event.record(current_stream(torch.cuda.current_device()))
+        self._event = record(current_stream(torch.cuda.current_device())) if uses_gpu() else None
 
     @classmethod
     def _on(cls, stream: Any) -> "EventHandle":
         handle = cls.__new__(cls)
-        handle._event = stream.record_event() if isinstance(stream, torch.cuda.Stream) else None
+        handle._event = record(stream) if isinstance(stream, torch.cuda.Stream) else None
         return handle
 
     def current_stream_wait(self) -> None:
