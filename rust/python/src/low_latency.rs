@@ -14,6 +14,7 @@ use crate::tensors::Object;
 
 type SharedPlan = Arc<OnceLock<LowLatencyPlan>>;
 
+#[allow(clippy::large_enum_variant, reason = "a box would cost host time")]
 enum Half {
     Dispatch(InFlight<'static, LowLatencyPlan>),
     Combine(InFlight<'static, ()>),

@@ -12,6 +12,8 @@ use crate::Executor;
 
 const VARIABLE: &str = "FERRY_TEST_PROCESS";
 
+type Variables = Vec<(String, String)>;
+
 /// How one process ended.
 #[derive(Debug)]
 pub struct Process {
@@ -30,7 +32,7 @@ impl Process {
 pub struct Job {
     executor: Executor,
     /// By process: its ranks, and its variables.
-    processes: Vec<(Vec<usize>, Vec<(String, String)>)>,
+    processes: Vec<(Vec<usize>, Variables)>,
     /// Where they meet over TCP, if they do.
     host: Option<&'static str>,
 }

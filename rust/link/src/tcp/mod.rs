@@ -31,6 +31,9 @@ use crate::doorbell::Doorbell;
 use crate::link::{Driver, Event, Put};
 use crate::wire::HostWire;
 
+/// A stream, and the put that its thread has written.
+type Written = (usize, u64);
+
 const DEFAULT_STREAMS: i64 = 2;
 /// Writing this many bytes takes about as long as waking another thread to do so.
 const SMALL_BYTES: u64 = 192 << 10;
@@ -70,7 +73,7 @@ struct Tcp {
     doorbell: Doorbell,
     /// By place. Each is started by its first large put.
     writers: BTreeMap<usize, Writer>,
-    written: (Sender<(usize, u64)>, Receiver<(usize, u64)>),
+    written: (Sender<Written>, Receiver<Written>),
 }
 
 pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened> {
