@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -140,6 +141,19 @@ def test_an_id_out_of_range_is_a_warning(site):
         arrived = group.dispatch(ids, ids, ids.float(), 2)
         group.synchronize()
     assert len(arrived.rows) == 2 * (site.rank == 0)
+
+
+@on_ranks("cpu_pair")
+def test_a_warning_that_is_made_an_error_leaves_no_peer_waiting(site):
+    group, ids = ferry_ep.Group(), torch.tensor([[9 * site.rank]])
+    with (
+        warnings.catch_warnings(),
+        pytest.raises([errors.PeerError, RuntimeWarning][site.rank]) as raised,
+    ):
+        warnings.simplefilter("error")
+        group.dispatch(ids, ids, ids.float(), 2)
+    dist.barrier()
+    assert site.rank == 1 or "rank 1 refused" in str(raised.value)
 
 
 @pytest.mark.parametrize("max_rows", [None, 100], ids=["count", "synchronize"])

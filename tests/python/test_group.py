@@ -95,6 +95,20 @@ def test_a_rank_that_gets_nothing_stays_in_the_backward_pass(site):
         )
 
 
+@on_ranks("cpu_pair")
+def test_gradients_with_fp8_rows_a_column_of_weights_and_nan_in_the_padding(site):
+    group, ids = ferry_ep.Group(), torch.tensor([[0], [1], [1]])
+    x = torch.tensor([[1.0], [2.0], [4.0]]).to(torch.float8_e4m3fn)
+    weights, gain, factor = (
+        torch.full(shape, 2.0, requires_grad=True) for shape in [(3, 1), (), ()]
+    )
+    arrived = group.dispatch(x, ids, weights, 2, per_expert=False, max_rows=5)
+    rows = torch.where(arrived.topk_idx < 0, torch.nan, gain * arrived.rows.float())
+    group.combine(rows, arrived.plan, factor * arrived.weights).sum().backward()
+    assert weights.grad.flatten().tolist() == [4, 8, 16]
+    assert gain.grad == factor.grad == [8, 48][site.rank]
+
+
 def checkpointed(function, policy):
     choose = functools.partial(checkpoint.create_selective_checkpoint_contexts, policy)
     options = {} if policy is None else dict(context_fn=choose)
@@ -123,13 +137,15 @@ def test_a_whole_graph_compiles_under_selective_checkpointing(site):
         (dict(max_rows=300, per_expert=False), []),
     ]:
         torch._dynamo.reset()
+        block = checkpointed(functools.partial(layer, group, **options), policy)
+        # With no tokens, as on rank 1, nothing after the residual reads the layer's output.
         run = torch.compile(
-            checkpointed(functools.partial(layer, group, **options), policy),
+            lambda x, *rest, block=block: block(x, *rest) + x - x,
             fullgraph=True,
             backend=backend,
         )
         for seed in range(2):
-            check_gradients(site, run, seed=seed, tokens=(37, 20, 70, 9))
+            check_gradients(site, run, seed=seed)
 
 
 @on_ranks("cpu", "cuda")

@@ -1,5 +1,7 @@
 """Dispatch outputs in the arena of 64 MiB stay right, whatever the caller does with them."""
 
+import time
+
 import pytest
 import torch
 
@@ -83,6 +85,22 @@ def test_a_slow_reader_on_a_side_stream_keeps_its_rows(site, beside):
     later = [sender.send(2, beside) for _ in range(9)]
     torch.cuda.synchronize()
     assert holds(copy, 1) and all(holds(rows, 2) for rows in later)
+
+
+@on_ranks("cuda_pair")
+def test_no_stream_of_torchs_is_the_one_that_record_stream_would_ignore(site):
+    home = Sender(site).buffer._rank.arena._home
+    assert home.cuda_stream not in {torch.cuda.Stream().cuda_stream for _ in range(64)}
+
+
+@on_ranks("cuda_pair")
+def test_the_calls_of_a_dropped_buffer_wait_for_a_late_peer(site):
+    sender = Sender(site)
+    torch.cuda.synchronize()
+    time.sleep(3 * site.rank)
+    rows = sender.send(7)
+    del sender
+    assert holds(rows, 7)
 
 
 @on_ranks("cuda_pair")

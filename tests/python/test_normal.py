@@ -177,6 +177,8 @@ def test_worst_case_sizes_and_kept_handles(site):
         # What the caller does to its results does not reach the handle.
         local_ids.untyped_storage().resize_(0)
         kept.append((routing, (*handle,)))
+    # Megatron-LM replaces its buffer when a later layer needs a larger one.
+    buffer = hinted_buffer(site)
     for routing, handle in reversed(kept):
         x = routing.data("later", 5, torch.float64)
         rows, *rest, _ = buffer.dispatch(

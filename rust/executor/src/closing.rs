@@ -21,12 +21,14 @@ struct Closing {
     _farewell: Option<Box<dyn Send + Sync>>,
 }
 
-/// Drops `farewell` once the queued calls have ended: at once, or else on a thread.
+/// Drops `farewell` once the queued calls have ended: at once, or else on a thread. If
+/// `is_patient`, only their own deadlines end them.
 pub fn close(
     device: Device,
     memory: Arc<dyn Region>,
     status: Arc<StatusBlock>,
     farewell: Option<Box<dyn Send + Sync>>,
+    is_patient: bool,
 ) {
     let mut closing = Closing {
         device,
@@ -43,7 +45,7 @@ pub fn close(
     let wait = move || {
         let (mut closing, start) = (closing.take().expect("it is taken once"), Instant::now());
         while !closing.has_drained() {
-            if start.elapsed() > GRACE {
+            if !is_patient && start.elapsed() > GRACE {
                 closing.status.abort();
             }
             thread::sleep(Duration::from_millis(1));

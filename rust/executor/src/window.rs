@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::process;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::Duration;
 
@@ -68,6 +68,7 @@ pub struct Window {
     peers: abi::Peers,
     cluster: Option<abi::Cluster>,
     farewell: Option<Box<dyn Send + Sync>>,
+    is_patient: AtomicBool,
 }
 
 impl Window {
@@ -123,6 +124,7 @@ impl Window {
             peers,
             cluster: None,
             farewell: None,
+            is_patient: AtomicBool::new(false),
         })
     }
 
@@ -181,6 +183,11 @@ impl Window {
     /// Drops `farewell` once the window is dropped and the calls queued by then have ended.
     pub fn hold_until_closed(&mut self, farewell: impl Send + Sync + 'static) {
         self.farewell = Some(Box::new(farewell));
+    }
+
+    /// Lets the calls that are queued when it is dropped take as long as they need.
+    pub fn be_patient(&self) {
+        self.is_patient.store(true, Ordering::Relaxed);
     }
 
     /// The device that runs this rank's kernels.
@@ -253,6 +260,12 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         let Some((memory, _)) = self.open.take() else { return };
-        close(self.device.clone(), memory, self.status.clone(), self.farewell.take());
+        close(
+            self.device.clone(),
+            memory,
+            self.status.clone(),
+            self.farewell.take(),
+            *self.is_patient.get_mut(),
+        );
     }
 }

@@ -20,6 +20,12 @@ impl Group {
         self.layout_with(topk_idx, given[0].rows(), Exchange::In(given))
     }
 
+    /// A garbage collector drops a group while the results of its queued calls are still wanted. So
+    /// those are not aborted then.
+    pub fn outlast_drop(&self) {
+        self.member.window.be_patient();
+    }
+
     /// The size of the arena.
     pub fn arena_bytes(&self) -> usize {
         self.member.window.layout().arena.len()

@@ -1,6 +1,7 @@
 """Tensors in the memory that a rank's peers can reach."""
 
 import ctypes
+import functools
 import threading
 from typing import Any
 
@@ -44,6 +45,11 @@ class HostArena(Arena):
         return torch.frombuffer(memory, dtype=dtype, count=elements)
 
 
+@functools.cache
+def _idle_stream(gpu: int) -> Any:
+    return torch.cuda.ExternalStream(_native.private_stream(gpu), gpu)  # type: ignore[no-untyped-call]
+
+
 class GpuArena(Arena):
     """A private pool of torch's, whose only segment is the arena.
 
@@ -59,7 +65,7 @@ class GpuArena(Arena):
 
     def __init__(self, member: _native.Member, gpu: int, allocate: Allocate) -> None:
         self._gpu, self._allocate, self._lock = gpu, allocate, threading.Lock()
-        self._home = torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+        self._home = _idle_stream(gpu)
         self._allocator = internals._cuda_customAllocator(*_native.SEGMENT_FUNCTIONS)
         with torch.cuda.device(gpu):
             self._pool: Any = torch.cuda.MemPool(self._allocator)

@@ -3,9 +3,10 @@
 A plan travels as a *handle*: a tensor on the CPU that holds its number, and keeps it alive.
 """
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,16 @@ def _route(handle: Tensor) -> _Route:
     if route is None:
         raise ArgumentError("the plan: it is a copy of one that has been dropped")
     return route
+
+
+@contextlib.contextmanager
+def _following(handle: Tensor) -> Iterator[tuple[_Route, "_native.Site"]]:
+    route = _route(handle)
+    try:
+        yield route, (route.rank.stream(), 0)
+    except Exception as error:
+        refuse(route.rank, error)
+        raise
 
 
 def run_dispatch(
@@ -108,20 +119,27 @@ combine = torch.library.custom_op("ferry::combine", run_combine, mutates_args=()
 
 @torch.library.custom_op("ferry::dispatch_again", mutates_args=())
 def dispatch_again(x: Tensor, handle: Tensor, rows: int) -> Tensor:
-    route = _route(handle)
-    site, lends = (route.rank.stream(), 0), not route.per_expert
-    return route.rank.dispatch(route.plan, site, x.contiguous(), lends=lends, padding=ZERO_ALL)[0]
+    with _following(handle) as (route, site):
+        lends = not route.per_expert
+        return route.rank.dispatch(route.plan, site, x.contiguous(), lends=lends, padding=ZERO_ALL)[
+            0
+        ]
 
 
 @torch.library.custom_op("ferry::move_weights", mutates_args=())
 def move_weights(weights: Tensor, handle: Tensor, shape: Sequence[int], is_back: bool) -> Tensor:
-    route = _route(handle)
-    site, weights = (route.rank.stream(), 0), weights.contiguous()
-    if is_back and not route.per_expert:
-        weights = route.rank.local_weights(route.plan, site, weights, route.id_type)
-    output = weights.new_empty(tuple(shape))
-    route.plan.move_weights(site, weights, output, is_back)
-    return output
+    with _following(handle) as (route, site):
+        weights = weights.contiguous()
+        if is_back and not route.per_expert:
+            weights = route.rank.local_weights(route.plan, site, weights, route.id_type)
+        output = weights.new_empty(tuple(shape))
+        route.plan.move_weights(site, weights, output, is_back)
+        return output
+
+
+# A compiler would drop them on a rank without tokens, whose peers still need it.
+for _name in ("dispatch", "combine", "dispatch_again", "move_weights"):
+    torch.fx.node.has_side_effect(getattr(torch.ops.ferry, _name).default)
 
 
 @dispatch.register_fake
@@ -153,11 +171,16 @@ move_weights.register_fake(lambda weights, handle, shape, is_back: weights.new_e
 # A handle is kept as it is, since a hook that offloads saved tensors would keep only a copy.
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.handle, ctx.tokens, ctx.slots = output[4], inputs[0].shape[0], inputs[2].shape
+    ctx.dtype = inputs[0].dtype
 
 
 def _dispatch_backward(ctx: Any, rows: Tensor, weights: Tensor, *_: Any) -> tuple[Any, ...]:
     # Both run whatever this rank needs, since its peers may need them.
-    for_x = combine(rows, None, ctx.handle, ctx.tokens)
+    for_x = None
+    if ctx.dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for_x = combine(rows, None, ctx.handle, ctx.tokens)
+    elif ctx.dtype.is_floating_point:
+        for_x = combine(rows.float(), None, ctx.handle, ctx.tokens).to(ctx.dtype)
     return for_x, None, move_weights(weights, ctx.handle, ctx.slots, True), *[None] * 4
 
 
@@ -171,8 +194,12 @@ def _combine_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     (x, weights), rows = ctx.saved_tensors, dispatch_again(gradient, ctx.handle, ctx.rows)
     if weights is None:
         return rows, None, None, None
-    for_weights = None if x is None else (rows.float() * x.float()).sum(1)
-    return (rows * weights[:, None]).to(rows.dtype), for_weights, None, None
+    for_weights = None
+    if x is not None:
+        # Rows that hold no token get zeros here, and may have NaN in `x`.
+        x = torch.where((rows != 0) | x.isfinite(), x, 0)
+        for_weights = (rows.float() * x.float()).sum(1).view_as(weights)
+    return (rows * weights.reshape(-1, 1)).to(rows.dtype), for_weights, None, None
 
 
 def _save_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

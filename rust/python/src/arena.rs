@@ -3,11 +3,14 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ferry::Tensor;
+use ferry::{Device, Tensor};
 use pyo3::prelude::*;
+
+use crate::errors::raise;
 
 thread_local! {
     static OFFERED: RefCell<Option<Arc<Tensor>>> = const { RefCell::new(None) };
@@ -36,6 +39,12 @@ impl Block {
     fn offer(&self, is_offered: bool) {
         OFFERED.set(is_offered.then(|| self.0.clone()));
     }
+}
+
+/// A stream that is never destroyed. torch hands each of its own out again after 32 others.
+#[pyfunction]
+pub fn private_stream(gpu: usize) -> PyResult<usize> {
+    Ok(ManuallyDrop::new(Device::cuda(gpu).map_err(raise)?).stream() as usize)
 }
 
 /// The addresses of the two functions of a pluggable allocator.

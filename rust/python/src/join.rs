@@ -81,6 +81,7 @@ pub fn join(
         }
     })?;
     let group = group.ok_or_else(|| invalid("the set-up", "it panicked"))?.map_err(raise)?;
+    group.outlast_drop();
     let borrow = move |bytes: usize| {
         let tensor = Python::attach(|py| {
             let tensor = allocate.call1(py, (bytes,))?;

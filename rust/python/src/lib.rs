@@ -43,6 +43,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(join::join, module)?)?;
     module.add_function(wrap_pyfunction!(join::this_host, module)?)?;
     module.add_function(wrap_pyfunction!(join::offer_address, module)?)?;
+    module.add_function(wrap_pyfunction!(arena::private_stream, module)?)?;
     module.add("SEGMENT_FUNCTIONS", arena::segment_functions())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{mem, process, thread};
 
 use ferry::{DType, Error, Group};
+use ferry_core::abi;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
@@ -53,24 +54,31 @@ impl Member {
         }
     }
 
-    /// Queues `work`. If that fails, the group has told the peers, and the error says so.
+    /// Queues a call. If that fails, the group has told the peers, and the error says so.
     pub fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        site: Site,
+        call: impl FnOnce(&mut Group) -> ferry::Result<T> + Send,
+    ) -> PyResult<T> {
+        let mut peers_know = false;
+        let outcome = self.queue(py, site, |group| call(group).inspect_err(|_| peers_know = true));
+        outcome.inspect_err(|error| _ = error.value(py).setattr("_peers_know", peers_know))
+    }
+
+    /// Queues any work.
+    pub fn queue<T: Send>(
         &self,
         py: Python<'_>,
         Site(stream, sms): Site,
         work: impl FnOnce(&mut Group) -> ferry::Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = self.with_group(py, |group| {
+        self.with_group(py, |group| {
             // SAFETY: as where the device was made.
             unsafe { group.device().move_to_stream(stream as _)? };
-            group.set_sms(if sms == 0 {
-                self.sms
-            } else {
-                sms.min(ferry_core::abi::MAX_CHANNELS as usize)
-            })?;
+            group.set_sms(if sms == 0 { self.sms } else { sms.min(abi::MAX_CHANNELS as usize) })?;
             work(group)
-        });
-        outcome.inspect_err(|error| _ = error.value(py).setattr("_peers_know", true))
+        })
     }
 
     /// An id out of range becomes a warning, since only one rank sees it, and at no fixed call.

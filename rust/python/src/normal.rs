@@ -1,6 +1,6 @@
 //! The calls of normal mode.
 
-use ferry::{CombineOptions, DispatchOptions, Padding, PlanOptions};
+use ferry::{CombineOptions, DispatchOptions, Group, Padding, PlanOptions};
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
@@ -110,7 +110,7 @@ impl Plan {
             ))
         };
         let pairs = tables.into_iter().map(pair).collect::<PyResult<Vec<_>>>()?;
-        member.call(py, site, |_| {
+        member.queue(py, site, |_| {
             pairs.into_iter().try_for_each(|(table, mut output)| output.copy_from(table))
         })
     }
@@ -173,13 +173,8 @@ impl Plan {
         let (py, member) = (input.py(), self.member.get());
         let input = member.reader.read("topk_weights", input)?;
         let mut output = member.reader.read("the output", output)?;
-        member.call(py, site, |group| {
-            let send = if is_back {
-                ferry::Group::combine_weights
-            } else {
-                ferry::Group::dispatch_weights
-            };
-            output.copy_from(&send(group, &self.plan, &input)?)
-        })
+        let send = if is_back { Group::combine_weights } else { Group::dispatch_weights };
+        let moved = member.call(py, site, |group| send(group, &self.plan, &input))?;
+        member.queue(py, site, |_| output.copy_from(&moved))
     }
 }

@@ -12,7 +12,7 @@ from deep_ep.buffers._low_latency import LowLatency
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
 from ferry_ep._meeting import Peers
-from ferry_ep._rank import Options, collective, matrix
+from ferry_ep._rank import Options, Rank, collective, matrix
 
 Handle = tuple[Tensor | None, ...]
 
@@ -194,7 +194,7 @@ class Buffer(LowLatency):
                     weights = rank.empty(plan.rows, plan.topk, torch.float32)
                     tables.append(("weights", weights))
                 plan.copy(site, tables)
-                handle, counts = _new_handle(plan, ends, is_token_in_rank), plan.counts or []
+                handle, counts = _new_handle(rank, plan, ends, is_token_in_rank), plan.counts or []
                 if expert_alignment > 1:
                     counts = [_sizes.align(count, expert_alignment) for count in counts]
             rows, arrived = rank.dispatch(plan, site, data, scales, lends=True)
@@ -233,9 +233,12 @@ class Buffer(LowLatency):
     internode_combine = combine
 
 
-def _new_handle(plan: _native.Plan, ends: Tensor, in_rank: Tensor) -> Handle:
-    """Entries that describe DeepEP's queues are `None`. The plan rides on one that is not."""
-    ends._plan = plan  # type: ignore[attr-defined]
+def _new_handle(rank: Rank, plan: _native.Plan, ends: Tensor, in_rank: Tensor) -> Handle:
+    """Entries that describe DeepEP's queues are `None`. The plan rides on one that is not.
+
+    So does its group, since Megatron-LM replaces a buffer between the two passes.
+    """
+    ends._plan, ends._rank = plan, rank  # type: ignore[attr-defined]
     if ends.ndim == 2:
         return ends, None, None, None, in_rank, None
     return in_rank, None, None, None, None, None, ends, None, None, None
