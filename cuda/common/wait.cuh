@@ -22,17 +22,46 @@ struct Call {
 
   FERRY_DEVICE WindowHeader* self() const { return window(peers.member); }
   FERRY_DEVICE Status* status() const { return at<Status>(peers.status); }
-  FERRY_DEVICE bool has_failed() const { return ptx::load_relaxed(&self()->failed); }
+  FERRY_DEVICE bool has_failed() const { return is_failure(ptx::load_relaxed(&self()->failed)); }
+
+  /// For this rank's `WindowHeader::failed`.
+  FERRY_DEVICE bool is_failure(uint32_t failed) const {
+    if (failed == FENCED) [[unlikely]]
+      ptx::store_relaxed(&status()->fault.kind, uint32_t{FAULT_MASKED});
+    return failed;
+  }
 
   /// A peer that has failed no longer waits for this rank, and may have reused its lent tensors.
   FERRY_DEVICE bool has_failed(uint32_t member) const {
-    return ptx::load_relaxed(&window(member)->failed);
+    return !is_member_masked(member) && ptx::load_relaxed(&window(member)->failed);
+  }
+
+  FERRY_DEVICE bool is_masked(uint32_t rank) const {
+    return peers.is_masking && __ldg(&self()->membership.masked[rank]);
+  }
+
+  FERRY_DEVICE bool is_member_masked(uint32_t member) const {
+    return peers.is_masking && __ldg(&self()->membership.masked_members[member]);
+  }
+
+  /// Tells the host whom the call is waiting for.
+  FERRY_DEVICE void report_wait(uint32_t peer) const {
+    const WindowHeader& own = *self();
+    const uint32_t operation = terms.values[TERM_OPERATION];
+    const bool is_normal = operation < OP_LOW_LATENCY_DISPATCH;
+    const uint64_t* calls = is_normal ? own.low_latency_epochs : own.epochs;
+    if (peers.members != peers.ranks) {
+      calls = (is_normal ? own.cluster.sent : own.cluster.entered) + peers.member;
+    }
+    const uint32_t low = static_cast<uint32_t>(__ldcg(calls)) << WAIT_OTHER_CALLS_SHIFT |
+                         operation << WAIT_OPERATION_SHIFT | peer;
+    ptx::store_relaxed(&status()->waiting, epoch << WAIT_CALL_SHIFT | low);
   }
 
   /// Records a fault, unless there is one already. Returns false.
   FERRY_DEVICE bool fail(FaultKind kind, uint32_t peer, uint64_t ours = 0, uint64_t theirs = 0,
                          uint32_t term = 0) const {
-    if (atomicCAS_system(&self()->failed, 0, 1) == 0) {
+    if (!is_failure(atomicCAS_system(&self()->failed, 0, 1))) {
       Fault& fault = status()->fault;
       fault.peer = peer;
       fault.operation = terms.values[TERM_OPERATION];
@@ -93,7 +122,9 @@ class Patience {
     if (verdict_ != FAULT_NONE) return call.fail(verdict_, peer);
     if (ptx::load_relaxed(&call.status()->abort)) return call.fail(FAULT_ABORTED, peer);
     if (ptx::load_acquire(&call.status()->gone[peer])) verdict_ = FAULT_PEER_GONE;
-    if (waited() > call.peers.timeout_ns) return call.fail(FAULT_TIMEOUT, peer);
+    const uint64_t time = waited();
+    if (time > call.peers.timeout_ns) return call.fail(FAULT_TIMEOUT, peer);
+    if (time > WAIT_REPORT_NS) call.report_wait(peer);
     return true;
   }
 
@@ -144,6 +175,7 @@ class Patience {
 /// Waits until `peer` has raised `signal` to `value`, and acquires what it wrote before.
 FERRY_DEVICE bool await_signal(const Call& call, uint32_t peer, const uint64_t* signal,
                                uint64_t value) {
+  if (call.is_masked(peer)) return true;
   for (Patience patience; ptx::load_acquire(signal) < value;) {
     if (!patience.waits_for_peer(call, peer)) return false;
   }

@@ -44,6 +44,7 @@ class Combiner : public RoundBase {
           uint32_t bits = 0;
 #pragma unroll 4
           for (uint32_t holder = 0; holder < fabric.members(); ++holder) {
+            if (fabric.call.is_member_masked(holder)) continue;
             bits |= __ldcg(&offer(holder, round, owner, word).bits);
           }
           return bits;
@@ -86,7 +87,7 @@ class Combiner : public RoundBase {
 
   /// A stage's tasks are for each owner, for each lane, or for this rank.
   FERRY_DEVICE uint32_t indices(uint32_t stage) const {
-    return stage == kOffer ? fabric.ranks() : stage == kReduce ? 1 + fabric.cluster.sources : 1;
+    return stage == kOffer ? fabric.ranks() : stage == kReduce ? 1 + fabric.source_count() : 1;
   }
 
   FERRY_DEVICE uint32_t owner_of(uint32_t lane) const {
@@ -178,7 +179,7 @@ class Combiner : public RoundBase {
       for (uint32_t holder = lane_index(); holder - lane_index() < fabric.members();
            holder += kWarpSize) {
         char* share = nullptr;
-        if (holder < fabric.members()) {
+        if (holder < fabric.members() && !fabric.call.is_member_masked(holder)) {
           const uint4 words =
               __ldcg(reinterpret_cast<const uint4*>(&offer(holder, round, owner, task.word)));
           const Tile theirs = {words.w, 0};

@@ -32,7 +32,8 @@ class Entry {
     if (const uint32_t source = threadIdx.x; source < fabric_.ranks()) {
       const auto* theirs = reinterpret_cast<const Introduction*>(laid_out(source));
       atomicMax(&most_tokens, __ldcg(&theirs->tokens));
-      ok = call.agrees(source, terms(), theirs->terms);
+      ok = call.is_masked(source) ? sends_nothing_to(source)
+                                  : call.agrees(source, terms(), theirs->terms);
     }
     if (!__syncthreads_and(ok)) return;
     if (threadIdx.x == 0 && args_.round_tokens) {
@@ -73,6 +74,12 @@ class Entry {
     return lane(entry.forwarder, entry.lane);
   }
 
+  FERRY_DEVICE bool sends_nothing_to(uint32_t rank) const {
+    const TileTable tiles = {has_counts() ? args_.tiles : plan_.tiles, fabric_.ranks()};
+    return !tiles.tiles || tiles.position(plan_.tokens, rank) == 0 ||
+           fabric_.call.fail(FAULT_STALE, rank);
+  }
+
   FERRY_DEVICE bool introduce() const {
     bool ok = true;
     for (uint32_t index = warp_index(); index < fabric_.nodes(); index += warp_count()) {
@@ -109,13 +116,14 @@ class Entry {
   FERRY_DEVICE bool lay_out() const {
     const uint64_t epoch = fabric_.call.epoch;
     const uint32_t thread = threadIdx.x;
-    if (!__syncthreads_and(thread >= args_.cluster.sources ||
+    if (!__syncthreads_and(thread >= fabric_.source_count() ||
                            fabric_.await_introduction(fabric_.sources().begin + thread,
                                                       SIGNAL_ENTRY + parity(), (epoch + 1) / 2,
                                                       terms()))) {
       return false;
     }
-    for (uint32_t index = 1 + warp_index(); index <= args_.cluster.sources; index += warp_count()) {
+    for (uint32_t index = 1 + warp_index(); index <= fabric_.source_count();
+         index += warp_count()) {
       copy_from_wire(lane(fabric_.member(), index),
                      fabric_.wire(fabric_.end_of_lane(index), wire_offset()),
                      bytes_for(fabric_.members()));
@@ -133,17 +141,18 @@ class Entry {
   FERRY_DEVICE void add_counts() const {
     __shared__ uint32_t counts[MAX_EXPERTS], source_rows[MAX_RANKS];
     const uint32_t experts = split().of(fabric_.rank()).size();
-    const auto counts_of = [&](uint32_t source) {
-      return reinterpret_cast<const uint32_t*>(laid_out(source) + INTRODUCTION_BYTES);
+    const auto count_of = [&](uint32_t source, uint32_t index) {
+      const auto* all = reinterpret_cast<const uint32_t*>(laid_out(source) + INTRODUCTION_BYTES);
+      return fabric_.call.is_masked(source) ? 0 : __ldcg(all + index);
     };
     for (uint32_t local = threadIdx.x; local < experts; local += kThreads) counts[local] = 0;
     if (threadIdx.x < fabric_.ranks()) {
-      source_rows[threadIdx.x] = __ldcg(counts_of(threadIdx.x) + fabric_.member());
+      source_rows[threadIdx.x] = count_of(threadIdx.x, fabric_.member());
     }
     __syncthreads();
     const uint32_t first = args_.cluster.most_members + fabric_.member() * split().largest();
     for (uint32_t i = threadIdx.x; i < fabric_.ranks() * experts; i += kThreads) {
-      atomicAdd(counts + i % experts, __ldcg(counts_of(i / experts) + first + i % experts));
+      atomicAdd(counts + i % experts, count_of(i / experts, first + i % experts));
     }
     __syncthreads();
     if (warp_index() != 0) return;

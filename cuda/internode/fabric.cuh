@@ -52,10 +52,14 @@ class Fabric {
     return listed(cluster.first_member + member);
   }
 
+  FERRY_DEVICE uint32_t source_count() const {
+    return call.peers.is_masking ? __ldg(&call.self()->membership.sources) : cluster.sources;
+  }
+
   /// The ends towards forwarders, and those towards sources.
   FERRY_DEVICE Range forwarders() const { return {0, nodes() - 1}; }
-  FERRY_DEVICE Range sources() const { return {nodes() - 1, nodes() - 1 + cluster.sources}; }
-  FERRY_DEVICE uint32_t end_of_lane(uint32_t lane) const { return sources().begin + lane - 1; }
+  FERRY_DEVICE Range sources() const { return {nodes() - 1, nodes() - 1 + source_count()}; }
+  FERRY_DEVICE uint32_t end_of_lane(uint32_t lane) const { return nodes() - 2 + lane; }
 
   FERRY_DEVICE ClusterState& state() const { return call.self()->cluster; }
   FERRY_DEVICE ClusterState& state(uint32_t member) const { return call.window(member)->cluster; }
@@ -90,6 +94,7 @@ class Fabric {
   FERRY_DEVICE bool send(uint32_t index, uint64_t offset, uint64_t bytes, uint32_t signal,
                          uint32_t tags = 0) const {
     const End far = end(index);
+    if (call.is_masked(far.peer)) return true;
     return put(far.peer | tags, index * cluster.end_bytes + offset,
                far.far_end * cluster.end_bytes + offset, bytes, far.far_end * END_SIGNALS + signal);
   }
@@ -112,6 +117,7 @@ class Fabric {
   template <class Ready, class Refused>
   FERRY_DEVICE bool await(uint32_t peer, Ready ready, Refused has_refused) const {
     constexpr uint32_t kPollsPerCheck = 256;
+    if (call.is_masked(peer)) return true;
     bool refused = false;
     uint32_t polls = 0;
     for (Patience patience; !ready();) {
@@ -147,6 +153,7 @@ class Fabric {
     __syncwarp();
 #pragma unroll 1
     for (uint32_t other = lane_index(); other < members(); other += kWarpSize) {
+      if (call.is_member_masked(other)) continue;
       ptx::store_release(&(state(other).*table)[member()], value);
     }
   }

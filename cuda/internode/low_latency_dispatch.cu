@@ -82,9 +82,9 @@ class Dispatcher {
     // The first threads check terms, so the last ones begin here.
 #pragma unroll 1
     for (uint32_t i = blockDim.x - 1 - threadIdx.x; i < count * ranks(); i += blockDim.x) {
-      const uint32_t expert = i / args_.ranks;
-      const uint32_t* begin = expert_begin(sources_[i - expert * ranks()]) + expert;
-      table_[i] = __ldcg(begin + 1) - __ldcg(begin);
+      const uint32_t expert = i / args_.ranks, source = i - expert * ranks();
+      const uint32_t* begin = expert_begin(sources_[source]) + expert;
+      table_[i] = fabric().call.is_masked(source) ? 0 : __ldcg(begin + 1) - __ldcg(begin);
     }
     return block_all_of(ranks(), [&](uint32_t rank) {
       Source& source = sources_[rank];
@@ -92,7 +92,8 @@ class Dispatcher {
       const uint32_t first = __ldcg(expert_begin(source));
       const uint32_t end = __ldcg(expert_begin(source) + count);
       const bool ok = relay_.agrees(rank, source.message);
-      source.tokens = tokens, source.first_returned = first, source.rows = end - first;
+      source.tokens = tokens, source.first_returned = first;
+      source.rows = fabric().call.is_masked(rank) ? 0 : end - first;
       return ok;
     });
   }

@@ -34,6 +34,12 @@ class MessageLayout {
            uint64_t{record} * args_.staged_bytes;
   }
 
+  /// `id`, or -1 if it names an expert of a masked rank.
+  FERRY_DEVICE int64_t unmasked(const Call& call, int64_t id) const {
+    const bool may_be = call.peers.is_masking && static_cast<uint64_t>(id) < args_.call.experts;
+    return may_be && call.is_masked(split().rank_of(id)) ? -1 : id;
+  }
+
  private:
   const LowLatencyDispatchArgs& args_;
 };
@@ -62,7 +68,7 @@ FERRY_DEVICE void write_routes(const ClusterLowLatencyDispatchArgs& all, const R
     const Range now = tokens;
     tokens.begin += reader.tokens_per_warp();
     const int64_t next = reader.id(tokens);
-    const Slot slot = reader.match(now, id, {0, call.experts});
+    const Slot slot = reader.match(now, layout.unmasked(fabric.call, id), {0, call.experts});
     id = next;
     const uint32_t position = take_number(slot, counters + slot.expert);
     if (!slot.exists) continue;
@@ -157,7 +163,8 @@ class Packer {
     const Fabric& fabric = relay_.fabric;
     const MessageLayout layout(args_);
     const IdTable ids = {args_.topk_idx, args_.id_bytes};
-    const uint64_t id = lane_index() < call_.topk ? ids[token * call_.topk + lane_index()] : -1;
+    const uint64_t id = layout.unmasked(
+        fabric.call, lane_index() < call_.topk ? ids[token * call_.topk + lane_index()] : -1);
     const uint32_t node = id < call_.experts ? fabric.entry(layout.split().rank_of(id)).node : ~0u;
     char* record = nullptr;
     if (lowest_bit(__match_any_sync(kAllLanes, node)) == lane_index() && node != ~0u) {

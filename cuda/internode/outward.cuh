@@ -25,7 +25,7 @@ class Outward : public RoundBase {
   static constexpr uint32_t kLag = LAND_LAG;
 
   FERRY_DEVICE uint32_t tasks(uint32_t stage) const {
-    if (stage == kLand) return fabric.cluster.sources * pieces();
+    if (stage == kLand) return fabric.source_count() * pieces();
     return (stage == kPack ? 1 : fabric.ranks()) * rounds.words * rounds.parts[stage];
   }
 
@@ -56,6 +56,7 @@ class Outward : public RoundBase {
     } else {
       const Task part = split(task, fabric.ranks());
       const uint32_t source = peer_at(part.index);
+      if (fabric.call.is_masked(source)) return;
       const RankEntry entry = fabric.entry(source);
       cargo().gather(staged(entry.forwarder, entry.lane, round), source, round, part);
     }
@@ -114,7 +115,7 @@ class Outward : public RoundBase {
   /// Packing the round has made sure that its staging is free, and has filled this rank's own lane.
   FERRY_DEVICE bool open_land(uint32_t round) const {
     if (!await_closed(kPack, round + 1) || !await_slots(fabric.sources(), round)) return false;
-    return all_of({1, 1 + fabric.cluster.sources}, [&](uint32_t lane) {
+    return all_of({1, 1 + fabric.source_count()}, [&](uint32_t lane) {
       const auto* tiles = reinterpret_cast<const uint2*>(slot(fabric.end_of_lane(lane), round));
       const uint2 last = __ldcg(tiles + rounds.words - 1);
       mask(1, round, lane)[rounds.words - 1] = {last.x, last.y};
@@ -123,8 +124,8 @@ class Outward : public RoundBase {
   }
 
   FERRY_DEVICE void land(uint32_t round, uint32_t task) const {
-    const uint32_t piece = task / fabric.cluster.sources;
-    const uint32_t lane = 1 + task - piece * fabric.cluster.sources;
+    const uint32_t piece = task / fabric.source_count();
+    const uint32_t lane = 1 + task - piece * fabric.source_count();
     const uint64_t offset = uint64_t{piece} * LAND_BYTES;
     const uint64_t end = record_offset(min(records_in(mask(1, round, lane)), rounds.tokens));
     if (offset >= end) return;

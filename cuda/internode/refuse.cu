@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(kWarpSize)
   if (__any_sync(kAllLanes, fabric.call.has_failed())) return;
   const uint32_t refusals = fabric.call.self()->refusals[fabric.member()] + 1;
   all_of({0, fabric.members()}, [&](uint32_t member) {
+    if (fabric.call.is_member_masked(member)) return true;
     ptx::store_release(&fabric.call.window(member)->refusals[fabric.member()], refusals);
     return true;
   });

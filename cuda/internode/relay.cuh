@@ -33,6 +33,7 @@ class Relay {
     return end == NO_END ? lane(fabric.member(), slot(), 0) : fabric.wire(end, wire_offset(slot()));
   }
 
+  /// For a masked source it is this rank's own.
   FERRY_DEVICE char* message_of(uint32_t source) const {
     const RankEntry entry = fabric.entry(source);
     return lane(entry.forwarder, slot(), entry.lane);
@@ -76,6 +77,7 @@ class Relay {
     // No data depends on it.
 #pragma unroll 1
     for (uint32_t member = lane_index(); member < fabric.members(); member += kWarpSize) {
+      if (fabric.call.is_member_masked(member)) continue;
       ptx::store_relaxed(&fabric.state(member).sent[fabric.member()], epoch);
     }
   }
@@ -168,7 +170,7 @@ class Relay {
     __syncwarp();
     const bool out_of_turn = sends && lane_index() == wrap(slot + in_flight, args_.slots) &&
                              received + in_flight < epoch;
-    return !failed &&
+    return !fabric.call.is_failure(failed) &&
            (!out_of_turn || fabric.call.fail(FAULT_OUT_OF_TURN, fabric.rank(), in_flight));
   }
 
@@ -183,7 +185,7 @@ class Relay {
   }
 
   FERRY_DEVICE bool land(uint64_t epoch) const {
-    const uint32_t slot = slot_of(epoch), sources = fabric.cluster.sources;
+    const uint32_t slot = slot_of(epoch), sources = fabric.source_count();
     const bool times = args_.wait_ns && blockIdx.x == 0 && epoch == fabric.call.epoch;
     const auto has_come = [&](uint32_t index) {
       if (index < sources) {

@@ -63,15 +63,17 @@ class Channel {
       describe(peer, ours);
       epoch() = next;
       ok = !call.has_failed();
-      if (ok) {
+      const Mailbox& in = inbox(peer);
+      if (call.is_masked(peer)) {
+        ok = ok && (ours.sent_rows == 0 || call.fail(FAULT_STALE, peer));
+      } else if (ok) {
         Mailbox& out = outbox(peer);
         out.descriptor = ours;
         out.filled = out.freed = 0;
         ptx::store_release(&out.epoch, next);
-        const Mailbox& in = inbox(peer);
         ok = await_entry(peer, ours.terms) && call.agrees(peer, ours.terms, in.descriptor.terms);
-        if (ok) meet(peer, ours, in.descriptor);
       }
+      if (ok) meet(peer, ours, in.descriptor);
     }
     ok = __syncthreads_and(ok);
 #pragma unroll 1
@@ -85,7 +87,7 @@ class Channel {
   }
 
   FERRY_DEVICE void announce(uint32_t peer, uint32_t step) const {
-    ptx::store_release(&outbox(peer).step, signal(step));
+    if (!call.is_masked(peer)) ptx::store_release(&outbox(peer).step, signal(step));
   }
 
   FERRY_DEVICE bool await_step(uint32_t peer, uint32_t step) const {

@@ -88,7 +88,7 @@ class Dispatcher {
                    .tokens = channel_tokens(theirs.tokens),
                    .held_begin = ours.held_begin,
                    .round_end = {0, 0, 0, theirs.sent_begin},
-                   .is_staged = theirs.rows_offset == 0};
+                   .is_staged = theirs.rows_offset == 0 && !channel_.call.is_masked(rank)};
       if (rank == channel_.rank() && !plan_.slot_row) {
         peer.output = output_row(ours.held_begin);
       } else if (!peer.is_staged) {
@@ -112,6 +112,7 @@ class Dispatcher {
     for (uint32_t round = 0; round < rounds; ++round) {
       const uint32_t end = tokens.run(round, args_.round_tokens).end;
       for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) {
+        if (channel_.call.is_masked(peer)) continue;
         channel_.outbox(peer).round_end[round % 4] = tiles().position(end, peer);
       }
       if (!await_barrier(channel_.call, &barriers_.scattered, round % 2)) return false;

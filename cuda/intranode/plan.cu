@@ -131,6 +131,7 @@ class Planner {
       uint32_t count = 0;
 #pragma unroll 8
       for (uint32_t peer = 0; peer < channel_.ranks(); ++peer) {
+        if (channel_.call.is_masked(peer)) continue;
         count += __ldcg(&channel_.call.window(peer)->tokens_per_expert[experts.begin + local]);
       }
       counts[local] = count;

@@ -9,7 +9,7 @@ extern "C" __global__ void __launch_bounds__(MAX_NODE_RANKS)
   const WindowHeader& self = *at<WindowHeader>(peers.windows[peers.rank]);
   const uint32_t refusals = self.refusals[peers.rank] + 1;
   __syncthreads();
-  if (threadIdx.x < peers.ranks && !self.failed) {
+  if (threadIdx.x < peers.ranks && !self.failed && !self.membership.masked[threadIdx.x]) {
     WindowHeader& peer = *at<WindowHeader>(peers.windows[threadIdx.x]);
     ptx::store_release(&peer.refusals[peers.rank], refusals);
   }

@@ -15,6 +15,10 @@ struct Tables {
   uint32_t* node_bits;
 };
 
+FERRY_DEVICE bool is_masked(const LayoutArgs& args, uint32_t rank) {
+  return args.masked && __ldg(at<uint8_t>(args.masked) + rank);
+}
+
 /// `offset` is the token's in its chunk.
 FERRY_DEVICE void mark(const LayoutArgs& args, const Tables& tables, uint32_t offset,
                        uint32_t rank) {
@@ -31,18 +35,20 @@ FERRY_DEVICE void mark_chunk(const LayoutArgs& args, const Tables& tables, Range
   for (uint32_t token = chunk.begin + warp_index() * step; token < chunk.end;
        token += warp_count() * step) {
     const Slot slot = reader.read({token, chunk.end});
-    if (slot.exists) at<uint16_t>(args.ids)[slot.index] = slot.expert;
+    const bool is_lost = slot.is_routed() && is_masked(args, split.rank_of(slot.expert));
+    if (slot.exists) at<uint16_t>(args.ids)[slot.index] = is_lost ? NO_EXPERT : slot.expert;
     if (slot.out_of_range) {
       atomicMax(&at<LayoutScratch>(args.scratch)->first_unrouted, ~uint32_t(slot.index));
     }
-    if (!slot.counts || args.given_ranks) continue;
+    if (!slot.counts || is_lost || args.given_ranks) continue;
     atomicAdd(&tables.tokens_per_expert[slot.expert], 1);
     mark(args, tables, slot.token - chunk.begin, split.rank_of(slot.expert));
   }
   if (!args.given_ranks) return;
   const uint8_t* given = at<uint8_t>(args.given_ranks) + uint64_t{chunk.begin} * args.ranks;
   for (uint32_t i = threadIdx.x; i < chunk.size() * args.ranks; i += blockDim.x) {
-    if (given[i]) mark(args, tables, i / args.ranks, i % args.ranks);
+    const uint32_t rank = i % args.ranks;
+    if (given[i] && !is_masked(args, rank)) mark(args, tables, i / args.ranks, rank);
   }
 }
 

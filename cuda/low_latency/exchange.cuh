@@ -60,6 +60,7 @@ class Exchange {
     if (!is_keeper()) return;
 #pragma unroll 1
     for (uint32_t peer = lane_index(); peer < ranks(); peer += kWarpSize) {
+      if (call.is_masked(peer)) continue;
       ptx::store_release(&mailbox(peer, rank()).sent[blockIdx.x], call.epoch);
     }
   }
@@ -134,7 +135,8 @@ class Exchange {
     const bool out_of_turn =
         sends ? lane == wrap(slot + in_flight, slots) && received + in_flight < epoch
               : lane == slot && received >= epoch;
-    return !failed && (!out_of_turn || call.fail(FAULT_OUT_OF_TURN, rank(), in_flight));
+    return !call.is_failure(failed) &&
+           (!out_of_turn || call.fail(FAULT_OUT_OF_TURN, rank(), in_flight));
   }
 
   FERRY_DEVICE void record_turn() const {
@@ -159,6 +161,7 @@ class Exchange {
     static_assert(kWarpSize % NUM_WORDS == 0);
 #pragma unroll 1
     for (uint32_t peer = lane_index() / NUM_WORDS; peer < ranks(); peer += kWarpSize / NUM_WORDS) {
+      if (call.is_masked(peer)) continue;
       ptx::store_relaxed(&mailbox(peer, rank()).introduction[index], call.epoch << 32 | word);
     }
   }
@@ -166,7 +169,8 @@ class Exchange {
   /// Keeps a late peer from being charged to a punctual one. If neither comes, it is `peer`.
   FERRY_DEVICE uint32_t first_to_come(uint32_t peer, uint32_t other) const {
     const auto has_come = [&](uint32_t sender) {
-      return __any_sync(kAllLanes,
+      return call.is_masked(sender) ||
+             __any_sync(kAllLanes,
                         ptx::load_relaxed(&mailbox(rank(), sender).sent[0]) >= call.epoch);
     };
     for (Patience patience; !has_come(other);) {
@@ -182,6 +186,7 @@ class Exchange {
     const LowLatencyMailbox& in = mailbox(rank(), peer);
     const Terms& terms = state().terms;
     const uint32_t index = lane_index() % NUM_WORDS;
+    if (call.is_masked(peer)) return sender.words[index] = 0, true;
     uint64_t word, sent;
     for (Patience patience;;) {
       word = ptx::load_relaxed(&in.introduction[index]);

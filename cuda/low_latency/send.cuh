@@ -27,6 +27,8 @@ class Router {
 
   FERRY_DEVICE void route(const Exchange& exchange, uint32_t peer) {
     const Range experts = split_of(args_).of(peer);
+    if (exchange.call.is_masked(peer)) [[unlikely]]
+      return stand_in(exchange, peer, experts);
     const DispatchSlot theirs(args_, exchange, peer);
     const bool is_own = peer == exchange.rank();
     uint32_t* next = tally(args_.routers + index_);
@@ -70,6 +72,25 @@ class Router {
 
   FERRY_DEVICE IdTable ids() const { return {args_.topk_idx, args_.id_bytes}; }
   FERRY_DEVICE uint32_t* tally(uint32_t index) const { return tables_ + index * width_; }
+
+  /// For a masked rank: no slot goes to it, and it has no rows for this one.
+  FERRY_DEVICE void stand_in(const Exchange& exchange, uint32_t peer, Range experts) const {
+    const uint32_t topk = args_.call.topk;
+#pragma unroll 1
+    for (uint32_t i = run_.begin * topk + lane_index(); i < run_.end * topk; i += kWarpSize) {
+      if (static_cast<uint64_t>(ids()[i] - experts.begin) < experts.size()) {
+        at<uint32_t>(args_.plan.slot_source)[i] = NO_ROUTE;
+      }
+    }
+    if (index_ != 0) return;
+    const DispatchSlot own(args_, exchange, exchange.rank());
+#pragma unroll 1
+    for (uint32_t i = lane_index(); i < split_of(args_).of(exchange.rank()).size();
+         i += kWarpSize) {
+      own.counts(i)[peer] = 0;
+    }
+    own.totals()[peer] = 0;
+  }
 
   /// Fills `before` with the tally of the earlier routers' tokens.
   FERRY_DEVICE void start(Range experts, uint32_t* before) {

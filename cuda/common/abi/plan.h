@@ -22,6 +22,8 @@ typedef struct LayoutArgs {
   Address given_counts;
   /// `[ranks]` uint32.
   Address node_of_rank;
+  /// `Membership::masked`, optional. A slot for such a rank counts as unused.
+  Address masked;
   Address scratch;
   Address status;
   /// Outputs of int32. A token counts once for an expert, however often it names it.

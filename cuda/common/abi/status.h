@@ -20,6 +20,10 @@ enum FaultKind {
   FAULT_OVERFLOW,
   /// A low-latency half ran out of turn, with `ours` calls allowed in flight.
   FAULT_OUT_OF_TURN,
+  /// The call's tables send rows to `peer`, which has been masked since they were made.
+  FAULT_STALE,
+  /// The other ranks have masked this one. No other field of the fault counts.
+  FAULT_MASKED,
   /// A wait inside a block ran out.
   FAULT_STALLED,
 };
@@ -46,10 +50,22 @@ typedef struct Unrouted {
   int64_t value;
 } Unrouted;
 
+/// `Status::waiting` has, from the top: 32 bits of the call's epoch, 16 bits of the calls that the
+/// rank has begun in the other mode, the operation in 4, and the peer in 12.
+enum WaitReport {
+  WAIT_CALL_SHIFT = 32,
+  WAIT_OTHER_CALLS_SHIFT = 16,
+  WAIT_OPERATION_SHIFT = 12,
+  /// A shorter wait is not reported.
+  WAIT_REPORT_NS = 50000000,
+};
+
 typedef struct Status {
   /// Set by the host: give up every wait.
   uint32_t abort;
   uint32_t reserved;
+  /// Written again and again by a long wait for a peer. The host clears it.
+  uint64_t waiting;
   /// Set by the host: this peer will write no more signals.
   uint32_t gone[MAX_RANKS];
   Fault fault;

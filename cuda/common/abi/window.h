@@ -72,6 +72,20 @@ typedef struct Traffic {
   uint64_t wire_rows;
 } Traffic;
 
+/// In `WindowHeader::failed`: written by a peer that has masked the rank, to stop its kernels.
+enum Fence { FENCED = 2 };
+
+/// Who has been masked. Only the host writes it, while no kernel runs, and it then clears the rest
+/// of the header too. Nothing goes to a masked rank, every wait for it succeeds, and its mailboxes
+/// stay zeros.
+typedef struct Membership {
+  /// Stands in for `Cluster::sources`, which a recorded call cannot change.
+  uint32_t sources;
+  uint32_t reserved;
+  uint8_t masked[MAX_RANKS];
+  uint8_t masked_members[MAX_NODE_RANKS];
+} Membership;
+
 typedef struct WindowHeader {
   Mailbox mailboxes[MAX_CHANNELS][MAX_NODE_RANKS];
   LowLatencyMailbox low_latency[MAX_LOW_LATENCY_SLOTS][MAX_NODE_RANKS];
@@ -95,8 +109,10 @@ typedef struct WindowHeader {
   /// The same for low-latency calls, and the last of those received in each slot.
   uint64_t low_latency_epochs[MAX_CHANNELS];
   uint64_t low_latency_received[MAX_CHANNELS][MAX_LOW_LATENCY_SLOTS];
-  Traffic traffic;
+  Membership membership;
   LayoutScratch layout;
+  /// Last, since a new membership leaves it as it is.
+  Traffic traffic;
 } WindowHeader;
 
 /// A rank's view of its node. Every kernel that talks to peers takes one.
@@ -114,6 +130,9 @@ typedef struct Peers {
   /// The rank's index in its node, and that node's size. With one node they are the two above.
   uint32_t member;
   uint32_t members;
+  /// Whether `WindowHeader::membership` counts.
+  uint32_t is_masking;
+  uint32_t reserved;
 } Peers;
 
 #endif  // CUDA_COMMON_ABI_WINDOW_H_

@@ -1,84 +1,142 @@
 //! The control channel of a running group: who has left, and why.
 //!
 //! A rank watches the ranks of its node and of its rail. It passes word of a source's leaving on to
-//! its node, so every rank hears of every other, once.
+//! its node, so every rank hears of every other, once. With masking it watches all, since any
+//! forwarder may be lost.
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fmt, io};
 
-use ferry_core::Topology;
+use ferry_core::{Blame, Cause, Topology};
 use serde::{Deserialize, Serialize};
 
-use crate::transport::{Farewell, Message, Transport};
+use crate::Meeting;
+use crate::ballot::Proposal;
+use crate::inquiry::Remark;
+use crate::transport::{Departure, Message, Transport, lock, peers_of};
 
-/// How often the watcher is asked for a failure. A GPU cannot wake a thread.
+/// How often the watcher is asked for news. A GPU cannot wake a thread.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// How a peer left its group.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Departure {
-    /// It said goodbye.
-    Closed,
-    /// Its connection ended without a word.
-    Died,
-    /// It announced a failure, with this cause.
-    Failed(String),
-}
-
-impl Departure {
-    fn of(peer: usize, farewell: Farewell) -> Self {
-        match farewell {
-            Farewell::Closed => Self::Closed,
-            Farewell::Died => Self::Died,
-            Farewell::Failed { culprit, cause } if culprit == peer => Self::Failed(cause),
-            Farewell::Failed { culprit, cause } => {
-                Self::Failed(format!("it lost rank {culprit}: {cause}"))
-            }
-        }
-    }
-}
-
-/// The data path's side of the control channel. Neither method may block.
+/// The data path's side of the control channel. No method may block, or use the [`Control`].
 pub trait Watcher: Send + Sync {
-    /// Called once for each peer that leaves, from the control channel's thread.
+    /// Called once for each peer that leaves, and again only after a recovery.
     fn peer_left(&self, rank: usize, departure: Departure);
 
-    /// Polled about every 20 ms. The first cause is announced to all peers.
-    fn failure(&self) -> Option<String>;
+    /// Polled about every 20 ms. The first is announced to all peers. If `is_last`, it will not be
+    /// asked again.
+    fn failure(&self, is_last: bool) -> Option<Blame>;
+
+    /// Takes a peer's remark.
+    fn hear(&self, peer: usize, remark: Remark);
+
+    /// Polled as often, for remarks and whom they are for.
+    fn remarks(&self) -> Vec<(usize, Remark)>;
+}
+
+/// A round is a membership. The first is 0.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Note {
+    /// The sender makes no more calls in this round.
+    Stopped {
+        round: u64,
+        blame: Blame,
+    },
+    /// One of the sender's sources has left.
+    Hearsay {
+        rank: usize,
+        departure: Departure,
+    },
+    Remark {
+        round: u64,
+        from: usize,
+        to: usize,
+        remark: Remark,
+    },
+    /// What the sender wants for a recovery, if anything. Its meeting's messages follow.
+    Proposal(Option<Proposal>),
+    /// The sender has left that meeting.
+    Abandoned(Departure),
+}
+
+/// What is known of a watched peer.
+#[derive(Default)]
+pub(crate) struct Peer {
+    /// The end of its connection.
+    pub(crate) left: Option<Departure>,
+    stopped: Option<(u64, Blame)>,
+    pub(crate) proposal: Option<Proposal>,
+    pub(crate) inbox: VecDeque<Message>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// `None` during a recovery, and for a rank that is masked.
+    pub(crate) round: Option<u64>,
+    /// The last that this rank has proposed.
+    pub(crate) last_round: u64,
+    pub(crate) masked: BTreeSet<usize>,
+    pub(crate) peers: BTreeMap<usize, Peer>,
+    /// In this round: the ranks whose leaving the watcher knows of, and whether the peers know of
+    /// its failure.
+    pub(crate) reported: BTreeSet<usize>,
+    pub(crate) has_announced: bool,
+}
+
+pub(crate) struct Channel {
+    pub(crate) rank: usize,
+    pub(crate) topology: Topology,
+    /// For a recovery to follow.
+    pub(crate) first_meeting: Meeting,
+    watched: Vec<usize>,
+    pub(crate) transport: Arc<dyn Transport>,
+    watcher: Arc<dyn Watcher>,
+    state: Mutex<State>,
+    pub(crate) changed: Condvar,
+    stopping: AtomicBool,
 }
 
 /// One rank's end of the control channel, and the thread that serves it.
 ///
-/// Dropping it says goodbye, or announces the watcher's failure if there is one by then. That
-/// never waits for a peer, and the watcher is not called afterwards.
+/// Dropping it announces the watcher's failure if there is one, and says goodbye. That never waits
+/// for a peer, and the watcher is not called afterwards.
 pub struct Control {
-    channel: Arc<Channel>,
+    pub(crate) channel: Arc<Channel>,
     thread: Option<JoinHandle<()>>,
+}
+
+/// In order.
+pub(crate) fn watched_by(rank: usize, topology: &Topology) -> Vec<usize> {
+    let rail = topology.rail(rank);
+    let is_near = |peer: &usize| {
+        topology.node_of(*peer) == topology.node_of(rank) || rail.binary_search(peer).is_ok()
+    };
+    peers_of(rank, topology.ranks()).filter(|peer| topology.is_masking() || is_near(peer)).collect()
 }
 
 impl Control {
     pub(crate) fn start(
-        rank: usize,
+        first_meeting: Meeting,
         topology: &Topology,
         transport: Arc<dyn Transport>,
         watcher: Arc<dyn Watcher>,
     ) -> io::Result<Self> {
-        let mut members = topology.members(topology.node_of(rank)).to_vec();
-        members.retain(|&member| member != rank);
-        let mut watched = [&members[..], &topology.rail(rank)].concat();
-        watched.sort_unstable();
+        let rank = first_meeting.rank();
+        let watched = watched_by(rank, topology);
+        let peers = watched.iter().map(|&peer| (peer, Peer::default())).collect();
         let channel = Arc::new(Channel {
             rank,
-            ranks: topology.ranks(),
-            members,
-            sources: topology.sources(rank).collect(),
+            topology: topology.clone(),
+            first_meeting,
             watched,
             transport,
             watcher,
-            farewell: Once::new(),
+            state: Mutex::new(State { round: Some(0), peers, ..State::default() }),
+            changed: Condvar::new(),
             stopping: AtomicBool::new(false),
         });
         let served = channel.clone();
@@ -86,6 +144,20 @@ impl Control {
             .name("ferry-control".to_owned())
             .spawn(move || served.serve())?;
         Ok(Self { channel, thread: Some(thread) })
+    }
+
+    /// Announces the watcher's failure now, so that the process may exit without seeming at fault.
+    pub fn announce(&self) {
+        self.channel.announce(true);
+    }
+
+    /// Makes the peers take this rank for dead, if they are threads, and this rank them.
+    #[doc(hidden)]
+    pub fn vanish(&self) {
+        self.channel.transport.say(&self.channel.watched, &Departure::Died);
+        for &peer in &self.channel.watched {
+            let _ = self.channel.handle(peer, Message::Left(Departure::Died), &mut Vec::new());
+        }
     }
 }
 
@@ -99,34 +171,66 @@ impl Drop for Control {
     fn drop(&mut self) {
         self.channel.stopping.store(true, Ordering::Release);
         self.channel.transport.interrupt();
-        self.channel.poll_watcher();
-        self.channel.say_once(&Farewell::Closed);
         if let Some(thread) = self.thread.take() {
             // A watcher's panic has been printed, and raising it again in a drop could abort.
             let _ = thread.join();
         }
+        self.announce();
+        self.channel.transport.say(&self.channel.watched, &Departure::Closed);
     }
 }
 
-struct Channel {
-    rank: usize,
-    ranks: usize,
-    /// Each in order, and without this rank.
-    members: Vec<usize>,
-    sources: Vec<usize>,
-    watched: Vec<usize>,
-    transport: Arc<dyn Transport>,
-    watcher: Arc<dyn Watcher>,
-    /// Peers hear one farewell, and all hear the same.
-    farewell: Once,
-    stopping: AtomicBool,
-}
-
 impl Channel {
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// A peer that it cannot reach finds that out by itself.
+    pub(crate) fn tell(&self, peers: impl IntoIterator<Item = usize>, note: &Note) {
+        let message = Message::Note(serde_json::to_vec(note).expect("a note is plain data").into());
+        peers.into_iter().for_each(|peer| _ = self.transport.send(peer, &message));
+    }
+
+    pub(crate) fn tell_all(&self, note: &Note) {
+        self.tell(self.watched.iter().copied(), note);
+    }
+
+    /// Tells the watcher, if `peer` has left this round.
+    pub(crate) fn review(&self, state: &mut State, peer: usize) {
+        let Some(round) = state.round.filter(|_| !state.masked.contains(&peer)) else { return };
+        let Peer { left, stopped, proposal, .. } = &state.peers[&peer];
+        let stopped = stopped.clone().filter(|stopped| stopped.0 == round).map(|stopped| stopped.1);
+        let recovering = proposal.as_ref().filter(|next| next.round > round).map(|next| match next
+            .masked
+            .contains(&self.rank)
+        {
+            true => Blame { rank: self.rank, cause: Cause::Masked },
+            false => Blame { rank: peer, cause: Cause::Recovering },
+        });
+        let Some(departure) = stopped.or(recovering).map(Departure::Failed).or(left.clone()) else {
+            return;
+        };
+        if !state.reported.insert(peer) {
+            return;
+        }
+        let node = self.topology.node_of(self.rank);
+        if !self.topology.is_masking() && self.topology.forwarder(peer, node) == self.rank {
+            let members = self.topology.members(node).iter().copied();
+            let hearsay = Note::Hearsay { rank: peer, departure: departure.clone() };
+            self.tell(members.filter(|&member| member != self.rank), &hearsay);
+        }
+        self.watcher.peer_left(peer, departure);
+    }
+
     fn serve(&self) {
         let mut present = self.watched.clone();
         while !self.stopping.load(Ordering::Acquire) {
-            self.poll_watcher();
+            self.announce(false);
+            if let Some(round) = self.state().round {
+                for (to, remark) in self.watcher.remarks() {
+                    self.route(to, &Note::Remark { round, from: self.rank, to, remark });
+                }
+            }
             let messages = self.transport.receive(&present, POLL_INTERVAL);
             let handle = |(peer, message)| self.handle(peer, message, &mut present);
             if let Err(error) =
@@ -137,52 +241,67 @@ impl Channel {
         }
     }
 
+    /// A rank that is not watched is reached through this rank's forwarder on its node.
+    fn route(&self, to: usize, note: &Note) {
+        let forwarder = || self.topology.forwarder(self.rank, self.topology.node_of(to));
+        self.tell([self.watched.binary_search(&to).map_or_else(|_| forwarder(), |_| to)], note);
+    }
+
     fn handle(&self, peer: usize, message: Message, present: &mut Vec<usize>) -> io::Result<()> {
+        let state = &mut *self.state();
+        let known = state.peers.get_mut(&peer).expect("only watched peers are asked");
+        let is_rank = |rank: usize| rank < self.topology.ranks();
         match message {
-            Message::Left(farewell) => {
+            Message::Left(departure) => {
                 present.retain(|&other| other != peer);
-                let departure = Departure::of(peer, farewell);
-                if self.sources.binary_search(&peer).is_ok() {
-                    let news = Message::Value(serde_json::to_vec(&(peer, &departure))?.into());
-                    self.members
-                        .iter()
-                        .try_for_each(|&member| self.transport.send(member, &news))?;
-                }
-                self.watcher.peer_left(peer, departure);
+                known.left = Some(departure);
             }
-            Message::Value(news) => {
-                let (source, departure): (usize, Departure) = serde_json::from_slice(&news)?;
-                if source < self.ranks && self.watched.binary_search(&source).is_err() {
-                    self.watcher.peer_left(source, departure);
+            Message::Note(bytes) => match serde_json::from_slice(&bytes)? {
+                Note::Stopped { round, blame } => known.stopped = Some((round, blame)),
+                Note::Proposal(proposal) => {
+                    (known.proposal, known.inbox) = (proposal, VecDeque::new())
                 }
-            }
-            Message::Descriptor(_) | Message::Receipt => {}
+                Note::Abandoned(departure) => known.inbox.push_back(Message::Left(departure)),
+                Note::Hearsay { rank, departure } => {
+                    if is_rank(rank)
+                        && !state.peers.contains_key(&rank)
+                        && state.reported.insert(rank)
+                    {
+                        self.watcher.peer_left(rank, departure);
+                    }
+                }
+                Note::Remark { round, from, to, remark } if to == self.rank => {
+                    if state.round == Some(round) && is_rank(from) {
+                        self.watcher.hear(from, remark);
+                    }
+                }
+                note @ Note::Remark { to, .. } => self.tell([to], &note),
+            },
+            of_a_meeting => known.inbox.push_back(of_a_meeting),
         }
+        self.review(state, peer);
+        self.changed.notify_all();
         Ok(())
     }
 
     /// Without the channel a death would go unnoticed, so the group ends on both sides.
     fn lose_touch(&self, present: &[usize], error: &io::Error) {
-        let cause = format!("the control channel of rank {} failed: {error}", self.rank);
-        self.announce_failure(&cause);
+        let departure =
+            Departure::failed(self.rank, &format!("its control channel failed: {error}"));
+        self.transport.say(present, &departure);
         for &peer in present {
-            self.watcher.peer_left(peer, Departure::Failed(cause.clone()));
+            // This cannot fail.
+            let _ = self.handle(peer, Message::Left(departure.clone()), &mut Vec::new());
         }
     }
 
-    fn poll_watcher(&self) {
-        if !self.farewell.is_completed()
-            && let Some(cause) = self.watcher.failure()
+    fn announce(&self, is_last: bool) {
+        let mut state = self.state();
+        if let Some(round) = state.round.filter(|_| !state.has_announced)
+            && let Some(blame) = self.watcher.failure(is_last)
         {
-            self.announce_failure(&cause);
+            state.has_announced = true;
+            self.tell_all(&Note::Stopped { round, blame });
         }
-    }
-
-    fn announce_failure(&self, cause: &str) {
-        self.say_once(&Farewell::failed(self.rank, cause));
-    }
-
-    fn say_once(&self, farewell: &Farewell) {
-        self.farewell.call_once(|| self.transport.say(&self.watched, farewell));
     }
 }

@@ -2,20 +2,25 @@
 
 use std::time::{Duration, Instant};
 
+/// A wait is worth a warning after this long, or half of its timeout, and whenever it has doubled.
+const SLOW: Duration = Duration::from_secs(10);
+
 /// A start and a length rather than an instant, so that no timeout can overflow the clock.
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline {
     start: Instant,
     timeout: Duration,
+    /// On top of the timeout, for a peer that knows better to speak first.
+    grace: Duration,
 }
 
 impl Deadline {
     pub(crate) fn after(timeout: Duration) -> Self {
-        Self { start: Instant::now(), timeout }
+        Self { start: Instant::now(), timeout, grace: Duration::ZERO }
     }
 
-    pub(crate) fn extended(self, by: Duration) -> Self {
-        Self { timeout: self.timeout.saturating_add(by), ..self }
+    pub(crate) fn extended(self, grace: Duration) -> Self {
+        Self { grace, ..self }
     }
 
     pub(crate) fn timeout(self) -> Duration {
@@ -27,10 +32,40 @@ impl Deadline {
     }
 
     pub(crate) fn remaining(self) -> Duration {
-        self.timeout.saturating_sub(self.elapsed())
+        self.timeout.saturating_add(self.grace).saturating_sub(self.elapsed())
     }
 
     pub(crate) fn has_passed(self) -> bool {
         self.remaining().is_zero()
+    }
+}
+
+/// Says when a wait is due for a warning.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reminder(Duration);
+
+impl Reminder {
+    pub(crate) fn new(timeout: Duration) -> Self {
+        Self(SLOW.min(timeout / 2))
+    }
+
+    pub(crate) fn is_due(&mut self, waited: Duration) -> bool {
+        let is_due = waited >= self.0;
+        if is_due {
+            self.0 = waited.saturating_mul(2);
+        }
+        is_due
+    }
+
+    /// `what` continues the sentence "waited for ranks 1, 2 to".
+    pub(crate) fn warn(&mut self, rank: usize, missing: &[usize], deadline: Deadline, what: &str) {
+        if self.is_due(deadline.elapsed()) && !deadline.has_passed() {
+            tracing::warn!(
+                "rank {rank} has waited {:.1?} of {:?} for {} to {what}",
+                deadline.elapsed(),
+                deadline.timeout,
+                crate::setback::name_ranks(missing)
+            );
+        }
     }
 }

@@ -11,6 +11,8 @@ use sha2::{Digest, Sha256};
 pub struct Place {
     /// Differs between hosts, between boots, and between containers that share no sockets.
     pub host: u64,
+    /// The host's name, for messages.
+    pub name: String,
     /// Set where one host plays several nodes.
     pub(crate) node: Option<String>,
 }
@@ -22,7 +24,8 @@ impl Place {
             ["net", "pid"].map(|kind| fs::read_link(format!("/proc/self/ns/{kind}")).ok());
         let name = rustix::system::uname().nodename().to_owned();
         let digest = Sha256::digest(format!("{name:?} {boot:?} {namespaces:?} {:?}", geteuid()));
-        Self { host: u64::from_le_bytes(digest.as_chunks().0[0]), node }
+        let name = name.to_string_lossy().into_owned();
+        Self { host: u64::from_le_bytes(digest.as_chunks().0[0]), name, node }
     }
 }
 

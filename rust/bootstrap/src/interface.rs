@@ -21,6 +21,16 @@ pub(crate) fn choose(
     reached_at: Option<IpAddr>,
     is_one_host: bool,
 ) -> Result<IpAddr> {
+    explain(settings, interfaces, reached_at, is_one_host).map(|(address, _)| address)
+}
+
+/// The same, with the variable or the rule that chose it.
+pub(crate) fn explain(
+    settings: &Settings,
+    interfaces: &[(String, IpAddr)],
+    reached_at: Option<IpAddr>,
+    is_one_host: bool,
+) -> Result<(IpAddr, String)> {
     let forced = settings.shared("SOCKET_FAMILY", Some("BOOTSTRAP_UID_SOCK_FAMILY"));
     let family = forced.map(|setting| setting.family()).transpose()?;
     let is_usable = |address: &IpAddr| {
@@ -45,15 +55,21 @@ pub(crate) fn choose(
             format!("no interface fits {what}{family}; this host has {}", all.join(", ")),
         )
     };
+    let because = |rule: &str| {
+        let rule = forced.map_or(rule.to_owned(), |setting| format!("{rule}, with {setting}"));
+        move |address| (address, rule)
+    };
 
     if let Some(setting) = settings.shared("SOCKET_IFNAME", Some("BOOTSTRAP_UID_SOCK_IFNAME")) {
         let list = NameList::parse(setting)?;
         let found = best(&|name| list.admits(name, None), &|name| (name == "lo").into());
+        let found = found.map(because(&setting.to_string()));
         return found.ok_or_else(|| none(&setting.name, setting.to_string()));
     }
     if is_one_host {
         let loopback = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
-        return Ok(loopback[usize::from(family.unwrap_or(preferred) == Family::V6)]);
+        let own = loopback[usize::from(family.unwrap_or(preferred) == Family::V6)];
+        return Ok(because("all ranks are on one host")(own));
     }
     let rank = |name: &str| match name {
         _ if name.starts_with("ib") => 0,
@@ -63,7 +79,8 @@ pub(crate) fn choose(
         _ => 1,
     };
     (reached_at.filter(|address| !address.is_loopback() && is_usable(address)))
-        .or_else(|| best(&|_| true, &rank))
+        .map(because("the way to the rendezvous"))
+        .or_else(|| best(&|_| true, &rank).map(because("the first of ib*, then of the others")))
         .ok_or_else(|| none("FERRY_SOCKET_IFNAME", "the defaults".to_owned()))
 }
 

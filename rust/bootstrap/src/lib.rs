@@ -2,24 +2,28 @@
 //!
 //! A rank's [`Rendezvous`] opens a [`Meeting`], in which the ranks exchange values and descriptors
 //! in lockstep. The meeting then becomes a [`Control`], whose thread tells a [`Watcher`] when and
-//! why a peer leaves.
+//! why a peer leaves. An [`Inquiry`] over it finds the rank that holds up a call, and the survivors
+//! of a loss meet again in a [`Reunion`].
 //!
 //! Both are written against one transport interface. Threads implement it in memory, and the
 //! processes of a host as a full mesh of Unix sockets. Ranks on several hosts meet at rank 0 over TCP,
 //! and keep connections only to their own node and their rail.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![warn(missing_docs, unreachable_pub)]
 
+mod ballot;
 mod control;
 mod deadline;
 mod handshake;
 mod host;
+mod inquiry;
 mod interface;
 mod launcher;
 mod meeting;
 mod offer;
 mod rendezvous;
+mod reunion;
 mod setback;
 mod settings;
 mod sockets;
@@ -29,9 +33,12 @@ mod tests;
 mod threads;
 mod transport;
 
-pub use control::{Control, Departure, Watcher};
+pub use control::{Control, Watcher};
 pub use host::Place;
+pub use inquiry::{Absence, Inquiry, Remark, Suspect, Wait};
 pub use meeting::Meeting;
 pub use offer::{offer_address, this_host};
 pub use rendezvous::Rendezvous;
+pub use reunion::{Reunion, Wish};
 pub use settings::{Family, NameList, Setting, Settings};
+pub use transport::Departure;

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, thread};
 
-use ferry_core::{Error, Result, Topology, check_ranks};
+use ferry_core::{Blame, Error, Result, Topology, check_ranks};
 use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::control::{Control, Watcher};
+use crate::control::{Control, Watcher, watched_by};
 use crate::deadline::Deadline;
 use crate::handshake::{Credentials, Identity, VERSION, new_nonce};
 use crate::host::{Place, allow_descriptors};
@@ -23,7 +23,7 @@ use crate::settings::Settings;
 use crate::sockets::lobby::{self, Invitation};
 use crate::sockets::{Connection, Mesh, address};
 use crate::step::Step;
-use crate::transport::{Farewell, Transport, peers_of};
+use crate::transport::{Departure, Transport, peers_of};
 
 /// The ranks of a group while they set it up.
 ///
@@ -36,6 +36,10 @@ pub struct Meeting {
     name: String,
     settings: Settings,
     places: Vec<Place>,
+    /// All ranks, unless it is a recovery's.
+    present: Vec<usize>,
+    /// Who has ended it, if a step has failed.
+    blame: Option<Blame>,
     /// This end of a connection of the rendezvous, if that is over TCP.
     reached_at: Option<IpAddr>,
     /// `None` once the meeting has ended.
@@ -65,6 +69,8 @@ impl Meeting {
             name: String::new(),
             settings,
             places: Vec::new(),
+            present: (0..ranks).collect(),
+            blame: None,
             reached_at: None,
             transport: None,
             neighbours: None,
@@ -85,6 +91,16 @@ impl Meeting {
         &self.places
     }
 
+    /// The name of each rank's host.
+    pub fn hosts(&self) -> Vec<String> {
+        self.places.iter().map(|place| place.name.clone()).collect()
+    }
+
+    /// The ranks that take part, in order. In a step's result, the others have the first one's value.
+    pub fn present(&self) -> &[usize] {
+        &self.present
+    }
+
     /// The same on all ranks of this meeting, and on no others.
     pub fn name(&self) -> &str {
         &self.name
@@ -93,6 +109,12 @@ impl Meeting {
     /// The variables of this rank's process.
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    /// Where this rank takes TCP connections, and the variable or the rule that says so.
+    pub fn address(&self) -> Result<(IpAddr, String)> {
+        let is_one_host = self.places.iter().all(|place| place.host == self.places[0].host);
+        interface::explain(&self.settings, &interface::list(), self.reached_at, is_one_host)
     }
 
     /// Returns everyone's value by rank, this rank's included.
@@ -144,7 +166,14 @@ impl Meeting {
     ///
     /// Does nothing after a failed step, which has told them already.
     pub fn fail(mut self, cause: &str) {
-        self.leave(Farewell::failed(self.rank(), cause));
+        self.leave(Departure::failed(self.rank(), cause));
+    }
+
+    /// The same for an error of Ferry's. Returns who is at fault.
+    pub fn fail_with(mut self, error: &Error) -> Blame {
+        let blame = self.blame.take().unwrap_or_else(|| Blame::of(self.rank(), error));
+        self.leave(Departure::Failed(blame.clone()));
+        blame
     }
 
     /// Ends the set-up, unless it has failed on any rank, and starts the control channel's thread.
@@ -153,13 +182,13 @@ impl Meeting {
         topology: &Topology,
         watcher: Arc<dyn Watcher>,
     ) -> Result<Control> {
-        let rank = self.rank();
         let more = self.attempt(|meeting| {
             let mut more = Connections::new();
             if let Some(mesh) = meeting.neighbours.as_ref().filter(|_| topology.nodes() > 1) {
-                let mut rail = topology.rail(rank);
-                rail.retain(|peer| !mesh.connections.contains_key(peer));
-                more = meeting.call(&rail)?;
+                let mut far = watched_by(meeting.rank(), topology);
+                far.retain(|peer| !mesh.connections.contains_key(peer));
+                more = meeting.call(&far)?;
+                more.values().for_each(address::give_up_on_silence);
             }
             meeting.step("finish the set-up").all_gather(&()).map(|_| more)
         })?;
@@ -170,7 +199,7 @@ impl Meeting {
             }
             None => self.transport.clone().expect("the meeting has not ended"),
         };
-        match Control::start(rank, topology, transport, watcher) {
+        match Control::start(self.successor(0, None, Vec::new()), topology, transport, watcher) {
             Ok(control) => {
                 self.transport = None;
                 Ok(control)
@@ -179,10 +208,43 @@ impl Meeting {
         }
     }
 
+    /// A later meeting of some of the same ranks, with the same settings.
+    pub(crate) fn successor(
+        &self,
+        round: u64,
+        transport: Option<Arc<dyn Transport>>,
+        present: Vec<usize>,
+    ) -> Self {
+        Self {
+            name: format!("{}.{round}", self.name),
+            secret: self.secret.clone(),
+            settings: self.settings.clone(),
+            places: self.places.clone(),
+            present,
+            blame: None,
+            transport,
+            neighbours: None,
+            ..*self
+        }
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Ends a recovery's meeting, unless it has failed on any rank.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        self.attempt(|meeting| meeting.step("finish the recovery").all_gather(&()))?;
+        self.transport = None;
+        Ok(())
+    }
+
     fn arrive(&mut self, venue: Venue, place: Place) -> Result<(), Setback> {
         let (rank, ranks) = (self.rank(), self.identity.ranks);
         let deadline = Deadline::after(self.timeout);
         let is_over_tcp = matches!(venue, Venue::Hosts { .. });
+        // Until the ranks have said where they are.
+        self.places = vec![place.clone(); if is_over_tcp { 0 } else { ranks }];
         // Ranks that are threads share one limit.
         allow_descriptors(
             ranks * if matches!(venue, Venue::Threads { .. }) { ranks + 4 } else { 4 },
@@ -273,10 +335,7 @@ impl Meeting {
     /// Ranks call the lower of `peers` over TCP.
     fn call(&self, peers: &[usize]) -> Result<Connections, Setback> {
         let (rank, step) = (self.rank(), self.step("connect"));
-        let is_one_host = self.places.iter().all(|place| place.host == self.places[0].host);
-        let own =
-            interface::choose(&self.settings, &interface::list(), self.reached_at, is_one_host);
-        let own = SocketAddr::new(own.map_err(Setback::Caller)?, 0);
+        let own = SocketAddr::new(self.address().map_err(Setback::Caller)?.0, 0);
         let listener = address::listen(&own.into(), step.deadline)
             .map_err(|error| Setback::Here(format!("it cannot listen at {}: {error}", own.ip())))?;
         let own = address::local_address(&listener).unwrap_or(own);
@@ -311,6 +370,7 @@ impl Meeting {
         Step {
             rank: self.rank(),
             ranks: self.identity.ranks,
+            present: &self.present,
             transport: self.transport.as_deref().expect("the meeting has not ended"),
             deadline: Deadline::after(self.timeout),
             purpose,
@@ -326,11 +386,12 @@ impl Meeting {
     }
 
     fn give_up(&mut self, setback: Setback) -> Error {
-        self.leave(setback.farewell(self.rank()));
-        setback.into_error(self.rank())
+        let blame = self.blame.insert(setback.blame(self.rank())).clone();
+        self.leave(Departure::Failed(blame));
+        setback.into_error(self.rank(), &self.hosts())
     }
 
-    fn leave(&mut self, farewell: Farewell) {
+    fn leave(&mut self, farewell: Departure) {
         let peers = || peers_of(self.identity.rank, self.identity.ranks).collect::<Vec<_>>();
         if let Some(transport) = self.transport.take() {
             transport.say(&peers(), &farewell);
@@ -354,6 +415,6 @@ impl Drop for Meeting {
         } else {
             "it abandoned the set-up"
         };
-        self.leave(Farewell::failed(self.rank(), cause));
+        self.leave(Departure::failed(self.rank(), cause));
     }
 }

@@ -8,7 +8,7 @@ use crate::handshake::new_nonce;
 use crate::launcher::{self, Launch};
 use crate::settings::Settings;
 use crate::threads::Endpoint;
-use crate::transport::Farewell;
+use crate::transport::Departure;
 
 /// One rank's ticket into one group: which rank it is, and how it finds the others.
 ///
@@ -138,7 +138,7 @@ impl Drop for Rendezvous {
             } else {
                 "its rendezvous was dropped unused"
             };
-            endpoint.say_to_all(&Farewell::failed(self.rank, cause));
+            endpoint.say_to_all(&Departure::failed(self.rank, cause));
         }
     }
 }

@@ -2,64 +2,63 @@
 
 use std::io;
 
-use ferry_core::Error;
+use ferry_core::{Blame, Cause, Error, Scene};
 
 use crate::deadline::Deadline;
-use crate::transport::Farewell;
+use crate::transport::Departure;
 
 pub(crate) enum Setback {
     /// This rank is the first to know.
     Here(String),
     /// The caller's own part of a step failed.
     Caller(Error),
-    /// Another rank failed first. Its number and cause are passed on unchanged, so that every rank
-    /// names the one at fault rather than one that waited for it.
-    Elsewhere { culprit: usize, cause: String },
+    /// Another rank is at fault.
+    Elsewhere(Blame),
+}
+
+/// As in "ranks 1, 2".
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
+    const MOST: usize = 32;
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    let names: Vec<String> = ranks.iter().take(MOST).map(usize::to_string).collect();
+    let more = if ranks.len() > MOST {
+        format!(" and {} more", ranks.len() - MOST)
+    } else {
+        String::new()
+    };
+    format!("{noun} {}{more}", names.join(", "))
 }
 
 impl Setback {
-    pub(crate) fn left(peer: usize, farewell: Farewell) -> Self {
-        let (culprit, cause) = match farewell {
-            Farewell::Closed => (peer, "it closed the group during set-up".to_owned()),
-            Farewell::Died => (peer, "it died during set-up".to_owned()),
-            Farewell::Failed { culprit, cause } => (culprit, cause),
-        };
-        Self::Elsewhere { culprit, cause }
+    pub(crate) fn left(peer: usize, departure: Departure) -> Self {
+        Self::Elsewhere(departure.blame(peer))
     }
 
-    /// `what` continues the sentence "waited for ranks 1, 2 to".
+    /// `what` continues the sentence "ranks 1, 2 did not".
     pub(crate) fn timed_out(
         rank: usize,
         missing: &[usize],
         deadline: Deadline,
         what: &str,
     ) -> Self {
-        let noun = if missing.len() == 1 { "rank" } else { "ranks" };
-        let missing = missing.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
-        let timeout = deadline.timeout();
-        Self::Here(format!(
-            "rank {rank} timed out after {timeout:?} waiting for {noun} {missing} to {what}"
-        ))
+        let cause = format!("{} did not {what}", name_ranks(missing));
+        let cause = Cause::Absent { waiter: rank, timeout: deadline.timeout(), cause };
+        Self::Elsewhere(Blame { rank: missing[0], cause })
     }
 
-    pub(crate) fn farewell(&self, rank: usize) -> Farewell {
+    pub(crate) fn blame(&self, rank: usize) -> Blame {
         match self {
-            Self::Here(cause) => Farewell::failed(rank, cause),
-            Self::Caller(error) => Farewell::failed(rank, &error.to_string()),
-            Self::Elsewhere { culprit, cause } => Farewell::failed(*culprit, cause),
+            Self::Here(cause) => Blame::failed(rank, cause),
+            Self::Caller(error) => Blame::of(rank, error),
+            Self::Elsewhere(blame) => blame.clone(),
         }
     }
 
-    pub(crate) fn into_error(self, rank: usize) -> Error {
+    pub(crate) fn into_error(self, rank: usize, hosts: &[String]) -> Error {
         match self {
             Self::Here(cause) => Error::Setup { rank, cause },
             Self::Caller(error) => error,
-            Self::Elsewhere { culprit, cause } => Error::PeerLeft {
-                peer: culprit,
-                operation: "set-up",
-                call: 0,
-                cause: format!("failed: {cause}"),
-            },
+            Self::Elsewhere(blame) => blame.to_error(Scene::SET_UP, hosts),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! One step of the set-up. Collective ones go through rank 0, so that only it needs a connection to
-//! every rank.
+//! One step of the set-up. Collective ones go through the root, the first rank that is not masked, so
+//! that only it needs a connection to every rank.
 
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,31 +10,37 @@ use ferry_core::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::deadline::Deadline;
+use crate::deadline::{Deadline, Reminder};
 use crate::setback::Setback;
 use crate::transport::{MAX_VALUE_BYTES, Message, Transport};
 
-/// How much longer the others wait than rank 0, which alone knows who is missing.
-const ROOT_HEAD_START: Duration = Duration::from_secs(2);
+/// How much longer a rank waits than one that knows better who is missing.
+const HEAD_START: Duration = Duration::from_secs(1);
+/// How often the root looks for a death among those that it no longer waits for.
+const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Its waits share a deadline.
 #[derive(Clone, Copy)]
 pub(crate) struct Step<'a> {
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
+    /// Those that take part, in order.
+    pub(crate) present: &'a [usize],
     pub(crate) transport: &'a dyn Transport,
     pub(crate) deadline: Deadline,
     pub(crate) purpose: &'static str,
 }
 
 impl Step<'_> {
+    /// A masked rank seems to have the root's value.
     pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         value: &T,
     ) -> Result<Vec<T>, Setback> {
         decode(&self.through_root(encode(value)?, |values| {
-            let all: Arc<[u8]> = [b"[", &values.join(&b","[..])[..], b"]"].concat().into();
-            Ok(vec![all; values.len()])
+            let mut all = vec![&*values[0].1; self.ranks];
+            values.iter().for_each(|(rank, value)| all[*rank] = value);
+            Ok(vec![[b"[", &all.join(&b","[..])[..], b"]"].concat().into(); self.ranks])
         })?)
     }
 
@@ -44,8 +50,8 @@ impl Step<'_> {
         values: &[(usize, T)],
     ) -> Result<Vec<(usize, T)>, Setback> {
         decode(&self.through_root(encode(&values)?, |all| {
-            let mut sorted = vec![Vec::new(); all.len()];
-            for (sender, values) in all.iter().enumerate() {
+            let mut sorted = vec![Vec::new(); self.ranks];
+            for (sender, values) in all {
                 for (peer, value) in decode::<Vec<(usize, T)>>(values)? {
                     let unknown =
                         || Setback::Here(format!("rank {sender} has a value for rank {peer}"));
@@ -72,41 +78,52 @@ impl Step<'_> {
         for distance in 1..circle.len() {
             let to = circle[(place + distance) % circle.len()];
             let from = circle[(place + circle.len() - distance) % circle.len()];
+            // Of the ranks that one holds up, the nearest is the least far on, and gives up first.
+            let at = |stage: usize| Self {
+                deadline: self
+                    .deadline
+                    .extended(HEAD_START * stage as u32 / (2 * circle.len()) as u32),
+                ..*self
+            };
             self.transport.send(to, &own)?;
-            if let Message::Descriptor(theirs) = self.receive(vec![from], &own)?.remove(0) {
+            let theirs = at(2 * distance - 2).receive(vec![from], &own)?.remove(0);
+            if let (_, Message::Descriptor(theirs)) = theirs {
                 self.transport.send(from, &Message::Receipt)?;
                 take(from, theirs.as_fd()).map_err(Setback::Caller)?;
             }
             // Linux counts all of a user's descriptors in flight against one process's limit.
             // Receipts keep that to one a rank.
-            self.receive(vec![to], &Message::Receipt)?;
+            at(2 * distance - 1).receive(vec![to], &Message::Receipt)?;
         }
         Ok(())
     }
 
-    /// Rank 0 turns all ranks' values into an answer for each.
+    /// The root turns the values of those present into an answer for each rank.
     fn through_root(
         &self,
         own: Arc<[u8]>,
-        answer: impl FnOnce(&[Arc<[u8]>]) -> Result<Vec<Arc<[u8]>>, Setback>,
+        answer: impl FnOnce(&[(usize, Arc<[u8]>)]) -> Result<Vec<Arc<[u8]>>, Setback>,
     ) -> Result<Arc<[u8]>, Setback> {
-        let bytes = |message| match message {
-            Message::Value(bytes) => bytes,
+        let bytes = |(peer, message)| match message {
+            Message::Value(bytes) => (peer, bytes),
             _ => unreachable!("`receive` checks the kind"),
         };
+        let (&root, others) = self.present.split_first().expect("this rank is present");
         let message = Message::Value(own.clone());
-        if self.rank != 0 {
-            self.transport.send(0, &message)?;
-            let patient = Self { deadline: self.deadline.extended(ROOT_HEAD_START), ..*self };
-            return Ok(bytes(patient.receive(vec![0], &message)?.remove(0)));
+        if self.rank != root {
+            self.transport.send(root, &message)?;
+            let patient = Self { deadline: self.deadline.extended(HEAD_START * 3 / 2), ..*self };
+            return Ok(bytes(patient.receive(vec![root], &message)?.remove(0)).1);
         }
-        let theirs = self.receive((1..self.ranks).collect(), &message)?.into_iter().map(bytes);
-        let answers = answer(&[own].into_iter().chain(theirs).collect::<Vec<_>>())?;
-        for (peer, answer) in answers.iter().enumerate().skip(1) {
-            self.transport.send(peer, &Message::Value(check_size(answer.clone())?))?;
+        // A rank that is still in the last step may be about to say who holds it up.
+        let patient = Self { deadline: self.deadline.extended(HEAD_START), ..*self };
+        let theirs = patient.receive(others.to_vec(), &message)?.into_iter().map(bytes);
+        let answers = answer(&[(root, own)].into_iter().chain(theirs).collect::<Vec<_>>())?;
+        for &peer in others {
+            self.transport.send(peer, &Message::Value(check_size(answers[peer].clone())?))?;
         }
         self.receive(Vec::new(), &message)?;
-        Ok(answers[0].clone())
+        Ok(answers[root].clone())
     }
 
     /// Waits for a message like `expected` from each of `awaited`, which are in order, and until
@@ -115,21 +132,38 @@ impl Step<'_> {
         &self,
         mut awaited: Vec<usize>,
         expected: &Message,
-    ) -> Result<Vec<Message>, Setback> {
+    ) -> Result<Vec<(usize, Message)>, Setback> {
+        let mut reminder = Reminder::new(self.deadline.timeout());
         let mut received = Vec::with_capacity(awaited.len());
         let mut expired = false;
         loop {
             let late = if awaited.is_empty() { &self.transport.sending_to() } else { &awaited };
             if late.is_empty() {
                 received.sort_by_key(|(peer, _)| *peer);
-                return Ok(received.into_iter().map(|(_, message)| message).collect());
+                return Ok(received);
             }
             if expired {
                 return Err(Setback::timed_out(self.rank, late, self.deadline, self.purpose));
             }
+            let is_root_waiting = self.rank == self.present[0] && !awaited.is_empty();
+            if is_root_waiting {
+                reminder.warn(self.rank, late, self.deadline, self.purpose);
+            } else if self.present.get(1) == Some(&self.rank) {
+                // One rank speaks for all that wait for the root.
+                let what = format!("{}, unless that is waiting for another", self.purpose);
+                reminder.warn(self.rank, late, self.deadline, &what);
+            }
             // Read first, so that what arrived in time counts even if this thread runs late.
             expired = self.deadline.has_passed();
-            for (peer, message) in self.transport.receive(&awaited, self.deadline.remaining())? {
+            let patience = self.deadline.remaining().min(WATCH_INTERVAL);
+            let messages = self.transport.receive(&awaited, patience)?;
+            if messages.is_empty()
+                && is_root_waiting
+                && let Some((peer, departure)) = self.transport.departure()?
+            {
+                return Err(Setback::left(peer, departure));
+            }
+            for (peer, message) in messages {
                 if let Message::Left(farewell) = message {
                     return Err(Setback::left(peer, farewell));
                 }

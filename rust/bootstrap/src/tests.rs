@@ -9,12 +9,12 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 use std::{process, thread};
 
-use ferry_core::{Result as Outcome, Topology};
+use ferry_core::{Blame, Result as Outcome, Topology};
 use googletest::prelude::*;
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::net::{self, AddressFamily, SendFlags, SocketType};
 
-use crate::{Departure, Meeting, Rendezvous, Watcher, sockets};
+use crate::{Departure, Meeting, Remark, Rendezvous, Watcher, sockets};
 
 const PATIENT: Duration = Duration::from_secs(60);
 
@@ -93,7 +93,9 @@ fn a_rank_that_fails_gives_its_cause_to_all() {
             meeting.fail("no memory");
             Ok(())
         });
-        let told = Err("set-up (call 0) needs rank 1, which failed: no memory".to_owned());
+        let host = crate::Place::here(None).name;
+        let told =
+            Err(format!("set-up (call 0) needs rank 1 on {host}, which has failed: no memory"));
         expect_eq!(results, [told.clone(), Ok(()), told]);
     }
 }
@@ -103,7 +105,7 @@ fn a_rank_that_never_comes_is_named() {
     for mut tickets in every_venue(2) {
         let _absent = tickets.pop();
         let results = run(tickets, Duration::from_millis(100), |_, _| Ok(()));
-        expect_that!(results[0], err(contains_substring("waiting for rank 1 to join")));
+        expect_that!(results[0], err(contains_substring("(call 0): rank 1 did not join")));
     }
 }
 
@@ -197,8 +199,14 @@ impl Watcher for Recorder {
         let _ = self.0.send((rank, departure));
     }
 
-    fn failure(&self) -> Option<String> {
-        self.1.map(str::to_owned)
+    fn failure(&self, _: bool) -> Option<Blame> {
+        self.1.map(|cause| Blame::failed(3, cause))
+    }
+
+    fn hear(&self, _: usize, _: Remark) {}
+
+    fn remarks(&self) -> Vec<(usize, Remark)> {
+        Vec::new()
     }
 }
 
@@ -224,7 +232,7 @@ fn the_control_channel_says_how_each_peer_left() {
             heard.sort_by_key(|(peer, _)| *peer);
             Ok(heard)
         });
-        let broke = Departure::Failed("it broke".to_owned());
+        let broke = Departure::failed(3, "it broke");
         expect_eq!(
             results[0],
             Ok(vec![(1, Departure::Closed), (2, Departure::Closed), (3, broke)])

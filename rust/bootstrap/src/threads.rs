@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::transport::{Farewell, Message, Transport, lock, peers_of};
+use crate::transport::{Departure, Message, Transport, lock, peers_of};
 
 #[derive(Default)]
 struct Mailbox {
@@ -50,7 +50,7 @@ impl Endpoint {
         })
     }
 
-    pub(crate) fn say_to_all(&self, farewell: &Farewell) {
+    pub(crate) fn say_to_all(&self, farewell: &Departure) {
         self.say(&peers_of(self.rank, self.mailboxes.len()).collect::<Vec<_>>(), farewell);
     }
 }
@@ -82,7 +82,7 @@ impl Transport for Endpoint {
         Ok(messages)
     }
 
-    fn departure(&self) -> io::Result<Option<(usize, Farewell)>> {
+    fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
         let contents = lock(&self.mailboxes[self.rank].contents);
         Ok(contents.queues.iter().find_map(|(&peer, queue)| match queue.back()? {
             Message::Left(farewell) => Some((peer, farewell.clone())),
@@ -96,7 +96,7 @@ impl Transport for Endpoint {
         mailbox.changed.notify_one();
     }
 
-    fn say(&self, peers: &[usize], farewell: &Farewell) {
+    fn say(&self, peers: &[usize], farewell: &Departure) {
         self.has_spoken.store(true, Ordering::Relaxed);
         for &peer in peers {
             self.mailboxes[peer].post(self.rank, Message::Left(farewell.clone()));
@@ -111,7 +111,7 @@ impl Drop for Endpoint {
             Contents { closed: true, ..Contents::default() };
         // Like the end of a socket's stream.
         if !*self.has_spoken.get_mut() {
-            self.say_to_all(&Farewell::Died);
+            self.say_to_all(&Departure::Died);
         }
     }
 }

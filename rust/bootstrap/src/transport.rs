@@ -5,11 +5,11 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use ferry_core::{Blame, Cause};
+use serde::{Deserialize, Serialize};
+
 /// The largest encoded value that ranks exchange.
 pub(crate) const MAX_VALUE_BYTES: usize = 16 << 20;
-
-/// Causes are cut to this length, so that a farewell fits in a socket's buffer without a wait.
-pub(crate) const MAX_CAUSE_BYTES: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Message {
@@ -17,8 +17,10 @@ pub(crate) enum Message {
     Descriptor(Arc<OwnedFd>),
     /// The sender has received our descriptor.
     Receipt,
+    /// The control channel's own.
+    Note(Arc<[u8]>),
     /// The last message from a peer. Whatever follows it means nothing.
-    Left(Farewell),
+    Left(Departure),
 }
 
 impl Message {
@@ -27,27 +29,35 @@ impl Message {
             Self::Value(_) => "a value",
             Self::Descriptor(_) => "a descriptor",
             Self::Receipt => "a receipt",
+            Self::Note(_) => "a note",
             Self::Left(_) => "a farewell",
         }
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Farewell {
+/// How a peer has left.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Departure {
+    /// It said goodbye.
     Closed,
-    /// Supplied by the transport for a peer that vanished.
+    /// Its connection ended without a word.
     Died,
-    /// `culprit` is the sender, unless the sender only waited for the rank at fault.
-    Failed {
-        culprit: usize,
-        cause: String,
-    },
+    /// It has given up, perhaps for another's fault.
+    Failed(Blame),
 }
 
-impl Farewell {
-    pub(crate) fn failed(culprit: usize, cause: &str) -> Self {
-        let cause = cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)].to_owned();
-        Self::Failed { culprit, cause }
+impl Departure {
+    pub(crate) fn failed(rank: usize, cause: &str) -> Self {
+        Self::Failed(Blame::failed(rank, cause))
+    }
+
+    /// Who is at fault if a call needed `peer`.
+    pub fn blame(self, peer: usize) -> Blame {
+        match self {
+            Self::Closed => Blame { rank: peer, cause: Cause::Closed },
+            Self::Died => Blame { rank: peer, cause: Cause::Died },
+            Self::Failed(blame) => blame,
+        }
     }
 }
 
@@ -67,13 +77,13 @@ pub(crate) trait Transport: Send + Sync {
     fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>>;
 
     /// A peer that has left, if any has, whatever it sent before. Only for a set-up, which that ends.
-    fn departure(&self) -> io::Result<Option<(usize, Farewell)>>;
+    fn departure(&self) -> io::Result<Option<(usize, Departure)>>;
 
     /// Makes the current call of `receive`, and all later ones, return without waiting.
     fn interrupt(&self);
 
     /// Sends a farewell without waiting. A peer whom it does not reach sees a death.
-    fn say(&self, peers: &[usize], farewell: &Farewell);
+    fn say(&self, peers: &[usize], farewell: &Departure);
 }
 
 pub(crate) fn peers_of(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {

@@ -31,8 +31,10 @@ impl Directory {
         let mut entries = vec![abi::RankEntry::default(); ranks];
         let mut lanes = vec![0; topology.members(own).len()];
         for (source, entry) in entries.iter_mut().enumerate() {
-            let forwarder = topology.member_of(topology.forwarder(source, own));
-            let is_remote = topology.node_of(source) != own;
+            // A masked rank's messages read as this rank's own.
+            let stand_in = if topology.is_masked(source) { rank } else { source };
+            let forwarder = topology.member_of(topology.forwarder(stand_in, own));
+            let is_remote = topology.node_of(stand_in) != own;
             lanes[forwarder] += u32::from(is_remote);
             entry.node = topology.node_of(source) as u32;
             entry.member = topology.member_of(source) as u32;

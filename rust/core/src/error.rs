@@ -56,7 +56,7 @@ pub enum Error {
     Mismatch {
         operation: &'static str,
         call: u64,
-        what: &'static str,
+        what: String,
         rank: usize,
         ours: String,
         peer: usize,
@@ -69,19 +69,36 @@ pub enum Error {
     )]
     Overflow { rank: usize, call: u64, rows: u64, capacity: u64 },
 
-    /// A peer did not answer in time.
-    #[error("rank {rank} waited {timeout:?} for rank {peer} in {operation} (call {call})")]
-    Timeout { rank: usize, peer: usize, operation: &'static str, call: u64, timeout: Duration },
+    /// `peer` held up a call until `rank` gave up. It is the rank at fault, not one that was waiting
+    /// too.
+    #[error(
+        "rank {rank} waited {timeout:?} for rank {peer} on {host} in {operation} (call {call}): \
+         {cause}"
+    )]
+    Timeout {
+        rank: usize,
+        peer: usize,
+        host: String,
+        operation: &'static str,
+        call: u64,
+        timeout: Duration,
+        cause: String,
+    },
 
     /// A peer refused its own arguments to a call that this rank made.
     #[error(
-        "rank {peer} refused its arguments to {operation} (call {call}); its own error has the cause"
+        "rank {peer} on {host} refused its arguments to {operation} (call {call}); its own error has \
+         the cause"
     )]
-    PeerRefused { peer: usize, operation: &'static str, call: u64 },
+    PeerRefused { peer: usize, host: String, operation: &'static str, call: u64 },
 
     /// A peer that a call needs has closed, died or failed.
-    #[error("{operation} (call {call}) needs rank {peer}, which {cause}")]
-    PeerLeft { peer: usize, operation: &'static str, call: u64, cause: String },
+    #[error("{operation} (call {call}) needs rank {peer} on {host}, which {cause}")]
+    PeerLeft { peer: usize, host: String, operation: &'static str, call: u64, cause: String },
+
+    /// The others have gone on without this rank.
+    #[error("rank {rank} has been masked, and its group goes on without it")]
+    Masked { rank: usize },
 
     /// The link between nodes could not carry this rank's puts.
     #[error("the link of rank {rank} failed: {cause}")]

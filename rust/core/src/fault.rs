@@ -1,12 +1,11 @@
 //! Turns the record that a kernel leaves in the status block into an error.
 
-use std::time::Duration;
-
-use crate::{Error, abi, dtype};
+use crate::{Blame, Cause, Error, abi, dtype};
 
 /// The name of an `abi::Operation`.
 pub fn operation_name(operation: u32) -> &'static str {
     match operation {
+        0 => "the time between calls",
         abi::OP_BARRIER => "barrier",
         abi::OP_COUNT => "plan with exact sizes",
         abi::OP_PLAN => "plan",
@@ -62,39 +61,38 @@ fn term_value(term: u32, operation: u32, value: u64) -> String {
     name.map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// The error that `fault` stands for on `rank`. `departure` says what became of a peer that left,
-/// in words that follow "rank 3, which".
-pub fn describe_fault(
-    fault: &abi::Fault,
-    rank: usize,
-    timeout: Duration,
-    departure: impl FnOnce(usize) -> String,
-) -> Error {
-    let (peer, call) = (fault.peer as usize, fault.call);
-    let operation = operation_name(fault.operation);
-    let mismatch =
-        |what, ours, theirs| Error::Mismatch { operation, call, what, rank, ours, peer, theirs };
-    match fault.kind {
-        // A rank waits for itself when it waits for its own puts to leave.
-        abi::FAULT_TIMEOUT if peer == rank => Error::Link {
+/// Whom a fault of `rank` blames, if it says so by itself.
+pub fn blame_for(fault: &abi::Fault, rank: usize) -> Option<Blame> {
+    let value = |value| term_value(fault.term, fault.operation, value);
+    Some(match fault.kind {
+        abi::FAULT_PEER_REFUSED => Blame { rank: fault.peer as usize, cause: Cause::Refused },
+        abi::FAULT_MASKED => Blame { rank, cause: Cause::Masked },
+        abi::FAULT_MISMATCH => Blame {
             rank,
-            cause: format!(
-                "its puts did not leave within {timeout:?} in {operation} (call {call})"
-            ),
+            cause: Cause::Mismatch {
+                what: term_name(fault.term, fault.operation).to_owned(),
+                ours: value(fault.ours),
+                peer: fault.peer as usize,
+                theirs: value(fault.theirs),
+            },
         },
-        abi::FAULT_TIMEOUT => Error::Timeout { rank, peer, operation, call, timeout },
+        _ => return None,
+    })
+}
+
+/// The error for a fault of `rank` that no peer is to blame for.
+pub fn own_error(fault: &abi::Fault, rank: usize) -> Error {
+    let (operation, call) = (operation_name(fault.operation), fault.call);
+    match fault.kind {
         abi::FAULT_ABORTED => Error::Aborted { rank, operation, call },
-        abi::FAULT_PEER_GONE => Error::PeerLeft { peer, operation, call, cause: departure(peer) },
-        abi::FAULT_PEER_REFUSED => Error::PeerRefused { peer, operation, call },
-        abi::FAULT_MISMATCH => mismatch(
-            term_name(fault.term, fault.operation),
-            term_value(fault.term, fault.operation, fault.ours),
-            term_value(fault.term, fault.operation, fault.theirs),
-        ),
         abi::FAULT_OVERFLOW => {
             Error::Overflow { rank, call, rows: fault.theirs, capacity: fault.ours }
         }
         abi::FAULT_OUT_OF_TURN => Error::TooManyInFlight { limit: fault.ours as usize },
+        abi::FAULT_STALE => Error::invalid(
+            format!("{operation} (call {call})"),
+            format!("its layout or plan was made before rank {} was masked", fault.peer),
+        ),
         _ => Error::Stalled { rank, operation, call },
     }
 }
@@ -116,8 +114,9 @@ mod tests {
             ours: abi::TYPE_BF16.into(),
             theirs: abi::TYPE_F32.into(),
         };
+        let scene = crate::Scene { operation: operation_name(fault.operation), call: fault.call };
         expect_eq!(
-            describe_fault(&fault, 1, Duration::ZERO, |_| String::new()).to_string(),
+            blame_for(&fault, 1).unwrap().to_error(scene, &[]).to_string(),
             "ranks disagree on the dtype in combine (call 7): rank 1 has bf16, rank 3 has f32"
         );
     }

@@ -2,6 +2,7 @@
 //! kernels' ABI. Nothing here does I/O.
 #![warn(missing_docs)]
 
+mod blame;
 mod directory;
 mod dtype;
 mod error;
@@ -24,10 +25,11 @@ pub mod abi {
     }
 }
 
+pub use blame::{Blame, Cause, Scene};
 pub use directory::Directory;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, check_limit};
-pub use fault::{describe_fault, operation_name};
+pub use fault::{blame_for, operation_name, own_error};
 pub use kernel::{
     Kernel, check_experts, check_hidden, check_scale_columns, check_topk, piece_bytes, staged_bytes,
 };

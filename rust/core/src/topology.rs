@@ -1,5 +1,7 @@
 //! Which ranks share a node, and who forwards for whom.
 
+use std::collections::BTreeSet;
+
 use crate::{Result, abi, check_limit};
 
 /// The node of every rank. Nodes may be unequal, and their ranks need not be consecutive.
@@ -9,6 +11,8 @@ pub struct Topology {
     places: Vec<(usize, usize)>,
     /// By node: its ranks, in order.
     members: Vec<Vec<usize>>,
+    /// `None` if ranks cannot be masked. Those that are keep their places.
+    masked: Option<BTreeSet<usize>>,
 }
 
 /// The number of ranks, within its limit.
@@ -21,7 +25,7 @@ impl Topology {
     /// memory. Nodes are numbered as they first appear.
     pub fn discover(ranks: usize, can_share: impl Fn(usize, usize) -> bool) -> Result<Self> {
         check_ranks(ranks)?;
-        let mut topology = Self { places: Vec::new(), members: Vec::new() };
+        let mut topology = Self { places: Vec::new(), members: Vec::new(), masked: None };
         for rank in 0..ranks {
             let admits = |members: &Vec<usize>| {
                 members.len() < abi::MAX_NODE_RANKS as usize
@@ -45,6 +49,22 @@ impl Topology {
             nodes.resize(nodes.len() + size, node);
         }
         Self::discover(nodes.len(), |one, other| nodes[one] == nodes[other])
+    }
+
+    /// The same with masking on, and these ranks masked.
+    #[must_use]
+    pub fn masking(&self, masked: BTreeSet<usize>) -> Self {
+        Self { masked: Some(masked), ..self.clone() }
+    }
+
+    /// Whether ranks can be masked.
+    pub fn is_masking(&self) -> bool {
+        self.masked.is_some()
+    }
+
+    /// Whether the group goes on without `rank`.
+    pub fn is_masked(&self, rank: usize) -> bool {
+        self.masked.as_ref().is_some_and(|masked| masked.contains(&rank))
     }
 
     /// The number of ranks.
@@ -79,9 +99,17 @@ impl Topology {
 
     /// The rank of `node` that passes on the tokens of `source`. It has the same index where the
     /// node is large enough, so that the two are on one rail of the network.
+    ///
+    /// The others of the node share a masked rank's sources. It stays only if they are all masked.
     pub fn forwarder(&self, source: usize, node: usize) -> usize {
         let members = &self.members[node];
-        members[self.member_of(source) % members.len()]
+        let on_rail = members[self.member_of(source) % members.len()];
+        if !self.is_masked(on_rail) {
+            return on_rail;
+        }
+        let mut present = members.iter().copied().filter(|&member| !self.is_masked(member));
+        let turn = (self.node_of(source) + self.member_of(source)) % present.clone().count().max(1);
+        present.nth(turn).unwrap_or(on_rail)
     }
 
     /// The forwarders of `rank` on the other nodes, from the next node on.
@@ -93,19 +121,25 @@ impl Topology {
     /// The ranks of other nodes whose forwarder `rank` is, in order.
     pub fn sources(&self, rank: usize) -> impl Iterator<Item = usize> {
         let own = self.node_of(rank);
-        (0..self.ranks())
-            .filter(move |&source| source != rank && self.forwarder(source, own) == rank)
+        (0..self.ranks()).filter(move |&source| {
+            source != rank && !self.is_masked(source) && self.forwarder(source, own) == rank
+        })
     }
 
-    /// One more than the most sources that a rank has. Each node's first rank has the most.
+    /// One more than the most sources that a rank can have: the first rank of the smallest node, or
+    /// with masking its last survivor.
     pub fn lanes(&self) -> usize {
-        let lanes = |size: usize| self.members.iter().map(|node| node.len().div_ceil(size)).sum();
+        let lanes = |size: usize| match self.masked {
+            None => self.members.iter().map(|node| node.len().div_ceil(size)).sum(),
+            Some(_) => 1 + self.ranks() - size,
+        };
         self.members.iter().map(Vec::len).min().map_or(1, lanes)
     }
 
     /// The ranks of other nodes that `rank` talks to in normal mode, in order.
     pub fn rail(&self, rank: usize) -> Vec<usize> {
         let mut peers: Vec<usize> = self.forwarders(rank).chain(self.sources(rank)).collect();
+        peers.retain(|&peer| !self.is_masked(peer));
         peers.sort_unstable();
         peers.dedup();
         peers
@@ -137,6 +171,15 @@ mod tests {
             (3..1024).step_by(8).filter(|&rank| rank != 11).collect::<Vec<_>>()
         );
         expect_eq!(topology.lanes(), 128);
+    }
+
+    #[gtest]
+    fn the_others_of_its_node_share_a_masked_forwarders_sources() {
+        let topology = Topology::of_sizes(&[3; 4]).unwrap().masking([0, 4, 9, 10, 11].into());
+        let sources = [1, 2].map(|rank| topology.sources(rank).collect::<Vec<_>>());
+        expect_eq!(sources, [vec![6, 7], vec![3, 5, 8]]);
+        expect_eq!(topology.rail(1), [5, 6, 7]);
+        expect_eq!(topology.lanes(), 10);
     }
 
     #[gtest]

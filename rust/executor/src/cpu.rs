@@ -89,6 +89,31 @@ fn shared_file(bytes: usize) -> Result<OwnedFd> {
     Ok(fd)
 }
 
+/// Maps `fd`, or else a new file of zeros that it returns, in the place of a window.
+///
+/// # Safety
+///
+/// `region` must be this executor's, and nothing may be using it.
+pub unsafe fn replace(region: &dyn Region, fd: Option<BorrowedFd<'_>>) -> Result<Option<OwnedFd>> {
+    let (start, bytes) = (region.address() as *mut _, region.bytes());
+    let new = fd.is_none().then(|| shared_file(bytes)).transpose()?;
+    let fd = fd.or(new.as_ref().map(AsFd::as_fd)).expect("there is one or the other");
+    check_size(fd, bytes)?;
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+    // SAFETY: the caller's promise.
+    unsafe { mm::mmap(start, bytes, access, flags, fd, 0) }.map_err(failed("mmap"))?;
+    Ok(new)
+}
+
+fn check_size(window: BorrowedFd<'_>, bytes: usize) -> Result<()> {
+    let size = fs::fstat(window).map_err(failed("fstat"))?.st_size;
+    if size != bytes as i64 {
+        let cause = format!("it has {size} bytes instead of {bytes}");
+        return Err(Error::Device { call: "mapping a peer's window".to_owned(), cause });
+    }
+    Ok(())
+}
+
 /// # Safety
 ///
 /// The memory that `work` names must be valid.
@@ -142,11 +167,7 @@ impl Backend for Cpu {
     }
 
     fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>> {
-        let size = fs::fstat(fd).map_err(failed("fstat"))?.st_size;
-        if size != bytes as i64 {
-            let cause = format!("it has {size} bytes instead of {bytes}");
-            return Err(Error::Device { call: "mapping a peer's window".to_owned(), cause });
-        }
+        check_size(fd, bytes)?;
         Ok(Box::new(Mapping::new(Some(fd), bytes).map_err(failed("mmap"))?))
     }
 

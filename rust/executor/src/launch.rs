@@ -94,7 +94,11 @@ impl<'a> Launcher<'a> {
 
     /// The mark for tables that are made now.
     pub fn provenance(&self) -> Provenance {
-        Provenance { window: self.window.identity().serial, origin: Origin::of(self.device()) }
+        Provenance {
+            window: self.window.identity().serial,
+            restarts: self.window.restarts(),
+            origin: Origin::of(self.device()),
+        }
     }
 
     /// Queues a kernel.
@@ -111,6 +115,7 @@ impl<'a> Launcher<'a> {
 #[derive(Clone, Debug)]
 pub struct Provenance {
     window: u64,
+    restarts: u64,
     origin: Origin,
 }
 
@@ -120,7 +125,16 @@ impl Provenance {
         if self.window != launcher.window.identity().serial {
             return Err(Error::invalid(name, "it was made by another group"));
         }
+        self.check_membership(name, launcher)?;
         self.origin.check(name, launcher.device())
+    }
+
+    /// Refuses tables from before a recovery.
+    pub fn check_membership(&self, name: &str, launcher: &Launcher) -> Result<()> {
+        if self.restarts != launcher.window.restarts() {
+            return Err(Error::invalid(name, "it was made before the group recovered"));
+        }
+        Ok(())
     }
 
     /// Whether the capture, or its absence, is still the same.

@@ -14,6 +14,7 @@ mod hosting;
 mod launch;
 mod pool;
 mod probe;
+mod restart;
 mod status;
 mod tensor;
 mod turn;

@@ -1,8 +1,8 @@
 //! The host's end of `abi::Status`.
 
 use std::mem::offset_of;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Pod;
 use ferry_core::Result;
@@ -42,6 +42,24 @@ impl StatusBlock {
     pub fn fault(&self) -> Option<Fault> {
         let recorded = self.word(offset_of!(Status, fault.kind)).load(Acquire) != 0;
         recorded.then(|| self.read(offset_of!(Status, fault)))
+    }
+
+    /// `Status::waiting`, if a kernel has written it since this was last called.
+    pub fn take_wait(&self) -> Option<u64> {
+        let address = self.address() as usize + offset_of!(Status, waiting);
+        // SAFETY: the word is in the block, and kernels access it atomically.
+        Some(unsafe { AtomicU64::from_ptr(address as *mut u64) }.swap(0, Relaxed))
+            .filter(|&report| report != 0)
+    }
+
+    /// Forgets the fault and all that the host has set. No kernel may be running.
+    pub fn clear(&self) {
+        let gone = (0..ferry_core::abi::MAX_RANKS as usize)
+            .map(|peer| offset_of!(Status, gone) + 4 * peer);
+        for offset in gone.chain([offset_of!(Status, abort), offset_of!(Status, fault.kind)]) {
+            self.word(offset).store(0, Release);
+        }
+        self.take_wait();
     }
 
     /// The first id out of range since this was last called.

@@ -1,6 +1,7 @@
 //! A rank's window, and its mappings of its peers'.
 
 use std::collections::BTreeMap;
+use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::process;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -41,7 +42,9 @@ fn this_process() -> u64 {
 /// Everything that a rank's kernels touch besides tensors.
 struct Memory {
     own: Arc<dyn Region>,
-    /// The peers' windows, and what the link shares.
+    /// The peers' windows, by member.
+    peers: Mutex<BTreeMap<usize, Arc<dyn Region>>>,
+    /// What the link shares.
     others: Mutex<Vec<Box<dyn Send>>>,
     _status: Arc<StatusBlock>,
 }
@@ -69,6 +72,8 @@ pub struct Window {
     cluster: Option<abi::Cluster>,
     farewell: Option<Box<dyn Send + Sync>>,
     is_patient: AtomicBool,
+    /// How often the header has been cleared.
+    pub(crate) restarts: AtomicU64,
 }
 
 impl Window {
@@ -109,11 +114,17 @@ impl Window {
             ranks: topology.ranks() as u32,
             member: topology.member_of(rank) as u32,
             members: topology.members(topology.node_of(rank)).len() as u32,
+            is_masking: topology.is_masking().into(),
             ..Zeroable::zeroed()
         };
         peers.windows[peers.member as usize] = own.address();
         let bytes = own.bytes() as u64;
-        let memory = Arc::new(Memory { own, others: Mutex::default(), _status: status.clone() });
+        let memory = Arc::new(Memory {
+            own,
+            peers: Mutex::default(),
+            others: Mutex::default(),
+            _status: status.clone(),
+        });
         Ok(Self {
             device: device.clone(),
             open: Some((memory.clone(), Pool::new(memory, layout.arena.clone()))),
@@ -125,6 +136,7 @@ impl Window {
             cluster: None,
             farewell: None,
             is_patient: AtomicBool::new(false),
+            restarts: AtomicU64::new(0),
         })
     }
 
@@ -140,14 +152,14 @@ impl Window {
 
     /// Maps the window of a member of the node.
     pub fn attach(&mut self, member: usize, identity: Identity, fd: BorrowedFd<'_>) -> Result<()> {
-        let nearby = (identity.process == this_process())
+        let nearby = (identity.process == this_process() && !self.is_replaced())
             .then(|| lock(&WINDOWS).get(&identity.serial).and_then(Weak::upgrade));
         let region = match nearby.flatten() {
             Some(region) => self.device.queue().backend.adopt(&*region).map(|()| region)?,
             None => self.device.queue().backend.import(fd, identity.bytes as usize)?.into(),
         };
         self.peers.windows[member] = region.address();
-        lock(&self.open().0.others).push(Box::new(region));
+        lock(&self.open().0.peers).insert(member, region);
         Ok(())
     }
 
@@ -159,15 +171,18 @@ impl Window {
         sizes: abi::Cluster,
         shared: impl Send + 'static,
     ) -> Result<()> {
-        let (to, tables) = (self.header() + wire.directory_offset as u64, directory.bytes());
-        assert!(wire.directory_offset + tables.len() <= self.layout.staging.start);
-        // SAFETY: the one range lies before the window's staging, and the other is the slice's.
-        unsafe {
-            self.device.queue().backend.transfer(to, tables.as_ptr() as Address, tables.len())?
-        };
+        let to = self.set_directory(directory, wire)?;
         lock(&self.open().0.others).push(Box::new(shared));
         self.cluster = Some(directory.describe(to, sizes));
         Ok(())
+    }
+
+    /// Returns its address.
+    pub fn set_directory(&self, directory: &Directory, wire: &WireLayout) -> Result<Address> {
+        self.write(wire.directory_offset, directory.bytes())?;
+        let sources = offset_of!(WindowHeader, membership.sources);
+        self.write(sources, &directory.describe(0, abi::zeroed()).sources.to_ne_bytes())?;
+        Ok(self.header() + wire.directory_offset as u64)
     }
 
     /// For a kernel's arguments, if the group has several nodes.
@@ -238,7 +253,7 @@ impl Window {
     /// Waits for the device, and returns the bytes that the normal mode has moved.
     pub fn traffic(&self) -> Result<abi::Traffic> {
         let mut traffic = abi::Traffic::zeroed();
-        let from = self.header() + std::mem::offset_of!(WindowHeader, traffic) as u64;
+        let from = self.header() + offset_of!(WindowHeader, traffic) as u64;
         let mut queue = self.device.queue();
         queue.join_for_host("traffic")?;
         // SAFETY: both ranges hold a `Traffic`.
@@ -246,6 +261,20 @@ impl Window {
             queue.backend.transfer(&raw mut traffic as Address, from, size_of_val(&traffic))?
         };
         Ok(traffic)
+    }
+
+    /// Waits for the device, and changes the header or the tables behind it.
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        assert!(offset + bytes.len() <= self.layout.staging.start);
+        let (to, from) = (self.header() + offset as u64, bytes.as_ptr() as Address);
+        // SAFETY: the one range lies before the window's staging, and the other is the slice's.
+        unsafe { self.device.queue().backend.transfer(to, from, bytes.len()) }
+    }
+
+    /// The window of a member.
+    pub(crate) fn region(&self, member: usize) -> Arc<dyn Region> {
+        let memory = &self.open().0;
+        lock(&memory.peers).get(&member).unwrap_or(&memory.own).clone()
     }
 
     pub(crate) fn memory(&self) -> Arc<dyn Send + Sync> {

@@ -3,16 +3,18 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ferry_bootstrap::Rendezvous;
 use ferry_core::{DType, EvenSplit, Result};
-use ferry_executor::{Budget, Device, Launcher, Tensor, Turn};
+use ferry_executor::{Device, Launcher, Tensor, Turn};
 use ferry_link::Link;
 
 use crate::GroupOptions;
 use crate::low_latency::Sequence;
+use crate::member::Member;
 use crate::options::check_sms;
-use crate::setup::{self, Member};
+use crate::setup;
 
 /// One rank's membership of a group.
 ///
@@ -25,7 +27,8 @@ use crate::setup::{self, Member};
 /// goes on; otherwise the others get [`Error::PeerRefused`](crate::Error::PeerRefused). That, like
 /// every fault in a running call, ends the group: this and all later calls return the same error,
 /// and the peers' calls fail with its cause. The device stays usable, and can join a new group.
-/// Drop the failed call's lent outputs, which a late peer may still be writing.
+/// Drop the failed call's lent outputs, which a late peer may still be writing. With
+/// [`GroupOptions::masking`] the group [recovers](Group::recover) instead.
 ///
 /// Dropping a group waits for no call: those still queued get two seconds to finish. Across nodes it
 /// waits up to two seconds for puts that have not left.
@@ -45,21 +48,6 @@ pub struct Traffic {
     pub read: Vec<u64>,
     /// The rows that its dispatches, in either mode, have sent to other nodes.
     pub wire_rows: u64,
-}
-
-impl Member {
-    pub(crate) fn launcher(&self, sms: u32) -> Launcher<'_> {
-        Launcher { window: &self.window, budget: Budget { sms, ..self.budget } }
-    }
-
-    /// An interrupt makes the queued calls give up.
-    pub(crate) fn await_device(&self) -> Result<()> {
-        let device = self.window.device();
-        if device.is_interrupted_before_idle() {
-            self.window.status().abort();
-        }
-        device.synchronize()
-    }
 }
 
 impl Group {
@@ -91,7 +79,7 @@ impl Group {
 
     /// What carries tokens between the nodes, if there are several.
     pub fn link(&self) -> Option<Link> {
-        self.member.link
+        self.member.connected.as_ref().map(|connected| connected.link)
     }
 
     /// Where this rank's calls run. Their tensors must belong to it.
@@ -142,13 +130,13 @@ impl Group {
     /// slot was not routed, and the group goes on.
     pub fn synchronize(&self) -> Result<()> {
         self.member.await_device()?;
-        self.member.health.await_puts()?;
+        self.member.health.await_puts();
         self.check()
     }
 
     /// The same without waiting, for the calls that have ended so far.
     pub fn check(&self) -> Result<()> {
-        self.member.health.check()?;
+        self.member.check()?;
         self.member.health.check_routing()
     }
 
@@ -165,14 +153,21 @@ impl Group {
     /// Makes a call, or tells the peers that this rank will not.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&Launcher) -> Result<T>) -> Result<T> {
         let _turn = Turn::take(self.device());
-        self.member.health.check()?;
         let launcher = self.member.launcher(self.sms);
+        let may_recover = self.member.topology.is_masking();
+        if may_recover
+            && self.member.is_reported.load(Ordering::Relaxed)
+            && !launcher.is_capturing()
+        {
+            self.regroup(None, u64::MAX)?;
+        }
+        self.member.check()?;
         let result = work(&launcher).inspect_err(|error| {
             tracing::debug!(rank = self.rank(), %error, "refused a call");
             // If even this cannot be queued, the peers learn of it when the group is dropped.
             let _ = self.member.carrier.refuse(&launcher);
         })?;
-        self.member.health.check().map(|()| result)
+        self.member.check().map(|()| result)
     }
 }
 

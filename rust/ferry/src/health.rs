@@ -1,100 +1,114 @@
-//! What a rank knows of its own failure and of its peers' leaving.
+//! What a rank knows of its own failure, and what it tells its peers.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ferry_bootstrap::{Departure, Watcher};
-use ferry_core::{Error, Result, abi, describe_fault, interrupt};
+use ferry_bootstrap::{Departure, Remark, Wait, Watcher};
+use ferry_core::{Blame, Cause, Error, Result, abi, interrupt, operation_name};
 use ferry_executor::StatusBlock;
 use ferry_link::{Handle, Observer};
 
-/// How long the announcement of a failure waits for the last puts to leave.
+use crate::member::lock;
+use crate::verdict::{Evidence, Verdict};
+
+/// How long the announcement of a failure waits for the last puts to leave, and for a kernel to say
+/// which call it has met.
 const LAST_PUTS: Duration = Duration::from_millis(200);
-/// How long an error waits for the control channel to say why a peer has left.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long a call may go on waiting once another rank has failed.
+const REPRIEVE: Duration = Duration::from_millis(400);
+
+/// It starts afresh with each recovery.
+struct Record {
+    evidence: Evidence,
+    proxy: Option<Handle>,
+    /// Found by the host. It counts unless a kernel has one.
+    fault: Option<abi::Fault>,
+    failed_at: Option<Instant>,
+    verdict: Option<Verdict>,
+}
 
 pub struct Health {
     rank: usize,
     timeout: Duration,
+    hosts: Vec<String>,
     status: Arc<StatusBlock>,
-    departures: Mutex<BTreeMap<usize, Departure>>,
-    proxy: OnceLock<Handle>,
-    /// The link's failure, if no kernel had failed before.
-    failure: OnceLock<Error>,
-    failed_at: OnceLock<Instant>,
+    /// Whether `record` has a fault or a verdict.
+    is_recorded: AtomicBool,
+    record: Mutex<Record>,
+}
+
+impl Record {
+    fn new(rank: usize, timeout: Duration) -> Self {
+        let (proxy, fault, failed_at, verdict) = Default::default();
+        Self { evidence: Evidence::new(rank, timeout), proxy, fault, failed_at, verdict }
+    }
+
+    fn is_sending(&self) -> bool {
+        self.proxy.as_ref().is_some_and(|proxy| !proxy.is_idle())
+    }
 }
 
 impl Health {
-    pub fn new(rank: usize, timeout: Duration, status: Arc<StatusBlock>) -> Self {
-        let (departures, proxy, failure, failed_at) = Default::default();
-        Self { rank, timeout, status, departures, proxy, failure, failed_at }
+    pub fn new(
+        rank: usize,
+        timeout: Duration,
+        hosts: Vec<String>,
+        status: Arc<StatusBlock>,
+    ) -> Self {
+        let record = Mutex::new(Record::new(rank, timeout));
+        Self { rank, timeout, hosts, status, is_recorded: false.into(), record }
     }
 
-    /// Before the control channel starts.
+    /// Before the control channel starts or resumes.
     pub fn watch(&self, proxy: Handle) {
-        self.proxy.get_or_init(|| proxy);
+        self.record().proxy = Some(proxy);
     }
 
-    /// The fault that has ended the group for this rank, if one has.
-    pub fn check(&self) -> Result<()> {
-        while self.awaits_last_words() {
+    /// For a recovery, while neither the control channel nor a proxy reports here.
+    pub fn forget(&self) {
+        *self.record() = Record::new(self.rank, self.timeout);
+        self.is_recorded.store(false, Ordering::Release);
+    }
+
+    /// Makes `error` that of every call, whatever it was before.
+    pub fn condemn(&self, error: Error) {
+        self.record().verdict = Some(Verdict::own(self.rank, error));
+        self.is_recorded.store(true, Ordering::Release);
+        self.status.abort();
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.is_recorded.load(Ordering::Acquire) || self.status.fault().is_some()
+    }
+
+    /// If the rank has failed, waits up to two seconds to learn why.
+    pub fn await_verdict(&self) -> Option<Verdict> {
+        while self.has_failed() {
+            if let Some(verdict) = self.ripe_verdict(false) {
+                return Some(verdict);
+            }
             thread::sleep(Duration::from_millis(1));
         }
-        self.check_now()
-    }
-
-    /// A kernel can see a peer's failure in its window, and a proxy on its link, before the control
-    /// channel says why.
-    fn awaits_last_words(&self) -> bool {
-        self.status.fault().is_some_and(|fault| {
-            fault.kind == abi::FAULT_PEER_GONE
-                && !self.departures().contains_key(&(fault.peer as usize))
-                && self.since_failure() < LAST_WORDS
-        })
-    }
-
-    fn since_failure(&self) -> Duration {
-        self.failed_at.get_or_init(Instant::now).elapsed()
-    }
-
-    fn check_now(&self) -> Result<()> {
-        if let Some(error) = self.failure.get() {
-            return Err(error.clone());
-        }
-        self.status.fault().map_or(Ok(()), |fault| Err(self.describe(&fault)))
+        None
     }
 
     /// Waits until the puts of the calls that have ended have left, so that the program may exit.
-    pub fn await_puts(&self) -> Result<()> {
+    pub fn await_puts(&self) {
         let start = Instant::now();
-        while self.proxy.get().is_some_and(|proxy| !proxy.is_idle()) {
-            self.check()?;
-            match start.elapsed() {
-                waited if waited > self.timeout => {
-                    self.link_failed(format!("its puts did not leave within {:?}", self.timeout))
-                }
-                waited if interrupt::is_requested(waited) => {
-                    self.link_failed("it was interrupted".to_owned())
-                }
-                waited => thread::sleep((waited / 8).min(Duration::from_millis(10))),
+        while !self.has_failed() && self.record().is_sending() {
+            let (waited, peer) = (start.elapsed(), self.rank);
+            if waited > self.timeout {
+                self.find_fault(&mut self.record(), abi::FAULT_TIMEOUT);
+            } else if interrupt::is_requested(waited) {
+                self.find_fault(&mut self.record(), abi::FAULT_ABORTED);
+            } else if waited.as_nanos() > abi::WAIT_REPORT_NS.into() {
+                let wait = Wait { peer, operation: 0, call: 0, other_calls: None };
+                self.note_wait(&mut self.record(), wait, Instant::now());
             }
+            thread::sleep((waited / 8).min(Duration::from_millis(10)));
         }
-        Ok(())
-    }
-
-    fn describe(&self, fault: &abi::Fault) -> Error {
-        describe_fault(fault, self.rank, self.timeout, |peer| match self.departures().get(&peer) {
-            None => "has failed".to_owned(),
-            Some(Departure::Closed) => "has closed its group".to_owned(),
-            Some(Departure::Died) => "has died".to_owned(),
-            Some(Departure::Failed(cause)) => format!("has failed: {cause}"),
-        })
-    }
-
-    fn departures(&self) -> MutexGuard<'_, BTreeMap<usize, Departure>> {
-        self.departures.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// An id out of range that has not been reported yet.
@@ -108,23 +122,105 @@ impl Health {
             experts: report.experts as usize,
         })
     }
+
+    fn record(&self) -> MutexGuard<'_, Record> {
+        lock(&self.record)
+    }
+
+    fn find_fault(&self, record: &mut Record, kind: u32) {
+        record.fault.get_or_insert(abi::Fault { kind, peer: self.rank as u32, ..abi::zeroed() });
+        self.is_recorded.store(true, Ordering::Release);
+        self.status.abort();
+    }
+
+    /// A rank waits for itself when it waits for its puts to leave, and so for their peer.
+    fn note_wait(&self, record: &mut Record, wait: Wait, now: Instant) {
+        let behind =
+            record.proxy.as_ref().filter(|_| wait.peer == self.rank).and_then(Handle::bottleneck);
+        record
+            .evidence
+            .inquiry
+            .handle_wait(Wait { peer: behind.unwrap_or(wait.peer), ..wait }, now);
+    }
+
+    /// The verdict, once it is time to announce it. From the rank's last puts its peers may learn
+    /// more than it says, such as their own value in a mismatch.
+    fn ripe_verdict(&self, is_urgent: bool) -> Option<Verdict> {
+        let record = &mut *self.record();
+        let waited = record.failed_at.get_or_insert_with(Instant::now).elapsed();
+        let waited = if is_urgent { Duration::MAX } else { waited };
+        if record.verdict.is_none() {
+            let fault = self.status.fault().or(record.fault.filter(|_| waited > LAST_PUTS))?;
+            record.verdict = record.evidence.judge(&fault, waited, &self.hosts);
+        }
+        record.verdict.clone().filter(|_| !record.is_sending() || waited > LAST_PUTS)
+    }
 }
 
 impl Watcher for Health {
     fn peer_left(&self, rank: usize, departure: Departure) {
         tracing::debug!(rank = self.rank, peer = rank, ?departure, "a peer left");
-        self.departures().entry(rank).or_insert(departure.clone());
-        if !self.proxy.get().is_some_and(|proxy| proxy.peer_left(rank, departure)) {
+        let record = &mut *self.record();
+        record.evidence.departures.insert(rank, departure.clone());
+        if let Departure::Failed(blame) = &departure {
+            record.evidence.first_blame.get_or_insert_with(|| (blame.clone(), Instant::now()));
+            // The others may soon reuse memory that a call here is still reading.
+            if blame.rank == self.rank && blame.cause == Cause::Masked {
+                self.find_fault(record, abi::FAULT_MASKED);
+            }
+        }
+        if !record.proxy.as_ref().is_some_and(|proxy| proxy.peer_left(rank, departure)) {
             self.status.mark_gone(rank);
         }
     }
 
-    fn failure(&self) -> Option<String> {
-        let error = self.check_now().err().filter(|_| !self.awaits_last_words())?;
-        // From its last puts the peers may learn more than the cause says, such as their own value.
-        let is_sending = self.proxy.get().is_some_and(|proxy| !proxy.is_idle());
-        let is_due = self.since_failure() > LAST_PUTS;
-        (!is_sending || is_due).then(|| error.to_string())
+    fn failure(&self, is_last: bool) -> Option<Blame> {
+        self.has_failed().then(|| self.ripe_verdict(is_last)).flatten().map(|verdict| verdict.blame)
+    }
+
+    fn hear(&self, peer: usize, remark: Remark) {
+        self.record().evidence.inquiry.handle_remark(peer, remark);
+    }
+
+    fn remarks(&self) -> Vec<(usize, Remark)> {
+        let (record, now) = (&mut *self.record(), Instant::now());
+        let fault = self.status.fault().or(record.fault);
+        // A rank that has failed in a call is still held up there, as far as its peers are concerned.
+        let given_up = fault.map(|fault| Wait {
+            peer: match record.evidence.broken_link {
+                Some((Some(peer), _)) => peer,
+                _ if fault.kind == abi::FAULT_TIMEOUT => fault.peer as usize,
+                _ => self.rank,
+            },
+            operation: fault.operation,
+            call: fault.call as u32,
+            other_calls: None,
+        });
+        if let Some(wait) = given_up.or(self.status.take_wait().map(Wait::decode)) {
+            self.note_wait(record, wait, now);
+        }
+        let since =
+            record.evidence.inquiry.waiting_since().zip(record.evidence.first_blame.as_ref());
+        if record.evidence.inquiry.disagreement().is_some()
+            || since.is_some_and(|(waiting, (_, heard))| now - waiting.max(*heard) > REPRIEVE)
+        {
+            self.status.abort();
+        }
+        if let Some((wait, waited, suspect)) =
+            record.evidence.inquiry.poll_warning(now).filter(|_| fault.is_none())
+        {
+            tracing::warn!(
+                "rank {} has waited {waited:.1?} of {:?} for rank {} on {} in {} (call {}): {}",
+                self.rank,
+                self.timeout,
+                suspect.rank,
+                self.hosts.get(suspect.rank).map_or("", String::as_str),
+                operation_name(wait.operation),
+                wait.call,
+                suspect.absence.describe()
+            );
+        }
+        record.evidence.inquiry.poll_remarks(now)
     }
 }
 
@@ -133,10 +229,11 @@ impl Observer for Health {
         self.status.mark_gone(peer);
     }
 
-    fn link_failed(&self, cause: String) {
-        if self.status.fault().is_none() {
-            self.failure.get_or_init(|| Error::Link { rank: self.rank, cause });
+    fn link_failed(&self, peer: Option<usize>, cause: String) {
+        let record = &mut *self.record();
+        if !self.has_failed() {
+            record.evidence.broken_link = Some((peer, cause));
         }
-        self.status.abort();
+        self.find_fault(record, abi::FAULT_ABORTED);
     }
 }

@@ -1,7 +1,7 @@
 //! What the Python packages need beyond the public API. None of it is promised to stay.
 
-use ferry_core::{DType, Error, Result};
-use ferry_executor::Tensor;
+use ferry_core::{DType, Result, check_limit};
+use ferry_executor::{Tensor, Turn};
 use ferry_layout::{Exchange, Layout};
 
 use crate::Group;
@@ -35,12 +35,30 @@ impl Group {
     pub fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
         // A late peer may still be writing to the outputs of a call that has failed.
         let lent = self.member.window.lend(rows, columns, dtype)?;
-        Ok(lent.filter(|_| self.member.health.check().is_ok()))
+        Ok(lent.filter(|_| !self.member.health.has_failed()))
     }
 
     /// Tells the peers that this rank will not make its next call.
     pub fn refuse(&mut self) {
-        let _ = self.call(|_| Err::<(), _>(Error::invalid("the call", "its caller refused it")));
+        let _turn = Turn::take(self.device());
+        if !self.member.health.has_failed() {
+            // If this cannot be queued, the peers learn of it when the group is dropped.
+            let _ = self.member.carrier.refuse(&self.member.launcher(1));
+        }
+    }
+
+    /// Whether this rank has failed, or a peer is waiting for it in [`Group::recover`].
+    pub fn needs_recovery(&self) -> bool {
+        self.member.health.has_failed() || self.member.lifelines.control.is_recovery_due()
+    }
+
+    /// [`Group::recover`], with exactly `masked` and those that have left masked. Others that were
+    /// masked, this rank too, come back if they do the same.
+    pub fn set_masked(&mut self, masked: &[usize]) -> Result<()> {
+        if let Some(&rank) = masked.iter().find(|&&rank| rank >= self.ranks()) {
+            check_limit("the rank to mask", rank, 0, self.ranks() as u32 - 1)?;
+        }
+        self.regroup(Some(masked.iter().copied().collect()), u64::MAX).map(drop)
     }
 
     pub(crate) fn layout_with(

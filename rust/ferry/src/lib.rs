@@ -12,14 +12,19 @@
 #![warn(missing_docs)]
 
 mod budget;
+mod diagnosis;
 mod group;
 mod health;
 mod hosting;
 mod low_latency;
+mod member;
 mod nodes;
 mod normal;
 mod options;
+mod recovery;
+mod sabotage;
 mod setup;
+mod verdict;
 
 pub use ferry_bootstrap::Rendezvous;
 pub use ferry_core::{DType, Element, Error, Result};

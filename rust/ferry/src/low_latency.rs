@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ferry_core::{Error, Result};
 use ferry_executor::{Launcher, Turn};
@@ -11,7 +11,7 @@ use ferry_low_latency::{
 };
 
 use crate::Group;
-use crate::setup::Member;
+use crate::member::{Member, lock};
 
 /// The calls begun so far, and the numbers of those that are not received yet.
 #[derive(Default)]
@@ -19,7 +19,12 @@ pub struct Sequence(Mutex<(u64, BTreeSet<u64>)>);
 
 impl Sequence {
     fn lock(&self) -> MutexGuard<'_, (u64, BTreeSet<u64>)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
+    }
+
+    /// After a recovery no call is in flight.
+    pub fn clear(&self) {
+        self.lock().1.clear();
     }
 }
 
@@ -43,15 +48,15 @@ impl<T> InFlight<'_, T> {
     /// ranks of that node to queue the receive half of this call or a later one.
     pub fn receive(mut self) -> Result<T> {
         let call = self.call.take().expect("a call is received once");
-        self.finish(call)
+        let result = self.finish(call)?;
+        self.member.check().map(|()| result)
     }
 
     fn finish(&self, call: Call<T>) -> Result<T> {
         let _turn = Turn::take(self.member.window.device());
         self.sequence.lock().1.remove(&self.number);
         // The call was sized when it was sent.
-        let result = call.receive(&self.member.launcher(1))?;
-        self.member.health.check().map(|()| result)
+        call.receive(&self.member.launcher(1))
     }
 }
 

@@ -19,7 +19,7 @@ impl Group {
     /// Exchanges the ranks' layouts. Unless [`PlanOptions::max_rows`] is given, the host waits
     /// here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {
-        let wait = || self.member.await_device().and_then(|()| self.member.health.check());
+        let wait = || self.member.await_device().and_then(|()| self.member.check());
         self.call(|launcher| {
             ferry_intranode::plan(launcher, &*self.member.carrier, layout, options, wait)
         })

@@ -34,6 +34,7 @@ pub struct GroupOptions {
     timeout: Option<Duration>,
     low_latency: Option<LowLatencyOptions>,
     link: Option<Link>,
+    pub(crate) masking: bool,
 }
 
 impl GroupOptions {
@@ -80,6 +81,14 @@ impl GroupOptions {
         Self { link: Some(link), ..self }
     }
 
+    /// Lets the group carry on without a rank that it loses. See [`Group::recover`](crate::Group::recover).
+    ///
+    /// Across nodes, every rank then keeps room to forward for its whole node, and a control
+    /// connection to every other. On the CPU it turns lending off.
+    pub fn masking(self, masking: bool) -> Self {
+        Self { masking, ..self }
+    }
+
     /// The bytes that each of `ranks` ranks on one node allocates for the group: signals, both kinds
     /// of staging and the arena. A GPU rounds them up to its page size.
     pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
@@ -89,8 +98,13 @@ impl GroupOptions {
     /// The same for nodes of these sizes, and then the bytes of each rank's wire memory. That is on
     /// the GPU with GPUDirect RDMA, and else pinned on the host.
     pub fn cluster_bytes(&self, node_sizes: &[usize]) -> Result<(usize, usize)> {
-        let Layouts { window, wire, .. } = self.layouts(&Topology::of_sizes(node_sizes)?)?;
+        let Layouts { window, wire, .. } =
+            self.layouts(&self.applied_to(Topology::of_sizes(node_sizes)?))?;
         Ok((window.bytes(), wire.map_or(0, |wire| wire.bytes)))
+    }
+
+    pub(crate) fn applied_to(&self, topology: Topology) -> Topology {
+        if self.masking { topology.masking(Default::default()) } else { topology }
     }
 
     pub(crate) fn layouts(&self, topology: &Topology) -> Result<Layouts> {

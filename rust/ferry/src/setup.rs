@@ -3,64 +3,45 @@
 
 use std::env;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferry_bootstrap::{Meeting, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
-use ferry_executor::{Budget, Device, DeviceKind, Identity, Window};
+use ferry_executor::{Device, DeviceKind, Identity, Window};
 use ferry_internode::AcrossNodes;
 use ferry_intranode::{Carrier, OneNode};
 use ferry_layout::NodeMap;
-use ferry_link::{Connected, Link, Proxy};
-use ferry_low_latency::Slots;
 
 use crate::budget::{self, Hardware};
 use crate::health::Health;
+use crate::member::{Lifelines, Member};
 use crate::options::{DEFAULT_TIMEOUT, Layouts};
 use crate::{GroupOptions, nodes};
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 3;
-
-/// A rank's part of a group. Calls in flight share it.
-pub struct Member {
-    pub window: Window,
-    pub health: Arc<Health>,
-    pub topology: Topology,
-    pub nodes: NodeMap,
-    pub carrier: Box<dyn Carrier + Send + Sync>,
-    pub link: Option<Link>,
-    pub slots: Option<Slots>,
-    /// With the most SMs that a call can have.
-    pub budget: Budget,
-    pub default_sms: u32,
-}
+const PROTOCOL: u32 = 4;
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Member> {
     // Even a rank with bad options comes to the meeting, so that its peers learn the cause.
     let timeout = options.resolved_timeout();
     let mut meeting = Meeting::open(rendezvous, timeout.clone().unwrap_or(DEFAULT_TIMEOUT))?;
     match timeout.and_then(|timeout| form(&mut meeting, device, options, timeout)) {
-        Ok((mut member, proxy)) => {
-            let control = meeting.into_control(&member.topology, member.health.clone())?;
-            // In this order, so that a rank's goodbye follows its last puts.
-            member.window.hold_until_closed((proxy, control));
-            Ok(member)
-        }
+        Ok(finish) => finish(meeting),
         Err(error) => {
-            meeting.fail(&error.to_string());
+            meeting.fail_with(&error);
             Err(error)
         }
     }
 }
 
+/// Returns the last step, which uses up the meeting.
 fn form(
     meeting: &mut Meeting,
     device: &Device,
     options: &GroupOptions,
     timeout: Duration,
-) -> Result<(Member, Option<Proxy>)> {
+) -> Result<impl FnOnce(Meeting) -> Result<Member> + use<>> {
     let (rank, choice) = (meeting.rank(), options.resolved_link()?);
     options.check_budget()?;
     let or_default = |value: Option<String>| value.unwrap_or_else(|| "the default".to_owned());
@@ -72,11 +53,15 @@ fn form(
             ("the SM budget", or_default(options.sms.map(|sms| sms.to_string()))),
             ("the link's GB/s", or_default(options.link_gbps.map(|gbps| gbps.to_string()))),
             ("the link", choice.to_string()),
+            ("masking", (if options.masking { "it on" } else { "it off" }).to_owned()),
         ],
     )?;
     let hardware =
         meeting.all_gather(&Hardware::of(device.capabilities(), meeting.places()[rank].host))?;
-    let topology = nodes::discover(meeting, device, &hardware)?;
+    let topology = options.applied_to(nodes::discover(meeting, device, &hardware)?);
+    let without_arena = options.clone().arena_bytes(0);
+    let options =
+        if options.masking && device.kind() == DeviceKind::Cpu { &without_arena } else { options };
     let Layouts { window: layout, wire, slots } = options.layouts(&topology)?;
     agree(
         meeting,
@@ -95,12 +80,11 @@ fn form(
     let mut window = Window::create(device, layout, &topology, rank, timeout)?;
     let nodes = NodeMap::new(device, &topology)?;
     map_node(meeting, &mut window, &topology, &hardware)?;
-    let health = Arc::new(Health::new(rank, timeout, window.status().clone()));
+    let health = Arc::new(Health::new(rank, timeout, meeting.hosts(), window.status().clone()));
     let connect = |wire| {
         ferry_link::connect(meeting, &mut window, (&topology, &wire), choice, health.clone())
     };
-    let (link, proxy) =
-        wire.map(connect).transpose()?.map(|Connected { link, proxy }| (link, proxy)).unzip();
+    let (connected, proxy) = wire.map(connect).transpose()?.unzip();
     proxy.iter().for_each(|proxy| health.watch(proxy.handle()));
     let carrier: Box<dyn Carrier + Send + Sync> = match window.cluster() {
         Some(cluster) => Box::new(AcrossNodes(*cluster)),
@@ -118,10 +102,27 @@ fn form(
         default_sms,
         "joined"
     );
-    Ok((
-        Member { window, health, topology, nodes, carrier, link, slots, budget, default_sms },
-        proxy,
-    ))
+    Ok(move |meeting: Meeting| {
+        let control = meeting.into_control(&topology, health.clone())?;
+        let lifelines = Arc::new(Lifelines { proxy: Mutex::new(proxy), control });
+        window.hold_until_closed(lifelines.clone());
+        let (masked, is_reported, has_retired) = Default::default();
+        Ok(Member {
+            lifelines,
+            window,
+            health,
+            topology,
+            nodes,
+            carrier,
+            connected,
+            slots,
+            budget,
+            default_sms,
+            masked,
+            is_reported,
+            has_retired,
+        })
+    })
 }
 
 /// Maps the windows of the rank's node.
@@ -193,7 +194,7 @@ fn agree(meeting: &mut Meeting, settings: &[(&'static str, String)]) -> Result<(
             return Err(Error::Mismatch {
                 operation: "set-up",
                 call: 0,
-                what,
+                what: (*what).to_owned(),
                 rank,
                 ours,
                 peer,

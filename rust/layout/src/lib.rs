@@ -127,6 +127,10 @@ pub fn layout(
     let mut args = abi::LayoutArgs {
         node_of_rank: launcher.table(&map.node_of_rank),
         scratch: launcher.window.header() + offset_of!(WindowHeader, layout) as u64,
+        masked: match launcher.window.peers().is_masking {
+            0 => 0,
+            _ => launcher.window.header() + offset_of!(WindowHeader, membership.masked) as u64,
+        },
         status: launcher.window.status().address(),
         tokens_per_rank: launcher.table(&layout.tokens_per_rank),
         tokens_per_node: launcher.table(&layout.tokens_per_node),

@@ -66,6 +66,15 @@ pub(crate) struct Request<'a> {
     pub wire_bytes: usize,
     pub doorbell: &'a Doorbell,
     pub timeout: Duration,
+    /// In a recovery, the wire memory that kernels know.
+    pub wire: Option<&'a WireMemory>,
+}
+
+impl Request<'_> {
+    /// For a link that can use no other.
+    pub fn wire_on_host(&self) -> Result<WireMemory> {
+        self.wire.cloned().map_or_else(|| WireMemory::on_host(self.device, self.wire_bytes), Ok)
+    }
 }
 
 pub(crate) struct Opened {
@@ -75,45 +84,43 @@ pub(crate) struct Opened {
     pub cores: Option<String>,
 }
 
-/// A rank's running link.
+/// What stays of a rank's link when a recovery makes its connections anew.
 pub struct Connected {
     /// Never [`Link::Auto`].
     pub link: Link,
-    /// It must run for as long as the rank's kernels may.
-    pub proxy: Proxy,
+    layout: WireLayout,
+    port: Port,
+    wire: WireMemory,
+    doorbell: Doorbell,
 }
 
-/// Connects each rank to its forwarders and sources, and for low-latency calls to all ranks of the
-/// other nodes. All ranks call it together, with the same `choice`.
+fn failed(rank: usize) -> impl Fn(std::io::Error) -> Error {
+    move |error| Error::Link { rank, cause: error.to_string() }
+}
+
+/// A rank's forwarders and sources, and for low-latency calls all ranks of the other nodes.
+fn peers_of(rank: usize, topology: &Topology, layout: &WireLayout) -> Vec<usize> {
+    let is_remote = |&peer: &usize| {
+        topology.node_of(peer) != topology.node_of(rank) && !topology.is_masked(peer)
+    };
+    match layout.sizes.message_bytes {
+        0 => topology.rail(rank),
+        _ => (0..topology.ranks()).filter(is_remote).collect(),
+    }
+}
+
+/// Connects each rank to its peers. All ranks call it together, with the same `choice`. The proxy
+/// must run for as long as the rank's kernels may.
 pub fn connect(
     meeting: &mut Meeting,
     window: &mut Window,
     (topology, layout): (&Topology, &WireLayout),
     choice: Link,
     observer: Arc<dyn Observer>,
-) -> Result<Connected> {
-    let rank = meeting.rank();
-    let failed = |error: std::io::Error| Error::Link { rank, cause: error.to_string() };
-    let rail = topology.rail(rank);
-    let peers = match layout.sizes.message_bytes {
-        0 => rail.clone(),
-        _ => (0..topology.ranks())
-            .filter(|&peer| topology.node_of(peer) != topology.node_of(rank))
-            .collect(),
-    };
-    let (device, doorbell) = (window.device().clone(), Doorbell::new().map_err(failed)?);
-    let timeout = Duration::from_nanos(window.peers().timeout_ns);
-    let request = Request {
-        device: &device,
-        peers: &peers,
-        rail: &rail,
-        wire_bytes: layout.bytes,
-        doorbell: &doorbell,
-        timeout,
-    };
-    let (link, Opened { driver, wire, cores }) = open(meeting, &request, choice)?;
-
-    let port = Port::new(&device, layout.signals)?;
+) -> Result<(Connected, Proxy)> {
+    let (rank, doorbell) = (meeting.rank(), Doorbell::new().map_err(failed(meeting.rank()))?);
+    let (link, opened) = open_for(meeting, window, (topology, layout), choice, &doorbell, None)?;
+    let (port, wire) = (Port::new(window.device(), layout.signals)?, opened.wire.clone());
     let sizes = abi::Cluster {
         port: port.address(),
         wire: wire.address(),
@@ -122,16 +129,67 @@ pub fn connect(
     };
     let shared = (port.clone(), wire.clone(), doorbell.clone());
     window.connect(&Directory::new(topology, rank), layout, sizes, shared)?;
-    let waker = window.waker();
-    let config = Config {
-        peers,
-        wire_bytes: layout.bytes as u64,
-        signals: layout.signals,
-        is_woken: waker.is_some(),
-        reports_ends: driver.reports_ends(),
+    let connected = Connected { link, layout: *layout, port, wire, doorbell };
+    let proxy = connected.start(window, topology, opened, observer)?;
+    Ok((connected, proxy))
+}
+
+impl Connected {
+    /// The same for a new membership, once the last proxy is dropped and the window restarted.
+    pub fn reconnect(
+        &self,
+        meeting: &mut Meeting,
+        window: &Window,
+        topology: &Topology,
+        observer: Arc<dyn Observer>,
+    ) -> Result<Proxy> {
+        self.port.clear();
+        window.set_directory(&Directory::new(topology, meeting.rank()), &self.layout)?;
+        let shape = (topology, &self.layout);
+        let opened =
+            open_for(meeting, window, shape, self.link, &self.doorbell, Some(&self.wire))?.1;
+        self.start(window, topology, opened, observer)
+    }
+
+    fn start(
+        &self,
+        window: &Window,
+        topology: &Topology,
+        Opened { driver, wire, cores }: Opened,
+        observer: Arc<dyn Observer>,
+    ) -> Result<Proxy> {
+        let (rank, waker) = (window.peers().rank as usize, window.waker());
+        let config = Config {
+            peers: peers_of(rank, topology, &self.layout),
+            wire_bytes: self.layout.bytes as u64,
+            signals: self.layout.signals,
+            is_woken: waker.is_some(),
+            reports_ends: driver.reports_ends(),
+        };
+        let (port, doorbell) = (self.port.clone(), self.doorbell.clone());
+        let parts = Parts { rank, config, driver, port, wire, doorbell, waker, observer };
+        Proxy::start(parts, cores).map_err(failed(rank))
+    }
+}
+
+fn open_for(
+    meeting: &mut Meeting,
+    window: &Window,
+    (topology, layout): (&Topology, &WireLayout),
+    choice: Link,
+    doorbell: &Doorbell,
+    wire: Option<&WireMemory>,
+) -> Result<(Link, Opened)> {
+    let request = Request {
+        device: window.device(),
+        peers: &peers_of(meeting.rank(), topology, layout),
+        rail: &topology.rail(meeting.rank()),
+        wire_bytes: layout.bytes,
+        doorbell,
+        timeout: Duration::from_nanos(window.peers().timeout_ns),
+        wire,
     };
-    let parts = Parts { rank, config, driver, port, wire, doorbell, waker, observer };
-    Ok(Connected { link, proxy: Proxy::start(parts, cores).map_err(failed)? })
+    open(meeting, &request, choice)
 }
 
 fn open(meeting: &mut Meeting, request: &Request, choice: Link) -> Result<(Link, Opened)> {

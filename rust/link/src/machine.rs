@@ -39,6 +39,11 @@ pub enum Action {
     Complete(u64),
     /// The peer will raise no more signals.
     Gone(usize),
+    /// Puts to or from the peer are lost, and it is not known to have left.
+    Broken {
+        peer: usize,
+        cause: String,
+    },
     Fail(String),
 }
 
@@ -84,6 +89,11 @@ impl Machine {
     /// The number of the command that it wants next.
     pub fn next_command(&self) -> u64 {
         self.completed + self.pending.len() as u64
+    }
+
+    /// The peer of the oldest put that has not left.
+    pub fn bottleneck(&self) -> Option<usize> {
+        self.pending.front().copied().flatten()
     }
 
     pub fn accepts(&self, command: &Command) -> bool {
@@ -166,7 +176,8 @@ impl Machine {
         while let Some((peer, leaving)) = { self.leaving.extract_if(.., is_settled).next() } {
             // A link breaks when its peer dies, and then the death is the cause.
             let cause = leaving.cause.filter(|_| !leaving.is_announced);
-            self.actions.extend(cause.map(Action::Fail).into_iter().chain([Action::Gone(peer)]));
+            self.actions.extend(cause.map(|cause| Action::Broken { peer, cause }));
+            self.actions.push_back(Action::Gone(peer));
             self.gone.push(peer);
             self.pending.iter_mut().for_each(|to| _ = to.take_if(|to| *to == peer));
             self.advance();
@@ -309,7 +320,10 @@ mod tests {
         machine.handle_quiet(now + SETTLE / 2);
         expect_eq!(actions(&mut machine), [Action::Gone(7)]);
         machine.handle_quiet(now + SETTLE);
-        expect_eq!(actions(&mut machine), [Action::Fail("to 3".to_owned()), Action::Gone(3)]);
+        expect_eq!(
+            actions(&mut machine),
+            [Action::Broken { peer: 3, cause: "to 3".to_owned() }, Action::Gone(3)]
+        );
     }
 
     #[gtest]

@@ -17,9 +17,14 @@ pub struct Port {
 impl Port {
     pub fn new(device: &Device, signals: usize) -> Result<Self> {
         let memory = WireMemory::on_host(device, size_of::<abi::Port>() + 8 * signals)?;
-        // SAFETY: nobody else has the memory yet.
-        unsafe { (memory.address() as *mut u8).write_bytes(0, memory.bytes()) };
-        Ok(Self { memory, signals })
+        let port = Self { memory, signals };
+        port.clear();
+        Ok(port)
+    }
+
+    /// Only while neither a kernel nor a proxy uses it.
+    pub fn clear(&self) {
+        (0..self.memory.bytes()).step_by(8).for_each(|offset| self.word(offset).store(0, Release));
     }
 
     pub fn address(&self) -> Address {

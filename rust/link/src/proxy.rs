@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -26,13 +27,17 @@ pub trait Observer: Send + Sync {
     /// `peer` has left, and all that it sent has arrived.
     fn peer_gone(&self, peer: usize);
 
-    /// The link has lost puts.
-    fn link_failed(&self, cause: String);
+    /// The link has lost puts, perhaps only those to or from one peer.
+    fn link_failed(&self, peer: Option<usize>, cause: String);
 }
 
 enum Order {
-    Departure { peer: usize, departure: Departure },
-    Stop,
+    Departure {
+        peer: usize,
+        departure: Departure,
+    },
+    /// Once the puts have left, or this time has passed.
+    Stop(Duration),
 }
 
 /// A way to a proxy, which does not keep it running.
@@ -42,6 +47,7 @@ pub struct Handle {
     doorbell: Doorbell,
     port: Port,
     peers: Arc<[usize]>,
+    bottleneck: Arc<AtomicUsize>,
 }
 
 impl Handle {
@@ -54,6 +60,11 @@ impl Handle {
     /// Whether every put that is posted has left.
     pub fn is_idle(&self) -> bool {
         self.port.is_empty()
+    }
+
+    /// The peer of the oldest put that has not left.
+    pub fn bottleneck(&self) -> Option<usize> {
+        self.bottleneck.load(Ordering::Relaxed).checked_sub(1)
     }
 
     fn order(&self, order: Order) -> bool {
@@ -84,12 +95,14 @@ impl Proxy {
     pub(crate) fn start(parts: Parts, cores: Option<String>) -> io::Result<Self> {
         let (orders, received) = mpsc::channel();
         let (doorbell, port) = (parts.doorbell.clone(), parts.port.clone());
-        let handle = Handle { orders, doorbell, port, peers: parts.config.peers.clone().into() };
+        let (peers, bottleneck) =
+            (parts.config.peers.clone().into(), Arc::<AtomicUsize>::default());
+        let handle = Handle { orders, doorbell, port, peers, bottleneck: bottleneck.clone() };
         let thread = thread::Builder::new().name("ferry-proxy".to_owned()).spawn(move || {
             cores.iter().for_each(|cores| affinity::move_to(cores));
             // By default a nap may last 50 µs longer than it was asked to.
             let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
-            parts.serve(&received);
+            parts.serve(&received, &bottleneck);
         })?;
         Ok(Self { handle, thread: Some(thread) })
     }
@@ -98,18 +111,23 @@ impl Proxy {
     pub fn handle(&self) -> Handle {
         self.handle.clone()
     }
+
+    /// Ends the thread without a wait for its puts.
+    pub fn abandon(self) {
+        self.handle.order(Order::Stop(Duration::ZERO));
+    }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.handle.order(Order::Stop);
+        self.handle.order(Order::Stop(GRACE));
         // A panic has been printed, and raising it again in a drop could abort.
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 impl Parts {
-    fn serve(mut self, orders: &Receiver<Order>) {
+    fn serve(mut self, orders: &Receiver<Order>, bottleneck: &AtomicUsize) {
         let mut machine = Machine::new(self.config.clone(), Instant::now());
         let (mut events, mut stop_at, mut spins) = (Vec::new(), None, 0);
         loop {
@@ -119,7 +137,7 @@ impl Parts {
                     Ok(Order::Departure { peer, departure }) => {
                         machine.handle_departure(peer, &departure, now)
                     }
-                    Ok(Order::Stop) => stop_at = Some(now + GRACE),
+                    Ok(Order::Stop(grace)) => stop_at = stop_at.or(Some(now + grace)),
                     Err(TryRecvError::Empty | TryRecvError::Disconnected) => break,
                 }
             }
@@ -136,11 +154,12 @@ impl Parts {
                 && let Err(error) = self.wire.make_visible()
             {
                 events.retain(|event| !matches!(event, Event::Arrived { .. }));
-                self.observer.link_failed(error.to_string());
+                self.observer.link_failed(None, error.to_string());
             }
             events.drain(..).for_each(|event| machine.handle_event(event, now));
             self.act(&mut machine);
 
+            bottleneck.store(machine.bottleneck().map_or(0, |peer| peer + 1), Ordering::Relaxed);
             if stop_at.is_some_and(|end| now >= end || self.port.is_empty()) {
                 return;
             }
@@ -180,7 +199,8 @@ impl Parts {
                     self.observer.peer_gone(peer);
                     wake(peer);
                 }
-                Action::Fail(cause) => self.observer.link_failed(cause),
+                Action::Broken { peer, cause } => self.observer.link_failed(Some(peer), cause),
+                Action::Fail(cause) => self.observer.link_failed(None, cause),
             }
         }
     }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Meeting;
 use ferry_core::{Error, Result};
-use ferry_executor::WireMemory;
 
 use crate::connect::{Opened, Request};
 use crate::doorbell::Doorbell;
@@ -22,13 +21,15 @@ type Fabric = Vec<OnceLock<Station>>;
 static FABRICS: Mutex<BTreeMap<String, Weak<Fabric>>> = Mutex::new(BTreeMap::new());
 
 struct Station {
-    wire: HostWire,
+    /// `None` once its rank has closed the link.
+    wire: Mutex<Option<HostWire>>,
     arrivals: Mutex<Vec<Event>>,
     doorbell: Doorbell,
 }
 
 struct Simulated {
     rank: usize,
+    wire: HostWire,
     fabric: Arc<Fabric>,
     random: fastrand::Rng,
     /// By when each is due: the put, and whether its bytes have moved.
@@ -36,7 +37,7 @@ struct Simulated {
 }
 
 pub(crate) fn open(meeting: &mut Meeting, request: &Request, seed: u64) -> Result<Opened> {
-    let (rank, wire) = (meeting.rank(), WireMemory::on_host(request.device, request.wire_bytes)?);
+    let (rank, wire) = (meeting.rank(), request.wire_on_host()?);
     let fabric = {
         let mut fabrics = lock(&FABRICS);
         fabrics.retain(|_, fabric| fabric.strong_count() > 0);
@@ -48,12 +49,12 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request, seed: u64) -> Resul
         fabric
     };
     fabric[rank].get_or_init(|| Station {
-        wire: HostWire::new(wire.clone()),
+        wire: Mutex::new(Some(HostWire::new(wire.clone()))),
         arrivals: Mutex::default(),
         doorbell: request.doorbell.clone(),
     });
     meeting.all_gather(&())?;
-    if fabric.iter().any(|station| station.get().is_none()) {
+    if meeting.present().iter().any(|&peer| fabric[peer].get().is_none()) {
         return Err(Error::Link {
             rank,
             cause: "a simulated link joins only the threads of one process".to_owned(),
@@ -61,7 +62,13 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request, seed: u64) -> Resul
     }
     let random = fastrand::Rng::with_seed(seed << 16 | rank as u64);
     Ok(Opened {
-        driver: Box::new(Simulated { rank, fabric, random, delayed: BTreeMap::new() }),
+        driver: Box::new(Simulated {
+            rank,
+            wire: HostWire::new(wire.clone()),
+            fabric,
+            random,
+            delayed: BTreeMap::new(),
+        }),
         wire,
         cores: None,
     })
@@ -73,10 +80,16 @@ impl Simulated {
     }
 
     fn copy(&self, put: &Put) {
-        let bytes = self.station(self.rank).wire.read(put.from..put.from + put.bytes);
-        self.station(put.peer)
-            .wire
-            .write(put.to..put.to + put.bytes, |to| to.copy_from_slice(bytes));
+        let bytes = self.wire.read(put.from..put.from + put.bytes);
+        if let Some(wire) = &*lock(&self.station(put.peer).wire) {
+            wire.write(put.to..put.to + put.bytes, |to| to.copy_from_slice(bytes));
+        }
+    }
+}
+
+impl Drop for Simulated {
+    fn drop(&mut self) {
+        *lock(&self.station(self.rank).wire) = None;
     }
 }
 

@@ -45,6 +45,7 @@ impl<T> Call<'_, T> {
 
     /// Queues the receive half, after [`Call::send`].
     pub fn receive(mut self, launcher: &Launcher) -> Result<T> {
+        self.provenance.check_membership("the send half", launcher)?;
         if !self.provenance.is_current(launcher) {
             let problem = "a graph must capture both halves of a call, or neither";
             return Err(Error::invalid("receive", problem));

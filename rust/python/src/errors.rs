@@ -10,7 +10,10 @@ pub fn raise(error: Error) -> PyErr {
         | Error::StagingTooSmall { .. }
         | Error::TooManyInFlight { .. } => ("ArgumentError", None),
         Error::OutOfMemory { .. } | Error::Device { .. } => ("DeviceError", None),
-        Error::Setup { .. } | Error::PeerLeft { operation: "set-up", .. } => ("SetupError", None),
+        Error::Setup { .. } => ("SetupError", None),
+        Error::PeerLeft { operation: "set-up", peer, .. }
+        | Error::Timeout { operation: "set-up", peer, .. } => ("SetupError", Some(peer)),
+        Error::Masked { .. } => ("MaskedError", None),
         Error::Overflow { .. } => ("CapacityError", None),
         Error::Link { .. } => ("LinkError", None),
         Error::Mismatch { peer, .. } => ("MismatchError", Some(peer)),

@@ -119,3 +119,10 @@ pub(crate) fn local_address(socket: impl std::os::fd::AsFd) -> Option<SocketAddr
     let address = SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?;
     Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
 }
+
+/// Keepalive notices a host that has vanished only while nothing waits to be acknowledged. This does
+/// so at other times, for a socket that never fills its peer's buffer.
+pub(crate) fn give_up_on_silence(socket: impl std::os::fd::AsFd) {
+    // Without it, the group's timeout does.
+    let _ = sockopt::set_tcp_user_timeout(socket, 30_000);
+}

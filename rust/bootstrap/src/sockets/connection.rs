@@ -15,16 +15,17 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, Shutdown, recvmsg, sendmsg, shutdown,
 };
 
-use crate::transport::{Farewell, MAX_CAUSE_BYTES, MAX_VALUE_BYTES, Message, lock};
+use super::forks;
+use crate::transport::{Departure, MAX_VALUE_BYTES, Message, lock};
 
 const HEADER_BYTES: usize = 5;
-const RANK_BYTES: usize = size_of::<usize>();
 
 const VALUE: u8 = 2;
 const DESCRIPTOR: u8 = 3;
 const RECEIPT: u8 = 4;
 const CLOSED: u8 = 5;
 const FAILED: u8 = 6;
+const NOTE: u8 = 7;
 
 pub(crate) struct Connection {
     /// `None` once it is taken.
@@ -51,11 +52,13 @@ struct Incoming {
 
 impl Connection {
     pub(super) fn new(socket: OwnedFd) -> Self {
+        forks::withhold(socket.as_fd());
         Self { socket: Some(socket), outgoing: Mutex::default(), incoming: Mutex::default() }
     }
 
     /// For a connection that has carried no message.
     pub(crate) fn into_socket(mut self) -> OwnedFd {
+        forks::release(self.as_fd());
         self.socket.take().expect("it is taken once")
     }
 
@@ -64,7 +67,7 @@ impl Connection {
         self.flush()
     }
 
-    pub(super) fn say(&self, farewell: &Farewell) {
+    pub(super) fn say(&self, farewell: &Departure) {
         // A rank that is leaving has nobody to report an error to, and its peer sees a death.
         let _ = self.send(&Message::Left(farewell.clone()));
     }
@@ -98,7 +101,7 @@ impl Connection {
                 let payload = u32::from_le_bytes([a, b, c, d]) as usize;
                 if !is_well_formed(kind, payload) {
                     let cause = format!("it sent a malformed frame: kind {kind}, {payload} bytes");
-                    return Ok(Some(Message::Left(Farewell::failed(peer, &cause))));
+                    return Ok(Some(Message::Left(Departure::failed(peer, &cause))));
                 }
                 length += payload;
             }
@@ -107,8 +110,8 @@ impl Connection {
             }
             incoming.bytes.resize(length, 0);
             match incoming.read(self.as_fd()) {
-                Ok(0) => return Ok(Some(Message::Left(Farewell::Died))),
-                Err(error) if is_lost(error) => return Ok(Some(Message::Left(Farewell::Died))),
+                Ok(0) => return Ok(Some(Message::Left(Departure::Died))),
+                Err(error) if is_lost(error) => return Ok(Some(Message::Left(Departure::Died))),
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(error) => return Err(error.into()),
@@ -125,8 +128,10 @@ impl AsFd for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // Closing alone would not reach the peer while a forked child holds a copy.
-        let _ = self.socket.as_ref().map(|socket| shutdown(socket, Shutdown::Both));
+        let Some(socket) = &self.socket else { return };
+        // Closing alone would not reach the peer while a child that is starting holds a copy.
+        let _ = shutdown(socket, Shutdown::Both);
+        forks::release(socket.as_fd());
     }
 }
 
@@ -138,8 +143,7 @@ fn is_lost(error: Errno) -> bool {
 fn is_well_formed(kind: u8, payload: usize) -> bool {
     match kind {
         DESCRIPTOR | RECEIPT | CLOSED => payload == 0,
-        VALUE => payload <= MAX_VALUE_BYTES,
-        FAILED => (RANK_BYTES..=RANK_BYTES + MAX_CAUSE_BYTES).contains(&payload),
+        VALUE | NOTE | FAILED => payload <= MAX_VALUE_BYTES,
         _ => false,
     }
 }
@@ -151,11 +155,12 @@ impl Frame {
             Message::Value(bytes) => (VALUE, bytes.clone(), None),
             Message::Descriptor(fd) => (DESCRIPTOR, Arc::default(), Some(fd.clone())),
             Message::Receipt => (RECEIPT, Arc::default(), None),
-            Message::Left(Farewell::Closed) => (CLOSED, Arc::default(), None),
-            Message::Left(Farewell::Failed { culprit, cause }) => {
-                (FAILED, [&culprit.to_le_bytes(), cause.as_bytes()].concat().into(), None)
+            Message::Left(Departure::Closed) => (CLOSED, Arc::default(), None),
+            Message::Note(bytes) => (NOTE, bytes.clone(), None),
+            Message::Left(Departure::Failed(blame)) => {
+                (FAILED, serde_json::to_vec(blame).ok()?.into(), None)
             }
-            Message::Left(Farewell::Died) => return None,
+            Message::Left(Departure::Died) => return None,
         };
         let [a, b, c, d] = (payload.len() as u32).to_le_bytes();
         Some(Self { header: [kind, a, b, c, d], payload, descriptor, sent: 0 })
@@ -205,12 +210,9 @@ impl Incoming {
                 ))
             })?)),
             RECEIPT => Message::Receipt,
-            CLOSED => Message::Left(Farewell::Closed),
-            FAILED => {
-                let (culprit, cause) = payload.split_first_chunk().expect("a well-formed frame");
-                let cause = String::from_utf8_lossy(cause);
-                Message::Left(Farewell::failed(usize::from_le_bytes(*culprit), &cause))
-            }
+            CLOSED => Message::Left(Departure::Closed),
+            NOTE => Message::Note(payload.into()),
+            FAILED => Message::Left(Departure::Failed(serde_json::from_slice(payload)?)),
             kind => unreachable!("no frame of kind {kind} is well formed"),
         })
     }

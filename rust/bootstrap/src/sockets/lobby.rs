@@ -17,9 +17,10 @@ use rustix::process::geteuid;
 use super::address::{FLAGS, local_address, new_socket};
 use super::connection::Connection;
 use super::{departure_among, poll};
-use crate::deadline::Deadline;
+use crate::deadline::{Deadline, Reminder};
 use crate::handshake::{Credentials, Handshake, Role, Verdict, new_nonce};
 use crate::setback::Setback;
+use crate::transport::Departure;
 
 /// Unproven connections that are kept beyond one per caller. Past that the oldest is dropped; if it
 /// was a rank's, that rank calls again.
@@ -64,7 +65,7 @@ pub(crate) fn connect(
     let Err(setback) = lobby.wait_for_peers(watch) else { return Ok(lobby.connections) };
     // Closed first, so that a peer that tries again at once does not find this attempt.
     drop(lobby.invitation);
-    let farewell = setback.farewell(credentials.identity.rank);
+    let farewell = Departure::Failed(setback.blame(credentials.identity.rank));
     lobby.connections.values().for_each(|connection| connection.say(&farewell));
     for guest in lobby.guests.into_iter().filter(|guest| guest.handshake.has_sent_proof()) {
         Connection::new(guest.socket).say(&farewell);
@@ -108,12 +109,16 @@ impl Lobby<'_> {
 
     fn wait_for_peers(&mut self, watch: &dyn Fn() -> Result<(), Setback>) -> Result<(), Setback> {
         let mut next_calls = Deadline::after(Duration::ZERO);
+        let mut reminder = Reminder::new(self.deadline.timeout());
         while self.missing().next().is_some() {
             if self.deadline.has_passed() {
                 return Err(self.timed_out());
             }
             if next_calls.has_passed() {
                 watch()?;
+                let (rank, missing) =
+                    (self.credentials.identity.rank, Vec::from_iter(self.missing()));
+                reminder.warn(rank, &missing, self.deadline, &self.invitation.purpose);
                 self.call()?;
                 // Nothing signals that an address has appeared. Ask less often as the wait grows.
                 let pause = (self.deadline.elapsed() / 8).clamp(MIN_PAUSE, MAX_PAUSE);

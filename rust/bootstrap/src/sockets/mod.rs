@@ -2,6 +2,7 @@
 
 pub(crate) mod address;
 mod connection;
+mod forks;
 pub(crate) mod lobby;
 
 use std::collections::BTreeMap;
@@ -13,7 +14,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use rustix::io::Errno;
 
 pub(crate) use self::connection::Connection;
-use crate::transport::{Farewell, Message, Transport};
+use crate::transport::{Departure, Message, Transport};
 
 /// Connections to some of a group's ranks.
 pub(crate) struct Mesh {
@@ -70,7 +71,7 @@ impl Transport for Mesh {
         Ok(messages)
     }
 
-    fn departure(&self) -> io::Result<Option<(usize, Farewell)>> {
+    fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
         departure_among(&self.connections)
     }
 
@@ -79,7 +80,7 @@ impl Transport for Mesh {
         let _ = rustix::io::write(&self.interrupted, &1u64.to_ne_bytes());
     }
 
-    fn say(&self, peers: &[usize], farewell: &Farewell) {
+    fn say(&self, peers: &[usize], farewell: &Departure) {
         for connection in peers.iter().filter_map(|peer| self.connections.get(peer)) {
             connection.say(farewell);
         }
@@ -89,7 +90,7 @@ impl Transport for Mesh {
 /// The farewell of the first peer that has hung up.
 fn departure_among(
     connections: &BTreeMap<usize, Connection>,
-) -> io::Result<Option<(usize, Farewell)>> {
+) -> io::Result<Option<(usize, Departure)>> {
     let mut fds: Vec<_> =
         connections.values().map(|fd| PollFd::new(fd, PollFlags::RDHUP)).collect();
     poll(&mut fds, Duration::ZERO)?;
@@ -100,7 +101,7 @@ fn departure_among(
             return Ok(Some((peer, farewell)));
         }
     }
-    Ok(Some((peer, Farewell::Died)))
+    Ok(Some((peer, Departure::Died)))
 }
 
 /// May return early with nothing ready: on a signal, or when the timeout is very long.

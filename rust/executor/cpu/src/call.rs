@@ -1,33 +1,27 @@
-//! Bounded waits and faults, as in `cuda/common/wait.cuh`.
+//! A kernel's view of its call, and its faults, as in `cuda/common/wait.cuh`.
 
-use std::num::NonZero;
-use std::sync::LazyLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
-use std::time::{Duration, Instant};
-use std::{hint, thread};
 
 use ferry_core::abi::{self, Address, Fault, Peers, Terms};
-use ferry_core::interrupt;
-use rustix::thread::futex::{self, Flags, Timespec};
 
 use crate::memory::{Memory, Place, field};
-
-/// How long a rank that has a core to itself spins before it sleeps.
-const SPIN: Duration = Duration::from_micros(100);
-/// How often a sleeping rank looks at the status block, whose writers do not wake it.
-/// It grows with the wait.
-const NAP_NANOSECONDS: [i64; 2] = [10_000_000, 200_000_000];
-/// In `WindowHeader::sleeping`: any peer is to wake the rank. Otherwise it holds a peer plus one.
-const ANY_PEER: u32 = u32::MAX;
-
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+use crate::wait::wake;
 
 /// The rank has a fault on record.
 pub struct Failed;
 
 pub type Outcome<T = ()> = Result<T, Failed>;
+
+/// A table of `abi::Membership`, or none.
+#[derive(Clone, Copy)]
+pub struct Masked(pub &'static [u8]);
+
+impl Masked {
+    pub fn has(self, index: usize) -> bool {
+        self.0.get(index).is_some_and(|&masked| masked != 0)
+    }
+}
 
 /// The call that a kernel is part of.
 pub struct Call<'a> {
@@ -74,10 +68,23 @@ impl<'a> Call<'a> {
         self.peers.members as usize
     }
 
-    /// All ranks, from the one after this one round to this one.
-    pub fn turns(&self) -> impl Iterator<Item = usize> + use<> {
-        let (rank, ranks) = (self.rank(), self.ranks());
-        (1..=ranks).map(move |turn| (rank + turn) % ranks)
+    /// All ranks that are not masked, from the one after this one round to this one.
+    pub fn turns(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        let (rank, ranks, masked) = (self.rank(), self.ranks(), self.masked());
+        (1..=ranks).map(move |turn| (rank + turn) % ranks).filter(move |&peer| !masked.has(peer))
+    }
+
+    pub fn masked(&self) -> Masked {
+        let table = field!(self.own(), WindowHeader.membership.masked);
+        Masked(table.first(if self.peers.is_masking == 0 { 0 } else { self.ranks() }))
+    }
+
+    /// Those of the node that are not masked.
+    pub fn present_members(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        let masked = field!(self.own(), WindowHeader.membership.masked_members);
+        let masked =
+            Masked(masked.first(if self.peers.is_masking == 0 { 0 } else { self.members() }));
+        (0..self.members()).filter(move |&member| !masked.has(member))
     }
 
     pub fn window(&self, member: usize) -> Place<abi::WindowHeader> {
@@ -141,100 +148,6 @@ impl<'a> Call<'a> {
         }
     }
 
-    pub fn await_signal(&self, peer: usize, signal: Place<u64>, value: u64) -> Outcome {
-        self.await_any(&[peer], || signal.atomic().load(Acquire) >= value)
-    }
-
-    /// Waits for a peer's first signal of this call, which never comes if it refused the call.
-    pub fn await_entry(&self, peer: usize, signal: Place<u64>) -> Outcome {
-        self.await_any_entry(&[peer], |_| signal)
-    }
-
-    pub fn await_any_entry(
-        &self,
-        peers: &[usize],
-        signal: impl Fn(usize) -> Place<u64>,
-    ) -> Outcome {
-        let ready = || peers.iter().any(|&peer| self.has_entered(signal(peer)));
-        self.wait(peers, ready, |peer| self.has_refused_more(peer))
-    }
-
-    pub fn has_entered(&self, signal: Place<u64>) -> bool {
-        signal.atomic().load(Acquire) >= self.epoch
-    }
-
-    /// Waits until one of `peers`, all of which the call still needs, has made `ready` true.
-    pub fn await_any(&self, peers: &[usize], ready: impl Fn() -> bool) -> Outcome {
-        self.wait(peers, ready, |_| false)
-    }
-
-    /// The same, unless `has_refused(peer)` says that one of them never will.
-    pub fn wait(
-        &self,
-        peers: &[usize],
-        ready: impl Fn() -> bool,
-        has_refused: impl Fn(usize) -> bool,
-    ) -> Outcome {
-        if ready() {
-            return Ok(());
-        }
-        let start = Instant::now();
-        // One machine may play all nodes, and across nodes a rank has a proxy.
-        let threads = if self.members() == self.ranks() { self.ranks() } else { 2 * self.ranks() };
-        while threads <= *CORES && start.elapsed() < SPIN {
-            if ready() {
-                return Ok(());
-            }
-            hint::spin_loop();
-        }
-        let sleeping = field!(self.own(), WindowHeader.sleeping).atomic();
-        let waker = if let [peer] = peers { *peer as u32 + 1 } else { ANY_PEER };
-        loop {
-            // A peer may signal and then leave, so the verdict counts only after another poll.
-            let verdict = self.verdict(peers, &has_refused, start);
-            sleeping.store(waker, Relaxed);
-            fence(SeqCst);
-            if ready() {
-                sleeping.store(0, Relaxed);
-                return Ok(());
-            }
-            if let Some((kind, peer)) = verdict {
-                return Err(self.fail(kind, peer, 0, 0));
-            }
-            let [shortest, longest] = NAP_NANOSECONDS;
-            let tv_nsec = (start.elapsed().as_nanos() as i64 / 2).clamp(shortest, longest);
-            // Every way for it to return calls for another look.
-            let _ = futex::wait(
-                sleeping,
-                Flags::empty(),
-                waker,
-                Some(&Timespec { tv_sec: 0, tv_nsec }),
-            );
-        }
-    }
-
-    fn verdict(
-        &self,
-        peers: &[usize],
-        has_refused: impl Fn(usize) -> bool,
-        start: Instant,
-    ) -> Option<(u32, usize)> {
-        let is_set = |word: Place<u32>| word.atomic().load(Acquire) != 0;
-        let gone = peers.iter().find(|&&peer| is_set(field!(self.status(), Status.gone).at(peer)));
-        let refuser = peers.iter().find(|&&peer| has_refused(peer));
-        let first = peers[0];
-        if is_set(field!(self.status(), Status.abort)) || interrupt::is_requested(start.elapsed()) {
-            Some((abi::FAULT_ABORTED, first))
-        } else if let Some(&peer) = refuser {
-            Some((abi::FAULT_PEER_REFUSED, peer))
-        } else if let Some(&peer) = gone {
-            Some((abi::FAULT_PEER_GONE, peer))
-        } else {
-            let late = start.elapsed() > Duration::from_nanos(self.peers.timeout_ns);
-            late.then_some((abi::FAULT_TIMEOUT, first))
-        }
-    }
-
     pub fn has_failed(&self, member: usize) -> bool {
         field!(self.window(member), WindowHeader.failed).atomic().load(SeqCst) != 0
     }
@@ -246,7 +159,7 @@ impl<'a> Call<'a> {
     /// Counts one more refusal of this rank's, in its whole node.
     pub fn refuse(&self) {
         let refusals = self.refusals(self.member()) + 1;
-        for member in 0..self.members() {
+        for member in self.present_members() {
             let count = field!(self.window(member), WindowHeader.refusals).at(self.member());
             count.atomic().store(refusals, Release);
             self.wake(member);
@@ -269,17 +182,5 @@ impl<'a> Call<'a> {
         field!(record, Fault.theirs).set(fault.theirs);
         field!(record, Fault.kind).atomic().store(fault.kind, Release);
         Failed
-    }
-}
-
-/// Follows every store to a signal in `window` on behalf of `peer`.
-pub fn wake(window: Place<abi::WindowHeader>, peer: usize) {
-    let sleeping = field!(window, WindowHeader.sleeping).atomic();
-    // With the fence in `wait`: the sleeper sees the signal, or this thread sees that it sleeps.
-    fence(SeqCst);
-    if [ANY_PEER, peer as u32 + 1].contains(&sleeping.load(Relaxed)) {
-        sleeping.store(0, Relaxed);
-        // If this fails, the rank wakes by itself after a nap.
-        let _ = futex::wake(sleeping, Flags::empty(), 1);
     }
 }

@@ -7,6 +7,7 @@ use ferry_core::abi::{self, Address, Descriptor, Mailbox};
 use crate::call::{Call, Outcome};
 use crate::memory::{Memory, Place, field};
 use crate::routing::Tiles;
+use crate::wait::Awaited;
 
 /// A call that all ranks have entered on the same terms.
 pub struct Channel<'a> {
@@ -38,10 +39,14 @@ impl<'a> Channel<'a> {
             field!(out, Mailbox.freed).set(0);
             channel.signal(peer, field!(out, Mailbox.epoch), channel.epoch);
         }
+        channel.await_entries(|peer| field!(channel.inbox(peer), Mailbox.epoch))?;
         for peer in 0..channel.ranks() {
-            channel.await_entry(peer, field!(channel.inbox(peer), Mailbox.epoch))?;
             let theirs = field!(channel.inbox(peer), Mailbox.descriptor).get();
-            channel.agree(peer, &theirs.terms)?;
+            if !channel.masked().has(peer) {
+                channel.agree(peer, &theirs.terms)?;
+            } else if channel.ours[peer].sent_rows != 0 {
+                return Err(channel.fail(abi::FAULT_STALE, peer, 0, 0));
+            }
             channel.theirs.push(theirs);
         }
         Ok(channel)
@@ -78,9 +83,9 @@ impl<'a> Channel<'a> {
     }
 
     pub fn await_step(&self, step: usize) -> Outcome {
-        self.turns().try_for_each(|peer| {
-            self.await_signal(peer, field!(self.inbox(peer), Mailbox.step), self.step_value(step))
-        })
+        let value = self.step_value(step);
+        let of = |rank| Awaited { rank, signal: field!(self.inbox(rank), Mailbox.step), value };
+        self.await_all(self.turns().map(of), |_| false)
     }
 
     /// A barrier. Steps count from 1.

@@ -69,7 +69,7 @@ pub fn rows(memory: Memory, args: &abi::CombineArgs) -> Outcome {
         if units.len() == unfinished {
             let has_news =
                 |&peer: &usize| counts(&channel, peer) != (links[peer].arrived, links[peer].freed);
-            channel.await_any(&awaited, || awaited.iter().any(has_news))?;
+            channel.await_any(&awaited, || awaited.iter().any(has_news), |_| false)?;
         }
     }
 }

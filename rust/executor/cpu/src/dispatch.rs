@@ -33,7 +33,7 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
         stores: Stores::for_bytes(most_rows * args.row_bytes as usize),
     };
 
-    let in_rounds = channel.theirs.iter().any(|theirs| theirs.rows_offset == 0);
+    let in_rounds = channel.turns().any(|peer| channel.theirs[peer].rows_offset == 0);
     let rounds = if in_rounds { channel.rounds(args.round_tokens as usize) } else { 0 };
     if rounds == 0 {
         dispatcher.scatter(0..plan.tokens as usize, 0);

@@ -2,6 +2,7 @@
 
 use ferry_core::{EvenSplit, abi};
 
+use crate::call::Masked;
 use crate::memory::Memory;
 use crate::routing::{Ids, Tiles};
 
@@ -32,8 +33,10 @@ pub fn run(memory: Memory, args: &abi::LayoutArgs) {
         in_rank[token * ranks + rank] = 1;
         tiles[token / tile_tokens * ranks + rank].bits |= 1 << (token % tile_tokens);
     };
+    let masked = Masked(memory.read(args.masked, if args.masked == 0 { 0 } else { ranks }));
     let table = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
     table.for_each(args.tokens, args.topk, args.experts, |slot| {
+        let slot = slot.unless(|expert| masked.has(rank_of[expert]));
         ids[slot.index] = slot.expert.unwrap_or(abi::NO_EXPERT as usize) as u16;
         slot.report_if_unrouted(memory, args.status, args.experts);
         if let Some(expert) = slot.new_expert().filter(|_| args.given_ranks == 0) {
@@ -44,7 +47,7 @@ pub fn run(memory: Memory, args: &abi::LayoutArgs) {
     if args.given_ranks != 0 {
         let given = memory.read::<u8>(args.given_ranks, tokens * ranks).iter().enumerate();
         given
-            .filter(|(_, goes)| **goes != 0)
+            .filter(|(index, goes)| **goes != 0 && !masked.has(index % ranks))
             .for_each(|(index, _)| mark(index / ranks, index % ranks));
         per_expert.copy_from_slice(memory.read(args.given_counts, args.experts as usize));
     }

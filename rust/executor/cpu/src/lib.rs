@@ -14,6 +14,7 @@ mod plan;
 mod routing;
 mod rows;
 mod sum;
+mod wait;
 
 use ferry_core::Kernel;
 use ferry_core::abi::{Address, Terms};
@@ -60,5 +61,5 @@ pub unsafe fn run(kernel: &Kernel) {
 /// `window` must be valid for a `WindowHeader`.
 pub unsafe fn wake(window: Address, peer: usize) {
     // SAFETY: that is this function's own contract.
-    call::wake(unsafe { Memory::trust() }.place(window), peer);
+    wait::wake(unsafe { Memory::trust() }.place(window), peer);
 }

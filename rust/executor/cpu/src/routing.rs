@@ -69,6 +69,11 @@ impl Slot {
         self.expert.filter(|_| self.first_slot == self.slot)
     }
 
+    /// An unused slot instead, if its expert `is_lost`.
+    pub fn unless(self, is_lost: impl Fn(usize) -> bool) -> Self {
+        if self.expert.is_some_and(is_lost) { Self { id: -1, expert: None, ..self } } else { self }
+    }
+
     /// Tells the host if the id is out of range, unless it has yet to read an earlier report.
     pub fn report_if_unrouted(self, memory: Memory, status: Address, experts: u32) {
         let report = field!(memory.place(status), Status.unrouted);

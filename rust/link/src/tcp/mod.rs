@@ -19,7 +19,6 @@ use std::time::Duration;
 
 use ferry_bootstrap::Meeting;
 use ferry_core::{Error, Result};
-use ferry_executor::WireMemory;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
@@ -62,7 +61,7 @@ struct Peer {
     large_puts: usize,
 }
 
-struct Tcp {
+pub(crate) struct Tcp {
     wire: HostWire,
     streams: Vec<Stream>,
     peers: BTreeMap<usize, Peer>,
@@ -76,11 +75,16 @@ struct Tcp {
     written: (Sender<Written>, Receiver<Written>),
 }
 
+/// To each peer of the rank's rail.
+pub(crate) fn wanted_streams(meeting: &Meeting) -> Result<i64> {
+    let wanted = meeting.settings().shared("SOCKET_NTHREADS", None);
+    wanted.map_or(Ok(DEFAULT_STREAMS), |setting| setting.number(1, 16))
+}
+
 pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened> {
     let rank = meeting.rank();
-    let wanted = meeting.settings().shared("SOCKET_NTHREADS", None);
-    let wanted = wanted.map_or(Ok(DEFAULT_STREAMS), |setting| setting.number(1, 16))?;
-    let wire = WireMemory::on_host(request.device, request.wire_bytes)?;
+    let wanted = wanted_streams(meeting)?;
+    let wire = request.wire_on_host()?;
     let mut sockets = meeting.connect(request.peers)?;
     for _ in 1..meeting.all_gather(&wanted)?.into_iter().min().unwrap_or(1) {
         sockets.extend(meeting.connect(request.rail)?);
@@ -100,7 +104,7 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened> {
 }
 
 impl Tcp {
-    fn new(
+    pub(crate) fn new(
         wire: HostWire,
         sockets: Vec<(usize, TcpStream)>,
         doorbell: &Doorbell,

@@ -9,12 +9,12 @@ mod driver;
 mod explain;
 mod library;
 mod options;
+pub(crate) mod survey;
 mod sysfs;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use ferry_bootstrap::Meeting;
 use ferry_core::Error;
@@ -30,9 +30,6 @@ use self::options::Options;
 use self::sysfs::{Port, Sysfs};
 use crate::affinity;
 use crate::connect::{Opened, Request};
-
-/// The longest that a trial waits, however patient the adapters are.
-const LONGEST_TRIAL: Duration = Duration::from_secs(40);
 
 /// `IBV_QPF_GRH_REQUIRED`, which a virtual function on InfiniBand may have.
 const GRH_REQUIRED: u8 = 1;
@@ -81,15 +78,13 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened, R
     let port = choose_port(meeting, &sysfs, &options, request)?;
     let cores = affinity::cores_near(&sysfs.adapter(&port.adapter));
 
-    // Peers must still be waiting when a trial gives up.
-    let patience =
-        (options.retry_time().min(LONGEST_TRIAL) + Duration::from_secs(1)).min(request.timeout / 2);
+    let patience = options.patience(request.timeout);
     let mut gpu_direct = is_near(&sysfs, &options, &port, request);
     let verbs = loop {
         let mut verbs = set_up(meeting, &sysfs, &options, &port, request, gpu_direct)?;
         let on_gpus = meeting.all_gather(&!verbs.wire.memory.is_on_host())?.contains(&true);
         match all(meeting, verbs.try_out(request.doorbell, patience)) {
-            Err(Refusal::Unusable { cause, .. }) if on_gpus => {
+            Err(Refusal::Unusable { cause, .. }) if on_gpus && request.wire.is_none() => {
                 if rank == 0 {
                     tracing::warn!("trying again without GPUDirect RDMA: {cause}");
                 }
@@ -114,7 +109,7 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened, R
 /// Whether the rank has a GPU that its adapter is to read and write.
 fn is_near(sysfs: &Sysfs, options: &Options, port: &Port, request: &Request) -> bool {
     let gpu = request.device.capabilities().pci_address.as_deref();
-    let is_near = sysfs.distance(gpu, &port.adapter) <= options.gpu_direct_within;
+    let is_near = choice::is_near(sysfs, options, gpu, port);
     let is_gpu = request.device.kind() == DeviceKind::Cuda;
     if is_gpu && !is_near && options.gpu_direct_within > 0 {
         tracing::warn!(
@@ -148,7 +143,8 @@ fn set_up(
     let numbers: Vec<(usize, Vec<u32>)> = request.peers.iter().copied().zip(numbers).collect();
     let theirs = meeting.exchange(&numbers)?;
     let connect = |(place, (peer, numbers)): (usize, &(usize, Vec<u32>))| {
-        connect(&mut verbs, options, &cards, [rank, *peer], place * options.queue_pairs, numbers)
+        let cards = [&cards[rank], &cards[*peer]];
+        connect(&mut verbs, options, cards, [rank, *peer], place * options.queue_pairs, numbers)
     };
     let connected = theirs.iter().enumerate().try_for_each(connect);
     all(meeting, connected).map(|_| verbs)
@@ -160,17 +156,9 @@ fn choose_port(
     options: &Options,
     request: &Request,
 ) -> Result<Port, Refusal> {
-    let (rank, places) = (meeting.rank(), meeting.places());
-    let neighbours: Vec<usize> =
-        (0..places.len()).filter(|&other| places[other].host == places[rank].host).collect();
-    let local_rank = neighbours.partition_point(|&other| other < rank);
+    let (neighbours, local_rank) = choice::neighbours(meeting);
     let gpu = request.device.capabilities().pci_address.as_deref();
-    let best = match &options.disabled {
-        Some(setting) => Err(format!("{setting} turns them off")),
-        None => {
-            best_ports(sysfs, options, gpu, local_rank).and_then(|best| library().map(|_| best))
-        }
-    };
+    let best = best_ports(sysfs, options, gpu, local_rank).and_then(|best| library().map(|_| best));
     let best = all(meeting, best)?;
     Ok(spread(neighbours.iter().map(|&other| &best[other]))[local_rank].clone())
 }
@@ -185,7 +173,7 @@ fn prepare(
 ) -> Result<(Verbs, Card), String> {
     let addresses = Addresses::of(&sysfs, options, port.clone())?;
     let adapter =
-        Adapter::open(library()?, &port.adapter, request.peers.len() * options.queue_pairs)?;
+        Adapter::open(library()?, &port.adapter, request.peers.len().max(1) * options.queue_pairs)?;
     let attributes = adapter.query_port(port.number)?;
     let wire = register(&adapter, options, request, gpu_direct)?;
     let peers = request.peers.iter().flat_map(|&peer| vec![peer; options.queue_pairs]);
@@ -233,6 +221,9 @@ fn register(
     let register = |memory: ferry_core::Result<WireMemory>| {
         adapter.register(memory.map_err(|error| error.to_string())?, options.relaxed)
     };
+    if let Some(known) = request.wire {
+        return register(Ok(known.clone()));
+    }
     if gpu_direct {
         match register(WireMemory::on_gpu(device, bytes)) {
             Ok(registered) => return Ok(registered),
@@ -249,12 +240,11 @@ fn register(
 fn connect(
     verbs: &mut Verbs,
     options: &Options,
-    cards: &[Card],
+    [ours, theirs]: [&Card; 2],
     [rank, peer]: [usize; 2],
     first: usize,
     numbers: &[u32],
 ) -> Result<(), String> {
-    let (ours, theirs) = (&cards[rank], &cards[peer]);
     let ends = Addresses::pair((rank, &ours.addresses), (peer, &theirs.addresses))?;
     let subnet = |index: usize| ends[index].gid.address.to_bits() >> 64;
     let pairs = first..first + ours.queue_pairs.min(theirs.queue_pairs);

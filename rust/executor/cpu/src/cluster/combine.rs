@@ -147,13 +147,15 @@ impl<'a> Combiner<'a> {
     /// Returns the records of the message.
     fn reduce_for(&mut self, owner: usize, round: usize, message: Address) -> Outcome<usize> {
         let rounds = self.rounds;
-        let offers: Vec<&[Offer]> = (0..rounds.members())
-            .map(|holder| rounds.memory.read(self.offers(holder, round, owner), rounds.words()))
+        let offers: Vec<(usize, &[Offer])> = (rounds.present_members())
+            .map(|holder| {
+                (holder, rounds.memory.read(self.offers(holder, round, owner), rounds.words()))
+            })
             .collect();
-        let any = |word: usize| offers.iter().fold(0, |bits, theirs| bits | theirs[word].bits);
+        let any = |word: usize| offers.iter().fold(0, |bits, (_, theirs)| bits | theirs[word].bits);
         let mask = Mask::new((0..rounds.words()).map(any));
         for (index, token) in mask.offsets().enumerate() {
-            for (holder, theirs) in offers.iter().enumerate() {
+            for &(holder, theirs) in &offers {
                 let (Offer { offset, stride, bits }, bit) = (theirs[token / 32], 1 << (token % 32));
                 if bits & bit != 0 {
                     let earlier = u64::from((bits & (bit - 1)).count_ones());
@@ -170,8 +172,9 @@ impl<'a> Combiner<'a> {
             }
             self.store(rounds.record(message, index), Stores::Cached);
         }
-        rounds
-            .check_waiting((0..rounds.members()).map(|member| (member, rounds.rank_of(member))))?;
+        rounds.check_waiting(
+            rounds.present_members().map(|member| (member, rounds.rank_of(member))),
+        )?;
         Ok(mask.len())
     }
 

@@ -35,16 +35,22 @@ pub fn enter(memory: Memory, args: &abi::EntryArgs) -> Outcome {
     let messages: Vec<Address> = (fabric.entries.iter())
         .map(|source| entry.lane(source.forwarder as usize, source.lane as usize))
         .collect();
-    let mut most_tokens = 0;
+    let (masked, mut most_tokens) = (fabric.masked(), 0);
     for (source, &message) in messages.iter().enumerate() {
+        if masked.has(source) {
+            entry.check_nothing_goes_to(source)?;
+            continue;
+        }
         let theirs: Introduction = memory.place(message).get();
         fabric.agree(source, &theirs.terms)?;
         most_tokens = theirs.tokens.max(most_tokens);
     }
     if has_counts {
         let count = |index: usize| {
-            let counts = |message| message + u64::from(abi::INTRODUCTION_BYTES);
-            messages.iter().map(move |&message| memory.entry::<u32>(counts(message), index))
+            messages.iter().enumerate().map(move |(source, &message)| match masked.has(source) {
+                true => 0,
+                false => memory.entry::<u32>(message + u64::from(abi::INTRODUCTION_BYTES), index),
+            })
         };
         let first = entry.first_expert_count(fabric.member());
         let experts = (0..split.range(fabric.rank()).len()).map(|local| count(first + local).sum());
@@ -87,6 +93,16 @@ impl Entry<'_> {
     fn bytes_for(&self, members: usize) -> u64 {
         let words = if self.has_counts { self.first_expert_count(members) } else { 0 };
         u64::from(abi::INTRODUCTION_BYTES) + 4 * words as u64
+    }
+
+    fn check_nothing_goes_to(&self, rank: usize) -> Outcome {
+        let (fabric, plan) = (self.fabric, &self.args.plan);
+        let address = if self.has_counts { self.args.tiles } else { plan.tiles };
+        let tiles = || Tiles::new(fabric.memory, address, plan.tokens, fabric.ranks());
+        if address != 0 && tiles().before(plan.tokens as usize, rank) != 0 {
+            return Err(fabric.fail(abi::FAULT_STALE, rank, 0, 0));
+        }
+        Ok(())
     }
 
     fn introduce(&self) -> Outcome {
@@ -132,16 +148,14 @@ impl Entry<'_> {
 
     fn lay_out(&self) -> Outcome {
         let fabric = self.fabric;
+        let signal = abi::SIGNAL_ENTRY + self.parity();
+        let introductions = fabric.puts(fabric.sources(), signal, fabric.epoch.div_ceil(2));
+        fabric.await_all(introductions, |rank| fabric.has_refused(rank))?;
         for (lane, end) in (1..).zip(fabric.sources()) {
-            fabric.await_introduction(
-                end,
-                abi::SIGNAL_ENTRY + self.parity(),
-                fabric.epoch.div_ceil(2),
-            )?;
             let from = fabric.wire(end, self.wire_offset());
             fabric.copy(self.lane(fabric.member(), lane), from, self.bytes_for(fabric.members()));
         }
         fabric.tell_members(ENTERED, fabric.epoch);
-        fabric.await_members(ENTERED, fabric.epoch, |member| fabric.has_refused_more(member))
+        fabric.await_all(fabric.entries_of(ENTERED, fabric.epoch), |rank| fabric.has_refused(rank))
     }
 }

@@ -8,6 +8,7 @@ use ferry_core::abi::{self, Address, ClusterState, End, NodeEntry, RankEntry};
 
 use crate::call::{Call, Outcome};
 use crate::memory::{Place, field};
+use crate::wait::Awaited;
 
 /// One of the tables by member of a `ClusterState`.
 pub type Table = fn(Place<ClusterState>) -> Place<[u64; abi::MAX_NODE_RANKS as usize]>;
@@ -32,10 +33,14 @@ impl<'a> Deref for Fabric<'a> {
 impl<'a> Fabric<'a> {
     pub fn new(call: Call<'a>, cluster: &'a abi::Cluster) -> Self {
         let (memory, nodes) = (call.memory, cluster.node_count as usize);
+        let sources = match call.peers.is_masking {
+            0 => cluster.sources,
+            _ => field!(call.own(), WindowHeader.membership.sources).get(),
+        };
         Self {
             entries: memory.read(cluster.ranks, call.ranks()),
             nodes: memory.read(cluster.nodes, nodes),
-            ends: memory.read(cluster.ends, nodes - 1 + cluster.sources as usize),
+            ends: memory.read(cluster.ends, nodes - 1 + sources as usize),
             members: memory.read(cluster.members, call.ranks()),
             call,
             cluster,
@@ -105,6 +110,9 @@ impl<'a> Fabric<'a> {
     /// Puts bytes of an end to the same place of its other end, for one of its `EndSignal`s.
     pub fn send(&self, end: usize, offset: u64, bytes: u64, signal: u32, tags: u32) -> Outcome {
         let End { peer, far_end } = self.ends[end];
+        if self.masked().has(peer as usize) {
+            return Ok(());
+        }
         self.put(abi::Command {
             from: end as u64 * self.cluster.end_bytes + offset,
             to: u64::from(far_end) * self.cluster.end_bytes + offset,
@@ -132,36 +140,45 @@ impl<'a> Fabric<'a> {
         self.signal_place(end as u32 * abi::END_SIGNALS + signal)
     }
 
-    pub fn has_source_refused(&self, end: usize) -> bool {
-        let ours = self.terms.values[abi::TERM_REFUSALS as usize];
-        self.end_signal(end, abi::SIGNAL_REFUSAL).atomic().load(Acquire) > ours.into()
+    /// Whether a source, or a rank of this node, has refused more calls than this one.
+    pub fn has_refused(&self, rank: usize) -> bool {
+        let RankEntry { lane, member, .. } = self.entries[rank];
+        if lane == 0 {
+            return self.has_refused_more(member as usize);
+        }
+        let signal = self.end_signal(self.sources().start + lane as usize - 1, abi::SIGNAL_REFUSAL);
+        signal.atomic().load(Acquire) > self.terms.values[abi::TERM_REFUSALS as usize].into()
     }
 
-    /// Waits for the first put of a call from a source, which never comes if it refused the call.
-    pub fn await_introduction(&self, end: usize, signal: u32, count: u64) -> Outcome {
-        let ready = || self.end_signal(end, signal).atomic().load(Acquire) >= count;
-        self.wait(&[self.peer_at(end)], ready, |_| self.has_source_refused(end))
+    /// The puts for a signal of each of `ends`, up to the `value`th.
+    pub fn puts(
+        &self,
+        ends: Range<usize>,
+        signal: u32,
+        value: u64,
+    ) -> impl Iterator<Item = Awaited> + Clone {
+        ends.map(move |end| Awaited {
+            rank: self.peer_at(end),
+            signal: self.end_signal(end, signal),
+            value,
+        })
+    }
+
+    /// Each member's entry of a table.
+    pub fn entries_of(&self, table: Table, value: u64) -> impl Iterator<Item = Awaited> + Clone {
+        self.present_members().map(move |member| Awaited {
+            rank: self.rank_of(member),
+            signal: table(self.state()).at(member),
+            value,
+        })
     }
 
     /// Sets this member's entry of a table, in the whole node.
     pub fn tell_members(&self, table: Table, value: u64) {
-        for member in 0..self.members() {
+        for member in self.present_members() {
             let state = field!(self.window(member), WindowHeader.cluster);
             self.signal(member, table(state).at(self.member()), value);
         }
-    }
-
-    /// Waits until all members have raised their entries to `value`.
-    pub fn await_members(
-        &self,
-        table: Table,
-        value: u64,
-        has_refused: impl Fn(usize) -> bool,
-    ) -> Outcome {
-        (0..self.members()).try_for_each(|member| {
-            let ready = || table(self.state()).at(member).atomic().load(Acquire) >= value;
-            self.wait(&[self.rank_of(member)], ready, |_| has_refused(member))
-        })
     }
 
     fn port(&self) -> Place<abi::Port> {

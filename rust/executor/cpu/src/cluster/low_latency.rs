@@ -63,7 +63,9 @@ impl Dispatcher<'_> {
         counts.fill(0);
         let mut routes = vec![abi::NO_ROUTE; call.tokens as usize * (self.topk + 1)];
         let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
+        let masked = self.relay.masked();
         ids.for_each(call.tokens, call.topk, call.experts, |slot| {
+            let slot = slot.unless(|expert| masked.has(self.split.part_of(expert)));
             slot.report_if_unrouted(memory, call.peers.status, call.experts);
             if let Some(expert) = slot.new_expert() {
                 routes[slot.index + slot.token] = (expert as u32) << 16 | counts[expert];
@@ -125,7 +127,11 @@ impl Dispatcher<'_> {
     fn receive(&self, messages: &[Address]) {
         let (relay, args, memory) = (self.relay, self.args, self.relay.memory);
         let experts = self.split.range(relay.rank());
+        let (masked, none) = (relay.masked(), vec![0; experts.len() + 1]);
         let begins = |source: usize| -> &[u32] {
+            if masked.has(source) {
+                return &none;
+            }
             memory.read(self.expert_begin(messages[source], relay.member()), experts.len() + 1)
         };
         let packed = Packed::new(relay, args, |source, local| {
@@ -139,6 +145,9 @@ impl Dispatcher<'_> {
             let (message, begins) = (messages[source], begins(source));
             *owner =
                 Owner { begin, rows: begins[experts.len()] - begins[0], first_returned: begins[0] };
+            if owner.rows == 0 {
+                continue;
+            }
             let tokens = memory.place::<abi::Introduction>(message).get().tokens as usize;
             let routes: &[u32] =
                 memory.read(message + args.routes_offset, tokens * (self.topk + 1));

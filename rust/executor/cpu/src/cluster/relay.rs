@@ -10,6 +10,7 @@ use super::fabric::{Fabric, Table};
 use crate::call::{Call, Outcome};
 use crate::low_latency::take_turn;
 use crate::memory::{Memory, Place, field};
+use crate::wait::Awaited;
 
 const SENT: Table = |state| field!(state, ClusterState.sent);
 const LANDED: Table = |state| field!(state, ClusterState.landed);
@@ -25,16 +26,6 @@ impl<'a> Deref for Relay<'a> {
     fn deref(&self) -> &Fabric<'a> {
         &self.fabric
     }
-}
-
-/// A signal that a receive half waits for.
-#[derive(Clone, Copy)]
-struct Awaited {
-    rank: usize,
-    signal: Place<u64>,
-    value: u64,
-    /// The end of a source, or `None` for a member of this node.
-    end: Option<usize>,
 }
 
 impl<'a> Relay<'a> {
@@ -88,13 +79,13 @@ impl<'a> Relay<'a> {
     }
 
     /// Lands the calls up to this one, and returns each source's message once the node has too.
+    /// For a masked source that is this rank's own.
     pub fn await_messages(&self) -> Outcome<Vec<Address>> {
         let start = Instant::now();
         let landed = LANDED(self.state()).at(self.member()).get();
         (landed + 1..=self.epoch).try_for_each(|epoch| self.land(epoch, start))?;
-        self.await_members(LANDED, self.epoch, |member| {
-            self.has_member_refused(member, self.epoch)
-        })?;
+        let all_landed = self.entries_of(LANDED, self.epoch);
+        self.await_all(all_landed, |rank| self.has_refused_to_send(rank, self.epoch))?;
         let waited = start.elapsed().as_nanos() as u64;
         let message = |(source, entry): (usize, &abi::RankEntry)| {
             let (forwarder, lane) = (entry.forwarder as usize, entry.lane as usize);
@@ -137,46 +128,32 @@ impl<'a> Relay<'a> {
     }
 
     /// A member may refuse a later call between this one's halves.
-    fn has_member_refused(&self, member: usize, epoch: u64) -> bool {
-        self.has_refused_more(member)
-            && SENT(self.state()).at(member).atomic().load(Acquire) < epoch
+    fn has_refused_to_send(&self, rank: usize, epoch: u64) -> bool {
+        let abi::RankEntry { lane, member, .. } = self.entries[rank];
+        self.has_refused(rank)
+            && (lane != 0 || SENT(self.state()).at(member as usize).atomic().load(Acquire) < epoch)
     }
 
     /// Watches all at once, so that a late one is not charged to those after it.
     fn land(&self, epoch: u64, start: Instant) -> Outcome {
         let slot = self.slot_of(epoch);
-        let sources = self.sources().map(|end| Awaited {
-            rank: self.peer_at(end),
-            signal: self.end_signal(end, abi::SIGNAL_MESSAGE + slot as u32),
-            value: (epoch - 1) / u64::from(self.args.slots) + 1,
-            end: Some(end),
-        });
-        let timed = (0..self.members()).filter(|_| self.args.wait_ns != 0 && epoch == self.epoch);
-        let members = timed.map(|member| Awaited {
-            rank: self.rank_of(member),
-            signal: SENT(self.state()).at(member),
-            value: epoch,
-            end: None,
-        });
-        let mut late: Vec<Awaited> = sources.chain(members).collect();
-        let has_come = |one: &Awaited| one.signal.atomic().load(Acquire) >= one.value;
+        let count = (epoch - 1) / u64::from(self.args.slots) + 1;
+        let messages = self.puts(self.sources(), abi::SIGNAL_MESSAGE + slot as u32, count);
+        let is_timed = self.args.wait_ns != 0 && epoch == self.epoch;
+        let mut late: Vec<Awaited> =
+            messages.chain(self.entries_of(SENT, epoch).filter(|_| is_timed)).collect();
         while !late.is_empty() {
             let ranks: Vec<usize> = late.iter().map(|one| one.rank).collect();
-            let has_refused = |rank: usize| match self.entries[rank] {
-                abi::RankEntry { lane: 0, member, .. } => {
-                    self.has_member_refused(member as usize, epoch)
-                }
-                entry => self.has_source_refused(self.sources().start + entry.lane as usize - 1),
-            };
-            self.wait(&ranks, || late.iter().any(has_come), has_refused)?;
+            let has_refused = |rank| self.has_refused_to_send(rank, epoch);
+            self.await_any(&ranks, || late.iter().any(Awaited::has_come), has_refused)?;
             let waited = start.elapsed().as_nanos() as u64;
-            for one in late.extract_if(.., |one| has_come(one)) {
-                let Some(end) = one.end else {
+            for one in late.extract_if(.., |one| one.has_come()) {
+                let lane = self.entries[one.rank].lane as usize;
+                if lane == 0 {
                     self.charge(one.rank, waited);
                     continue;
-                };
-                let (lane, from) =
-                    (1 + end - self.sources().start, self.wire(end, self.wire_offset(slot)));
+                }
+                let from = self.wire(self.sources().start + lane - 1, self.wire_offset(slot));
                 let bytes = self.memory.place::<Introduction>(from).get().bytes;
                 self.copy(
                     self.lane(self.member(), slot, lane),

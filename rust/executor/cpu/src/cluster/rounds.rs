@@ -120,16 +120,10 @@ impl<'a> Rounds<'a> {
     }
 
     /// Waits for the next put for the round's slot on each of `ends`.
-    pub fn await_slots(&self, mut ends: Range<usize>, round: usize) -> Outcome {
+    pub fn await_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
         let awaited = field!(self.state(), ClusterState.awaited).at(usize::from(ends.start != 0));
         let count = awaited.at(round % SLOTS).add(1);
-        ends.try_for_each(|end| {
-            self.await_signal(
-                self.peer_at(end),
-                self.end_signal(end, Self::signal_of(round)),
-                count,
-            )
-        })
+        self.await_all(self.puts(ends, Self::signal_of(round), count), |_| false)
     }
 
     pub fn await_free_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
@@ -149,7 +143,7 @@ impl<'a> Rounds<'a> {
         if count == 0 {
             return Ok(());
         }
-        self.await_members(table, self.epoch << 24 | count as u64, |_| false)
+        self.await_all(self.entries_of(table, self.epoch << 24 | count as u64), |_| false)
     }
 
     /// Which of this rank's tokens in one word of a round go to `rank`, from bit 0.

@@ -8,6 +8,7 @@ use crate::memory::{Memory, Place, Rows, field};
 use crate::routing::Ids;
 use crate::rows::Stores;
 use crate::sum::sum;
+use crate::wait::Awaited;
 
 type Args = abi::LowLatencyCombineArgs;
 
@@ -98,6 +99,7 @@ fn release_lenders(exchange: &Exchange, args: &Args, senders: &[Sender]) -> Outc
     for lender in lenders() {
         exchange.signal(lender, read(lender, rank), exchange.epoch);
     }
-    let mut readers = exchange.turns().filter(|_| args.input_offset != 0);
-    readers.try_for_each(|reader| exchange.await_signal(reader, read(rank, reader), exchange.epoch))
+    let readers = exchange.turns().filter(|_| args.input_offset != 0);
+    let done = |reader| Awaited { rank: reader, signal: read(rank, reader), value: exchange.epoch };
+    exchange.await_all(readers.map(done), |_| false)
 }

@@ -61,7 +61,13 @@ impl Dispatcher<'_> {
     fn route(&self) {
         let (args, call, memory) = (self.args, &self.args.call, self.shape.memory);
         let (rank, slots) = (self.exchange.rank(), call.tokens as usize * self.topk);
-        let tables = |peer| {
+        let masked = self.exchange.masked();
+        let tables = |peer| -> (&mut [u32], &mut [u32]) {
+            if masked.has(peer) {
+                // It has no rows for this rank.
+                memory.write::<u32>(self.counts(rank, peer), self.split.largest()).fill(0);
+                return (&mut [], &mut []);
+            }
             let counts = memory.write(self.counts(peer, rank), self.split.largest());
             let routes = memory.write(self.routes(peer, rank), slots);
             counts.fill(0);
@@ -73,6 +79,7 @@ impl Dispatcher<'_> {
         let slot_source: &mut [u32] = memory.write(args.plan.slot_source, slots);
         let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
         ids.for_each(call.tokens, call.topk, call.experts, |slot| {
+            let slot = slot.unless(|expert| masked.has(self.split.part_of(expert)));
             slot.report_if_unrouted(memory, call.peers.status, call.experts);
             let holder = slot.expert.map(|expert| self.split.part_of(expert));
             slot_source[slot.index] =

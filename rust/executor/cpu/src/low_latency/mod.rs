@@ -5,6 +5,7 @@ mod dispatch;
 pub mod packed;
 
 use std::ops::Deref;
+use std::sync::atomic::Ordering::Acquire;
 use std::time::Instant;
 
 pub use combine::{run as combine, sum_tokens};
@@ -109,8 +110,11 @@ impl<'a> Exchange<'a> {
         if self.args.wait_ns != 0 {
             self.time_arrivals(sent)?;
         }
+        self.await_entries(sent)?;
         let sender = |peer| {
-            self.await_entry(peer, sent(peer))?;
+            if self.masked().has(peer) {
+                return Ok(Sender { tokens: 0, rows_offset: 0 });
+            }
             let mailbox = self.mailbox(self.rank(), peer);
             let words =
                 field!(mailbox, LowLatencyMailbox.introduction).get().map(|word| word as u32);
@@ -128,11 +132,16 @@ impl<'a> Exchange<'a> {
     fn time_arrivals(&self, sent: impl Fn(usize) -> Place<u64>) -> Outcome {
         let wait_ns: &mut [u64] = self.memory.write(self.args.wait_ns, self.ranks());
         let start = Instant::now();
+        let has_come = |&peer: &usize| sent(peer).atomic().load(Acquire) >= self.epoch;
         let mut late: Vec<usize> = self.turns().collect();
         while !late.is_empty() {
-            self.await_any_entry(&late, &sent)?;
+            self.await_any(
+                &late,
+                || late.iter().any(has_come),
+                |peer| self.has_refused_more(peer),
+            )?;
             let waited = start.elapsed().as_nanos() as u64;
-            for peer in late.extract_if(.., |peer| self.has_entered(sent(*peer))) {
+            for peer in late.extract_if(.., |peer| has_come(peer)) {
                 wait_ns[peer] = wait_ns[peer].wrapping_add(waited);
             }
         }

@@ -1,0 +1,221 @@
+//! The survivors of a loss agree on a membership, and meet again over the control channel.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use ferry_core::{Blame, Cause, Error, Result, interrupt};
+
+use crate::Meeting;
+use crate::ballot::{Ballot, Proposal, Standing, Voter};
+use crate::control::{Channel, Control, Note, Peer, State};
+use crate::deadline::{Deadline, Reminder};
+use crate::transport::{Departure, Message, Transport};
+
+/// What a rank brings to a recovery.
+#[derive(Clone, Debug, Default)]
+pub struct Wish {
+    /// Those that have left are masked in any case.
+    pub masked: BTreeSet<usize>,
+    /// All learn the least.
+    pub step: u64,
+    /// Whether the rank, if the others have masked it, waits for them to take it back.
+    pub insists: bool,
+}
+
+/// A membership that all its ranks have agreed on.
+pub struct Reunion<'a> {
+    channel: &'a Channel,
+    round: u64,
+    /// Of the ranks that are not masked.
+    pub meeting: Meeting,
+    #[allow(missing_docs)]
+    pub masked: BTreeSet<usize>,
+    /// The masked ranks that have not died, and so may still be at work.
+    pub alive: BTreeSet<usize>,
+    /// The least of the wishes' steps.
+    pub step: u64,
+}
+
+impl Control {
+    /// Waits for the others, and masks those that do not come within the timeout. The watcher hears
+    /// nothing from here until [`Reunion::finish`].
+    pub fn reunite(&self, wish: Wish) -> Result<Reunion<'_>> {
+        let channel = &*self.channel;
+        let (own, step) =
+            channel.vote(wish).inspect_err(|_| channel.tell_all(&Note::Proposal(None)))?;
+        let present = (0..channel.topology.ranks()).filter(|rank| !own.masked.contains(rank));
+        let transport = Arc::new(Relay { channel: self.channel.clone(), own: own.clone() });
+        let state = channel.state();
+        let is_alive = |rank: &usize| {
+            state.peers.get(rank).is_some_and(|peer| peer.left != Some(Departure::Died))
+        };
+        Ok(Reunion {
+            channel,
+            round: own.round,
+            meeting: channel.first_meeting.successor(own.round, Some(transport), present.collect()),
+            alive: own.masked.iter().copied().filter(is_alive).collect(),
+            masked: own.masked,
+            step,
+        })
+    }
+
+    /// Whether a peer that is not masked is waiting in a recovery.
+    pub fn is_recovery_due(&self) -> bool {
+        let state = self.channel.state();
+        let is_waiting = |(rank, peer): (&usize, &Peer)| {
+            !state.masked.contains(rank)
+                && peer.proposal.as_ref().is_some_and(|next| Some(next.round) > state.round)
+        };
+        state.peers.iter().any(is_waiting)
+    }
+
+    /// Tells the peers that this rank cannot take part again, so that they mask it at once.
+    pub fn retire(&self, error: &Error) {
+        let peers: Vec<usize> = self.channel.state().peers.keys().copied().collect();
+        self.channel.transport.say(&peers, &Departure::Failed(Blame::of(self.channel.rank, error)));
+    }
+}
+
+impl Reunion<'_> {
+    /// Ends the meeting, unless it has failed on any rank, and makes the membership the group's.
+    pub fn finish(&mut self) -> Result<()> {
+        self.meeting.finish()?;
+        let state = &mut *self.channel.state();
+        (state.round, state.masked) = (Some(self.round), self.masked.clone());
+        (state.reported, state.has_announced) = (BTreeSet::new(), false);
+        for peer in state.peers.keys().copied().collect::<Vec<_>>() {
+            self.channel.review(state, peer);
+        }
+        Ok(())
+    }
+}
+
+impl Channel {
+    /// Returns what is agreed, and the least step.
+    fn vote(&self, Wish { masked, step, insists }: Wish) -> Result<(Proposal, u64)> {
+        let (rank, timeout) = (self.rank, self.first_meeting.timeout());
+        let (mut deadline, mut reminder) = (Deadline::after(timeout), Reminder::new(timeout));
+        let mut state = self.state();
+        state.round = None;
+        let own = Proposal { round: state.last_round + 1, masked, step };
+        let (mut ballot, mut told) = (Ballot { rank, own, insists }, None);
+        loop {
+            let standing = ballot.revise(&voters(&state));
+            let is_unwanted = |peer: &Peer| {
+                peer.proposal.as_ref().is_some_and(|theirs| theirs.masked.contains(&rank))
+            };
+            // Alone, a rank that the others have masked would form a second group.
+            let is_alone = ballot.own.masked.len() == state.peers.len() || deadline.has_passed();
+            if standing == Standing::Masked
+                || ballot.own.masked.contains(&rank)
+                || insists && is_alone && state.peers.values().any(is_unwanted)
+            {
+                return Err(Error::Masked { rank });
+            }
+            if told.as_ref() != Some(&ballot.own) {
+                self.tell_all(&Note::Proposal(Some(told.insert(ballot.own.clone()).clone())));
+            }
+            let mut absent = match standing {
+                Standing::Open(absent) => absent,
+                Standing::Agreed(step) => {
+                    state.last_round = ballot.own.round;
+                    return Ok((ballot.own, step));
+                }
+                Standing::Masked => unreachable!("it has returned"),
+            };
+            reminder.warn(rank, &absent, deadline, "join the recovery");
+            if deadline.has_passed() {
+                // Those that have come may only be yet to hear of the others' absence.
+                let has_come = |peer: &usize| {
+                    state.peers[peer]
+                        .proposal
+                        .as_ref()
+                        .is_some_and(|theirs| theirs.round == ballot.own.round)
+                };
+                if !absent.iter().all(has_come) {
+                    absent.retain(|peer| !has_come(peer));
+                }
+                ballot.own.masked.extend(absent);
+                deadline = Deadline::after(timeout);
+                continue;
+            }
+            let waited = self.changed.wait_timeout(state, interrupt::INTERVAL);
+            drop(waited.unwrap_or_else(PoisonError::into_inner));
+            if interrupt::is_requested(deadline.elapsed()) {
+                return Err(Error::Aborted { rank, operation: "recovery", call: 0 });
+            }
+            state = self.state();
+        }
+    }
+}
+
+fn voters(state: &State) -> Vec<Voter<'_>> {
+    let peers = state.peers.iter();
+    peers
+        .map(|(&rank, peer)| Voter {
+            rank,
+            has_left: peer.left.is_some(),
+            proposal: peer.proposal.as_ref(),
+        })
+        .collect()
+}
+
+/// A meeting's messages, which the control channel's thread receives for it.
+struct Relay {
+    channel: Arc<Channel>,
+    own: Proposal,
+}
+
+impl Relay {
+    /// Whether a peer's inbox is this meeting's.
+    fn is_with(&self, peer: &Peer) -> bool {
+        peer.proposal.as_ref().is_some_and(|theirs| theirs.matches(&self.own))
+    }
+
+    /// Why a peer will send nothing more for it.
+    fn end_of(&self, rank: usize, peer: &Peer) -> Option<Departure> {
+        let moved_on = Blame { rank, cause: Cause::Recovering };
+        peer.left.clone().or_else(|| (!self.is_with(peer)).then_some(Departure::Failed(moved_on)))
+    }
+}
+
+impl Transport for Relay {
+    fn send(&self, peer: usize, message: &Message) -> io::Result<()> {
+        self.channel.transport.send(peer, message)
+    }
+
+    fn sending_to(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
+    fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
+        let mut messages = Vec::new();
+        let has_none = |state: &mut State| {
+            messages.extend(peers.iter().filter_map(|&rank| {
+                let peer = state.peers.get_mut(&rank)?;
+                let next = self.is_with(peer).then(|| peer.inbox.pop_front()).flatten();
+                Some((rank, next.or_else(|| self.end_of(rank, peer).map(Message::Left))?))
+            }));
+            messages.is_empty()
+        };
+        drop(self.channel.changed.wait_timeout_while(self.channel.state(), timeout, has_none));
+        Ok(messages)
+    }
+
+    fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
+        let state = self.channel.state();
+        let mut present = state.peers.iter().filter(|(rank, _)| !self.own.masked.contains(rank));
+        Ok(present.find_map(|(&rank, peer)| match peer.inbox.back() {
+            Some(Message::Left(departure)) => Some((rank, departure.clone())),
+            _ => Some((rank, self.end_of(rank, peer)?)),
+        }))
+    }
+
+    fn interrupt(&self) {}
+
+    fn say(&self, peers: &[usize], departure: &Departure) {
+        self.channel.tell(peers.iter().copied(), &Note::Abandoned(departure.clone()));
+    }
+}

@@ -1,0 +1,72 @@
+//! Starting a window afresh for a new membership, at the addresses that recorded calls know.
+//!
+//! A masked rank may be alive, and must not write to the others again. On a GPU its kernels run even
+//! if its process is stopped, so a word in its window stops them. A CPU rank can be stopped in the
+//! middle of a copy, so there the others move to new memory, and leave it the old.
+
+use std::mem::offset_of;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::bytes_of;
+use ferry_core::abi::{self, Address, WindowHeader};
+use ferry_core::{Result, Topology};
+
+use crate::{DeviceKind, Window, cpu};
+
+impl Window {
+    /// Whether a restart replaces the memory. Nothing can be lent then.
+    pub fn is_replaced(&self) -> bool {
+        self.peers().is_masking != 0 && self.device().kind() == DeviceKind::Cpu
+    }
+
+    /// How often it has been restarted. Tables from before a restart mean nothing after it.
+    pub fn restarts(&self) -> u64 {
+        self.restarts.load(Relaxed)
+    }
+
+    /// Makes the kernels of a member begin no call, and on a GPU give up at their next wait.
+    pub fn fence(&self, member: usize) -> Result<()> {
+        let to = self.region(member).address() + offset_of!(WindowHeader, failed) as u64;
+        let fenced = abi::FENCED;
+        // SAFETY: both ranges hold a word.
+        unsafe { self.device().queue().backend.transfer(to, &raw const fenced as Address, 4) }
+    }
+
+    /// Clears all signals and the fault. No rank of `topology` may be in a call. If the memory is
+    /// replaced, it returns the descriptor for their [`Window::follow`].
+    pub fn restart(&self, topology: &Topology) -> Result<Option<OwnedFd>> {
+        let (rank, traffic) = (self.peers().rank as usize, self.traffic()?);
+        self.restarts.fetch_add(1, Relaxed);
+        let mut fd = None;
+        if self.is_replaced() {
+            assert!(self.layout().arena.is_empty());
+            fd = self.replace(self.peers().member as usize, None)?;
+        } else {
+            self.write(0, &vec![0; offset_of!(WindowHeader, traffic)])?;
+        }
+        let mut membership: abi::Membership = abi::zeroed();
+        for peer in (0..topology.ranks()).filter(|&peer| topology.is_masked(peer)) {
+            membership.masked[peer] = 1;
+            if topology.node_of(peer) == topology.node_of(rank) {
+                membership.masked_members[topology.member_of(peer)] = 1;
+            }
+        }
+        self.write(offset_of!(WindowHeader, membership), bytes_of(&membership))?;
+        self.write(offset_of!(WindowHeader, traffic), bytes_of(&traffic))?;
+        self.status().clear();
+        Ok(fd)
+    }
+
+    /// Maps the memory that has replaced a member's.
+    pub fn follow(&self, member: usize, fd: BorrowedFd<'_>) -> Result<()> {
+        self.replace(member, Some(fd)).map(drop)
+    }
+
+    fn replace(&self, member: usize, fd: Option<BorrowedFd<'_>>) -> Result<Option<OwnedFd>> {
+        assert!(self.is_replaced());
+        let (region, _no_kernel_runs) = (self.region(member), self.device().queue());
+        // SAFETY: no other rank shares this mapping, and no tensor lies in it.
+        unsafe { cpu::replace(&*region, fd) }
+    }
+}

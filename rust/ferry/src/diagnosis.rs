@@ -1,0 +1,26 @@
+//! What `ferry doctor` needs beyond the public API. None of it is promised to stay.
+
+use std::time::Duration;
+
+use ferry_bootstrap::Meeting;
+use ferry_core::{Result, Topology};
+use ferry_executor::Device;
+use ferry_link::Link;
+
+use crate::budget::Hardware;
+use crate::{GroupOptions, nodes};
+
+#[doc(hidden)]
+impl GroupOptions {
+    /// The link and the timeout that a group would ask for.
+    pub fn resolve(&self) -> Result<(Link, Duration)> {
+        Ok((self.resolved_link()?, self.resolved_timeout()?))
+    }
+
+    /// The nodes that the ranks of `meeting` would form. All call it together.
+    pub fn discover_nodes(meeting: &mut Meeting, device: &Device) -> Result<Topology> {
+        let own = Hardware::of(device.capabilities(), meeting.places()[meeting.rank()].host);
+        let hardware = meeting.all_gather(&own)?;
+        nodes::discover(meeting, device, &hardware)
+    }
+}

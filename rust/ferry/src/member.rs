@@ -1,0 +1,71 @@
+//! A rank's part of a group.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ferry_bootstrap::Control;
+use ferry_core::{Result, Topology};
+use ferry_executor::{Budget, Launcher, Window};
+use ferry_intranode::Carrier;
+use ferry_layout::NodeMap;
+use ferry_link::{Connected, Proxy};
+use ferry_low_latency::Slots;
+
+use crate::health::Health;
+
+/// The threads that serve a rank, in the order in which they end: its goodbye follows its last puts.
+pub struct Lifelines {
+    pub proxy: Mutex<Option<Proxy>>,
+    pub control: Control,
+}
+
+/// Calls in flight share it.
+pub struct Member {
+    /// The window has them too, until its queued calls have ended.
+    pub lifelines: Arc<Lifelines>,
+    pub window: Window,
+    pub health: Arc<Health>,
+    /// With no rank masked.
+    pub topology: Topology,
+    pub nodes: NodeMap,
+    pub carrier: Box<dyn Carrier + Send + Sync>,
+    pub connected: Option<Connected>,
+    pub slots: Option<Slots>,
+    /// With the most SMs that a call can have.
+    pub budget: Budget,
+    pub default_sms: u32,
+    pub masked: Mutex<BTreeSet<usize>>,
+    /// Whether the caller has been given the error of the present failure.
+    pub is_reported: AtomicBool,
+    /// Whether a recovery has failed here for good.
+    pub has_retired: AtomicBool,
+}
+
+/// No code panics while it holds one of this crate's locks with its data half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Member {
+    pub fn launcher(&self, sms: u32) -> Launcher<'_> {
+        Launcher { window: &self.window, budget: Budget { sms, ..self.budget } }
+    }
+
+    /// An interrupt makes the queued calls give up.
+    pub fn await_device(&self) -> Result<()> {
+        let device = self.window.device();
+        if device.is_interrupted_before_idle() {
+            self.window.status().abort();
+        }
+        device.synchronize()
+    }
+
+    /// The failure that has stopped this rank, if one has. The caller must be given the error.
+    pub fn check(&self) -> Result<()> {
+        let Some(verdict) = self.health.await_verdict() else { return Ok(()) };
+        self.lifelines.control.announce();
+        self.is_reported.store(true, Ordering::Relaxed);
+        Err(verdict.error)
+    }
+}

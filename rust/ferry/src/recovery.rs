@@ -1,0 +1,142 @@
+//! Carrying on without a rank.
+//!
+//! The survivors keep their ranks, their experts and every address, so recorded calls stay valid.
+//! They agree on who is masked, clear their signals, and make their connections anew.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::Duration;
+
+use ferry_bootstrap::{Reunion, Wish};
+use ferry_core::{Error, Result};
+use ferry_executor::Turn;
+use ferry_link::Proxy;
+
+use crate::Group;
+use crate::member::{Member, lock};
+
+/// How long the kernels of a masked rank may take to end.
+const FENCE_GRACE: Duration = Duration::from_millis(100);
+
+impl Group {
+    /// The ranks that the group goes on without, in order. See [`Group::recover`].
+    pub fn masked(&self) -> Vec<usize> {
+        lock(&self.member.masked).iter().copied().collect()
+    }
+
+    /// With [`GroupOptions::masking`](crate::GroupOptions::masking), makes the group usable again
+    /// after an error. The first call after one does so by itself; a graph's replay cannot.
+    ///
+    /// It waits for the others to do the same. Those that have left, that a timeout has blamed, or
+    /// that do not come within the timeout are masked: they send nothing, and a slot that names one
+    /// of their experts counts as unused. A masked rank gets [`Error::Masked`].
+    ///
+    /// Ranks may have failed in different calls. Each passes the `step` of its own work that has
+    /// failed, and all get the least. Layouts and plans must be made anew, and graphs that make their
+    /// own stay valid. If a call has failed and no method has said so yet, this returns that error
+    /// instead.
+    pub fn recover(&mut self, step: u64) -> Result<u64> {
+        self.regroup(None, step)
+    }
+
+    /// `exactly` overrides who has been masked or blamed, and takes back the others that are alive.
+    pub(crate) fn regroup(&self, exactly: Option<BTreeSet<usize>>, step: u64) -> Result<u64> {
+        let (member, _turn) = (&*self.member, Turn::take(self.device()));
+        if !member.topology.is_masking() {
+            return Err(Error::invalid(
+                "the group",
+                "it was set up without `GroupOptions::masking`",
+            ));
+        }
+        member.await_device()?;
+        member.health.await_puts();
+        if !member.is_reported.load(Ordering::Relaxed) {
+            member.check()?;
+        }
+        let verdict = member.health.await_verdict();
+        if member.has_retired.load(Ordering::Relaxed) {
+            return member.check().map(|()| step);
+        }
+        let lost = verdict.map(|verdict| verdict.blame).filter(|blame| blame.is_loss());
+        let insists = exactly.is_some();
+        let masked = exactly.unwrap_or_else(|| {
+            lock(&member.masked).iter().copied().chain(lost.map(|blame| blame.rank)).collect()
+        });
+        self.sequence.clear();
+        let outcome = member.reunite(Wish { masked, step, insists });
+        if let Err(error) = &outcome {
+            lock(&member.masked).insert(self.rank());
+            if !matches!(error, Error::Masked { .. }) {
+                member.has_retired.store(true, Ordering::Relaxed);
+                member.lifelines.control.retire(error);
+            }
+            member.health.condemn(error.clone());
+            // A graph may still be replayed. This fails only if the context is lost.
+            let _ = member.window.fence(member.topology.member_of(self.rank()));
+        }
+        member.is_reported.store(outcome.is_err(), Ordering::Relaxed);
+        outcome
+    }
+}
+
+impl Member {
+    /// Tries again for as long as others are at fault.
+    fn reunite(&self, mut wish: Wish) -> Result<u64> {
+        let rank = self.window.peers().rank as usize;
+        loop {
+            let mut reunion = self.lifelines.control.reunite(wish.clone())?;
+            let Err(error) = self.restart(&mut reunion).and_then(|()| reunion.finish()) else {
+                tracing::warn!(rank, masked = ?reunion.masked, "the group has recovered");
+                *lock(&self.masked) = reunion.masked;
+                return Ok(reunion.step);
+            };
+            let root = reunion.meeting.present()[0];
+            let blame = reunion.meeting.fail_with(&error);
+            let (culprit, is_lost) = match error {
+                // All ranks get the error of the first whose link does not work.
+                Error::Link { rank, .. } if reunion.masked.contains(&rank) => (root, true),
+                Error::Link { rank, .. } => (rank, true),
+                // One with another error of its own retires.
+                _ => (blame.rank, blame.is_loss()),
+            };
+            if culprit == rank && !blame.is_loss() {
+                return Err(error);
+            }
+            if is_lost {
+                tracing::warn!(rank, "masking rank {culprit} too: {error}");
+                reunion.masked.insert(culprit);
+            }
+            wish.masked = reunion.masked;
+        }
+    }
+
+    fn restart(&self, Reunion { meeting, masked, alive, .. }: &mut Reunion) -> Result<()> {
+        let (window, rank) = (&self.window, meeting.rank());
+        let topology = self.topology.masking(masked.clone());
+        let (lost, present): (Vec<usize>, Vec<usize>) =
+            topology.members(topology.node_of(rank)).iter().partition(|peer| masked.contains(peer));
+        let lost: Vec<usize> =
+            lost.into_iter().filter(|peer| !lock(&self.masked).contains(peer)).collect();
+        if !window.is_replaced() && !lost.is_empty() {
+            let mut alive = lost.iter().filter(|peer| alive.contains(peer));
+            alive.try_for_each(|&peer| window.fence(topology.member_of(peer)))?;
+            thread::sleep(FENCE_GRACE);
+        }
+        lock(&self.lifelines.proxy).take().into_iter().for_each(Proxy::abandon);
+
+        let fd = window.restart(&topology)?;
+        self.health.forget();
+        if let Some(fd) = fd {
+            let follow = |peer, fd: BorrowedFd<'_>| window.follow(topology.member_of(peer), fd);
+            meeting.exchange_fds(&present, fd.as_fd(), follow)?;
+        }
+        if let Some(connected) = &self.connected {
+            let proxy = connected.reconnect(meeting, window, &topology, self.health.clone())?;
+            self.health.watch(proxy.handle());
+            *lock(&self.lifelines.proxy) = Some(proxy);
+        }
+        Ok(())
+    }
+}
