@@ -11,7 +11,7 @@ use ferry_reference::even_share;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::options::{DeviceChoice, Options};
+use crate::options::{DeviceChoice, Options, Placement};
 
 pub struct Machine {
     /// 0 for the CPU executor.
@@ -85,29 +85,23 @@ impl fmt::Display for Hardware {
 
 impl Machine {
     pub fn new(options: &Options) -> Result<Self> {
-        let gpus = match options.device {
-            DeviceChoice::Cpu => 0,
-            DeviceChoice::Auto => {
-                Device::cuda_count().context("the GPU is unusable; try --device cpu")?
-            }
-            DeviceChoice::Cuda => Device::cuda_count()?.max(1),
-        };
-        let machine = Self {
-            gpus,
-            launched: Rendezvous::from_env()?,
-            nodes: options.nodes,
-            link: options.link,
-            sms: options.sms,
-        };
-        if let (Some(ticket), Some(ranks)) = (&machine.launched, options.ranks) {
+        let gpus = count_gpus(options.placement.device)?;
+        let machine = Self::without_gpus(&options.placement, Rendezvous::from_env()?)?;
+        let machine = Self { gpus, sms: options.sms, ..machine };
+        machine.device(0)?;
+        Ok(machine)
+    }
+
+    /// It leaves the GPU's driver alone.
+    pub fn without_gpus(placement: &Placement, launched: Option<Rendezvous>) -> Result<Self> {
+        if let (Some(ticket), Some(ranks)) = (&launched, placement.ranks) {
             ensure!(
                 ranks == ticket.ranks(),
                 "--ranks is {ranks}, but the launcher has started {}",
                 ticket.ranks()
             );
         }
-        machine.device(0)?;
-        Ok(machine)
+        Ok(Self { gpus: 0, launched, nodes: placement.nodes, link: placement.link, sms: None })
     }
 
     /// The launcher's ranks, or else `default` unless the nodes need more.
@@ -124,10 +118,8 @@ impl Machine {
         self.launched.as_ref().is_none_or(|ticket| ticket.rank() == 0)
     }
 
-    /// Ranks go round the GPUs of their host.
     pub fn device(&self, rank: usize) -> ferry::Result<Device> {
-        let local_rank = self.launched.as_ref().map_or(rank, Rendezvous::local_rank);
-        if self.gpus == 0 { Ok(Device::cpu()) } else { Device::cuda(local_rank % self.gpus) }
+        open_device(self.gpus, self.launched.as_ref().map_or(rank, Rendezvous::local_rank))
     }
 
     /// Refuses a job that cannot fit in the host's memory, where allocating would succeed and using
@@ -175,7 +167,7 @@ impl Machine {
     }
 
     /// Those of this process's ranks. Ranks go to played nodes evenly and in order.
-    fn tickets(&self, ranks: usize) -> Result<Vec<Rendezvous>> {
+    pub fn tickets(&self, ranks: usize) -> Result<Vec<Rendezvous>> {
         let tickets = match self.launched {
             Some(_) => Rendezvous::from_env()?.into_iter().collect(),
             None => Rendezvous::threads(ranks),
@@ -190,6 +182,22 @@ impl Machine {
         };
         Ok(tickets.into_iter().map(place).collect())
     }
+}
+
+/// 0 for the CPU executor.
+pub fn count_gpus(choice: DeviceChoice) -> Result<usize> {
+    Ok(match choice {
+        DeviceChoice::Cpu => 0,
+        DeviceChoice::Auto => {
+            Device::cuda_count().context("the GPU is unusable; try --device cpu")?
+        }
+        DeviceChoice::Cuda => Device::cuda_count()?.max(1),
+    })
+}
+
+/// Ranks go round the GPUs of their host.
+pub fn open_device(gpus: usize, local_rank: usize) -> ferry::Result<Device> {
+    if gpus == 0 { Ok(Device::cpu()) } else { Device::cuda(local_rank % gpus) }
 }
 
 /// Runs `work` on a thread for each item. Of several errors it returns a cause before its echoes.

@@ -1,9 +1,11 @@
 //! The `ferry` command.
 
 mod bench;
+mod doctor;
 mod machine;
 mod models;
 mod options;
+mod processes;
 mod recording;
 mod run;
 mod workload;
@@ -30,8 +32,10 @@ fn main() -> ExitCode {
         // SAFETY: as above. The library too takes an empty variable for unset.
         unsafe { env::remove_var("FERRY_DEVICE") };
     }
-    match execute(CommandLine::parse().command) {
-        Ok(()) => ExitCode::SUCCESS,
+    let command = CommandLine::parse().command;
+    match processes::play(&command).unwrap_or_else(|| execute(command).map(|()| ExitCode::SUCCESS))
+    {
+        Ok(code) => code,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -50,13 +54,14 @@ fn execute(command: Command) -> Result<()> {
     match command {
         Command::Bench(options) => {
             let report = bench::bench(&Machine::new(&options)?, &options)?;
-            report.iter().try_for_each(|report| print(report, options.json))
+            report.iter().try_for_each(|report| print(report, options.placement.json))
         }
+        Command::Doctor(placement) => doctor::doctor(&placement),
         Command::Run(options) => {
             let machine = Machine::new(&options)?;
             let report = run::run(&machine, &options)?;
             if machine.reports() {
-                print(&report, options.json)?;
+                print(&report, options.placement.json)?;
             }
             report.mismatch.map_or(Ok(()), |mismatch| bail!("{mismatch}"))
         }
@@ -65,6 +70,10 @@ fn execute(command: Command) -> Result<()> {
 
 fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
     let text = if json { serde_json::to_string(report)? + "\n" } else { report.to_string() };
+    write(&text)
+}
+
+fn write(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(error).context("cannot write the report")

@@ -31,6 +31,8 @@ pub enum Command {
     Run(Options),
     /// Time each call, and compare it with the memory's copy bandwidth
     Bench(Options),
+    /// Show what each rank would use and why, and try every pair of nodes
+    Doctor(Placement),
 }
 
 #[derive(Debug, Args)]
@@ -43,18 +45,6 @@ pub struct Options {
     /// Take --hidden, --experts and --topk from a well-known model
     #[arg(long, value_name = "NAME", value_parser = model(), ignore_case = true)]
     pub model: Option<Model>,
-
-    /// Ranks, each a thread; under torchrun, srun or mpirun, each process is one
-    #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
-    pub ranks: Option<usize>,
-
-    /// Play this many nodes on one machine
-    #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
-    pub nodes: Option<usize>,
-
-    /// What carries tokens between nodes; by default FERRY_LINK, or auto
-    #[arg(long, value_parser = PossibleValuesParser::new(["auto", "verbs", "tcp"]).try_map(|name| name.parse::<Link>()))]
-    pub link: Option<Link>,
 
     /// Tokens per rank; with --routing, the most that a rank takes of its share
     #[arg(long, value_name = "N", value_parser = count(0, MAX_TOKENS))]
@@ -80,13 +70,33 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t = Mode::Normal)]
     pub mode: Mode,
 
-    /// The executor; auto takes a GPU if there is one
-    #[arg(long, value_enum, env = "FERRY_DEVICE", default_value_t = DeviceChoice::Auto)]
-    pub device: DeviceChoice,
-
     /// SMs per rank on a GPU
     #[arg(long, value_name = "N", value_parser = count(1, MAX_SMS))]
     pub sms: Option<usize>,
+
+    #[command(flatten)]
+    pub placement: Placement,
+}
+
+// What all commands take.
+#[derive(Debug, Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Placement {
+    /// Ranks, each a thread; under torchrun, srun or mpirun, each process is one
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
+    pub ranks: Option<usize>,
+
+    /// Play this many nodes on one machine
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
+    pub nodes: Option<usize>,
+
+    /// What carries tokens between nodes; by default FERRY_LINK, or auto
+    #[arg(long, value_parser = PossibleValuesParser::new(["auto", "verbs", "tcp", "nvshmem"]).try_map(|name| name.parse::<Link>()))]
+    pub link: Option<Link>,
+
+    /// The executor; auto takes a GPU if there is one
+    #[arg(long, value_enum, env = "FERRY_DEVICE", default_value_t = DeviceChoice::Auto)]
+    pub device: DeviceChoice,
 
     /// Print the report as JSON
     #[arg(long)]

@@ -74,7 +74,7 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(options: &Options, defaults: &Defaults) -> Result<Self> {
-        let ranks = options.ranks.unwrap_or(defaults.ranks);
+        let ranks = options.placement.ranks.unwrap_or(defaults.ranks);
         let tokens = options.tokens.unwrap_or(defaults.tokens);
         let asked = |value: Option<usize>, of_model: fn(Model) -> usize| {
             value.or(options.model.map(of_model))

@@ -1,14 +1,22 @@
 //! Which port each rank takes, and which GIDs two ranks use. Errors are in words that follow the rank.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use ferry_bootstrap::Family;
+use ferry_bootstrap::{Family, Meeting};
 use serde::{Deserialize, Serialize};
 
 use super::options::Options;
-use super::sysfs::{Gid, Port, Sysfs};
+use super::sysfs::{Gid, Port, Sysfs, describe_distance};
+
+/// The ranks of this rank's host, and its place among them.
+pub fn neighbours(meeting: &Meeting) -> (Vec<usize>, usize) {
+    let (rank, places) = (meeting.rank(), meeting.places());
+    let neighbours: Vec<usize> =
+        (0..places.len()).filter(|&other| places[other].host == places[rank].host).collect();
+    let local_rank = neighbours.partition_point(|&other| other < rank);
+    (neighbours, local_rank)
+}
 
 /// The ports that are best for a rank, all equally so. `local_rank` counts the ranks of its host.
 pub fn best_ports(
@@ -17,6 +25,19 @@ pub fn best_ports(
     gpu: Option<&str>,
     local_rank: usize,
 ) -> Result<Vec<Port>, String> {
+    shortlist(sysfs, options, gpu, local_rank).map(|(ports, _)| ports)
+}
+
+/// The same, with the variables and the rules that have narrowed the choice, in order.
+pub fn shortlist(
+    sysfs: &Sysfs,
+    options: &Options,
+    gpu: Option<&str>,
+    local_rank: usize,
+) -> Result<(Vec<Port>, Vec<String>), String> {
+    if let Some(setting) = &options.disabled {
+        return Err(format!("{setting} turns them off"));
+    }
     let all = sysfs.ports();
     if all.is_empty() {
         return Err("its host has no InfiniBand or RoCE adapter".to_owned());
@@ -24,7 +45,7 @@ pub fn best_ports(
     let mapped = options.mapping.as_ref().map(|(mapping, _)| &mapping[local_rank % mapping.len()]);
     let is_wanted = |port: &Port| {
         options.adapters.iter().all(|(list, _)| list.admits(&port.adapter, Some(port.number)))
-            && port.adapter.starts_with(&options.prefix)
+            && options.prefix.iter().all(|prefix| port.adapter.starts_with(&prefix.value))
             && mapped
                 .is_none_or(|(adapter, number)| (adapter, *number) == (&port.adapter, port.number))
     };
@@ -33,30 +54,55 @@ pub fn best_ports(
         .filter(|port| is_wanted(port) && sysfs.state(port) == "ACTIVE")
         .cloned()
         .collect();
+    let mut reasons: Vec<String> = (options.adapters.iter().map(|given| &given.1))
+        .chain(options.mapping.iter().map(|given| &given.1))
+        .chain(&options.prefix)
+        .map(ToString::to_string)
+        .collect();
+    let states = |ports: &mut dyn Iterator<Item = &Port>| {
+        ports.map(|port| format!("{port} is {}", sysfs.state(port))).collect::<Vec<_>>().join(", ")
+    };
     if ports.is_empty() {
-        let setting = options
-            .adapters
-            .as_ref()
-            .map(|given| &given.1)
-            .or(options.mapping.as_ref().map(|given| &given.1));
-        let states: Vec<String> =
-            all.iter().map(|port| format!("{port} is {}", sysfs.state(port))).collect();
-        let which = setting.map(|setting| format!(" that {setting} admits")).unwrap_or_default();
-        return Err(format!("no port{which} is active: {}", states.join(", ")));
+        let which = match reasons.is_empty() {
+            true => String::new(),
+            false => format!(" that {} admits", reasons.join(" with ")),
+        };
+        return Err(format!("no port{which} is active: {}", states(&mut all.iter())));
     }
+    let inactive = states(&mut all.iter().filter(|port| is_wanted(port) && !ports.contains(port)));
+    if !inactive.is_empty() {
+        reasons.push(inactive);
+    } else if all.len() == 1 {
+        reasons.push("the host's only port".to_owned());
+    }
+    let mut narrow = |ports: &mut Vec<Port>, rule: &str, is_kept: &dyn Fn(&Port) -> bool| {
+        if !ports.iter().all(is_kept) && ports.iter().any(is_kept) {
+            ports.retain(is_kept);
+            reasons.push(rule.to_owned());
+        }
+    };
     // A much slower port is for storage or management, however near. So is Ethernet beside
     // InfiniBand.
-    let fastest = ports.iter().map(|port| port.gbps).max().unwrap_or(0);
-    ports.retain(|port| 3 * port.gbps >= fastest);
-    if ports.iter().any(|port| port.is_infiniband) {
-        ports.retain(|port| port.is_infiniband);
+    let fastest = |ports: &[Port]| ports.iter().map(|port| port.gbps).max().unwrap_or(0);
+    let gbps = fastest(&ports);
+    narrow(&mut ports, "much slower ports are passed over", &|port| 3 * port.gbps >= gbps);
+    narrow(&mut ports, "InfiniBand goes before Ethernet", &|port| port.is_infiniband);
+    if let Some(setting) = &options.round_robin {
+        reasons.push(format!("by local rank, for {setting}"));
+        return Ok((vec![ports.swap_remove(local_rank % ports.len())], reasons));
     }
-    if options.round_robin {
-        return Ok(vec![ports.swap_remove(local_rank % ports.len())]);
-    }
-    let merit = |port: &Port| (sysfs.distance(gpu, &port.adapter), Reverse(port.gbps));
-    let best = ports.iter().map(merit).min();
-    Ok(ports.into_iter().filter(|port| Some(merit(port)) == best).collect())
+    let distance = |port: &Port| sysfs.distance(gpu, &port.adapter);
+    let least = ports.iter().map(distance).min().expect("a port is left");
+    let nearest = format!("the nearest, {}", describe_distance(least));
+    narrow(&mut ports, &nearest, &|port| distance(port) == least);
+    let gbps = fastest(&ports);
+    narrow(&mut ports, "the fastest", &|port| port.gbps == gbps);
+    Ok((ports, reasons))
+}
+
+/// Whether a port is near enough to a GPU for GPUDirect RDMA.
+pub fn is_near(sysfs: &Sysfs, options: &Options, gpu: Option<&str>, port: &Port) -> bool {
+    sysfs.distance(gpu, &port.adapter) <= options.gpu_direct_within
 }
 
 /// Gives each rank of a host the one of its best ports that the fewest before it have, and of those
@@ -165,6 +211,41 @@ impl Addresses {
         Err(format!("{port} has no GID {wanted}; its table has [{}]", entries.join(", ")))
     }
 
+    /// The GID that the rank uses with a peer that has all of its kinds.
+    pub fn first(&self) -> &Gid {
+        self.gids.values().next().expect("a rank has a GID")
+    }
+
+    /// Why the rank uses `gid`, one of its own.
+    pub fn reason_for(&self, gid: &Gid, options: &Options) -> String {
+        if self.port.is_infiniband {
+            let ignored =
+                options.gid_index.iter().map(|given| format!("; {} is for RoCE", given.1));
+            return ignored
+                .fold("InfiniBand takes the first".to_owned(), |text, more| text + &more);
+        }
+        let kind = match Kind::of(&self.port, gid) {
+            Kind::LinkLocal => "link-local IPv6".to_owned(),
+            _ => Family::of(gid.address).to_string(),
+        };
+        if let Some((_, setting)) = &options.gid_index {
+            return format!("{setting}, which is {kind} of RoCE v{}", gid.version);
+        }
+        let rule = format!("the first {kind} GID of RoCE v{}", gid.version);
+        let admitted = (options.family.iter().map(|given| &given.1))
+            .chain(options.range.iter().map(|given| &given.1))
+            .chain(&options.roce_setting)
+            .fold(rule, |text, setting| format!("{text} with {setting}"));
+        match Kind::of(&self.port, gid) {
+            _ if gid != self.first() => format!("{admitted}, as a peer has no better kind"),
+            Kind::Ipv6 if options.family.is_none() && options.range.is_none() => {
+                format!("{admitted}, as the port has none of IPv4")
+            }
+            Kind::LinkLocal => format!("{admitted}, as there is no other; it crosses no router"),
+            _ => admitted,
+        }
+    }
+
     /// The two ends of a connection.
     pub fn pair(ours: (usize, &Self), theirs: (usize, &Self)) -> Result<[Endpoint; 2], String> {
         let endpoint = |(rank, addresses): (usize, &Self), gid: &Gid| Endpoint {
@@ -176,7 +257,7 @@ impl Addresses {
             Some((own, theirs.1.gids.get(kind).filter(|other| other.version == own.version)?))
         });
         shared.map(|(own, other)| [endpoint(ours, own), endpoint(theirs, other)]).ok_or_else(|| {
-            let [ours, theirs] = [ours, theirs].map(|end| endpoint(end, end.1.gids.values().next().expect("a rank has a GID")));
+            let [ours, theirs] = [ours, theirs].map(|end| endpoint(end, end.1.first()));
             format!(
                 "{ours} and {theirs} have no address family in common; give all ranks the same \
                  IB_ADDR_FAMILY, and no IB_GID_INDEX, since an index may mean another address on each host"

@@ -8,6 +8,9 @@ use ipnet::IpNet;
 
 use super::sysfs;
 
+/// The longest that a trial waits, however patient the adapters are.
+const LONGEST_TRIAL: Duration = Duration::from_secs(40);
+
 /// Whether the adapter may reorder its writes on PCIe. A signal never passes its bytes either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relaxed {
@@ -24,15 +27,16 @@ pub struct Options {
     pub disabled: Option<Setting>,
     pub adapters: Given<NameList>,
     /// How the name of every adapter that is used begins.
-    pub prefix: String,
+    pub prefix: Option<Setting>,
     /// An adapter and a port for each local rank in turn.
     pub mapping: Given<Vec<(String, u8)>>,
     /// Whether local ranks go round the adapters, however far they are.
-    pub round_robin: bool,
+    pub round_robin: Option<Setting>,
     pub gid_index: Given<usize>,
     pub family: Given<Family>,
     pub range: Given<IpNet>,
     pub roce_version: u8,
+    pub roce_setting: Option<Setting>,
     pub service_level: u8,
     pub traffic_class: u8,
     pub timeout: u8,
@@ -42,6 +46,7 @@ pub struct Options {
     pub queue_pairs: usize,
     /// How far from its adapter a GPU may be, for GPUDirect RDMA.
     pub gpu_direct_within: u32,
+    pub gpu_direct_setting: Option<Setting>,
 }
 
 fn given<T>(
@@ -102,7 +107,8 @@ impl Options {
         {
             tracing::warn!("{list} and {ignored} conflict, and Ferry follows the first");
         }
-        let by_prefix = settings.get("NVSHMEM_HCA_PREFIX").map(|prefix| prefix.value.clone());
+        let (version, level) =
+            (both("IB_ROCE_VERSION_NUM"), settings.shared("NET_GDR_LEVEL", None));
         let gid_index = given(both("IB_GID_INDEX"), |setting| setting.number(-1, 255))?;
         let relaxed = match settings.shared("IB_PCI_RELAXED_ORDERING", None) {
             Some(setting) => [Relaxed::Off, Relaxed::Required, Relaxed::IfAvailable]
@@ -123,14 +129,18 @@ impl Options {
                 .filter(|setting| setting.is_on())
                 .cloned(),
             adapters,
-            prefix: by_prefix.unwrap_or_default(),
+            prefix: settings.get("NVSHMEM_HCA_PREFIX").cloned(),
             mapping,
-            round_robin: settings.get("NVSHMEM_ENABLE_NIC_PE_MAPPING").is_some_and(Setting::is_on),
+            round_robin: settings
+                .get("NVSHMEM_ENABLE_NIC_PE_MAPPING")
+                .filter(|setting| setting.is_on())
+                .cloned(),
             gid_index: gid_index
                 .and_then(|(index, setting)| Some((index.try_into().ok()?, setting))),
             family: given(both("IB_ADDR_FAMILY"), Setting::family)?,
             range: both("IB_ADDR_RANGE").map(parse_range).transpose()?.flatten(),
-            roce_version: number(both("IB_ROCE_VERSION_NUM"), 2, 1, 2)? as u8,
+            roce_version: number(version, 2, 1, 2)? as u8,
+            roce_setting: version.cloned(),
             service_level: number(both("IB_SL"), 0, -1, 15)?.max(0) as u8,
             traffic_class: number(settings.shared("IB_TC", Some("IB_TRAFFIC_CLASS")), 0, -1, 255)?
                 .max(0) as u8,
@@ -140,10 +150,14 @@ impl Options {
             relaxed,
             queue_pairs: number(settings.shared("IB_QPS_PER_CONNECTION", None), 2, 1, 128)?.min(8)
                 as usize,
-            gpu_direct_within: settings
-                .shared("NET_GDR_LEVEL", None)
-                .map_or(Ok(sysfs::ONE_ROOT_PORT), parse_level)?,
+            gpu_direct_within: level.map_or(Ok(sysfs::ONE_ROOT_PORT), parse_level)?,
+            gpu_direct_setting: level.cloned(),
         })
+    }
+
+    /// How long a trial waits. Peers must still be waiting when it gives up.
+    pub fn patience(&self, timeout: Duration) -> Duration {
+        (self.retry_time().min(LONGEST_TRIAL) + Duration::from_secs(1)).min(timeout / 2)
     }
 
     /// How long an adapter tries before it gives up with status 12.

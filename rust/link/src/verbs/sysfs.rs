@@ -36,6 +36,16 @@ pub const ONE_ROOT_PORT: u32 = 99;
 pub const ONE_SOCKET: u32 = 200;
 pub const ANYWHERE: u32 = 300;
 
+/// Where an adapter lies at this distance from a GPU.
+pub fn describe_distance(distance: u32) -> &'static str {
+    match distance {
+        _ if distance <= ONE_SWITCH => "under the GPU's PCIe switch",
+        _ if distance <= ONE_ROOT_PORT => "under the GPU's PCIe root port",
+        _ if distance <= ONE_SOCKET => "on the GPU's NUMA node, under another PCIe root port",
+        _ => "not known to be on the GPU's NUMA node",
+    }
+}
+
 /// The root of the tree.
 #[derive(Clone)]
 pub struct Sysfs(pub PathBuf);
@@ -74,6 +84,12 @@ impl Sysfs {
             })
         };
         list(self.0.join("class/infiniband")).into_iter().flat_map(of_adapter).collect()
+    }
+
+    /// The kernel's driver of an adapter's device, such as `mlx5_core`.
+    pub fn driver(&self, adapter: &str) -> Option<String> {
+        let link = fs::read_link(self.adapter(adapter).join("device/driver")).ok()?;
+        Some(link.file_name()?.to_string_lossy().into_owned())
     }
 
     /// Such as `ACTIVE` or `DOWN`.

@@ -4,15 +4,19 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::thread;
+use std::time::Duration;
 
-use ferry_bootstrap::Settings;
+use ferry_bootstrap::{Meeting, Rendezvous, Settings};
 use googletest::prelude::*;
 use tempfile::TempDir;
 
 use super::choice::{Addresses, best_ports, flow_label, spread};
 use super::explain;
 use super::options::{Options, Relaxed};
+use super::survey::Station;
 use super::sysfs::Sysfs;
+use crate::survey::Choice;
 
 type Variables<'a> = &'a [(&'a str, &'a str)];
 
@@ -296,5 +300,123 @@ fn every_completion_error_has_words() {
              RoCE v2) failed with status 12 (transport retries exceeded, vendor error 0x81), and mlx5_0:1 is DOWN: no \
              acknowledgement came. Likely causes:"
         )
+    );
+}
+
+fn station(host: &Host, gpu: usize, variables: Variables) -> Station {
+    let settings = Settings::new(variables.to_vec());
+    Station::new(host.0.path(), &settings, Some(&format!("gpu{gpu}")), gpu)
+}
+
+#[gtest]
+fn a_survey_names_the_variable_or_the_rule_behind_a_port() {
+    let host = Host::new().with_gpus();
+    host.add("mlx5_0", 0, ACTIVE, &[]);
+    expect_eq!(station(&host, 7, &[]).port(), Choice::new("mlx5_0:1", "the host's only port"));
+    host.add("mlx5_1", 1, (1, "Ethernet", "DOWN", 400), &[]);
+    host.add("mlx5_2", 2, ACTIVE, &[]);
+    host.add("mlx5_3", 2, (1, "Ethernet", "ACTIVE", 200), &[]);
+    host.add("mlx5_4", 1, (1, "Ethernet", "ACTIVE", 25), &[]);
+    let cases: [(usize, Variables, &str, &str); 4] = [
+        (
+            2,
+            &[],
+            "mlx5_0:1",
+            "mlx5_1:1 is DOWN; much slower ports are passed over; the nearest, on the GPU's NUMA \
+             node, under another PCIe root port",
+        ),
+        (
+            4,
+            &[("NCCL_IB_HCA", "^mlx5_1,mlx5_4")],
+            "mlx5_2:1",
+            "NCCL_IB_HCA=^mlx5_1,mlx5_4; the nearest, under the GPU's PCIe switch; the fastest",
+        ),
+        (
+            1,
+            &[("NVSHMEM_HCA_PE_MAPPING", "mlx5_0:1:1,mlx5_3:1:1")],
+            "mlx5_3:1",
+            "NVSHMEM_HCA_PE_MAPPING=mlx5_0:1:1,mlx5_3:1:1",
+        ),
+        (
+            1,
+            &[("FERRY_IB_HCA", "mlx5_0,mlx5_2"), ("NVSHMEM_ENABLE_NIC_PE_MAPPING", "1")],
+            "mlx5_2:1",
+            "FERRY_IB_HCA=mlx5_0,mlx5_2; by local rank, for NVSHMEM_ENABLE_NIC_PE_MAPPING=1",
+        ),
+    ];
+    for (gpu, variables, port, why) in cases {
+        expect_eq!(station(&host, gpu, variables).port(), Choice::new(port, why));
+    }
+    expect_eq!(
+        station(&host, 0, &[("NCCL_IB_DISABLE", "1")]).port(),
+        Choice::none("NCCL_IB_DISABLE=1 turns them off")
+    );
+}
+
+#[gtest]
+fn a_survey_shares_out_ports_as_the_link_does() {
+    let host = Host::new().with_gpus();
+    (0..4).for_each(|index| host.add(&format!("mlx5_{index}"), index / 2 * 2, ACTIVE, &[]));
+    let port = |ticket: Rendezvous| {
+        let gpu = format!("gpu{}", ticket.rank());
+        let mut meeting = Meeting::open(ticket, Duration::from_secs(60)).unwrap();
+        let (station, _) = Station::among(&mut meeting, host.0.path(), Some(&gpu)).unwrap();
+        station.port().value.unwrap().replace("mlx5_", "")
+    };
+    let ports = thread::scope(|scope| {
+        let threads: Vec<_> =
+            Rendezvous::threads(8).into_iter().map(|ticket| scope.spawn(|| port(ticket))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>().join(" ")
+    });
+    expect_eq!(ports, "0:1 1:1 0:1 1:1 2:1 3:1 2:1 3:1");
+    expect_eq!(host.ports(8, &[]), Ok(ports));
+}
+
+#[gtest]
+fn a_survey_names_the_variable_or_the_rule_behind_a_gid() {
+    let cases: [(usize, Variables, &str, &str); 5] = [
+        (6, &[], "4 10.1.2.3", "the first IPv4 GID of RoCE v2"),
+        (3, &[], "2 2001:db8::1", "the first IPv6 GID of RoCE v2, as the port has none of IPv4"),
+        (
+            2,
+            &[],
+            "1 fe80::1",
+            "the first link-local IPv6 GID of RoCE v2, as there is no other; it crosses no router",
+        ),
+        (
+            6,
+            &[("NCCL_IB_ADDR_RANGE", "192.0.2.0/24")],
+            "5 192.0.2.1",
+            "the first IPv4 GID of RoCE v2 with NCCL_IB_ADDR_RANGE=192.0.2.0/24",
+        ),
+        (
+            6,
+            &[("NCCL_IB_GID_INDEX", "3")],
+            "3 10.1.2.3",
+            "NCCL_IB_GID_INDEX=3, which is IPv4 of RoCE v1",
+        ),
+    ];
+    for (entries, variables, gid, why) in cases {
+        let host = Host::new();
+        host.add("mlx5_0", 0, ACTIVE, &DUAL_STACK[..entries]);
+        expect_eq!(station(&host, 0, variables).gid(None, &[]), Choice::new(gid, why));
+    }
+}
+
+#[gtest]
+fn a_survey_says_whether_the_adapter_is_near_and_what_drives_it() {
+    let host = Host::new().with_gpus();
+    host.add("ibp0", 0, ACTIVE, &[]);
+    symlink("../drivers/mlx5_core", host.sysfs().adapter("ibp0").join("device/driver")).unwrap();
+    expect_eq!(station(&host, 0, &[]).adapter(), Some(("ibp0".into(), Some("mlx5_core".into()))));
+    expect_that!(
+        station(&host, 2, &[]).nearness(),
+        err(ends_with(
+            "under another PCIe root port, which the default level, PXB, does not admit"
+        ))
+    );
+    expect_that!(
+        station(&host, 2, &[("NCCL_NET_GDR_LEVEL", "PHB")]).nearness(),
+        ok(ends_with("which NCCL_NET_GDR_LEVEL=PHB admits"))
     );
 }

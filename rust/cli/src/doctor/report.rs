@@ -1,0 +1,101 @@
+//! What the doctor has learnt so far, and its JSON.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use ferry_link::survey::{Choice, Finding, Inventory, Pair, Status, Update};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Rank {
+    /// `None` if the launcher's variables are refused.
+    pub rank: Option<usize>,
+    /// `None` if the ranks have not met.
+    pub node: Option<usize>,
+    pub host: String,
+    pub device: Choice,
+    pub peer_access: Choice,
+    #[serde(flatten)]
+    pub network: Inventory,
+}
+
+#[derive(Default)]
+pub struct Report {
+    pub ranks: Vec<Rank>,
+    /// Each with the ranks that it holds for. One about the whole job has none.
+    pub findings: BTreeMap<Finding, Vec<usize>>,
+    /// By link and ranks.
+    pub pairs: BTreeMap<(String, [usize; 2]), Pair>,
+    /// `None` until the transfers have shown it.
+    pub link: Option<Choice>,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    status: Status,
+    link: Option<&'a Choice>,
+    ranks: &'a [Rank],
+    findings: Vec<Shared<'a>>,
+    pairs: Vec<&'a Pair>,
+}
+
+#[derive(Serialize)]
+struct Shared<'a> {
+    #[serde(flatten)]
+    finding: &'a Finding,
+    ranks: &'a [usize],
+}
+
+impl Report {
+    pub fn add_ranks(&mut self, ranks: Vec<(Rank, Vec<Finding>)>) {
+        for (rank, findings) in ranks {
+            findings.into_iter().for_each(|finding| self.add_finding(rank.rank, finding));
+            self.ranks.push(rank);
+        }
+    }
+
+    pub fn add_finding(&mut self, rank: Option<usize>, finding: Finding) {
+        self.findings.entry(finding).or_default().extend(rank);
+    }
+
+    pub fn update(&mut self, update: Update) {
+        match update {
+            Update::Step => {}
+            Update::Pair(pair) => drop(self.pairs.insert((pair.link.clone(), pair.ranks), pair)),
+            Update::Finding(finding) => self.add_finding(None, finding),
+            Update::Link(link) => self.link = Some(link),
+        }
+    }
+
+    /// The worst of all findings and pairs.
+    pub fn status(&self) -> Status {
+        let findings = self.findings.keys().map(|finding| finding.status);
+        findings.chain(self.pairs.values().map(|pair| pair.status)).max().unwrap_or(Status::Ok)
+    }
+
+    /// What has failed, if anything has.
+    pub fn failure(&self) -> Option<String> {
+        let pairs = self.pairs.values().filter(|pair| pair.status == Status::Failed).count();
+        let checks =
+            self.findings.keys().filter(|finding| finding.status == Status::Failed).count();
+        let counts = [(pairs, "pair"), (checks, "check")].into_iter().filter(|part| part.0 > 0);
+        let counts: Vec<String> =
+            counts.map(|(count, noun)| super::text::count(count, noun)).collect();
+        (!counts.is_empty()).then(|| format!("{} failed", counts.join(" and ")))
+    }
+
+    pub fn json(&self) -> Result<String> {
+        let json = Json {
+            status: self.status(),
+            link: self.link.as_ref(),
+            ranks: &self.ranks,
+            findings: self
+                .findings
+                .iter()
+                .map(|(finding, ranks)| Shared { finding, ranks })
+                .collect(),
+            pairs: self.pairs.values().collect(),
+        };
+        Ok(serde_json::to_string(&json)? + "\n")
+    }
+}

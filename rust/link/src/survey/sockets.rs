@@ -1,0 +1,180 @@
+//! TCP connections of which some may fail. A meeting's own are all or nothing.
+//!
+//! A caller begins with its rank, and with a random word that the callee has told only the meeting.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use ferry_bootstrap::Meeting;
+use ferry_core::Result;
+use ferry_executor::{Device, WireMemory};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+
+use super::line::{Failures, Line, WIRE_BYTES};
+use crate::doorbell::Doorbell;
+use crate::tcp::{Tcp, wanted_streams};
+use crate::wire::HostWire;
+
+/// The kernel repeats a lost SYN after 1, 3 and 7 seconds.
+const PATIENCE: Duration = Duration::from_secs(8);
+const WORD_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Card {
+    address: SocketAddr,
+    word: [u8; WORD_BYTES],
+    streams: usize,
+}
+
+/// Makes as many streams to each of `peers` as the link would. All ranks call it together.
+pub fn connect(
+    meeting: &mut Meeting,
+    device: &Device,
+    (peers, rail): (&[usize], &[usize]),
+    timeout: Duration,
+) -> Result<(Option<Line>, Failures)> {
+    let (rank, patience) = (meeting.rank(), PATIENCE.min(timeout / 2));
+    let own = listen(meeting);
+    let cards = meeting.all_gather(&own.as_ref().ok().map(|(_, card)| *card))?;
+    let streams = cards.iter().flatten().map(|card| card.streams).min().unwrap_or(1);
+    let wanted = |peer: usize| if rail.contains(&peer) { streams } else { 1 };
+    let known = peers.iter().filter_map(|&peer| Some((peer, (cards[peer]?, wanted(peer)))));
+    let known: BTreeMap<usize, (Card, usize)> = known.collect();
+
+    let line = |(listener, own): (TcpListener, Card)| {
+        let doorbell = Doorbell::new()?;
+        let (sockets, mut failures) = dial((rank, own), &listener, &known, &doorbell, patience)?;
+        failures.extend(
+            peers.iter().filter(|peer| !known.contains_key(peer)).map(|&peer| (peer, None)),
+        );
+        let wire = WireMemory::on_host(device, WIRE_BYTES).map_err(io::Error::other)?;
+        let driver = Box::new(Tcp::new(HostWire::new(wire.clone()), sockets, &doorbell)?);
+        let addresses: BTreeMap<_, _> =
+            known.iter().map(|(&peer, (card, _))| (peer, card.address.ip())).collect();
+        let silence = Box::new(move |peer, waited| {
+            format!(
+                "TCP between rank {rank} ({}) and rank {peer} ({}) connects, but a transfer did not \
+                 complete in {waited:.1?}; a switch's MTU may be below the interfaces'",
+                own.address.ip(),
+                addresses[&peer]
+            )
+        });
+        let device = device.clone();
+        Ok((Some(Line { driver, wire, device, doorbell, paths: 1, patience, silence }), failures))
+    };
+    Ok(own.and_then(line).unwrap_or_else(|error| {
+        let cause = Some(format!("TCP does not work on rank {rank}: {error}"));
+        (None, peers.iter().map(|&peer| (peer, cause.clone())).collect())
+    }))
+}
+
+fn listen(meeting: &Meeting) -> io::Result<(TcpListener, Card)> {
+    let streams = wanted_streams(meeting).map_err(io::Error::other)? as usize;
+    let listener = TcpListener::bind((meeting.address().map_err(io::Error::other)?.0, 0))?;
+    // All peers call at once, which is more than the default backlog.
+    net::listen(&listener, 4096)?;
+    listener.set_nonblocking(true)?;
+    let mut card = Card { address: listener.local_addr()?, word: [0; WORD_BYTES], streams };
+    getrandom(&mut card.word, GetRandomFlags::empty())?;
+    Ok((listener, card))
+}
+
+fn call(address: SocketAddr) -> io::Result<TcpStream> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Ranks call the lower of their `peers`, each of which has its card and its number of streams.
+fn dial(
+    (rank, own): (usize, Card),
+    listener: &TcpListener,
+    peers: &BTreeMap<usize, (Card, usize)>,
+    doorbell: &Doorbell,
+    patience: Duration,
+) -> io::Result<(Vec<(usize, TcpStream)>, Failures)> {
+    let (mut calls, mut guests) = (Vec::new(), Vec::<TcpStream>::new());
+    let (mut made, mut errors) = (BTreeMap::<usize, Vec<TcpStream>>::new(), BTreeMap::new());
+    for (&peer, (card, streams)) in peers.range(..rank) {
+        for _ in 0..*streams {
+            match call(card.address) {
+                Ok(socket) => calls.push((peer, socket)),
+                Err(error) => drop(errors.insert(peer, error)),
+            }
+        }
+    }
+    let is_whole = |made: &BTreeMap<usize, Vec<TcpStream>>, peer: &usize| {
+        made.get(peer).is_some_and(|sockets| sockets.len() == peers[peer].1)
+    };
+    let start = Instant::now();
+    while peers.keys().any(|peer| !is_whole(&made, peer) && !errors.contains_key(peer))
+        && start.elapsed() < patience
+    {
+        let calling = calls.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::OUT));
+        let called = guests.iter().map(|socket| PollFd::new(socket, PollFlags::IN));
+        let watched = calling.chain(called).chain([PollFd::new(listener, PollFlags::IN)]);
+        doorbell.wait(watched, Duration::from_millis(50));
+
+        for (peer, mut socket) in std::mem::take(&mut calls) {
+            // A socket takes nothing until it is connected, and then all of so little.
+            match socket
+                .write_all(&[&peers[&peer].0.word[..], &(rank as u32).to_le_bytes()].concat())
+            {
+                Ok(()) => made.entry(peer).or_default().push(socket),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => calls.push((peer, socket)),
+                Err(error) => drop(errors.insert(peer, error)),
+            }
+        }
+        for socket in listener.incoming().take(64).map_while(io::Result::ok) {
+            socket.set_nonblocking(true)?;
+            guests.push(socket);
+        }
+        for mut socket in std::mem::take(&mut guests) {
+            let mut hello = [0; WORD_BYTES + 4];
+            match socket.peek(&mut hello) {
+                Ok(count) if count == hello.len() => {
+                    socket.read_exact(&mut hello)?;
+                    let peer = u32::from_le_bytes(hello.as_chunks().0[WORD_BYTES / 4]) as usize;
+                    if hello[..WORD_BYTES] == own.word && peer > rank && peers.contains_key(&peer) {
+                        made.entry(peer).or_default().push(socket);
+                    }
+                }
+                Ok(1..) => guests.push(socket),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => guests.push(socket),
+                _ => {}
+            }
+        }
+    }
+
+    let explain = |&peer: &usize| {
+        let cause =
+            errors.get(&peer).map_or(format!("no answer in {patience:.1?}"), ToString::to_string);
+        let (theirs, [callee, caller]) = (peers[&peer].0, super::plan::ordered(rank, peer));
+        let address = if callee == rank { own.address } else { theirs.address };
+        let text = format!(
+            "rank {caller} cannot reach rank {callee} at {address}: {cause}; FERRY_SOCKET_IFNAME or \
+             NCCL_SOCKET_IFNAME chooses the interface, and a firewall must let any of its ports through"
+        );
+        (peer, Some(text))
+    };
+    let failures: Failures =
+        peers.keys().filter(|peer| !is_whole(&made, peer)).map(explain).collect();
+    let mut sockets = Vec::new();
+    for (peer, streams) in made.into_iter().filter(|(peer, _)| !failures.contains_key(peer)) {
+        for socket in streams {
+            socket.set_nodelay(true)?;
+            sockets.push((peer, socket));
+        }
+    }
+    Ok((sockets, failures))
+}

@@ -1,0 +1,230 @@
+//! The collective steps that try and time all pairs over one link. Rank 0 keeps the results.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ferry_bootstrap::Meeting;
+use ferry_core::{Result, Topology};
+use serde::{Deserialize, Serialize};
+
+use super::facts::{Pair, Status, Update};
+use super::line::{Failures, Line};
+use super::plan::{self, Ranks};
+use crate::Link;
+
+/// How long a pair has for its timed transfer. It outlasts two retries of an adapter's default.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The same after two failures in a row, so that a port that dies does not hold up every round.
+const SHORT_PATIENCE: Duration = Duration::from_secs(1);
+/// What a rank sends in one step, so that those of 1024 ranks fit in a message.
+const CAUSES_PER_STEP: usize = 8;
+
+/// A rank's connections after their trial.
+pub struct Tried {
+    pub line: Option<Line>,
+    /// Both ends of a pair have it here, or neither.
+    pub failures: Failures,
+    pub totals: Totals,
+}
+
+/// Of all ranks.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// Pairs that failed.
+    pub failed: usize,
+    /// Those of them that normal mode uses.
+    pub on_rails: usize,
+    /// Whether any that failed had connected.
+    pub in_trial: bool,
+    /// Whether any rank's wire memory is on its GPU.
+    pub on_gpu: bool,
+}
+
+/// What one end says of a pair: its GB/s, or why it has failed.
+type Outcome = (usize, Result<f64, String>);
+
+pub struct Transfers<'a> {
+    meeting: &'a mut Meeting,
+    topology: &'a Topology,
+    link: Link,
+    timeout: Duration,
+    tell: &'a dyn Fn(Update),
+    pairs: BTreeMap<Ranks, Pair>,
+    failures_in_a_row: usize,
+}
+
+/// Tries the connections to all `peers` but those in `failures`.
+pub fn try_out(
+    meeting: &mut Meeting,
+    (peers, rail): (&[usize], &[usize]),
+    (mut line, mut failures): (Option<Line>, Failures),
+) -> Result<Tried> {
+    agree(meeting, peers, &mut failures)?;
+    let unconnected = failures.len();
+    let connected: Vec<usize> =
+        peers.iter().copied().filter(|peer| !failures.contains_key(peer)).collect();
+    failures.extend(line.iter_mut().flat_map(|line| line.try_out(&connected)));
+    agree(meeting, peers, &mut failures)?;
+
+    let higher = || failures.keys().filter(|&&peer| peer > meeting.rank());
+    let own = Totals {
+        failed: higher().count(),
+        on_rails: higher().filter(|peer| rail.contains(peer)).count(),
+        in_trial: failures.len() > unconnected,
+        on_gpu: line.as_ref().is_some_and(|line| !line.wire.is_on_host()),
+    };
+    let totals =
+        meeting.all_gather(&own)?.into_iter().fold(Totals::default(), |sum, more| Totals {
+            failed: sum.failed + more.failed,
+            on_rails: sum.on_rails + more.on_rails,
+            in_trial: sum.in_trial || more.in_trial,
+            on_gpu: sum.on_gpu || more.on_gpu,
+        });
+    Ok(Tried { line, failures, totals })
+}
+
+/// Tells each peer if its pair has failed here.
+fn agree(meeting: &mut Meeting, peers: &[usize], failures: &mut Failures) -> Result<()> {
+    let failed = peers.iter().filter(|peer| failures.contains_key(peer));
+    for (peer, ()) in meeting.exchange(&failed.map(|&peer| (peer, ())).collect::<Vec<_>>())? {
+        failures.entry(peer).or_default();
+    }
+    Ok(())
+}
+
+impl<'a> Transfers<'a> {
+    pub fn new(
+        meeting: &'a mut Meeting,
+        topology: &'a Topology,
+        link: Link,
+        timeout: Duration,
+        tell: &'a dyn Fn(Update),
+    ) -> Self {
+        Self {
+            meeting,
+            topology,
+            link,
+            timeout,
+            tell,
+            pairs: BTreeMap::new(),
+            failures_in_a_row: 0,
+        }
+    }
+
+    /// Reports the trial, and times the pairs of the rails that passed it. Returns all on rank 0.
+    pub fn finish(mut self, mut tried: Tried) -> Result<Vec<Pair>> {
+        self.report_trial(&tried.failures)?;
+        self.time(&mut tried, &plan::rails(self.topology))?;
+        // So short a transfer may have met a busy moment, so a pair is slow only if it is so twice.
+        let slow: Vec<Ranks> = self.slow().into_keys().collect();
+        let slow = self.meeting.all_gather(&slow)?.swap_remove(0);
+        self.time(&mut tried, &slow)?;
+        for (ranks, typical) in self.slow() {
+            self.change(ranks, |pair| {
+                pair.status = Status::Warning;
+                pair.detail = Some(format!("under half of the typical {typical:.3} GB/s"));
+            });
+        }
+        Ok(self.pairs.into_values().collect())
+    }
+
+    /// Tells rank 0 of every pair.
+    pub fn report_trial(&mut self, failures: &Failures) -> Result<()> {
+        let known = failures.iter().filter_map(|(&peer, cause)| Some((peer, Err(cause.clone()?))));
+        let known: Vec<Outcome> = known.collect();
+        let most = self.meeting.all_gather(&known.len())?.into_iter().max().unwrap_or(0);
+        let mut parts = known.chunks(CAUSES_PER_STEP);
+        for _ in 0..most.div_ceil(CAUSES_PER_STEP) {
+            self.report(parts.next().unwrap_or_default().to_vec())?;
+        }
+        if self.meeting.rank() == 0 {
+            for rank in 0..self.topology.ranks() {
+                for peer in plan::peers(self.topology, rank).into_iter().filter(|&peer| peer > rank)
+                {
+                    self.change([rank, peer], |_| {});
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A rank has one partner at a time, and all pairs of a round go at once.
+    fn time(&mut self, tried: &mut Tried, pairs: &[Ranks]) -> Result<()> {
+        let rank = self.meeting.rank();
+        for partner in plan::rounds(pairs, self.topology.ranks(), rank) {
+            let partner = partner.filter(|peer| !tried.failures.contains_key(peer));
+            let turn = partner.zip(tried.line.as_mut());
+            let mut turn = turn.map(|(peer, line)| (peer, line.reset(), line));
+            let patience = if self.failures_in_a_row < 2 { PATIENCE } else { SHORT_PATIENCE };
+            let patience = patience.min(self.timeout / 2);
+            let ready =
+                turn.iter().map(|(peer, reset, _)| (*peer, reset.clone().map(|()| patience)));
+            let theirs = self.meeting.exchange(&ready.collect::<Vec<_>>())?.pop();
+            let outcome = turn.take().zip(theirs).map(|((peer, reset, line), (_, theirs))| {
+                let time = |theirs| line.time(peer, rank < peer, patience.min(theirs));
+                (peer, reset.and(theirs).and_then(time))
+            });
+            if let Some((_, outcome)) = &outcome {
+                self.failures_in_a_row =
+                    if outcome.is_ok() { 0 } else { self.failures_in_a_row + 1 };
+            }
+            self.report(outcome.into_iter().collect())?;
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, own: Vec<Outcome>) -> Result<()> {
+        for (rank, outcomes) in self.meeting.exchange(&[(0, own)])? {
+            for (peer, outcome) in outcomes {
+                self.change(plan::ordered(rank, peer), |pair| record(pair, rank, outcome));
+            }
+        }
+        (self.tell)(Update::Step);
+        Ok(())
+    }
+
+    fn change(&mut self, ranks: Ranks, change: impl FnOnce(&mut Pair)) {
+        let link = self.link.to_string();
+        let new = Pair { link, ranks, status: Status::Ok, gbps: None, detail: None };
+        let pair = self.pairs.entry(ranks).or_insert(new);
+        change(pair);
+        (self.tell)(Update::Pair(pair.clone()));
+    }
+
+    /// Each with what is typical. Pairs within a host have no wire between them, and are judged apart.
+    fn slow(&self) -> BTreeMap<Ranks, f64> {
+        let host = |rank: usize| self.meeting.places()[rank].host;
+        let mut slow = BTreeMap::new();
+        for is_within in [false, true] {
+            let alike = self
+                .pairs
+                .values()
+                .filter(|pair| (host(pair.ranks[0]) == host(pair.ranks[1])) == is_within);
+            let timed: Vec<_> = alike.filter_map(|pair| Some((pair.ranks, pair.gbps?))).collect();
+            let Some(typical) = plan::typical(timed.iter().flat_map(|(_, gbps)| *gbps)) else {
+                continue;
+            };
+            let is_slow = |gbps: &[f64; 2]| plan::is_slow(gbps[0].min(gbps[1]), typical);
+            slow.extend(timed.iter().filter(|pair| is_slow(&pair.1)).map(|pair| (pair.0, typical)));
+        }
+        slow
+    }
+}
+
+fn record(pair: &mut Pair, rank: usize, outcome: Result<f64, String>) {
+    let end = usize::from(rank == pair.ranks[1]);
+    match outcome {
+        Ok(_) if pair.status == Status::Failed => {}
+        Ok(gbps) => {
+            let best = &mut pair.gbps.get_or_insert_default()[end];
+            *best = best.max(gbps);
+        }
+        Err(cause) => {
+            (pair.status, pair.gbps) = (Status::Failed, None);
+            // The higher rank makes a pair's TCP calls, and so knows more.
+            if end == 1 || pair.detail.is_none() {
+                pair.detail = Some(cause);
+            }
+        }
+    }
+}
