@@ -1,6 +1,8 @@
 //! The verbs link through real libibverbs, on Soft-RoCE. This program runs as root in the guest of
 //! `tools/guest`, one test at a time, and changes that guest's network.
 
+mod doctor;
+
 use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
@@ -47,6 +49,13 @@ impl Drop for Change {
         for_each_adapter(self.0).expect("the fabric can be restored");
         thread::sleep(Duration::from_secs(1));
     }
+}
+
+fn without_ipv4() -> Result<Change> {
+    Change::new(
+        "ip -4 address del 192.0.2.$n/24 dev e$n",
+        "ip -4 address add 192.0.2.$n/24 dev e$n; ip -4 route add 192.0.2.0/24 dev e$n table 10$n",
+    )
 }
 
 /// Soft-RoCE never gives up with 7 retries, and under emulation it needs a long timeout.
@@ -105,10 +114,7 @@ fn unequal_nodes() -> Result<()> {
 
 #[gtest]
 fn four_nodes_on_an_ipv6_only_fabric_need_no_setting() -> Result<()> {
-    let _no_ipv4 = Change::new(
-        "ip -4 address del 192.0.2.$n/24 dev e$n",
-        "ip -4 address add 192.0.2.$n/24 dev e$n; ip -4 route add 192.0.2.0/24 dev e$n table 10$n",
-    )?;
+    let _no_ipv4 = without_ipv4()?;
     tour(job(&[1; 4], 18).meeting_at("[::1]"), 4, Link::Auto, Link::Verbs)
 }
 
