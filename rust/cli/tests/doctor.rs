@@ -79,7 +79,7 @@ fn alone_it_takes_stock_and_needs_no_link() -> Result<()> {
     let mut topics: Vec<_> =
         list(&report, "findings").filter_map(|one| one["topic"].as_str()).collect();
     topics.sort_unstable();
-    expect_eq!(topics, ["gdrcopy", "gpudirect", "ibgda", "memlock", "verbs"]);
+    expect_eq!(topics, ["gdrcopy", "gpudirect", "ibgda", "memlock", "nvshmem", "verbs"]);
     Ok(())
 }
 

@@ -32,13 +32,18 @@ pub struct Host<'a> {
     pub dma_buf: Result<(), String>,
     /// Whether GDRCopy's library loads.
     pub gdrapi: Result<(), String>,
+    /// Whether the GPU saw a store through GDRCopy, if that was tried.
+    pub gdr_mapped: Option<Result<(), String>>,
+    /// The version of NVSHMEM's host library, if it is one that Ferry has kernels for.
+    pub nvshmem: Result<&'a str, String>,
+    pub needs_nvshmem: bool,
     /// What a rank of a default group registers.
     pub wire_bytes: usize,
 }
 
 impl Host<'_> {
     pub fn findings(&self) -> Vec<Finding> {
-        vec![self.memlock(), self.gpu_direct(), self.gdrcopy(), self.ibgda()]
+        vec![self.memlock(), self.gpu_direct(), self.gdrcopy(), self.nvshmem(), self.ibgda()]
     }
 
     fn memlock(&self) -> Finding {
@@ -120,11 +125,31 @@ impl Host<'_> {
 
     fn gdrcopy(&self) -> Finding {
         let (causes, cures): (Vec<_>, Vec<_>) = self.gdrcopy_lacks().into_iter().unzip();
-        if causes.is_empty() {
-            return Finding::new(Status::Ok, "gdrcopy", "its library loads, and /dev/gdrdrv opens");
+        let works = |detail| Finding::new(Status::Ok, "gdrcopy", detail);
+        let (cause, advice) = match (gdrcopy_switch(self.settings), &self.gdr_mapped) {
+            (Some(setting), _) => {
+                (format!("{setting} turns it off"), format!("unset {}", setting.name))
+            }
+            (_, Some(Ok(()))) => return works("the GPU sees what is stored through it"),
+            _ if !causes.is_empty() => (causes.join(", and "), cures.join("; ")),
+            (_, Some(Err(cause))) => {
+                (cause.clone(), "install GDRCopy's library and gdrdrv from one release".to_owned())
+            }
+            (_, None) => return works("its library loads, and /dev/gdrdrv opens"),
+        };
+        let detail = format!("signals stay in host memory, as {cause}");
+        Finding::new(Status::Warning, "gdrcopy", detail).advise(advice)
+    }
+
+    fn nvshmem(&self) -> Finding {
+        let status = if self.needs_nvshmem { Status::Failed } else { Status::Warning };
+        match &self.nvshmem {
+            Ok(_) if !self.has_gpu => Finding::new(status, "nvshmem", "that link needs a GPU"),
+            Ok(version) => {
+                Finding::new(Status::Ok, "nvshmem", format!("its host library is {version}"))
+            }
+            Err(cause) => Finding::new(status, "nvshmem", cause),
         }
-        let detail = format!("signals stay in host memory, as {}", causes.join(", and "));
-        Finding::new(Status::Warning, "gdrcopy", detail).advise(cures.join("; "))
     }
 
     /// These are NVSHMEM's conditions. It rings an adapter's doorbell from the GPU if the driver lets
@@ -214,6 +239,11 @@ impl Host<'_> {
         let text = fs::read_to_string(self.root.join(file)).ok()?;
         text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
     }
+}
+
+/// The variable that turns GDRCopy off, if one does.
+pub fn gdrcopy_switch(settings: &Settings) -> Option<&Setting> {
+    settings.shared("GDRCOPY_ENABLE", None).filter(|setting| !setting.is_on())
 }
 
 /// For a quoted list of `key=value;`.

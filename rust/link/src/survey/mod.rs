@@ -18,15 +18,16 @@ use std::time::Duration;
 
 use ferry_bootstrap::{Meeting, Settings};
 use ferry_core::{Error, Result, Topology};
-use ferry_executor::{Device, DeviceKind, WireMemory};
+use ferry_executor::{Device, DeviceKind, Gpu, WireMemory};
 
 pub use self::facts::{Choice, Finding, Inventory, Pair, Status, Update};
-use self::host::Host;
+use self::host::{Host, gdrcopy_switch};
 use self::transfers::{Totals, Transfers, try_out};
-use crate::Link;
 use crate::connect::Request;
 use crate::doorbell::Doorbell;
+use crate::signals::GpuSignals;
 use crate::verbs::survey::{Prepared, Station};
+use crate::{Link, gdrcopy, nvshmem};
 
 const SYSFS: &str = "/sys";
 
@@ -80,8 +81,17 @@ fn host<'a>(
         }
         false => Err("it takes a GPU".to_owned()),
     };
-    // SAFETY: the library's initialisers are its own.
-    let gdrapi = unsafe { libloading::Library::new("libgdrapi.so.2") };
+    let gdrapi = gdrcopy::Library::open(gdrcopy::NAME).and_then(|found| {
+        found.map(drop).ok_or_else(|| format!("{} does not load", gdrcopy::NAME))
+    });
+    let map =
+        |gpu: Gpu| match gpu.within(|| GpuSignals::map(brief.device, 1).map(|own| own.is_some())) {
+            Ok(Ok(true)) => Ok(()),
+            Ok(Ok(false)) => Err("the library cannot use its driver".to_owned()),
+            Ok(Err(cause)) => Err(cause),
+            Err(error) => Err(error.to_string()),
+        };
+    let is_on = gdrcopy_switch(settings).is_none();
     Host {
         root: Path::new("/"),
         settings,
@@ -90,7 +100,10 @@ fn host<'a>(
         nearness: station.nearness(),
         registered,
         dma_buf,
-        gdrapi: gdrapi.map(drop).map_err(|_| "libgdrapi.so.2 does not load".to_owned()),
+        gdrapi,
+        gdr_mapped: Gpu::of(brief.device).filter(|_| is_on).map(map),
+        nvshmem: nvshmem::Library::find(settings).map(|library| library.version),
+        needs_nvshmem: brief.link == Link::Nvshmem,
         wire_bytes: brief.wire_bytes,
     }
 }

@@ -32,6 +32,9 @@ fn found(topic: &str, files: Pairs, variables: Pairs, change: impl FnOnce(&mut H
         registered: Some(Ok(())),
         dma_buf: Ok(()),
         gdrapi: Ok(()),
+        gdr_mapped: None,
+        nvshmem: Ok("3.4.5"),
+        needs_nvshmem: false,
         wire_bytes: 32 << 20,
     };
     change(&mut host);
@@ -97,6 +100,29 @@ fn gdrcopy_needs_its_library_its_module_and_its_device() {
             ends_with("install GDRCopy's library; install and load gdrdrv")
         ]
     );
+}
+
+#[gtest]
+fn gdrcopy_that_is_installed_may_still_be_off_or_broken() {
+    let files = [("dev/gdrdrv", "")];
+    expect_that!(
+        found("gdrcopy", &files, &[("NCCL_GDRCOPY_ENABLE", "0")], |_| {}),
+        ends_with("as NCCL_GDRCOPY_ENABLE=0 turns it off -> unset NCCL_GDRCOPY_ENABLE")
+    );
+    expect_that!(
+        found("gdrcopy", &files, &[], |host| host.gdr_mapped = Some(Err("gdr_map failed".into()))),
+        starts_with("Warning: signals stay in host memory, as gdr_map failed")
+    );
+}
+
+#[gtest]
+fn a_missing_nvshmem_fails_only_the_job_that_asks_for_it() {
+    expect_eq!(found("nvshmem", &[], &[], |_| {}), "Ok: its host library is 3.4.5 -> ");
+    for (is_needed, expected) in [(false, "Warning: none -> "), (true, "Failed: none -> ")] {
+        let change =
+            |host: &mut Host| (host.nvshmem, host.needs_nvshmem) = (Err("none".into()), is_needed);
+        expect_eq!(found("nvshmem", &[], &[], change), expected);
+    }
 }
 
 #[gtest]
