@@ -12,6 +12,7 @@
 #include "cuda/common/abi/low_latency.h"
 #include "cuda/common/abi/memory.h"
 #include "cuda/common/abi/normal.h"
+#include "cuda/common/abi/nvshmem.h"
 #include "cuda/common/abi/plan.h"
 #include "cuda/common/abi/status.h"
 #include "cuda/common/abi/terms.h"

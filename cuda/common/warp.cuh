@@ -124,7 +124,12 @@ class SharedMemory {
  public:
   template <class T>
   FERRY_DEVICE T* take(uint32_t count) {
+#ifdef __CUDACC_RDC__
+    // nvlink gives it no more, whatever is asked for. Bulk copies need no more.
+    extern __shared__ __align__(16) char dynamic_shared[];
+#else
     extern __shared__ __align__(128) char dynamic_shared[];
+#endif
     T* part = reinterpret_cast<T*>(dynamic_shared + used_);
     used_ += count * sizeof(T);
     return part;

@@ -75,10 +75,10 @@ class Combiner : public RoundBase {
     };
     if (!all_of({0, fabric.members()}, is_waiting)) return false;
     announce(&ClusterState::freed, round + 1);
-    return all_of({1, indices(kReduce)}, [&](uint32_t lane) {
+    return fabric.put_each({1, indices(kReduce)}, [&](uint32_t lane) {
       const uint64_t records = records_in(mask(1, round, lane));
       count_rows(owner_of(lane), records, 0);
-      return send(fabric.end_of_lane(lane), round, records * rounds.record_bytes);
+      return put_of(fabric.end_of_lane(lane), round, records * rounds.record_bytes);
     });
   }
 

@@ -87,13 +87,12 @@ class Entry {
       char* to =
           node.end == NO_END ? lane(fabric_.member(), 0) : fabric_.wire(node.end, wire_offset());
       if (has_counts()) write_counts(reinterpret_cast<uint32_t*>(to + INTRODUCTION_BYTES), node);
-      __syncwarp();
-      if (lane_index() != 0) continue;
-      const uint32_t bytes = bytes_for(node.size);
-      *reinterpret_cast<Introduction*>(to) = {terms(), plan_.tokens, 0, bytes};
-      if (node.end != NO_END) {
-        ok &= fabric_.send(node.end, wire_offset(), bytes, SIGNAL_ENTRY + parity());
-      }
+      ok &= fabric_.put_each({0, 1}, [&](uint32_t) {
+        const uint32_t bytes = bytes_for(node.size);
+        *reinterpret_cast<Introduction*>(to) = {terms(), plan_.tokens, 0, bytes};
+        if (node.end == NO_END) return Put{};
+        return fabric_.across(node.end, wire_offset(), bytes, SIGNAL_ENTRY + parity());
+      });
     }
     return ok;
   }

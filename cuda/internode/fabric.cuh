@@ -1,8 +1,11 @@
 // What a kernel needs to reach other nodes: the directory, puts, and waits for signals.
+//
+// Each kernel is compiled twice. One hands its puts to the proxy, and the other to NVSHMEM.
 #ifndef CUDA_INTERNODE_FABRIC_CUH_
 #define CUDA_INTERNODE_FABRIC_CUH_
 
 #include "cuda/common/wait.cuh"
+#include "cuda/nvshmem/calls.cuh"
 
 namespace ferry {
 
@@ -23,6 +26,37 @@ FERRY_DEVICE void copy_from_wire(char* to, const char* from, uint32_t bytes) {
     }
   }
 }
+
+/// Whether `holds(index)` for all of `range`, which the lanes of a warp share. They end at the
+/// first that does not, and each sees afterwards what the others have acquired.
+template <class Holds>
+FERRY_DEVICE bool all_of(Range range, Holds holds) {
+  bool ok = true;
+  __syncwarp();
+#pragma unroll 1
+  for (uint32_t i = range.begin + lane_index(); ok && i < range.end; i += kWarpSize) ok = holds(i);
+  __syncwarp();
+  return __all_sync(kAllLanes, ok);
+}
+
+/// The same for the threads of a block.
+template <class Holds>
+FERRY_DEVICE bool block_all_of(uint32_t count, Holds holds) {
+  bool ok = true;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; ok && i < count; i += blockDim.x) ok = holds(i);
+  return __syncthreads_and(ok);
+}
+
+/// A `Command` before it is posted. By default it is none.
+struct Put {
+  static constexpr uint32_t kNobody = ~0u;
+
+  /// It may have `TAG_IN_ORDER`.
+  uint32_t peer = kNobody;
+  uint64_t from, to, bytes;
+  uint32_t signal;
+};
 
 /// Each method is for one thread, unless it says otherwise.
 class Fabric {
@@ -75,32 +109,34 @@ class Fabric {
     return wire(end * cluster.end_bytes + offset);
   }
 
-  /// Posts a put, and publishes what this thread has written or acquired. `peer` may have tags.
-  FERRY_DEVICE bool put(uint32_t peer, uint64_t from, uint64_t to, uint64_t bytes,
-                        uint32_t signal) const {
-    const uint64_t completed = ptx::load_relaxed(&state().completed);
-    const uint64_t number = add(&state().commands, 1);
-    if (number >= completed + RING_COMMANDS && !await_completed(number + 1 - RING_COMMANDS)) {
-      return false;
+  /// A warp posts `put_of(index)` for all of `range`, which its lanes share. A put publishes what
+  /// its lane has written or acquired.
+  template <class Describe>
+  FERRY_DEVICE bool put_each(Range range, Describe put_of) const {
+    if constexpr (nvshmem::kIsTheLink) {
+      __syncwarp();
+#pragma unroll 1
+      for (uint32_t i = range.begin + lane_index(); i - lane_index() < range.end; i += kWarpSize) {
+        post_to_nvshmem(i < range.end ? put_of(i) : Put{});
+      }
+      return true;
+    } else {
+      return all_of(range, [&](uint32_t index) { return post_to_proxy(put_of(index)); });
     }
-    Command& command = port().commands[number % RING_COMMANDS];
-    command.from = from, command.to = to, command.bytes = bytes, command.signal = signal;
-    const uint32_t lap = number / RING_COMMANDS + 1;
-    ptx::store_release(&command.tag, lap << TAG_LAP_SHIFT | peer);
-    return true;
   }
 
-  /// Puts bytes of an end to the same place of its other end, for one of its `EndSignal`s.
-  FERRY_DEVICE bool send(uint32_t index, uint64_t offset, uint64_t bytes, uint32_t signal,
-                         uint32_t tags = 0) const {
+  /// Bytes of an end for the same place of its other end, and one of its `EndSignal`s.
+  FERRY_DEVICE Put across(uint32_t index, uint64_t offset, uint64_t bytes, uint32_t signal,
+                          uint32_t tags = 0) const {
     const End far = end(index);
-    if (call.is_masked(far.peer)) return true;
-    return put(far.peer | tags, index * cluster.end_bytes + offset,
-               far.far_end * cluster.end_bytes + offset, bytes, far.far_end * END_SIGNALS + signal);
+    if (call.is_masked(far.peer)) return {};
+    return {far.peer | tags, index * cluster.end_bytes + offset,
+            far.far_end * cluster.end_bytes + offset, bytes, far.far_end * END_SIGNALS + signal};
   }
 
-  /// Waits until the first `count` commands have left.
+  /// Waits until the first `count` commands have left. NVSHMEM counts none, and waits for all.
   FERRY_DEVICE bool await_completed(uint64_t count) const {
+    if constexpr (nvshmem::kIsTheLink) return nvshmem::flush(), true;
     uint64_t completed = ptx::load_acquire_device(&state().completed);
     if (completed >= count) return true;
     const bool ok =
@@ -109,8 +145,11 @@ class Fabric {
     return ok;
   }
 
-  FERRY_DEVICE uint64_t arrivals(uint32_t signal) const {
-    return ptx::load_acquire(reinterpret_cast<const uint64_t*>(&port() + 1) + signal);
+  /// Whether `count` puts have come for `signal`. If so, their bytes can be read.
+  FERRY_DEVICE bool has_arrived(uint32_t signal, uint64_t count) const {
+    uint64_t* word = at<uint64_t>(cluster.signals) + signal;
+    return ptx::load_acquire(word) >= count &&
+           (!nvshmem::kIsTheLink || nvshmem::has_arrived(word, count));
   }
 
   /// Waits for `peer` to make `ready()` true. `has_refused()` says that it never will.
@@ -139,8 +178,8 @@ class Fabric {
                                        const Terms& ours) const {
     const uint32_t first = end * END_SIGNALS;
     return await(
-        this->end(end).peer, [&] { return arrivals(first + signal) >= count; },
-        [&] { return arrivals(first + SIGNAL_REFUSAL) > ours.values[TERM_REFUSALS]; });
+        this->end(end).peer, [&] { return has_arrived(first + signal, count); },
+        [&] { return has_arrived(first + SIGNAL_REFUSAL, ours.values[TERM_REFUSALS] + 1ull); });
   }
 
   FERRY_DEVICE bool has_refused_more(uint32_t member, const Terms& ours) const {
@@ -163,28 +202,34 @@ class Fabric {
 
  private:
   FERRY_DEVICE Port& port() const { return *at<Port>(cluster.port); }
+
+  FERRY_DEVICE bool post_to_proxy(const Put& put) const {
+    if (put.peer == Put::kNobody) return true;
+    const uint64_t completed = ptx::load_relaxed(&state().completed);
+    const uint64_t number = add(&state().commands, 1);
+    if (number >= completed + RING_COMMANDS && !await_completed(number + 1 - RING_COMMANDS)) {
+      return false;
+    }
+    Command& command = port().commands[number % RING_COMMANDS];
+    command.from = put.from, command.to = put.to, command.bytes = put.bytes;
+    command.signal = put.signal;
+    const uint32_t lap = number / RING_COMMANDS + 1;
+    ptx::store_release(&command.tag, lap << TAG_LAP_SHIFT | put.peer);
+    return true;
+  }
+
+  /// For a whole warp.
+  FERRY_DEVICE void post_to_nvshmem(const Put& put) const {
+    const bool exists = put.peer != Put::kNobody;
+    if (!__any_sync(kAllLanes, exists)) return;
+    if (__any_sync(kAllLanes, exists && put.peer & TAG_IN_ORDER) && lane_index() == 0) {
+      nvshmem::flush();
+    }
+    nvshmem::put(exists ? at<int>(cluster.pes)[put.peer % TAG_IN_ORDER] : nvshmem::kNoPe,
+                 wire(put.to), wire(put.from), put.bytes,
+                 at<uint64_t>(cluster.signals) + put.signal);
+  }
 };
-
-/// Whether `holds(index)` for all of `range`, which the lanes of a warp share. They end at the
-/// first that does not, and each sees afterwards what the others have acquired.
-template <class Holds>
-FERRY_DEVICE bool all_of(Range range, Holds holds) {
-  bool ok = true;
-  __syncwarp();
-#pragma unroll 1
-  for (uint32_t i = range.begin + lane_index(); ok && i < range.end; i += kWarpSize) ok = holds(i);
-  __syncwarp();
-  return __all_sync(kAllLanes, ok);
-}
-
-/// The same for the threads of a block.
-template <class Holds>
-FERRY_DEVICE bool block_all_of(uint32_t count, Holds holds) {
-  bool ok = true;
-#pragma unroll 1
-  for (uint32_t i = threadIdx.x; ok && i < count; i += blockDim.x) ok = holds(i);
-  return __syncthreads_and(ok);
-}
 
 }  // namespace ferry
 

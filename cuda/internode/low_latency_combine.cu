@@ -78,7 +78,7 @@ class Combiner {
     const uint32_t buffer = __ldcg(&state.combines) % 2, warp = warp_index();
     const uint32_t rows = __ldcg(&at<PlanHeader>(args_.plan.header)->rows);
     uint64_t batches = __ldcg(&state.batches);
-    bool ok = threadIdx.x != 0 || fabric().await_completed(__ldcg(&state.outgoing_until[buffer]));
+    bool ok = threadIdx.x != 0 || await_free(buffer);
     if (warp < call_.movers) Mover::prepare(loaded_ + warp);
     Mover mover(fabric().call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
                 loaded_ + warp);
@@ -89,6 +89,13 @@ class Combiner {
       ok = await_empty_buffer(++batches);
     }
     return false;
+  }
+
+  /// Asking NVSHMEM what has left visits each of its queues, and is seldom needed: once a call's
+  /// slot may be used again, all ranks have received that call.
+  FERRY_DEVICE bool await_free(uint32_t buffer) const {
+    const uint64_t until = __ldcg(&fabric().state().outgoing_until[buffer]);
+    return (nvshmem::kIsTheLink && until <= fabric().call.epoch) || fabric().await_completed(until);
   }
 
   /// Where the batch that begins at `begin` ends. The rows for this node go with the last.
@@ -124,15 +131,14 @@ class Combiner {
       if (!is_remote) continue;
       // Whoever stores an owner's last piece puts them all.
       mover.drain();
-      if (lane_index() == 0) {
+      fabric().put_each({0, 1}, [&](uint32_t) {
         const uint32_t last = owner.rows * pieces.value - 1;
         ptx::fence_device();
-        if (atomicInc(&fabric().state().owner_pieces[turn], last) == last) {
-          ptx::fence_device();
-          fabric().put(rank, first, returned_offset(owner.first_returned),
-                       uint64_t{owner.rows} * args_.staged_bytes, signal_of(fabric().rank()));
-        }
-      }
+        if (atomicInc(&fabric().state().owner_pieces[turn], last) != last) return Put{};
+        ptx::fence_device();
+        return Put{rank, first, returned_offset(owner.first_returned),
+                   uint64_t{owner.rows} * args_.staged_bytes, signal_of(fabric().rank())};
+      });
     }
     mover.drain();
   }
@@ -155,7 +161,8 @@ class Combiner {
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
     if (!Relay::is_last_block(&state.blocks_sent)) return;
     if (threadIdx.x == 0) {
-      state.outgoing_until[buffer] = __ldcg(&state.commands);
+      state.outgoing_until[buffer] =
+          nvshmem::kIsTheLink ? fabric().call.epoch + call_.slots : __ldcg(&state.commands);
       add(&state.combines, 1);
     }
     relay_.record_send();
@@ -166,7 +173,7 @@ class Combiner {
     const uint64_t due = __ldcg(&fabric().state().returns_due[relay_.slot()][holder]);
     const uint64_t before = relay_.waited();
     const bool ok =
-        fabric().await(holder, [&] { return fabric().arrivals(signal_of(holder)) >= due; });
+        fabric().await(holder, [&] { return fabric().has_arrived(signal_of(holder), due); });
     if (call_.wait_ns && blockIdx.x == 0) {
       add(at<uint64_t>(call_.wait_ns) + holder, max(relay_.waited(), before) - before);
     }

@@ -65,11 +65,11 @@ class Outward : public RoundBase {
 
   FERRY_DEVICE bool close(uint32_t stage, uint32_t round) {
     if (stage == kPack) {
-      return all_of({0, fabric.nodes()}, [&](uint32_t node) {
+      return fabric.put_each({0, fabric.nodes()}, [&](uint32_t node) {
         const uint32_t end = fabric.node(node).end, records = records_in(mask(0, round, node));
-        if (end == NO_END) return true;
+        if (end == NO_END) return Put{};
         cargo().count(fabric.end(end).peer, records);
-        return send(end, round, record_offset(records));
+        return put_of(end, round, record_offset(records));
       });
     }
     announce(stage == kLand ? &ClusterState::filled : &ClusterState::freed, round + 1);

@@ -16,8 +16,9 @@ extern "C" __global__ void __launch_bounds__(kWarpSize)
     return true;
   });
   // In order, so that a forwarder cannot take it for the answer to an earlier call.
-  all_of(fabric.forwarders(),
-         [&](uint32_t end) { return fabric.send(end, 0, 0, SIGNAL_REFUSAL, TAG_IN_ORDER); });
+  fabric.put_each(fabric.forwarders(), [&](uint32_t end) {
+    return fabric.across(end, 0, 0, SIGNAL_REFUSAL, TAG_IN_ORDER);
+  });
 }
 
 }  // namespace ferry

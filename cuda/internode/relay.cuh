@@ -47,13 +47,15 @@ class Relay {
   /// Finishes and puts the messages, whose sizes `bytes_for(node, end)` gives.
   template <class Bytes>
   FERRY_DEVICE void introduce(Bytes bytes_for) const {
-#pragma unroll 1
-    for (uint32_t node = threadIdx.x; node < fabric.nodes(); node += blockDim.x) {
+    // NVSHMEM takes a warp's puts one by one.
+    const uint32_t each = ceil_div(fabric.nodes(), CLUSTER_WARPS);
+    fabric.put_each(Range{0, fabric.nodes()}.run(warp_index(), each), [&](uint32_t node) {
       const uint32_t end = fabric.node(node).end;
       const uint64_t bytes = bytes_for(node, end);
       *reinterpret_cast<Introduction*>(outgoing(end)) = {terms(), args_.tokens, 0, bytes};
-      if (end != NO_END) fabric.send(end, wire_offset(slot()), bytes, SIGNAL_MESSAGE + slot());
-    }
+      if (end == NO_END) return Put{};
+      return fabric.across(end, wire_offset(slot()), bytes, SIGNAL_MESSAGE + slot());
+    });
   }
 
   /// Whether all other blocks have come here before. If so, this one sees what they wrote.

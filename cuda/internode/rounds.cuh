@@ -82,9 +82,9 @@ class RoundBase {
     return fabric.wire(end, slot_offset(round));
   }
 
-  /// One thread puts the start of a round's slot.
-  FERRY_DEVICE bool send(uint32_t end, uint32_t round, uint64_t bytes) const {
-    return fabric.send(end, slot_offset(round), bytes, SIGNAL_ROUND + round % WIRE_SLOTS);
+  /// In one thread: the put of the start of a round's slot.
+  FERRY_DEVICE Put put_of(uint32_t end, uint32_t round, uint64_t bytes) const {
+    return fabric.across(end, slot_offset(round), bytes, SIGNAL_ROUND + round % WIRE_SLOTS);
   }
 
   /// Waits for the next put for the round's slot on each of `ends`.
@@ -95,7 +95,7 @@ class RoundBase {
     if (lane_index() == 0) *awaited = count;
     return all_of(ends, [&](uint32_t end) {
       const uint32_t signal = end * END_SIGNALS + SIGNAL_ROUND + round % WIRE_SLOTS;
-      return fabric.await(fabric.end(end).peer, [&] { return fabric.arrivals(signal) >= count; });
+      return fabric.await(fabric.end(end).peer, [&] { return fabric.has_arrived(signal, count); });
     });
   }
 
@@ -107,7 +107,7 @@ class RoundBase {
   /// The counterpart. The last rounds need no answer, since the next call's entry is one.
   FERRY_DEVICE bool free_slots(Range ends, uint32_t round) const {
     return round + WIRE_SLOTS >= round_count() ||
-           all_of(ends, [&](uint32_t end) { return send(end, round, 0); });
+           fabric.put_each(ends, [&](uint32_t end) { return put_of(end, round, 0); });
   }
 
   using Table = uint64_t (ClusterState::*)[MAX_NODE_RANKS];

@@ -1,40 +1,61 @@
 """The CUDA rules. See docs/building.md."""
 
 load("//third_party:wheels/nvshmem.bzl", "NVSHMEM_VERSIONS")
-load("//tools/cuda/private:rules.bzl", _cuda_library = "cuda_library", _cuda_module = "cuda_module")
+load(
+    "//tools/cuda/private:rules.bzl",
+    _cuda_library = "cuda_library",
+    _cuda_module = "cuda_module",
+    _nvshmem_bindgen = "nvshmem_bindgen",
+    _nvshmem_modules = "nvshmem_modules",
+)
 load("//tools/toolchains:scripts.bzl", "script_test")
 load("//tools/toolchains:wheels.bzl", "nvshmem_repository_name")
 
 cuda_library = _cuda_library
+cuda_module = _cuda_module
 
-def cuda_module(name, src, deps = [], copts = [], nvshmem = None, **kwargs):
-    """Compiles one source to <name>.fatbin, which the CUDA driver loads as a module.
+# By version, the oldest first.
+NVSHMEM_STAMPS = {
+    version: "@%s//:STAMP" % nvshmem_repository_name(version)
+    for version in sorted(NVSHMEM_VERSIONS, key = lambda version: [int(part) for part in version.split(".")])
+}
+
+def nvshmem_modules(name, srcs, calls, **kwargs):
+    """Links kernels into one module for each pinned version of NVSHMEM: <name>_<version>.fatbin.
 
     Args:
       name: the target's name.
-      src: the .cu file.
-      deps: the cuda_library targets whose headers it includes.
-      copts: further flags for nvcc.
-      nvshmem: the version of NVSHMEM to link the device code with, if any.
-      **kwargs: attributes common to all rules.
+      srcs: the kernels' .cu files, which are compiled once for all versions.
+      calls: the one .cu file that includes NVSHMEM's headers. Its PTX must fit every architecture.
+      **kwargs: `deps` and `copts` as for cuda_module, and attributes common to all rules.
     """
-    if nvshmem and nvshmem not in NVSHMEM_VERSIONS:
-        fail("NVSHMEM %s is not pinned; choose among %s" % (nvshmem, ", ".join(NVSHMEM_VERSIONS)))
-    _cuda_module(
+    _nvshmem_modules(
         name = name,
-        src = src,
-        copts = copts,
-        nvshmem = "@%s//:STAMP" % nvshmem_repository_name(nvshmem) if nvshmem else None,
-        deps = deps,
+        srcs = srcs,
+        calls = calls,
+        nvshmem = NVSHMEM_STAMPS.values(),
+        outs = ["%s_%s.fatbin" % (name, version) for version in NVSHMEM_STAMPS],
         **kwargs
     )
+
+def nvshmem_bindgen(name, header, **kwargs):
+    """Writes <name>.rs from a C++ header that includes NVSHMEM's.
+
+    It reads the oldest pinned version, whose host ABI the later ones of NVSHMEM 3 keep.
+
+    Args:
+      name: the target's name.
+      header: the .h file.
+      **kwargs: `bindgen_flags` as for rust_bindgen, and attributes common to all rules.
+    """
+    _nvshmem_bindgen(name = name, header = header, nvshmem = NVSHMEM_STAMPS.values()[0], **kwargs)
 
 def cuda_no_spill_test(name, modules, size = "small", **kwargs):
     """A test that fails if a kernel spills registers on sm_90a.
 
     Args:
       name: the test's name.
-      modules: the cuda_module targets to check.
+      modules: the cuda_module and nvshmem_modules targets to check.
       size: the test's size.
       **kwargs: attributes common to all tests.
     """

@@ -61,7 +61,7 @@ typedef struct Command {
   uint32_t tag;
 } Command;
 
-/// Host memory between a rank's kernels and its proxy. The signals follow it, as uint64.
+/// Host memory between a rank's kernels and its proxy.
 typedef struct Port {
   Command commands[RING_COMMANDS];
   /// How many commands, from the first, have left. Their bytes and entries may be reused.
@@ -118,6 +118,10 @@ typedef struct Cluster {
   Address members;
   Address turns;
   Address port;
+  /// uint64 each: after the port, or on the GPU if GDRCopy or NVSHMEM raises them.
+  Address signals;
+  /// `[ranks]` int32: each rank's number in NVSHMEM, if that is the link. There is then no port.
+  Address pes;
   Address wire;
   uint64_t end_bytes;
   uint64_t entry_bytes;
@@ -184,7 +188,8 @@ typedef struct ClusterState {
   /// The last low-latency call received in each slot, and the puts of rows that it has been due.
   uint64_t received[MAX_LOW_LATENCY_SLOTS];
   uint64_t returns_due[MAX_LOW_LATENCY_SLOTS][MAX_RANKS];
-  /// Low-latency combines sent, and `commands` after the last one from each outgoing buffer.
+  /// Low-latency combines sent, and `commands` after the last one from each outgoing buffer. With
+  /// NVSHMEM it is instead the first call by which that one is known to have arrived.
   uint64_t combines;
   uint64_t outgoing_until[2];
   /// Batches of outgoing rows that all blocks have finished.

@@ -187,7 +187,11 @@ fn bad_options_and_variables_are_named() -> Result<()> {
         (&[][..], "run --ranks 1025", "1025 is not in 1..=1024"),
         (&[], "run --ranks 2 --nodes 3", "3 nodes need at least 3 ranks, and there are 2"),
         (&[], "run --link pigeon", "auto, verbs, tcp"),
-        (&[("FERRY_LINK", "pigeon")], "run", "FERRY_LINK: \"pigeon\" is not auto, verbs or tcp"),
+        (
+            &[("FERRY_LINK", "pigeon")],
+            "run",
+            "FERRY_LINK: \"pigeon\" is not auto, verbs, tcp or nvshmem",
+        ),
         (
             &[("NCCL_IB_DISABLE", "1")],
             "run --nodes 2 --link verbs",
@@ -309,6 +313,24 @@ fn without_verbs_there_is_one_warning() -> Result<()> {
         String::from_utf8(output.stdout)?,
         contains_substring("nodes     4 on one host, over tcp")
     );
+    Ok(())
+}
+
+/// Had they been threads, that would have been the refusal.
+#[gtest]
+fn for_nvshmem_the_ranks_are_processes_and_their_error_is_said_once() -> Result<()> {
+    let home = ("NVSHMEM_HOME", "/nowhere");
+    for (variables, link) in
+        [(&[home][..], "--link nvshmem"), (&[home, ("FERRY_LINK", "nvshmem")], "")]
+    {
+        let error = refusal(Path::new(""), variables, &format!("run --nodes 2 --ranks 4 {link}"))?;
+        expect_eq!(error.lines().count(), 1, "{error}");
+        for part in
+            ["rank 0 failed: it runs on the CPU", "/nowhere/lib/", "3.4.5, 3.5.19", "=verbs"]
+        {
+            expect_that!(error, contains_substring(part));
+        }
+    }
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ferry_core::abi::Address;
 use ferry_core::{Kernel, Result};
 
-use crate::DeviceKind;
+use crate::{DeviceKind, Gpu};
 
 /// What kernels are sized by.
 #[derive(Clone, Debug)]
@@ -99,6 +99,10 @@ pub trait Backend: Send {
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>>;
 
     fn memory_for_adapter(&self, bytes: usize) -> Result<Arc<dyn ForAdapter>>;
+
+    fn gpu(&self) -> Option<Gpu> {
+        None
+    }
 
     /// # Safety
     ///

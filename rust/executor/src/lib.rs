@@ -22,6 +22,7 @@ mod window;
 mod wire;
 
 pub use backend::{Capabilities, Grid};
+pub use cuda::{Gpu, NvshmemKernels};
 pub use device::{Device, DeviceKind};
 pub use graph::{Graph, Pending};
 pub use launch::{Budget, Launcher, Operand, Provenance};

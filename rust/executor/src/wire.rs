@@ -46,6 +46,14 @@ impl WireMemory {
         self.on_gpu.is_none()
     }
 
+    /// Waits for `device`, and copies the bytes from `offset` on.
+    pub fn read(&self, device: &Device, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        assert!(offset + bytes.len() <= self.bytes);
+        let (to, from) = (bytes.as_mut_ptr() as Address, self.address() + offset as u64);
+        // SAFETY: the one range is the slice's, and the other lies in the memory.
+        unsafe { device.queue().backend.transfer(to, from, bytes.len()) }
+    }
+
     /// A dma-buf of GPU memory, if the driver can make one.
     pub fn dma_buf(&self) -> Option<Result<OwnedFd>> {
         self.on_gpu.as_ref().map(|memory| memory.dma_buf())

@@ -79,7 +79,8 @@ impl Group {
 
     /// What carries tokens between the nodes, if there are several.
     pub fn link(&self) -> Option<Link> {
-        self.member.connected.as_ref().map(|connected| connected.link)
+        let nvshmem = self.member.lifelines.flusher.as_ref().map(|_| Link::Nvshmem);
+        self.member.connected.as_ref().map(|connected| connected.link).or(nvshmem)
     }
 
     /// Where this rank's calls run. Their tensors must belong to it.
@@ -130,7 +131,7 @@ impl Group {
     /// slot was not routed, and the group goes on.
     pub fn synchronize(&self) -> Result<()> {
         self.member.await_device()?;
-        self.member.health.await_puts();
+        self.member.await_puts();
         self.check()
     }
 

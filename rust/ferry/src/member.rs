@@ -9,7 +9,7 @@ use ferry_core::{Result, Topology};
 use ferry_executor::{Budget, Launcher, Window};
 use ferry_intranode::Carrier;
 use ferry_layout::NodeMap;
-use ferry_link::{Connected, Proxy};
+use ferry_link::{Connected, Flusher, Observer, Proxy};
 use ferry_low_latency::Slots;
 
 use crate::health::Health;
@@ -17,6 +17,8 @@ use crate::health::Health;
 /// The threads that serve a rank, in the order in which they end: its goodbye follows its last puts.
 pub struct Lifelines {
     pub proxy: Mutex<Option<Proxy>>,
+    /// In its place with NVSHMEM.
+    pub flusher: Option<Flusher>,
     pub control: Control,
 }
 
@@ -59,6 +61,15 @@ impl Member {
             self.window.status().abort();
         }
         device.synchronize()
+    }
+
+    /// Waits until the puts of the calls that have ended have left, unless the rank has failed.
+    pub fn await_puts(&self) {
+        self.health.await_puts();
+        let flusher = self.lifelines.flusher.as_ref().filter(|_| !self.health.has_failed());
+        if let Some(Err(cause)) = flusher.map(Flusher::flush) {
+            self.health.link_failed(None, cause);
+        }
     }
 
     /// The failure that has stopped this rank, if one has. The caller must be given the error.

@@ -132,7 +132,9 @@ impl GroupOptions {
     pub(crate) fn resolved_link(&self) -> Result<Link> {
         match self.link {
             Some(link) => Ok(link),
-            None => Ok(variable("FERRY_LINK", "auto, verbs or tcp", Some)?.unwrap_or_default()),
+            None => {
+                Ok(variable("FERRY_LINK", "auto, verbs, tcp or nvshmem", Some)?.unwrap_or_default())
+            }
         }
     }
 

@@ -12,6 +12,7 @@ use ferry_executor::{Device, DeviceKind, Identity, Window};
 use ferry_internode::AcrossNodes;
 use ferry_intranode::{Carrier, OneNode};
 use ferry_layout::NodeMap;
+use ferry_link::Link;
 
 use crate::budget::{self, Hardware};
 use crate::health::Health;
@@ -20,7 +21,7 @@ use crate::options::{DEFAULT_TIMEOUT, Layouts};
 use crate::{GroupOptions, nodes};
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 4;
+const PROTOCOL: u32 = 5;
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Member> {
     // Even a rank with bad options comes to the meeting, so that its peers learn the cause.
@@ -81,10 +82,17 @@ fn form(
     let nodes = NodeMap::new(device, &topology)?;
     map_node(meeting, &mut window, &topology, &hardware)?;
     let health = Arc::new(Health::new(rank, timeout, meeting.hosts(), window.status().clone()));
-    let connect = |wire| {
-        ferry_link::connect(meeting, &mut window, (&topology, &wire), choice, health.clone())
+    let (connected, proxy, flusher) = match wire.as_ref().map(|wire| (&topology, wire)) {
+        None => (None, None, None),
+        Some(shape) if choice == Link::Nvshmem => {
+            (None, None, Some(ferry_link::connect_nvshmem(meeting, &mut window, shape)?))
+        }
+        Some(shape) => {
+            let (connected, proxy) =
+                ferry_link::connect(meeting, &mut window, shape, choice, health.clone())?;
+            (Some(connected), Some(proxy), None)
+        }
     };
-    let (connected, proxy) = wire.map(connect).transpose()?.unzip();
     proxy.iter().for_each(|proxy| health.watch(proxy.handle()));
     let carrier: Box<dyn Carrier + Send + Sync> = match window.cluster() {
         Some(cluster) => Box::new(AcrossNodes(*cluster)),
@@ -104,7 +112,7 @@ fn form(
     );
     Ok(move |meeting: Meeting| {
         let control = meeting.into_control(&topology, health.clone())?;
-        let lifelines = Arc::new(Lifelines { proxy: Mutex::new(proxy), control });
+        let lifelines = Arc::new(Lifelines { proxy: Mutex::new(proxy), flusher, control });
         window.hold_until_closed(lifelines.clone());
         let (masked, is_reported, has_retired) = Default::default();
         Ok(Member {

@@ -28,6 +28,9 @@ pub enum Link {
     Verbs,
     /// TCP, over IPv4 or IPv6.
     Tcp,
+    /// Kernels post their own puts through NVSHMEM: with no proxy at all where it has IBGDA. Each rank
+    /// must be a process with a GPU, and masking must be off. NVSHMEM's own waits have no deadline.
+    Nvshmem,
     /// For Ferry's own tests: the threads of one process, with puts delayed and reordered by a seed.
     #[doc(hidden)]
     Simulated(u64),
@@ -39,6 +42,7 @@ impl fmt::Display for Link {
             Self::Auto => "auto",
             Self::Verbs => "verbs",
             Self::Tcp => "tcp",
+            Self::Nvshmem => "nvshmem",
             Self::Simulated(_) => "simulated",
         })
     }
@@ -48,10 +52,11 @@ impl FromStr for Link {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found =
-            [Self::Auto, Self::Verbs, Self::Tcp].into_iter().find(|link| link.to_string() == name);
+        let found = [Self::Auto, Self::Verbs, Self::Tcp, Self::Nvshmem]
+            .into_iter()
+            .find(|link| link.to_string() == name);
         found.ok_or_else(|| {
-            Error::invalid("the link", format!("{name:?} is not auto, verbs or tcp"))
+            Error::invalid("the link", format!("{name:?} is not auto, verbs, tcp or nvshmem"))
         })
     }
 }
@@ -99,7 +104,7 @@ fn failed(rank: usize) -> impl Fn(std::io::Error) -> Error {
 }
 
 /// A rank's forwarders and sources, and for low-latency calls all ranks of the other nodes.
-fn peers_of(rank: usize, topology: &Topology, layout: &WireLayout) -> Vec<usize> {
+pub(crate) fn peers_of(rank: usize, topology: &Topology, layout: &WireLayout) -> Vec<usize> {
     let is_remote = |&peer: &usize| {
         topology.node_of(peer) != topology.node_of(rank) && !topology.is_masked(peer)
     };
@@ -120,9 +125,11 @@ pub fn connect(
 ) -> Result<(Connected, Proxy)> {
     let (rank, doorbell) = (meeting.rank(), Doorbell::new().map_err(failed(meeting.rank()))?);
     let (link, opened) = open_for(meeting, window, (topology, layout), choice, &doorbell, None)?;
-    let (port, wire) = (Port::new(window.device(), layout.signals)?, opened.wire.clone());
+    let (port, wire) =
+        (Port::new(window.device(), layout.signals, meeting.settings())?, opened.wire.clone());
     let sizes = abi::Cluster {
         port: port.address(),
+        signals: port.signals(),
         wire: wire.address(),
         doorbell: doorbell.as_fd().as_raw_fd(),
         ..layout.sizes
@@ -143,7 +150,7 @@ impl Connected {
         topology: &Topology,
         observer: Arc<dyn Observer>,
     ) -> Result<Proxy> {
-        self.port.clear();
+        self.port.clear().map_err(|cause| Error::Link { rank: meeting.rank(), cause })?;
         window.set_directory(&Directory::new(topology, meeting.rank()), &self.layout)?;
         let shape = (topology, &self.layout);
         let opened =
@@ -193,6 +200,7 @@ fn open_for(
 }
 
 fn open(meeting: &mut Meeting, request: &Request, choice: Link) -> Result<(Link, Opened)> {
+    assert!(choice != Link::Nvshmem, "that link has no proxy");
     if let Link::Simulated(seed) = choice {
         return Ok((choice, simulated::open(meeting, request, seed)?));
     }

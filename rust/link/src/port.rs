@@ -1,30 +1,48 @@
 //! The proxy's end of `abi::Port`.
 
 use std::mem::offset_of;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+use ferry_bootstrap::Settings;
 use ferry_core::Result;
 use ferry_core::abi::{self, Address, Command};
 use ferry_executor::{Device, WireMemory};
 
+use crate::signals::GpuSignals;
+
 #[derive(Clone)]
 pub struct Port {
+    /// The signals follow the `abi::Port`.
     memory: WireMemory,
     signals: usize,
+    /// With GDRCopy, the copy of them that kernels poll.
+    on_gpu: Option<Arc<GpuSignals>>,
 }
 
 impl Port {
-    pub fn new(device: &Device, signals: usize) -> Result<Self> {
+    pub fn new(device: &Device, signals: usize, settings: &Settings) -> Result<Self> {
         let memory = WireMemory::on_host(device, size_of::<abi::Port>() + 8 * signals)?;
-        let port = Self { memory, signals };
-        port.clear();
+        let port = Self {
+            memory,
+            signals,
+            on_gpu: GpuSignals::new(device, signals, settings).map(Arc::new),
+        };
+        port.clear_on_host();
         Ok(port)
     }
 
     /// Only while neither a kernel nor a proxy uses it.
-    pub fn clear(&self) {
-        (0..self.memory.bytes()).step_by(8).for_each(|offset| self.word(offset).store(0, Release));
+    pub fn clear(&self) -> Result<(), String> {
+        self.clear_on_host();
+        self.on_gpu.iter().try_for_each(|signals| signals.clear())
+    }
+
+    /// Where kernels find the signals.
+    pub fn signals(&self) -> Address {
+        let on_host = self.address() + size_of::<abi::Port>() as u64;
+        self.on_gpu.as_ref().map_or(on_host, |signals| signals.address())
     }
 
     pub fn address(&self) -> Address {
@@ -47,16 +65,22 @@ impl Port {
     }
 
     /// Only the proxy writes a signal.
-    pub fn raise(&self, signal: u32) {
+    pub fn raise(&self, signal: u32) -> Result<(), String> {
         assert!((signal as usize) < self.signals);
         let count = self.word(size_of::<abi::Port>() + 8 * signal as usize);
-        count.store(count.load(Relaxed) + 1, Release);
+        let raised = count.load(Relaxed) + 1;
+        count.store(raised, Release);
+        self.on_gpu.iter().try_for_each(|signals| signals.set(signal, raised))
     }
 
     /// A CPU rank rings the doorbell after each command that a later look at the ring misses.
     pub fn set_sleeping(&self, sleeping: bool) {
         self.word(offset_of!(abi::Port, sleeping)).store(sleeping.into(), Relaxed);
         fence(SeqCst);
+    }
+
+    fn clear_on_host(&self) {
+        (0..self.memory.bytes()).step_by(8).for_each(|offset| self.word(offset).store(0, Release));
     }
 
     fn is_posted(&self, number: u64) -> bool {

@@ -188,7 +188,9 @@ impl Parts {
             match action {
                 Action::Post(put) => self.driver.post(put),
                 Action::Raise { peer, signal } => {
-                    self.port.raise(signal);
+                    self.port
+                        .raise(signal)
+                        .unwrap_or_else(|cause| self.observer.link_failed(None, cause));
                     wake(peer);
                 }
                 Action::Complete(count) => {

@@ -9,6 +9,8 @@ _PORTABLE_ARCH = "sm_80"
 
 _SPILL_CHECKED_ARCH = "sm_90a"
 
+_SHARED_PTX = {"sm_80": ["sm_80"], "sm_90": ["sm_90a", "sm_100a"]}
+
 _HeadersInfo = provider(
     doc = "What a cuda_library lets its dependents include.",
     fields = {"files": "A depset of its headers and those of its dependencies."},
@@ -39,52 +41,52 @@ def _selected_archs(ctx):
             fail("--define=cuda_archs names '%s'; choose among %s" % (arch, ", ".join(_ARCHS)))
     return archs
 
+def _run_compiler(ctx, src, arch, ptx, outputs, flags, stamps = {}, env = {}):
+    stamps = stamps | {"CUDA_STAMP": ctx.file._cuda}
+    run_with_toolchain(
+        ctx,
+        script = ctx.file._compile,
+        arguments = [src.path, arch, ptx.path.removesuffix(".ptx")] + repository_include_flags(ctx) + flags,
+        env = env | {name: stamp.path for name, stamp in stamps.items()},
+        inputs = _headers([src] + stamps.values(), ctx.attr.deps),
+        outputs = [ptx] + outputs,
+        mnemonic = "CudaCompile",
+        progress_message = "Compiling %s of %%{label} for %s" % (src.basename, arch),
+    )
+
 def _compile(ctx, arch):
     ptx, cubin, report = [
         ctx.actions.declare_file("%s.%s.%s" % (ctx.label.name, arch, extension))
         for extension in ["ptx", "cubin", "ptxas"]
     ]
-    stamps = {"CUDA_STAMP": ctx.file._cuda}
-    if ctx.file.nvshmem:
-        stamps["NVSHMEM_STAMP"] = ctx.file.nvshmem
-    flags = repository_include_flags(ctx) + ctx.attr.copts
+    _run_compiler(ctx, ctx.file.src, arch, ptx, [cubin, report], ctx.attr.copts)
+    return struct(ptx = ptx, cubin = cubin, report = report)
+
+def _pack(ctx, fatbin, images, flags = []):
     run_with_toolchain(
         ctx,
-        script = ctx.file._compile,
-        arguments = [ctx.file.src.path, arch, ptx.path.removesuffix(".ptx")] + flags,
-        env = {name: stamp.path for name, stamp in stamps.items()},
-        inputs = _headers([ctx.file.src] + stamps.values(), ctx.attr.deps),
-        outputs = [ptx, cubin, report],
-        mnemonic = "CudaCompile",
-        progress_message = "Compiling %{label} for " + arch,
+        script = ctx.file._fatbinary,
+        arguments = ["-64", "--create=" + fatbin.path] + flags + [
+            "--image3=kind=%s,sm=%s,file=%s" % (kind, arch.removeprefix("sm_"), file.path)
+            for kind, arch, file in images
+        ],
+        env = {"CUDA_STAMP": ctx.file._cuda.path},
+        inputs = depset([ctx.file._cuda] + [file for _, _, file in images]),
+        outputs = [fatbin],
+        mnemonic = "CudaFatbin",
+        progress_message = "Packing " + fatbin.short_path,
     )
-    return struct(ptx = ptx, cubin = cubin, report = report)
 
 def _cuda_module_impl(ctx):
     # Bazel runs only the actions whose outputs are asked for.
     compiled = {arch: _compile(ctx, arch) for arch in _ARCHS}
     archs = _selected_archs(ctx)
     images = [("elf", arch, compiled[arch].cubin) for arch in archs]
-
-    # PTX that calls NVSHMEM cannot be loaded without a link step.
-    if _PORTABLE_ARCH in archs and not ctx.file.nvshmem:
+    if _PORTABLE_ARCH in archs:
         images.append(("ptx", _PORTABLE_ARCH, compiled[_PORTABLE_ARCH].ptx))
 
     fatbin = ctx.actions.declare_file(ctx.label.name + ".fatbin")
-    files = [file for _, _, file in images]
-    run_with_toolchain(
-        ctx,
-        script = ctx.file._fatbinary,
-        arguments = ["-64", "--create=" + fatbin.path] + [
-            "--image3=kind=%s,sm=%s,file=%s" % (kind, arch.removeprefix("sm_"), file.path)
-            for kind, arch, file in images
-        ],
-        env = {"CUDA_STAMP": ctx.file._cuda.path},
-        inputs = depset([ctx.file._cuda] + files),
-        outputs = [fatbin],
-        mnemonic = "CudaFatbin",
-        progress_message = "Packing %{label}",
-    )
+    _pack(ctx, fatbin, images)
     return [
         DefaultInfo(files = depset([fatbin])),
         OutputGroupInfo(
@@ -93,15 +95,107 @@ def _cuda_module_impl(ctx):
         ),
     ]
 
+_MODULE_ATTRS = TOOLCHAIN_ATTRS | {
+    "copts": attr.string_list(),
+    "deps": attr.label_list(providers = [_HeadersInfo]),
+    "_compile": file_attr("//tools/cuda/private:compile.sh"),
+    "_cuda": file_attr("@cuda//:STAMP"),
+    "_fatbinary": file_attr("//tools/cuda/private:fatbinary.sh"),
+}
+
 cuda_module = rule(
+    doc = "Compiles one source to <name>.fatbin, which the CUDA driver loads as a module.",
     implementation = _cuda_module_impl,
-    attrs = TOOLCHAIN_ATTRS | {
-        "copts": attr.string_list(),
-        "deps": attr.label_list(providers = [_HeadersInfo]),
-        "nvshmem": attr.label(doc = "The STAMP of a version of NVSHMEM.", allow_single_file = True),
-        "src": attr.label(allow_single_file = [".cu"], mandatory = True),
-        "_compile": file_attr("//tools/cuda/private:compile.sh"),
-        "_cuda": file_attr("@cuda//:STAMP"),
-        "_fatbinary": file_attr("//tools/cuda/private:fatbinary.sh"),
+    attrs = _MODULE_ATTRS | {"src": attr.label(allow_single_file = [".cu"], mandatory = True)},
+)
+
+def _compile_objects(ctx, src, name, ptx_arch, archs, stamps = {}):
+    stem = "%s/%s.%s" % (ctx.label.name, name, ptx_arch.replace("sm_", "compute_"))
+    objects = {
+        arch: struct(
+            cubin = ctx.actions.declare_file("%s.%s.cubin" % (stem, arch)),
+            report = ctx.actions.declare_file("%s.%s.ptxas" % (stem, arch)),
+        )
+        for arch in archs
+    }
+    outputs = [file for object in objects.values() for file in [object.cubin, object.report]]
+    ptx = ctx.actions.declare_file(stem + ".ptx")
+    _run_compiler(ctx, src, ptx_arch, ptx, outputs, ctx.attr.copts, stamps, {"OBJECTS_FOR": " ".join(archs)})
+    return objects
+
+def _link(ctx, name, arch, objects, nvshmem):
+    cubin = ctx.actions.declare_file("%s/%s.%s.cubin" % (ctx.label.name, name, arch))
+    run_with_toolchain(
+        ctx,
+        script = ctx.file._link,
+        arguments = [arch, cubin.path] + [object.path for object in objects],
+        env = {"CUDA_STAMP": ctx.file._cuda.path, "NVSHMEM_STAMP": nvshmem.path},
+        inputs = depset([ctx.file._cuda, nvshmem] + objects),
+        outputs = [cubin],
+        mnemonic = "CudaLink",
+        progress_message = "Linking " + cubin.short_path,
+    )
+    return cubin
+
+def _nvshmem_modules_impl(ctx):
+    archs = _selected_archs(ctx)
+
+    # Making PTX is most of the time, so architectures share it where their code is the same.
+    kernels = {arch: [] for arch in _ARCHS}
+    for src in ctx.files.srcs:
+        for ptx_arch, sharing in _SHARED_PTX.items():
+            name = src.basename.removesuffix(".cu")
+            for arch, object in _compile_objects(ctx, src, name, ptx_arch, sharing).items():
+                kernels[arch].append(object)
+
+    cubins = {arch: [] for arch in _ARCHS}
+    for fatbin, nvshmem in zip(ctx.outputs.outs, ctx.files.nvshmem):
+        name = fatbin.basename.removesuffix(".fatbin")
+        calls = _compile_objects(ctx, ctx.file.calls, name, _PORTABLE_ARCH, _ARCHS, {"NVSHMEM_STAMP": nvshmem})
+        for arch in _ARCHS:
+            objects = [object.cubin for object in kernels[arch] + [calls[arch]]]
+            cubins[arch].append(_link(ctx, name, arch, objects, nvshmem))
+
+        # There is no PTX, which could not be loaded without a link step.
+        _pack(ctx, fatbin, [("elf", arch, cubins[arch][-1]) for arch in archs], ["--compress-all"])
+    return [OutputGroupInfo(
+        spill_report = depset([object.report for object in kernels[_SPILL_CHECKED_ARCH]]),
+        **{arch: depset(files) for arch, files in cubins.items()}
+    )]
+
+nvshmem_modules = rule(
+    implementation = _nvshmem_modules_impl,
+    attrs = _MODULE_ATTRS | {
+        "calls": attr.label(allow_single_file = [".cu"], mandatory = True),
+        "nvshmem": attr.label_list(doc = "The STAMP of each version.", allow_files = True),
+        "outs": attr.output_list(doc = "The fatbin of each."),
+        "srcs": attr.label_list(allow_files = [".cu"]),
+        "_link": file_attr("//tools/cuda/private:link.sh"),
     },
+)
+
+def _nvshmem_bindgen_impl(ctx):
+    generator = ctx.executable._generator
+    run_with_toolchain(
+        ctx,
+        script = ctx.file._bindgen,
+        arguments = [generator.path, ctx.file.header.path, "--output=" + ctx.outputs.out.path] + ctx.attr.bindgen_flags,
+        env = {"CUDA_STAMP": ctx.file._cuda.path, "NVSHMEM_STAMP": ctx.file.nvshmem.path},
+        inputs = depset([generator, ctx.file.header, ctx.file._cuda, ctx.file.nvshmem]),
+        outputs = [ctx.outputs.out],
+        mnemonic = "RustBindgen",
+        progress_message = "Generating bindings for " + ctx.file.header.short_path,
+    )
+
+nvshmem_bindgen = rule(
+    implementation = _nvshmem_bindgen_impl,
+    attrs = TOOLCHAIN_ATTRS | {
+        "bindgen_flags": attr.string_list(),
+        "header": attr.label(allow_single_file = [".h"], mandatory = True),
+        "nvshmem": attr.label(doc = "The STAMP of a version.", allow_single_file = True),
+        "_bindgen": file_attr("//tools/cuda/private:bindgen.sh"),
+        "_cuda": file_attr("@cuda//:STAMP"),
+        "_generator": attr.label(default = "//tools/rust/bindgen", cfg = "target", executable = True),
+    },
+    outputs = {"out": "%{name}.rs"},
 )

@@ -1,21 +1,22 @@
 //! The embedded kernels.
 
 use std::ffi::CStr;
+use std::sync::OnceLock;
 use std::{mem, ptr};
 
 use bytemuck::bytes_of;
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
-use ferry_core::{Kernel, Result, abi};
+use ferry_core::{Error, Kernel, Result, abi};
 
 use super::driver::{Entered, cuda, output};
-use crate::backend::{Grid, Work};
+use crate::backend::{Capabilities, Grid, Work};
 
 /// The driver reads a fatbin's header in place.
 #[repr(C, align(16))]
 struct Aligned<T: ?Sized>(T);
 
 #[derive(Clone, Copy)]
-struct Function {
+pub struct Function {
     raw: sys::CUfunction,
     /// Whether it may begin while the kernel before it ends, because it waits for that itself.
     overlaps: bool,
@@ -33,14 +34,33 @@ pub struct Kernels {
     combine_weights: Function,
     low_latency_dispatch: Function,
     low_latency_combine: Function,
-    cluster_entry: Function,
-    cluster_refuse: Function,
-    cluster_plan: Function,
-    cluster_dispatch: Function,
-    cluster_combine: Function,
-    cluster_low_latency_dispatch: Function,
-    cluster_low_latency_combine: Function,
+    over_proxy: ClusterKernels,
+    over_nvshmem: OnceLock<Linked>,
 }
+
+/// Those of a group of several nodes, which there are once for each way to post a put.
+struct ClusterKernels {
+    entry: Function,
+    refuse: Function,
+    plan: Function,
+    dispatch: Function,
+    combine: Function,
+    low_latency_dispatch: Function,
+    low_latency_combine: Function,
+}
+
+/// The one module that is linked with NVSHMEM.
+pub struct Linked {
+    pub module: sys::CUmodule,
+    pub trial: Function,
+    pub flush: Function,
+    cluster: ClusterKernels,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Linked {}
+// SAFETY: as above.
+unsafe impl Sync for Linked {}
 
 impl Kernels {
     /// Loads all of them now. Loading one later would wait for a peer's running kernel, which may
@@ -49,7 +69,7 @@ impl Kernels {
         macro_rules! load {
             ($entry:literal, $fatbin:literal) => {{
                 static IMAGE: &Aligned<[u8]> = &Aligned(*include_bytes!(env!($fatbin)));
-                Function::load(&IMAGE.0, $entry, shared_bytes)?
+                Function::find(load_module(&IMAGE.0)?, $entry, shared_bytes)?
             }};
         }
         Ok(Self {
@@ -69,22 +89,59 @@ impl Kernels {
             .overlapping()?,
             low_latency_combine: load!(c"ferry_low_latency_combine", "FERRY_LOW_LATENCY_COMBINE")
                 .overlapping()?,
-            cluster_entry: load!(c"ferry_cluster_entry", "FERRY_CLUSTER_ENTRY"),
-            cluster_refuse: load!(c"ferry_cluster_refuse", "FERRY_CLUSTER_REFUSE"),
-            cluster_plan: load!(c"ferry_cluster_plan", "FERRY_CLUSTER_PLAN"),
-            cluster_dispatch: load!(c"ferry_cluster_dispatch", "FERRY_CLUSTER_DISPATCH"),
-            cluster_combine: load!(c"ferry_cluster_combine", "FERRY_CLUSTER_COMBINE"),
-            cluster_low_latency_dispatch: load!(
-                c"ferry_cluster_low_latency_dispatch",
-                "FERRY_CLUSTER_LOW_LATENCY_DISPATCH"
-            )
-            .overlapping()?,
-            cluster_low_latency_combine: load!(
-                c"ferry_cluster_low_latency_combine",
-                "FERRY_CLUSTER_LOW_LATENCY_COMBINE"
-            )
-            .overlapping()?,
+            over_proxy: ClusterKernels {
+                entry: load!(c"ferry_cluster_entry", "FERRY_CLUSTER_ENTRY"),
+                refuse: load!(c"ferry_cluster_refuse", "FERRY_CLUSTER_REFUSE"),
+                plan: load!(c"ferry_cluster_plan", "FERRY_CLUSTER_PLAN"),
+                dispatch: load!(c"ferry_cluster_dispatch", "FERRY_CLUSTER_DISPATCH"),
+                combine: load!(c"ferry_cluster_combine", "FERRY_CLUSTER_COMBINE"),
+                low_latency_dispatch: load!(
+                    c"ferry_cluster_low_latency_dispatch",
+                    "FERRY_CLUSTER_LOW_LATENCY_DISPATCH"
+                )
+                .overlapping()?,
+                low_latency_combine: load!(
+                    c"ferry_cluster_low_latency_combine",
+                    "FERRY_CLUSTER_LOW_LATENCY_COMBINE"
+                )
+                .overlapping()?,
+            },
+            over_nvshmem: OnceLock::new(),
         })
+    }
+
+    /// Loads the module for NVSHMEM, unless that is done. Its ranks are processes, so no peer's kernel
+    /// is in this context.
+    pub fn link(&self, _: &Entered, image: &'static [u8], gpu: &Capabilities) -> Result<&Linked> {
+        if let Some(linked) = self.over_nvshmem.get() {
+            return Ok(linked);
+        }
+        let module = load_module(image).map_err(|error| Error::Device {
+            call: format!(
+                "loading the kernels for NVSHMEM, which have no PTX, on the {}",
+                gpu.name
+            ),
+            cause: error.to_string(),
+        })?;
+        let find = |entry| Function::find(module, entry, gpu.shared_bytes);
+        // Without PTX, the code that runs is that of the GPU's own generation.
+        let overlapping =
+            |entry| Ok::<_, Error>(Function { overlaps: gpu.generation >= 9, ..find(entry)? });
+        let linked = Linked {
+            module,
+            trial: find(c"ferry_nvshmem_trial")?,
+            flush: find(c"ferry_nvshmem_flush")?,
+            cluster: ClusterKernels {
+                entry: find(c"ferry_cluster_entry")?,
+                refuse: find(c"ferry_cluster_refuse")?,
+                plan: find(c"ferry_cluster_plan")?,
+                dispatch: find(c"ferry_cluster_dispatch")?,
+                combine: find(c"ferry_cluster_combine")?,
+                low_latency_dispatch: overlapping(c"ferry_cluster_low_latency_dispatch")?,
+                low_latency_combine: overlapping(c"ferry_cluster_low_latency_combine")?,
+            },
+        };
+        Ok(self.over_nvshmem.get_or_init(|| linked))
     }
 
     /// # Safety
@@ -122,26 +179,38 @@ impl Kernels {
             Kernel::CombineWeights(args) => (self.combine_weights, bytes_of(args)),
             Kernel::LowLatencyDispatch(args) => (self.low_latency_dispatch, bytes_of(args)),
             Kernel::LowLatencyCombine(args) => (self.low_latency_combine, bytes_of(args)),
-            Kernel::ClusterEntry(args) => (self.cluster_entry, bytes_of(args)),
-            Kernel::ClusterRefuse(args) => (self.cluster_refuse, bytes_of(args)),
-            Kernel::ClusterPlan(args) => (self.cluster_plan, bytes_of(args)),
-            Kernel::ClusterDispatch(args) => (self.cluster_dispatch, bytes_of(args)),
-            Kernel::ClusterCombine(args) => (self.cluster_combine, bytes_of(args)),
+            Kernel::ClusterEntry(args) => (self.of(&args.cluster).entry, bytes_of(args)),
+            Kernel::ClusterRefuse(args) => (self.of(&args.cluster).refuse, bytes_of(args)),
+            Kernel::ClusterPlan(args) => (self.of(&args.cluster).plan, bytes_of(args)),
+            Kernel::ClusterDispatch(args) => (self.of(&args.cluster).dispatch, bytes_of(args)),
+            Kernel::ClusterCombine(args) => (self.of(&args.cluster).combine, bytes_of(args)),
             Kernel::ClusterLowLatencyDispatch(args) => {
-                (self.cluster_low_latency_dispatch, bytes_of(args))
+                (self.of(&args.cluster).low_latency_dispatch, bytes_of(args))
             }
             Kernel::ClusterLowLatencyCombine(args) => {
-                (self.cluster_low_latency_combine, bytes_of(args))
+                (self.of(&args.cluster).low_latency_combine, bytes_of(args))
             }
+        }
+    }
+
+    fn of(&self, cluster: &abi::Cluster) -> &ClusterKernels {
+        match cluster.pes {
+            0 => &self.over_proxy,
+            _ => &self.over_nvshmem.get().expect("the link's set-up has loaded them").cluster,
         }
     }
 }
 
+/// It is never unloaded.
+fn load_module(image: &'static [u8]) -> Result<sys::CUmodule> {
+    // SAFETY: the image is a whole fatbin, and the call writes through the pointer that it is given.
+    unsafe { output(|module| cuda!(cuModuleLoadData(module, image.as_ptr().cast()))) }
+}
+
 impl Function {
-    fn load(image: &'static [u8], entry: &CStr, shared_bytes: usize) -> Result<Self> {
-        // SAFETY: the image is a whole fatbin, and each call writes through the pointer it is given.
+    fn find(module: sys::CUmodule, entry: &CStr, shared_bytes: usize) -> Result<Self> {
+        // SAFETY: the module is loaded, and each call writes through the pointer that it is given.
         unsafe {
-            let module = output(|module| cuda!(cuModuleLoadData(module, image.as_ptr().cast())))?;
             let raw = output(|raw| cuda!(cuModuleGetFunction(raw, module, entry.as_ptr())))?;
             cuda!(cuFuncLoad(raw))?;
             let function = Self { raw, overlaps: false };
@@ -168,7 +237,7 @@ impl Function {
     /// # Safety
     ///
     /// `args` must be the one struct that the kernel takes, and the memory it names valid.
-    unsafe fn launch(self, stream: sys::CUstream, args: &[u8], grid: Grid) -> Result<()> {
+    pub unsafe fn launch(self, stream: sys::CUstream, args: &[u8], grid: Grid) -> Result<()> {
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],

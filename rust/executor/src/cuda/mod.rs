@@ -5,8 +5,10 @@
 //! use of the default stream, and no kernel that loads lazily.
 
 pub mod driver;
+mod gpu;
 mod kernels;
 mod memory;
+mod nvshmem;
 mod pinned;
 mod rdma;
 
@@ -21,7 +23,9 @@ use ferry_core::Result;
 use ferry_core::abi::Address;
 
 use self::driver::{Context, cuda, output};
+pub use self::gpu::Gpu;
 use self::memory::{Mapping, Purpose};
+pub use self::nvshmem::NvshmemKernels;
 use self::pinned::Pinned;
 use self::rdma::RdmaMemory;
 use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, Work};
@@ -198,6 +202,10 @@ impl Backend for Cuda {
 
     fn memory_for_adapter(&self, bytes: usize) -> Result<Arc<dyn ForAdapter>> {
         Ok(Arc::new(RdmaMemory::new(self.context(), bytes)?))
+    }
+
+    fn gpu(&self) -> Option<Gpu> {
+        Some(Gpu(self.context()))
     }
 
     unsafe fn submit(&mut self, work: &Work) -> Result<()> {

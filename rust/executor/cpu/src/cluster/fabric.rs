@@ -133,7 +133,7 @@ impl<'a> Fabric<'a> {
     }
 
     pub fn signal_place(&self, signal: u32) -> Place<u64> {
-        self.memory.place(self.cluster.port + (size_of::<abi::Port>() + 8 * signal as usize) as u64)
+        self.memory.place(self.cluster.signals + 8 * u64::from(signal))
     }
 
     pub fn end_signal(&self, end: usize, signal: u32) -> Place<u64> {

@@ -1,0 +1,53 @@
+// The link's own kernels, which the host runs on a stream apart and waits for under a deadline.
+#include "cuda/common/warp.cuh"
+#include "cuda/nvshmem/calls.cuh"
+
+namespace ferry {
+namespace {
+
+FERRY_DEVICE uint64_t word_of(const TrialArgs& args, uint32_t rank, uint32_t index) {
+  return args.nonce + rank * TRIAL_WORDS + index;
+}
+
+FERRY_DEVICE TrialVerdict judge(const TrialArgs& args, uint32_t peer) {
+  TrialBox& box = at<TrialBox>(args.boxes)[peer];
+  // If the timer is set back, the difference is huge, so the wait still ends.
+  for (const uint64_t start = ptx::nanoseconds(); !nvshmem::has_arrived(&box.signal, 2);) {
+    if (ptx::nanoseconds() - start > args.timeout_ns) return TRIAL_SILENT;
+  }
+  bool is_right = ptx::load_acquire(&box.signal) == 2;
+#pragma unroll 1
+  for (uint32_t index = 0; index < TRIAL_WORDS; ++index) {
+    is_right &= __ldcg(&box.words[index]) == word_of(args, peer, index);
+  }
+  return is_right ? TRIAL_PASSED : TRIAL_GARBLED;
+}
+
+}  // namespace
+
+/// One block, with a thread for each peer.
+extern "C" __global__ void __launch_bounds__(TRIAL_WARPS* kWarpSize, 1)
+    ferry_nvshmem_trial(const __grid_constant__ TrialArgs args) {
+  static_assert(TRIAL_WARPS * kWarpSize >= MAX_RANKS);
+  const uint32_t peer = threadIdx.x;
+  TrialBox& own = at<TrialBox>(args.boxes)[args.rank];
+  if (threadIdx.x < TRIAL_WORDS) own.words[threadIdx.x] = word_of(args, args.rank, threadIdx.x);
+  __syncthreads();
+
+  uint32_t* verdict = at<uint32_t>(args.verdicts) + peer;
+  const bool takes_part = peer < args.ranks && ptx::load_relaxed(verdict) != TRIAL_LEFT_OUT;
+  const int pe = takes_part ? at<int>(args.pes)[peer] : nvshmem::kNoPe;
+  char* words = reinterpret_cast<char*>(own.words);
+  nvshmem::put(pe, words, words, sizeof(own.words), &own.signal);
+  nvshmem::put(pe, words, words, 0, &own.signal);
+  if (takes_part) ptx::store_release(verdict, judge(args, peer));
+  __syncthreads();
+  if (threadIdx.x == 0) nvshmem::flush();
+}
+
+/// Ends once the puts of all kernels that have ended have arrived.
+extern "C" __global__ void __launch_bounds__(kWarpSize) ferry_nvshmem_flush() {
+  if (threadIdx.x == 0) nvshmem::flush();
+}
+
+}  // namespace ferry

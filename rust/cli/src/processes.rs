@@ -1,0 +1,99 @@
+//! Playing the ranks as processes, for the NVSHMEM link, which takes only one rank of a process.
+
+use std::collections::HashSet;
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use ferry::{Link, Rendezvous};
+
+use crate::options;
+
+const DEFAULT_RANKS: usize = 8;
+/// How long the others have to say what they know once one has failed. They may be waiting for it.
+const LAST_WORDS: Duration = Duration::from_secs(10);
+const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
+
+/// `None` if this process is to play the ranks itself, or is one of them.
+pub fn play(command: &options::Command) -> Option<Result<ExitCode>> {
+    let (options::Command::Run(options) | options::Command::Bench(options)) = command else {
+        return None;
+    };
+    let placement = &options.placement;
+    let link = placement.link.or_else(|| env::var("FERRY_LINK").ok()?.trim().parse().ok())?;
+    let nodes = placement.nodes.filter(|&nodes| nodes > 1 && link == Link::Nvshmem)?;
+    let ranks = placement.ranks.unwrap_or(DEFAULT_RANKS.max(nodes));
+    Rendezvous::from_env().ok()?.is_none().then(|| launch(ranks))
+}
+
+/// Starts this command again for each rank, as a launcher would. What several of them say on
+/// standard error is passed on once.
+fn launch(ranks: usize) -> Result<ExitCode> {
+    let said = Mutex::new(HashSet::new());
+    let is_new = |line: &Vec<u8>| said.lock().is_ok_and(|mut said| said.insert(line.clone()));
+    thread::scope(|scope| {
+        let mut children = Children(Vec::new());
+        for rank in 0..ranks {
+            let mut child =
+                start(rank, ranks).with_context(|| format!("cannot start rank {rank}"))?;
+            let lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
+            children.0.push(child);
+            scope.spawn(move || {
+                for line in lines.map_while(Result::ok).filter(is_new) {
+                    let _ = io::stderr().write_all(&[&line[..], b"\n"].concat());
+                }
+            });
+        }
+        children.wait()
+    })
+}
+
+fn start(rank: usize, ranks: usize) -> io::Result<Child> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(env::args_os().skip(1)).stderr(Stdio::piped());
+    command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+    command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
+    // This names the job, which meets on this host alone.
+    command.env("TORCHELASTIC_RUN_ID", format!("ferry-{}", std::process::id()));
+    command.env_remove("FERRY_RENDEZVOUS");
+    command.env(INTERFACE, env::var_os(INTERFACE).unwrap_or("lo".into())).spawn()
+}
+
+/// Those that still run are killed when it is dropped.
+struct Children(Vec<Child>);
+
+impl Children {
+    fn wait(&mut self) -> Result<ExitCode> {
+        let mut failed_at: Option<Instant> = None;
+        loop {
+            let statuses: Vec<_> =
+                self.0.iter_mut().map(Child::try_wait).collect::<io::Result<_>>()?;
+            if statuses.iter().flatten().any(|status| !status.success()) {
+                failed_at.get_or_insert_with(Instant::now);
+            }
+            if statuses.iter().all(Option::is_some)
+                || failed_at.is_some_and(|at| at.elapsed() > LAST_WORDS)
+            {
+                for (rank, status) in statuses.iter().enumerate() {
+                    // A rank that ends by a signal has not said why.
+                    if let Some(status) = status.filter(|status| status.code().is_none()) {
+                        eprintln!("error: rank {rank} has ended by {status}");
+                    }
+                }
+                return Ok(failed_at.map_or(ExitCode::SUCCESS, |_| ExitCode::FAILURE));
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        for child in &mut self.0 {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+}

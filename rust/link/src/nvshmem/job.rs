@@ -1,0 +1,240 @@
+//! This process's part in an NVSHMEM job, which lasts until the process ends.
+//!
+//! Finalising NVSHMEM and freeing its memory are barriers without a deadline, and closing a group must
+//! not wait for a peer. So Ferry never finalises it, and a closed group's memory is freed by the next
+//! group's set-up, where all ranks are together.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::time::Duration;
+
+use ferry_bootstrap::Meeting;
+use ferry_core::abi::Address;
+use ferry_core::{Error, Result};
+use ferry_executor::{Gpu, NvshmemKernels};
+
+use super::admission::Seat;
+use super::library::{Library, sys};
+use super::watch::watch;
+
+const ALIGNMENT: usize = 4096;
+const SEE_ITS_OUTPUT: &str = "its own messages say why, and more with NVSHMEM_DEBUG=WARN";
+
+/// Symmetric memory, which is not freed before the last reference to this has gone.
+pub struct Block {
+    pub address: Address,
+}
+
+/// Proof that NVSHMEM runs, and has taken the kernels.
+#[derive(Clone)]
+pub struct Runtime {
+    library: Library,
+    gpu: Gpu,
+    pub kernels: Arc<NvshmemKernels>,
+}
+
+impl Runtime {
+    pub fn begin_flush(&self) -> Result<(), String> {
+        // SAFETY: see the type.
+        unsafe { self.kernels.flush() }.map_err(|error| error.to_string())
+    }
+}
+
+struct Allocation {
+    /// That of the meeting, and so the same on all ranks.
+    name: String,
+    address: Address,
+    user: Weak<Block>,
+}
+
+pub struct Job {
+    /// That of the meeting, if Ferry has started it.
+    name: Option<String>,
+    /// Set once Ferry has joined.
+    gpu: Option<Gpu>,
+    /// In the order in which they were made.
+    allocations: Vec<Allocation>,
+    failure: Option<String>,
+}
+
+impl Job {
+    /// `None` while another group is being set up, since ranks might take the two in different orders.
+    pub fn lock() -> Option<MutexGuard<'static, Self>> {
+        static JOB: Mutex<Job> =
+            Mutex::new(Job { name: None, gpu: None, allocations: Vec::new(), failure: None });
+        match JOB.try_lock() {
+            Ok(job) => Some(job),
+            Err(TryLockError::Poisoned(error)) => Some(error.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Bars later groups, since a thread may still be in NVSHMEM, and the ranks' heaps may differ.
+    pub fn fail(&mut self, error: &Error) {
+        self.failure = Some(error.to_string().split(';').next().unwrap_or_default().to_owned());
+    }
+
+    /// This process's seat, whoever has started NVSHMEM in it, or why no group on `gpu` can have one.
+    pub fn seat(&self, library: &Library, gpu: Gpu) -> Result<Option<Seat>, String> {
+        if let Some(cause) = &self.failure {
+            return Err(format!(
+                "NVSHMEM cannot start again in a process in which it has failed ({cause})"
+            ));
+        }
+        if self.gpu.is_some_and(|used| used != gpu) {
+            return Err(
+                "NVSHMEM serves one GPU of a process, and an earlier group has another".to_owned()
+            );
+        }
+        // SAFETY: these only read the library's state, and the last two are valid once it has begun.
+        Ok(unsafe {
+            has_begun(library).then(|| Seat {
+                pe: (library.my_pe)(),
+                pes: (library.pes)(),
+                job: self.name.clone(),
+            })
+        })
+    }
+
+    /// Starts NVSHMEM unless it runs, and gives it the kernels.
+    pub fn join(
+        &mut self,
+        meeting: &mut Meeting,
+        library: Library,
+        gpu: Gpu,
+        patience: Duration,
+    ) -> Result<Runtime> {
+        let (rank, ranks, is_new) = (meeting.rank(), meeting.places().len(), !has_begun(&library));
+        let prepare = move || {
+            let kernels =
+                NvshmemKernels::load(gpu, library.kernels()).map_err(|error| error.to_string())?;
+            Ok((Arc::new(kernels), (is_new && rank == 0).then(|| new_id(&library)).transpose()?))
+        };
+        let (kernels, id) = watch(meeting, "prepare to start", patience, prepare)?;
+        let id = meeting.all_gather(&id)?.swap_remove(0);
+
+        let (has_joined, module) = (self.gpu.is_some(), kernels.clone());
+        let join = move || {
+            // A running NVSHMEM only counts this, and then outlasts its other users' finalising.
+            start(&library, id.as_deref(), rank, ranks)?;
+            // SAFETY: the module is linked with this version, and is never unloaded.
+            check("take Ferry's kernels", unsafe { (library.module_init)(module.module().cast()) })
+        };
+        watch(
+            meeting,
+            "start",
+            patience,
+            move || if has_joined { Ok(()) } else { within(gpu, join) },
+        )?;
+        self.gpu = Some(gpu);
+        if is_new {
+            self.name = Some(meeting.name().to_owned());
+        }
+        Ok(Runtime { library, gpu, kernels })
+    }
+
+    /// Frees the blocks that no rank uses any more, and allocates one. Its contents are unspecified.
+    pub fn allocate(
+        &mut self,
+        meeting: &mut Meeting,
+        runtime: &Runtime,
+        bytes: usize,
+        patience: Duration,
+    ) -> Result<Arc<Block>> {
+        let used = self.allocations.iter().filter(|block| block.user.strong_count() > 0);
+        let used: Vec<String> = used.map(|block| block.name.clone()).collect();
+        let used = meeting.all_gather(&used)?.concat();
+        let unused = self.allocations.extract_if(.., |block| !used.contains(&block.name));
+        let unused: Vec<Address> = unused.map(|block| block.address).collect();
+
+        let (library, gpu, runtime) = (runtime.library, runtime.gpu, runtime.clone());
+        let allocate = move || {
+            // No put of a closed group may land in the new block.
+            runtime.begin_flush()?;
+            runtime.kernels.synchronize().map_err(|error| error.to_string())?;
+            // SAFETY: all PEs make the same calls, and no kernel uses the old blocks any more.
+            let address = unsafe {
+                unused.iter().for_each(|&address| (library.free)(address as *mut _));
+                (library.align)(ALIGNMENT, bytes) as Address
+            };
+            match address {
+                0 => Err(format!("NVSHMEM could not allocate {bytes} bytes; {SEE_ITS_OUTPUT}")),
+                _ if gpu.lacks(address) => {
+                    Err("NVSHMEM runs on another GPU of its process".to_owned())
+                }
+                _ => Ok(address),
+            }
+        };
+        let task = format!("allocate {bytes} bytes");
+        let address = watch(meeting, &task, patience, move || within(gpu, allocate))?;
+        let block = Arc::new(Block { address });
+        let (name, user) = (meeting.name().to_owned(), Arc::downgrade(&block));
+        self.allocations.push(Allocation { name, address, user });
+        Ok(block)
+    }
+}
+
+/// NVSHMEM takes the GPU of the thread's context.
+fn within<T>(gpu: Gpu, work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+    gpu.within(work).map_err(|error| error.to_string())?
+}
+
+fn check(task: &str, status: c_int) -> Result<(), String> {
+    match status {
+        0 => Ok(()),
+        _ => Err(format!("NVSHMEM could not {task} (status {status}); {SEE_ITS_OUTPUT}")),
+    }
+}
+
+fn status(library: &Library) -> sys::nvshmemx_init_status_t {
+    // SAFETY: it only reads the library's state.
+    unsafe { (library.status)() as _ }
+}
+
+fn has_begun(library: &Library) -> bool {
+    status(library) != sys::NVSHMEM_STATUS_NOT_INITIALIZED
+}
+
+fn empty_id() -> sys::nvshmemx_uniqueid_t {
+    sys::nvshmemx_uniqueid_t { version: sys::VERSION_OF_ID, ..Default::default() }
+}
+
+/// Makes this process listen for the others of a new job, and returns what they need to call it.
+fn new_id(library: &Library) -> Result<Vec<i8>, String> {
+    let mut id = empty_id();
+    // SAFETY: the call writes through its pointer.
+    check("listen for its peers", unsafe { (library.new_id)(&mut id) })?;
+    Ok(id.internal.to_vec())
+}
+
+/// Without an id, NVSHMEM has met its peers already.
+fn start(library: &Library, id: Option<&[i8]>, rank: usize, ranks: usize) -> Result<(), String> {
+    let (mut whole, mut attributes) = (empty_id(), sys::nvshmemx_init_attr_t::default());
+    attributes.version = sys::VERSION_OF_ATTRIBUTES;
+    attributes.args.version = sys::VERSION_OF_ARGUMENTS;
+    attributes.args.uid_args.version = sys::VERSION_OF_ID_ARGUMENTS;
+    // SAFETY: both structs outlive the calls, and say which layout they have.
+    let outcome = unsafe {
+        match id {
+            Some(id) => {
+                whole.internal.iter_mut().zip(id).for_each(|(to, from)| *to = *from);
+                check(
+                    "take its id",
+                    (library.set_id)(rank as _, ranks as _, &whole, &mut attributes),
+                )?;
+                (library.init)(sys::NVSHMEMX_INIT_WITH_UNIQUEID as _, &mut attributes)
+            }
+            None => (library.init)(0, ptr::null_mut()),
+        }
+    };
+    check("meet its peers", outcome)?;
+    // It reports success even if all after the meeting has failed, and its next call would exit.
+    if status(library) < sys::NVSHMEM_STATUS_IS_INITIALIZED {
+        return Err(format!(
+            "NVSHMEM could not set up its transports or its heap; {SEE_ITS_OUTPUT}, and `ferry doctor` \
+             says what IBGDA lacks"
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! A put each way on every connection, by the calls that the kernels use.
+
+use std::slice;
+use std::time::Duration;
+
+use ferry_bootstrap::Meeting;
+use ferry_core::{Result, abi};
+use ferry_executor::{Window, WireMemory};
+
+use super::job::Runtime;
+use super::watch::watch;
+
+/// An adapter gives up after about as long.
+const LONGEST_TRIAL: Duration = Duration::from_secs(40);
+/// What the kernel gets beyond its own deadline, before it counts as stuck in NVSHMEM.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// `boxes` and `pes` are as in `abi::TrialArgs`, in a block that stays allocated if this fails.
+pub fn try_out(
+    meeting: &mut Meeting,
+    window: &Window,
+    runtime: &Runtime,
+    peers: &[usize],
+    [boxes, pes]: [abi::Address; 2],
+) -> Result<()> {
+    let (ranks, kernels) = (meeting.places().len(), runtime.kernels.clone());
+    let patience = Duration::from_nanos(window.peers().timeout_ns / 2).min(LONGEST_TRIAL);
+    let memory = WireMemory::on_host(window.device(), 4 * ranks)?;
+    let args = abi::TrialArgs {
+        boxes,
+        pes,
+        verdicts: memory.address(),
+        nonce: meeting.all_gather(&fastrand::u64(..))?[0],
+        timeout_ns: patience.as_nanos() as u64,
+        rank: meeting.rank() as u32,
+        ranks: ranks as u32,
+    };
+    let mut first = vec![abi::TRIAL_LEFT_OUT; ranks];
+    peers.iter().for_each(|&peer| first[peer] = abi::TRIAL_SILENT);
+    let trial = move || {
+        let verdicts = memory.address() as *mut u32;
+        // SAFETY: the memory has a word for each rank, and this thread keeps it until the kernel has
+        // ended. The host touches it only before and after.
+        let verdicts = unsafe {
+            verdicts.copy_from(first.as_ptr(), ranks);
+            let ended = kernels.try_out(&args).and_then(|()| kernels.synchronize());
+            ended.map_err(|error| format!("a trial transfer over NVSHMEM failed: {error}"))?;
+            slice::from_raw_parts(verdicts, ranks)
+        };
+        judge(verdicts, patience)
+    };
+    watch(meeting, "finish a trial transfer", patience + GRACE, trial)
+}
+
+fn judge(verdicts: &[u32], patience: Duration) -> Result<(), String> {
+    verdicts.iter().enumerate().try_for_each(|(peer, &verdict)| match verdict {
+        abi::TRIAL_LEFT_OUT | abi::TRIAL_PASSED => Ok(()),
+        abi::TRIAL_SILENT => Err(format!(
+            "a trial transfer over NVSHMEM from rank {peer} did not arrive within {patience:?}"
+        )),
+        _ => Err(format!(
+            "a trial transfer over NVSHMEM from rank {peer} arrived with wrong contents"
+        )),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use abi::{TRIAL_GARBLED, TRIAL_LEFT_OUT, TRIAL_PASSED, TRIAL_SILENT};
+    use googletest::prelude::*;
+
+    use super::*;
+
+    #[gtest]
+    fn the_first_peer_that_has_not_passed_is_named() {
+        let with = |last| judge(&[TRIAL_LEFT_OUT, TRIAL_PASSED, last], Duration::from_secs(3));
+        expect_eq!(with(TRIAL_PASSED), Ok(()));
+        expect_that!(with(TRIAL_SILENT), err(ends_with("from rank 2 did not arrive within 3s")));
+        expect_that!(
+            with(TRIAL_GARBLED),
+            err(ends_with("from rank 2 arrived with wrong contents"))
+        );
+    }
+}

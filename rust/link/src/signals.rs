@@ -1,0 +1,69 @@
+//! A rank's signals in its GPU's memory, where kernels poll them without a trip over PCIe.
+
+use ferry_bootstrap::Settings;
+use ferry_core::abi::Address;
+use ferry_executor::{Device, Gpu, WireMemory};
+
+use crate::gdrcopy::{self, Library, Mapping};
+
+pub struct GpuSignals {
+    /// Before the memory, which must outlive it.
+    mapping: Mapping,
+    _memory: WireMemory,
+    count: usize,
+}
+
+impl GpuSignals {
+    /// As zeros. `None` without a GPU and a working GDRCopy.
+    pub fn new(device: &Device, count: usize, settings: &Settings) -> Option<Self> {
+        let is_off =
+            settings.shared("GDRCOPY_ENABLE", None).is_some_and(|setting| !setting.is_on());
+        let gpu = Gpu::of(device).filter(|_| !is_off)?;
+        let attempt =
+            gpu.within(|| Self::map(device, count)).unwrap_or_else(|error| Err(error.to_string()));
+        let signals = attempt.unwrap_or_else(|cause| {
+            tracing::warn!(
+                "keeping the link's signals in host memory, as GDRCopy does not work: {cause}; \
+                 FERRY_GDRCOPY_ENABLE=0 chooses that without this warning"
+            );
+            None
+        });
+        tracing::info!(gdrcopy = signals.is_some(), "placed the link's signals");
+        signals
+    }
+
+    /// For kernels.
+    pub fn address(&self) -> Address {
+        self.mapping.address()
+    }
+
+    /// It follows all that this thread has stored.
+    pub fn set(&self, signal: u32, count: u64) -> Result<(), String> {
+        self.mapping.store(signal as usize, &[count])
+    }
+
+    pub fn clear(&self) -> Result<(), String> {
+        self.mapping.store(0, &vec![0; self.count])
+    }
+
+    pub fn map(device: &Device, count: usize) -> Result<Option<Self>, String> {
+        let Some(session) = Library::open(gdrcopy::NAME)?.and_then(Library::connect) else {
+            return Ok(None);
+        };
+        let memory = WireMemory::on_gpu(device, Mapping::room_for(8 * count));
+        let memory = memory.map_err(|error| error.to_string())?;
+        // SAFETY: the memory has that size, and is dropped after the mapping.
+        let mapping = unsafe { session.map(memory.address(), 8 * count)? };
+        let signals = Self { mapping, _memory: memory.clone(), count };
+
+        // A mapping that went elsewhere would otherwise show only as a timeout.
+        let (pattern, mut seen) = (fastrand::u64(1..), [0; 8]);
+        signals.set(0, pattern)?;
+        let offset = (signals.address() - memory.address()) as usize;
+        memory.read(device, offset, &mut seen).map_err(|error| error.to_string())?;
+        if u64::from_ne_bytes(seen) != pattern {
+            return Err("the GPU does not see what is stored through its mapping".to_owned());
+        }
+        signals.clear().map(|()| Some(signals))
+    }
+}
