@@ -9,7 +9,7 @@ use ferry::{
     CombineOptions, DType, Device, DispatchOptions, Error, Group, Plan, PlanOptions, Rendezvous,
 };
 use ferry_test_support::{
-    Executor, Job, capture, failure, on_both_executors, on_every_topology, options,
+    Executor, Job, capture, failure, host, on_both_executors, on_every_topology, options,
 };
 use googletest::prelude::{contains_substring, each, eq, expect_eq, expect_that};
 
@@ -204,8 +204,16 @@ fn a_silent_peer_is_named_and_the_device_stays_usable(executor: Executor) -> Res
             let outcome =
                 (group.rank() == 0).then(|| group.barrier().and_then(|()| group.synchronize()));
             done.wait();
-            let expected =
-                Error::Timeout { rank: 0, peer: 1, operation: "barrier", call: 1, timeout };
+            let (host, cause) = (host(), "it is alive, but has not got that far".to_owned());
+            let expected = Error::Timeout {
+                rank: 0,
+                peer: 1,
+                host,
+                operation: "barrier",
+                call: 1,
+                timeout,
+                cause,
+            };
             ensure!(
                 outcome.iter().all(|outcome| outcome.as_ref() == Err(&expected)),
                 "{outcome:?}"
@@ -238,8 +246,9 @@ fn a_late_rank_leaves_the_memory_of_a_failed_call_alone(executor: Executor) -> R
         );
         error
     })?;
-    expect_eq!(errors[0], "rank 0 waited 2s for rank 1 in dispatch (call 6)");
-    expect_that!(errors[1], contains_substring("dispatch (call 6) needs rank 0, which has failed"));
+    let late =
+        "rank 0 waited 2s for rank 1 in dispatch (call 6): it is alive, but has not got that far";
+    expect_eq!(errors, [late; 2]);
     Ok(())
 }
 

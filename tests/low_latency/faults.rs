@@ -135,8 +135,8 @@ fn a_late_rank_does_not_trust_the_rows_of_a_lender_that_gave_up(executor: Execut
         (group.rank() == 0).then(|| turn.wait());
         error
     })?;
-    expect_eq!(errors[0], "rank 0 waited 2s for rank 1 in low-latency combine (call 2)");
-    expect_that!(errors[1], contains_substring("needs rank 0, which has failed"));
+    let late = "rank 0 waited 2s for rank 1 in low-latency combine (call 2): it is alive, but has not got that far";
+    expect_eq!(errors, [late; 2]);
     Ok(())
 }
 

@@ -59,6 +59,12 @@ class Routing:
             self.weights.append(weights)
         self.lists = [ids.tolist() for ids in self.ids]
 
+    def mask(self, ranks):
+        """Nothing is expected of those ranks or their experts. The ids that are sent stay."""
+        for rank, tokens in enumerate(self.lists):
+            for slots in tokens:
+                slots[:] = [-1 if {rank, self.holder[id]} & set(ranks) else id for id in slots]
+
     def own(self, id_type=torch.int64):
         return self.site.put(self.ids[self.site.rank].to(id_type), self.weights[self.site.rank])
 

@@ -87,7 +87,7 @@ def test_a_rank_that_refuses_alone_is_named(site, options):
     with pytest.raises((errors.FerryError, OverflowError)) as raised:
         round_trip(group, site, **(options if site.rank == 1 else {}))
     dist.barrier()
-    assert site.rank == 1 or "rank 1 refused its arguments" in str(raised.value)
+    assert site.rank == 1 or f"rank 1 on {os.uname().nodename} refused its" in str(raised.value)
 
 
 @on_ranks(*PAIRS)
@@ -117,7 +117,7 @@ def test_a_closed_group_is_named_on_both_sides(site):
         group.close()
     with pytest.raises(
         *[(errors.PeerError,), (errors.ArgumentError,)][site.rank],
-        match=["rank 1, which has closed", "it is closed"][site.rank],
+        match=["rank 1 on .*, which has closed", "it is closed"][site.rank],
     ):
         round_trip(group, site)
 
@@ -153,7 +153,7 @@ def test_a_warning_that_is_made_an_error_leaves_no_peer_waiting(site):
         warnings.simplefilter("error")
         group.dispatch(ids, ids, ids.float(), 2)
     dist.barrier()
-    assert site.rank == 1 or "rank 1 refused" in str(raised.value)
+    assert site.rank == 1 or (raised.value.peer == 1 and "refused" in str(raised.value))
 
 
 @pytest.mark.parametrize("max_rows", [None, 100], ids=["count", "synchronize"])

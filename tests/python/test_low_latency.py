@@ -41,8 +41,10 @@ class Step:
         self.site = site
         self.x, self.ids, self.weights, self.results = site.put(*self.describe(seed))
 
-    def describe(self, seed):
+    def describe(self, seed, masked=()):
         site, routing = self.site, Routing(self.site, tokens=(12, 0, 7, 1), seed=seed)
+        self.masked = masked
+        routing.mask(masked)
         self.routing, self.inputs = routing, routing.data("x", HIDDEN)
         # Powers of two make each product exact, so that a fused add gives the bits of a plain one.
         self.factors = routing.weights[site.rank].log2().round().exp2()
@@ -53,9 +55,9 @@ class Step:
             rows[: len(places)] = pick(self.outputs[expert], places)
         return self.inputs[site.rank], routing.ids[site.rank], self.factors, results
 
-    def fill(self, seed):
+    def fill(self, seed, masked=()):
         for tensor, values in zip(
-            (self.x, self.ids, self.weights, self.results), self.describe(seed), strict=True
+            (self.x, self.ids, self.weights, self.results), self.describe(seed, masked), strict=True
         ):
             tensor.copy_(values)
 
@@ -104,7 +106,7 @@ class Step:
         expected = torch.zeros(len(self.ids), HIDDEN)
         for token, slots in enumerate(self.ids.tolist()):
             for slot, expert in enumerate(slots):
-                if expert >= 0:
+                if expert >= 0 and routing.holder[expert] not in self.masked:
                     expected[token] += (
                         self.factors[token, slot] * self.outputs[expert][site.rank][token].float()
                     )

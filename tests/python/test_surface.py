@@ -77,8 +77,6 @@ def test_what_is_not_supported_says_so(site):
     assert not hasattr(buffer, "engram_write") and weakref.ref(buffer)() is buffer
     with pytest.raises(ferry_ep.errors.UnsupportedError, match="does not support pp_send"):
         buffer.pp_send()
-    with pytest.raises(ferry_ep.errors.UnsupportedError, match="cannot mask rank 1"):
-        deep_ep.Buffer(site.group, enable_shrink=True).low_latency_update_mask_buffer(1, True)
 
 
 class Communicator:

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
 use ferry_core::{Blame, Cause, Topology};
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,9 @@ pub trait Watcher: Send + Sync {
     /// asked again.
     fn failure(&self, is_last: bool) -> Option<Blame>;
 
+    /// Called with the first failure that this rank hears of, which may be anywhere in the group.
+    fn alarm(&self, blame: Blame);
+
     /// Takes a peer's remark.
     fn hear(&self, peer: usize, remark: Remark);
 
@@ -46,6 +49,8 @@ pub(crate) enum Note {
         round: u64,
         blame: Blame,
     },
+    /// The first failure that the sender has heard of.
+    Alarm(Blame),
     /// One of the sender's sources has left.
     Hearsay {
         rank: usize,
@@ -82,9 +87,10 @@ pub(crate) struct State {
     pub(crate) masked: BTreeSet<usize>,
     pub(crate) peers: BTreeMap<usize, Peer>,
     /// In this round: the ranks whose leaving the watcher knows of, and whether the peers know of
-    /// its failure.
+    /// its failure, and it of theirs.
     pub(crate) reported: BTreeSet<usize>,
     pub(crate) has_announced: bool,
+    pub(crate) is_alarmed: bool,
 }
 
 pub(crate) struct Channel {
@@ -219,7 +225,20 @@ impl Channel {
             let hearsay = Note::Hearsay { rank: peer, departure: departure.clone() };
             self.tell(members.filter(|&member| member != self.rank), &hearsay);
         }
+        if let Departure::Failed(blame) = &departure {
+            self.raise_alarm(state, blame.clone());
+        }
         self.watcher.peer_left(peer, departure);
+    }
+
+    /// Every rank passes it on once, so it gets round forwarders that are stopped or gone.
+    fn raise_alarm(&self, state: &mut State, blame: Blame) {
+        if !mem::replace(&mut state.is_alarmed, true) {
+            if !self.topology.is_masking() {
+                self.tell_all(&Note::Alarm(blame.clone()));
+            }
+            self.watcher.alarm(blame);
+        }
     }
 
     fn serve(&self) {
@@ -262,6 +281,7 @@ impl Channel {
                     (known.proposal, known.inbox) = (proposal, VecDeque::new())
                 }
                 Note::Abandoned(departure) => known.inbox.push_back(Message::Left(departure)),
+                Note::Alarm(blame) => self.raise_alarm(state, blame),
                 Note::Hearsay { rank, departure } => {
                     if is_rank(rank)
                         && !state.peers.contains_key(&rank)

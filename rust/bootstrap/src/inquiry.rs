@@ -182,9 +182,10 @@ impl Inquiry {
         case.reminder.is_due(now - case.since).then_some((case.wait, now - case.since, suspect))
     }
 
-    /// When the present wait was first reported.
-    pub fn waiting_since(&self) -> Option<Instant> {
-        self.case.as_ref().map(|case| case.since)
+    /// For how long after `start` the present wait is known to have gone on.
+    pub fn waited_since(&self, start: Instant) -> Duration {
+        let waited = |case: &Case| case.seen.saturating_duration_since(case.since.max(start));
+        self.case.as_ref().map_or(Duration::ZERO, waited)
     }
 
     /// Who holds up the present call, as far as that is known.

@@ -266,6 +266,9 @@ impl Meeting {
         // A process has stopped listening when it gets here. So whoever passes this step can use
         // the name or the port for another group without meeting a straggler of this one.
         let nonce = u64::from_le_bytes(new_nonce()?.as_chunks().0[0]);
+        // Rank 0 may still be waiting for others, and may have begun long after this rank.
+        let deadline =
+            if is_over_tcp && rank != 0 { Deadline::after(self.timeout) } else { deadline };
         let all =
             Step { deadline, ..self.step("join") }.all_gather(&(place, nonce, self.reached_at))?;
         self.name = format!("{:016x}", all[0].1);

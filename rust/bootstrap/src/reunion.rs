@@ -61,14 +61,14 @@ impl Control {
         })
     }
 
-    /// Whether a peer that is not masked is waiting in a recovery.
+    /// Whether a peer that is not masked has failed, or is waiting in a recovery.
     pub fn is_recovery_due(&self) -> bool {
         let state = self.channel.state();
         let is_waiting = |(rank, peer): (&usize, &Peer)| {
             !state.masked.contains(rank)
                 && peer.proposal.as_ref().is_some_and(|next| Some(next.round) > state.round)
         };
-        state.peers.iter().any(is_waiting)
+        state.is_alarmed || state.peers.iter().any(is_waiting)
     }
 
     /// Tells the peers that this rank cannot take part again, so that they mask it at once.
@@ -84,7 +84,7 @@ impl Reunion<'_> {
         self.meeting.finish()?;
         let state = &mut *self.channel.state();
         (state.round, state.masked) = (Some(self.round), self.masked.clone());
-        (state.reported, state.has_announced) = (BTreeSet::new(), false);
+        (state.reported, state.has_announced, state.is_alarmed) = Default::default();
         for peer in state.peers.keys().copied().collect::<Vec<_>>() {
             self.channel.review(state, peer);
         }

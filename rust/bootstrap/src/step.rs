@@ -19,6 +19,15 @@ const HEAD_START: Duration = Duration::from_secs(1);
 /// How often the root looks for a death among those that it no longer waits for.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
+/// What a rank is to those that it waits for.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Peer,
+    /// If it has to wait for some, it sends all a receipt, so that none takes it for the late one.
+    Root,
+    Member,
+}
+
 /// Its waits share a deadline.
 #[derive(Clone, Copy)]
 pub(crate) struct Step<'a> {
@@ -86,14 +95,14 @@ impl Step<'_> {
                 ..*self
             };
             self.transport.send(to, &own)?;
-            let theirs = at(2 * distance - 2).receive(vec![from], &own)?.remove(0);
+            let theirs = at(2 * distance - 2).receive(vec![from], &own, Role::Peer)?.remove(0);
             if let (_, Message::Descriptor(theirs)) = theirs {
                 self.transport.send(from, &Message::Receipt)?;
                 take(from, theirs.as_fd()).map_err(Setback::Caller)?;
             }
             // Linux counts all of a user's descriptors in flight against one process's limit.
             // Receipts keep that to one a rank.
-            at(2 * distance - 1).receive(vec![to], &Message::Receipt)?;
+            at(2 * distance - 1).receive(vec![to], &Message::Receipt, Role::Peer)?;
         }
         Ok(())
     }
@@ -110,19 +119,18 @@ impl Step<'_> {
         };
         let (&root, others) = self.present.split_first().expect("this rank is present");
         let message = Message::Value(own.clone());
-        if self.rank != root {
-            self.transport.send(root, &message)?;
-            let patient = Self { deadline: self.deadline.extended(HEAD_START * 3 / 2), ..*self };
-            return Ok(bytes(patient.receive(vec![root], &message)?.remove(0)).1);
-        }
         // A rank that is still in the last step may be about to say who holds it up.
         let patient = Self { deadline: self.deadline.extended(HEAD_START), ..*self };
-        let theirs = patient.receive(others.to_vec(), &message)?.into_iter().map(bytes);
+        if self.rank != root {
+            self.transport.send(root, &message)?;
+            return Ok(bytes(patient.receive(vec![root], &message, Role::Member)?.remove(0)).1);
+        }
+        let theirs = patient.receive(others.to_vec(), &message, Role::Root)?.into_iter().map(bytes);
         let answers = answer(&[(root, own)].into_iter().chain(theirs).collect::<Vec<_>>())?;
         for &peer in others {
             self.transport.send(peer, &Message::Value(check_size(answers[peer].clone())?))?;
         }
-        self.receive(Vec::new(), &message)?;
+        self.receive(Vec::new(), &message, Role::Peer)?;
         Ok(answers[root].clone())
     }
 
@@ -132,10 +140,11 @@ impl Step<'_> {
         &self,
         mut awaited: Vec<usize>,
         expected: &Message,
+        role: Role,
     ) -> Result<Vec<(usize, Message)>, Setback> {
-        let mut reminder = Reminder::new(self.deadline.timeout());
+        let (mut deadline, mut reminder) = (self.deadline, Reminder::new(self.deadline.timeout()));
         let mut received = Vec::with_capacity(awaited.len());
-        let mut expired = false;
+        let (mut expired, mut is_root_waiting) = (false, false);
         loop {
             let late = if awaited.is_empty() { &self.transport.sending_to() } else { &awaited };
             if late.is_empty() {
@@ -143,29 +152,32 @@ impl Step<'_> {
                 return Ok(received);
             }
             if expired {
-                return Err(Setback::timed_out(self.rank, late, self.deadline, self.purpose));
+                return Err(Setback::timed_out(self.rank, late, deadline, self.purpose));
             }
-            let is_root_waiting = self.rank == self.present[0] && !awaited.is_empty();
-            if is_root_waiting {
-                reminder.warn(self.rank, late, self.deadline, self.purpose);
-            } else if self.present.get(1) == Some(&self.rank) {
-                // One rank speaks for all that wait for the root.
-                let what = format!("{}, unless that is waiting for another", self.purpose);
-                reminder.warn(self.rank, late, self.deadline, &what);
+            if role == Role::Root || role == Role::Member && !is_root_waiting {
+                reminder.warn(self.rank, late, deadline, self.purpose);
             }
             // Read first, so that what arrived in time counts even if this thread runs late.
-            expired = self.deadline.has_passed();
-            let patience = self.deadline.remaining().min(WATCH_INTERVAL);
-            let messages = self.transport.receive(&awaited, patience)?;
-            if messages.is_empty()
-                && is_root_waiting
-                && let Some((peer, departure)) = self.transport.departure()?
-            {
-                return Err(Setback::left(peer, departure));
+            expired = deadline.has_passed();
+            let messages =
+                self.transport.receive(&awaited, deadline.remaining().min(WATCH_INTERVAL))?;
+            if role == Role::Root && messages.is_empty() && !awaited.is_empty() {
+                if let Some((peer, departure)) = self.transport.departure()? {
+                    return Err(Setback::left(peer, departure));
+                }
+                if !mem::replace(&mut is_root_waiting, true) {
+                    let mut others = self.present[1..].iter();
+                    others.try_for_each(|&peer| self.transport.send(peer, &Message::Receipt))?;
+                }
             }
             for (peer, message) in messages {
                 if let Message::Left(farewell) = message {
                     return Err(Setback::left(peer, farewell));
+                }
+                if role == Role::Member && matches!(message, Message::Receipt) {
+                    deadline = Deadline::after(deadline.timeout()).extended(HEAD_START * 3 / 2);
+                    (expired, is_root_waiting) = (false, true);
+                    continue;
                 }
                 if mem::discriminant(&message) != mem::discriminant(expected) {
                     return Err(Setback::Here(format!(

@@ -109,6 +109,20 @@ fn a_rank_that_never_comes_is_named() {
     }
 }
 
+/// Rank 1 has waited for most of its time when rank 0 begins to wait for rank 2.
+#[gtest]
+fn a_late_root_is_not_blamed_for_a_rank_that_never_comes() {
+    let (timeout, late) = (Duration::from_secs(3), Duration::from_secs(2));
+    let done = Barrier::new(3);
+    let results = run(Rendezvous::threads(3), timeout, |rank, mut meeting| {
+        (rank == 0).then(|| thread::sleep(late));
+        let outcome = if rank == 2 { Ok(Vec::new()) } else { meeting.all_gather(&()) };
+        done.wait();
+        outcome
+    });
+    expect_that!(results[..2].to_vec(), each(err(ends_with("rank 2 did not exchange values"))));
+}
+
 #[gtest]
 fn ranks_with_different_counts_or_secrets_are_told() {
     let meet = |secret, ranks, timeout| {
@@ -202,6 +216,8 @@ impl Watcher for Recorder {
     fn failure(&self, _: bool) -> Option<Blame> {
         self.1.map(|cause| Blame::failed(3, cause))
     }
+
+    fn alarm(&self, _: Blame) {}
 
     fn hear(&self, _: usize, _: Remark) {}
 

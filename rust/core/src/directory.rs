@@ -64,12 +64,13 @@ impl Directory {
 
         let narrow = |ranks: Vec<usize>| ranks.into_iter().map(|rank| rank as u32).collect();
         let (members, turns): (Vec<u32>, Vec<u32>) = (narrow(members), narrow(turns));
+        // The ends come last, since masking changes their number and must move no table.
         let tables = [
             cast_slice(&entries),
             cast_slice(&node_entries),
-            cast_slice(&ends),
             &members[..],
             &turns,
+            cast_slice(&ends),
         ];
         let mut end = 0;
         Self {
@@ -102,7 +103,7 @@ impl Directory {
 
     /// `sizes` with this rank's part filled in, for a copy of the tables at `address`.
     pub fn describe(&self, address: Address, sizes: abi::Cluster) -> abi::Cluster {
-        let [ranks, nodes, ends, members, turns] = self.offsets.map(|offset| address + offset);
+        let [ranks, nodes, members, turns, ends] = self.offsets.map(|offset| address + offset);
         let abi::Cluster { node, node_count, first_member, sources, .. } = self.numbers;
         abi::Cluster {
             ranks,

@@ -160,13 +160,12 @@ impl Group {
             && self.member.is_reported.load(Ordering::Relaxed)
             && !launcher.is_capturing()
         {
-            self.regroup(None, u64::MAX)?;
+            self.regroup(u64::MAX, |_| false)?;
         }
         self.member.check()?;
         let result = work(&launcher).inspect_err(|error| {
             tracing::debug!(rank = self.rank(), %error, "refused a call");
-            // If even this cannot be queued, the peers learn of it when the group is dropped.
-            let _ = self.member.carrier.refuse(&launcher);
+            self.member.refuse();
         })?;
         self.member.check().map(|()| result)
     }

@@ -162,12 +162,9 @@ impl Watcher for Health {
         tracing::debug!(rank = self.rank, peer = rank, ?departure, "a peer left");
         let record = &mut *self.record();
         record.evidence.departures.insert(rank, departure.clone());
-        if let Departure::Failed(blame) = &departure {
-            record.evidence.first_blame.get_or_insert_with(|| (blame.clone(), Instant::now()));
-            // The others may soon reuse memory that a call here is still reading.
-            if blame.rank == self.rank && blame.cause == Cause::Masked {
-                self.find_fault(record, abi::FAULT_MASKED);
-            }
+        // The others may soon reuse memory that a call here is still reading.
+        if departure == Departure::Failed(Blame { rank: self.rank, cause: Cause::Masked }) {
+            self.find_fault(record, abi::FAULT_MASKED);
         }
         if !record.proxy.as_ref().is_some_and(|proxy| proxy.peer_left(rank, departure)) {
             self.status.mark_gone(rank);
@@ -176,6 +173,10 @@ impl Watcher for Health {
 
     fn failure(&self, is_last: bool) -> Option<Blame> {
         self.has_failed().then(|| self.ripe_verdict(is_last)).flatten().map(|verdict| verdict.blame)
+    }
+
+    fn alarm(&self, blame: Blame) {
+        self.record().evidence.first_blame = Some((blame, Instant::now()));
     }
 
     fn hear(&self, peer: usize, remark: Remark) {
@@ -189,7 +190,9 @@ impl Watcher for Health {
         let given_up = fault.map(|fault| Wait {
             peer: match record.evidence.broken_link {
                 Some((Some(peer), _)) => peer,
-                _ if fault.kind == abi::FAULT_TIMEOUT => fault.peer as usize,
+                _ if [abi::FAULT_TIMEOUT, abi::FAULT_PEER_GONE].contains(&fault.kind) => {
+                    fault.peer as usize
+                }
                 _ => self.rank,
             },
             operation: fault.operation,
@@ -199,11 +202,10 @@ impl Watcher for Health {
         if let Some(wait) = given_up.or(self.status.take_wait().map(Wait::decode)) {
             self.note_wait(record, wait, now);
         }
-        let since =
-            record.evidence.inquiry.waiting_since().zip(record.evidence.first_blame.as_ref());
-        if record.evidence.inquiry.disagreement().is_some()
-            || since.is_some_and(|(waiting, (_, heard))| now - waiting.max(*heard) > REPRIEVE)
-        {
+        let Evidence { inquiry, first_blame, .. } = &record.evidence;
+        let is_futile =
+            first_blame.as_ref().is_some_and(|(_, heard)| inquiry.waited_since(*heard) > REPRIEVE);
+        if is_futile || inquiry.disagreement().is_some() {
             self.status.abort();
         }
         if let Some((wait, waited, suspect)) =

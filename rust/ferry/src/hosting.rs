@@ -1,5 +1,7 @@
 //! What the Python packages need beyond the public API. None of it is promised to stay.
 
+use std::collections::BTreeSet;
+
 use ferry_core::{DType, Result, check_limit};
 use ferry_executor::{Tensor, Turn};
 use ferry_layout::{Exchange, Layout};
@@ -41,24 +43,26 @@ impl Group {
     /// Tells the peers that this rank will not make its next call.
     pub fn refuse(&mut self) {
         let _turn = Turn::take(self.device());
-        if !self.member.health.has_failed() {
-            // If this cannot be queued, the peers learn of it when the group is dropped.
-            let _ = self.member.carrier.refuse(&self.member.launcher(1));
-        }
+        self.member.refuse();
     }
 
-    /// Whether this rank has failed, or a peer is waiting for it in [`Group::recover`].
+    /// Whether a rank has failed, or is waiting for it in [`Group::recover`].
     pub fn needs_recovery(&self) -> bool {
         self.member.health.has_failed() || self.member.lifelines.control.is_recovery_due()
     }
 
-    /// [`Group::recover`], with exactly `masked` and those that have left masked. Others that were
-    /// masked, this rank too, come back if they do the same.
-    pub fn set_masked(&mut self, masked: &[usize]) -> Result<()> {
-        if let Some(&rank) = masked.iter().find(|&&rank| rank >= self.ranks()) {
+    /// [`Group::recover`], with `ranks` masked too, or else taken back. That needs the consent of all,
+    /// and those ranks to ask for it as well.
+    pub fn set_masked(&mut self, ranks: &[usize], is_masked: bool) -> Result<()> {
+        for &rank in ranks {
             check_limit("the rank to mask", rank, 0, self.ranks() as u32 - 1)?;
         }
-        self.regroup(Some(masked.iter().copied().collect()), u64::MAX).map(drop)
+        let revise = |masked: &mut BTreeSet<usize>| {
+            masked.retain(|rank| !ranks.contains(rank));
+            masked.extend(ranks.iter().filter(|_| is_masked));
+            !is_masked
+        };
+        self.regroup(u64::MAX, revise).map(drop)
     }
 
     pub(crate) fn layout_with(

@@ -72,6 +72,14 @@ impl Member {
         }
     }
 
+    /// Tells the peers that this rank will not make its next call, unless it has a failure to tell.
+    pub fn refuse(&self) {
+        if !self.health.has_failed() {
+            // If even this cannot be queued, they learn of it when the group is dropped.
+            let _ = self.carrier.refuse(&self.launcher(1));
+        }
+    }
+
     /// The failure that has stopped this rank, if one has. The caller must be given the error.
     pub fn check(&self) -> Result<()> {
         let Some(verdict) = self.health.await_verdict() else { return Ok(()) };

@@ -38,11 +38,15 @@ impl Group {
     /// own stay valid. If a call has failed and no method has said so yet, this returns that error
     /// instead.
     pub fn recover(&mut self, step: u64) -> Result<u64> {
-        self.regroup(None, step)
+        self.regroup(step, |_| false)
     }
 
-    /// `exactly` overrides who has been masked or blamed, and takes back the others that are alive.
-    pub(crate) fn regroup(&self, exactly: Option<BTreeSet<usize>>, step: u64) -> Result<u64> {
+    /// `revise` may change whom this rank wants masked, and says whether it would be taken back.
+    pub(crate) fn regroup(
+        &self,
+        step: u64,
+        revise: impl FnOnce(&mut BTreeSet<usize>) -> bool,
+    ) -> Result<u64> {
         let (member, _turn) = (&*self.member, Turn::take(self.device()));
         if !member.topology.is_masking() {
             return Err(Error::invalid(
@@ -60,10 +64,9 @@ impl Group {
             return member.check().map(|()| step);
         }
         let lost = verdict.map(|verdict| verdict.blame).filter(|blame| blame.is_loss());
-        let insists = exactly.is_some();
-        let masked = exactly.unwrap_or_else(|| {
-            lock(&member.masked).iter().copied().chain(lost.map(|blame| blame.rank)).collect()
-        });
+        let mut masked = lock(&member.masked).clone();
+        masked.extend(lost.map(|blame| blame.rank));
+        let insists = revise(&mut masked);
         self.sequence.clear();
         let outcome = member.reunite(Wish { masked, step, insists });
         if let Err(error) = &outcome {

@@ -75,7 +75,13 @@ impl Evidence {
                     (Some(Departure::Failed(blame)), _) | (_, Some(blame)) => blame,
                     (Some(departure), None) => departure.blame(peer),
                     // A kernel can see a peer's failure in its window, and a proxy on its link.
-                    (None, None) if waited < LAST_WORDS => return None,
+                    (None, None) if is_silent(peer) => {
+                        let cause = "it does not answer, and its link has closed".to_owned();
+                        Blame { rank: peer, cause: Cause::Unreachable(cause) }
+                    }
+                    (None, None) if waited < suspect.map_or(DELIBERATION, |_| LAST_WORDS) => {
+                        return None;
+                    }
                     (None, None) => {
                         return of_link(format!(
                             "it lost touch with rank {peer} on {}, which has not left",

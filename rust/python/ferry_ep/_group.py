@@ -49,6 +49,7 @@ class Group:
         arena_bytes: The memory that can be lent. By default `FERRY_ARENA_BYTES`, or 1 GiB.
         staging_bytes: It serves any number of tokens. The default suits rows of up to 300 kB.
         timeout: Seconds to wait for a peer. By default `FERRY_TIMEOUT`, or 600.
+        masking: Lets the group carry on without a rank that it loses. See `recover`.
     """
 
     def __init__(
@@ -60,8 +61,9 @@ class Group:
         arena_bytes: int | None = None,
         staging_bytes: int | None = None,
         timeout: float | None = None,
+        masking: bool = False,
     ) -> None:
-        options = Options(sms, arena_bytes, staging_bytes, timeout)
+        options = Options(sms, arena_bytes, staging_bytes, timeout, masking=bool(masking))
         self._rank = Rank(Peers(world() if group is None else group), lambda: options, device)
         self._number = _ops.register(self._rank)
         self.rank, self.ranks, self.device = self._rank.rank, self._rank.ranks, self._rank.device
@@ -160,6 +162,27 @@ class Group:
     def synchronize(self) -> None:
         """Waits for the current stream, and raises the fault of any call so far."""
         self._rank.member.synchronize((self._rank.stream(), 0))
+
+    def check(self) -> None:
+        """The same without waiting, for the calls and replays that have ended."""
+        self._rank.member.check()
+
+    def recover(self, step: int = 0) -> int:
+        """With `masking`, makes the group usable after an error, and returns the least `step`.
+
+        It waits for the other ranks to do the same, and masks those that are lost: they send
+        nothing, and a slot that names one of their experts counts as unused. The first call after
+        an error recovers by itself. But ranks may have failed in different steps of their work, and
+        this tells them which to repeat. Plans from before are void, and graphs stay valid.
+        """
+        if not (isinstance(step, int) and 0 <= step < 1 << 64):
+            raise ArgumentError(f"step: {step!r} is not a number from 0 to 2^64")
+        return self._rank.member.recover((self._rank.stream(), 0), step)
+
+    @property
+    def masked(self) -> list[int]:
+        """The ranks that the group goes on without."""
+        return self._rank.member.membership()[0]
 
     def close(self) -> None:
         """Waits for this rank's calls, and leaves the group. Dropping it does not wait."""

@@ -27,6 +27,7 @@ class Options(NamedTuple):
     staging_bytes: int | None = None
     timeout: float | None = None
     low_latency: tuple[int, int, int, int] | None = None
+    masking: bool = False
 
 
 class Rank:

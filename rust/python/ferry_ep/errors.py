@@ -1,4 +1,7 @@
-"""Ferry's errors. After any but an `ArgumentError` that every rank got, the group has ended."""
+"""Ferry's errors.
+
+After any but an `ArgumentError` that every rank got, a group without masking has ended.
+"""
 
 
 class FerryError(RuntimeError):
@@ -14,7 +17,9 @@ class UnsupportedError(ArgumentError, NotImplementedError):
 
 
 class SetupError(FerryError):
-    """The ranks could not form a group."""
+    """The ranks could not form a group. `peer` is the rank at fault, if that is another."""
+
+    peer: int | None = None
 
 
 class DeviceError(FerryError):
@@ -29,6 +34,10 @@ class LinkError(FerryError):
     """The link between two nodes failed."""
 
 
+class MaskedError(FerryError):
+    """The other ranks have gone on without this one."""
+
+
 class PeerError(FerryError):
     """The rank `peer` has closed, died, failed or refused the call."""
 
@@ -36,7 +45,7 @@ class PeerError(FerryError):
 
 
 class PeerTimeoutError(PeerError):
-    """It did not answer in time."""
+    """It held up the call until the timeout."""
 
 
 class MismatchError(PeerError):

@@ -31,11 +31,15 @@ pub struct Options {
     timeout: Option<f64>,
     /// The most tokens, the hidden size, the experts and top-k.
     low_latency: Option<[usize; 4]>,
+    masking: bool,
 }
 
 impl Options {
     fn resolve(self) -> GroupOptions {
-        let options = self.sms.into_iter().fold(GroupOptions::default(), GroupOptions::sms);
+        let options = self
+            .sms
+            .into_iter()
+            .fold(GroupOptions::default().masking(self.masking), GroupOptions::sms);
         let options = self.arena_bytes.into_iter().fold(options, GroupOptions::arena_bytes);
         let options = self.staging_bytes.into_iter().fold(options, GroupOptions::staging_bytes);
         // The group refuses a timeout of 0, and tells its peers.

@@ -143,6 +143,24 @@ impl Member {
         unrouted.map_or(Ok(()), |error| warn(py, &error))
     }
 
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.with_group(py, |_| Ok(()))
+    }
+
+    fn recover(&self, py: Python<'_>, site: Site, step: u64) -> PyResult<u64> {
+        self.queue(py, site, |group| group.recover(step))
+    }
+
+    fn set_masked(&self, py: Python<'_>, site: Site, ranks: Vec<usize>, to: bool) -> PyResult<()> {
+        self.queue(py, site, |group| group.set_masked(&ranks, to))
+    }
+
+    /// Who is masked, and whether a recovery is due. It raises no failure of the group's.
+    fn membership(&self, py: Python<'_>) -> PyResult<(Vec<usize>, bool)> {
+        let read = || self.lock().as_ref().map(|group| (group.masked(), group.needs_recovery()));
+        signals::wait(py, read)?.ok_or_else(|| raise(Error::invalid("the group", "it is closed")))
+    }
+
     /// `None` if the arena has no room.
     fn lend(&self, py: Python<'_>, bytes: usize) -> PyResult<Option<Block>> {
         self.with_group(py, |group| Ok(group.try_lend(bytes, 1, DType::U8)?.map(Block::new)))

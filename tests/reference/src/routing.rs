@@ -39,6 +39,20 @@ impl Routing {
         Self { topk, ids, rank_of_expert }
     }
 
+    /// What is left once some ranks are `masked`: they have no tokens, and the slots that name their
+    /// experts are unused.
+    #[must_use]
+    pub fn without(&self, masked: &[usize]) -> Self {
+        let holder = |id: i64| usize::try_from(id).ok().and_then(|id| self.rank_of_expert.get(id));
+        let kept =
+            |&id: &i64| if holder(id).is_some_and(|rank| masked.contains(rank)) { -1 } else { id };
+        let table = |(rank, ids): (usize, &Vec<i64>)| match masked.contains(&rank) {
+            true => Vec::new(),
+            false => ids.iter().map(kept).collect(),
+        };
+        Self { ids: self.ids.iter().enumerate().map(table).collect(), ..self.clone() }
+    }
+
     /// Ranks in the group.
     pub fn ranks(&self) -> usize {
         self.ids.len()

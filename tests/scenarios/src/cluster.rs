@@ -53,7 +53,7 @@ impl Tour {
         layer.check_rank(group)?;
         let (sent, expected) = (
             group.traffic()?.wire_rows - before,
-            wire_rows(&layer.routing(0), &group.nodes(), group.rank()),
+            wire_rows(&layer.routing(0).without(&group.masked()), &group.nodes(), group.rank()),
         );
         ensure!(sent == expected, "{sent} rows crossed the wire instead of {expected}");
         step.check_rank(group)?;
@@ -96,7 +96,11 @@ impl Tour {
             group.synchronize()?;
             slab.verify().with_context(|| format!("a replayed step, {pattern:?}"))?;
             let sent = group.traffic()?.wire_rows - before;
-            let expected = wire_rows(&step.scenario.routing(seed), &group.nodes(), group.rank());
+            let expected = wire_rows(
+                &step.scenario.routing(seed).without(&step.masked),
+                &group.nodes(),
+                group.rank(),
+            );
             ensure!(
                 sent == expected,
                 "{sent} rows of a step crossed the wire instead of {expected}"

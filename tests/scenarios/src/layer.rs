@@ -123,7 +123,7 @@ impl Scenario {
 }
 
 /// The tensors of one rank.
-struct Layer<'a> {
+pub struct Layer<'a> {
     scenario: &'a Scenario,
     ids: Tensor,
     weights: Tensor,
@@ -142,8 +142,9 @@ struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    fn new(s: &'a Scenario, group: &Group, memory: Memory, turn: usize) -> Result<Self> {
-        let (rank, routing, mut slab) = (group.rank(), s.routing(turn), Slab::new(s.misaligned));
+    pub fn new(s: &'a Scenario, group: &Group, memory: Memory, turn: usize) -> Result<Self> {
+        let (rank, mut slab) = (group.rank(), Slab::new(s.misaligned));
+        let routing = s.routing(turn).without(&group.masked());
         let (tokens, experts) = (routing.token_count(rank), routing.local_experts(rank).len());
         let (held, rows) = match s.captured {
             true => (s.max_rows(experts), s.max_rows(experts)),
@@ -199,7 +200,7 @@ impl<'a> Layer<'a> {
         })
     }
 
-    fn queue(&mut self, group: &mut Group) -> ferry::Result<Plan> {
+    pub fn queue(&mut self, group: &mut Group) -> ferry::Result<Plan> {
         let s = self.scenario;
         let layout = group.layout(&self.ids, s.experts)?;
         let mut options = PlanOptions::default().weights(&self.weights);
@@ -234,14 +235,14 @@ impl<'a> Layer<'a> {
         Ok(plan)
     }
 
-    fn check(
+    pub fn check(
         &mut self,
         group: &mut Group,
         seed: usize,
         run: impl FnOnce(&mut Self, &mut Group) -> ferry::Result<()>,
     ) -> Result<()> {
         let (s, rank) = (self.scenario, group.rank());
-        let routing = s.routing(seed);
+        let routing = s.routing(seed).without(&group.masked());
         let case = Case {
             routing: &routing,
             rows: s.rows(&routing, rank),
@@ -264,7 +265,7 @@ impl<'a> Layer<'a> {
         let (s, slab, routing) = (self.scenario, &mut self.slab, case.routing);
         let [source_end, source_token, held_ids, rows_per_expert, expert_begin, first, later, _] =
             &self.tables;
-        slab.give(&self.ids, 0, &id_bytes(routing.ids(case.rank), s.id_type));
+        slab.give(&self.ids, 0, &id_bytes(s.routing(case.seed).ids(case.rank), s.id_type));
         let plan = routing.rank_plan(case.rank);
         let mut tokens: Vec<i32> = plan.rows.iter().map(|token| token.index as i32).collect();
         let mut ids = plan.local_ids.clone();

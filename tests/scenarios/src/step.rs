@@ -114,6 +114,7 @@ impl Scenario {
 /// One rank's tensors for a step.
 pub struct Step {
     pub scenario: Scenario,
+    pub masked: Vec<usize>,
     way: Way,
     rank: usize,
     pub dispatch: DispatchTensors,
@@ -185,6 +186,7 @@ impl Step {
             |name, rows, columns, dtype| slab.place(group, name, [rows, columns], dtype);
         Ok(Self {
             scenario: s,
+            masked: group.masked(),
             way,
             rank,
             dispatch: DispatchTensors {
@@ -232,7 +234,7 @@ impl Step {
     /// Gives `slab` the inputs and expectations. Returns whether this rank has ids out of range.
     pub fn describe(&self, slab: &mut Slab, seed: usize) -> bool {
         let s = self.scenario;
-        let routing = s.routing(seed);
+        let routing = s.routing(seed).without(&self.masked);
         let packed = routing.packed(self.rank);
         self.describe_dispatch(slab, seed, &routing, &packed);
         with_real!(s.combined, T => self.describe_combine::<T>(slab, seed, &routing, &packed));
@@ -281,7 +283,7 @@ impl Step {
             (self.scenario, &self.dispatch, &self.tables);
         let capacity = s.ranks * s.max_tokens;
         slab.ignore(&tensors.wait_ns, 0..if s.timed { s.ranks } else { 0 });
-        slab.give(&tensors.ids, 0, &id_bytes(routing.ids(self.rank), s.id_type));
+        slab.give(&tensors.ids, 0, &id_bytes(s.routing(seed).ids(self.rank), s.id_type));
         for token in routing.tokens(self.rank) {
             slab.give(&tensors.input, token.index, &self.input_row(seed, token));
             if let Payload::Scaled(_) = s.payload {

@@ -10,8 +10,8 @@ mod slab;
 pub use data::{
     Pattern, check_property, id_bytes, random_bytes, random_reals, random_weights, rng,
 };
-pub use outcomes::{failure, finish_calls};
-pub use processes::{Job, Process, free_address};
+pub use outcomes::{failure, finish_calls, host};
+pub use processes::{Job, Process, free_address, in_parallel};
 pub use ranks::{Executor, capture, options};
 pub use slab::{Memory, POISON, Slab};
 

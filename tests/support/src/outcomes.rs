@@ -3,14 +3,19 @@
 use anyhow::{Context, Result, ensure};
 use ferry::{Error, Group};
 
-/// The error of a call that must fail.
+/// The name that errors give this machine.
+pub fn host() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The error of a call that must fail, without the host of the rank at fault.
 pub fn failure<T>(
     group: &mut Group,
     call: impl FnOnce(&mut Group) -> ferry::Result<T>,
 ) -> Result<String> {
     let error =
         call(group).and_then(|_| group.synchronize()).err().context("the call succeeded")?;
-    Ok(error.to_string())
+    Ok(error.to_string().replace(&format!(" on {}", host()), ""))
 }
 
 /// Waits for the group's calls, which must report an id out of range exactly if there was one.

@@ -1,16 +1,19 @@
 //! Running a group's ranks as processes, each of which is the current test started again.
 
+use std::fmt::Debug;
 use std::net::TcpListener;
 use std::process::{self, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 use std::{env, iter, thread};
 
 use anyhow::{Context, Result, ensure};
-use ferry::{Device, Rendezvous};
+use ferry::{Device, Group, Rendezvous};
 
-use crate::Executor;
+use crate::{Executor, options};
 
 const VARIABLE: &str = "FERRY_TEST_PROCESS";
+const CASE: &str = "FERRY_TEST_CASE";
 
 type Variables = Vec<(String, String)>;
 
@@ -44,6 +47,35 @@ pub fn free_address(host: &str) -> Result<String> {
         || 10_000 + (200 * process::id() as usize + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000;
     let mut candidates = iter::repeat_with(|| format!("{host}:{}", port())).take(100);
     candidates.find(|address| TcpListener::bind(address).is_ok()).context("no port is free")
+}
+
+/// Runs `work` for each index below `count`, on threads that have the test's name. It reports the
+/// errors of all.
+pub fn in_parallel<T: Send>(
+    count: usize,
+    at_once: usize,
+    work: impl Fn(usize) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let (next, name) = (AtomicUsize::new(0), thread::current().name().unwrap_or("").to_owned());
+    let take = || iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+    let serve = || take().take_while(|&index| index < count).map(&work).collect::<Vec<_>>();
+    let outcomes: Vec<Result<T>> = thread::scope(|scope| {
+        let start =
+            |_| thread::Builder::new().name(name.clone()).spawn_scoped(scope, serve).unwrap();
+        let threads: Vec<_> = (0..at_once).map(start).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    let errors: Vec<String> = outcomes
+        .iter()
+        .filter_map(|outcome| Some(format!("{:#}", outcome.as_ref().err()?)))
+        .collect();
+    ensure!(
+        errors.is_empty(),
+        "{} failed:\n{}",
+        errors.len(),
+        errors[..errors.len().min(8)].join("\n")
+    );
+    outcomes.into_iter().collect()
 }
 
 impl Job {
@@ -136,7 +168,36 @@ impl Job {
         children.into_iter().map(wait).collect()
     }
 
-    /// The same, for work that must succeed everywhere.
+    /// Lets a test have a job for each of `cases`, of which `at_once` run at a time. In one of their
+    /// processes, only its own case runs.
+    pub fn each<T: Debug + Sync>(
+        cases: &[T],
+        at_once: usize,
+        job: impl Fn(&T) -> Job + Sync,
+        run: impl Fn(&T, Job) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let run = |index: usize| {
+            let job = job(&cases[index]).variable(CASE, |_| index.to_string());
+            run(&cases[index], job).with_context(|| format!("{:?}", cases[index]))
+        };
+        match env::var(CASE) {
+            Ok(index) => run(index.parse()?),
+            Err(_) => in_parallel(cases.len(), at_once, run).map(drop),
+        }
+    }
+
+    /// Waits until all `ranks` of this process's job have come here, however long they take to start.
+    pub fn gather(rank: usize, ranks: usize) -> Result<()> {
+        let assignment = env::var(VARIABLE)?;
+        let place = assignment.split_once(' ').context(VARIABLE)?.1;
+        let ticket =
+            Rendezvous::processes(&format!("{place} first"), "secret", rank, ranks).on_node("");
+        let small =
+            options().arena_bytes(0).staging_bytes(64 << 10).timeout(Duration::from_secs(120));
+        Ok(Group::join(&Device::cpu(), ticket, &small)?.barrier()?)
+    }
+
+    /// [`Job::run`], for work that must succeed everywhere.
     pub fn check(self, work: impl Fn(Device, Rendezvous) -> Result<()> + Sync) -> Result<()> {
         let errors: Vec<String> = self
             .run(work)?

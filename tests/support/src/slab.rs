@@ -85,7 +85,12 @@ impl Slab {
             } else {
                 group.device().empty(bytes, 1, DType::U8)
             }?;
-            ensure!(group.is_lent(&memory) == lent, "the arena is too small for this test");
+            let can_lend = lent && group.arena_bytes() > 0;
+            // A group that has failed lends nothing.
+            if can_lend && !group.is_lent(&memory) {
+                group.check()?;
+            }
+            ensure!(group.is_lent(&memory) == can_lend, "the arena is too small for this test");
             let (before, after, unspecified, tensors) = Default::default();
             self.chunks.push(Chunk { memory, is_lent: lent, before, after, unspecified, tensors });
         }

@@ -15,7 +15,6 @@ from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
 from ferry_ep._rank import collective, matrix
 from ferry_ep._torch import current_stream
-from ferry_ep.errors import UnsupportedError
 
 Handle = tuple[Tensor, Tensor, int, int, int]
 Hook = Callable[[], None] | None
@@ -23,7 +22,6 @@ Hook = Callable[[], None] | None
 
 class LowLatency(Base):
     low_latency_mode: bool
-    enable_shrink: bool
     _combine_buffer: Tensor | None = None
 
     @staticmethod
@@ -149,24 +147,6 @@ class LowLatency(Base):
             tensor = self._rank.empty(experts * rows, hidden, torch.bfloat16)
         self._combine_buffer = tensor.view(experts, rows, hidden)
         return self._combine_buffer
-
-    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        self._require_shrink()
-        if mask:
-            raise UnsupportedError(
-                f"Ferry cannot mask rank {rank_to_mask}: a group ends with any of its ranks"
-            )
-
-    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """No rank is ever masked."""
-        self._require_shrink()
-        mask_status.zero_()
-
-    def low_latency_clean_mask_buffer(self) -> None:
-        self._require_shrink()
-
-    def _require_shrink(self) -> None:
-        require(self.enable_shrink, "the buffer was made without enable_shrink")
 
     def _begin(self, is_async: bool, is_split: bool) -> "_native.Site":
         gpu = self._rank.gpu

@@ -9,6 +9,7 @@ from deep_ep import _sizes
 from deep_ep._checks import Bias, NoGroupError, Rows, UsageError, biases, require, split_scales
 from deep_ep._sizes import Config
 from deep_ep.buffers._low_latency import LowLatency
+from deep_ep.buffers._masks import Masks
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
 from ferry_ep._meeting import Peers
@@ -20,7 +21,7 @@ Handle = tuple[Tensor | None, ...]
 _GROUP = 8
 
 
-class Buffer(LowLatency):
+class Buffer(LowLatency, Masks):
     """A rank's membership of a group, for normal and low-latency calls of any shape.
 
     Only a low-latency buffer's `num_rdma_bytes` sizes anything. The arguments about queue pairs,
@@ -56,11 +57,10 @@ class Buffer(LowLatency):
 
         def options() -> Options:
             if not low_latency_mode:
-                return Options()
+                return Options(masking=bool(enable_shrink))
             require(num_rdma_bytes > 0, "low_latency_mode needs num_rdma_bytes")
-            return Options(
-                low_latency=_sizes.low_latency_room(num_rdma_bytes, set().union(*hinted))
-            )
+            room = _sizes.low_latency_room(num_rdma_bytes, set().union(*hinted))
+            return Options(low_latency=room, masking=bool(enable_shrink))
 
         self._join(peers, options, explicitly_destroy)
 

@@ -1,0 +1,55 @@
+"""The mask methods of `Buffer`. Unlike DeepEP's masks, Ferry's are the same on all ranks."""
+
+import contextlib
+import warnings
+
+import torch
+from torch import Tensor
+
+from deep_ep._checks import require
+from deep_ep.buffers._base import Base
+from ferry_ep.errors import ArgumentError, DeviceError, FerryError, MaskedError
+
+
+class Masks(Base):
+    enable_shrink: bool
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """If that changes anything, it waits for the other ranks to do the same, or to recover."""
+        ranks = self._rank.ranks
+        require(0 <= rank_to_mask < ranks, f"rank {rank_to_mask} is not one of the {ranks}")
+        if self._has_failed() or bool(mask) != (rank_to_mask in self._rank.member.membership()[0]):
+            with contextlib.suppress(MaskedError):
+                self._rank.member.set_masked((self._rank.stream(), 0), [rank_to_mask], bool(mask))
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """Waits for the queued calls. If one has failed, the group recovers, with a warning."""
+        ranks, shape = self._rank.ranks, list(mask_status.shape)
+        require(mask_status.numel() == ranks, f"mask_status is {shape}, for {ranks} ranks")
+        if self._has_failed():
+            with contextlib.suppress(MaskedError):
+                self._rank.member.recover((self._rank.stream(), 0), 0)
+        masked = self._rank.member.membership()[0]
+        values = [rank in masked for rank in range(ranks)]
+        mask_status.copy_(torch.tensor(values, device="cpu").view(shape))
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        """Takes back the masked ranks that are alive and call this too. The others stay masked."""
+        self._has_failed()
+        masked, is_due = self._rank.member.membership()
+        if masked or is_due:
+            everyone = list(range(self._rank.ranks))
+            self._rank.member.set_masked((self._rank.stream(), 0), everyone, False)
+
+    def _has_failed(self) -> bool:
+        """Waits for the queued calls."""
+        require(self.enable_shrink, "the buffer was made without enable_shrink")
+        try:
+            self._rank.member.synchronize((self._rank.stream(), 0))
+        except (ArgumentError, DeviceError):
+            raise
+        except FerryError as error:
+            message = f"the outputs of this call and those since are void: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            return True
+        return False

@@ -1,0 +1,187 @@
+//! Groups that carry on without a rank.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ferry::{DType, Error, Group, Link, PlanOptions, Rendezvous};
+use ferry_scenarios::cluster::Tour;
+use ferry_scenarios::layer::{self, Layer};
+use ferry_scenarios::step::{Step, WAYS};
+use ferry_test_support::{
+    Executor, Job, Memory, Slab, capture, failure, host, on_both_executors, on_every_topology,
+};
+
+use crate::harm::{Harm, TIMEOUT};
+use crate::work::{Gate, Work, blamed};
+
+/// The root, a forwarder of several, and a whole node are among those that are lost.
+fn the_survivors_of_a_killed_or_stopped_process_carry_on(executor: Executor) -> Result<()> {
+    let cases: &[(&[usize], usize, Harm)] = &[
+        (&[3], 0, Harm::Kill),
+        (&[2, 2], 1, Harm::Kill),
+        (&[3], 1, Harm::Stop),
+        (&[2, 3], 0, Harm::Stop),
+        (&[2, 1, 2], 2, Harm::Kill),
+        (&[1, 1], 1, Harm::Stop),
+    ];
+    let cases = &cases[..if executor.is_gpu { 3 } else { cases.len() }];
+    let job = |case: &(&[usize], _, _)| Job::of_nodes(executor, case.0, 1);
+    Job::each(cases, if executor.is_gpu { 1 } else { 6 }, job, |&(_, victim, harm), job| {
+        let processes = job.run(|device, ticket| {
+            let (rank, ranks) = (ticket.rank(), ticket.ranks());
+            let (work, tour) = (Work::new(ranks), Tour::new(ranks));
+            let options = tour.options().staging_bytes(256 << 10).link(Link::Tcp);
+            Job::gather(rank, ranks)?;
+            let group = &mut Group::join(&device, ticket, &options.masking(true).timeout(TIMEOUT))?;
+            if rank == victim {
+                work.check(group, 0)?;
+                harm.strike_after(Duration::from_millis(5));
+                let error = work.carry_on(group, u64::MAX, |_, _| {}).unwrap_err();
+                ensure!(error.downcast_ref() == Some(&Error::Masked { rank }), "{error:#}");
+                return Ok(());
+            }
+            let mut step = 0;
+            let error: Error = loop {
+                match work.check(group, step) {
+                    Ok(()) => step += 1,
+                    Err(error) => break error.downcast()?,
+                }
+            };
+            ensure!(blamed(&error).is_some_and(|it| (it.0, it.1) == (victim, &host())), "{error}");
+            ensure!(group.masked().is_empty() && step - group.recover(step)? <= 1);
+            ensure!(group.masked() == [victim]);
+            tour.check_rank(group)?;
+            // A stopped rank goes on with its call meanwhile.
+            let steps = if harm == Harm::Stop { 30 } else { 0 };
+            (0..steps).try_for_each(|step| {
+                std::thread::sleep(Duration::from_millis(100));
+                work.check(group, step)
+            })
+        })?;
+        let killed = (harm == Harm::Kill).then_some(victim);
+        let mut rest = processes.iter().enumerate().filter(|(rank, _)| Some(*rank) != killed);
+        rest.try_for_each(|(_, process)| process.check())
+    })
+}
+
+/// Ranks are lost one by one, down to the last.
+fn graphs_outlive_every_loss(executor: Executor) -> Result<()> {
+    let work = Work::new(6);
+    let scenario =
+        layer::Scenario { captured: true, per_expert: Some(2), weighted: true, ..work.layer };
+    let order = [3, 0, 5, 1, 2];
+    let play = |group: &mut Group| {
+        let (mut slab, mut layer) =
+            (Slab::new(false), Layer::new(&scenario, group, Memory::Mixed, 0)?);
+        let mut step = Step::new(work.step, WAYS[1], group, &mut slab)?;
+        let (layer_graph, _) = capture(group, |group| layer.queue(group))?;
+        let (step_graph, ()) = capture(group, |group| step.queue(group))?;
+        for losses in 0..=order.len() {
+            step.masked = group.masked();
+            ensure!(
+                step.masked.len() == losses
+                    && order[..losses].iter().all(|rank| step.masked.contains(rank))
+            );
+            layer.check(group, losses, |_, _| layer_graph.replay())?;
+            slab.poison();
+            step.describe(&mut slab, losses);
+            slab.upload()?;
+            step_graph.replay().and_then(|()| group.synchronize())?;
+            slab.verify()?;
+            if order.get(losses).is_none_or(|&rank| rank == group.rank()) {
+                break;
+            }
+            let graph = [&layer_graph, &step_graph][losses % 2];
+            let error =
+                graph.replay().and_then(|()| group.synchronize()).err().context("it passed")?;
+            ensure!(blamed(&error).is_some_and(|it| it.0 == order[losses]), "{error}");
+            group.recover(0)?;
+        }
+        Ok(())
+    };
+    executor.run(6, &work.options().masking(true), play).map(drop)
+}
+
+fn the_call_after_the_error_recovers_by_itself(executor: Executor) -> Result<()> {
+    let work = Work::new(4);
+    let play = |group: &mut Group| {
+        let ids = group.device().upload(&[2_i32], 1, 1)?;
+        let old = group.layout(&ids, 4)?;
+        let (graph, _) =
+            capture(group, |group| group.plan(&old, &PlanOptions::default().max_rows(4)))?;
+        if group.rank() == 2 {
+            return Ok(());
+        }
+        let error = failure(group, Group::barrier)?;
+        ensure!(error == "barrier (call 1) needs rank 2, which has closed its group", "{error}");
+        group.barrier()?;
+        ensure!(group.masked() == [2]);
+        let error = failure(group, |group| group.plan(&old, &PlanOptions::default()))?;
+        ensure!(error == "the layout: it was made before the group recovered", "{error}");
+        (0..3).try_for_each(|step| work.check(group, step))?;
+
+        // No method has reported this failure, so the first attempt does.
+        graph.replay()?;
+        let error = group.recover(0).err().context("it was passed over")?.to_string();
+        ensure!(error.ends_with("its layout or plan was made before rank 2 was masked"), "{error}");
+        ensure!(group.recover(10 + group.rank() as u64)? == 10 && group.masked() == [2]);
+        work.check(group, 0)
+    };
+    executor.run(4, &work.options().masking(true), play).map(drop)
+}
+
+/// It makes the call that it is late for after the others have moved on, and must not disturb them.
+fn a_late_rank_is_masked_and_may_be_taken_back(executor: Executor) -> Result<()> {
+    let (work, turn) = (Work::new(4), Gate::new(4));
+    let play = |group: &mut Group| {
+        if group.rank() == 1 {
+            turn.pass()?;
+            let error = work.carry_on(group, 1, |_, _| {}).unwrap_err();
+            ensure!(error.downcast_ref() == Some(&Error::Masked { rank: 1 }), "{error:#}");
+            ensure!(group.masked() == [1] && group.barrier() == Err(Error::Masked { rank: 1 }));
+        } else {
+            let errors = work.carry_on(group, 3, |_, _| {})?;
+            ensure!(matches!(errors[..], [Error::Timeout { peer: 1, .. }]), "{errors:?}");
+            turn.pass()?;
+            (0..30).try_for_each(|step| work.check(group, step))?;
+        }
+        group.set_masked(&[1], false)?;
+        ensure!(group.masked().is_empty());
+        (0..3).try_for_each(|step| work.check(group, step))
+    };
+    executor.run(4, &work.options().masking(true).timeout(TIMEOUT), play).map(drop)
+}
+
+fn the_survivors_and_a_replacement_form_a_new_group(executor: Executor) -> Result<()> {
+    let (work, tickets) = (Work::new(3), Rendezvous::threads(3));
+    let tickets = Mutex::new(tickets.into_iter().map(Some).collect::<Vec<_>>());
+    let options =
+        executor.nodes.iter().fold(work.options(), |options, nodes| options.link(nodes.1));
+    let play = |mut device, ticket: Rendezvous| {
+        let rank = ticket.rank();
+        let mut old = Group::join(&device, ticket, &options)?;
+        if rank == 1 {
+            old.killer()();
+            device = executor.device(rank)?;
+        } else {
+            ensure!(failure(&mut old, Group::barrier)?.ends_with("needs rank 1, which has died"));
+            let error = old.recover(0).err().context("it recovered")?.to_string();
+            ensure!(error == "the group: it was set up without `GroupOptions::masking`");
+        }
+        let ticket =
+            executor.place(tickets.lock().unwrap()[rank].take().context("it is taken once")?);
+        let new = &mut Group::join(&device, ticket, &options)?;
+        ensure!(old.layout(&device.empty(0, 1, DType::I32)?, 1).is_err());
+        (0..3).try_for_each(|step| work.check(new, step))
+    };
+    executor.run_threads(3, play).map(drop)
+}
+
+on_both_executors!(the_survivors_of_a_killed_or_stopped_process_carry_on);
+on_every_topology!(
+    graphs_outlive_every_loss,
+    the_call_after_the_error_recovers_by_itself,
+    a_late_rank_is_masked_and_may_be_taken_back,
+    the_survivors_and_a_replacement_form_a_new_group,
+);

@@ -1,0 +1,267 @@
+//! A process is killed, stopped or delayed at some point, and every other names it in time.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use ferry::{DType, Device, Error, Group, Link, Rendezvous};
+use ferry_scenarios::step::{Step, WAYS};
+use ferry_test_support::{Executor, Job, Slab, host, on_both_executors};
+
+use crate::harm::{ALLOWANCE, Harm, TIMEOUT, print_warnings, stamp, time_of};
+use crate::work::{Gate, Work, blamed};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Point {
+    /// After so many microseconds of it.
+    InSetUp(u64),
+    BeforeDispatch,
+    BetweenHalves,
+    BeforeCombine,
+    /// After so many microseconds of steps of one kind, one after the other.
+    InSteps(u64, u64),
+    /// As it closes a group that the others still want.
+    InClose,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    nodes: &'static [usize],
+    victim: usize,
+    harm: Harm,
+    point: Point,
+}
+
+impl Case {
+    /// Ends with the first error.
+    fn play(&self, device: &Device, ticket: Rendezvous) -> Result<()> {
+        let (rank, work) = (ticket.rank(), Work::new(ticket.ranks()));
+        let at = |point| (rank == self.victim && self.point == point).then(|| self.harm.strike());
+        let after = |micros| {
+            (rank == self.victim).then(|| self.harm.strike_after(Duration::from_micros(micros)))
+        };
+        Job::gather(rank, ticket.ranks())?;
+        if let Point::InSetUp(micros) = self.point {
+            if self.harm == Harm::Delay {
+                at(self.point)
+            } else {
+                after(micros)
+            };
+        }
+        let group =
+            &mut Group::join(device, ticket, &work.options().timeout(TIMEOUT).link(Link::Tcp))?;
+        work.check(group, 0)?;
+
+        let mut slab = Slab::new(false);
+        let mut step = Step::new(work.step, WAYS[1], group, &mut slab)?;
+        step.describe(&mut slab, 0);
+        slab.upload()?;
+        at(Point::BeforeDispatch);
+        let sent = group.send_dispatch(step.dispatch.request())?;
+        at(Point::BetweenHalves);
+        let plan = sent.receive()?;
+        group.synchronize()?;
+        at(Point::BeforeCombine);
+        group.low_latency_combine(step.combine.request(&plan))?;
+        group.synchronize()?;
+        if rank == self.victim && self.point == Point::InClose {
+            after(0);
+            return Ok(());
+        }
+        let Point::InSteps(kind, micros) = self.point else {
+            return (0..).try_for_each(|step| work.check(group, step));
+        };
+        after(micros);
+        (0..).try_for_each(|step| work.check(group, 3 * step + kind))
+    }
+
+    fn check_error(&self, error: &Error) -> Result<()> {
+        let (peer, named_host, operation, call) = blamed(error).context("it blames nobody")?;
+        ensure!(peer == self.victim, "it blames rank {peer}");
+        // Nobody knows the host of a rank that has never come.
+        let is_unknown = operation == "set-up" && named_host == "an unknown host";
+        ensure!(named_host == host() || is_unknown, "it names the host {named_host}");
+        let expected = match self.point {
+            Point::BeforeDispatch => Some(("low-latency dispatch", 1)),
+            Point::BeforeCombine => Some(("low-latency combine", 2)),
+            _ => None,
+        };
+        // A rank may still be in the call before, which needs the puts of one that has failed.
+        let is_earlier = self.harm != Harm::Delay && self.nodes.len() > 1;
+        ensure!(
+            is_earlier || expected.is_none_or(|it| it == (operation, call)),
+            "it is not in {expected:?}"
+        );
+        let cause = match self.harm {
+            _ if operation == "set-up" || self.point == Point::InClose => "",
+            Harm::Kill => "which has died",
+            Harm::Stop => "it does not answer, so it is stopped or cut off",
+            Harm::Delay => "it is alive, but has not got that far",
+        };
+        ensure!(error.to_string().ends_with(cause), "it does not end with {cause:?}");
+        Ok(())
+    }
+
+    fn check(&self, job: Job) -> Result<()> {
+        let processes = job.run(|device, ticket| {
+            let rank = ticket.rank();
+            let outcome = self.play(&device, ticket);
+            if rank == self.victim {
+                // It may have closed its group before it is struck.
+                thread::sleep(Duration::from_millis(200));
+                return Ok(());
+            }
+            stamp("failed");
+            let error: Error = outcome.err().context("nothing failed")?.downcast()?;
+            eprintln!("{error}");
+            self.check_error(&error)?;
+            let fresh = &mut Group::join(
+                &device,
+                Rendezvous::threads(1).remove(0),
+                &Work::new(1).options(),
+            )?;
+            Work::new(1).check(fresh, 0)
+        })?;
+        let harmed = time_of("harmed", &processes[self.victim])?;
+        for (rank, process) in processes.iter().enumerate().filter(|(rank, _)| *rank != self.victim)
+        {
+            process.check()?;
+            // A rank that is killed before it has met anybody cannot be told from a slow one.
+            let is_silent = self.harm != Harm::Kill || process.errors.contains("did not join");
+            let limit = if is_silent { TIMEOUT + ALLOWANCE } else { ALLOWANCE };
+            let took = time_of("failed", process)?.saturating_sub(harmed);
+            if took > limit {
+                bail!("rank {rank} took {took:?}: {}", process.errors);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn every_survivor_names_the_rank_at_fault(executor: Executor) -> Result<()> {
+    let timed = [
+        Point::InSetUp(2500),
+        Point::InSteps(0, 9000),
+        Point::InSteps(1, 4000),
+        Point::InSteps(2, 6000),
+        Point::InClose,
+    ];
+    let exact =
+        [Point::InSetUp(0), Point::BeforeDispatch, Point::BetweenHalves, Point::BeforeCombine];
+    let mut cases = Vec::new();
+    for nodes in [&[3][..], &[2, 2], &[1, 3]] {
+        for harm in [Harm::Kill, Harm::Stop, Harm::Delay] {
+            let timed = timed.iter().filter(|_| harm != Harm::Delay);
+            for &point in exact.iter().chain(timed) {
+                let victim = cases.len() % nodes.iter().sum::<usize>();
+                cases.push(Case { nodes, victim, harm, point });
+            }
+        }
+    }
+    if executor.is_gpu {
+        // Processes take turns on a GPU, and a waiting kernel uses up its own.
+        cases = [3, 6, 11, 25, 28, 35].map(|index| cases[index]).to_vec();
+    }
+    let job = |case: &Case| Job::of_nodes(executor, case.nodes, 1);
+    Job::each(&cases, if executor.is_gpu { 1 } else { 12 }, job, Case::check)
+}
+
+/// Rank 0 waits for rank 3 through rank 1, and rank 2 directly.
+fn a_slow_rank_is_named_in_a_warning_and_waited_for(executor: Executor) -> Result<()> {
+    let (work, timeout) = (Work::new(4), 2 * TIMEOUT);
+    let processes = Job::of_nodes(executor, &[2, 2], 1).run(|device, ticket| {
+        print_warnings();
+        Job::gather(ticket.rank(), 4)?;
+        let group =
+            &mut Group::join(&device, ticket, &work.options().timeout(timeout).link(Link::Tcp))?;
+        (group.rank() == 3).then(|| thread::sleep(timeout * 3 / 4));
+        group.barrier()?;
+        work.check(group, 0)
+    })?;
+    let warning =
+        format!("of 6s for rank 3 on {} in barrier (call 1): it is alive, but has not", host());
+    for (rank, process) in processes.iter().enumerate() {
+        process.check()?;
+        ensure!(
+            process.errors.contains(&warning) == (rank != 3),
+            "rank {rank}: {}",
+            process.errors
+        );
+    }
+    Ok(())
+}
+
+/// The slow rank comes first in every order, and would be waited for for a minute.
+fn a_slow_rank_does_not_hide_a_dead_one(executor: Executor) -> Result<()> {
+    let job = |nodes: &&[usize]| Job::of_nodes(executor, nodes, 1);
+    Job::each(&[&[4][..], &[2, 2]], 2, job, |_, job| {
+        let processes = job.run(|device, ticket| {
+            let group = &mut Group::join(&device, ticket, &Work::new(4).options().link(Link::Tcp))?;
+            group.barrier().and_then(|()| group.synchronize())?;
+            thread::sleep(Duration::from_millis(200));
+            match group.rank() {
+                0 => thread::sleep(TIMEOUT),
+                3 => Harm::Kill.strike(),
+                _ => {}
+            }
+            let error =
+                group.barrier().and_then(|()| group.synchronize()).err().context("it passed")?;
+            stamp("failed");
+            ensure!(blamed(&error) == Some((3, &host(), "barrier", 2)), "{error}");
+            Ok(())
+        })?;
+        processes[..3].iter().try_for_each(|process| process.check())?;
+        let last = time_of("failed", &processes[1])?.max(time_of("failed", &processes[2])?);
+        ensure!(
+            last < time_of("harmed", &processes[3])? + ALLOWANCE,
+            "they waited for the slow one"
+        );
+        Ok(())
+    })
+}
+
+/// Nothing but the status says that a replay has failed.
+fn a_failed_replay_shows_in_the_status_and_the_next_call(executor: Executor) -> Result<()> {
+    let processes = Job::new(executor, 2, 1).run(|device, ticket| {
+        let group = &mut Group::join(&device, ticket, &Work::new(2).options())?;
+        let (graph, ()) = device.capture(|| group.barrier())?;
+        graph.replay().and_then(|()| group.synchronize())?;
+        (group.rank() == 1).then(|| Harm::Kill.strike());
+        graph.replay().and_then(|()| device.synchronize())?;
+        let error = group.check().err().context("the status is good")?;
+        ensure!(blamed(&error) == Some((1, &host(), "barrier", 2)), "{error}");
+        ensure!(group.layout(&device.empty(0, 1, DType::I32)?, 2).err() == Some(error));
+        Ok(())
+    })?;
+    processes[0].check()
+}
+
+/// With ranks as threads, every TCP socket of the process is the link's.
+fn a_link_that_breaks_in_the_first_call_is_named(executor: Executor) -> Result<()> {
+    Job::new(executor, 1, 1).check(|_, _| {
+        let (work, joined) = (Work::new(2), Gate::new(2));
+        let errors = executor.across(2, Link::Tcp).run(2, &work.options(), |group| {
+            joined.pass()?.then(crate::leftovers::shut_down_tcp_sockets);
+            joined.pass()?;
+            let error =
+                group.barrier().and_then(|()| group.synchronize()).err().context("it passed")?;
+            joined.pass()?;
+            Ok(error.to_string())
+        })?;
+        let named =
+            |peer| format!("in barrier (call 1), it lost touch with rank {peer} on {}", host());
+        ensure!(
+            errors.iter().all(|error| error.contains(&named(0)) || error.contains(&named(1))),
+            "{errors:?}"
+        );
+        Ok(())
+    })
+}
+
+on_both_executors!(
+    every_survivor_names_the_rank_at_fault,
+    a_slow_rank_is_named_in_a_warning_and_waited_for,
+    a_slow_rank_does_not_hide_a_dead_one,
+    a_failed_replay_shows_in_the_status_and_the_next_call,
+    a_link_that_breaks_in_the_first_call_is_named,
+);
