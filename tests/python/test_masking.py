@@ -84,6 +84,7 @@ def test_a_lost_rank_shows_in_the_mask_and_stays_masked(site):
 def test_a_living_rank_is_masked_by_hand_and_taken_back(site):
     buffer, step = new_buffer(site, enable_shrink=True), Step(site)
     run = runner(site, buffer, step)
+    dist.barrier()
     ways = [recover_as_vllm_does, lambda buffer: buffer.low_latency_update_mask_buffer(0)]
     for seed, unmask in enumerate(ways):
         buffer.low_latency_update_mask_buffer(0, True)

@@ -10,7 +10,7 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, ensure};
 use ferry::{DType, Error, Group, GroupOptions, Link};
 use ferry_scenarios::cluster::Tour;
-use ferry_scenarios::layer;
+use ferry_scenarios::{layer, step};
 use ferry_test_support::{Executor, Job, Memory, Pattern, failure};
 use googletest::prelude::{expect_eq, gtest};
 use serde_json::{Value, json};
@@ -154,6 +154,33 @@ fn refusals_keep_their_order_and_a_death_is_named() -> Result<()> {
     })?;
     expect_eq!(processes[1].status.code(), Some(9));
     processes[0].check()
+}
+
+/// Rank 0 takes over the forwarding of rank 1, and then rank 2 that of rank 3.
+#[gtest]
+fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
+    let step = step::Scenario { hidden: 64, ..step::BASE };
+    let layer = layer::Scenario { hidden: 64, memories: &[Memory::Caller], ..layer::BASE };
+    let options = step.options().staging_bytes(1 << 20).link(Link::Verbs).masking(true);
+    let processes = job(&[2, 2], 18).run(|device, ticket| {
+        let rank = ticket.rank();
+        Job::gather(rank, 4)?;
+        let mut group = Group::join(&device, ticket, &options.clone().timeout(Duration::from_secs(6)))?;
+        let harms = [(1, "kill -KILL $PPID", "has died"), (3, "kill -STOP $PPID; sleep 8; kill -KILL $PPID", "stopped or cut off")];
+        for (victim, script, cause) in harms {
+            if rank == victim {
+                Command::new("sh").args(["-c", script]).status()?;
+            }
+            let error = failure(&mut group, Group::barrier)?;
+            ensure!(error.contains(&format!("rank {victim}")) && error.ends_with(cause), "{error}");
+            group.recover(0)?;
+            layer.check_rank(&mut group)?;
+            step.check_way(&mut group, step::WAYS[1], victim)?;
+        }
+        ensure!(group.masked() == [1, 3]);
+        Ok(())
+    })?;
+    processes.iter().step_by(2).try_for_each(|process| process.check())
 }
 
 /// Rank 0's only connection works, and the timeout is shorter than the adapters' own.
