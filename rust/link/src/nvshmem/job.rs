@@ -15,7 +15,7 @@ use ferry_core::{Error, Result};
 use ferry_executor::{Gpu, NvshmemKernels};
 
 use super::admission::Seat;
-use super::library::{Library, sys};
+use super::library::{Library, keep_bootstrap_loaded, sys};
 use super::watch::watch;
 
 const ALIGNMENT: usize = 4096;
@@ -72,6 +72,7 @@ impl Job {
 
     /// Bars later groups, since a thread may still be in NVSHMEM, and the ranks' heaps may differ.
     pub fn fail(&mut self, error: &Error) {
+        keep_bootstrap_loaded();
         self.failure = Some(error.to_string().split(';').next().unwrap_or_default().to_owned());
     }
 
@@ -228,13 +229,53 @@ fn start(library: &Library, id: Option<&[i8]>, rank: usize, ranks: usize) -> Res
             None => (library.init)(0, ptr::null_mut()),
         }
     };
-    check("meet its peers", outcome)?;
-    // It reports success even if all after the meeting has failed, and its next call would exit.
-    if status(library) < sys::NVSHMEM_STATUS_IS_INITIALIZED {
-        return Err(format!(
+    // 3.4.5 reports success even if all after the meeting has failed, and its next call would exit.
+    match status(library) {
+        sys::NVSHMEM_STATUS_NOT_INITIALIZED => {
+            Err(format!("NVSHMEM could not meet its peers; {SEE_ITS_OUTPUT}"))
+        }
+        sys::NVSHMEM_STATUS_IS_BOOTSTRAPPED => Err(format!(
             "NVSHMEM could not set up its transports or its heap; {SEE_ITS_OUTPUT}, and `ferry doctor` \
              says what IBGDA lacks"
-        ));
+        )),
+        _ => check("start", outcome),
     }
-    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+    use std::{env, thread};
+
+    use ferry_bootstrap::Settings;
+    use googletest::prelude::{contains_substring, expect_that, expect_true, gtest};
+
+    use super::*;
+    use crate::nvshmem::library::pinned;
+
+    /// A job of one PE, which is kept from the driver. The versions report that differently.
+    #[gtest]
+    fn a_start_that_fails_after_the_meeting_is_noticed_in_each_version() -> anyhow::Result<()> {
+        if env::var_os("NVSHMEM_CUDA_PATH").is_some_and(|path| path == "/nowhere") {
+            let library = Library::find(&Settings::from_env()).unwrap();
+            let outcome = start(&library, Some(&new_id(&library).unwrap()), 0, 1);
+            println!("{}: {outcome:?}", library.version);
+            expect_true!(keep_bootstrap_loaded());
+            return Ok(());
+        }
+        for (version, home) in pinned()? {
+            let output = Command::new(env::current_exe()?)
+                .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
+                .envs([
+                    ("NVSHMEM_CUDA_PATH", "/nowhere"),
+                    ("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo"),
+                ])
+                .env("NVSHMEM_HOME", home)
+                .output()?;
+            expect_true!(output.status.success(), "{output:?}");
+            let expected = format!("{version}: Err(\"NVSHMEM could not set up its transports");
+            expect_that!(String::from_utf8(output.stdout)?, contains_substring(expected));
+        }
+        Ok(())
+    }
 }

@@ -112,26 +112,38 @@ impl Library {
     }
 }
 
+/// At exit NVSHMEM unloads the plugin in which it waits for its peers. A thread that has been left
+/// behind there would then crash the process. Returns whether the plugin is in use.
+pub fn keep_bootstrap_loaded() -> bool {
+    load(Path::new("nvshmem_bootstrap_uid.so.3"), RTLD_NOLOAD).is_ok()
+}
+
 fn load(path: &Path, flags: i32) -> Result<ManuallyDrop<unix::Library>, libloading::Error> {
     // SAFETY: the library's initialisers are its own, and its finalisers run only at exit.
     unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) }.map(ManuallyDrop::new)
 }
 
+/// Each pinned version with its `NVSHMEM_HOME`. Bazel names the STAMP beside which a wheel is unpacked.
+#[cfg(test)]
+pub fn pinned() -> anyhow::Result<Vec<(String, PathBuf)>> {
+    let pin = |pin: &str| {
+        let (version, stamp) = pin.split_once('=').unwrap();
+        Ok((version.to_owned(), std::fs::canonicalize(stamp)?.with_file_name("nvidia/nvshmem")))
+    };
+    std::env::var("FERRY_TEST_NVSHMEM")?.split(' ').map(pin).collect()
+}
+
 #[cfg(test)]
 mod tests {
-    use std::{env, fs};
-
     use googletest::prelude::*;
 
     use super::*;
 
-    /// Bazel names the STAMP of each pinned wheel, beside which the wheel is unpacked.
     #[gtest]
     fn each_pinned_host_library_gets_the_kernels_of_its_version() -> anyhow::Result<()> {
         let mut kernels = Vec::new();
-        for pin in env::var("FERRY_TEST_NVSHMEM")?.split(' ') {
-            let (version, stamp) = pin.split_once('=').unwrap();
-            let path = fs::canonicalize(stamp)?.with_file_name("nvidia/nvshmem/lib").join(NAME);
+        for (version, home) in pinned()? {
+            let path = home.join("lib").join(NAME);
             let library = Library::open(&path).map_err(anyhow::Error::msg)?;
             expect_eq!(library.version, version);
             // SAFETY: it may be called at any time.

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Meeting;
-use ferry_core::Result;
+use ferry_core::{Result, interrupt};
 
 use super::refusal;
 
@@ -41,6 +41,9 @@ pub fn watch<T: Send + 'static>(
             Some(_) => {}
             None if start.elapsed() > patience => {
                 outcome = Some(Err(format!("NVSHMEM did not {task} within {patience:?}")))
+            }
+            None if interrupt::is_requested(start.elapsed()) => {
+                outcome = Some(Err("it was interrupted".to_owned()))
             }
             None => match receiver.recv_timeout(pause) {
                 Ok(result) => outcome = Some(result),
