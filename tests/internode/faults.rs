@@ -16,29 +16,30 @@ fn two_nodes(executor: Executor) -> Executor {
     executor.across(2, if executor.is_gpu { Link::Tcp } else { Link::Simulated(7) })
 }
 
-fn refuse(group: &mut Group) -> Result<()> {
+pub fn refuse(group: &mut Group) -> Result<()> {
     let ids = group.device().empty(1, 1, DType::F32)?;
     ensure!(matches!(group.layout(&ids, 4), Err(Error::InvalidArgument { .. })));
     Ok(())
 }
 
 /// Word of a refusal must not overtake the call before it, even between that call's halves.
+pub fn refuse_between_calls(group: &mut Group) -> Result<()> {
+    let mut slab = Slab::new(false);
+    let mut step = step::Step::new(step::BASE, step::WAYS[1], group, &mut slab)?;
+    step.describe(&mut slab, 0);
+    slab.upload()?;
+    for _ in 0..100 {
+        group.barrier()?;
+        refuse(group)?;
+        let call = group.send_dispatch(step.dispatch.request())?;
+        refuse(group)?;
+        call.receive()?;
+    }
+    step::BASE.check_rank(group)
+}
+
 fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()> {
-    let work = |group: &mut Group| {
-        let mut slab = Slab::new(false);
-        let mut step = step::Step::new(step::BASE, step::WAYS[1], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
-        for _ in 0..100 {
-            group.barrier()?;
-            refuse(group)?;
-            let call = group.send_dispatch(step.dispatch.request())?;
-            refuse(group)?;
-            call.receive()?;
-        }
-        step::BASE.check_rank(group)
-    };
-    two_nodes(executor).run(4, &step::BASE.options(), work).map(drop)
+    two_nodes(executor).run(4, &step::BASE.options(), refuse_between_calls).map(drop)
 }
 
 /// Rank 0 has no connection to rank 3 in normal mode.

@@ -2,5 +2,7 @@
 //! `//tests:low_latency` run across nodes too, as their cases `cpu_nodes` and `cuda_nodes`.
 
 mod faults;
+mod gdrcopy;
+mod nvshmem;
 mod scale;
 mod topologies;

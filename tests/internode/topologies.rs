@@ -28,18 +28,20 @@ fn over_tcp(executor: Executor, sizes: &[usize]) -> Result<()> {
 }
 
 /// The window is the same for any batch, and the ranks' batches differ.
+pub const LARGE_BATCHES: layer::Scenario = layer::Scenario {
+    ranks: 8,
+    tokens: &[16384, 8192],
+    hidden: 32,
+    experts: 64,
+    topk: 8,
+    pattern: Pattern::Uniform,
+    memories: &[Memory::Mixed],
+    staging_bytes: 1 << 20,
+    ..layer::BASE
+};
+
 fn large_batches_on_four_nodes(executor: Executor) -> Result<()> {
-    let scenario = layer::Scenario {
-        ranks: 8,
-        tokens: &[16384, 8192],
-        hidden: 32,
-        experts: 64,
-        topk: 8,
-        pattern: Pattern::Uniform,
-        memories: &[Memory::Mixed],
-        staging_bytes: 1 << 20,
-        ..layer::BASE
-    };
+    let scenario = LARGE_BATCHES;
     job(executor, &[2; 4]).check(|device, ticket| {
         let mut group = Group::join(&device, ticket, &scenario.options().link(Link::Tcp))?;
         scenario.check_rank(&mut group)?;
@@ -48,11 +50,16 @@ fn large_batches_on_four_nodes(executor: Executor) -> Result<()> {
 }
 
 /// Puts of about a megabyte, which take turns on the streams.
-fn the_headline_rows(executor: Executor) -> Result<()> {
-    let (ranks, hidden, pattern) = (4, 7168, Pattern::Uniform);
+pub fn headline_rows(ranks: usize) -> (layer::Scenario, step::Scenario) {
+    let (hidden, pattern) = (7168, Pattern::Uniform);
     let layer = layer::Scenario { ranks, tokens: &[400, 130], hidden, pattern, ..layer::BASE };
     let step =
         step::Scenario { ranks, tokens: &[64], max_tokens: 64, hidden, pattern, ..step::BASE };
+    (layer, step)
+}
+
+fn the_headline_rows(executor: Executor) -> Result<()> {
+    let (layer, step) = headline_rows(4);
     job(executor, &[2, 2]).check(|device, ticket| {
         let mut group = Group::join(&device, ticket, &step.options().link(Link::Tcp))?;
         layer.check_rank(&mut group)?;
@@ -61,17 +68,18 @@ fn the_headline_rows(executor: Executor) -> Result<()> {
 }
 
 /// One rank holds every expert of every token, which is several times what its outgoing buffer takes.
+pub const HOT_RANK: step::Scenario = step::Scenario {
+    ranks: 12,
+    tokens: &[16, 16, 9],
+    experts: 96,
+    topk: 8,
+    pattern: Pattern::OneRank,
+    ..step::BASE
+};
+
 fn a_hot_rank_returns_its_rows_in_batches(executor: Executor) -> Result<()> {
-    let scenario = step::Scenario {
-        ranks: 12,
-        tokens: &[16, 16, 9],
-        experts: 96,
-        topk: 8,
-        pattern: Pattern::OneRank,
-        ..step::BASE
-    };
     let link = if executor.is_gpu { Link::Tcp } else { Link::Simulated(1) };
-    scenario.check(executor.across(4, link))
+    HOT_RANK.check(executor.across(4, link))
 }
 
 on_both_executors! {
