@@ -7,7 +7,8 @@ load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with
 def _python_wheel_impl(ctx):
     stem = "%s-%s" % (ctx.attr.distribution.replace("-", "_"), VERSION)
     wheel = ctx.actions.declare_file("%s-%s.whl" % (stem, ctx.attr.tag))
-    files = {"%s.dist-info/licenses/LICENSE" % stem: ctx.file._license}
+    notices = [ctx.file._license] + ctx.files.notices
+    files = {"%s.dist-info/licenses/%s" % (stem, file.basename): file for file in notices}
     for module in ctx.files.modules:
         files[module.short_path.partition(module.owner.package + "/")[2]] = module
     for program in ctx.files.programs:
@@ -18,8 +19,8 @@ def _python_wheel_impl(ctx):
         "Name: " + ctx.attr.distribution,
         "Version: " + VERSION,
         "Summary: " + ctx.attr.summary,
-        "License-Expression: Apache-2.0",
-        "License-File: LICENSE",
+        "License-Expression: " + ctx.attr.license_expression,
+    ] + ["License-File: " + file.basename for file in notices] + [
         "Classifier: Typing :: Typed",
         "Requires-Python: >=3.10",
     ] + ["Requires-Dist: " + requirement for requirement in ctx.attr.requires]
@@ -50,7 +51,9 @@ python_wheel = rule(
     implementation = _python_wheel_impl,
     attrs = TOOLCHAIN_ATTRS | {
         "distribution": attr.string(doc = "The name that pip knows it by.", mandatory = True),
+        "license_expression": attr.string(default = "Apache-2.0"),
         "modules": attr.label_list(doc = "Files, placed by their paths in their Bazel package."),
+        "notices": attr.label_list(doc = "Licence files besides LICENSE.", allow_files = True),
         "programs": attr.label_list(doc = "Executables to put on PATH."),
         "requires": attr.string_list(doc = "Requirements, as pip writes them."),
         "summary": attr.string(mandatory = True),
