@@ -40,7 +40,7 @@ FERRY_DEVICE bool record_totals(const Call& call, const PlanView& plan, const ui
     return true;
   }
   at<uint32_t>(plan.expert_begin)[experts] = expert_rows;
-  *at<PlanHeader>(plan.header) = {static_cast<uint32_t>(call.epoch), rows};
+  *at<PlanHeader>(plan.header) = call.new_plan(rows);
   return !plan.slot_row || expert_rows <= plan.output_rows ||
          call.fail(FAULT_OVERFLOW, call.peers.rank, plan.output_rows, expert_rows);
 }

@@ -101,6 +101,20 @@ struct Call {
     return all;
   }
 
+  FERRY_DEVICE PlanHeader new_plan(uint32_t rows) const {
+    return {static_cast<uint32_t>(epoch), rows, peers.is_masking ? restarts() : 0};
+  }
+
+  /// Whether the plan, if there is one, was made for the present membership. If not, that is
+  /// recorded.
+  FERRY_DEVICE bool may_follow(Address plan_header) const {
+    return !peers.is_masking || !plan_header ||
+           __ldcg(&at<PlanHeader>(plan_header)->restarts) == restarts() ||
+           fail(FAULT_STALE, peers.rank);
+  }
+
+  FERRY_DEVICE uint32_t restarts() const { return __ldg(&self()->membership.restarts); }
+
   /// Adds to the bytes moved between this rank and `peer`.
   FERRY_DEVICE void count_traffic(uint32_t peer, uint64_t written, uint64_t read) const {
     if (peer == peers.rank) return;

@@ -22,6 +22,7 @@ class Entry {
     if (threadIdx.x == 0) {
       Fabric::epoch() = fabric_.state().entered[fabric_.member()] + 1;
       terms() = call.all_terms(has_counts() ? 0 : plan_.header);
+      call.may_follow(has_counts() ? 0 : plan_.header);
       most_tokens = 0;
     }
     if (__syncthreads_or(threadIdx.x == 0 && call.has_failed())) return;

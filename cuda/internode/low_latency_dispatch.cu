@@ -127,7 +127,7 @@ class Dispatcher {
             }
           });
       if (reports && lane_index() == 0) {
-        *at<PlanHeader>(args_.plan.header) = {static_cast<uint32_t>(fabric().call.epoch), rows};
+        *at<PlanHeader>(args_.plan.header) = fabric().call.new_plan(rows);
       }
     }
     __syncthreads();

@@ -172,7 +172,7 @@ class Relay {
     __syncwarp();
     const bool out_of_turn = sends && lane_index() == wrap(slot + in_flight, args_.slots) &&
                              received + in_flight < epoch;
-    return !fabric.call.is_failure(failed) &&
+    return !fabric.call.is_failure(failed) && fabric.call.may_follow(plan_header) &&
            (!out_of_turn || fabric.call.fail(FAULT_OUT_OF_TURN, fabric.rank(), in_flight));
   }
 

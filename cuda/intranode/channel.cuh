@@ -62,7 +62,7 @@ class Channel {
       Descriptor ours = {call.all_terms(plan_header)};
       describe(peer, ours);
       epoch() = next;
-      ok = !call.has_failed();
+      ok = !call.has_failed() && call.may_follow(plan_header);
       const Mailbox& in = inbox(peer);
       if (call.is_masked(peer)) {
         ok = ok && (ours.sent_rows == 0 || call.fail(FAULT_STALE, peer));

@@ -74,8 +74,7 @@ class Dispatcher {
 #pragma unroll 1
     for (uint32_t expert = index; expert <= experts; expert += count) {
       if (expert == experts) {
-        const PlanHeader header = {static_cast<uint32_t>(exchange_.call.epoch),
-                                   rows_before(ranks())};
+        const PlanHeader header = exchange_.call.new_plan(rows_before(ranks()));
         if (lane_index() == 0) *at<PlanHeader>(args_.plan.header) = header;
         return;
       }

@@ -135,7 +135,7 @@ class Exchange {
     const bool out_of_turn =
         sends ? lane == wrap(slot + in_flight, slots) && received + in_flight < epoch
               : lane == slot && received >= epoch;
-    return !call.is_failure(failed) &&
+    return !call.is_failure(failed) && call.may_follow(plan_header) &&
            (!out_of_turn || call.fail(FAULT_OUT_OF_TURN, rank(), in_flight));
   }
 

@@ -1,6 +1,7 @@
 //! Groups that carry on without a rank.
 
 use std::sync::Mutex;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -52,12 +53,7 @@ fn the_survivors_of_a_killed_or_stopped_process_carry_on(executor: Executor) -> 
             ensure!(group.masked().is_empty() && step - group.recover(step)? <= 1);
             ensure!(group.masked() == [victim]);
             tour.check_rank(group)?;
-            // A stopped rank goes on with its call meanwhile.
-            let steps = if harm == Harm::Stop { 30 } else { 0 };
-            (0..steps).try_for_each(|step| {
-                std::thread::sleep(Duration::from_millis(100));
-                work.check(group, step)
-            })
+            if harm == Harm::Stop { keep_working(&work, group) } else { Ok(()) }
         })?;
         let killed = (harm == Harm::Kill).then_some(victim);
         let mut rest = processes.iter().enumerate().filter(|(rank, _)| Some(*rank) != killed);
@@ -124,11 +120,81 @@ fn the_call_after_the_error_recovers_by_itself(executor: Executor) -> Result<()>
         // No method has reported this failure, so the first attempt does.
         graph.replay()?;
         let error = group.recover(0).err().context("it was passed over")?.to_string();
-        ensure!(error.ends_with("its layout or plan was made before rank 2 was masked"), "{error}");
+        ensure!(
+            error.ends_with("its layout or plan was made before the group recovered"),
+            "{error}"
+        );
         ensure!(group.recover(10 + group.rank() as u64)? == 10 && group.masked() == [2]);
         work.check(group, 0)
     };
     executor.run(4, &work.options().masking(true), play).map(drop)
+}
+
+/// The host refuses such a plan, but cannot see what a graph replays.
+fn a_replay_along_a_plan_from_before_the_loss_fails(executor: Executor) -> Result<()> {
+    let work = Work::new(4);
+    let play = |group: &mut Group| {
+        let mut slab = Slab::new(false);
+        let mut step = Step::new(work.step, WAYS[3], group, &mut slab)?;
+        step.describe(&mut slab, 0);
+        slab.upload()?;
+        let decoding = group.low_latency_dispatch(step.dispatch.request())?;
+        // No row goes to the rank that will be lost.
+        let layout = group.layout(&group.device().upload(&[0_i32], 1, 1)?, 4)?;
+        let (plan, weights) =
+            (group.plan(&layout, &PlanOptions::default())?, group.device().upload(&[1_f32], 1, 1)?);
+        let graphs = [
+            capture(group, |group| group.low_latency_combine(step.combine.request(&decoding)))?.0,
+            capture(group, |group| group.dispatch_weights(&plan, &weights).map(drop))?.0,
+        ];
+        if group.rank() == 3 {
+            return Ok(());
+        }
+        failure(group, Group::barrier)?;
+        for graph in graphs {
+            group.recover(0)?;
+            let error = failure(group, |_| graph.replay())?;
+            ensure!(
+                error.ends_with("its layout or plan was made before the group recovered"),
+                "{error}"
+            );
+        }
+        Ok(())
+    };
+    executor.run(4, &work.options().masking(true), play).map(drop)
+}
+
+/// It is the first to begin, and wakes long after its own deadline.
+fn a_rank_that_is_stopped_in_a_recovery_forms_no_group_of_its_own(
+    executor: Executor,
+) -> Result<()> {
+    let processes = Job::new(executor, 4, 1).run(|device, ticket| {
+        let (work, rank) = (Work::new(4), ticket.rank());
+        Job::gather(rank, 4)?;
+        let group =
+            &mut Group::join(&device, ticket, &work.options().masking(true).timeout(TIMEOUT))?;
+        work.check(group, 0)?;
+        (rank == 3).then(|| Harm::Kill.strike());
+        failure(group, Group::barrier)?;
+        if rank == 1 {
+            Harm::Stop.strike_after(Duration::from_millis(100));
+            ensure!(group.recover(0) == Err(Error::Masked { rank }));
+            return Ok(());
+        }
+        thread::sleep(Duration::from_millis(400));
+        group.recover(0)?;
+        ensure!(group.masked() == [1, 3]);
+        keep_working(&work, group)
+    })?;
+    processes[..3].iter().try_for_each(|process| process.check())
+}
+
+/// For as long as a stopped rank takes to wake and to go on with its call.
+fn keep_working(work: &Work, group: &mut Group) -> Result<()> {
+    (0..20).try_for_each(|step| {
+        thread::sleep(Duration::from_millis(140));
+        work.check(group, step)
+    })
 }
 
 /// It makes the call that it is late for after the others have moved on, and must not disturb them.
@@ -178,9 +244,13 @@ fn the_survivors_and_a_replacement_form_a_new_group(executor: Executor) -> Resul
     executor.run_threads(3, play).map(drop)
 }
 
-on_both_executors!(the_survivors_of_a_killed_or_stopped_process_carry_on);
+on_both_executors!(
+    the_survivors_of_a_killed_or_stopped_process_carry_on,
+    a_rank_that_is_stopped_in_a_recovery_forms_no_group_of_its_own
+);
 on_every_topology!(
     graphs_outlive_every_loss,
+    a_replay_along_a_plan_from_before_the_loss_fails,
     the_call_after_the_error_recovers_by_itself,
     a_late_rank_is_masked_and_may_be_taken_back,
     the_survivors_and_a_replacement_form_a_new_group,

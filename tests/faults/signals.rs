@@ -193,14 +193,21 @@ fn a_slow_rank_is_named_in_a_warning_and_waited_for(executor: Executor) -> Resul
 
 /// The slow rank comes first in every order, and would be waited for for a minute.
 fn a_slow_rank_does_not_hide_a_dead_one(executor: Executor) -> Result<()> {
-    let job = |nodes: &&[usize]| Job::of_nodes(executor, nodes, 1);
-    Job::each(&[&[4][..], &[2, 2]], 2, job, |_, job| {
+    // The dead one has not made the call, or has been waiting in it.
+    let cases = [(&[4][..], true), (&[2, 2], false), (&[4], false), (&[2, 2], true)];
+    let job = |case: &(&[usize], bool)| Job::of_nodes(executor, case.0, 1);
+    let (count, at_once) = if executor.is_gpu { (2, 1) } else { (4, 4) };
+    Job::each(&cases[..count], at_once, job, |&(_, is_waiting), job| {
         let processes = job.run(|device, ticket| {
             let group = &mut Group::join(&device, ticket, &Work::new(4).options().link(Link::Tcp))?;
             group.barrier().and_then(|()| group.synchronize())?;
             thread::sleep(Duration::from_millis(200));
             match group.rank() {
-                0 => thread::sleep(TIMEOUT),
+                0 => {
+                    thread::sleep(TIMEOUT);
+                    return Ok(());
+                }
+                3 if is_waiting => Harm::Kill.strike_after(Duration::from_millis(200)),
                 3 => Harm::Kill.strike(),
                 _ => {}
             }

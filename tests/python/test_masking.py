@@ -13,6 +13,7 @@ import ferry_ep
 from ferry_ep import errors
 from oracle import Routing, assert_same, pick
 from ranks import EVERYWHERE, context, on_ranks
+from test_errors import round_trip
 from test_low_latency import EXPERTS, Step, new_buffer
 from test_normal import layout_of
 
@@ -128,6 +129,18 @@ def test_a_group_repeats_its_step_without_the_lost_rank(site):
         {routing.holder[id] for id in slots if id >= 0} for slots in routing.lists[site.rank]
     ]
     assert output[:, 0].tolist() == [len(ranks) for ranks in holders]
+
+
+@on_ranks("cpu", "cuda")
+def test_a_refusal_in_the_call_that_recovers_is_named(site):
+    group = ferry_ep.Group(masking=True)
+    if site.rank == 1:
+        return group.close()
+    with pytest.raises(errors.PeerError, match="needs rank 1"):
+        round_trip(group, site)
+    with pytest.raises(errors.PeerError if site.rank else errors.ArgumentError) as raised:
+        round_trip(group, site, alignment=min(site.rank, 1))
+    assert group.masked == [1] and (site.rank == 0 or raised.value.peer == 0)
 
 
 def lose_a_parent(rank, store, pipe):

@@ -165,8 +165,12 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
     let processes = job(&[2, 2], 18).run(|device, ticket| {
         let rank = ticket.rank();
         Job::gather(rank, 4)?;
-        let mut group = Group::join(&device, ticket, &options.clone().timeout(Duration::from_secs(6)))?;
-        let harms = [(1, "kill -KILL $PPID", "has died"), (3, "kill -STOP $PPID; sleep 8; kill -KILL $PPID", "stopped or cut off")];
+        let mut group =
+            Group::join(&device, ticket, &options.clone().timeout(Duration::from_secs(6)))?;
+        let harms = [
+            (1, "kill -KILL $PPID", "has died"),
+            (3, "kill -STOP $PPID; sleep 8; kill -KILL $PPID", "stopped or cut off"),
+        ];
         for (victim, script, cause) in harms {
             if rank == victim {
                 Command::new("sh").args(["-c", script]).status()?;

@@ -49,6 +49,9 @@ typedef struct PlanHeader {
   uint32_t id;
   /// Rows received: one per token in normal mode, one per expert in low-latency mode.
   uint32_t rows;
+  /// `Membership::restarts` at that time.
+  uint32_t restarts;
+  uint32_t reserved;
 } PlanHeader;
 
 /// Where every row of a routing goes. A rank *sends* its own tokens and *holds* the rows that it

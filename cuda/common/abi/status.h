@@ -20,7 +20,7 @@ enum FaultKind {
   FAULT_OVERFLOW,
   /// A low-latency half ran out of turn, with `ours` calls allowed in flight.
   FAULT_OUT_OF_TURN,
-  /// The call's tables send rows to `peer`, which has been masked since they were made.
+  /// The call's tables were made for an earlier membership.
   FAULT_STALE,
   /// The other ranks have masked this one. No other field of the fault counts.
   FAULT_MASKED,

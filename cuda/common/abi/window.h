@@ -81,7 +81,8 @@ enum Fence { FENCED = 2 };
 typedef struct Membership {
   /// Stands in for `Cluster::sources`, which a recorded call cannot change.
   uint32_t sources;
-  uint32_t reserved;
+  /// How often it has changed.
+  uint32_t restarts;
   uint8_t masked[MAX_RANKS];
   uint8_t masked_members[MAX_NODE_RANKS];
 } Membership;

@@ -59,6 +59,7 @@ impl Ballot {
                 };
                 match voter.proposal.filter(counts) {
                     Some(theirs) if theirs.masked.contains(&self.rank) && !self.insists => {
+                        own.round = theirs.round;
                         return Standing::Masked;
                     }
                     Some(theirs) if theirs.masked.contains(&self.rank) => {

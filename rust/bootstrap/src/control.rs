@@ -76,6 +76,8 @@ pub(crate) struct Peer {
     stopped: Option<(u64, Blame)>,
     pub(crate) proposal: Option<Proposal>,
     pub(crate) inbox: VecDeque<Message>,
+    /// Of an earlier meeting, which this rank may have yet to finish.
+    pub(crate) unread: Option<(Proposal, VecDeque<Message>)>,
 }
 
 #[derive(Default)]
@@ -91,6 +93,8 @@ pub(crate) struct State {
     pub(crate) reported: BTreeSet<usize>,
     pub(crate) has_announced: bool,
     pub(crate) is_alarmed: bool,
+    /// Why the channel itself has failed.
+    pub(crate) breakdown: Option<String>,
 }
 
 pub(crate) struct Channel {
@@ -278,7 +282,11 @@ impl Channel {
             Message::Note(bytes) => match serde_json::from_slice(&bytes)? {
                 Note::Stopped { round, blame } => known.stopped = Some((round, blame)),
                 Note::Proposal(proposal) => {
-                    (known.proposal, known.inbox) = (proposal, VecDeque::new())
+                    let (last, inbox) =
+                        (mem::replace(&mut known.proposal, proposal), mem::take(&mut known.inbox));
+                    if !inbox.is_empty() {
+                        known.unread = last.map(|last| (last, inbox));
+                    }
                 }
                 Note::Abandoned(departure) => known.inbox.push_back(Message::Left(departure)),
                 Note::Alarm(blame) => self.raise_alarm(state, blame),
@@ -306,8 +314,9 @@ impl Channel {
 
     /// Without the channel a death would go unnoticed, so the group ends on both sides.
     fn lose_touch(&self, present: &[usize], error: &io::Error) {
-        let departure =
-            Departure::failed(self.rank, &format!("its control channel failed: {error}"));
+        let cause = format!("its control channel failed: {error}");
+        let departure = Departure::failed(self.rank, &cause);
+        self.state().breakdown = Some(cause);
         self.transport.say(present, &departure);
         for &peer in present {
             // This cannot fail.

@@ -1,9 +1,11 @@
 //! The end of a bounded wait.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 /// A wait is worth a warning after this long, or half of its timeout, and whenever it has doubled.
 const SLOW: Duration = Duration::from_secs(10);
+const STALL: Duration = Duration::from_secs(1);
 
 /// A start and a length rather than an instant, so that no timeout can overflow the clock.
 #[derive(Clone, Copy)]
@@ -12,15 +14,17 @@ pub(crate) struct Deadline {
     timeout: Duration,
     /// On top of the timeout, for a peer that knows better to speak first.
     grace: Duration,
+    /// When `is_over` was last asked.
+    looked: Duration,
 }
 
 impl Deadline {
     pub(crate) fn after(timeout: Duration) -> Self {
-        Self { start: Instant::now(), timeout, grace: Duration::ZERO }
+        Self { start: Instant::now(), timeout, grace: Duration::ZERO, looked: Duration::ZERO }
     }
 
     pub(crate) fn extended(self, grace: Duration) -> Self {
-        Self { grace, ..self }
+        Self { grace, looked: self.elapsed(), ..self }
     }
 
     pub(crate) fn timeout(self) -> Duration {
@@ -37,6 +41,16 @@ impl Deadline {
 
     pub(crate) fn has_passed(self) -> bool {
         self.remaining().is_zero()
+    }
+
+    /// The same for a loop that asks several times a second. If it has not, its process was stopped,
+    /// and gets the time to read what has come meanwhile.
+    pub(crate) fn is_over(&mut self) -> bool {
+        let now = self.elapsed();
+        if now - mem::replace(&mut self.looked, now) > STALL {
+            self.grace = self.grace.max((now + STALL).saturating_sub(self.timeout));
+        }
+        now >= self.timeout.saturating_add(self.grace)
     }
 }
 

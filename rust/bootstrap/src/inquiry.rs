@@ -97,6 +97,8 @@ struct Lead {
     seen: Instant,
     asked: Option<Instant>,
     is_unanswered: bool,
+    /// For how long it may be unanswered before it is repeated. A peer in a recovery drops it.
+    patience: Duration,
     suspect: Option<Suspect>,
 }
 
@@ -136,7 +138,13 @@ impl Inquiry {
         case.seen = now;
         case.wait.other_calls = wait.other_calls.or(case.wait.other_calls);
         if wait.peer != self.rank {
-            let new = Lead { seen: now, asked: None, is_unanswered: false, suspect: None };
+            let new = Lead {
+                seen: now,
+                asked: None,
+                is_unanswered: false,
+                patience: SILENCE,
+                suspect: None,
+            };
             case.leads.entry(wait.peer).or_insert(new).seen = now;
         }
     }
@@ -167,10 +175,15 @@ impl Inquiry {
             self.askers.drain(..).map(|peer| (peer, answer.clone())).collect();
         let Some(case) = &mut self.case else { return remarks };
         for (&peer, lead) in &mut case.leads {
-            if !lead.is_unanswered && now - lead.asked.unwrap_or(case.since) >= ASK_INTERVAL {
-                (lead.asked, lead.is_unanswered) = (Some(now), true);
-                remarks.push((peer, Remark::Question));
+            let waited = now - lead.asked.unwrap_or(case.since);
+            if !lead.is_unanswered && waited >= ASK_INTERVAL {
+                (lead.asked, lead.is_unanswered, lead.patience) = (Some(now), true, SILENCE / 2);
+            } else if lead.is_unanswered && waited >= lead.patience {
+                lead.patience *= 2;
+            } else {
+                continue;
             }
+            remarks.push((peer, Remark::Question));
         }
         remarks
     }

@@ -43,8 +43,7 @@ impl Control {
     /// nothing from here until [`Reunion::finish`].
     pub fn reunite(&self, wish: Wish) -> Result<Reunion<'_>> {
         let channel = &*self.channel;
-        let (own, step) =
-            channel.vote(wish).inspect_err(|_| channel.tell_all(&Note::Proposal(None)))?;
+        let (own, step) = channel.vote(wish)?;
         let present = (0..channel.topology.ranks()).filter(|rank| !own.masked.contains(rank));
         let transport = Arc::new(Relay { channel: self.channel.clone(), own: own.clone() });
         let state = channel.state();
@@ -61,14 +60,14 @@ impl Control {
         })
     }
 
-    /// Whether a peer that is not masked has failed, or is waiting in a recovery.
+    /// Whether a peer that is not masked is waiting in a recovery.
     pub fn is_recovery_due(&self) -> bool {
         let state = self.channel.state();
         let is_waiting = |(rank, peer): (&usize, &Peer)| {
             !state.masked.contains(rank)
                 && peer.proposal.as_ref().is_some_and(|next| Some(next.round) > state.round)
         };
-        state.is_alarmed || state.peers.iter().any(is_waiting)
+        state.peers.iter().any(is_waiting)
     }
 
     /// Tells the peers that this rank cannot take part again, so that they mask it at once.
@@ -102,16 +101,29 @@ impl Channel {
         let own = Proposal { round: state.last_round + 1, masked, step };
         let (mut ballot, mut told) = (Ballot { rank, own, insists }, None);
         loop {
-            let standing = ballot.revise(&voters(&state));
+            if let Some(cause) = &state.breakdown {
+                return Err(Error::Setup { rank, cause: cause.clone() });
+            }
+            let (standing, is_over) = (ballot.revise(&voters(&state)), deadline.is_over());
+            if standing == Standing::Masked {
+                // Those that have masked its accuser are not to wait for it.
+                let own = Proposal { masked: [rank].into(), ..ballot.own };
+                self.tell_all(&Note::Proposal(Some(own)));
+                return Err(Error::Masked { rank });
+            }
             let is_unwanted = |peer: &Peer| {
-                peer.proposal.as_ref().is_some_and(|theirs| theirs.masked.contains(&rank))
+                let is_new = |theirs: &&Proposal| theirs.round > state.last_round;
+                peer.proposal
+                    .as_ref()
+                    .filter(is_new)
+                    .is_some_and(|theirs| theirs.masked.contains(&rank))
             };
             // Alone, a rank that the others have masked would form a second group.
-            let is_alone = ballot.own.masked.len() == state.peers.len() || deadline.has_passed();
-            if standing == Standing::Masked
-                || ballot.own.masked.contains(&rank)
+            let is_alone = ballot.own.masked.len() == state.peers.len() || is_over;
+            if ballot.own.masked.contains(&rank)
                 || insists && is_alone && state.peers.values().any(is_unwanted)
             {
+                self.tell_all(&Note::Proposal(None));
                 return Err(Error::Masked { rank });
             }
             if told.as_ref() != Some(&ballot.own) {
@@ -126,7 +138,7 @@ impl Channel {
                 Standing::Masked => unreachable!("it has returned"),
             };
             reminder.warn(rank, &absent, deadline, "join the recovery");
-            if deadline.has_passed() {
+            if is_over {
                 // Those that have come may only be yet to hear of the others' absence.
                 let has_come = |peer: &usize| {
                     state.peers[peer]
@@ -195,7 +207,9 @@ impl Transport for Relay {
         let has_none = |state: &mut State| {
             messages.extend(peers.iter().filter_map(|&rank| {
                 let peer = state.peers.get_mut(&rank)?;
-                let next = self.is_with(peer).then(|| peer.inbox.pop_front()).flatten();
+                let unread = peer.unread.as_mut().filter(|unread| unread.0.matches(&self.own));
+                let next = unread.and_then(|unread| unread.1.pop_front());
+                let next = next.or_else(|| self.is_with(peer).then(|| peer.inbox.pop_front())?);
                 Some((rank, next.or_else(|| self.end_of(rank, peer).map(Message::Left))?))
             }));
             messages.is_empty()

@@ -151,14 +151,14 @@ impl Step<'_> {
                 received.sort_by_key(|(peer, _)| *peer);
                 return Ok(received);
             }
-            if expired {
+            if expired && deadline.is_over() {
                 return Err(Setback::timed_out(self.rank, late, deadline, self.purpose));
             }
             if role == Role::Root || role == Role::Member && !is_root_waiting {
                 reminder.warn(self.rank, late, deadline, self.purpose);
             }
             // Read first, so that what arrived in time counts even if this thread runs late.
-            expired = deadline.has_passed();
+            expired = deadline.is_over();
             let messages =
                 self.transport.receive(&awaited, deadline.remaining().min(WATCH_INTERVAL))?;
             if role == Role::Root && messages.is_empty() && !awaited.is_empty() {

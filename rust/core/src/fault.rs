@@ -89,10 +89,9 @@ pub fn own_error(fault: &abi::Fault, rank: usize) -> Error {
             Error::Overflow { rank, call, rows: fault.theirs, capacity: fault.ours }
         }
         abi::FAULT_OUT_OF_TURN => Error::TooManyInFlight { limit: fault.ours as usize },
-        abi::FAULT_STALE => Error::invalid(
-            format!("{operation} (call {call})"),
-            format!("its layout or plan was made before rank {} was masked", fault.peer),
-        ),
+        abi::FAULT_STALE => {
+            Error::invalid(operation, "its layout or plan was made before the group recovered")
+        }
         _ => Error::Stalled { rank, operation, call },
     }
 }

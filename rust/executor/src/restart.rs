@@ -33,11 +33,19 @@ impl Window {
         unsafe { self.device().queue().backend.transfer(to, &raw const fenced as Address, 4) }
     }
 
+    /// Whether that has been done to this rank.
+    pub fn is_fenced(&self) -> Result<bool> {
+        let (mut word, from) = (0_u32, self.header() + offset_of!(WindowHeader, failed) as u64);
+        // SAFETY: both ranges hold a word.
+        unsafe { self.device().queue().backend.transfer(&raw mut word as Address, from, 4)? };
+        Ok(word == abi::FENCED)
+    }
+
     /// Clears all signals and the fault. No rank of `topology` may be in a call. If the memory is
     /// replaced, it returns the descriptor for their [`Window::follow`].
     pub fn restart(&self, topology: &Topology) -> Result<Option<OwnedFd>> {
         let (rank, traffic) = (self.peers().rank as usize, self.traffic()?);
-        self.restarts.fetch_add(1, Relaxed);
+        let restarts = self.restarts.fetch_add(1, Relaxed) as u32 + 1;
         let mut fd = None;
         if self.is_replaced() {
             assert!(self.layout().arena.is_empty());
@@ -45,7 +53,7 @@ impl Window {
         } else {
             self.write(0, &vec![0; offset_of!(WindowHeader, traffic)])?;
         }
-        let mut membership: abi::Membership = abi::zeroed();
+        let mut membership = abi::Membership { restarts, ..abi::zeroed() };
         for peer in (0..topology.ranks()).filter(|&peer| topology.is_masked(peer)) {
             membership.masked[peer] = 1;
             if topology.node_of(peer) == topology.node_of(rank) {

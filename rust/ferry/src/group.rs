@@ -3,7 +3,6 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use ferry_bootstrap::Rendezvous;
 use ferry_core::{DType, EvenSplit, Result};
@@ -155,13 +154,7 @@ impl Group {
     pub(crate) fn call<T>(&self, work: impl FnOnce(&Launcher) -> Result<T>) -> Result<T> {
         let _turn = Turn::take(self.device());
         let launcher = self.member.launcher(self.sms);
-        let may_recover = self.member.topology.is_masking();
-        if may_recover
-            && self.member.is_reported.load(Ordering::Relaxed)
-            && !launcher.is_capturing()
-        {
-            self.regroup(u64::MAX, |_| false)?;
-        }
+        self.recover_if_due()?;
         self.member.check()?;
         let result = work(&launcher).inspect_err(|error| {
             tracing::debug!(rank = self.rank(), %error, "refused a call");

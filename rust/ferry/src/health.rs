@@ -16,8 +16,6 @@ use crate::verdict::{Evidence, Verdict};
 /// How long the announcement of a failure waits for the last puts to leave, and for a kernel to say
 /// which call it has met.
 const LAST_PUTS: Duration = Duration::from_millis(200);
-/// How long a call may go on waiting once another rank has failed.
-const REPRIEVE: Duration = Duration::from_millis(400);
 
 /// It starts afresh with each recovery.
 struct Record {
@@ -81,6 +79,12 @@ impl Health {
 
     pub fn has_failed(&self) -> bool {
         self.is_recorded.load(Ordering::Acquire) || self.status.fault().is_some()
+    }
+
+    /// Whether a peer has said that it has.
+    pub fn has_peer_failed(&self) -> bool {
+        let first = self.record().evidence.first_blame.clone();
+        first.is_some_and(|(blame, _)| blame.cause != Cause::Recovering)
     }
 
     /// If the rank has failed, waits up to two seconds to learn why.
@@ -162,6 +166,9 @@ impl Watcher for Health {
         tracing::debug!(rank = self.rank, peer = rank, ?departure, "a peer left");
         let record = &mut *self.record();
         record.evidence.departures.insert(rank, departure.clone());
+        if departure == Departure::Died {
+            record.evidence.first_death.get_or_insert((rank, Instant::now()));
+        }
         // The others may soon reuse memory that a call here is still reading.
         if departure == Departure::Failed(Blame { rank: self.rank, cause: Cause::Masked }) {
             self.find_fault(record, abi::FAULT_MASKED);
@@ -176,7 +183,7 @@ impl Watcher for Health {
     }
 
     fn alarm(&self, blame: Blame) {
-        self.record().evidence.first_blame = Some((blame, Instant::now()));
+        self.record().evidence.first_blame.get_or_insert((blame, Instant::now()));
     }
 
     fn hear(&self, peer: usize, remark: Remark) {
@@ -202,10 +209,7 @@ impl Watcher for Health {
         if let Some(wait) = given_up.or(self.status.take_wait().map(Wait::decode)) {
             self.note_wait(record, wait, now);
         }
-        let Evidence { inquiry, first_blame, .. } = &record.evidence;
-        let is_futile =
-            first_blame.as_ref().is_some_and(|(_, heard)| inquiry.waited_since(*heard) > REPRIEVE);
-        if is_futile || inquiry.disagreement().is_some() {
+        if record.evidence.is_futile() {
             self.status.abort();
         }
         if let Some((wait, waited, suspect)) =

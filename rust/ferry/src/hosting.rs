@@ -43,12 +43,18 @@ impl Group {
     /// Tells the peers that this rank will not make its next call.
     pub fn refuse(&mut self) {
         let _turn = Turn::take(self.device());
+        // A recovery that fails leaves its error for the next call.
+        let _ = self.recover_if_due();
         self.member.refuse();
     }
 
-    /// Whether a rank has failed, or is waiting for it in [`Group::recover`].
-    pub fn needs_recovery(&self) -> bool {
-        self.member.health.has_failed() || self.member.lifelines.control.is_recovery_due()
+    /// Whether any rank is known to have failed, and whether a peer is waiting in a recovery.
+    pub fn needs_recovery(&self) -> (bool, bool) {
+        let health = &self.member.health;
+        (
+            health.has_failed() || health.has_peer_failed(),
+            self.member.lifelines.control.is_recovery_due(),
+        )
     }
 
     /// [`Group::recover`], with `ranks` masked too, or else taken back. That needs the consent of all,

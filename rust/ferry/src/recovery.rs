@@ -41,6 +41,16 @@ impl Group {
         self.regroup(step, |_| false)
     }
 
+    /// Before a call.
+    pub(crate) fn recover_if_due(&self) -> Result<()> {
+        let is_due =
+            self.member.topology.is_masking() && self.member.is_reported.load(Ordering::Relaxed);
+        if is_due && !self.member.launcher(1).is_capturing() {
+            self.regroup(u64::MAX, |_| false)?;
+        }
+        Ok(())
+    }
+
     /// `revise` may change whom this rank wants masked, and says whether it would be taken back.
     pub(crate) fn regroup(
         &self,
@@ -122,7 +132,8 @@ impl Member {
             topology.members(topology.node_of(rank)).iter().partition(|peer| masked.contains(peer));
         let lost: Vec<usize> =
             lost.into_iter().filter(|peer| !lock(&self.masked).contains(peer)).collect();
-        if !window.is_replaced() && !lost.is_empty() {
+        // A rank that has been masked does not strike back.
+        if !window.is_replaced() && !lost.is_empty() && !window.is_fenced()? {
             let mut alive = lost.iter().filter(|peer| alive.contains(peer));
             alive.try_for_each(|&peer| window.fence(topology.member_of(peer)))?;
             thread::sleep(FENCE_GRACE);

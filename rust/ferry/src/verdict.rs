@@ -10,6 +10,10 @@ use ferry_core::{Blame, Cause, Error, Scene, abi, blame_for, operation_name, own
 const LAST_WORDS: Duration = Duration::from_secs(1);
 /// How long it waits for the inquiry, which may only have begun with the failure.
 const DELIBERATION: Duration = Duration::from_millis(1600);
+/// How long a call may go on waiting once another rank has failed.
+const REPRIEVE: Duration = Duration::from_millis(400);
+/// The same once one has died, which may only have exited after that call without closing.
+const LAST_CALL: Duration = Duration::from_millis(1200);
 
 /// How a failure ends.
 #[derive(Clone)]
@@ -32,6 +36,7 @@ pub struct Evidence {
     pub departures: BTreeMap<usize, Departure>,
     /// The first failure that a peer has announced, and when.
     pub first_blame: Option<(Blame, Instant)>,
+    pub first_death: Option<(usize, Instant)>,
     pub inquiry: Inquiry,
     /// How the link has failed, and towards whom, if no kernel had before.
     pub broken_link: Option<(Option<usize>, String)>,
@@ -39,15 +44,27 @@ pub struct Evidence {
 
 impl Evidence {
     pub fn new(rank: usize, timeout: Duration) -> Self {
-        let (departures, first_blame, broken_link) = Default::default();
+        let (departures, first_blame, first_death, broken_link) = Default::default();
         Self {
             rank,
             timeout,
             departures,
             first_blame,
+            first_death,
             inquiry: Inquiry::new(rank, timeout),
             broken_link,
         }
+    }
+
+    /// Whether the present call is to stop waiting, though not for a rank that is gone.
+    pub fn is_futile(&mut self) -> bool {
+        let has_waited = |since: Instant, time| self.inquiry.waited_since(since) > time;
+        if let Some((rank, since)) = self.first_death.filter(|death| has_waited(death.1, LAST_CALL))
+        {
+            self.first_blame.get_or_insert((Blame { rank, cause: Cause::Died }, since));
+        }
+        self.first_blame.as_ref().is_some_and(|first| has_waited(first.1, REPRIEVE))
+            || self.inquiry.disagreement().is_some()
     }
 
     /// `None` while more may become known, `waited` after the fault.
@@ -108,6 +125,12 @@ impl Evidence {
                 let Suspect { rank: absent, absence } =
                     suspect.unwrap_or(Suspect { rank: peer, absence: Absence::Silent });
                 let cause = absence.describe().to_owned();
+                if absence == Absence::Waiting {
+                    return of_link(format!(
+                        "it waited {timeout:?} for rank {absent} on {}: {cause}",
+                        hosts[absent]
+                    ));
+                }
                 Blame { rank: absent, cause: Cause::Absent { waiter: rank, timeout, cause } }
             }
             _ => match blame_for(fault, rank) {

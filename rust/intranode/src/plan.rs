@@ -245,7 +245,7 @@ pub fn plan(
         EvenSplit::new(shape.experts as usize, launcher.ranks()).range(launcher.rank()).len();
     let table = |rows, columns| launcher.device().empty(rows, columns, DType::I32);
     let mut plan = Plan {
-        header: table(2, 1)?,
+        header: table(size_of::<abi::PlanHeader>() / 4, 1)?,
         tiles: launcher.device().empty(tables.tiles.rows(), tables.tiles.columns(), DType::I64)?,
         source_end: table(launcher.ranks(), 1)?,
         source_token: table(held, 1)?,

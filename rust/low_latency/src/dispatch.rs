@@ -282,7 +282,7 @@ pub fn dispatch<'o>(
         source_token: table(capacity, DType::I32)?,
         source_range: table(launcher.ranks(), DType::I64)?,
         slot_source: empty(tokens, topk, DType::I32)?,
-        header: empty(2, 1, DType::I32)?,
+        header: empty(size_of::<abi::PlanHeader>(), 1, DType::U8)?,
         returns: empty(capacity * topk.min(experts), 2, DType::I32)?,
         across: cluster
             .map(|_| empty(request.experts + 1 + 3 * launcher.ranks(), 1, DType::I32))

@@ -126,11 +126,14 @@ impl Member {
         self.call(py, site, Group::barrier)
     }
 
+    /// It raises no failure of the group's, and so must not take one as reported.
     fn refuse(&self, py: Python<'_>, site: Site) {
-        // A group that has ended has told its peers.
-        let _ = self.call(py, site, |group| {
-            group.refuse();
-            Ok(())
+        let _ = signals::wait(py, || {
+            let Some(group) = &mut *self.lock() else { return };
+            // SAFETY: as where the device was made.
+            if unsafe { group.device().move_to_stream(site.0 as _) }.is_ok() {
+                group.refuse();
+            }
         });
     }
 
@@ -155,8 +158,8 @@ impl Member {
         self.queue(py, site, |group| group.set_masked(&ranks, to))
     }
 
-    /// Who is masked, and whether a recovery is due. It raises no failure of the group's.
-    fn membership(&self, py: Python<'_>) -> PyResult<(Vec<usize>, bool)> {
+    /// Who is masked, and `Group::needs_recovery`. It raises no failure of the group's.
+    fn membership(&self, py: Python<'_>) -> PyResult<(Vec<usize>, (bool, bool))> {
         let read = || self.lock().as_ref().map(|group| (group.masked(), group.needs_recovery()));
         signals::wait(py, read)?.ok_or_else(|| raise(Error::invalid("the group", "it is closed")))
     }

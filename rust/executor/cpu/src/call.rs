@@ -47,8 +47,16 @@ impl<'a> Call<'a> {
         if plan_header != 0 {
             let header: abi::PlanHeader = memory.place(plan_header).get();
             call.terms.values[abi::TERM_PLAN as usize] = header.id;
+            if header.restarts != call.new_plan(0).restarts {
+                return Err(call.fail(abi::FAULT_STALE, call.rank(), 0, 0));
+            }
         }
         Ok(call)
+    }
+
+    pub fn new_plan(&self, rows: u32) -> abi::PlanHeader {
+        let restarts = field!(self.own(), WindowHeader.membership.restarts).get();
+        abi::PlanHeader { id: self.epoch as u32, rows, restarts, reserved: 0 }
     }
 
     pub fn rank(&self) -> usize {

@@ -95,7 +95,7 @@ pub fn record_totals(
     for (local, rows) in counts.iter().enumerate() {
         begin[local + 1] = begin[local].wrapping_add(padded(rows) as u32);
     }
-    memory.place(plan.header).set(abi::PlanHeader { id: call.epoch as u32, rows: end });
+    memory.place(plan.header).set(call.new_plan(end));
     Ok(())
 }
 

@@ -35,14 +35,14 @@ class Masks(Base):
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Takes back the masked ranks that are alive and call this too. The others stay masked."""
-        self._has_failed()
-        masked, is_due = self._rank.member.membership()
-        if masked or is_due:
+        has_failed = self._has_failed()
+        masked, (_, is_awaited) = self._rank.member.membership()
+        if has_failed or masked or is_awaited:
             everyone = list(range(self._rank.ranks))
             self._rank.member.set_masked((self._rank.stream(), 0), everyone, False)
 
     def _has_failed(self) -> bool:
-        """Waits for the queued calls."""
+        """Waits for the queued calls, and says whether any rank is known to have failed."""
         require(self.enable_shrink, "the buffer was made without enable_shrink")
         try:
             self._rank.member.synchronize((self._rank.stream(), 0))
@@ -51,5 +51,4 @@ class Masks(Base):
         except FerryError as error:
             message = f"the outputs of this call and those since are void: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-            return True
-        return False
+        return self._rank.member.membership()[1][0]

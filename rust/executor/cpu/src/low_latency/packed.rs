@@ -61,7 +61,7 @@ impl<'a> Packed<'a> {
             loads.zip(&*rows_per_expert).for_each(|(load, &rows)| *load = load.wrapping_add(rows));
         }
         let rows = rows_per_expert.iter().sum();
-        memory.place(args.plan.header).set(abi::PlanHeader { id: call.epoch as u32, rows });
+        memory.place(args.plan.header).set(call.new_plan(rows));
         let stores = Stores::for_bytes(rows as usize * args.row_bytes as usize);
         Self { args, shape: shape_of(memory, args), source_range, stores, rows: rows as usize }
     }
