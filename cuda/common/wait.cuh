@@ -9,6 +9,12 @@
 
 namespace ferry {
 
+#ifdef FERRY_WITHOUT_MASKING
+constexpr bool kMayMask = false;
+#else
+constexpr bool kMayMask = true;
+#endif
+
 /// The call that a kernel is part of.
 struct Call {
   const Peers& peers;
@@ -26,22 +32,25 @@ struct Call {
 
   /// For this rank's `WindowHeader::failed`.
   FERRY_DEVICE bool is_failure(uint32_t failed) const {
-    if (failed == FENCED) [[unlikely]]
+    if (is_masking() && failed == FENCED) [[unlikely]]
       ptx::store_relaxed(&status()->fault.kind, uint32_t{FAULT_MASKED});
     return failed;
   }
 
   /// A peer that has failed no longer waits for this rank, and may have reused its lent tensors.
+  /// It must not be masked.
   FERRY_DEVICE bool has_failed(uint32_t member) const {
-    return !is_member_masked(member) && ptx::load_relaxed(&window(member)->failed);
+    return ptx::load_relaxed(&window(member)->failed);
   }
 
+  FERRY_DEVICE bool is_masking() const { return kMayMask && peers.is_masking; }
+
   FERRY_DEVICE bool is_masked(uint32_t rank) const {
-    return peers.is_masking && __ldg(&self()->membership.masked[rank]);
+    return is_masking() && __ldg(&self()->membership.masked[rank]);
   }
 
   FERRY_DEVICE bool is_member_masked(uint32_t member) const {
-    return peers.is_masking && __ldg(&self()->membership.masked_members[member]);
+    return is_masking() && __ldg(&self()->membership.masked_members[member]);
   }
 
   /// Tells the host whom the call is waiting for.
@@ -102,13 +111,13 @@ struct Call {
   }
 
   FERRY_DEVICE PlanHeader new_plan(uint32_t rows) const {
-    return {static_cast<uint32_t>(epoch), rows, peers.is_masking ? restarts() : 0};
+    return {static_cast<uint32_t>(epoch), rows, is_masking() ? restarts() : 0};
   }
 
   /// Whether the plan, if there is one, was made for the present membership. If not, that is
   /// recorded.
   FERRY_DEVICE bool may_follow(Address plan_header) const {
-    return !peers.is_masking || !plan_header ||
+    return !is_masking() || !plan_header ||
            __ldcg(&at<PlanHeader>(plan_header)->restarts) == restarts() ||
            fail(FAULT_STALE, peers.rank);
   }
@@ -132,13 +141,14 @@ class Patience {
     if (++polls_ % kPollsPerCheck != 0) [[likely]]
       return true;
     if (call.has_failed()) return false;
-    // A peer may signal and then leave, so its leaving counts only after another poll.
+    // A peer may signal and then leave, so a verdict counts only after another poll. One place
+    // records all, since each is a copy of that code in the middle of a kernel's hot path.
     if (verdict_ != FAULT_NONE) return call.fail(verdict_, peer);
-    if (ptx::load_relaxed(&call.status()->abort)) return call.fail(FAULT_ABORTED, peer);
-    if (ptx::load_acquire(&call.status()->gone[peer])) verdict_ = FAULT_PEER_GONE;
     const uint64_t time = waited();
-    if (time > call.peers.timeout_ns) return call.fail(FAULT_TIMEOUT, peer);
     if (time > WAIT_REPORT_NS) call.report_wait(peer);
+    if (time > call.peers.timeout_ns) verdict_ = FAULT_TIMEOUT;
+    if (ptx::load_acquire(&call.status()->gone[peer])) verdict_ = FAULT_PEER_GONE;
+    if (ptx::load_relaxed(&call.status()->abort)) verdict_ = FAULT_ABORTED;
     return true;
   }
 

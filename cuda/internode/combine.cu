@@ -70,7 +70,7 @@ class Combiner : public RoundBase {
              (!releases || await_members(&ClusterState::freed, round + 1));
     }
     const auto is_waiting = [&](uint32_t member) {
-      return !fabric.call.has_failed(member) ||
+      return fabric.call.is_member_masked(member) || !fabric.call.has_failed(member) ||
              fabric.call.fail(FAULT_PEER_GONE, fabric.rank_of(member));
     };
     if (!all_of({0, fabric.members()}, is_waiting)) return false;

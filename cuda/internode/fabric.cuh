@@ -87,7 +87,7 @@ class Fabric {
   }
 
   FERRY_DEVICE uint32_t source_count() const {
-    return call.peers.is_masking ? __ldg(&call.self()->membership.sources) : cluster.sources;
+    return call.is_masking() ? __ldg(&call.self()->membership.sources) : cluster.sources;
   }
 
   /// The ends towards forwarders, and those towards sources.

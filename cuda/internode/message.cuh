@@ -36,7 +36,7 @@ class MessageLayout {
 
   /// `id`, or -1 if it names an expert of a masked rank.
   FERRY_DEVICE int64_t unmasked(const Call& call, int64_t id) const {
-    const bool may_be = call.peers.is_masking && static_cast<uint64_t>(id) < args_.call.experts;
+    const bool may_be = call.is_masking() && static_cast<uint64_t>(id) < args_.call.experts;
     return may_be && call.is_masked(split().rank_of(id)) ? -1 : id;
   }
 

@@ -109,7 +109,7 @@ class Channel {
   FERRY_DEVICE bool peers_are_waiting(bool ok = true) const {
     if (!__syncthreads_and(ok)) return false;
     const uint32_t peer = threadIdx.x;
-    return __syncthreads_and(peer >= ranks() || !call.has_failed(peer) ||
+    return __syncthreads_and(peer >= ranks() || call.is_masked(peer) || !call.has_failed(peer) ||
                              call.fail(FAULT_PEER_GONE, peer));
   }
 

@@ -6,6 +6,17 @@
 namespace ferry {
 namespace {
 
+/// Brings the arguments into the constant cache while the kernel before is still running.
+FERRY_DEVICE void touch_arguments(const LowLatencyDispatchArgs& args) {
+  constexpr uint32_t kLineWords = 16, kWords = sizeof(args) / 4;
+  const uint32_t* words = reinterpret_cast<const uint32_t*>(&args);
+  uint32_t all = words[kWords - 1];
+#pragma unroll
+  for (uint32_t i = sizeof(Peers::windows) / 4; i < kWords; i += kLineWords) all ^= words[i];
+  // A use that does nothing, and that the compiler cannot drop.
+  if (all == 0x9e3779b9) __nanosleep(0);
+}
+
 class Dispatcher {
  public:
   FERRY_DEVICE explicit Dispatcher(const LowLatencyDispatchArgs& args)
@@ -170,6 +181,7 @@ class Dispatcher {
 
 extern "C" __global__ void __launch_bounds__(LOW_LATENCY_WARPS* kWarpSize, 1)
     ferry_low_latency_dispatch(const __grid_constant__ LowLatencyDispatchArgs args) {
+  touch_arguments(args);
   Dispatcher(args).run();
 }
 

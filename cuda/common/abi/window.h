@@ -124,16 +124,15 @@ typedef struct Peers {
   Address status;
   uint64_t timeout_ns;
   /// Where normal-mode staging lies in each window. It is free whenever a call begins.
-  uint64_t staging_offset;
   uint64_t staging_bytes;
+  uint32_t staging_offset;
+  /// Whether `WindowHeader::membership` counts.
+  uint32_t is_masking;
   uint32_t rank;
   uint32_t ranks;
   /// The rank's index in its node, and that node's size. With one node they are the two above.
   uint32_t member;
   uint32_t members;
-  /// Whether `WindowHeader::membership` counts.
-  uint32_t is_masking;
-  uint32_t reserved;
 } Peers;
 
 #endif  // CUDA_COMMON_ABI_WINDOW_H_

@@ -108,7 +108,7 @@ impl Window {
         let mut peers = abi::Peers {
             status: status.address(),
             timeout_ns: timeout.as_nanos().min(1 << 62) as u64,
-            staging_offset: layout.staging.start as u64,
+            staging_offset: layout.staging.start.try_into().expect("only tables lie before it"),
             staging_bytes: layout.staging.len() as u64,
             rank: rank as u32,
             ranks: topology.ranks() as u32,

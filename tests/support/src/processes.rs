@@ -147,10 +147,12 @@ impl Job {
             || Ok(format!("test-{}-{:x}", process::id(), fastrand::u64(..))),
             free_address,
         )?;
-        let start = |(index, (_, variables))| {
+        let start = |(index, (ranks, variables)): (_, (Vec<usize>, _))| {
             Command::new(env::current_exe()?)
                 .args(["--exact", &test, "--nocapture"])
                 .env(VARIABLE, format!("{index} {place}"))
+                // Each hardware queue lengthens a process's start, and a GPU has only so many.
+                .env("CUDA_DEVICE_MAX_CONNECTIONS", (2 * ranks.len() + 6).min(32).to_string())
                 .envs::<Vec<_>, _, _>(variables)
                 .stdout(Stdio::null())
                 .stderr(Stdio::piped())

@@ -101,7 +101,7 @@ impl<'a> Channel<'a> {
 
 /// The start of the normal-mode staging of `owner`.
 pub fn staging(peers: &abi::Peers, owner: usize) -> Address {
-    peers.windows[owner] + peers.staging_offset
+    peers.windows[owner] + u64::from(peers.staging_offset)
 }
 
 /// `rest`, with what this rank sends to `peer`.

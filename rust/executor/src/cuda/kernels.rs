@@ -32,8 +32,9 @@ pub struct Kernels {
     dispatch: Function,
     combine: Function,
     combine_weights: Function,
-    low_latency_dispatch: Function,
-    low_latency_combine: Function,
+    /// Each without and with masking.
+    low_latency_dispatch: [Function; 2],
+    low_latency_combine: [Function; 2],
     over_proxy: ClusterKernels,
     over_nvshmem: OnceLock<Linked>,
 }
@@ -82,13 +83,14 @@ impl Kernels {
             dispatch: load!(c"ferry_dispatch", "FERRY_DISPATCH"),
             combine: load!(c"ferry_combine", "FERRY_COMBINE"),
             combine_weights: load!(c"ferry_combine_weights", "FERRY_COMBINE_WEIGHTS"),
-            low_latency_dispatch: load!(
-                c"ferry_low_latency_dispatch",
-                "FERRY_LOW_LATENCY_DISPATCH"
-            )
-            .overlapping()?,
-            low_latency_combine: load!(c"ferry_low_latency_combine", "FERRY_LOW_LATENCY_COMBINE")
-                .overlapping()?,
+            low_latency_dispatch: [
+                load!(c"ferry_low_latency_dispatch", "FERRY_LOW_LATENCY_DISPATCH").overlapping()?,
+                load!(c"ferry_low_latency_dispatch", "FERRY_MASKING_DISPATCH").overlapping()?,
+            ],
+            low_latency_combine: [
+                load!(c"ferry_low_latency_combine", "FERRY_LOW_LATENCY_COMBINE").overlapping()?,
+                load!(c"ferry_low_latency_combine", "FERRY_MASKING_COMBINE").overlapping()?,
+            ],
             over_proxy: ClusterKernels {
                 entry: load!(c"ferry_cluster_entry", "FERRY_CLUSTER_ENTRY"),
                 refuse: load!(c"ferry_cluster_refuse", "FERRY_CLUSTER_REFUSE"),
@@ -177,8 +179,12 @@ impl Kernels {
             Kernel::Dispatch(args) => (self.dispatch, bytes_of(args)),
             Kernel::Combine(args) => (self.combine, bytes_of(args)),
             Kernel::CombineWeights(args) => (self.combine_weights, bytes_of(args)),
-            Kernel::LowLatencyDispatch(args) => (self.low_latency_dispatch, bytes_of(args)),
-            Kernel::LowLatencyCombine(args) => (self.low_latency_combine, bytes_of(args)),
+            Kernel::LowLatencyDispatch(args) => {
+                (self.low_latency_dispatch[args.call.peers.is_masking as usize], bytes_of(args))
+            }
+            Kernel::LowLatencyCombine(args) => {
+                (self.low_latency_combine[args.call.peers.is_masking as usize], bytes_of(args))
+            }
             Kernel::ClusterEntry(args) => (self.of(&args.cluster).entry, bytes_of(args)),
             Kernel::ClusterRefuse(args) => (self.of(&args.cluster).refuse, bytes_of(args)),
             Kernel::ClusterPlan(args) => (self.of(&args.cluster).plan, bytes_of(args)),

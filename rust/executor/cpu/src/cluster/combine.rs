@@ -48,7 +48,7 @@ impl<'a> Combiner<'a> {
     }
 
     fn buffer_offset(&self, buffer: usize) -> u64 {
-        self.args.peers.staging_offset + buffer as u64 * self.rounds.sizes.buffer_bytes
+        u64::from(self.args.peers.staging_offset) + buffer as u64 * self.rounds.sizes.buffer_bytes
     }
 
     /// By word.

@@ -57,7 +57,7 @@ trait Cargo {
 
 fn staged<'a>(rounds: &'a Rounds, member: usize, lane: usize, round: usize) -> Message<'a> {
     let index = (round % BUFFERS * rounds.cluster.lanes as usize + lane) as u64;
-    let staging = rounds.peers.windows[member] + rounds.peers.staging_offset;
+    let staging = rounds.peers.windows[member] + u64::from(rounds.peers.staging_offset);
     Message { rounds, address: staging + index * rounds.sizes.buffer_bytes }
 }
 
