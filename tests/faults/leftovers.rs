@@ -118,7 +118,8 @@ fn two_hundred_groups_leak_nothing(executor: Executor) -> Result<()> {
     job.check(|device, _| {
         let work = Work::new(3);
         let live = |turn: u64| {
-            let executor = if turn % 3 == 0 { executor } else { executor.across(2, Link::Tcp) };
+            let executor =
+                if turn.is_multiple_of(3) { executor } else { executor.across(2, Link::Tcp) };
             let is_lossy = turn % 4 == 1;
             let play = |group: &mut Group| {
                 if is_lossy && group.rank() == 2 {

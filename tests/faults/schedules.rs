@@ -55,7 +55,7 @@ impl Schedule {
             ((first + index) % ranks, random.u64(..STEPS), kinds[random.usize(..kinds.len())])
         };
         let faults = (0..faults).map(&mut fault).collect();
-        Self { seed: seed as u64, nodes, is_masking: seed % 3 != 0, faults }
+        Self { seed: seed as u64, nodes, is_masking: !seed.is_multiple_of(3), faults }
     }
 
     fn has(&self, rank: usize, is_meant: impl Fn(Fault) -> bool) -> bool {
