@@ -52,7 +52,10 @@ fn execute(command: Command) -> Result<()> {
         .with_ansi(io::stderr().is_terminal())
         .init();
     match command {
-        Command::Bench(options) => {
+        Command::Bench { options, sweep } if !sweep.is_empty() => {
+            bench::sweep(&options, &sweep, write)
+        }
+        Command::Bench { options, .. } => {
             let report = bench::bench(&Machine::new(&options)?, &options)?;
             report.iter().try_for_each(|report| print(report, options.placement.json))
         }

@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use ferry::Link;
 use serde::Serialize;
 
+use crate::bench::Sweep;
 use crate::models::{MODELS, Model};
 
 pub const MAX_RANKS: usize = 1024;
@@ -15,7 +16,7 @@ pub const MAX_TOKENS: usize = 1 << 23;
 pub const MAX_HIDDEN: usize = 1 << 24;
 pub const MAX_EXPERTS: usize = 4096;
 pub const MAX_TOPK: usize = 32;
-const MAX_SMS: usize = 128;
+pub const MAX_SMS: usize = 128;
 
 /// Dispatch and combine for Mixture-of-Experts layers, checked and timed.
 #[derive(Debug, Parser)]
@@ -30,12 +31,19 @@ pub enum Command {
     /// Dispatch, apply stand-in experts, combine, and check every element
     Run(Options),
     /// Time each call, and compare it with the memory's copy bandwidth
-    Bench(Options),
+    Bench {
+        #[command(flatten)]
+        options: Options,
+
+        /// Repeat for each value of tokens, ranks, sms or model; several sweeps multiply
+        #[arg(long, value_name = "AXIS[=VALUE,...]")]
+        sweep: Vec<Sweep>,
+    },
     /// Show what each rank would use and why, and try every pair of nodes
     Doctor(Placement),
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Options {
     /// Recorded routing: safetensors (topk_idx, optional topk_weights) or a 2-D integer .npy
@@ -79,7 +87,7 @@ pub struct Options {
 }
 
 // What all commands take.
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Placement {
     /// Ranks, each a thread; under torchrun, srun or mpirun, each process is one

@@ -19,7 +19,7 @@ const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
 
 /// `None` if this process is to play the ranks itself, or is one of them.
 pub fn play(command: &options::Command) -> Option<Result<ExitCode>> {
-    let (options::Command::Run(options) | options::Command::Bench(options)) = command else {
+    let (options::Command::Run(options) | options::Command::Bench { options, .. }) = command else {
         return None;
     };
     let placement = &options.placement;

@@ -335,6 +335,44 @@ fn for_nvshmem_the_ranks_are_processes_and_their_error_is_said_once() -> Result<
 }
 
 #[gtest]
+fn a_sweep_reports_every_combination_in_order() -> Result<()> {
+    let arguments =
+        "bench --sweep model=granite-1b,mixtral-8x7b --sweep tokens=3,1 --hidden 64 --json";
+    let output = String::from_utf8(ferry(Path::new(""), &[], arguments)?.stdout)?;
+    let point = |line| {
+        let report: Value = serde_json::from_str(line)?;
+        Ok(json!([report["experts"], report["tokens"], report["hidden"]]))
+    };
+    let points = output.lines().map(point).collect::<Result<Value>>()?;
+    expect_eq!(points, json!([[32, 3, 64], [32, 1, 64], [8, 3, 64], [8, 1, 64]]));
+    Ok(())
+}
+
+#[gtest]
+fn a_sweep_that_fails_keeps_its_rows_and_names_the_point() -> Result<()> {
+    let arguments = "bench --sweep ranks=2,1 --nodes 2 --link tcp --tokens 1 --hidden 8";
+    let output = ferry(Path::new(""), &[], arguments)?;
+    let table = String::from_utf8(output.stdout)?;
+    let starts: Vec<_> = table.lines().filter_map(|line| line.split_whitespace().next()).collect();
+    expect_eq!(starts, ["ranks", "2"]);
+    expect_that!(
+        String::from_utf8(output.stderr)?,
+        contains_substring("at --ranks 1: 2 nodes need")
+    );
+    for (sweep, cause) in [
+        ("hidden=1", "\"hidden\" is not tokens, ranks, sms or model"),
+        ("sms=4,0", "\"0\" is not a number from 1 to 128"),
+        ("tokens --tokens 4", "--sweep tokens is for an option that is set already"),
+    ] {
+        expect_that!(
+            refusal(Path::new(""), &[], &format!("bench --sweep {sweep}"))?,
+            contains_substring(cause)
+        );
+    }
+    Ok(())
+}
+
+#[gtest]
 fn bench_gives_the_baselines_of_tcp() -> Result<()> {
     for (mode, extra) in
         [("normal", "/tenth/1/us"), ("low-latency", "/dispatch_alone/after_idle_us")]

@@ -5,12 +5,14 @@ mod low_latency;
 mod normal;
 mod report;
 mod socket;
+mod sweep;
 mod timing;
 
 use anyhow::Result;
 use ferry::Link;
 
 use self::report::{Measured, Report};
+pub use self::sweep::{Sweep, sweep};
 use crate::machine::{Machine, Rank};
 use crate::options::{Mode, Options};
 use crate::workload::{DECODE_TOKENS, Defaults, Shape, Workload};

@@ -150,6 +150,17 @@ impl Report {
     }
 }
 
+impl Report {
+    /// For a sweep's table: each call's name, and its time with its percent of the roofline.
+    pub fn cells(&self) -> impl Iterator<Item = (String, String)> {
+        let calls =
+            self.results.iter().chain(&self.steps).filter(|line| line.op != Operation::Layout);
+        calls.map(|Line { op, memory, us, roofline, .. }| {
+            (format!("{op:?}, {memory:?}").to_lowercase(), format!("{us:.1} µs {roofline:3.0}%"))
+        })
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.hardware, self.shape)?;
