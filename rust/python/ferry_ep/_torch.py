@@ -1,6 +1,8 @@
 """The parts of torch that its public API reaches too slowly for a call of a few microseconds."""
 
+import ctypes
 import functools
+import mmap
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +16,12 @@ internals: Any = torch._C
 Allocate = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
 
 _streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+# Twice a huge page, so that the tensor holds a whole one wherever it starts.
+_HUGE_BYTES = 4 << 20
+_MADV_HUGEPAGE = 14  # Not every build of Python has it in `mmap`.
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def uses_gpu() -> bool:
@@ -42,6 +50,16 @@ def record(stream: torch.cuda.Stream) -> Any:
     return event
 
 
+def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """A large host tensor is a fresh mapping, whose small pages cost more than the copy."""
+    if tensor.nbytes >= _HUGE_BYTES:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        whole = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        # A kernel that refuses is only slower.
+        _madvise(tensor.data_ptr() + skipped, whole, _MADV_HUGEPAGE)
+    return tensor
+
+
 def allocator(device: torch.device) -> Allocate:
     """`torch.empty_strided` on `device`. The fast one is what compiled graphs call."""
 
@@ -50,7 +68,7 @@ def allocator(device: torch.device) -> Allocate:
 
     fast: Allocate = getattr(internals._dynamo.guards, f"_empty_strided_{device.type}", public)
     if device.type == "cpu":
-        return fast
+        return lambda shape, strides, dtype: _with_huge_pages(fast(shape, strides, dtype))
     gpu, current = device.index, internals._cuda_getDevice
 
     def on_gpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
