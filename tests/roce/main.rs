@@ -190,7 +190,12 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
 /// Rank 0's only connection works, and the timeout is shorter than the adapters' own.
 #[gtest]
 fn a_path_that_only_other_ranks_use_is_explained_on_all() -> Result<()> {
-    let _narrow = Change::new("ip link set p4 mtu 1500", "ip link set p4 mtu 4200")?;
+    // The addresses are known, so that the path fails only once it carries something.
+    let _silent = Change::new(
+        "for m in 2 4; do ip neighbour replace 192.0.2.$m lladdr 02:00:00:00:00:0$m dev e$n; done; \
+         tc qdisc replace dev p4 root netem loss 100%",
+        "ip neighbour flush dev e$n nud permanent; tc qdisc del dev p4 root 2>/dev/null || true",
+    )?;
     let options =
         GroupOptions::default().arena_bytes(0).link(Link::Verbs).timeout(Duration::from_secs(10));
     job(&[2, 2], 22).check(|device, ticket| {
@@ -213,6 +218,44 @@ fn packets_may_be_lost_and_reordered() -> Result<()> {
     tour(job(&[2, 1], 15), 3, Link::Verbs, Link::Verbs)?;
     ensure!(counter("completer_retry_err")? > before, "nothing was sent again");
     Ok(())
+}
+
+/// Until it is dropped, no adapter answers ARP.
+fn without_arp() -> Result<Change> {
+    Change::new(
+        "sysctl -qw net.ipv4.conf.e$n.arp_ignore=8; ip -4 neighbour flush dev e$n",
+        "sysctl -qw net.ipv4.conf.e$n.arp_ignore=0",
+    )
+}
+
+#[gtest]
+fn an_address_that_does_not_answer_at_first_is_asked_again() -> Result<()> {
+    let deaf = without_arp()?;
+    let job = job(&[1, 1], 18);
+    let join = |device, ticket| Ok(Group::join(&device, ticket, &verbs())?.barrier()?);
+    if !Job::is_parent() {
+        return job.check(join);
+    }
+    let answer_late = thread::spawn(move || {
+        let is_asked = || for_each_adapter("ip -4 neighbour | grep -q INCOMPLETE").is_ok();
+        let was_asked = (0..300).any(|_| (thread::sleep(Duration::from_millis(100)), is_asked()).1);
+        // The kernel gives up after one second.
+        thread::sleep(Duration::from_millis(1500));
+        drop(deaf);
+        was_asked
+    });
+    let outcome = job.check(join);
+    ensure!(answer_late.join().unwrap(), "no address was looked up");
+    outcome
+}
+
+#[gtest]
+fn an_address_that_never_answers_is_named() -> Result<()> {
+    let _deaf = without_arp()?;
+    refused(
+        job(&[1, 1], 18).variable("NCCL_IB_RETRY_CNT", |_| "1".to_owned()),
+        &[" 192.0.2.1, IPv4, RoCE v2) cannot reach rank 1 (rxe2:1", "did not answer in 2 tries"],
+    )
 }
 
 #[gtest]

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::time::Instant;
 use std::{io, slice};
 
 use ferry_executor::WireMemory;
@@ -64,12 +65,16 @@ fn failed(call: &str, error: io::Error) -> String {
 }
 
 /// For a call that returns 0 or an `errno`. Some providers return -1 and set it instead.
-fn check(call: &str, status: c_int) -> Result<(), String> {
+fn outcome(status: c_int) -> io::Result<()> {
     match status {
         0 => Ok(()),
-        ..0 => Err(failed(call, io::Error::last_os_error())),
-        _ => Err(failed(call, io::Error::from_raw_os_error(status))),
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(status)),
     }
+}
+
+fn check(call: &str, status: c_int) -> Result<(), String> {
+    outcome(status).map_err(|error| failed(call, error))
 }
 
 /// The fields are dropped in an order that the library allows.
@@ -103,6 +108,8 @@ pub struct Route<'a> {
     pub is_global: bool,
     pub mtu: u32,
     pub flow_label: u32,
+    /// Until then, an address that does not answer is asked again.
+    pub ask_until: Instant,
 }
 
 /// Bytes of registered memory for a peer's.
@@ -330,10 +337,21 @@ impl QueuePair {
         }
         let of_path =
             Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
-        self.modify(
-            receiving,
-            of_path | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER,
-        )?;
+        let mask = of_path | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
+        // On RoCE the kernel looks up the next hop here. It waits for a second, which is also the
+        // time between its requests, so one lost packet fails the call. The pair stays as it was.
+        for tries in 1.. {
+            match outcome(self.try_to_modify(receiving, mask)) {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                    if tries > options.retries || Instant::now() > route.ask_until {
+                        let noun = if tries == 1 { "try" } else { "tries" };
+                        return Err(format!("the address did not answer in {tries} {noun}"));
+                    }
+                }
+                Err(error) => return Err(failed("ibv_modify_qp", error)),
+                Ok(()) => break,
+            }
+        }
         let sending = ibv_qp_attr {
             qp_state: ibv_qp_state::IBV_QPS_RTS,
             timeout: options.timeout,
@@ -394,11 +412,13 @@ impl QueuePair {
         })
     }
 
-    fn modify(&self, mut attributes: ibv_qp_attr, mask: Mask) -> Result<(), String> {
+    fn modify(&self, attributes: ibv_qp_attr, mask: Mask) -> Result<(), String> {
+        check("ibv_modify_qp", self.try_to_modify(attributes, mask))
+    }
+
+    fn try_to_modify(&self, mut attributes: ibv_qp_attr, mask: Mask) -> c_int {
         let mask = (mask | Mask::IBV_QP_STATE).0 as c_int;
         // SAFETY: the pair is alive, and the call only reads the attributes.
-        check("ibv_modify_qp", unsafe {
-            (self.adapter.library.modify_qp)(self.pair.raw(), &mut attributes, mask)
-        })
+        unsafe { (self.adapter.library.modify_qp)(self.pair.raw(), &mut attributes, mask) }
     }
 }

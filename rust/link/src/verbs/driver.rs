@@ -34,7 +34,7 @@ pub struct Connection {
 
 pub struct Queue {
     pub pair: QueuePair,
-    peer: usize,
+    pub peer: usize,
     /// Each write, with the put that it ends. The first `posted` are with the adapter.
     writes: VecDeque<(Write, Option<u64>)>,
     posted: usize,
@@ -60,6 +60,13 @@ pub struct Verbs {
 }
 
 impl Verbs {
+    /// For each peer, the numbers of its queue pairs.
+    pub fn numbers(&self) -> Vec<(usize, Vec<u32>)> {
+        let numbers = |queues: &[Queue]| queues.iter().map(|queue| queue.pair.number()).collect();
+        let by_peer = self.queues.chunk_by(|one, next| one.peer == next.peer);
+        by_peer.map(|queues| (queues[0].peer, numbers(queues))).collect()
+    }
+
     /// Sends a few full packets on every queue pair, so that a path that does not work shows now.
     pub fn try_out(&mut self, doorbell: &Doorbell, patience: Duration) -> Result<(), String> {
         let bytes = TRIAL_BYTES.min(self.wire.memory.bytes() as u64);

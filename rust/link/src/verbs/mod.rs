@@ -15,6 +15,7 @@ mod sysfs;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Meeting;
 use ferry_core::Error;
@@ -33,6 +34,8 @@ use crate::connect::{Opened, Request};
 
 /// `IBV_QPF_GRH_REQUIRED`, which a virtual function on InfiniBand may have.
 const GRH_REQUIRED: u8 = 1;
+/// The longest that a rank goes on asking for addresses that do not answer, all of them together.
+const LONGEST_ASKING: Duration = Duration::from_secs(30);
 
 pub(crate) enum Refusal {
     /// The same on all ranks, whose meeting goes on.
@@ -135,19 +138,18 @@ fn set_up(
     let cards = all(meeting, prepared.map(|(prepared, card)| (verbs = Some(prepared), card).1))?;
     let mut verbs = verbs.expect("it has not failed");
 
-    // A connection has as many queue pairs as its more modest end.
-    let numbers = verbs
-        .queues
-        .chunks(options.queue_pairs)
-        .map(|queues| queues.iter().map(|queue| queue.pair.number()).collect());
-    let numbers: Vec<(usize, Vec<u32>)> = request.peers.iter().copied().zip(numbers).collect();
-    let theirs = meeting.exchange(&numbers)?;
-    let connect = |(place, (peer, numbers)): (usize, &(usize, Vec<u32>))| {
+    let theirs = meeting.exchange(&verbs.numbers())?;
+    let ask_until = ask_until(request);
+    let connected = theirs.iter().try_for_each(|(peer, numbers)| {
         let cards = [&cards[rank], &cards[*peer]];
-        connect(&mut verbs, options, cards, [rank, *peer], place * options.queue_pairs, numbers)
-    };
-    let connected = theirs.iter().enumerate().try_for_each(connect);
+        connect(&mut verbs, options, cards, [rank, *peer], numbers, ask_until)
+    });
     all(meeting, connected).map(|_| verbs)
+}
+
+/// The peers must still be waiting when the rank gives up.
+fn ask_until(request: &Request) -> Instant {
+    Instant::now() + (request.timeout / 4).min(LONGEST_ASKING)
 }
 
 fn choose_port(
@@ -236,17 +238,18 @@ fn register(
         .map_err(|cause| format!("for {bytes} bytes, {cause}"))
 }
 
-/// Connects the queue pairs from `first` on to the peer's `numbers`.
+/// Connects the queue pairs for `peer` to its `numbers`, as many as the more modest end has.
 fn connect(
     verbs: &mut Verbs,
     options: &Options,
     [ours, theirs]: [&Card; 2],
     [rank, peer]: [usize; 2],
-    first: usize,
     numbers: &[u32],
+    ask_until: Instant,
 ) -> Result<(), String> {
     let ends = Addresses::pair((rank, &ours.addresses), (peer, &theirs.addresses))?;
     let subnet = |index: usize| ends[index].gid.address.to_bits() >> 64;
+    let first = verbs.queues.partition_point(|queue| queue.peer < peer);
     let pairs = first..first + ours.queue_pairs.min(theirs.queue_pairs);
     for (index, &number) in pairs.clone().zip(numbers) {
         let route = Route {
@@ -256,6 +259,7 @@ fn connect(
             is_global: ours.needs_gid || theirs.needs_gid || subnet(0) != subnet(1),
             mtu: ours.mtu.min(theirs.mtu),
             flow_label: flow_label(rank, peer, index - first),
+            ask_until,
         };
         verbs.queues[index].pair.connect(&route, options).map_err(|cause| {
             format!(

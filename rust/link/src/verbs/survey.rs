@@ -15,7 +15,7 @@ use super::driver::Verbs;
 use super::library::library;
 use super::options::Options;
 use super::sysfs::{Port, Sysfs, describe_distance};
-use super::{Card, connect, explain, prepare};
+use super::{Card, ask_until, connect, explain, prepare};
 use crate::connect::Request;
 use crate::survey::line::{Failures, Line};
 use crate::survey::{Choice, Update};
@@ -147,24 +147,23 @@ impl Station {
     ) -> Result<(Option<Line>, Failures)> {
         let rank = meeting.rank();
         let paths = cards[rank].as_ref().map_or(1, |card| card.queue_pairs);
-        let numbers = (verbs.iter().flat_map(|verbs| verbs.queues.chunks(paths)))
-            .map(|queues| queues.iter().map(|queue| queue.pair.number()).collect());
-        let numbers: Vec<(usize, Vec<u32>)> = request.peers.iter().copied().zip(numbers).collect();
+        let numbers = verbs.as_ref().map(Verbs::numbers).unwrap_or_default();
         let theirs: BTreeMap<_, _> = meeting.exchange(&numbers)?.into_iter().collect();
 
-        let (mut failures, mut left) = (Failures::new(), request.peers.iter().enumerate());
+        let (mut failures, mut left) = (Failures::new(), request.peers.iter());
+        let ask_until = ask_until(request);
         // The kernel takes a second over each address that does not answer. The ranks meet now and
         // then, so that none gives up on one that has many such peers.
         while meeting.all_gather(&(left.len() > 0))?.contains(&true) {
             tell(Update::Step);
             let start = Instant::now();
             while start.elapsed() < (request.timeout / 4).min(Duration::from_secs(10))
-                && let Some((place, &peer)) = left.next()
+                && let Some(&peer) = left.next()
             {
                 let outcome = match (&mut verbs, &self.options, &cards[rank], &cards[peer]) {
                     (Ok(verbs), Ok(options), Some(own), Some(other)) => {
-                        let (first, numbers) = (place * paths, &theirs[&peer]);
-                        connect(verbs, options, [own, other], [rank, peer], first, numbers)
+                        let numbers = &theirs[&peer];
+                        connect(verbs, options, [own, other], [rank, peer], numbers, ask_until)
                             .map_err(Some)
                     }
                     (Err(cause), ..) => {
