@@ -66,6 +66,16 @@ impl Hardware {
             link: group.link().map(|link| link.to_string()),
         })
     }
+
+    pub fn facts(&self) -> impl Iterator<Item = String> {
+        let device = match self.gpus {
+            0 => "CPU".to_owned(),
+            gpus => format!("{gpus} x {}", self.device_name),
+        };
+        let sms = self.sms.map(|sms| format!("{sms} SMs a rank"));
+        let nodes = self.link.as_ref().map(|link| format!("{} nodes over {link}", self.nodes));
+        [Some(device), sms, nodes].into_iter().flatten()
+    }
 }
 
 impl fmt::Display for Hardware {

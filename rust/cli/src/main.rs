@@ -5,23 +5,23 @@ mod doctor;
 mod machine;
 mod models;
 mod options;
+mod output;
 mod processes;
 mod recording;
 mod run;
 mod workload;
 
 use std::env;
-use std::fmt::Display;
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
-use serde::Serialize;
 use tracing_subscriber::EnvFilter;
 
 use crate::machine::Machine;
 use crate::options::{Command, CommandLine};
+use crate::output::print;
 
 fn main() -> ExitCode {
     if env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
@@ -52,12 +52,8 @@ fn execute(command: Command) -> Result<()> {
         .with_ansi(io::stderr().is_terminal())
         .init();
     match command {
-        Command::Bench { options, sweep } if !sweep.is_empty() => {
-            bench::sweep(&options, &sweep, write)
-        }
-        Command::Bench { options, .. } => {
-            let report = bench::bench(&Machine::new(&options)?, &options)?;
-            report.iter().try_for_each(|report| print(report, options.placement.json))
+        Command::Bench { options, sweep, chart } => {
+            bench::bench(&options, &sweep, chart.as_deref())
         }
         Command::Doctor(placement) => doctor::doctor(&placement),
         Command::Run(options) => {
@@ -68,19 +64,5 @@ fn execute(command: Command) -> Result<()> {
             }
             report.mismatch.map_or(Ok(()), |mismatch| bail!("{mismatch}"))
         }
-    }
-}
-
-fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
-    let text = if json { serde_json::to_string(report)? + "\n" } else { report.to_string() };
-    write(&text)
-}
-
-fn write(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(error).context("cannot write the report")
-        }
-        _ => Ok(()),
     }
 }

@@ -1,7 +1,7 @@
 //! The command line's grammar.
 
-use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
 
 use clap::builder::{PossibleValuesParser, RangedI64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
@@ -38,6 +38,10 @@ pub enum Command {
         /// Repeat for each value of tokens, ranks, sms or model; several sweeps multiply
         #[arg(long, value_name = "AXIS[=VALUE,...]")]
         sweep: Vec<Sweep>,
+
+        /// Also draw the results as an SVG chart
+        #[arg(long, value_name = "FILE")]
+        chart: Option<PathBuf>,
     },
     /// Show what each rank would use and why, and try every pair of nodes
     Doctor(Placement),
@@ -148,6 +152,11 @@ impl fmt::Display for Mode {
             Self::LowLatency => "low-latency",
         })
     }
+}
+
+/// `bazel run` starts the command in another folder than the user's.
+pub fn from_shell(path: &Path) -> PathBuf {
+    PathBuf::from(env::var_os("BUILD_WORKING_DIRECTORY").unwrap_or_default()).join(path)
 }
 
 fn count(least: usize, most: usize) -> RangedI64ValueParser<usize> {

@@ -1,13 +1,15 @@
 //! Recorded routing: safetensors or `.npy` files, and the one that is built in.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ferry::{bf16, f16};
 use npyz::{Endianness, NpyHeader, Order, TypeChar};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+
+use crate::options::from_shell;
 
 pub struct Recording {
     pub topk: usize,
@@ -25,9 +27,7 @@ impl Recording {
 
     /// The format is told by the contents, not by the name.
     pub fn open(path: &Path) -> Result<Self> {
-        // `bazel run` starts a program somewhere else than where it was typed.
-        let folder = env::var_os("BUILD_WORKING_DIRECTORY").map(PathBuf::from).unwrap_or_default();
-        let bytes = fs::read(folder.join(path))?;
+        let bytes = fs::read(from_shell(path))?;
         if bytes.starts_with(b"\x93NUMPY") { from_npy(&bytes) } else { from_safetensors(&bytes) }
     }
 }

@@ -1,9 +1,11 @@
 //! The `ferry` command as a user runs it, on the CPU.
 
+mod command;
+mod sweep;
+
 use std::ffi::CStr;
 use std::net::TcpListener;
 use std::path::Path;
-use std::process::{Command, Output};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -14,27 +16,10 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::command::{ferry, refusal, report};
+
 /// Five tokens, top-2 of 4 experts. Two ranks get three and two of them.
 const IDS: [i64; 10] = [0, 3, 1, 0, 2, -1, 3, 3, -1, -1];
-
-/// Runs it as `bazel run` does, away from the folder that paths are relative to.
-fn ferry(folder: &Path, variables: &[(&str, &str)], arguments: &str) -> Result<Output> {
-    let mut command = Command::new(env::var("FERRY_PROGRAM")?);
-    command.env("FERRY_DEVICE", "cpu").env("BUILD_WORKING_DIRECTORY", folder);
-    Ok(command.envs(variables.iter().copied()).args(arguments.split_whitespace()).output()?)
-}
-
-fn report(folder: &Path, arguments: &str) -> Result<Value> {
-    let output = ferry(folder, &[], &format!("{arguments} --json"))?;
-    ensure!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(serde_json::from_slice(&output.stdout)?)
-}
-
-fn refusal(folder: &Path, variables: &[(&str, &str)], arguments: &str) -> Result<String> {
-    let output = ferry(folder, variables, arguments)?;
-    ensure!(matches!(output.status.code(), Some(1 | 2)) && output.stdout.is_empty(), "{output:?}");
-    Ok(String::from_utf8(output.stderr)?.trim_end().to_owned())
-}
 
 fn npy(element: &str, fortran: bool, shape: &str, data: &[u8]) -> Vec<u8> {
     let order = if fortran { "True" } else { "False" };
@@ -330,44 +315,6 @@ fn for_nvshmem_the_ranks_are_processes_and_their_error_is_said_once() -> Result<
         {
             expect_that!(error, contains_substring(part));
         }
-    }
-    Ok(())
-}
-
-#[gtest]
-fn a_sweep_reports_every_combination_in_order() -> Result<()> {
-    let arguments =
-        "bench --sweep model=granite-1b,mixtral-8x7b --sweep tokens=3,1 --hidden 64 --json";
-    let output = String::from_utf8(ferry(Path::new(""), &[], arguments)?.stdout)?;
-    let point = |line| {
-        let report: Value = serde_json::from_str(line)?;
-        Ok(json!([report["experts"], report["tokens"], report["hidden"]]))
-    };
-    let points = output.lines().map(point).collect::<Result<Value>>()?;
-    expect_eq!(points, json!([[32, 3, 64], [32, 1, 64], [8, 3, 64], [8, 1, 64]]));
-    Ok(())
-}
-
-#[gtest]
-fn a_sweep_that_fails_keeps_its_rows_and_names_the_point() -> Result<()> {
-    let arguments = "bench --sweep ranks=2,1 --nodes 2 --link tcp --tokens 1 --hidden 8";
-    let output = ferry(Path::new(""), &[], arguments)?;
-    let table = String::from_utf8(output.stdout)?;
-    let starts: Vec<_> = table.lines().filter_map(|line| line.split_whitespace().next()).collect();
-    expect_eq!(starts, ["ranks", "2"]);
-    expect_that!(
-        String::from_utf8(output.stderr)?,
-        contains_substring("at --ranks 1: 2 nodes need")
-    );
-    for (sweep, cause) in [
-        ("hidden=1", "\"hidden\" is not tokens, ranks, sms or model"),
-        ("sms=4,0", "\"0\" is not a number from 1 to 128"),
-        ("tokens --tokens 4", "--sweep tokens is for an option that is set already"),
-    ] {
-        expect_that!(
-            refusal(Path::new(""), &[], &format!("bench --sweep {sweep}"))?,
-            contains_substring(cause)
-        );
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! `ferry bench`: each call's time, against the time that a plain copy of its bytes takes, and across
 //! nodes against a plain socket.
 
+mod chart;
 mod low_latency;
 mod normal;
 mod report;
@@ -8,17 +9,79 @@ mod socket;
 mod sweep;
 mod timing;
 
-use anyhow::Result;
-use ferry::Link;
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use ferry::{Link, Rendezvous};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::report::{Measured, Report};
-pub use self::sweep::{Sweep, sweep};
+pub use self::sweep::Sweep;
 use crate::machine::{Machine, Rank};
-use crate::options::{Mode, Options};
+use crate::options::{Mode, Options, from_shell};
+use crate::output::{print, write};
 use crate::workload::{DECODE_TOKENS, Defaults, Shape, Workload};
 
-/// `None` in a process that does not print.
-pub fn bench(machine: &Machine, options: &Options) -> Result<Option<Report>> {
+/// Prints each point as soon as it is measured, and draws those that it has even if one fails.
+pub fn bench(options: &Options, sweeps: &[Sweep], chart: Option<&Path>) -> Result<()> {
+    let no_chart = |path: &Path| format!("cannot write the chart to {}", path.display());
+    // A launched rank that gave up now would leave its peers waiting.
+    let rank = Rendezvous::from_env()?.map(|ticket| ticket.rank());
+    if let (Some(path), None) = (chart, rank) {
+        check_place(&from_shell(path)).with_context(|| no_chart(path))?;
+    }
+    let mut reports = Vec::new();
+    let outcome = measure_points(options, sweeps, rank.unwrap_or(0) == 0, &mut reports);
+    let drawn = chart.filter(|_| !reports.is_empty()).map_or(Ok(()), |path| {
+        fs::write(from_shell(path), chart::draw(&reports)?).with_context(|| no_chart(path))
+    });
+    outcome.and(drawn)
+}
+
+fn check_place(file: &Path) -> Result<()> {
+    ensure!(!file.is_dir(), "it is a folder");
+    let folder = file.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let changed = if file.exists() { file } else { folder };
+    Ok(rustix::fs::access(changed, rustix::fs::Access::WRITE_OK)?)
+}
+
+fn measure_points(
+    options: &Options,
+    sweeps: &[Sweep],
+    is_shown: bool,
+    reports: &mut Vec<(String, Report)>,
+) -> Result<()> {
+    let (points, mut copy_rates) = (sweep::points(options, sweeps)?, BTreeMap::new());
+    let progress = progress_bar(points.len(), is_shown && !sweeps.is_empty());
+    for point in points {
+        progress.set_message(point.name(""));
+        let report = measure(&point.options, &mut copy_rates).map_err(|error| match sweeps {
+            [] => error,
+            _ => error.context(format!("at {}", point.name("--"))),
+        })?;
+        progress.inc(1);
+        let Some(report) = report else { continue };
+        progress.suspend(|| match sweeps.is_empty() || options.placement.json {
+            true => print(&report, options.placement.json),
+            false => write(&point.table(&report, reports.is_empty())),
+        })?;
+        reports.push((point.name(""), report));
+    }
+    Ok(())
+}
+
+/// It shows only on a terminal, and has no thread of its own to disturb the timing.
+fn progress_bar(points: usize, is_shown: bool) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}").expect("it is valid");
+    let bar = if is_shown { ProgressBar::new(points as u64) } else { ProgressBar::hidden() };
+    bar.with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+/// `None` in a process that does not print. `copy_rates` has those known so far, by number of ranks.
+fn measure(options: &Options, copy_rates: &mut BTreeMap<usize, f64>) -> Result<Option<Report>> {
+    let machine = &Machine::new(options)?;
     let (ranks, tokens) = if machine.gpus > 0 { (8, 4096) } else { (2, 2048) };
     let tokens = if options.mode == Mode::Normal { tokens } else { DECODE_TOKENS };
     let mut workload = Workload::new(
@@ -35,7 +98,10 @@ pub fn bench(machine: &Machine, options: &Options) -> Result<Option<Report>> {
     if !machine.reports() {
         return Ok(None);
     }
-    let copy_gbps = timing::copy_gbps(machine, &hardware, workload.shape.ranks)?;
+    let ranks = workload.shape.ranks;
+    let known = copy_rates.get(&ranks).copied();
+    let copy_gbps = known.map_or_else(|| timing::copy_gbps(machine, &hardware, ranks), Ok)?;
+    copy_rates.insert(ranks, copy_gbps);
     Ok(Some(Report::new(hardware, workload.shape, copy_gbps, &measured)))
 }
 

@@ -53,16 +53,26 @@ pub struct Measured {
 }
 
 #[derive(Serialize)]
-struct Line {
+pub struct Line {
     op: Operation,
-    memory: Memory,
-    us: f64,
+    pub memory: Memory,
+    pub us: f64,
     /// The mean rank's bytes on the experts' side, over the time.
     gbps: f64,
     /// The same for those that it sends to other nodes.
     wire_gbps: f64,
     /// In percent.
-    roofline: f64,
+    pub roofline: f64,
+}
+
+impl Line {
+    fn words(&self) -> [String; 2] {
+        [format!("{:?}", self.op), format!("{:?}", self.memory)].map(|word| word.to_lowercase())
+    }
+
+    pub fn name(&self) -> String {
+        self.words().join(", ")
+    }
 }
 
 #[derive(Serialize)]
@@ -148,16 +158,25 @@ impl Report {
             shape,
         }
     }
-}
 
-impl Report {
-    /// For a sweep's table: each call's name, and its time with its percent of the roofline.
-    pub fn cells(&self) -> impl Iterator<Item = (String, String)> {
-        let calls =
-            self.results.iter().chain(&self.steps).filter(|line| line.op != Operation::Layout);
-        calls.map(|Line { op, memory, us, roofline, .. }| {
-            (format!("{op:?}, {memory:?}").to_lowercase(), format!("{us:.1} µs {roofline:3.0}%"))
-        })
+    /// The calls that move rows.
+    pub fn transfers(&self) -> impl Iterator<Item = &Line> {
+        self.results.iter().chain(&self.steps).filter(|line| line.op != Operation::Layout)
+    }
+
+    /// What was measured, and on what, in phrases of which a sweep changes only some.
+    pub fn facts(&self) -> Vec<String> {
+        let Shape { mode, dtype, routing, ranks, tokens, hidden, experts, topk } = &self.shape;
+        let shape = [
+            format!("{ranks} ranks"),
+            format!("{tokens} tokens a rank"),
+            format!("hidden {hidden}"),
+            format!("top-{topk} of {experts}"),
+            format!("{routing} routing"),
+            format!("{dtype} dispatch"),
+            format!("{mode} mode"),
+        ];
+        self.hardware.facts().chain(shape).collect()
     }
 }
 
@@ -181,13 +200,10 @@ impl fmt::Display for Report {
             "call", "memory", "µs", "GB/s per rank", "roofline"
         )?;
         writeln!(f, "{}", if has_wire { "   GB/s on the wire" } else { "" })?;
-        let name = |line: &Line| {
-            [format!("{:?}", line.op), format!("{:?}", line.memory)].map(|name| name.to_lowercase())
-        };
         for line @ Line { us, gbps, roofline, wire_gbps, .. } in
             self.results.iter().chain(&self.steps)
         {
-            let [op, memory] = name(line);
+            let [op, memory] = line.words();
             write!(f, "{op:10}{memory:8}{us:10.1}{gbps:16.1}{roofline:9.0}%")?;
             if has_wire {
                 write!(f, "{wire_gbps:19.2}")?;
@@ -195,7 +211,7 @@ impl fmt::Display for Report {
             writeln!(f)?;
         }
         for line in &self.tenth {
-            writeln!(f, "a tenth of the tokens: {}, {:.1} µs", name(line).join(", "), line.us)?;
+            writeln!(f, "a tenth of the tokens: {}, {:.1} µs", line.name(), line.us)?;
         }
         self.dispatch_alone.iter().try_for_each(|Alone { us, after_idle_us }| {
             writeln!(f, "a dispatch by itself: {us:.1} µs, and {after_idle_us:.1} µs as the first after a pause")

@@ -4,8 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::bench;
-use crate::machine::Machine;
+use super::report::Report;
 use crate::models::{MODELS, Model};
 use crate::options::{MAX_RANKS, MAX_SMS, MAX_TOKENS, Mode, Options};
 
@@ -45,10 +44,13 @@ impl Setting {
         }
     }
 
-    fn value(self) -> String {
+    /// Its axis and its value.
+    fn words(self) -> (&'static str, String) {
         match self {
-            Self::Tokens(count) | Self::Ranks(count) | Self::Sms(count) => count.to_string(),
-            Self::Model(model) => model.name.to_owned(),
+            Self::Tokens(count) => ("tokens", count.to_string()),
+            Self::Ranks(count) => ("ranks", count.to_string()),
+            Self::Sms(count) => ("sms", count.to_string()),
+            Self::Model(model) => ("model", model.name.to_owned()),
         }
     }
 }
@@ -90,18 +92,26 @@ impl Sweep {
     }
 }
 
-/// Every combination, with its values. The last sweep changes fastest.
-fn points(options: &Options, sweeps: &[Sweep]) -> Result<Vec<(Options, Vec<String>)>> {
-    let mut points = vec![(options.clone(), Vec::new())];
+/// One measurement of a sweep.
+#[derive(Clone)]
+pub struct Point {
+    pub options: Options,
+    settings: Vec<Setting>,
+}
+
+/// Every combination. The last sweep changes fastest.
+pub fn points(options: &Options, sweeps: &[Sweep]) -> Result<Vec<Point>> {
+    let mut points = vec![Point { options: options.clone(), settings: Vec::new() }];
     for sweep in sweeps {
-        let vary = |((options, values), setting): (&(Options, Vec<String>), Setting)| {
-            let mut options = options.clone();
+        let vary = |(point, setting): (&Point, Setting)| {
+            let mut point = point.clone();
             ensure!(
-                !setting.apply(&mut options),
+                !setting.apply(&mut point.options),
                 "--sweep {} is for an option that is set already",
                 sweep.axis
             );
-            Ok((options, [&values[..], &[setting.value()]].concat()))
+            point.settings.push(setting);
+            Ok(point)
         };
         let settings = sweep.settings(options.mode);
         let pairs =
@@ -111,33 +121,24 @@ fn points(options: &Options, sweeps: &[Sweep]) -> Result<Vec<(Options, Vec<Strin
     Ok(points)
 }
 
-fn row(cells: impl Iterator<Item = String>) -> String {
-    cells.map(|cell| format!("{cell:>WIDTH$}")).chain(["\n".to_owned()]).collect()
-}
-
-/// Writes each point as soon as it is measured, so that a later one's failure loses nothing.
-pub fn sweep(
-    options: &Options,
-    sweeps: &[Sweep],
-    write: impl Fn(&str) -> Result<()>,
-) -> Result<()> {
-    let axes = || sweeps.iter().map(|sweep| sweep.axis.clone());
-    for (index, (point, values)) in points(options, sweeps)?.into_iter().enumerate() {
-        let place = || {
-            let settings: Vec<_> =
-                axes().zip(&values).map(|(axis, value)| format!("--{axis} {value}")).collect();
-            format!("at {}", settings.join(" "))
-        };
-        let report = Machine::new(&point).and_then(|machine| bench(&machine, &point));
-        let Some(report) = report.with_context(place)? else { continue };
-        if options.placement.json {
-            write(&(serde_json::to_string(&report)? + "\n"))?;
-            continue;
-        }
-        if index == 0 {
-            write(&row(axes().chain(report.cells().map(|cell| cell.0))))?;
-        }
-        write(&row(values.into_iter().chain(report.cells().map(|cell| cell.1))))?;
+impl Point {
+    /// Each axis, after `prefix`, with its value.
+    pub fn name(&self, prefix: &str) -> String {
+        let words = self.settings.iter().map(|setting| setting.words());
+        words.map(|(axis, value)| format!("{prefix}{axis} {value}")).collect::<Vec<_>>().join(" ")
     }
-    Ok(())
+
+    /// Its row of the table, under the heading if it is the first.
+    pub fn table(&self, report: &Report, is_first: bool) -> String {
+        let settings = self.settings.iter().map(|setting| setting.words());
+        let calls = report
+            .transfers()
+            .map(|line| (line.name(), format!("{:.1} µs {:3.0}%", line.us, line.roofline)));
+        let (heading, row): (String, String) = (settings
+            .map(|(axis, value)| (axis.to_owned(), value)))
+        .chain(calls)
+        .map(|(name, value)| (format!("{name:>WIDTH$}"), format!("{value:>WIDTH$}")))
+        .unzip();
+        if is_first { format!("{heading}\n{row}\n") } else { format!("{row}\n") }
+    }
 }

@@ -19,6 +19,7 @@ use self::report::Report;
 use self::seat::{Seat, Wishes};
 use crate::machine::Machine;
 use crate::options::Placement;
+use crate::output::write;
 
 /// How much longer the main thread waits than a rank, which knows more of what is late.
 const MARGIN: Duration = Duration::from_secs(10);
@@ -57,7 +58,7 @@ pub fn doctor(placement: &Placement) -> Result<()> {
                 report.add_ranks(ranks);
                 // At once, since the transfers take a while and a launcher may end the job in them.
                 if machine.reports() && !placement.json {
-                    crate::write(&text::inventory(&report))?;
+                    write(&text::inventory(&report))?;
                 }
             }
             Ok(News::Update(update)) => report.update(update),
@@ -71,7 +72,7 @@ pub fn doctor(placement: &Placement) -> Result<()> {
         Ok(()) => {}
     }
     if machine.reports() {
-        crate::write(&if placement.json { report.json()? } else { text::results(&report) })?;
+        write(&if placement.json { report.json()? } else { text::results(&report) })?;
     }
     outcome?;
 
@@ -103,11 +104,7 @@ fn unmet(seats: Vec<Seat>, error: &anyhow::Error, json: bool) -> Result<()> {
     let ranks = within(MARGIN, move || seats.into_iter().map(rank::alone).collect());
     report.add_ranks(ranks.unwrap_or_default());
     report.add_finding(None, interruption(error));
-    crate::write(&if json {
-        report.json()?
-    } else {
-        text::inventory(&report) + &text::results(&report)
-    })?;
+    write(&if json { report.json()? } else { text::inventory(&report) + &text::results(&report) })?;
     Err(anyhow!("{error:#}"))
 }
 
