@@ -36,18 +36,24 @@ struct Change(&'static str);
 impl Change {
     fn new(make: &str, undo: &'static str) -> Result<Self> {
         if Job::is_parent() {
-            for_each_adapter(make)?;
-            // The kernel updates the GID tables in the background.
-            thread::sleep(Duration::from_secs(1));
+            Self::apply(make)?;
         }
         Ok(Self(undo))
+    }
+
+    fn apply(script: &str) -> Result<()> {
+        for_each_adapter(script)?;
+        // The kernel updates the ports and their GID tables in the background.
+        if script.contains(" address ") || script.contains(" link ") {
+            thread::sleep(Duration::from_secs(1));
+        }
+        Ok(())
     }
 }
 
 impl Drop for Change {
     fn drop(&mut self) {
-        for_each_adapter(self.0).expect("the fabric can be restored");
-        thread::sleep(Duration::from_secs(1));
+        Self::apply(self.0).expect("the fabric can be restored");
     }
 }
 
@@ -167,10 +173,9 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
         Job::gather(rank, 4)?;
         let mut group =
             Group::join(&device, ticket, &options.clone().timeout(Duration::from_secs(6)))?;
-        let harms = [
-            (1, "kill -KILL $PPID", "has died"),
-            (3, "kill -STOP $PPID; sleep 8; kill -KILL $PPID", "stopped or cut off"),
-        ];
+        let stop = "kill -STOP $PPID; for _ in $(seq 150); do [ -e /tmp/lost3 ] || sleep 0.2; done; \
+                    kill -KILL $PPID";
+        let harms = [(1, "kill -KILL $PPID", "has died"), (3, stop, "stopped or cut off")];
         for (victim, script, cause) in harms {
             if rank == victim {
                 Command::new("sh").args(["-c", script]).status()?;
@@ -178,6 +183,7 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
             let error = failure(&mut group, Group::barrier)?;
             ensure!(error.contains(&format!("rank {victim}")) && error.ends_with(cause), "{error}");
             group.recover(0)?;
+            fs::write(format!("/tmp/lost{victim}"), "")?;
             layer.check_rank(&mut group)?;
             step.check_way(&mut group, step::WAYS[1], victim)?;
         }
@@ -185,6 +191,33 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
         Ok(())
     })?;
     processes.iter().step_by(2).try_for_each(|process| process.check())
+}
+
+/// Rank 3 has a path to each rank of the other node, or else only to rank 1 and then to rank 0.
+#[gtest]
+fn a_port_that_drops_everything_does_not_cost_the_other_node() -> Result<()> {
+    let layer = layer::Scenario { hidden: 64, memories: &[Memory::Caller], ..layer::BASE };
+    let normal = layer.options().link(Link::Verbs).masking(true);
+    let cases = [(normal.clone().low_latency(step::BASE.room()), &[3][..]), (normal, &[1, 3])];
+    let play = |(options, masked): &(GroupOptions, &[usize]), job: Job| {
+        let _restore = Change::new("true", "tc qdisc del dev p4 root 2>/dev/null || true")?;
+        job.check(|device, ticket| {
+            let mut group = Group::join(&device, ticket, options)?;
+            if group.rank() == 0 {
+                for_each_adapter("tc qdisc replace dev p4 root netem loss 100%")?;
+            }
+            Job::gather(group.rank(), 4)?;
+            failure(&mut group, |group| (0..3).try_for_each(|_| group.barrier()))?;
+            let recovered = group.recover(0);
+            if masked.contains(&group.rank()) {
+                ensure!(matches!(recovered, Err(Error::Link { .. })), "{recovered:?}");
+                return Ok(());
+            }
+            ensure!(recovered == Ok(0) && group.masked() == *masked, "{:?}", group.masked());
+            layer.check_rank(&mut group)
+        })
+    };
+    Job::each(&cases, 1, |_| job(&[2, 2], 16), play)
 }
 
 /// Rank 0's only connection works, and the timeout is shorter than the adapters' own.

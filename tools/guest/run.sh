@@ -38,8 +38,9 @@ boot() {
 }
 
 # Soft-RoCE can lock up the guest's kernel. That says nothing of the program, so the cases that have
-# not passed run again in a new guest, unless one has failed.
-for _ in 1 2 3; do
+# not passed run again in a new guest, unless one has failed or three guests in a row have passed none.
+barren=0
+while ((barren++ < 3)); do
   boot
   status=$(tr -d -c 0-9 <"$work/status")
   if [[ -n $status ]] || grep -q FAILED "$work/output"; then
@@ -48,6 +49,7 @@ for _ in 1 2 3; do
   grep -m 1 -A 40 'soft lockup' "$work/console" || break
   while read -r case; do
     command+=(--skip "$case")
+    barren=0
   done < <(sed -n 's/^test \(.*\) \.\.\. ok$/\1/p' "$work/output")
 done
 if [[ $status != 0 ]]; then

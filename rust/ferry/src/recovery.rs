@@ -108,7 +108,7 @@ impl Member {
             let root = reunion.meeting.present()[0];
             let blame = reunion.meeting.fail_with(&error);
             let (culprit, is_lost) = match error {
-                // All ranks get the error of the first whose link does not work.
+                // All ranks get the same error, which names the one that the link blames.
                 Error::Link { rank, .. } if reunion.masked.contains(&rank) => (root, true),
                 Error::Link { rank, .. } => (rank, true),
                 // One with another error of its own retires.

@@ -11,10 +11,11 @@ use ferry_core::{Directory, Error, Result, Topology, WireLayout, abi};
 use ferry_executor::{Device, Window, WireMemory};
 
 use crate::doorbell::Doorbell;
-use crate::link::Driver;
+use crate::driver::Driver;
 use crate::machine::Config;
 use crate::port::Port;
 use crate::proxy::{Observer, Parts, Proxy};
+use crate::verbs::Strikes;
 use crate::{simulated, tcp, verbs};
 
 /// What carries tokens between nodes.
@@ -97,6 +98,7 @@ pub struct Connected {
     port: Port,
     wire: WireMemory,
     doorbell: Doorbell,
+    strikes: Strikes,
 }
 
 fn failed(rank: usize) -> impl Fn(std::io::Error) -> Error {
@@ -136,7 +138,8 @@ pub fn connect(
     };
     let shared = (port.clone(), wire.clone(), doorbell.clone());
     window.connect(&Directory::new(topology, rank), layout, sizes, shared)?;
-    let connected = Connected { link, layout: *layout, port, wire, doorbell };
+    let connected =
+        Connected { link, layout: *layout, port, wire, doorbell, strikes: Strikes::default() };
     let proxy = connected.start(window, topology, opened, observer)?;
     Ok((connected, proxy))
 }
@@ -153,8 +156,7 @@ impl Connected {
         self.port.clear().map_err(|cause| Error::Link { rank: meeting.rank(), cause })?;
         window.set_directory(&Directory::new(topology, meeting.rank()), &self.layout)?;
         let shape = (topology, &self.layout);
-        let opened =
-            open_for(meeting, window, shape, self.link, &self.doorbell, Some(&self.wire))?.1;
+        let opened = open_for(meeting, window, shape, self.link, &self.doorbell, Some(self))?.1;
         self.start(window, topology, opened, observer)
     }
 
@@ -185,7 +187,7 @@ fn open_for(
     (topology, layout): (&Topology, &WireLayout),
     choice: Link,
     doorbell: &Doorbell,
-    wire: Option<&WireMemory>,
+    before: Option<&Connected>,
 ) -> Result<(Link, Opened)> {
     let request = Request {
         device: window.device(),
@@ -194,18 +196,23 @@ fn open_for(
         wire_bytes: layout.bytes,
         doorbell,
         timeout: Duration::from_nanos(window.peers().timeout_ns),
-        wire,
+        wire: before.map(|before| &before.wire),
     };
-    open(meeting, &request, choice)
+    open(meeting, &request, choice, before.map_or(&Strikes::default(), |before| &before.strikes))
 }
 
-fn open(meeting: &mut Meeting, request: &Request, choice: Link) -> Result<(Link, Opened)> {
+fn open(
+    meeting: &mut Meeting,
+    request: &Request,
+    choice: Link,
+    strikes: &Strikes,
+) -> Result<(Link, Opened)> {
     assert!(choice != Link::Nvshmem, "that link has no proxy");
     if let Link::Simulated(seed) = choice {
         return Ok((choice, simulated::open(meeting, request, seed)?));
     }
     if choice != Link::Tcp {
-        match verbs::open(meeting, request) {
+        match verbs::open(meeting, request, strikes) {
             Ok(opened) => return Ok((Link::Verbs, opened)),
             Err(verbs::Refusal::Fatal(error)) => return Err(error),
             Err(verbs::Refusal::Unusable { rank, cause }) if choice == Link::Verbs => {

@@ -8,8 +8,8 @@
 mod affinity;
 mod connect;
 mod doorbell;
+mod driver;
 mod gdrcopy;
-mod link;
 mod machine;
 mod nvshmem;
 mod port;

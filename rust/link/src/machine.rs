@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ferry_bootstrap::Departure;
 use ferry_core::abi::{self, Command};
 
-use crate::link::{Event, Put};
+use crate::driver::{Event, Put};
 
 /// A GPU cannot wake its proxy, which therefore spins for this long after a command, and then naps.
 const SPIN: Duration = Duration::from_secs(1);

@@ -13,7 +13,7 @@ use ferry_executor::{Waker, WireMemory};
 
 use crate::affinity;
 use crate::doorbell::Doorbell;
-use crate::link::{Driver, Event};
+use crate::driver::{Driver, Event};
 use crate::machine::{Action, Config, Machine};
 use crate::port::Port;
 

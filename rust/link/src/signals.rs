@@ -1,6 +1,6 @@
 //! A rank's signals in its GPU's memory, where kernels poll them without a trip over PCIe.
 
-use ferry_bootstrap::Settings;
+use ferry_bootstrap::{Setting, Settings};
 use ferry_core::abi::Address;
 use ferry_executor::{Device, Gpu, WireMemory};
 
@@ -13,12 +13,15 @@ pub struct GpuSignals {
     count: usize,
 }
 
+/// The variable that turns GDRCopy off, if one does.
+pub fn gdrcopy_switch(settings: &Settings) -> Option<&Setting> {
+    settings.shared("GDRCOPY_ENABLE", None).filter(|setting| !setting.is_on())
+}
+
 impl GpuSignals {
     /// As zeros. `None` without a GPU and a working GDRCopy.
     pub fn new(device: &Device, count: usize, settings: &Settings) -> Option<Self> {
-        let is_off =
-            settings.shared("GDRCOPY_ENABLE", None).is_some_and(|setting| !setting.is_on());
-        let gpu = Gpu::of(device).filter(|_| !is_off)?;
+        let gpu = Gpu::of(device).filter(|_| gdrcopy_switch(settings).is_none())?;
         let attempt =
             gpu.within(|| Self::map(device, count)).unwrap_or_else(|error| Err(error.to_string()));
         let signals = attempt.unwrap_or_else(|cause| {

@@ -10,7 +10,7 @@ use ferry_core::{Error, Result};
 
 use crate::connect::{Opened, Request};
 use crate::doorbell::Doorbell;
-use crate::link::{Driver, Event, Put};
+use crate::driver::{Driver, Event, Put};
 use crate::lock;
 use crate::wire::HostWire;
 

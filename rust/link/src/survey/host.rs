@@ -7,6 +7,7 @@ use std::path::Path;
 use ferry_bootstrap::{Setting, Settings};
 
 use super::facts::{Finding, Status};
+use crate::signals::gdrcopy_switch;
 
 const CAP_IPC_LOCK: u32 = 14;
 const CAP_SYS_ADMIN: u32 = 21;
@@ -239,11 +240,6 @@ impl Host<'_> {
         let text = fs::read_to_string(self.root.join(file)).ok()?;
         text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
     }
-}
-
-/// The variable that turns GDRCopy off, if one does.
-pub fn gdrcopy_switch(settings: &Settings) -> Option<&Setting> {
-    settings.shared("GDRCOPY_ENABLE", None).filter(|setting| !setting.is_on())
 }
 
 /// For a quoted list of `key=value;`.

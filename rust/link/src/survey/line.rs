@@ -8,7 +8,7 @@ use ferry_core::DType;
 use ferry_executor::{Device, Tensor, WireMemory};
 
 use crate::doorbell::Doorbell;
-use crate::link::{Driver, Event, Put};
+use crate::driver::{Driver, Event, Put};
 use crate::wire::HostWire;
 
 /// Wire memory has this much to send from, and then as much to receive into.

@@ -21,11 +21,12 @@ use ferry_core::{Error, Result, Topology};
 use ferry_executor::{Device, DeviceKind, Gpu, WireMemory};
 
 pub use self::facts::{Choice, Finding, Inventory, Pair, Status, Update};
-use self::host::{Host, gdrcopy_switch};
+use self::host::Host;
 use self::transfers::{Totals, Transfers, try_out};
 use crate::connect::Request;
 use crate::doorbell::Doorbell;
 use crate::signals::GpuSignals;
+use crate::signals::gdrcopy_switch;
 use crate::verbs::survey::{Prepared, Station};
 use crate::{Link, gdrcopy, nvshmem};
 

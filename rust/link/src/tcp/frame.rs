@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::link::Put;
+use crate::driver::Put;
 
 const PUT: [u8; 4] = *b"put\n";
 const IN_ORDER: [u8; 4] = *b"all\n";

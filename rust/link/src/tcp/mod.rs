@@ -27,7 +27,7 @@ use self::outbox::{Outbox, Writer};
 use crate::affinity;
 use crate::connect::{Opened, Request};
 use crate::doorbell::Doorbell;
-use crate::link::{Driver, Event, Put};
+use crate::driver::{Driver, Event, Put};
 use crate::wire::HostWire;
 
 /// A stream, and the put that its thread has written.
@@ -78,7 +78,7 @@ pub(crate) struct Tcp {
 /// To each peer of the rank's rail.
 pub(crate) fn wanted_streams(meeting: &Meeting) -> Result<i64> {
     let wanted = meeting.settings().shared("SOCKET_NTHREADS", None);
-    wanted.map_or(Ok(DEFAULT_STREAMS), |setting| setting.number(1, 16))
+    wanted.map_or(Ok(DEFAULT_STREAMS), |setting| Ok(setting.number(1, 255)?.min(16)))
 }
 
 pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened> {

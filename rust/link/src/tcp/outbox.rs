@@ -15,7 +15,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::frame::{HEADER_BYTES, header};
 use crate::doorbell::Doorbell;
-use crate::link::Put;
+use crate::driver::Put;
 use crate::wire::HostWire;
 
 /// Puts that go into one system call.
@@ -45,7 +45,7 @@ impl Outbox {
     }
 
     /// Writes once, and returns whether the socket took anything. If it has broken, the puts count as
-    /// sent, and reading from it tells why.
+    /// sent, and reading from it finds its end.
     pub fn write(
         &mut self,
         socket: &TcpStream,

@@ -9,7 +9,7 @@ use googletest::prelude::*;
 
 use super::{Tcp, frame};
 use crate::doorbell::Doorbell;
-use crate::link::{Driver, Event, Put};
+use crate::driver::{Driver, Event, Put};
 use crate::wire::HostWire;
 
 /// A link with 8 bytes of wire memory, a stream to each of `peers`, and their other ends.

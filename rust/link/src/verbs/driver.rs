@@ -1,6 +1,6 @@
 //! Puts as RDMA writes with immediate, which take turns on a connection's queue pairs.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use super::choice::Endpoint;
 use super::explain;
 use super::sysfs::Sysfs;
 use crate::doorbell::Doorbell;
-use crate::link::{Driver, Event, Put};
+use crate::driver::{Driver, Event, Put};
 
 /// The immediate of a trial, which raises no signal.
 const TRIAL: u32 = u32::MAX;
@@ -68,25 +68,29 @@ impl Verbs {
     }
 
     /// Sends a few full packets on every queue pair, so that a path that does not work shows now.
-    pub fn try_out(&mut self, doorbell: &Doorbell, patience: Duration) -> Result<(), String> {
+    /// Returns the cause for each peer that it does not reach.
+    pub fn try_out(&mut self, doorbell: &Doorbell, patience: Duration) -> Vec<String> {
         let bytes = TRIAL_BYTES.min(self.wire.memory.bytes() as u64);
         for peer in self.queues.iter().map(|queue| queue.peer).collect::<Vec<_>>() {
             self.post(Put { peer, bytes, signal: TRIAL, ..Put::default() });
         }
-        let (start, mut events) = (Instant::now(), Vec::new());
+        let (start, mut events, mut failures) = (Instant::now(), Vec::new(), BTreeMap::new());
         loop {
             self.poll(&mut events);
-            if let Some(Event::Broken { cause, .. }) =
-                events.drain(..).find(|event| matches!(event, Event::Broken { .. }))
-            {
-                return Err(cause);
+            for event in events.drain(..) {
+                if let Event::Broken { peer, cause } = event {
+                    failures.entry(peer).or_insert(cause);
+                }
             }
-            let Some(late) = self.queues.iter().find(|queue| !queue.writes.is_empty()) else {
-                return Ok(());
-            };
-            if start.elapsed() > patience {
-                let ends = &self.connections[&late.peer].ends;
-                return Err(explain::silence(ends, patience, &self.sysfs.state(&ends[0].port)));
+            let late = self.queues.iter().filter(|queue| !queue.writes.is_empty());
+            let late: BTreeSet<usize> =
+                late.map(|queue| queue.peer).filter(|peer| !failures.contains_key(peer)).collect();
+            if late.is_empty() || start.elapsed() > patience {
+                let silence = |peer| {
+                    let ends = &self.connections[peer].ends;
+                    explain::silence(ends, patience, &self.sysfs.state(&ends[0].port))
+                };
+                return failures.into_values().chain(late.iter().map(silence)).collect();
             }
             self.wait(doorbell, Duration::from_millis(10));
         }

@@ -69,7 +69,7 @@ functions! {
 pub fn library() -> Result<&'static Library, String> {
     static LIBRARY: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(Library::open);
     LIBRARY.as_ref().map_err(|error| {
-        let cause = std::error::Error::source(error).map_or(error.to_string(), ToString::to_string);
+        let cause = crate::loader_cause(error);
         format!("libibverbs.so.1, of rdma-core, cannot be loaded ({cause})")
     })
 }

@@ -14,7 +14,9 @@ mod sysfs;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Meeting;
@@ -75,7 +77,32 @@ fn all<T: Serialize + DeserializeOwned>(
         .collect()
 }
 
-pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened, Refusal> {
+/// The paths of a rank that have failed since its link last worked.
+///
+/// A path fails at both ends, and neither can tell whose fault that is. So the rank with the most
+/// is blamed, which keeps a recovery from masking a bad port's partners one after the other.
+#[derive(Default)]
+pub(crate) struct Strikes(AtomicUsize);
+
+impl Strikes {
+    /// All ranks call it together, each with the causes of its paths that have failed.
+    fn judge(&self, meeting: &mut Meeting, causes: Vec<String>) -> Result<(), Refusal> {
+        let strikes = self.0.fetch_add(causes.len(), Ordering::Relaxed) + causes.len();
+        let ranks = meeting.all_gather(&causes.into_iter().next().map(|cause| (strikes, cause)))?;
+        let failed =
+            meeting.present().iter().filter_map(|&rank| Some((rank, ranks[rank].clone()?)));
+        match failed.min_by_key(|(_, (strikes, _))| Reverse(*strikes)) {
+            Some((rank, (_, cause))) => Err(Refusal::Unusable { rank, cause }),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn open(
+    meeting: &mut Meeting,
+    request: &Request,
+    strikes: &Strikes,
+) -> Result<Opened, Refusal> {
     let (rank, sysfs) = (meeting.rank(), Sysfs("/sys".into()));
     let options = Options::read(meeting.settings())?;
     let port = choose_port(meeting, &sysfs, &options, request)?;
@@ -84,18 +111,19 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened, R
     let patience = options.patience(request.timeout);
     let mut gpu_direct = is_near(&sysfs, &options, &port, request);
     let verbs = loop {
-        let mut verbs = set_up(meeting, &sysfs, &options, &port, request, gpu_direct)?;
+        let mut verbs = set_up(meeting, &sysfs, &options, &port, request, gpu_direct, strikes)?;
         let on_gpus = meeting.all_gather(&!verbs.wire.memory.is_on_host())?.contains(&true);
-        match all(meeting, verbs.try_out(request.doorbell, patience)) {
+        match strikes.judge(meeting, verbs.try_out(request.doorbell, patience)) {
             Err(Refusal::Unusable { cause, .. }) if on_gpus && request.wire.is_none() => {
                 if rank == 0 {
                     tracing::warn!("trying again without GPUDirect RDMA: {cause}");
                 }
                 gpu_direct = false;
             }
-            outcome => break outcome.map(|_| verbs)?,
+            outcome => break outcome.map(|()| verbs)?,
         }
     };
+    strikes.0.store(0, Ordering::Relaxed);
 
     let (wire, first) = (verbs.wire.memory.clone(), verbs.connections.values().next());
     let own = first.map(|connection| connection.ends[0].to_string());
@@ -131,6 +159,7 @@ fn set_up(
     port: &Port,
     request: &Request,
     gpu_direct: bool,
+    strikes: &Strikes,
 ) -> Result<Verbs, Refusal> {
     let (rank, mut verbs) = (meeting.rank(), None);
     let prepared = prepare(sysfs.clone(), options, port, request, gpu_direct)
@@ -140,11 +169,12 @@ fn set_up(
 
     let theirs = meeting.exchange(&verbs.numbers())?;
     let ask_until = ask_until(request);
-    let connected = theirs.iter().try_for_each(|(peer, numbers)| {
+    let failures = theirs.iter().filter_map(|(peer, numbers)| {
         let cards = [&cards[rank], &cards[*peer]];
-        connect(&mut verbs, options, cards, [rank, *peer], numbers, ask_until)
+        connect(&mut verbs, options, cards, [rank, *peer], numbers, ask_until).err()
     });
-    all(meeting, connected).map(|_| verbs)
+    // Each may take seconds, and two tell a bad port from its partners.
+    strikes.judge(meeting, failures.take(2).collect()).map(|()| verbs)
 }
 
 /// The peers must still be waiting when the rank gives up.

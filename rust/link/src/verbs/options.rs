@@ -145,7 +145,8 @@ impl Options {
             traffic_class: number(settings.shared("IB_TC", Some("IB_TRAFFIC_CLASS")), 0, -1, 255)?
                 .max(0) as u8,
             timeout: if timeout < 32 { timeout } else { 0 },
-            retries: number(both("IB_RETRY_CNT"), 7, 0, 7)? as u8,
+            // The adapter has three bits for it, but launch scripts often ask for more.
+            retries: number(both("IB_RETRY_CNT"), 7, 0, 255)?.min(7) as u8,
             pkey_index: number(settings.shared("IB_PKEY", None), 0, 0, 0xffff)? as u16,
             relaxed,
             queue_pairs: number(settings.shared("IB_QPS_PER_CONNECTION", None), 2, 1, 128)?.min(8)

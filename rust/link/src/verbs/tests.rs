@@ -277,9 +277,10 @@ fn the_variables_reach_the_queue_pairs() {
         (3, 106, 1, Relaxed::Off)
     );
     expect_eq!((read.retry_time().as_millis(), options(&[]).retry_time().as_secs()), (469, 34));
+    expect_eq!(options(&[("NCCL_IB_RETRY_CNT", "13")]).retries, 7);
     expect_eq!(
-        Options::read(&Settings::new([("NCCL_IB_RETRY_CNT", "8")])).unwrap_err().to_string(),
-        "NCCL_IB_RETRY_CNT: \"8\" is not a number from 0 to 7"
+        Options::read(&Settings::new([("NCCL_IB_SL", "16")])).unwrap_err().to_string(),
+        "NCCL_IB_SL: \"16\" is not a number from -1 to 15"
     );
 }
 

@@ -12,7 +12,7 @@ use googletest::prelude::*;
 
 use crate::Link;
 use crate::doorbell::Doorbell;
-use crate::link::{Driver, Event, Put};
+use crate::driver::{Driver, Event, Put};
 use crate::survey::line::{Failures, Line, WIRE_BYTES};
 use crate::survey::plan::{self, Ranks};
 use crate::survey::transfers::{Totals, Transfers, try_out};
