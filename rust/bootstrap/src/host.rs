@@ -29,10 +29,12 @@ impl Place {
     }
 }
 
-/// Raises the process's soft limit of open files to the hard one, if it has no room for `count`.
+/// Raises the process's soft limit of open files to the hard one, if it has no room for `count` more.
 pub(crate) fn allow_descriptors(count: usize) {
     let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < count as u64 + 512) {
+    // At the limit, even the listing fails.
+    let open = fs::read_dir("/proc/self/fd").map_or(u64::MAX, |entries| entries.count() as u64);
+    if limit.current.is_some_and(|current| current.saturating_sub(open) < count as u64 + 512) {
         // If this fails, opening one says so.
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     }

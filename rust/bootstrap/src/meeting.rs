@@ -267,10 +267,11 @@ impl Meeting {
         // the name or the port for another group without meeting a straggler of this one.
         let nonce = u64::from_le_bytes(new_nonce()?.as_chunks().0[0]);
         // Rank 0 may still be waiting for others, and may have begun long after this rank.
-        let deadline =
-            if is_over_tcp && rank != 0 { Deadline::after(self.timeout) } else { deadline };
-        let all =
-            Step { deadline, ..self.step("join") }.all_gather(&(place, nonce, self.reached_at))?;
+        let step = match is_over_tcp && rank != 0 {
+            true => self.step("gather the others, whom its log names"),
+            false => Step { deadline, ..self.step("join") },
+        };
+        let all = step.all_gather(&(place, nonce, self.reached_at))?;
         self.name = format!("{:016x}", all[0].1);
         // Rank 0's host may know its own name by a loopback address, and then only rank 0 has seen
         // the address by which the others know it.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ferry_core::{Blame, Cause, Error, Scene};
+use ferry_core::{Blame, Cause, Error, Scene, interrupt};
 
 use crate::deadline::Deadline;
 use crate::transport::Departure;
@@ -44,6 +44,15 @@ impl Setback {
         let cause = format!("{} did not {what}", name_ranks(missing));
         let cause = Cause::Absent { waiter: rank, timeout: deadline.timeout(), cause };
         Self::Elsewhere(Blame { rank: missing[0], cause })
+    }
+
+    /// Fails if the host program wants the wait to end, as on Ctrl-C.
+    pub(crate) fn check_interrupt(rank: usize, deadline: Deadline) -> Result<(), Self> {
+        let Scene { operation, call } = Scene::SET_UP;
+        match interrupt::is_requested(deadline.elapsed()) {
+            true => Err(Self::Caller(Error::Aborted { rank, operation, call })),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn blame(&self, rank: usize) -> Blame {

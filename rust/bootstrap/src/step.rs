@@ -154,6 +154,7 @@ impl Step<'_> {
             if expired && deadline.is_over() {
                 return Err(Setback::timed_out(self.rank, late, deadline, self.purpose));
             }
+            Setback::check_interrupt(self.rank, deadline)?;
             if role == Role::Root || role == Role::Member && !is_root_waiting {
                 reminder.warn(self.rank, late, deadline, self.purpose);
             }

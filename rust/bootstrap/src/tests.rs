@@ -1,5 +1,6 @@
 //! Meetings and control channels at every venue. Ranks that use sockets are threads here.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener};
@@ -9,7 +10,7 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 use std::{process, thread};
 
-use ferry_core::{Blame, Result as Outcome, Topology};
+use ferry_core::{Blame, Error, Result as Outcome, Topology, interrupt};
 use googletest::prelude::*;
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::net::{self, AddressFamily, SendFlags, SocketType};
@@ -141,6 +142,34 @@ fn ranks_with_different_counts_or_secrets_are_told() {
         meet("two", 2, Duration::from_secs(2)),
         each(err(contains_substring("different secret")))
     );
+}
+
+#[gtest]
+fn the_second_process_with_a_rank_is_told_so() {
+    let address = free_address("localhost");
+    let tickets = [0, 1, 1].map(|rank| Rendezvous::hosts(&address, "secret", rank, 3));
+    let results = run(tickets, Duration::from_secs(3), |_, _| Ok(()));
+    expect_that!(results[0], err(ends_with("it turned away a second rank 1")));
+    expect_that!(
+        results[1..].to_vec(),
+        unordered_elements_are![
+            err(contains_substring("rank 1 is taken twice")),
+            err(contains_substring("rank 2 did not join"))
+        ]
+    );
+}
+
+thread_local!(static IS_INTERRUPTED: Cell<bool> = const { Cell::new(false) });
+
+#[gtest]
+fn an_interrupt_ends_the_wait_for_a_step_and_for_a_connection() {
+    interrupt::watch(|| IS_INTERRUPTED.get());
+    IS_INTERRUPTED.set(true);
+    for mut tickets in every_venue(2) {
+        let outcome = Meeting::open(tickets.remove(0), PATIENT).map(drop);
+        expect_eq!(outcome, Err(Error::Aborted { rank: 0, operation: "set-up", call: 0 }));
+    }
+    IS_INTERRUPTED.set(false);
 }
 
 #[gtest]

@@ -135,9 +135,13 @@ impl Drop for Connection {
     }
 }
 
+/// A TCP timeout reports the last ICMP error instead, if there was one, and that can be of many kinds.
 fn is_lost(error: Errno) -> bool {
-    [Errno::PIPE, Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH]
-        .contains(&error)
+    let of_socket = [Errno::PIPE, Errno::CONNRESET, Errno::CONNABORTED, Errno::TIMEDOUT];
+    let of_route = [Errno::HOSTUNREACH, Errno::HOSTDOWN, Errno::NETUNREACH, Errno::NETDOWN];
+    let of_filter =
+        [Errno::CONNREFUSED, Errno::ACCESS, Errno::NONET, Errno::NOPROTOOPT, Errno::PROTO];
+    [&of_socket[..], &of_route, &of_filter].iter().any(|errors| errors.contains(&error))
 }
 
 fn is_well_formed(kind: u8, payload: usize) -> bool {

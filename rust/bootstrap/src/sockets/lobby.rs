@@ -116,6 +116,7 @@ impl Lobby<'_> {
             }
             if next_calls.has_passed() {
                 watch()?;
+                Setback::check_interrupt(self.credentials.identity.rank, self.deadline)?;
                 let (rank, missing) =
                     (self.credentials.identity.rank, Vec::from_iter(self.missing()));
                 reminder.warn(rank, &missing, self.deadline, &self.invitation.purpose);
@@ -265,6 +266,15 @@ impl Lobby<'_> {
                 let expected = called || self.invitation.callers.contains(&peer.rank);
                 if expected && !self.connections.contains_key(&peer.rank) {
                     self.connections.insert(peer.rank, Connection::new(guest.socket));
+                    return Ok(());
+                }
+                if expected && !called {
+                    let cause = format!(
+                        "rank {} is taken twice: another process has joined as that rank",
+                        peer.rank
+                    );
+                    Connection::new(guest.socket).say(&Departure::failed(peer.rank, &cause));
+                    self.turned_away = Some(format!("a second rank {}", peer.rank));
                     return Ok(());
                 }
                 format!("an unexpected call from rank {}", peer.rank)
