@@ -1,10 +1,11 @@
 //! What a test's process does to itself, and the times that it leaves in its error output.
 
 use std::process::Command;
-use std::time::{Duration, SystemTime};
-use std::{io, thread};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
+use std::{fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ferry_test_support::Process;
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -24,26 +25,41 @@ pub enum Harm {
 
 impl Harm {
     pub fn strike(self) {
-        let pause = TIMEOUT + ALLOWANCE + Duration::from_millis(300);
-        let wake = format!("sleep {}; kill -CONT {}", pause.as_secs_f64(), std::process::id());
-        let waker =
-            (self == Self::Stop).then(|| Command::new("sh").args(["-c", &wake]).spawn().unwrap());
-        stamp("harmed");
-        match self {
-            Self::Kill => kill_process(getpid(), Signal::KILL).unwrap(),
-            Self::Stop => kill_process(getpid(), Signal::STOP).unwrap(),
-            Self::Delay => thread::sleep(pause),
-        }
-        waker.into_iter().for_each(|mut waker| _ = waker.wait());
+        self.prepare(Duration::ZERO)();
     }
 
     /// From another thread, whatever this one is doing then.
-    pub fn strike_after(self, delay: Duration) {
-        thread::spawn(move || {
-            thread::sleep(delay);
-            self.strike();
-        });
+    pub fn strike_after(self, delay: Duration) -> JoinHandle<()> {
+        thread::spawn(self.prepare(delay))
     }
+
+    /// Starting the waker takes longer than most delays, so it comes first.
+    fn prepare(self, delay: Duration) -> impl FnOnce() {
+        let pause = TIMEOUT + ALLOWANCE + Duration::from_millis(300);
+        let seconds = (delay + pause).as_secs_f64();
+        let wake = format!("sleep {seconds}; kill -CONT {}", std::process::id());
+        let waker =
+            (self == Self::Stop).then(|| Command::new("sh").args(["-c", &wake]).spawn().unwrap());
+        move || {
+            thread::sleep(delay);
+            stamp("harmed");
+            match self {
+                Self::Kill => kill_process(getpid(), Signal::KILL).unwrap(),
+                Self::Stop => kill_process(getpid(), Signal::STOP).unwrap(),
+                Self::Delay => thread::sleep(pause),
+            }
+            waker.into_iter().for_each(|mut waker| _ = waker.wait());
+        }
+    }
+}
+
+pub fn await_stop(process: u32) -> Result<()> {
+    let start = Instant::now();
+    while !fs::read_to_string(format!("/proc/{process}/status"))?.contains("T (stopped)") {
+        ensure!(start.elapsed() < 10 * TIMEOUT, "process {process} has not stopped");
+        thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
 }
 
 pub fn stamp(event: &str) {

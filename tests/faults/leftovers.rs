@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{BorrowedFd, RawFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, mem, process, thread};
 
@@ -92,9 +92,16 @@ fn nothing_stays_behind_a_killed_job(executor: Executor) -> Result<()> {
     Ok(())
 }
 
+/// A thread that has been joined is still listed, with `PF_EXITING` among its flags.
+fn is_running(task: &Path) -> bool {
+    let stat = fs::read_to_string(task.join("stat")).unwrap_or_default();
+    let flags = stat.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(6));
+    flags.is_some_and(|flags| flags.parse::<u64>().unwrap() & 4 == 0)
+}
+
 /// Descriptors, threads, mappings, resident MiB, and MiB in use on the GPU less a constant.
 fn usage(device: &Device, is_gpu: bool) -> Result<[i64; 5]> {
-    // A thread is listed for a moment after it has been joined.
+    // A thread runs on for a moment after its scope has ended.
     thread::sleep(Duration::from_millis(100));
     let pages: i64 =
         fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).context("statm")?.parse()?;
@@ -105,7 +112,7 @@ fn usage(device: &Device, is_gpu: bool) -> Result<[i64; 5]> {
     let windows = fs::read_to_string("/proc/self/maps")?.matches("ferry-window").count();
     Ok([
         descriptors()?.len() as i64,
-        entries("/proc/self/task")?.len() as i64,
+        entries("/proc/self/task")?.iter().filter(|task| is_running(task)).count() as i64,
         windows as i64,
         pages >> 8,
         -free,
@@ -125,7 +132,7 @@ fn two_hundred_groups_leak_nothing(executor: Executor) -> Result<()> {
                 if is_lossy && group.rank() == 2 {
                     return Ok(());
                 }
-                ensure!(work.carry_on(group, 1, |_, _| {})?.len() == usize::from(is_lossy));
+                ensure!(work.carry_on(group, 1, |_| {})?.len() == usize::from(is_lossy));
                 Ok(())
             };
             executor.run(3, &work.options().masking(is_lossy), play).map(drop)
@@ -134,6 +141,7 @@ fn two_hundred_groups_leak_nothing(executor: Executor) -> Result<()> {
         let before = usage(&device, executor.is_gpu)?;
         (0..200).try_for_each(live)?;
         let after = usage(&device, executor.is_gpu)?;
+        ensure!(before[1] > 0, "it counts no thread");
         let is_level =
             after[..3] == before[..3] && after[3] < before[3] + 16 && after[4] < before[4] + 16;
         ensure!(is_level, "process {} went from {before:?} to {after:?}", process::id());

@@ -13,7 +13,7 @@ use ferry_test_support::{
     Executor, Job, Memory, Slab, capture, failure, host, on_both_executors, on_every_topology,
 };
 
-use crate::harm::{Harm, TIMEOUT};
+use crate::harm::{Harm, TIMEOUT, await_stop};
 use crate::work::{Gate, Work, blamed};
 
 /// The root, a forwarder of several, and a whole node are among those that are lost.
@@ -36,9 +36,13 @@ fn the_survivors_of_a_killed_or_stopped_process_carry_on(executor: Executor) -> 
             Job::gather(rank, ranks)?;
             let group = &mut Group::join(&device, ticket, &options.masking(true).timeout(TIMEOUT))?;
             if rank == victim {
-                work.check(group, 0)?;
-                harm.strike_after(Duration::from_millis(5));
-                let error = work.carry_on(group, u64::MAX, |_, _| {}).unwrap_err();
+                let mut harm = Some(harm);
+                let arm = |step| {
+                    if let Some(harm) = harm.take_if(|_| step == 1) {
+                        harm.strike_after(Duration::from_millis(5));
+                    }
+                };
+                let error = work.carry_on(group, u64::MAX, arm).unwrap_err();
                 ensure!(error.downcast_ref() == Some(&Error::Masked { rank }), "{error:#}");
                 return Ok(());
             }
@@ -170,7 +174,7 @@ fn a_rank_that_is_stopped_in_a_recovery_forms_no_group_of_its_own(
 ) -> Result<()> {
     let processes = Job::new(executor, 4, 1).run(|device, ticket| {
         let (work, rank) = (Work::new(4), ticket.rank());
-        Job::gather(rank, 4)?;
+        let processes = Job::gather(rank, 4)?;
         let group =
             &mut Group::join(&device, ticket, &work.options().masking(true).timeout(TIMEOUT))?;
         work.check(group, 0)?;
@@ -181,7 +185,7 @@ fn a_rank_that_is_stopped_in_a_recovery_forms_no_group_of_its_own(
             ensure!(group.recover(0) == Err(Error::Masked { rank }));
             return Ok(());
         }
-        thread::sleep(Duration::from_millis(400));
+        await_stop(processes[1])?;
         group.recover(0)?;
         ensure!(group.masked() == [1, 3]);
         keep_working(&work, group)
@@ -203,15 +207,16 @@ fn a_late_rank_is_masked_and_may_be_taken_back(executor: Executor) -> Result<()>
     let play = |group: &mut Group| {
         if group.rank() == 1 {
             turn.pass()?;
-            let error = work.carry_on(group, 1, |_, _| {}).unwrap_err();
+            let error = work.carry_on(group, 1, |_| {}).unwrap_err();
             ensure!(error.downcast_ref() == Some(&Error::Masked { rank: 1 }), "{error:#}");
             ensure!(group.masked() == [1] && group.barrier() == Err(Error::Masked { rank: 1 }));
         } else {
-            let errors = work.carry_on(group, 3, |_, _| {})?;
+            let errors = work.carry_on(group, 3, |_| {})?;
             ensure!(matches!(errors[..], [Error::Timeout { peer: 1, .. }]), "{errors:?}");
             turn.pass()?;
             (0..30).try_for_each(|step| work.check(group, step))?;
         }
+        turn.pass()?;
         group.set_masked(&[1], false)?;
         ensure!(group.masked().is_empty());
         (0..3).try_for_each(|step| work.check(group, step))

@@ -1,6 +1,7 @@
 //! A process is killed, stopped or delayed at some point, and every other names it in time.
 
-use std::thread;
+use std::cell::OnceCell;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -33,12 +34,18 @@ struct Case {
 }
 
 impl Case {
-    /// Ends with the first error.
-    fn play(&self, device: &Device, ticket: Rendezvous) -> Result<()> {
+    /// Ends with the first error. The group and the thread that strikes outlive it.
+    fn play(
+        &self,
+        device: &Device,
+        ticket: Rendezvous,
+        (joined, striker): (&mut Option<Group>, &OnceCell<JoinHandle<()>>),
+    ) -> Result<()> {
         let (rank, work) = (ticket.rank(), Work::new(ticket.ranks()));
         let at = |point| (rank == self.victim && self.point == point).then(|| self.harm.strike());
         let after = |micros| {
-            (rank == self.victim).then(|| self.harm.strike_after(Duration::from_micros(micros)))
+            let strike = || self.harm.strike_after(Duration::from_micros(micros));
+            (rank == self.victim).then(|| _ = striker.get_or_init(strike))
         };
         Job::gather(rank, ticket.ranks())?;
         if let Point::InSetUp(micros) = self.point {
@@ -48,8 +55,8 @@ impl Case {
                 after(micros)
             };
         }
-        let group =
-            &mut Group::join(device, ticket, &work.options().timeout(TIMEOUT).link(Link::Tcp))?;
+        let options = work.options().timeout(TIMEOUT).link(Link::Tcp);
+        let group = joined.insert(Group::join(device, ticket, &options)?);
         work.check(group, 0)?;
 
         let mut slab = Slab::new(false);
@@ -105,13 +112,15 @@ impl Case {
     fn check(&self, job: Job) -> Result<()> {
         let processes = job.run(|device, ticket| {
             let rank = ticket.rank();
-            let outcome = self.play(&device, ticket);
+            let (mut group, striker) = (None, OnceCell::new());
+            let outcome = self.play(&device, ticket, (&mut group, &striker));
+            stamp("failed");
+            drop(group);
             if rank == self.victim {
                 // It may have closed its group before it is struck.
-                thread::sleep(Duration::from_millis(200));
+                striker.into_inner().into_iter().for_each(|striker| striker.join().unwrap());
                 return Ok(());
             }
-            stamp("failed");
             let error: Error = outcome.err().context("nothing failed")?.downcast()?;
             eprintln!("{error}");
             self.check_error(&error)?;
@@ -207,7 +216,7 @@ fn a_slow_rank_does_not_hide_a_dead_one(executor: Executor) -> Result<()> {
                     thread::sleep(TIMEOUT);
                     return Ok(());
                 }
-                3 if is_waiting => Harm::Kill.strike_after(Duration::from_millis(200)),
+                3 if is_waiting => drop(Harm::Kill.strike_after(Duration::from_millis(200))),
                 3 => Harm::Kill.strike(),
                 _ => {}
             }

@@ -55,11 +55,11 @@ impl Work {
         &self,
         group: &mut Group,
         end: u64,
-        mut before: impl FnMut(&mut Group, u64),
+        mut before: impl FnMut(u64),
     ) -> Result<Vec<Error>> {
         let (mut step, mut errors) = (0, Vec::new());
         while step < end {
-            before(group, step);
+            before(step);
             match self.check(group, step) {
                 Ok(()) => step += 1,
                 Err(error) => {

@@ -8,9 +8,10 @@ use std::time::Duration;
 use std::{env, iter, thread};
 
 use anyhow::{Context, Result, ensure};
-use ferry::{Device, Group, Rendezvous};
+use ferry::{Device, Rendezvous};
+use ferry_bootstrap::Meeting;
 
-use crate::{Executor, options};
+use crate::Executor;
 
 const VARIABLE: &str = "FERRY_TEST_PROCESS";
 const CASE: &str = "FERRY_TEST_CASE";
@@ -189,14 +190,12 @@ impl Job {
     }
 
     /// Waits until all `ranks` of this process's job have come here, however long they take to start.
-    pub fn gather(rank: usize, ranks: usize) -> Result<()> {
+    /// Returns the process id of each.
+    pub fn gather(rank: usize, ranks: usize) -> Result<Vec<u32>> {
         let assignment = env::var(VARIABLE)?;
         let place = assignment.split_once(' ').context(VARIABLE)?.1;
-        let ticket =
-            Rendezvous::processes(&format!("{place} first"), "secret", rank, ranks).on_node("");
-        let small =
-            options().arena_bytes(0).staging_bytes(64 << 10).timeout(Duration::from_secs(120));
-        Ok(Group::join(&Device::cpu(), ticket, &small)?.barrier()?)
+        let ticket = Rendezvous::processes(&format!("{place} first"), "secret", rank, ranks);
+        Ok(Meeting::open(ticket, Duration::from_secs(120))?.all_gather(&process::id())?)
     }
 
     /// [`Job::run`], for work that must succeed everywhere.
