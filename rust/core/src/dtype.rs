@@ -65,17 +65,26 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that a tensor can hold.
-pub trait Element: bytemuck::Pod {
+/// Copies trust that an element has its `DTYPE`'s size, so no other crate may add one.
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A Rust type that a tensor can hold. It cannot be implemented outside Ferry.
+pub trait Element: bytemuck::Pod + sealed::Sealed {
     /// Its element type.
     const DTYPE: DType;
 }
 
 macro_rules! elements {
     ($($rust:ty => $dtype:ident),*) => {
-        $(impl Element for $rust {
-            const DTYPE: DType = DType::$dtype;
-        })*
+        $(
+            impl sealed::Sealed for $rust {}
+            impl Element for $rust {
+                const DTYPE: DType = DType::$dtype;
+            }
+            const _: () = assert!(size_of::<$rust>() == DType::$dtype.size());
+        )*
     };
 }
 

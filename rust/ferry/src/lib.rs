@@ -38,4 +38,4 @@ pub use ferry_low_latency::{
 pub use group::{Group, Traffic};
 pub use half::{bf16, f16};
 pub use low_latency::InFlight;
-pub use options::GroupOptions;
+pub use options::{ClusterBytes, GroupOptions};

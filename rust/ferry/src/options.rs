@@ -4,6 +4,7 @@ use std::env;
 use std::str::FromStr;
 use std::time::Duration;
 
+use ferry_bootstrap::{Setting, Settings};
 use ferry_core::{Error, Result, Topology, WindowLayout, WireLayout, abi, check_limit};
 use ferry_link::Link;
 use ferry_low_latency::{LowLatencyOptions, Slots};
@@ -21,6 +22,16 @@ pub(crate) struct Layouts {
     /// `None` on one node.
     pub wire: Option<WireLayout>,
     pub slots: Option<Slots>,
+}
+
+/// What each rank of a group allocates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClusterBytes {
+    /// As [`GroupOptions::window_bytes`].
+    pub window: usize,
+    /// On the GPU with GPUDirect RDMA or NVSHMEM, and else pinned on the host.
+    pub wire: usize,
 }
 
 /// How to set up a group. All ranks must choose alike, but for the arena and the timeout.
@@ -92,15 +103,14 @@ impl GroupOptions {
     /// The bytes that each of `ranks` ranks on one node allocates for the group: signals, both kinds
     /// of staging and the arena. A GPU rounds them up to its page size.
     pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
-        Ok(self.cluster_bytes(&[ranks])?.0)
+        Ok(self.cluster_bytes(&[ranks])?.window)
     }
 
-    /// The same for nodes of these sizes, and then the bytes of each rank's wire memory. That is on
-    /// the GPU with GPUDirect RDMA, and else pinned on the host.
-    pub fn cluster_bytes(&self, node_sizes: &[usize]) -> Result<(usize, usize)> {
+    /// The same for nodes of these sizes, with each rank's wire memory.
+    pub fn cluster_bytes(&self, node_sizes: &[usize]) -> Result<ClusterBytes> {
         let Layouts { window, wire, .. } =
             self.layouts(&self.applied_to(Topology::of_sizes(node_sizes)?))?;
-        Ok((window.bytes(), wire.map_or(0, |wire| wire.bytes)))
+        Ok(ClusterBytes { window: window.bytes(), wire: wire.map_or(0, |wire| wire.bytes) })
     }
 
     pub(crate) fn applied_to(&self, topology: Topology) -> Topology {
@@ -164,13 +174,16 @@ pub(crate) fn check_sms(sms: usize) -> Result<u32> {
     check_limit("the SM budget", sms, 1, abi::MAX_CHANNELS)
 }
 
-/// An empty variable counts as unset.
+/// A blank variable counts as unset.
 fn variable<T: FromStr, U>(
     name: &str,
     expected: &str,
     convert: impl Fn(T) -> Option<U>,
 ) -> Result<Option<U>> {
-    let Some(text) = env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
-    let value = text.to_str().and_then(|text| text.trim().parse().ok()).and_then(convert);
-    value.map(Some).ok_or_else(|| Error::invalid(name, format!("{text:?} is not {expected}")))
+    let settings =
+        Settings::new(env::var_os(name).map(|text| (name, text.to_string_lossy().into_owned())));
+    let read = |setting: &Setting| {
+        convert(setting.parse(expected)?).ok_or_else(|| setting.invalid(expected))
+    };
+    settings.get(name).map(read).transpose()
 }

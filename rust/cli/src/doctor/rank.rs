@@ -100,7 +100,7 @@ fn host() -> String {
 /// Of a default group with nodes of these sizes. A single node is taken for one of two.
 fn wire_bytes(mut sizes: Vec<usize>) -> Result<usize> {
     sizes.resize(sizes.len().max(2), sizes[0]);
-    Ok(GroupOptions::default().arena_bytes(0).cluster_bytes(&sizes)?.1)
+    Ok(GroupOptions::default().arena_bytes(0).cluster_bytes(&sizes)?.wire)
 }
 
 /// A group refuses ranks that differ in these. The checks go on with rank 0's link.
