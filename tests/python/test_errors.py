@@ -1,5 +1,6 @@
 """Failures are typed, quick, and leave no peer waiting. The timeout is a minute."""
 
+import datetime
 import os
 import signal
 import threading
@@ -37,6 +38,11 @@ def test_what_all_ranks_refuse_leaves_the_buffer_usable(site):
             RuntimeError,
             r"\[4, 8\], but \[tokens, hidden\] is \[5, 8\]",
             lambda: buffer.dispatch(x[1:], topk_idx=ids, **layout),
+        ),
+        (
+            AssertionError,
+            "topk_weights needs topk_idx",
+            lambda: buffer.dispatch(x, topk_weights=weights[:, :1], **layout),
         ),
         (RuntimeError, r"strides are \[8, 2\]", lambda: buffer.dispatch(x[:, ::2], **layout)),
         (RuntimeError, "it is a list, not a tensor", lambda: buffer.dispatch([1] * 5, **layout)),
@@ -79,15 +85,50 @@ def test_a_tensor_on_another_device_is_refused(site):
 @pytest.mark.parametrize(
     "options",
     [dict(alignment=0), dict(alignment=1 << 20), dict(max_rows=1 << 70)],
-    ids=["python", "rust", "between"],
+    ids=["python", "rust", "schema"],
 )
 @on_ranks("cpu", "cpu_nodes", "cuda_pair")
 def test_a_rank_that_refuses_alone_is_named(site, options):
     group = ferry_ep.Group()
-    with pytest.raises((errors.FerryError, OverflowError)) as raised:
+    with pytest.raises(errors.FerryError) as raised:
         round_trip(group, site, **(options if site.rank == 1 else {}))
     dist.barrier()
     assert site.rank == 1 or f"rank 1 on {os.uname().nodename} refused its" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "mistake, words",
+    [
+        ("experts", "num_experts: None is not a number of experts"),
+        ("alignment", "alignment: it is 8, but rows are not per expert"),
+        ("plan", "the plan: it is another group's"),
+    ],
+)
+@on_ranks("cpu_pair")
+def test_a_mistake_under_autograd_reaches_the_peer_and_close_is_quiet(site, mistake, words):
+    group, other = ferry_ep.Group(), ferry_ep.Group()
+    x, ids = torch.ones(1, 1, requires_grad=True), torch.tensor([[site.rank]])
+    foreign = other.dispatch(x, ids, x, 2).plan
+    is_wrong = {mistake: site.rank == 1}.get
+    with pytest.raises(errors.FerryError, match=["rank 1 on .* refused its", words][site.rank]):
+        options = dict(per_expert=False, alignment=8 if is_wrong("alignment") else 1)
+        arrived = group.dispatch(x, ids, x, None if is_wrong("experts") else 2, **options)
+        group.combine(arrived.rows, foreign if is_wrong("plan") else arrived.plan)
+    dist.barrier()
+    if site.rank == 0:
+        group.close()
+
+
+@on_ranks("cpu_pair")
+def test_a_timeout_of_another_type_is_named_on_all_ranks(site):
+    with pytest.raises(errors.FerryError, match="timeout: datetime.timedelta.* is not a number"):
+        ferry_ep.Group(timeout=[60, datetime.timedelta(minutes=1)][site.rank])
+
+
+@on_ranks("cpu_pair")
+def test_room_for_load_balancing_is_refused(site):
+    with pytest.raises(errors.UnsupportedError, match="lb_allocation_plan_or_num_bytes"):
+        deep_ep.EPBuffer(site.group, 2 << 20, lb_allocation_plan_or_num_bytes=1 << 20)
 
 
 @on_ranks(*PAIRS)
@@ -103,9 +144,9 @@ def test_faults_have_their_types(site):
     ):
         round_trip(group, site, max_rows=[1, 100][site.rank])
     dist.barrier()
-    group = ferry_ep.Group(timeout=[0.5, 60][site.rank])
+    group = ferry_ep.Group(timeout=[2, 60][site.rank])
     if site.rank == 0:
-        with pytest.raises(errors.PeerTimeoutError, match="waited 500ms for rank 1"):
+        with pytest.raises(errors.PeerTimeoutError, match="waited 2s for rank 1"):
             round_trip(group, site)
     dist.barrier()
 

@@ -40,7 +40,8 @@ def check_gradients(site, run, twice=False, **routing):
     """Against the same layer with all experts in one place. Slot 1 of token 0 repeats slot 0."""
     ids, weights = Routing(site, experts=EXPERTS, **routing).own()
     ids[:1, 1] = ids[:1, 0]
-    x, gradient = site.put(*torch.randn(2, len(ids), HIDDEN, device="cpu", dtype=torch.float32))
+    options = dict(generator=generator(site.rank, routing), device="cpu", dtype=torch.float32)
+    x, gradient = site.put(*torch.randn(2, len(ids), HIDDEN, **options))
     inputs, table = (x.requires_grad_(), weights.requires_grad_()), gains(site)
     dense = x.sin() * (table[ids] * (weights * (ids >= 0))[..., None]).sum(1)
     results = []
@@ -93,6 +94,29 @@ def test_a_rank_that_gets_nothing_stays_in_the_backward_pass(site):
         check_gradients(
             site, functools.partial(layer, group, per_expert=per_expert), among=7, tokens=(5, 9)
         )
+
+
+@on_ranks("cpu_pair")
+def test_the_reference_takes_a_column_of_weights(site):
+    group, x = ferry_ep.ReferenceGroup(), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    arrived = group.dispatch(x, torch.tensor([[0], [1]]), x[:, :1], 2, per_expert=False)
+    assert group.combine(arrived.rows, arrived.plan, arrived.weights).tolist() == [[1, 2], [9, 12]]
+
+
+@on_ranks("cpu_pair")
+def test_a_traced_graph_has_the_number_of_local_experts(site):
+    """Otherwise a compiler's cache would take the graphs of these two ranks for the same."""
+    group, graphs = ferry_ep.Group(), []
+    x, ids = torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.int64)
+    torch._dynamo.reset()
+    run = torch.compile(
+        lambda x: group.dispatch(x, ids, x, 7, max_rows=2).rows_per_expert,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+    )
+    assert len(run(x)) == [4, 3][site.rank]
+    (call,) = (node for node in graphs[0].graph.nodes if "ferry" in str(node.target))
+    assert call.args[3:5] == (7, [4, 3][site.rank])
 
 
 @on_ranks("cpu_pair")
@@ -211,7 +235,7 @@ def test_a_plan_is_freed_with_its_handle(site):
     ids, weights = Routing(site).own()
     gc.collect()
     arrived = group.dispatch(weights, ids, weights, 16)
-    rows, copy = arrived.rows, ferry_ep.Plan(arrived.plan.handle.clone(), arrived.plan.tokens)
+    rows, copy = arrived.rows, ferry_ep.Plan(arrived.plan._handle.clone(), len(ids))
     assert group.combine(rows, copy).shape == weights.shape
     del arrived
     with pytest.raises(ferry_ep.errors.ArgumentError, match="a copy of one that has been dropped"):

@@ -1,5 +1,6 @@
 """`deep_ep.Buffer` in low-latency mode."""
 
+import gc
 import threading
 
 import pytest
@@ -186,12 +187,24 @@ def test_the_modes_mix_as_in_sglang_and_survive_the_recovery_of_vllm(site):
             buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True),
             site.put(torch.ones(4).int()),
         )
-        assert len(region.zero_()) == buffer.num_rdma_bytes
+        assert len(region.zero_()) == buffer.num_rdma_bytes and region.untyped_storage().size() == 1
         buffer.low_latency_clean_mask_buffer()
         buffer.low_latency_query_mask_buffer(mask)
         assert mask.tolist() == [0] * 4
     buffer.destroy()
     assert buffer.runtime is None
+    step.check()
+
+
+@on_ranks("cpu", "cuda")
+def test_a_hook_and_a_handle_keep_a_dropped_buffer_open(site):
+    step = Step(site)
+    hook = step.dispatch(new_buffer(site), return_recv_hook=True)[1]
+    gc.collect()
+    hook()
+    del hook
+    gc.collect()
+    step.combine(new_buffer(site))
     step.check()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import deep_ep
-from oracle import Routing, add, assert_same, pick, reals
+from oracle import Routing, add, assert_same, generator, pick, reals
 from ranks import EVERYWHERE, PAIRS, on_ranks
 
 
@@ -246,12 +246,12 @@ class FusedCombine(torch.autograd.Function):
 def test_training_as_megatron_does(site, among):
     buffer, routing = hinted_buffer(site), Routing(site, among=among)
     ids, weights = routing.own()
-    x = site.put(torch.randn(len(ids), 16)).requires_grad_()
+    x, gradient = site.put(*torch.randn(2, len(ids), 16, generator=generator(site.rank)))
+    x.requires_grad_()
     rows, arrived, _, handle = FusedDispatch.apply(x, ids, weights.requires_grad_(), buffer)
     scale = (arrived * (site.put(routing.local_ids()) >= 0)).sum(1, keepdim=True)
     actual = FusedCombine.apply(rows * scale, buffer, handle)
     expected = x * (weights * (ids >= 0)).sum(1, keepdim=True)
-    gradient = torch.randn_like(x)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(y, (x, weights), gradient) for y in (actual, expected))

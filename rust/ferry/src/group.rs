@@ -114,6 +114,14 @@ impl Group {
         }
     }
 
+    /// [`Group::lend`], or `None` if the arena is full.
+    #[doc(hidden)]
+    pub fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
+        // A late peer may still be writing to the outputs of a call that has failed.
+        let lent = self.member.window.lend(rows, columns, dtype)?;
+        Ok(lent.filter(|_| !self.member.health.has_failed()))
+    }
+
     /// Whether `tensor` lies in this group's arena.
     pub fn is_lent(&self, tensor: &Tensor) -> bool {
         self.member.window.offset_of(tensor).is_some()

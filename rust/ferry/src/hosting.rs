@@ -1,8 +1,9 @@
 //! What the Python packages need beyond the public API. None of it is promised to stay.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
 
-use ferry_core::{DType, Result, check_limit};
+use ferry_core::{Result, check_limit};
 use ferry_executor::{Tensor, Turn};
 use ferry_layout::{Exchange, Layout};
 
@@ -33,13 +34,6 @@ impl Group {
         self.member.window.layout().arena.len()
     }
 
-    /// [`Group::lend`], or `None` if the arena is full.
-    pub fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
-        // A late peer may still be writing to the outputs of a call that has failed.
-        let lent = self.member.window.lend(rows, columns, dtype)?;
-        Ok(lent.filter(|_| !self.member.health.has_failed()))
-    }
-
     /// Tells the peers that this rank will not make its next call.
     pub fn refuse(&mut self) {
         let _turn = Turn::take(self.device());
@@ -48,13 +42,19 @@ impl Group {
         self.member.refuse();
     }
 
-    /// Whether any rank is known to have failed, and whether a peer is waiting in a recovery.
-    pub fn needs_recovery(&self) -> (bool, bool) {
-        let health = &self.member.health;
-        (
-            health.has_failed() || health.has_peer_failed(),
-            self.member.lifelines.control.is_recovery_due(),
-        )
+    /// Whether any rank is known to have failed.
+    pub fn has_failed(&self) -> bool {
+        self.member.health.has_failed() || self.member.health.has_peer_failed()
+    }
+
+    /// Whether a method has returned the group's failure already.
+    pub fn has_reported(&self) -> bool {
+        self.member.is_reported.load(Ordering::Relaxed)
+    }
+
+    /// Whether a peer is waiting in a recovery.
+    pub fn is_awaited(&self) -> bool {
+        self.member.lifelines.control.is_recovery_due()
     }
 
     /// [`Group::recover`], with `ranks` masked too, or else taken back. That needs the consent of all,
@@ -69,16 +69,5 @@ impl Group {
             !is_masked
         };
         self.regroup(u64::MAX, revise).map(drop)
-    }
-
-    pub(crate) fn layout_with(
-        &self,
-        topk_idx: &Tensor,
-        experts: usize,
-        exchange: Exchange,
-    ) -> Result<Layout> {
-        self.call(|launcher| {
-            ferry_layout::layout(launcher, &self.member.nodes, topk_idx, experts, exchange)
-        })
     }
 }

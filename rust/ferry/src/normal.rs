@@ -16,6 +16,17 @@ impl Group {
         self.layout_with(topk_idx, experts, Exchange::None)
     }
 
+    pub(crate) fn layout_with(
+        &self,
+        topk_idx: &Tensor,
+        experts: usize,
+        exchange: Exchange,
+    ) -> Result<Layout> {
+        self.call(|launcher| {
+            ferry_layout::layout(launcher, &self.member.nodes, topk_idx, experts, exchange)
+        })
+    }
+
     /// Exchanges the ranks' layouts. Unless [`PlanOptions::max_rows`] is given, the host waits
     /// here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {

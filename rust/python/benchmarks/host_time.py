@@ -79,6 +79,12 @@ def main() -> None:
     )
     report("ElasticBuffer.combine", v2._rank, lambda: v2.combine(rows, elastic))
     report("Group.dispatch", group._rank, lambda: group.dispatch(x, ids, weights, EXPERTS))
+    leaf = x.clone().requires_grad_()
+    report(
+        "Group.dispatch, with gradients",
+        group._rank,
+        lambda: group.dispatch(leaf, ids, weights, EXPERTS),
+    )
     report(
         "Group.combine",
         group._rank,

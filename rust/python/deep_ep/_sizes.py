@@ -42,7 +42,7 @@ class Config:
         require(0 < nvl[0] < nvl[1], f"the NVLink chunks {nvl} must be positive and rising")
         require(
             0 < rdma[0] <= rdma[1] // 2,
-            f"of the RDMA chunks {rdma}, the second must be twice the first",
+            f"of the RDMA chunks {rdma}, the second must be at least twice the first",
         )
         self._sms, self._nvl_tokens, self._rdma_tokens = num_sms, nvl[1], align(rdma[1], rdma[0])
 

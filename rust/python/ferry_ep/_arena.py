@@ -83,6 +83,9 @@ class GpuArena(Arena):
 
     @classmethod
     def is_possible(cls, member: _native.Member, gpu: int) -> bool:
+        # Pools are reached through private calls, which earlier releases lack or spell otherwise.
+        if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+            return False
         if torch.cuda.get_allocator_backend() != "native" or member.arena_bytes < 10 * cls.GRAIN:
             return False
         # torch would not split a segment above this.

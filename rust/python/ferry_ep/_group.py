@@ -1,5 +1,6 @@
 """Ferry's own API for torch."""
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +10,16 @@ from torch import Tensor
 from ferry_ep import _ops
 from ferry_ep._meeting import Peers
 from ferry_ep._rank import Options, Rank, refuse
-from ferry_ep._torch import internals
 from ferry_ep.errors import ArgumentError
 
+_LIMIT = 1 << 62
 
-class Plan(NamedTuple):
-    """Where a dispatch has sent each row. Its fields are Ferry's own."""
 
-    handle: Any
-    tokens: int
+class Plan:
+    """Where a dispatch has sent each row. Only `dispatch` makes one."""
+
+    def __init__(self, handle: Any, tokens: int) -> None:
+        self._handle, self._tokens = handle, tokens
 
 
 class Dispatched(NamedTuple):
@@ -96,10 +98,15 @@ class Group:
             max_rows: Makes room for so many rows. The host then does not wait to learn how many
                 come, so a CUDA graph can capture the call.
         """
-        if not (isinstance(alignment, int) and alignment > 0):
+        # torch refuses what does not fit an operator's schema, and would not tell the peers.
+        if not (isinstance(num_experts, Integral | torch.SymInt) and 0 < num_experts < _LIMIT):
+            self._refuse(f"num_experts: {num_experts!r} is not a number of experts")
+        if not (isinstance(alignment, int) and 0 < alignment < _LIMIT):
             self._refuse(f"alignment: {alignment!r} is not a positive number")
+        if not per_expert and alignment != 1:
+            self._refuse(f"alignment: it is {alignment}, but rows are not per expert")
         if max_rows is not None and not (
-            isinstance(max_rows, int | torch.SymInt) and max_rows >= 0
+            isinstance(max_rows, int | torch.SymInt) and 0 <= max_rows < _LIMIT
         ):
             self._refuse(f"max_rows: {max_rows!r} is not a number of rows")
         if not (
@@ -108,15 +115,15 @@ class Group:
             and isinstance(topk_weights, Tensor)
         ):
             self._refuse("x, topk_idx and topk_weights must be tensors")
-        call = _ops.dispatch if _is_observed(x, topk_weights) else _ops.run_dispatch
-        rows, weights, counts, ids, handle = call(
+        rows, weights, counts, ids, handle = _ops.dispatch(
             x,
             topk_idx,
             topk_weights.float(),
-            self._number,
             num_experts,
+            len(self.local_experts(num_experts)),
             alignment if per_expert else 0,
             -1 if max_rows is None else max_rows,
+            self._number,
         )
         return Dispatched(
             rows, weights, counts, None if per_expert else ids, Plan(handle, x.shape[0])
@@ -137,11 +144,8 @@ class Group:
             and (weights is None or isinstance(weights, Tensor))
         ):
             self._refuse("combine takes a tensor, the plan of a dispatch, and a tensor or None")
-        call = _ops.combine if _is_observed(x, weights) else _ops.run_combine
-        output: Tensor = call(
-            x, None if weights is None else weights.float(), plan.handle, plan.tokens
-        )
-        return output
+        weights = None if weights is None else weights.float()
+        return _ops.combine(x, weights, plan._handle, plan._tokens, self._number)
 
     def lend(self, rows: int, hidden: int, dtype: torch.dtype) -> Tensor:
         """An uninitialised tensor for the experts to write, which peers can read where it lies.
@@ -182,7 +186,7 @@ class Group:
     @property
     def masked(self) -> list[int]:
         """The ranks that the group goes on without."""
-        return self._rank.member.membership()[0]
+        return self._rank.member.state().masked
 
     def close(self) -> None:
         """Waits for this rank's calls, and leaves the group. Dropping it does not wait."""
@@ -198,16 +202,3 @@ def world() -> Any:
     if not (dist.is_available() and dist.is_initialized()):
         raise ArgumentError("the group: none is given, and torch.distributed is not initialised")
     return dist.group.WORLD
-
-
-def _is_observed(x: Tensor, weights: Tensor | None) -> bool:
-    """Whether a call must go through torch's dispatcher, which takes longer than the rest."""
-    return (
-        torch.compiler.is_compiling()
-        or (
-            torch.is_grad_enabled()
-            and (x.requires_grad or (weights is not None and weights.requires_grad))
-        )
-        or type(x) is not Tensor
-        or internals._len_torch_dispatch_stack() > 0
-    )

@@ -4,6 +4,7 @@ import atexit
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from ferry_ep import _native, _torch
 from ferry_ep._arena import MIB, Arena, GpuArena, HostArena
 from ferry_ep._meeting import Peers
-from ferry_ep.errors import ArgumentError
+from ferry_ep.errors import ArgumentError, FerryError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -46,6 +47,9 @@ class Rank:
                 value = getattr(self._options, name)
                 if not (value is None or (isinstance(value, int) and 0 <= value < 1 << 63)):
                     raise ArgumentError(f"{name}: {value!r} is not a number from 0 to 2^63")
+            timeout = self._options.timeout
+            if not (timeout is None or isinstance(timeout, Real)):
+                raise ArgumentError(f"timeout: {timeout!r} is not a number of seconds")
 
         ticket = peers.ticket(prepare)
         self.rank, self.ranks = peers.rank, peers.size
@@ -130,11 +134,18 @@ class Rank:
         return weights.detach().masked_fill(ids < 0, 0)
 
     def close(self) -> None:
-        """Waits for this rank's calls, and frees the memory that is not lent."""
+        """Waits for this rank's calls, and frees the memory that is not lent.
+
+        It raises a fault only if nothing else has.
+        """
         if not self.release.alive:
             return
+        is_known = self.member.state().has_reported
         try:
             self.member.synchronize((self.stream(), 0))
+        except FerryError:
+            if not is_known:
+                raise
         finally:
             self.release()
             if isinstance(self.arena, GpuArena):

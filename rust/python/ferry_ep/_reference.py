@@ -41,7 +41,7 @@ def _exchange(rows: Tensor, sent: list[int], received: list[int], group: Any) ->
 
 
 class ReferenceGroup:
-    """Stands in for `Group` with nothing but `torch.distributed`, to rule the transport in or out.
+    """`Group`'s dispatch and combine on `torch.distributed` alone, to rule the transport in or out.
 
     Dispatch gives the same bits. Sums may differ in their last bits, as their order does.
     """
@@ -103,7 +103,7 @@ class ReferenceGroup:
         return Dispatched(place(held[sources]), place(weights), per_local.int(), local_ids, plan)
 
     def combine(self, x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
-        route: _Route = plan.handle
+        route: _Route = plan._handle
 
         def sum_into(rows: int, index: Tensor, terms: Tensor) -> Tensor:
             sums = x.new_zeros((rows, x.shape[1]), dtype=torch.float32)
@@ -111,10 +111,10 @@ class ReferenceGroup:
 
         terms = x[route.places].float()
         if weights is not None:
-            terms = terms * weights[route.places, None]
+            terms = terms * weights.reshape(-1, 1)[route.places]
         shares = sum_into(sum(route.received), route.sources, terms)
         returned = _exchange(shares, route.received, route.sent, self._group)
-        return sum_into(plan.tokens, route.tokens, returned)
+        return sum_into(plan._tokens, route.tokens, returned)
 
     def _experts_of(self, rank: int, experts: int) -> range:
         each, more = divmod(experts, self.ranks)

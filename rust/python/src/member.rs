@@ -26,12 +26,19 @@ pub struct Member {
     #[pyo3(get)]
     nodes: Vec<usize>,
     #[pyo3(get)]
-    link: Option<String>,
-    #[pyo3(get)]
     sms: usize,
     #[pyo3(get)]
     arena_bytes: usize,
     library_ns: AtomicU64,
+}
+
+/// What the methods of [`Group`] with these names say.
+#[pyclass(frozen, get_all, module = "ferry_ep._native")]
+pub struct State {
+    masked: Vec<usize>,
+    has_failed: bool,
+    has_reported: bool,
+    is_awaited: bool,
 }
 
 /// The stream to run on, and the SM budget, or 0 for the group's own.
@@ -40,14 +47,12 @@ pub struct Site(usize, usize);
 
 impl Member {
     pub fn new(group: Group, reader: Reader) -> Self {
-        let (nodes, link) = (group.nodes(), group.link().map(|link| link.to_string()));
-        let (sms, arena_bytes) = (group.sms(), group.arena_bytes());
+        let (nodes, sms, arena_bytes) = (group.nodes(), group.sms(), group.arena_bytes());
         Self {
             group: Mutex::new(Some(group)),
             reader,
             process: process::id(),
             nodes,
-            link,
             sms,
             arena_bytes,
             library_ns: AtomicU64::new(0),
@@ -158,9 +163,16 @@ impl Member {
         self.queue(py, site, |group| group.set_masked(&ranks, to))
     }
 
-    /// Who is masked, and `Group::needs_recovery`. It raises no failure of the group's.
-    fn membership(&self, py: Python<'_>) -> PyResult<(Vec<usize>, (bool, bool))> {
-        let read = || self.lock().as_ref().map(|group| (group.masked(), group.needs_recovery()));
+    /// It raises no failure of the group's.
+    fn state(&self, py: Python<'_>) -> PyResult<State> {
+        let read = || {
+            self.lock().as_ref().map(|group| State {
+                masked: group.masked(),
+                has_failed: group.has_failed(),
+                has_reported: group.has_reported(),
+                is_awaited: group.is_awaited(),
+            })
+        };
         signals::wait(py, read)?.ok_or_else(|| raise(Error::invalid("the group", "it is closed")))
     }
 

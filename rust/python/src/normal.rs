@@ -86,19 +86,20 @@ impl Plan {
     /// Queues copies of the named tables.
     fn copy(&self, py: Python<'_>, site: Site, tables: Vec<(String, Object)>) -> PyResult<()> {
         let (member, plan) = (self.member.get(), &self.plan);
-        let (begins, device) = (plan.expert_begin(), &member.reader.device);
-        // SAFETY: it is that table without its first row, and a copy only reads it.
-        let ends = unsafe {
-            device.wrap(begins.as_ptr().byte_add(4), [begins.rows() - 1, 1], [1, 1], begins.dtype())
-        };
-        let ends = ends.map_err(raise)?;
+        let (bounds, device) = (plan.expert_begin(), &member.reader.device);
+        // SAFETY: each is that table without its last or first row, and a copy only reads it.
+        let [begins, ends] = [0, 4].map(|skipped| unsafe {
+            let first = bounds.as_ptr().byte_add(skipped);
+            device.wrap(first, [bounds.rows() - 1, 1], [1, 1], bounds.dtype()).map_err(raise)
+        });
+        let (begins, ends) = (begins?, ends?);
         let pair = |(name, output): (String, Object)| {
             let table = match &*name {
                 "source_end" => Some(plan.source_end()),
                 "source_token" => Some(plan.source_token()),
                 "topk_idx" => Some(plan.topk_idx()),
                 "rows_per_expert" => Some(plan.rows_per_expert()),
-                "expert_begin" => Some(plan.expert_begin()),
+                "expert_begin" => Some(&begins),
                 "expert_end" => Some(&ends),
                 "weights" => plan.weights(),
                 "slot_row" => plan.slot_row(),

@@ -48,19 +48,18 @@ class EPHandle:
             self.num_expanded_tokens = sum(self.num_recv_tokens_per_expert_list)
 
         self._ends, rows = rank.vector(rank.ranks), rank.vector(experts)
-        begins = rank.vector(experts + 1) if do_expand else None
-        tables = [("source_end", self._ends), ("rows_per_expert", rows)]
-        plan.copy(
-            (rank.stream(), 0), tables if begins is None else [*tables, ("expert_begin", begins)]
-        )
-        if begins is not None:
-            self.psum_num_recv_tokens_per_expert = begins[:-1] + rows
-        elif expert_alignment == 1:
-            self.psum_num_recv_tokens_per_expert = rank.vector(experts)
-            plan.copy((rank.stream(), 0), [("expert_end", self.psum_num_recv_tokens_per_expert)])
+        site, tables = (rank.stream(), 0), [("source_end", self._ends), ("rows_per_expert", rows)]
+        if expert_alignment == 1:
+            ends = rank.vector(experts)
+            plan.copy(site, [*tables, ("expert_end", ends)])
+        elif do_expand:
+            ends = rank.vector(experts)
+            plan.copy(site, [*tables, ("expert_begin", ends)])
+            ends += rows
         else:
-            padded = rows + -rows % expert_alignment
-            self.psum_num_recv_tokens_per_expert = padded.cumsum(0, dtype=torch.int32)
+            plan.copy(site, tables)
+            ends = (rows + -rows % expert_alignment).cumsum(0, dtype=torch.int32)
+        self.psum_num_recv_tokens_per_expert = ends
         self.num_unaligned_recv_tokens_per_expert = rows
         self.psum_num_recv_tokens_per_scaleup_rank = self.dst_buffer_slot_idx = self._ends
         if num_scaleup_ranks < rank.ranks:

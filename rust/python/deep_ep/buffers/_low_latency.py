@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_ep._checks import Rows, UsageError, refuse_extensions, require
+from deep_ep._checks import Rows, UsageError, refuse_extensions
 from deep_ep._sizes import low_latency_hint
 from deep_ep._streams import follow
 from deep_ep.buffers._base import Base
@@ -93,14 +93,14 @@ class LowLatency(Base):
             statistics,
             bool(return_recv_hook),
         )
-        sources._step = step.plan_only()  # type: ignore[attr-defined]
+        sources._step, sources._rank = step.plan_only(), rank  # type: ignore[attr-defined]
         handle = (sources, ranges, tokens, hidden, num_experts)
         event = (
             self._event((x, topk_idx, output, scales, counts, handle, statistics))
             if async_finish
             else EventOverlap()
         )
-        hook = functools.partial(step.receive, site) if return_recv_hook else None
+        hook = functools.partial(self._receive, step, site) if return_recv_hook else None
         return output if scales is None else (output, scales), counts, handle, event, hook
 
     @collective
@@ -125,11 +125,12 @@ class LowLatency(Base):
         if dispatch is None:
             raise UsageError("handle: it is not from low_latency_dispatch")
         if zero_copy:
-            require(
-                self._combine_buffer is not None,
-                "zero_copy needs get_next_low_latency_combine_buffer",
-            )
-            x = x if self._combine_buffer is None else self._combine_buffer
+            if self._combine_buffer is None:
+                raise UsageError("zero_copy needs get_next_low_latency_combine_buffer")
+            if x.shape != self._combine_buffer.shape:
+                shapes = f"x is {list(x.shape)}, and that is {list(self._combine_buffer.shape)}"
+                raise UsageError(f"zero_copy reads the last combine buffer, but {shapes}")
+            x = self._combine_buffer
         if out is None:
             out = self._rank.empty(topk_idx.shape[0], x.shape[-1], x.dtype)
 
@@ -137,7 +138,11 @@ class LowLatency(Base):
         inputs, waits = (x, topk_idx, topk_weights), combine_wait_recv_cost_stats
         step = dispatch.combine(site, inputs, out, waits, bool(return_recv_hook))
         event = self._event((inputs, out, waits, handle)) if async_finish else EventOverlap()
-        return out, event, functools.partial(step.receive, site) if return_recv_hook else None
+        return (
+            out,
+            event,
+            functools.partial(self._receive, step, site) if return_recv_hook else None,
+        )
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """What the next combine with `zero_copy` reads. Peers read it in place if it is lent."""
@@ -147,6 +152,10 @@ class LowLatency(Base):
             tensor = self._rank.empty(experts * rows, hidden, torch.bfloat16)
         self._combine_buffer = tensor.view(experts, rows, hidden)
         return self._combine_buffer
+
+    def _receive(self, step: _native.Step, site: "_native.Site") -> None:
+        """As a method, so that a hook keeps its buffer open."""
+        step.receive(site)
 
     def _begin(self, is_async: bool, is_split: bool) -> "_native.Site":
         gpu = self._rank.gpu

@@ -18,7 +18,7 @@ class Masks(Base):
         """If that changes anything, it waits for the other ranks to do the same, or to recover."""
         ranks = self._rank.ranks
         require(0 <= rank_to_mask < ranks, f"rank {rank_to_mask} is not one of the {ranks}")
-        if self._has_failed() or bool(mask) != (rank_to_mask in self._rank.member.membership()[0]):
+        if self._has_failed() or bool(mask) != (rank_to_mask in self._rank.member.state().masked):
             with contextlib.suppress(MaskedError):
                 self._rank.member.set_masked((self._rank.stream(), 0), [rank_to_mask], bool(mask))
 
@@ -29,15 +29,14 @@ class Masks(Base):
         if self._has_failed():
             with contextlib.suppress(MaskedError):
                 self._rank.member.recover((self._rank.stream(), 0), 0)
-        masked = self._rank.member.membership()[0]
+        masked = self._rank.member.state().masked
         values = [rank in masked for rank in range(ranks)]
         mask_status.copy_(torch.tensor(values, device="cpu").view(shape))
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Takes back the masked ranks that are alive and call this too. The others stay masked."""
-        has_failed = self._has_failed()
-        masked, (_, is_awaited) = self._rank.member.membership()
-        if has_failed or masked or is_awaited:
+        has_failed, state = self._has_failed(), self._rank.member.state()
+        if has_failed or state.masked or state.is_awaited:
             everyone = list(range(self._rank.ranks))
             self._rank.member.set_masked((self._rank.stream(), 0), everyone, False)
 
@@ -51,4 +50,4 @@ class Masks(Base):
         except FerryError as error:
             message = f"the outputs of this call and those since are void: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return self._rank.member.membership()[1][0]
+        return self._rank.member.state().has_failed

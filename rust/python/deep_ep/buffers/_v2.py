@@ -170,7 +170,8 @@ class V2(Base):
                 tables.append(("weights", weights))
             else:
                 plan.move_weights(site, topk_weights, weights, False)
-        plan.copy(site, tables)
+        if tables:
+            plan.copy(site, tables)
         if before_rows is not None:
             before_rows.current_stream_wait()
         rows, arrived = rank.dispatch(

@@ -9,6 +9,7 @@ from deep_ep.buffers._handle import EPHandle
 from deep_ep.buffers._v2 import V2, Routing, longer_timeout
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep._rank import collective
+from ferry_ep.errors import UnsupportedError
 
 __all__ = ["EPBuffer", "EPHandle"]
 
@@ -38,6 +39,8 @@ class EPBuffer(V2):
         num_gpu_timeout_secs: float = 100,
         explicitly_destroy: bool = False,
     ) -> None:
+        if lb_allocation_plan_or_num_bytes:
+            raise UnsupportedError("Ferry does not support lb_allocation_plan_or_num_bytes")
         self._set_up(
             group,
             num_bytes,

@@ -52,7 +52,6 @@ class Buffer(LowLatency, Masks):
         self.rank, self.group_size = peers.rank, peers.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
-        self._scratch: dict[bool, Tensor] = {}
         hinted = peers.gather(lambda: _sizes.hinted_shapes(peers.size, num_rdma_bytes))
 
         def options() -> Options:
@@ -93,14 +92,15 @@ class Buffer(LowLatency, Masks):
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> Tensor:
-        """Memory of the buffer's size that no call uses, so writing it harms nothing."""
-        kind = bool(use_rdma_buffer)
-        if kind not in self._scratch:
-            length = self.num_rdma_bytes if kind else self.num_nvl_bytes
-            self._scratch[kind] = self._rank.vector(length, torch.uint8)
-        rest = self._scratch[kind][offset:]
-        tensor = rest[: len(rest) // dtype.itemsize * dtype.itemsize].view(dtype)
-        return tensor if size is None else tensor[: torch.Size(size).numel()].view(size)
+        """Memory that no call uses, so writing it harms nothing.
+
+        Without a `size`, all its elements are one. vLLM zeroes gigabytes of it after a fault, when
+        none are free.
+        """
+        if size is not None:
+            return self._rank.vector(torch.Size(size).numel(), dtype).view(size)
+        length = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
+        return self._rank.vector(1, dtype).expand(max(length - offset, 0) // dtype.itemsize)
 
     @collective
     def get_dispatch_layout(
@@ -168,6 +168,7 @@ class Buffer(LowLatency, Masks):
                 )
             else:
                 require(expert_alignment > 0, "expert_alignment must be positive")
+                require(topk_weights is None or topk_idx is not None, "topk_weights needs topk_idx")
                 plan = _native.Plan(
                     rank.member,
                     site,
