@@ -4,6 +4,29 @@ load("//:version.bzl", "VERSION")
 load("//tools/bundle:archive.bzl", "ARCHIVE_ATTRS", "write_archive")
 load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
 
+def _crate_licenses_impl(ctx):
+    output = ctx.actions.declare_file("LICENSE-CRATES")
+    inputs = [ctx.file._program, ctx.file._crates]
+    run_with_toolchain(
+        ctx,
+        script = ctx.file._exec,
+        arguments = ["python"] + [file.path for file in inputs + [output]],
+        inputs = depset(inputs),
+        outputs = [output],
+        mnemonic = "CrateLicenses",
+    )
+    return [DefaultInfo(files = depset([output]))]
+
+crate_licenses = rule(
+    doc = "LICENSE-CRATES, with the licences of all locked crates.",
+    implementation = _crate_licenses_impl,
+    attrs = TOOLCHAIN_ATTRS | {
+        "_crates": file_attr("@crates//:STAMP"),
+        "_exec": file_attr("//tools/toolchains:exec.sh"),
+        "_program": file_attr("//tools/release:crate_licenses.py"),
+    },
+)
+
 def _python_wheel_impl(ctx):
     stem = "%s-%s" % (ctx.attr.distribution.replace("-", "_"), VERSION)
     wheel = ctx.actions.declare_file("%s-%s.whl" % (stem, ctx.attr.tag))

@@ -52,6 +52,13 @@ def test_a_wheel_holds_only_its_own_typed_module(
     assert [name for name in members if not name.startswith((module, f"{distribution}-"))] == []
 
 
+def test_the_binaries_come_with_the_licences_of_their_crates(installed: Path) -> None:
+    (file,) = installed.glob("lib/*/site-packages/ferry_ep-*.dist-info/licenses/LICENSE-CRATES")
+    parts = file.read_text("utf-8").split("=" * 80)
+    (of_loader,) = (part for part in parts if "\nlibloading 0.9" in part)
+    assert "Permission to use, copy, modify, and/or distribute this software" in of_loader
+
+
 def test_the_installed_modules_import(installed: Path, version: str) -> None:
     program = "import deep_ep, ferry_ep as f; print(f.__version__, f.__file__, deep_ep.__file__)"
     found, *files = run(installed / "bin/python", "-c", program, cwd=installed).split()
