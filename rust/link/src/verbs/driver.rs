@@ -68,8 +68,8 @@ impl Verbs {
     }
 
     /// Sends a few full packets on every queue pair, so that a path that does not work shows now.
-    /// Returns the cause for each peer that it does not reach.
-    pub fn try_out(&mut self, doorbell: &Doorbell, patience: Duration) -> Vec<String> {
+    /// Returns each peer that it does not reach, with the cause.
+    pub fn try_out(&mut self, doorbell: &Doorbell, patience: Duration) -> Vec<(usize, String)> {
         let bytes = TRIAL_BYTES.min(self.wire.memory.bytes() as u64);
         for peer in self.queues.iter().map(|queue| queue.peer).collect::<Vec<_>>() {
             self.post(Put { peer, bytes, signal: TRIAL, ..Put::default() });
@@ -87,10 +87,10 @@ impl Verbs {
                 late.map(|queue| queue.peer).filter(|peer| !failures.contains_key(peer)).collect();
             if late.is_empty() || start.elapsed() > patience {
                 let silence = |peer| {
-                    let ends = &self.connections[peer].ends;
-                    explain::silence(ends, patience, &self.sysfs.state(&ends[0].port))
+                    let ends = &self.connections[&peer].ends;
+                    (peer, explain::silence(ends, patience, &self.sysfs.state(&ends[0].port)))
                 };
-                return failures.into_values().chain(late.iter().map(silence)).collect();
+                return failures.into_iter().chain(late.into_iter().map(silence)).collect();
             }
             self.wait(doorbell, Duration::from_millis(10));
         }

@@ -4,6 +4,7 @@
 //! can still turn to another link together.
 
 mod adapter;
+mod blame;
 mod choice;
 mod driver;
 mod explain;
@@ -14,9 +15,7 @@ mod sysfs;
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Meeting;
@@ -26,6 +25,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::adapter::{Adapter, Registered, Route};
+pub(crate) use self::blame::Strikes;
 use self::choice::{Addresses, best_ports, flow_label, spread};
 use self::driver::{Connection, Queue, Verbs, request_id};
 use self::library::library;
@@ -77,27 +77,6 @@ fn all<T: Serialize + DeserializeOwned>(
         .collect()
 }
 
-/// The paths of a rank that have failed since its link last worked.
-///
-/// A path fails at both ends, and neither can tell whose fault that is. So the rank with the most
-/// is blamed, which keeps a recovery from masking a bad port's partners one after the other.
-#[derive(Default)]
-pub(crate) struct Strikes(AtomicUsize);
-
-impl Strikes {
-    /// All ranks call it together, each with the causes of its paths that have failed.
-    fn judge(&self, meeting: &mut Meeting, causes: Vec<String>) -> Result<(), Refusal> {
-        let strikes = self.0.fetch_add(causes.len(), Ordering::Relaxed) + causes.len();
-        let ranks = meeting.all_gather(&causes.into_iter().next().map(|cause| (strikes, cause)))?;
-        let failed =
-            meeting.present().iter().filter_map(|&rank| Some((rank, ranks[rank].clone()?)));
-        match failed.min_by_key(|(_, (strikes, _))| Reverse(*strikes)) {
-            Some((rank, (_, cause))) => Err(Refusal::Unusable { rank, cause }),
-            None => Ok(()),
-        }
-    }
-}
-
 pub(crate) fn open(
     meeting: &mut Meeting,
     request: &Request,
@@ -123,7 +102,7 @@ pub(crate) fn open(
             outcome => break outcome.map(|()| verbs)?,
         }
     };
-    strikes.0.store(0, Ordering::Relaxed);
+    strikes.clear();
 
     let (wire, first) = (verbs.wire.memory.clone(), verbs.connections.values().next());
     let own = first.map(|connection| connection.ends[0].to_string());
@@ -171,7 +150,7 @@ fn set_up(
     let ask_until = ask_until(request);
     let failures = theirs.iter().filter_map(|(peer, numbers)| {
         let cards = [&cards[rank], &cards[*peer]];
-        connect(&mut verbs, options, cards, [rank, *peer], numbers, ask_until).err()
+        Some((*peer, connect(&mut verbs, options, cards, [rank, *peer], numbers, ask_until).err()?))
     });
     // Each may take seconds, and two tell a bad port from its partners.
     strikes.judge(meeting, failures.take(2).collect()).map(|()| verbs)
