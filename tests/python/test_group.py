@@ -120,6 +120,20 @@ def test_a_traced_graph_has_the_number_of_local_experts(site):
 
 
 @on_ranks("cpu_pair")
+def test_the_number_of_experts_may_be_symbolic(site):
+    group, x, ids = ferry_ep.Group(), torch.ones(2, 2), torch.tensor([[0, 1], [1, 2]])
+    torch._dynamo.reset()
+    run = torch.compile(
+        lambda router: group.dispatch(x, ids, x, router.shape[0]).rows_per_expert,
+        backend="aot_eager",
+        fullgraph=True,
+        dynamic=True,
+    )
+    counts = [run(torch.ones(experts)).tolist() for experts in (4, 5)]
+    assert counts == [[[2, 4], [2, 4, 2]], [[2, 0], [0, 0]]][site.rank]
+
+
+@on_ranks("cpu_pair")
 def test_gradients_with_fp8_rows_a_column_of_weights_and_nan_in_the_padding(site):
     group, ids = ferry_ep.Group(), torch.tensor([[0], [1], [1]])
     x = torch.tensor([[1.0], [2.0], [4.0]]).to(torch.float8_e4m3fn)

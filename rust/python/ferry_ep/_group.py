@@ -12,6 +12,8 @@ from ferry_ep._meeting import Peers
 from ferry_ep._rank import Options, Rank, refuse
 from ferry_ep.errors import ArgumentError
 
+# A tuple, since the compiler of torch 2.8 cannot trace a union.
+_COUNTS = (int, Integral, torch.SymInt)
 _LIMIT = 1 << 62
 
 
@@ -99,15 +101,13 @@ class Group:
                 come, so a CUDA graph can capture the call.
         """
         # torch refuses what does not fit an operator's schema, and would not tell the peers.
-        if not (isinstance(num_experts, Integral | torch.SymInt) and 0 < num_experts < _LIMIT):
+        if not (isinstance(num_experts, _COUNTS) and 0 < num_experts < _LIMIT):
             self._refuse(f"num_experts: {num_experts!r} is not a number of experts")
         if not (isinstance(alignment, int) and 0 < alignment < _LIMIT):
             self._refuse(f"alignment: {alignment!r} is not a positive number")
         if not per_expert and alignment != 1:
             self._refuse(f"alignment: it is {alignment}, but rows are not per expert")
-        if max_rows is not None and not (
-            isinstance(max_rows, int | torch.SymInt) and 0 <= max_rows < _LIMIT
-        ):
+        if max_rows is not None and not (isinstance(max_rows, _COUNTS) and 0 <= max_rows < _LIMIT):
             self._refuse(f"max_rows: {max_rows!r} is not a number of rows")
         if not (
             isinstance(x, Tensor)
@@ -120,7 +120,7 @@ class Group:
             topk_idx,
             topk_weights.float(),
             num_experts,
-            len(self.local_experts(num_experts)),
+            (num_experts + self.ranks - 1 - self.rank) // self.ranks,
             alignment if per_expert else 0,
             -1 if max_rows is None else max_rows,
             self._number,
