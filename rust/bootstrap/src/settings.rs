@@ -30,6 +30,11 @@ impl fmt::Display for Setting {
 }
 
 impl Setting {
+    /// One variable of the environment, unless it is unset or blank.
+    pub fn from_env(name: &str) -> Option<Self> {
+        Settings::new([(name, env::var_os(name)?.to_string_lossy())]).0.remove(name)
+    }
+
     /// The error for a value that is not `expected`.
     pub fn invalid(&self, expected: &str) -> Error {
         let place = self.file.as_ref().map(|file| format!(" (in {})", file.display()));

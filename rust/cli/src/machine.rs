@@ -1,8 +1,7 @@
 //! The devices that play the ranks: each rank a thread, or under a launcher this process one rank.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
-use std::{env, fmt, thread};
+use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
@@ -16,7 +15,7 @@ use crate::options::{DeviceChoice, Options, Placement};
 pub struct Machine {
     /// 0 for the CPU executor.
     pub gpus: usize,
-    /// This process's ticket, if a launcher has started it. It is never used.
+    /// This process's ticket, if a launcher has started it. It is only read, never joined with.
     launched: Option<Rendezvous>,
     nodes: Option<usize>,
     link: Option<Link>,
@@ -160,10 +159,7 @@ impl Machine {
         let seats = tickets.map(with_device).collect::<Result<Vec<_>>>()?;
         let mut outcomes = in_parallel(seats, |(device, tickets)| {
             let group = Group::join(&device, tickets.0, options)?;
-            // The group has checked the variable.
-            let seconds = env::var("FERRY_TIMEOUT").ok().and_then(|text| text.trim().parse().ok());
-            let meeting =
-                Meeting::open(tickets.1, Duration::from_secs_f64(seconds.unwrap_or(600.0)))?;
+            let meeting = Meeting::open(tickets.1, options.resolve()?.1)?;
             let mut rank = Rank { group, meeting };
             match work(&mut rank) {
                 Ok(result) => Ok((Hardware::of(&mut rank)?, rank.meeting.all_gather(&result)?)),

@@ -17,6 +17,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
+use ferry_bootstrap::Setting;
 use tracing_subscriber::EnvFilter;
 
 use crate::machine::Machine;
@@ -44,7 +45,7 @@ fn main() -> ExitCode {
 }
 
 fn execute(command: Command) -> Result<()> {
-    let filter = env::var("FERRY_LOG").unwrap_or_else(|_| "warn".to_owned());
+    let filter = Setting::from_env("FERRY_LOG").map_or("warn".to_owned(), |filter| filter.value);
     let filter = EnvFilter::try_new(&filter).with_context(|| format!("FERRY_LOG is {filter:?}"))?;
     tracing_subscriber::fmt()
         .with_env_filter(filter)

@@ -6,17 +6,20 @@ use std::{env, fmt};
 use clap::builder::{PossibleValuesParser, RangedI64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ferry::Link;
+use ferry_core::abi;
 use serde::Serialize;
 
 use crate::bench::Sweep;
 use crate::models::{MODELS, Model};
 
-pub const MAX_RANKS: usize = 1024;
-pub const MAX_TOKENS: usize = 1 << 23;
-pub const MAX_HIDDEN: usize = 1 << 24;
-pub const MAX_EXPERTS: usize = 4096;
-pub const MAX_TOPK: usize = 32;
-pub const MAX_SMS: usize = 128;
+pub const MAX_RANKS: usize = abi::MAX_RANKS as usize;
+pub const MAX_TOKENS: usize = abi::MAX_TOKENS as usize;
+pub const MAX_HIDDEN: usize = ferry_core::MAX_COLUMNS as usize;
+pub const MAX_EXPERTS: usize = abi::MAX_EXPERTS as usize;
+pub const MAX_TOPK: usize = abi::MAX_TOPK as usize;
+pub const MAX_SMS: usize = abi::MAX_CHANNELS as usize;
+/// Played on one machine, except by `bench` on the CPU.
+pub const DEFAULT_RANKS: usize = 8;
 
 /// Dispatch and combine for Mixture-of-Experts layers, checked and timed.
 #[derive(Debug, Parser)]

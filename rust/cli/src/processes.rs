@@ -7,12 +7,12 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ferry::{Link, Rendezvous};
 
-use crate::options;
+use crate::bench;
+use crate::options::{self, DEFAULT_RANKS};
 
-const DEFAULT_RANKS: usize = 8;
 /// How long the others have to say what they know once one has failed. They may be waiting for it.
 const LAST_WORDS: Duration = Duration::from_secs(10);
 const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
@@ -26,7 +26,17 @@ pub fn play(command: &options::Command) -> Option<Result<ExitCode>> {
     let link = placement.link.or_else(|| env::var("FERRY_LINK").ok()?.trim().parse().ok())?;
     let nodes = placement.nodes.filter(|&nodes| nodes > 1 && link == Link::Nvshmem)?;
     let ranks = placement.ranks.unwrap_or(DEFAULT_RANKS.max(nodes));
-    Rendezvous::from_env().ok()?.is_none().then(|| launch(ranks))
+    Rendezvous::from_env().ok()?.is_none().then(|| check(command).and_then(|()| launch(ranks)))
+}
+
+/// What the processes could not tell from a launcher's doing, or would find only at their end.
+fn check(command: &options::Command) -> Result<()> {
+    let options::Command::Bench { sweep, chart, .. } = command else { return Ok(()) };
+    ensure!(
+        !sweep.iter().any(bench::Sweep::is_of_ranks),
+        "--sweep ranks does not work with --link nvshmem, whose ranks are processes"
+    );
+    chart.as_deref().map_or(Ok(()), bench::check_chart)
 }
 
 /// Starts this command again for each rank, as a launcher would. What several of them say on

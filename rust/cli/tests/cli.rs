@@ -292,7 +292,11 @@ fn a_token_crosses_once_for_each_other_node() -> Result<()> {
 
 #[gtest]
 fn without_verbs_there_is_one_warning() -> Result<()> {
-    let output = ferry(Path::new(""), &[("NCCL_IB_DISABLE", "1")], "run --nodes 4 --tokens 4")?;
+    let output = ferry(
+        Path::new(""),
+        &[("NCCL_IB_DISABLE", "1"), ("FERRY_LOG", "")],
+        "run --nodes 4 --tokens 4",
+    )?;
     expect_eq!(String::from_utf8(output.stderr)?.matches("using TCP between nodes").count(), 1);
     expect_that!(
         String::from_utf8(output.stdout)?,

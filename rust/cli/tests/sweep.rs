@@ -56,6 +56,7 @@ fn a_sweep_that_fails_keeps_its_rows_and_names_the_point() -> Result<()> {
     for (sweep, cause) in [
         ("hidden=1", "\"hidden\" is not tokens, ranks, sms or model"),
         ("sms=4,0", "\"0\" is not a number from 1 to 128"),
+        ("ranks --nodes 2 --link nvshmem", "--sweep ranks does not work with --link nvshmem"),
         ("tokens --tokens 4", "--sweep tokens is for an option that is set already"),
     ] {
         expect_that!(
@@ -101,12 +102,23 @@ fn the_chart_shows_what_the_report_says() -> Result<()> {
 #[gtest]
 fn a_chart_without_a_place_is_refused_before_anything_is_measured() -> Result<()> {
     let folder = TempDir::new()?;
-    for (path, cause) in [(".", "it is a folder"), ("no/chart.svg", "No such file or directory")] {
+    fs::write(folder.path().join("old.svg"), "old")?;
+    for (path, cause) in [
+        (".", "Is a directory"),
+        ("no/", "Is a directory"),
+        ("no/chart.svg", "No such file or directory"),
+        ("old.svg/chart.svg", "Not a directory"),
+    ] {
         expect_that!(
             refusal(folder.path(), &[], &format!("bench --chart {path}"))?,
             contains_substring(format!("cannot write the chart to {path}: {cause}"))
         );
     }
+    for path in ["old.svg", "new.svg"] {
+        refusal(folder.path(), &[], &format!("bench --chart {path} --experts 1 --topk 2"))?;
+    }
+    expect_eq!(fs::read_dir(folder.path())?.count(), 1);
+    expect_eq!(fs::read_to_string(folder.path().join("old.svg"))?, "old");
     Ok(())
 }
 

@@ -104,8 +104,10 @@ pub enum Error {
     #[error("the link of rank {rank} failed: {cause}")]
     Link { rank: usize, cause: String },
 
-    /// The group was closed while a call was running.
-    #[error("rank {rank} gave up {operation} (call {call}) because its group was closed")]
+    /// The group was closed or interrupted while a call was running.
+    #[error(
+        "rank {rank} gave up {operation} (call {call}) because its group was closed or interrupted"
+    )]
     Aborted { rank: usize, operation: &'static str, call: u64 },
 
     /// A kernel stopped making progress by itself, which is a bug in Ferry.

@@ -4,7 +4,7 @@
 use crate::{Result, abi, check_limit};
 
 /// Elements in a row, and scales in a row.
-const MAX_COLUMNS: u32 = 1 << 24;
+pub const MAX_COLUMNS: u32 = 1 << 24;
 
 /// A kernel and its arguments.
 #[derive(Clone, Copy, Debug)]

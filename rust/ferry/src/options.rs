@@ -1,10 +1,9 @@
 //! A group's settings: an argument if given, else a variable, else a default.
 
-use std::env;
 use std::str::FromStr;
 use std::time::Duration;
 
-use ferry_bootstrap::{Setting, Settings};
+use ferry_bootstrap::Setting;
 use ferry_core::{Error, Result, Topology, WindowLayout, WireLayout, abi, check_limit};
 use ferry_link::Link;
 use ferry_low_latency::{LowLatencyOptions, Slots};
@@ -174,16 +173,13 @@ pub(crate) fn check_sms(sms: usize) -> Result<u32> {
     check_limit("the SM budget", sms, 1, abi::MAX_CHANNELS)
 }
 
-/// A blank variable counts as unset.
 fn variable<T: FromStr, U>(
     name: &str,
     expected: &str,
     convert: impl Fn(T) -> Option<U>,
 ) -> Result<Option<U>> {
-    let settings =
-        Settings::new(env::var_os(name).map(|text| (name, text.to_string_lossy().into_owned())));
-    let read = |setting: &Setting| {
+    let read = |setting: Setting| {
         convert(setting.parse(expected)?).ok_or_else(|| setting.invalid(expected))
     };
-    settings.get(name).map(read).transpose()
+    Setting::from_env(name).map(read).transpose()
 }

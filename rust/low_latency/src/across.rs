@@ -11,7 +11,7 @@ fn message_offsets(shape: Shape, most_members: u32, staged_bytes: u32) -> [u64; 
     let begins = words((most_members * (shape.most_local_experts() + 1)).into());
     let (routes, tokens) =
         (u64::from(abi::INTRODUCTION_BYTES) + begins, u64::from(shape.max_tokens));
-    [routes, routes + words(shape.slots() + tokens) + tokens * u64::from(staged_bytes)]
+    [routes, routes + words(shape.most_routes() + tokens) + tokens * u64::from(staged_bytes)]
 }
 
 /// The most rows that a rank returns to one owner.
@@ -30,11 +30,11 @@ pub fn room(
         (count * u64::from(row_bytes.next_multiple_of(16))).next_multiple_of(ALIGNMENT)
     };
     let per_owner = most_rows_per_owner(shape);
-    let usual = (2 * shape.slots()).min(u64::from(shape.ranks - 1) * per_owner);
+    let usual = (2 * shape.most_routes()).min(u64::from(shape.ranks - 1) * per_owner);
     let wire = LowLatencyWire {
         slots: 0,
         message_bytes: message_offsets(shape, topology.most_members() as u32, staged_bytes)[1],
-        returns_bytes: rows(shape.slots()),
+        returns_bytes: rows(shape.most_routes()),
         outgoing_bytes: rows(usual + per_owner),
     };
     (topology.lanes() as u64 * (wire.message_bytes + 8) + wire.returns_bytes, wire)
@@ -62,7 +62,7 @@ pub fn fit_combine(
     staged_bytes: u32,
 ) -> Result<u32> {
     let (row, per_owner) = (u64::from(staged_bytes), most_rows_per_owner(shape));
-    slots.check_fit(crate::combine::WHAT, shape.slots() * row, cluster.returns_bytes)?;
+    slots.check_fit(crate::combine::WHAT, shape.most_routes() * row, cluster.returns_bytes)?;
     slots.check_fit(crate::combine::WHAT, per_owner * row, cluster.outgoing_bytes)?;
     Ok((cluster.outgoing_bytes / row - per_owner + 1).min(1 << 30) as u32)
 }

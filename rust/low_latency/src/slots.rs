@@ -103,17 +103,17 @@ impl Shape {
     /// Where a dispatch's routes and staged tokens begin, and where those end.
     pub fn dispatch_offsets(self, staged_bytes: u32) -> [u64; 3] {
         let routes = words(u64::from(self.ranks * (self.most_local_experts() + 1)));
-        let staged = routes + words(2 * u64::from(self.ranks) * self.slots());
+        let staged = routes + words(2 * u64::from(self.ranks) * self.most_routes());
         [routes, staged, staged + u64::from(self.max_tokens) * u64::from(staged_bytes)]
     }
 
     /// Where a combine's pushed rows begin and end.
     pub fn combine_offsets(self, row_bytes: u32) -> [u64; 2] {
-        let staged = words(self.slots());
-        [staged, staged + self.slots() * u64::from(row_bytes.next_multiple_of(16))]
+        let staged = words(self.most_routes());
+        [staged, staged + self.most_routes() * u64::from(row_bytes.next_multiple_of(16))]
     }
 
-    pub fn slots(self) -> u64 {
+    pub fn most_routes(self) -> u64 {
         u64::from(self.max_tokens * self.topk)
     }
 }

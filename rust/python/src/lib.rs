@@ -14,15 +14,15 @@ mod normal;
 mod signals;
 mod tensors;
 
-use std::env;
 use std::io::{self, IsTerminal};
 
+use ferry_bootstrap::Setting;
 use pyo3::prelude::*;
 use tracing_subscriber::EnvFilter;
 
 /// What passes `FERRY_LOG` goes to standard error.
 fn start_logging() -> PyResult<()> {
-    let text = env::var("FERRY_LOG").unwrap_or_else(|_| "warn".to_owned());
+    let text = Setting::from_env("FERRY_LOG").map_or("warn".to_owned(), |filter| filter.value);
     let filter = EnvFilter::try_new(&text).map_err(|error| {
         errors::raise(ferry::Error::invalid("FERRY_LOG", format!("{text:?}: {error}")))
     })?;

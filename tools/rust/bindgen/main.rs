@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use bindgen::callbacks::{DeriveInfo, ParseCallbacks, TypeKind};
-use bindgen::{Builder, EnumVariation, Formatter, MacroTypeVariation};
+use bindgen::{Builder, Formatter};
 use clap::Parser;
 
 /// Each flag means what it does to bindgen-cli.
@@ -16,29 +16,15 @@ struct Flags {
     #[arg(long)]
     allowlist_file: Vec<String>,
     #[arg(long)]
-    allowlist_item: Vec<String>,
-    #[arg(long)]
     allowlist_type: Vec<String>,
     #[arg(long)]
     allowlist_var: Vec<String>,
-    #[arg(long, default_value = "consts")]
-    default_enum_style: EnumVariation,
-    #[arg(long, default_value = "unsigned")]
-    default_macro_constant_type: MacroTypeVariation,
-    #[arg(long)]
-    no_layout_tests: bool,
     #[arg(long)]
     no_prepend_enum_name: bool,
-    #[arg(long)]
-    use_core: bool,
     #[arg(long, value_parser = StructDerives::parse)]
     with_derive_custom_struct: Vec<StructDerives>,
     #[arg(long)]
     with_derive_default: bool,
-    #[arg(long)]
-    with_derive_eq: bool,
-    #[arg(long)]
-    with_derive_hash: bool,
     #[arg(long)]
     with_derive_partialeq: bool,
     #[arg(last = true)]
@@ -77,19 +63,10 @@ fn main() -> Result<()> {
         .header(&flags.header)
         .clang_args(&flags.clang_flags)
         .formatter(Formatter::Prettyplease)
-        .default_enum_style(flags.default_enum_style)
-        .default_macro_constant_type(flags.default_macro_constant_type)
-        .layout_tests(!flags.no_layout_tests)
         .prepend_enum_name(!flags.no_prepend_enum_name)
         .derive_default(flags.with_derive_default)
-        .derive_hash(flags.with_derive_hash)
-        .derive_partialeq(flags.with_derive_partialeq)
-        .derive_eq(flags.with_derive_eq);
-    if flags.use_core {
-        builder = builder.use_core();
-    }
+        .derive_partialeq(flags.with_derive_partialeq);
     builder = flags.allowlist_file.iter().fold(builder, Builder::allowlist_file);
-    builder = flags.allowlist_item.iter().fold(builder, Builder::allowlist_item);
     builder = flags.allowlist_type.iter().fold(builder, Builder::allowlist_type);
     builder = flags.allowlist_var.iter().fold(builder, Builder::allowlist_var);
     for derives in flags.with_derive_custom_struct {

@@ -10,27 +10,27 @@ mod sweep;
 mod timing;
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use ferry::{Link, Rendezvous};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::report::{Measured, Report};
 pub use self::sweep::Sweep;
 use crate::machine::{Machine, Rank};
-use crate::options::{Mode, Options, from_shell};
+use crate::options::{DEFAULT_RANKS, Mode, Options, from_shell};
 use crate::output::{print, write};
 use crate::workload::{DECODE_TOKENS, Defaults, Shape, Workload};
 
 /// Prints each point as soon as it is measured, and draws those that it has even if one fails.
 pub fn bench(options: &Options, sweeps: &[Sweep], chart: Option<&Path>) -> Result<()> {
-    let no_chart = |path: &Path| format!("cannot write the chart to {}", path.display());
     // A launched rank that gave up now would leave its peers waiting.
     let rank = Rendezvous::from_env()?.map(|ticket| ticket.rank());
     if let (Some(path), None) = (chart, rank) {
-        check_place(&from_shell(path)).with_context(|| no_chart(path))?;
+        check_chart(path)?;
     }
     let mut reports = Vec::new();
     let outcome = measure_points(options, sweeps, rank.unwrap_or(0) == 0, &mut reports);
@@ -40,11 +40,21 @@ pub fn bench(options: &Options, sweeps: &[Sweep], chart: Option<&Path>) -> Resul
     outcome.and(drawn)
 }
 
-fn check_place(file: &Path) -> Result<()> {
-    ensure!(!file.is_dir(), "it is a folder");
-    let folder = file.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    let changed = if file.exists() { file } else { folder };
-    Ok(rustix::fs::access(changed, rustix::fs::Access::WRITE_OK)?)
+fn no_chart(path: &Path) -> String {
+    format!("cannot write the chart to {}", path.display())
+}
+
+/// Tries the file, and leaves it as it was.
+pub fn check_chart(path: &Path) -> Result<()> {
+    let file = from_shell(path);
+    let tried = match File::create_new(&file) {
+        Ok(_) => fs::remove_file(file),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            File::options().append(true).create(true).open(file).map(drop)
+        }
+        Err(error) => Err(error),
+    };
+    tried.with_context(|| no_chart(path))
 }
 
 fn measure_points(
@@ -82,7 +92,7 @@ fn progress_bar(points: usize, is_shown: bool) -> ProgressBar {
 /// `None` in a process that does not print. `copy_rates` has those known so far, by number of ranks.
 fn measure(options: &Options, copy_rates: &mut BTreeMap<usize, f64>) -> Result<Option<Report>> {
     let machine = &Machine::new(options)?;
-    let (ranks, tokens) = if machine.gpus > 0 { (8, 4096) } else { (2, 2048) };
+    let (ranks, tokens) = if machine.gpus > 0 { (DEFAULT_RANKS, 4096) } else { (2, 2048) };
     let tokens = if options.mode == Mode::Normal { tokens } else { DECODE_TOKENS };
     let mut workload = Workload::new(
         options,

@@ -79,6 +79,10 @@ impl FromStr for Sweep {
 }
 
 impl Sweep {
+    pub fn is_of_ranks(&self) -> bool {
+        self.axis == "ranks"
+    }
+
     fn settings(&self, mode: Mode) -> Vec<Setting> {
         self.values.clone().unwrap_or_else(|| match (self.axis.as_str(), mode) {
             ("tokens", Mode::Normal) => {

@@ -1,11 +1,11 @@
 //! What a rank brings to the doctor. One whose GPU or variables are broken still comes, on the CPU
 //! or with the defaults, so that the report names it and its peers do not wait.
 
-use std::env;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use ferry::{Device, DeviceKind, GroupOptions, Link};
+use ferry_bootstrap::Setting;
 use ferry_link::survey::{Choice, Finding, Status};
 
 use super::within;
@@ -37,22 +37,18 @@ pub struct Seat {
     pub findings: Vec<Finding>,
 }
 
-/// With its name, if it is set.
-fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name).filter(|value| !value.is_empty())?;
-    Some(format!("{name}={}", value.to_string_lossy()))
-}
-
 impl Wishes {
     pub fn new(placement: &Placement) -> Self {
         let asked = placement.link.into_iter().fold(GroupOptions::default(), GroupOptions::link);
         let link = asked.timeout(DEFAULT_TIMEOUT).resolve().map(|(link, _)| link);
-        let timeout = match variable("FERRY_TIMEOUT") {
+        let timeout = match Setting::from_env("FERRY_TIMEOUT") {
             Some(_) => GroupOptions::default().link(Link::Auto).resolve().map(|(_, time)| time),
             None => Ok(DEFAULT_TIMEOUT),
         };
         let source = placement.link.map(|link| format!("--link {link}"));
-        let source = source.or(variable("FERRY_LINK").filter(|_| link.is_ok()));
+        let source = source.or(Setting::from_env("FERRY_LINK")
+            .filter(|_| link.is_ok())
+            .map(|set| set.to_string()));
         let refusals = [link.as_ref().err(), timeout.as_ref().err()].into_iter().flatten();
         Self {
             refusals: refusals
@@ -93,7 +89,8 @@ pub fn take(
         }
         Err(error) => Err(anyhow!("{error:#}")),
     };
-    let visible = variable("CUDA_VISIBLE_DEVICES").map(|variable| format!(", with {variable}"));
+    let visible =
+        Setting::from_env("CUDA_VISIBLE_DEVICES").map(|variable| format!(", with {variable}"));
     let (visible, gpus) = (visible.unwrap_or_default(), *gpus.as_ref().unwrap_or(&0));
     let seat = |(rank, local_rank)| {
         let mut findings = wishes.refusals.clone();
@@ -106,7 +103,9 @@ pub fn take(
                 (device, Choice::new(value, why + &visible))
             }
             Ok(device) if placement.device == DeviceChoice::Cpu => {
-                let source = variable("FERRY_DEVICE").filter(|variable| variable.ends_with("=cpu"));
+                let source = Setting::from_env("FERRY_DEVICE")
+                    .filter(|set| set.value == "cpu")
+                    .map(|set| set.to_string());
                 (device, Choice::new("CPU", source.as_deref().unwrap_or("--device cpu")))
             }
             Ok(device) => (device, Choice::new("CPU", format!("no GPU is visible{visible}"))),

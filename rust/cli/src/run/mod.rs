@@ -4,15 +4,16 @@ mod low_latency;
 mod normal;
 mod rows;
 
+use std::fmt;
 use std::time::Duration;
-use std::{env, fmt};
 
 use anyhow::Result;
 use ferry::{Group, GroupOptions};
+use ferry_bootstrap::Setting;
 use serde::{Deserialize, Serialize};
 
 use crate::machine::{Hardware, Machine};
-use crate::options::{Mode, Options};
+use crate::options::{DEFAULT_RANKS, Mode, Options};
 use crate::workload::{DECODE_TOKENS, Defaults, Shape, Workload};
 
 /// Fills outputs before a call, so that one left unwritten shows.
@@ -74,7 +75,7 @@ impl Outcome {
 /// `FERRY_ARENA_BYTES`, if it is set, wins over the arena that the layer would fill. With 0, the
 /// layer runs in the caller's memory.
 fn with_arena(options: GroupOptions, bytes: usize) -> GroupOptions {
-    let is_set = env::var_os("FERRY_ARENA_BYTES").is_some_and(|value| !value.is_empty());
+    let is_set = Setting::from_env("FERRY_ARENA_BYTES").is_some();
     if is_set { options } else { options.arena_bytes(bytes) }
 }
 
@@ -97,7 +98,7 @@ pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
     let tokens = if options.mode == Mode::Normal { 256 } else { DECODE_TOKENS };
     let workload = Workload::new(
         options,
-        &Defaults { ranks: machine.default_ranks(8), tokens, built_in: true },
+        &Defaults { ranks: machine.default_ranks(DEFAULT_RANKS), tokens, built_in: true },
     )?;
     let (hardware, outcomes) = match options.mode {
         Mode::Normal => normal::run(machine, &workload)?,
