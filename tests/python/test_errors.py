@@ -6,6 +6,8 @@ import signal
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -213,6 +215,32 @@ def test_a_wait_frees_the_gil_and_answers_ctrl_c(site, max_rows):
     with pytest.raises(errors.FerryError, match="rank 0 gave up"):
         round_trip(group, site, max_rows=max_rows)
     dist.barrier()
+
+
+def test_a_token_may_be_marked_for_32_of_33_ranks(monkeypatch):
+    monkeypatch.setenv("FERRY_DEVICE", "cpu")
+    monkeypatch.setenv("FERRY_ARENA_BYTES", "0")
+    monkeypatch.setenv("FERRY_TIMEOUT", "60")
+    values, meeting = [None] * 33, threading.Barrier(33, timeout=60)
+
+    def play(rank):
+        def allgather(value):
+            values[rank] = value
+            return (meeting.wait(), list(values), meeting.wait())[1]
+
+        comm = SimpleNamespace(Get_rank=lambda: rank, Get_size=lambda: 33, allgather=allgather)
+        buffer, x = deep_ep.Buffer(None, comm=comm), torch.full((2, 1), rank)
+        layout = layout_of(buffer, torch.tensor([[-1], [-1]]), 33)
+        layout["is_token_in_rank"][1] = True
+        with pytest.raises(errors.ArgumentError, match="token 1 has 33 ranks, but may have 32"):
+            buffer.dispatch(x, **layout)
+        layout["is_token_in_rank"][1, 0] = False
+        rows = buffer.dispatch(x, **layout)[0]
+        meeting.wait()
+        return rows.flatten().tolist()
+
+    with ThreadPoolExecutor(33) as threads:
+        assert list(threads.map(play, range(33))) == [[]] + [list(range(33))] * 32
 
 
 class Communicator:

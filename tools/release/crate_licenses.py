@@ -4,9 +4,10 @@ Usage: crate_licenses.py CRATES_STAMP OUTPUT
 """
 
 import sys
-import tomllib
 from collections import defaultdict
 from pathlib import Path
+
+import tomllib
 
 PREFACE = """\
 Ferry is built with the Rust crates below, and its binaries hold code of some of them. They also

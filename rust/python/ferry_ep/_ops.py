@@ -230,6 +230,10 @@ def _move_weights(
     return output
 
 
+def _move_weights_backward(ctx: Any, weights: Tensor) -> tuple[Any, ...]:
+    return move_weights(weights, ctx.handle, ctx.shape, not ctx.is_back, ctx.group), *[None] * 4
+
+
 def _save_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.handle, ctx.shape = inputs[1], inputs[0].shape
     ctx.is_back, ctx.group = inputs[-2:]
@@ -255,8 +259,5 @@ move_weights = _operator(
     _move_weights,
     lambda weights, handle, shape, is_back, group: weights.new_empty(shape),
     _save_shape,
-    lambda ctx, weights: (
-        move_weights(weights, ctx.handle, ctx.shape, not ctx.is_back, ctx.group),
-        *[None] * 4,
-    ),
+    _move_weights_backward,
 )

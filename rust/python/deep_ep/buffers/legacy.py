@@ -120,6 +120,8 @@ class Buffer(LowLatency, Masks):
             _native.Plan.count(
                 rank.member, (rank.stream(), 0), topk_idx, (by_rank, by_expert, in_rank)
             )
+            if ranks > _sizes.MAX_TOPK:
+                in_rank._counted_at = _version(in_rank)  # type: ignore[attr-defined]
             if ranks > _GROUP:
                 whole = (
                     in_rank
@@ -169,6 +171,8 @@ class Buffer(LowLatency, Masks):
             else:
                 require(expert_alignment > 0, "expert_alignment must be positive")
                 require(topk_weights is None or topk_idx is not None, "topk_weights needs topk_idx")
+                if rank.ranks > _sizes.MAX_TOPK:
+                    _check_marks(is_token_in_rank)
                 plan = _native.Plan(
                     rank.member,
                     site,
@@ -232,6 +236,26 @@ class Buffer(LowLatency, Masks):
 
     internode_dispatch = dispatch
     internode_combine = combine
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _check_marks(in_rank: Tensor) -> None:
+    """The kernels have a lane for each of a token's ranks. Top-k cannot name more than those."""
+    matrix("is_token_in_rank", in_rank)
+    if getattr(in_rank, "_counted_at", None) == _version(in_rank) or not len(in_rank):
+        return
+    require(
+        not (in_rank.is_cuda and torch.cuda.is_current_stream_capturing()),
+        f"in a graph of over {_sizes.MAX_TOPK} ranks, is_token_in_rank must be the layout's own",
+    )
+    most, token = map(int, in_rank.count_nonzero(1).max(0))
+    require(
+        most <= _sizes.MAX_TOPK,
+        f"is_token_in_rank: token {token} has {most} ranks, but may have {_sizes.MAX_TOPK}",
+    )
 
 
 def _new_handle(rank: Rank, plan: _native.Plan, ends: Tensor, in_rank: Tensor) -> Handle:
