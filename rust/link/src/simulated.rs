@@ -2,6 +2,7 @@
 //! and reorders puts, and moves their bytes at any time before their signals.
 
 use std::collections::BTreeMap;
+use std::process;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -48,17 +49,21 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request, seed: u64) -> Resul
         fabrics.insert(meeting.name().to_owned(), Arc::downgrade(&fabric));
         fabric
     };
-    fabric[rank].get_or_init(|| Station {
-        wire: Mutex::new(Some(HostWire::new(wire.clone()))),
+    let station = |wire| Station {
+        wire: Mutex::new(wire),
         arrivals: Mutex::default(),
         doorbell: request.doorbell.clone(),
-    });
-    meeting.all_gather(&())?;
-    if meeting.present().iter().any(|&peer| fabric[peer].get().is_none()) {
+    };
+    fabric[rank].get_or_init(|| station(Some(HostWire::new(wire.clone()))));
+    if meeting.all_gather(&process::id())?.iter().any(|&id| id != process::id()) {
         return Err(Error::Link {
             rank,
             cause: "a simulated link joins only the threads of one process".to_owned(),
         });
+    }
+    // A rank that came first and has died since took its fabric with it.
+    for &peer in meeting.present() {
+        fabric[peer].get_or_init(|| station(None));
     }
     let random = fastrand::Rng::with_seed(seed << 16 | rank as u64);
     Ok(Opened {
