@@ -193,14 +193,28 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
     processes.iter().step_by(2).try_for_each(|process| process.check())
 }
 
-/// Rank 3 has a path to each rank of the other node, or else only to rank 1 and then to rank 0.
+/// Until it is dropped, every adapter has the others' addresses without asking. So a path that drops
+/// everything fails only once it carries something.
+fn with_known_addresses() -> Result<Change> {
+    Change::new(
+        "for m in 1 2 3 4; do ip neighbour replace 192.0.2.$m lladdr 02:00:00:00:00:0$m dev e$n; done",
+        "ip neighbour flush dev e$n nud permanent",
+    )
+}
+
+/// Rank 3 has a path to each rank of the other node. Or else it has one to rank 1, and then one to
+/// rank 0, which alone sees that fail, as it has to look the address up.
 #[gtest]
 fn a_port_that_drops_everything_does_not_cost_the_other_node() -> Result<()> {
     let layer = layer::Scenario { hidden: 64, memories: &[Memory::Caller], ..layer::BASE };
     let normal = layer.options().link(Link::Verbs).masking(true);
-    let cases = [(normal.clone().low_latency(step::BASE.room()), &[3][..]), (normal, &[1, 3])];
-    let play = |(options, masked): &(GroupOptions, &[usize]), job: Job| {
-        let _restore = Change::new("true", "tc qdisc del dev p4 root 2>/dev/null || true")?;
+    let cases = [
+        (normal.clone().low_latency(step::BASE.room()), "true", &[3][..]),
+        (normal, "[ $n != 1 ] || ip neighbour del 192.0.2.4 dev e1", &[1, 3]),
+    ];
+    let play = |(options, forget, masked): &(GroupOptions, &str, &[usize]), job: Job| {
+        let _known = with_known_addresses()?;
+        let _restore = Change::new(forget, "tc qdisc del dev p4 root 2>/dev/null || true")?;
         job.check(|device, ticket| {
             let mut group = Group::join(&device, ticket, options)?;
             if group.rank() == 0 {
@@ -223,11 +237,10 @@ fn a_port_that_drops_everything_does_not_cost_the_other_node() -> Result<()> {
 /// Rank 0's only connection works, and the timeout is shorter than the adapters' own.
 #[gtest]
 fn a_path_that_only_other_ranks_use_is_explained_on_all() -> Result<()> {
-    // The addresses are known, so that the path fails only once it carries something.
+    let _known = with_known_addresses()?;
     let _silent = Change::new(
-        "for m in 2 4; do ip neighbour replace 192.0.2.$m lladdr 02:00:00:00:00:0$m dev e$n; done; \
-         tc qdisc replace dev p4 root netem loss 100%",
-        "ip neighbour flush dev e$n nud permanent; tc qdisc del dev p4 root 2>/dev/null || true",
+        "tc qdisc replace dev p4 root netem loss 100%",
+        "tc qdisc del dev p4 root 2>/dev/null || true",
     )?;
     let options =
         GroupOptions::default().arena_bytes(0).link(Link::Verbs).timeout(Duration::from_secs(10));

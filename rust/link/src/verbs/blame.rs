@@ -1,9 +1,11 @@
 //! Whose fault it is when paths fail.
 //!
-//! A path fails at both ends, and neither can tell which is broken. So the rank that is on the most
-//! of them is blamed, which keeps a recovery from masking a bad port's partners one after the other.
+//! Neither end of a path can tell which is broken, and a lookup may fail at only one. So the rank that
+//! is on the most of them is blamed, which keeps a recovery from masking a bad port's partners one
+//! after the other.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ferry_bootstrap::Meeting;
@@ -11,16 +13,17 @@ use serde::{Deserialize, Serialize};
 
 use super::Refusal;
 
+/// That a rank reports. They tell a bad port from its partners, and every rank gets all reports.
+pub(super) const MOST_FAILURES: usize = 2;
+
 /// The attempts since a rank's link last worked in which one of its paths has failed.
 #[derive(Default)]
 pub(crate) struct Strikes(AtomicUsize);
 
 #[derive(Serialize, Deserialize)]
-struct Complaint {
-    /// Some of those that the rank cannot reach.
-    peers: Vec<usize>,
-    /// Of the first.
-    cause: String,
+struct Report {
+    /// Some of the peers that the rank cannot reach, with the causes.
+    failures: Vec<(usize, String)>,
     strikes: usize,
 }
 
@@ -29,19 +32,16 @@ impl Strikes {
     pub(super) fn judge(
         &self,
         meeting: &mut Meeting,
-        failures: Vec<(usize, String)>,
+        mut failures: Vec<(usize, String)>,
     ) -> Result<(), Refusal> {
-        let peers = failures.iter().map(|(peer, _)| *peer).collect();
-        let own = failures.into_iter().next().map(|(_, cause)| Complaint {
-            peers,
-            cause,
-            strikes: self.0.fetch_add(1, Ordering::Relaxed),
-        });
-        let mut all = meeting.all_gather(&own)?;
-        let complaints: Vec<_> =
-            meeting.present().iter().filter_map(|&rank| Some((rank, all[rank].take()?))).collect();
-        culprit(&complaints, all.len()).map_or(Ok(()), |(rank, complaint)| {
-            Err(Refusal::Unusable { rank: *rank, cause: complaint.cause.clone() })
+        failures.truncate(MOST_FAILURES);
+        let all =
+            meeting.all_gather(&Report { failures, strikes: self.0.load(Ordering::Relaxed) })?;
+        let reports = meeting.present().iter().map(|&rank| (rank, &all[rank])).collect();
+        let paths = failed_paths(&reports);
+        self.0.fetch_add(paths.contains_key(&meeting.rank()).into(), Ordering::Relaxed);
+        culprit(&reports, &paths).map_or(Ok(()), |(rank, cause)| {
+            Err(Refusal::Unusable { rank, cause: cause.to_owned() })
         })
     }
 
@@ -50,14 +50,30 @@ impl Strikes {
     }
 }
 
-/// Of ranks on as many failed paths, one that has failed before, and else the lowest.
-fn culprit(complaints: &[(usize, Complaint)], ranks: usize) -> Option<&(usize, Complaint)> {
-    let mut ends = vec![0; ranks];
-    for (rank, complaint) in complaints {
-        ends[*rank] += complaint.peers.len();
-        complaint.peers.iter().for_each(|&peer| ends[peer] += 1);
+type Reports<'a> = BTreeMap<usize, &'a Report>;
+/// By rank, the other ends.
+type Paths = BTreeMap<usize, BTreeSet<usize>>;
+
+fn failed_paths(reports: &Reports) -> Paths {
+    let mut paths = Paths::new();
+    for (&rank, report) in reports {
+        for &(peer, _) in &report.failures {
+            paths.entry(rank).or_default().insert(peer);
+            paths.entry(peer).or_default().insert(rank);
+        }
     }
-    complaints.iter().min_by_key(|(rank, complaint)| Reverse((ends[*rank], complaint.strikes)))
+    paths
+}
+
+/// Of ranks on as many paths, one that has failed before, then one that has seen a failure itself,
+/// and then the lowest.
+fn culprit<'a>(reports: &Reports<'a>, paths: &Paths) -> Option<(usize, &'a str)> {
+    let (&rank, others) = paths.iter().min_by_key(|(rank, others)| {
+        Reverse((others.len(), reports[rank].strikes, !reports[rank].failures.is_empty()))
+    })?;
+    let theirs = others.iter().flat_map(|other| &reports[other].failures);
+    let failure = reports[&rank].failures.iter().chain(theirs.filter(|it| it.0 == rank)).next();
+    failure.map(|(_, cause)| (rank, cause.as_str()))
 }
 
 #[cfg(test)]
@@ -66,25 +82,35 @@ mod tests {
 
     use super::*;
 
-    /// Each rank with the peers that it names, and its strikes.
-    fn blamed(ranks: &[(usize, &[usize], usize)]) -> Option<usize> {
-        let complaint = |&(rank, peers, strikes): &(_, &[usize], _)| {
-            (rank, Complaint { peers: peers.to_vec(), cause: String::new(), strikes })
+    /// From each rank with the peers that it names and its strikes, the culprit and the cause.
+    fn blamed(ranks: &[(usize, &[usize], usize)]) -> Option<String> {
+        let report = |&(rank, peers, strikes): &(usize, &[usize], _)| {
+            let failures = peers.iter().map(|&peer| (peer, format!("{rank} to {peer}"))).collect();
+            (rank, Report { failures, strikes })
         };
-        culprit(&ranks.iter().map(complaint).collect::<Vec<_>>(), 16).map(|(rank, _)| *rank)
+        let all: Vec<_> = ranks.iter().map(report).collect();
+        let reports = all.iter().map(|(rank, report)| (*rank, report)).collect();
+        culprit(&reports, &failed_paths(&reports)).map(|(rank, cause)| format!("{rank}: {cause}"))
     }
 
     #[gtest]
     fn a_port_that_two_ranks_share_is_blamed_though_each_rank_names_only_two_peers() {
         let healthy = (0..8).map(|rank| (rank, &[14, 15][..], 3));
         let all: Vec<_> = healthy.chain([14, 15].map(|rank| (rank, &[0, 1][..], 0))).collect();
-        expect_eq!(blamed(&all), Some(14));
+        expect_that!(blamed(&all), some(eq("14: 14 to 0")));
     }
 
     #[gtest]
     fn of_the_ends_of_one_path_it_is_the_one_that_has_failed_before() {
-        expect_eq!(blamed(&[(1, &[9], 0), (9, &[1], 0)]), Some(1));
-        expect_eq!(blamed(&[(0, &[9], 0), (9, &[0], 1)]), Some(9));
-        expect_eq!(blamed(&[]), None);
+        expect_that!(blamed(&[(1, &[9], 0), (9, &[1], 0)]), some(eq("1: 1 to 9")));
+        expect_that!(blamed(&[(0, &[9], 0), (9, &[0], 1)]), some(eq("9: 9 to 0")));
+        expect_that!(blamed(&[(0, &[], 0), (9, &[], 1)]), none());
+    }
+
+    #[gtest]
+    fn a_rank_may_be_at_fault_without_having_noticed() {
+        expect_that!(blamed(&[(0, &[], 0), (9, &[0], 0)]), some(eq("9: 9 to 0")));
+        expect_that!(blamed(&[(0, &[9], 0), (9, &[], 1)]), some(eq("9: 0 to 9")));
+        expect_that!(blamed(&[(0, &[9], 0), (1, &[9], 0), (9, &[], 0)]), some(eq("9: 0 to 9")));
     }
 }

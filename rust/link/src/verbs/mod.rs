@@ -152,8 +152,8 @@ fn set_up(
         let cards = [&cards[rank], &cards[*peer]];
         Some((*peer, connect(&mut verbs, options, cards, [rank, *peer], numbers, ask_until).err()?))
     });
-    // Each may take seconds, and two tell a bad port from its partners.
-    strikes.judge(meeting, failures.take(2).collect()).map(|()| verbs)
+    // Each may take seconds.
+    strikes.judge(meeting, failures.take(blame::MOST_FAILURES).collect()).map(|()| verbs)
 }
 
 /// The peers must still be waiting when the rank gives up.
