@@ -17,6 +17,12 @@ pub struct Plan {
     topk: usize,
 }
 
+/// One of a plan's tables, or a view of one, which is made only if it is asked for.
+enum Table<'a> {
+    Whole(&'a ferry::Tensor),
+    Part(ferry::Tensor),
+}
+
 #[pymethods]
 impl Plan {
     /// `given` has the tokens per expert and each token's ranks, if the routing is to follow them.
@@ -87,22 +93,21 @@ impl Plan {
     fn copy(&self, py: Python<'_>, site: Site, tables: Vec<(String, Object)>) -> PyResult<()> {
         let (member, plan) = (self.member.get(), &self.plan);
         let (bounds, device) = (plan.expert_begin(), &member.reader.device);
-        // SAFETY: each is that table without its last or first row, and a copy only reads it.
-        let [begins, ends] = [0, 4].map(|skipped| unsafe {
-            let first = bounds.as_ptr().byte_add(skipped);
+        // SAFETY: it is that table without its last or first row, and a copy only reads it.
+        let bounds_from = |row: usize| unsafe {
+            let first = bounds.as_ptr().byte_add(4 * row);
             device.wrap(first, [bounds.rows() - 1, 1], [1, 1], bounds.dtype()).map_err(raise)
-        });
-        let (begins, ends) = (begins?, ends?);
+        };
         let pair = |(name, output): (String, Object)| {
             let table = match &*name {
-                "source_end" => Some(plan.source_end()),
-                "source_token" => Some(plan.source_token()),
-                "topk_idx" => Some(plan.topk_idx()),
-                "rows_per_expert" => Some(plan.rows_per_expert()),
-                "expert_begin" => Some(&begins),
-                "expert_end" => Some(&ends),
-                "weights" => plan.weights(),
-                "slot_row" => plan.slot_row(),
+                "source_end" => Some(Table::Whole(plan.source_end())),
+                "source_token" => Some(Table::Whole(plan.source_token())),
+                "topk_idx" => Some(Table::Whole(plan.topk_idx())),
+                "rows_per_expert" => Some(Table::Whole(plan.rows_per_expert())),
+                "expert_begin" => Some(Table::Part(bounds_from(0)?)),
+                "expert_end" => Some(Table::Part(bounds_from(1)?)),
+                "weights" => plan.weights().map(Table::Whole),
+                "slot_row" => plan.slot_row().map(Table::Whole),
                 _ => None,
             };
             Ok((
@@ -112,7 +117,10 @@ impl Plan {
         };
         let pairs = tables.into_iter().map(pair).collect::<PyResult<Vec<_>>>()?;
         member.queue(py, site, |_| {
-            pairs.into_iter().try_for_each(|(table, mut output)| output.copy_from(table))
+            pairs.into_iter().try_for_each(|(table, mut output)| match table {
+                Table::Whole(table) => output.copy_from(table),
+                Table::Part(table) => output.copy_from(&table),
+            })
         })
     }
 
