@@ -131,6 +131,9 @@ def test_a_timeout_of_another_type_is_named_on_all_ranks(site):
 def test_room_for_load_balancing_is_refused(site):
     with pytest.raises(errors.UnsupportedError, match="lb_allocation_plan_or_num_bytes"):
         deep_ep.EPBuffer(site.group, 2 << 20, lb_allocation_plan_or_num_bytes=1 << 20)
+    kind = errors.UnsupportedError if site.rank else errors.SetupError
+    with pytest.raises(kind, match="lb_allocation_plan_or_num_bytes"):
+        deep_ep.EPBuffer(site.group, 2 << 20, lb_allocation_plan_or_num_bytes=site.rank << 20)
 
 
 @on_ranks(*PAIRS)

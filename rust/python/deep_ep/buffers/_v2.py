@@ -51,10 +51,13 @@ class V2(Base):
         num_allocated_qps: int,
         timeout: float | None,
         explicitly_destroy: bool,
+        balances_load: bool = False,
     ) -> None:
         peers = Peers(group)
 
         def options() -> Options:
+            if balances_load:
+                raise UnsupportedError("Ferry does not support lb_allocation_plan_or_num_bytes")
             self.num_bytes = num_bytes or _sizes.elastic_hint(peers.size, *shape)
             return Options(timeout=timeout)
 

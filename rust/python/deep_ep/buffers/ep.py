@@ -9,7 +9,6 @@ from deep_ep.buffers._handle import EPHandle
 from deep_ep.buffers._v2 import V2, Routing, longer_timeout
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep._rank import collective
-from ferry_ep.errors import UnsupportedError
 
 __all__ = ["EPBuffer", "EPHandle"]
 
@@ -39,8 +38,6 @@ class EPBuffer(V2):
         num_gpu_timeout_secs: float = 100,
         explicitly_destroy: bool = False,
     ) -> None:
-        if lb_allocation_plan_or_num_bytes:
-            raise UnsupportedError("Ferry does not support lb_allocation_plan_or_num_bytes")
         self._set_up(
             group,
             num_bytes,
@@ -52,6 +49,7 @@ class EPBuffer(V2):
             num_allocated_qps=num_allocated_qps,
             timeout=longer_timeout(num_cpu_timeout_secs, num_gpu_timeout_secs),
             explicitly_destroy=explicitly_destroy,
+            balances_load=bool(lb_allocation_plan_or_num_bytes),
         )
 
     @collective
