@@ -25,7 +25,7 @@ FERRY_DEVICE uint64_t alignment_bits(const void* pointer, uint32_t bytes) {
 /// A warp copies from global memory, which a peer may have written, to memory aligned to 16.
 FERRY_DEVICE void copy_in(char* to, const char* from, uint32_t bytes) {
   with_widest_word(alignment_bits(from, bytes), [&]<class Word>(Word) {
-#pragma unroll 4
+#pragma unroll 2
     for (uint32_t index = lane_index(); index < bytes / sizeof(Word); index += kWarpSize) {
       reinterpret_cast<Word*>(to)[index] = __ldcg(reinterpret_cast<const Word*>(from) + index);
     }
@@ -51,21 +51,19 @@ FERRY_DEVICE void zero_bytes(char* to, uint32_t bytes) {
   });
 }
 
-/// A warp starts to fill `buffer`. `barrier` gets one arrival, from lane 0, and its phase
-/// completes once the bytes are there.
-FERRY_DEVICE void start_load(char* buffer, const char* from, uint32_t bytes, uint64_t* barrier,
-                             ptx::Policy policy) {
+/// A warp starts to fill `buffer` without TMA. `barrier` gets one arrival, from lane 0, and its
+/// phase completes once the bytes are there.
+FERRY_DEVICE void start_plain_load(char* buffer, const char* from, uint32_t bytes,
+                                   uint64_t* barrier) {
+#if !FERRY_HAS_TMA
   if (alignment_bits(from, bytes) % 16 == 0) {
-#if FERRY_HAS_TMA
-    if (lane_index() == 0) ptx::bulk_load(buffer, from, bytes, barrier, policy);
-    return;
-#else
     for (uint32_t offset = lane_index() * 16; offset < bytes; offset += kWarpSize * 16) {
       ptx::async_load_16(buffer + offset, from + offset);
     }
     ptx::async_hold(barrier);
+  } else
 #endif
-  } else {
+  {
     copy_in(buffer, from, bytes);
     ptx::fence_bulk_shared();
   }
@@ -145,7 +143,13 @@ class Mover {
   FERRY_DEVICE void load(const char* from, uint32_t bytes, ptx::Policy policy) {
     ptx::bulk_wait_read();
     __syncwarp();
-    start_load(buffer_, from, bytes, barrier_, policy);
+#if FERRY_HAS_TMA
+    if (alignment_bits(from, bytes) % 16 == 0) {
+      if (lane_index() == 0) ptx::bulk_load(buffer_, from, bytes, barrier_, policy);
+      return;
+    }
+#endif
+    start_plain_load(buffer_, from, bytes, barrier_);
   }
 
   FERRY_DEVICE void await_load() {

@@ -79,14 +79,14 @@ FERRY_DEVICE void fill_rest(const PlanArgs& args, uint32_t rows) {
 FERRY_DEVICE int32_t output_index(const PlanView& plan, uint32_t held) {
   if (!plan.slot_row) return lane_index() == 0 ? static_cast<int32_t>(held) : -1;
   if (lane_index() >= plan.topk) return -1;
-  return __ldg(at<int32_t>(plan.slot_row) + uint64_t{held} * plan.topk + lane_index());
+  return at<int32_t>(plan.slot_row)[uint64_t{held} * plan.topk + lane_index()];
 }
 
 /// The rank that this lane's slot of one of the rank's own tokens goes to, or `NO_ROUTE`.
 FERRY_DEVICE uint32_t holder_of_slot(const CombineArgs& args, uint32_t token) {
   const PlanView& plan = args.plan;
   if (lane_index() >= plan.topk) return NO_ROUTE;
-  const uint32_t id = __ldg(at<uint16_t>(args.sent_ids) + token * plan.topk + lane_index());
+  const uint32_t id = at<uint16_t>(args.sent_ids)[token * plan.topk + lane_index()];
   return id == NO_EXPERT ? NO_ROUTE : ExpertSplit(plan.experts, args.peers.ranks).rank_of(id);
 }
 
@@ -112,10 +112,10 @@ FERRY_DEVICE void zero_padding(const DispatchArgs& args, uint32_t warps) {
   uint32_t skip = warp_index() * gridDim.x + blockIdx.x;
   for (uint32_t gap = 0; gap < gaps + (args.padding == PADDING_ZERO_ALL); ++gap) {
     Range rows = {at<PlanHeader>(plan.header)->rows, plan.output_rows};
-    if (plan.slot_row) rows.begin = __ldg(expert_begin + gap);
+    if (plan.slot_row) rows.begin = expert_begin[gap];
     if (gap < gaps) {
-      rows.begin += __ldg(at<uint32_t>(plan.rows_per_expert) + gap);
-      rows.end = __ldg(expert_begin + gap + 1);
+      rows.begin += at<uint32_t>(plan.rows_per_expert)[gap];
+      rows.end = expert_begin[gap + 1];
     }
     for (; skip < rows.size(); skip += gridDim.x * warps) {
       const RowPlace place =

@@ -97,6 +97,16 @@ FERRY_DEVICE void add_release_device(uint64_t* word, uint64_t value) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+/// Unlike plain loads, several of these stay together ahead of their uses.
+FERRY_DEVICE uint4 load_shared(const void* pointer) {
+  uint4 vector;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+               : "r"(shared_address(pointer))
+               : "memory");
+  return vector;
+}
+
 // Signals between the warps of a block.
 
 FERRY_DEVICE uint32_t load_acquire_shared(const uint32_t* word) {
@@ -129,7 +139,8 @@ FERRY_DEVICE uint32_t increment_shared(uint32_t* word, uint32_t last) {
 }
 
 /// A kernel that is launched to overlap with the one before it must call this before it touches
-/// global memory, and must not use `__ldg`, whose loads may be moved ahead of it.
+/// global memory, and must not read what kernels write with `__ldg`, which may be moved ahead of
+/// it.
 FERRY_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -174,22 +185,32 @@ FERRY_DEVICE void barrier_arrive(uint64_t* barrier) {
       : "memory");
 }
 
+#define FERRY_TEST_BARRIER(instruction)                                  \
+  asm volatile("{ .reg .pred p; " instruction                            \
+               ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" \
+               : "=r"(passed)                                            \
+               : "r"(shared_address(barrier)), "r"(parity)               \
+               : "memory")
+
 /// Whether the last phase of this parity has completed. A new barrier has passed phase 1.
 FERRY_DEVICE bool barrier_passed(uint64_t* barrier, uint32_t parity) {
   uint32_t passed;
-#if FERRY_HAS_TMA
-#define FERRY_BARRIER_TEST "mbarrier.try_wait"
-#else
-#define FERRY_BARRIER_TEST "mbarrier.test_wait"
-#endif
-  asm volatile("{ .reg .pred p; " FERRY_BARRIER_TEST
-               ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(passed)
-               : "r"(shared_address(barrier)), "r"(parity)
-               : "memory");
-#undef FERRY_BARRIER_TEST
+  FERRY_TEST_BARRIER("mbarrier.test_wait");
   return passed;
 }
+
+/// The same, but the warp may sleep for a moment until it has.
+FERRY_DEVICE bool barrier_passes(uint64_t* barrier, uint32_t parity) {
+#if FERRY_HAS_TMA
+  uint32_t passed;
+  FERRY_TEST_BARRIER("mbarrier.try_wait");
+  return passed;
+#else
+  return barrier_passed(barrier, parity);
+#endif
+}
+
+#undef FERRY_TEST_BARRIER
 
 /// An L2 eviction policy.
 enum class Policy : uint64_t {};
@@ -201,10 +222,24 @@ FERRY_DEVICE Policy evict_first() {
   return Policy{policy};
 }
 
+/// For data that is read once, and soon. That read must be `evict_first`, or the data lingers.
+FERRY_DEVICE Policy evict_last() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return Policy{policy};
+}
+
 FERRY_DEVICE Policy evict_normal() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   return Policy{policy};
+}
+
+constexpr uint32_t kLineBytes = 128;
+
+/// Drops a whole line from L2 without writing it back, which leaves its bytes undefined.
+FERRY_DEVICE void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 #if FERRY_HAS_TMA

@@ -65,23 +65,47 @@ class Pipeline {
     stage.adders_done = 0;
   }
 
-  /// The loader adds a term. `row` is ignored unless `summand.has_row`.
-  FERRY_DEVICE bool push(const Summand& summand, const char* row, ptx::Policy policy) {
-    Stage& stage = stages_[index_];
-    if (!await_barrier(call_, &stage.empty, parity_ ^ 1)) return false;
-    if (lane_index() == 0) stage.summand = summand;
-    if (summand.has_row) {
-      start_load(buffer(), row, summand.bytes, &stage.full, policy);
-    } else if (lane_index() == 0) {
-      ptx::barrier_arrive(&stage.full);
+  /// The loader adds a term for each lane that `has` one, in the lanes' order. A term's `row` is
+  /// loaded once `is_there()`, and ignored unless `summand.has_row`.
+  template <class IsThere>
+  FERRY_DEVICE bool push(bool has, const Summand& summand, const char* row, ptx::Policy policy,
+                         IsThere is_there) {
+    for (uint32_t left = __ballot_sync(kAllLanes, has); left;) {
+      if (!await_barrier(call_, &stages_[index_].empty, parity_ ^ 1)) return false;
+      const uint32_t ahead = __popc(left & bits_below(lane_index()));
+      const uint32_t index = wrap(index_ + min(ahead, count_ - 1), count_);
+      Stage& stage = stages_[index];
+      uint32_t going;
+      const auto some_go = [&] {
+        const bool can = has && ahead < count_ &&
+                         ptx::barrier_passed(&stage.empty, parity_ ^ (index >= index_)) &&
+                         is_there();
+        const uint32_t held = left & ~__ballot_sync(kAllLanes, can);
+        if ((going = left & (held - 1) & ~held)) return true;
+        __nanosleep(kNap);
+        return false;
+      };
+      if (!await_block(call_, some_go)) return false;
+      const bool goes = going >> lane_index() & 1;
+      if (goes) stage.summand = summand;
+      if (goes && !summand.has_row) ptx::barrier_arrive(&stage.full);
+      start_loads(goes && summand.has_row, index, row, summand.bytes, policy);
+      left &= ~going, has &= !goes;
+      advance(__popc(going));
     }
-    advance();
     return true;
+  }
+
+  FERRY_DEVICE bool push(bool has, const Summand& summand, const char* row) {
+    return push(has, summand, row, ptx::evict_first(), [] { return true; });
   }
 
   /// The loader ends the pipeline. No copy into it outlives this call, even after a fault.
   FERRY_DEVICE void close() {
-    push({}, nullptr, {});
+    if (Stage& stage = stages_[index_]; await_barrier(call_, &stage.empty, parity_ ^ 1)) {
+      if (lane_index() == 0) stage.summand = {}, ptx::barrier_arrive(&stage.full);
+      advance();
+    }
     for (uint32_t i = 0; i < count_; ++i, advance()) {
       await_copy(call_, &stages_[index_].full, parity_ ^ 1);
     }
@@ -101,14 +125,7 @@ class Pipeline {
         summand = stage.summand;
         if (summand.bytes == 0) return true;
         if (first == 0 && summand.loaded) summand.loaded.give();
-        const uint32_t bytes = summand.has_row ? summand.bytes : 0;
-#pragma unroll
-        for (uint32_t i = 0; i < kVectors; ++i) {
-          const uint32_t offset = first + i * step;
-          uint4 vector = {};
-          if (offset < bytes) vector = *reinterpret_cast<const uint4*>(buffer() + offset);
-          sums[i].add(summand.weight, vector);
-        }
+        if (summand.has_row) accumulate(sums, summand, first, step);
         if (summand.output) break;
         release();
       }
@@ -130,6 +147,26 @@ class Pipeline {
   static constexpr uint32_t kVectors = ADDER_BYTES / kWarpBytes;
 
   template <class Type>
+  FERRY_DEVICE void accumulate(Floats<Type> (&sums)[kVectors], const Summand& summand,
+                               uint32_t first, uint32_t step) const {
+    const char* from = buffer(index_);
+    const auto add_vectors = [&](uint32_t begin, uint32_t end) {
+      uint4 vectors[kVectors];
+#pragma unroll
+      for (uint32_t i = begin; i < end; ++i) {
+        // What is summed past the end of the piece is never stored.
+        vectors[i] = ptx::load_shared(from + min(first + i * step, bytes_ - kVectorBytes));
+      }
+#pragma unroll
+      for (uint32_t i = begin; i < end; ++i) sums[i].add(summand.weight, vectors[i]);
+    };
+    // A short piece is spared the arithmetic on vectors that it does not have.
+    constexpr uint32_t kShort = 4;
+    add_vectors(0, kShort);
+    if (summand.bytes > kShort * step) add_vectors(kShort, kVectors);
+  }
+
+  template <class Type>
   FERRY_DEVICE static void store(const Floats<Type> (&sums)[kVectors], const Summand& summand,
                                  uint32_t first, uint32_t step) {
     const bool aligned = alignment_bits(summand.output, summand.bytes) % kVectorBytes == 0;
@@ -149,7 +186,23 @@ class Pipeline {
     }
   }
 
-  FERRY_DEVICE char* buffer() const { return buffers_ + index_ * bytes_; }
+  FERRY_DEVICE char* buffer(uint32_t index) const { return buffers_ + index * bytes_; }
+
+  /// Each lane that `loads` has its own stage. The warp takes in turn those that TMA cannot.
+  FERRY_DEVICE void start_loads(bool loads, uint32_t index, const char* row, uint32_t bytes,
+                                ptx::Policy policy) const {
+#if FERRY_HAS_TMA
+    if (loads && alignment_bits(row, bytes) % 16 == 0) {
+      ptx::bulk_load(buffer(index), row, bytes, &stages_[index].full, policy);
+      loads = false;
+    }
+#endif
+    for (uint32_t lanes = __ballot_sync(kAllLanes, loads); lanes; lanes &= lanes - 1) {
+      __syncwarp();
+      const uint32_t its = __shfl_sync(kAllLanes, index, lowest_bit(lanes));
+      start_plain_load(buffer(its), from_lane(row, lowest_bit(lanes)), bytes, &stages_[its].full);
+    }
+  }
 
   FERRY_DEVICE void release() {
     __syncwarp();
@@ -157,8 +210,8 @@ class Pipeline {
     advance();
   }
 
-  FERRY_DEVICE void advance() {
-    if (++index_ == count_) index_ = 0, parity_ ^= 1;
+  FERRY_DEVICE void advance(uint32_t stages = 1) {
+    if ((index_ += stages) >= count_) index_ -= count_, parity_ ^= 1;
   }
 
   const Call& call_;

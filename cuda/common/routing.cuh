@@ -36,6 +36,10 @@ FERRY_DEVICE void report_unrouted(Address status, const IdTable& ids, uint32_t i
   ptx::store_release(&report.pending, 1);
 }
 
+FERRY_DEVICE ExpertSplit split_of(const LowLatencyDispatchArgs& args) {
+  return {args.call.experts, args.ranks.value, args.experts_each};
+}
+
 /// What one lane knows of one slot of one token.
 struct Slot {
   /// Whether the lane has a slot at all.

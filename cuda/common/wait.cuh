@@ -206,6 +206,9 @@ FERRY_DEVICE bool await_signal(const Call& call, uint32_t peer, const uint64_t* 
   return true;
 }
 
+/// Nanoseconds between polls of shared memory, which leaves the issue slots to working warps.
+constexpr uint32_t kNap = 40;
+
 /// Waits, as a whole warp, until `ready()` holds in every lane.
 template <class Ready>
 FERRY_DEVICE bool await_block(const Call& call, Ready ready) {
@@ -218,12 +221,12 @@ FERRY_DEVICE bool await_block(const Call& call, Ready ready) {
 }
 
 FERRY_DEVICE bool await_barrier(const Call& call, uint64_t* barrier, uint32_t parity) {
-  return await_block(call, [&] { return ptx::barrier_passed(barrier, parity); });
+  return await_block(call, [&] { return ptx::barrier_passes(barrier, parity); });
 }
 
 /// Waits, as a whole warp, for a copy that it has started.
 FERRY_DEVICE void await_copy(const Call& call, uint64_t* barrier, uint32_t parity) {
-  for (Patience patience; !ptx::barrier_passed(barrier, parity);) {
+  for (Patience patience; !ptx::barrier_passes(barrier, parity);) {
     if (!patience.waits_for_copy(call)) break;
   }
   __syncwarp();

@@ -31,6 +31,10 @@ FERRY_DEVICE uint32_t operator/(uint32_t value, const Divisor& divisor) {
   return __umul64hi(2 * value, divisor.multiplier);
 }
 
+FERRY_DEVICE uint32_t operator%(uint32_t value, const Divisor& divisor) {
+  return value - value / divisor * divisor.value;
+}
+
 /// `value % modulus`, for a value below twice the modulus.
 FERRY_DEVICE uint32_t wrap(uint32_t value, uint32_t modulus) {
   return value < modulus ? value : value - modulus;
@@ -75,6 +79,20 @@ FERRY_DEVICE auto running_sum(uint32_t count, Value value_of, Use use) {
     total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
   }
   return total;
+}
+
+/// Whether all other blocks have come here before. If so, this one sees what they wrote.
+/// `arrived` is 0 before and after.
+FERRY_DEVICE bool is_last_block(uint32_t* arrived) {
+  __syncthreads();
+  if (gridDim.x == 1) return true;
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    ptx::fence_device();
+    is_last = atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1;
+    if (is_last) ptx::fence_device();
+  }
+  return __syncthreads_or(is_last);
 }
 
 struct Range {

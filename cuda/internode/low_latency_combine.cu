@@ -146,7 +146,7 @@ class Combiner {
   /// A barrier of the grid, which also waits for the link to have sent the batch.
   FERRY_DEVICE bool await_empty_buffer(uint64_t batches) const {
     ClusterState& state = fabric().state();
-    const bool is_last = Relay::is_last_block(&state.blocks_batched);
+    const bool is_last = is_last_block(&state.blocks_batched);
     if (is_last && threadIdx.x == 0 && fabric().await_completed(__ldcg(&state.commands))) {
       ptx::add_release_device(&state.batches, 1);
     }
@@ -159,7 +159,7 @@ class Combiner {
   FERRY_DEVICE void finish_send(uint32_t buffer) const {
     ClusterState& state = fabric().state();
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
-    if (!Relay::is_last_block(&state.blocks_sent)) return;
+    if (!is_last_block(&state.blocks_sent)) return;
     if (threadIdx.x == 0) {
       state.outgoing_until[buffer] =
           nvshmem::kIsTheLink ? fabric().call.epoch + call_.slots : __ldcg(&state.commands);

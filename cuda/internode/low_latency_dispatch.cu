@@ -67,7 +67,7 @@ class Dispatcher {
       Packer(args_, relay_, records_).run();
     }
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
-    if (!Relay::is_last_block(&fabric().state().blocks_sent)) return;
+    if (!is_last_block(&fabric().state().blocks_sent)) return;
     relay_.introduce([&](uint32_t node, uint32_t end) {
       const uint32_t records = atomicExch(&fabric().state().node_records[node], 0);
       if (end != NO_END) add(&fabric().call.self()->traffic.wire_rows, records);

@@ -13,9 +13,7 @@ class MessageLayout {
  public:
   FERRY_DEVICE explicit MessageLayout(const LowLatencyDispatchArgs& args) : args_(args) {}
 
-  FERRY_DEVICE ExpertSplit split() const {
-    return {args_.call.experts, args_.ranks.value, args_.experts_each};
-  }
+  FERRY_DEVICE ExpertSplit split() const { return split_of(args_); }
 
   /// For each of the member's experts, and one more.
   FERRY_DEVICE uint32_t* expert_begin(char* message, uint32_t member) const {
@@ -148,9 +146,7 @@ class Packer {
 
   /// A vector is zeros past the end of its row.
   FERRY_DEVICE uint4 load(uint32_t first, uint32_t item, uint32_t items) const {
-    const uint32_t bytes = args_.cast == CAST_NONE
-                               ? args_.row_bytes
-                               : args_.hidden * (args_.input_type == TYPE_F32 ? 4 : 2);
+    const uint32_t bytes = call_.vector_bytes;
     const uint32_t token = item / call_.runs_per_row, offset = offset_of(item, token);
     if (item >= items || offset >= bytes) return {};
     const char* from = at<char>(args_.input) + uint64_t{first + token} * bytes + offset;

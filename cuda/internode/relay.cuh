@@ -58,19 +58,6 @@ class Relay {
     });
   }
 
-  /// Whether all other blocks have come here before. If so, this one sees what they wrote.
-  FERRY_DEVICE static bool is_last_block(uint32_t* arrived) {
-    __syncthreads();
-    if (gridDim.x == 1) return true;
-    bool is_last = false;
-    if (threadIdx.x == 0) {
-      ptx::fence_device();
-      is_last = atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1;
-      if (is_last) ptx::fence_device();
-    }
-    return __syncthreads_or(is_last);
-  }
-
   /// For the last block to finish the send half.
   FERRY_DEVICE void record_send() const {
     if (warp_index() != warp_count() - 1) return;

@@ -1,7 +1,7 @@
 // Combine. A token's owner sums one share from each holder, in rank order. It reads a share in
 // place if the holder's rows are lent, and otherwise from the holder's ring.
 //
-// The warps of a block, in order:
+// The warps of a block are:
 //
 //   token reducers   sum the shares of this rank's tokens
 //   share reducers   sum and weigh this rank's rows for a token into its owner's ring
@@ -17,7 +17,8 @@ class Combiner {
   FERRY_DEVICE explicit Combiner(const CombineArgs& args)
       : args_(args), plan_(args.plan), channel_(args.peers, args.terms) {
     SharedMemory shared;
-    buffers_ = shared.take<char>((reducer_stages() + args.pushers) * args.piece_bytes);
+    buffers_ = shared.take<char>((reducer_stages() + args.pushers * args.pushed_pieces) *
+                                 args.piece_bytes);
     stages_ = shared.take<Stage>(reducer_stages() + args.pushers);
     links_ = shared.take<Link>(channel_.ranks());
   }
@@ -26,6 +27,7 @@ class Combiner {
     for (uint32_t stage = threadIdx.x; stage < reducer_stages(); stage += blockDim.x) {
       Pipeline::prepare(stages_[stage], args_.adders);
     }
+    ptx::await_previous_kernel();
     if (enter() && channel_.peers_are_waiting(play_role())) channel_.take_step(1);
   }
 
@@ -34,7 +36,7 @@ class Combiner {
     return (args_.token_reducers + args_.share_reducers) * args_.stages;
   }
 
-  FERRY_DEVICE uint32_t pieces() const { return ceil_div(args_.row_bytes, args_.piece_bytes); }
+  FERRY_DEVICE const Divisor& pieces() const { return args_.pieces_per_row; }
   FERRY_DEVICE Rings rings() const { return Rings(channel_, args_, links_); }
 
   FERRY_DEVICE uint32_t bytes_from(uint32_t offset) const {
@@ -59,10 +61,10 @@ class Combiner {
       const Address input = own_rows ? args_.input : args_.peers.windows[peer] + theirs.rows_offset;
       links_[peer] = {.rows = reads ? place(input, theirs.held_begin, 0) : nullptr,
                       .first_position = ours.sent_begin,
-                      .expected = reads ? 0 : rows_in * pieces(),
+                      .expected = reads ? 0 : rows_in * pieces().value,
                       .first_row = ours.held_begin + theirs.sent_begin,
-                      .owed = rows_out * pieces(),
-                      .allowed = min(rows_out * pieces(), args_.ring_depth)};
+                      .owed = rows_out * pieces().value,
+                      .allowed = min(rows_out * pieces().value, rings().depth())};
       channel_.call.count_traffic(peer, uint64_t{rows_out} * args_.row_bytes,
                                   reads ? uint64_t{rows_in} * args_.row_bytes : 0);
     };
@@ -77,9 +79,10 @@ class Combiner {
     // With lent rows every warp may be in a reducer. If a peer's are not lent, the last gives way.
     const uint32_t token_reducers = min(args_.token_reducers, (COMBINE_WARPS - has_rings) / team);
     const uint32_t reducers = token_reducers + args_.share_reducers;
-    const uint32_t reducer = warp / team, role = warp % team;
 
-    if (reducer < reducers) {
+    if (warp < reducers * team) {
+      // Neighbouring warps run on different schedulers, so this spreads the adders evenly.
+      const uint32_t reducer = warp % reducers, role = warp / reducers;
       const uint32_t first = reducer * args_.stages;
       Pipeline pipeline(channel_.call, stages_ + first, buffers_ + first * args_.piece_bytes,
                         args_.stages, args_.piece_bytes);
@@ -88,8 +91,9 @@ class Combiner {
           return pipeline.add<Type>(role - 1, args_.adders);
         });
       }
-      const bool ok = reducer < token_reducers ? load_tokens(pipeline, reducer, token_reducers)
-                                               : load_shares(pipeline, reducer);
+      const bool ok = reducer < token_reducers
+                          ? load_tokens(pipeline, reducer, token_reducers, has_rings)
+                          : load_shares(pipeline, reducer);
       pipeline.close();
       return ok;
     }
@@ -101,118 +105,117 @@ class Combiner {
 
   /// Reducers take the pieces of this channel's tokens in turn. Lane `l` follows the holders `l`
   /// and `l + 32`.
-  FERRY_DEVICE bool load_tokens(Pipeline& pipeline, uint32_t reducer, uint32_t reducers) const {
+  FERRY_DEVICE bool load_tokens(Pipeline& pipeline, uint32_t reducer, uint32_t reducers,
+                                bool has_rings) const {
+    // Pushed pieces are held in L2 until this load lets go of them, and the other rows make way.
+    // Without pushers, that policy only slows the loads down.
+    const bool makes_way = has_rings && args_.share_reducers == 0;
+    const ptx::Policy policy = makes_way ? ptx::evict_first() : ptx::evict_normal();
     const Range tokens = channel_tokens(plan_.tokens);
     const TileTable table = {plan_.tiles, channel_.ranks()};
-    const uint32_t lane = lane_index(), pieces = this->pieces();
+    const uint32_t lane = lane_index(), pieces = this->pieces().value;
     Tile low = {}, high = {};
     uint32_t loaded_tile = ~0u;
     for (uint32_t unit = reducer; unit < tokens.size() * pieces; unit += reducers) {
-      const uint32_t token = tokens.begin + unit / pieces, piece = unit % pieces;
+      const uint32_t token = tokens.begin + unit / this->pieces(), piece = unit % this->pieces();
       if (token / TILE_TOKENS != loaded_tile) {
         loaded_tile = token / TILE_TOKENS;
         if (lane < channel_.ranks()) low = table.tile(token, lane);
         if (lane + kWarpSize < channel_.ranks()) high = table.tile(token, lane + kWarpSize);
       }
-      uint64_t holders = __ballot_sync(kAllLanes, goes_there(low, token)) |
-                         uint64_t{__ballot_sync(kAllLanes, goes_there(high, token))} << kWarpSize;
-      // In slot order, the bits stand for slots.
-      const uint32_t of_slot = args_.sent_ids ? holder_of_slot(args_, token) : 0;
-      if (args_.sent_ids) holders = __ballot_sync(kAllLanes, is_last_slot(of_slot));
-      const uint32_t low_position = position_in(low, token);
-      const uint32_t high_position = position_in(high, token);
       const uint32_t offset = piece * args_.piece_bytes;
-      char* const output = place(args_.output, token, offset);
       Summand summand = {.bytes = static_cast<uint16_t>(bytes_from(offset)), .has_row = true};
-
-#pragma unroll 1
-      for (const Address bias : args_.bias) {
-        if (bias && !pipeline.push(summand, place(bias, token, offset), ptx::evict_first())) {
-          return false;
-        }
+      if (args_.bias[0] | args_.bias[1]) {
+        const Address bias = lane == 0 ? args_.bias[0] : lane == 1 ? args_.bias[1] : 0;
+        if (!pipeline.push(bias, summand, place(bias, token, offset))) return false;
       }
-      summand.has_row = holders != 0;
-      do {
-        const char* row = nullptr;
-        summand.loaded = {};
-        if (holders) {
-          uint32_t holder = __ffsll(holders) - 1;
-          if (args_.sent_ids) holder = __shfl_sync(kAllLanes, of_slot, holder);
-          holders &= holders - 1;
-          const uint32_t position =
-              __shfl_sync(kAllLanes, holder < kWarpSize ? low_position : high_position, holder);
-          Link& link = links_[holder];
-          if (link.rows) {
-            row = place(reinterpret_cast<Address>(link.rows), position, offset);
-          } else {
-            const uint32_t sequence = (position - link.first_position) * pieces + piece;
-            row = rings().slot(channel_.rank(), holder, sequence);
-            summand.loaded = link.consumed.notice(sequence);
-            if (!rings().await_arrival(holder, sequence)) return false;
-          }
-        }
-        if (!holders) summand.output = output;
-        if (!pipeline.push(summand, row,
-                           summand.loaded ? ptx::evict_normal() : ptx::evict_first())) {
-          return false;
-        }
-      } while (holders);
+
+      const uint32_t holder = holder_of_lane(token, low, high);
+      const uint32_t low_position = __shfl_sync(kAllLanes, position_in(low, token), holder);
+      const uint32_t high_position = __shfl_sync(kAllLanes, position_in(high, token), holder);
+      const uint32_t position = holder < kWarpSize ? low_position : high_position;
+      summand.has_row = holder != NO_ROUTE;
+      // A token without holders has one term, of zeros.
+      const uint32_t terms = max(__ballot_sync(kAllLanes, summand.has_row), 1u);
+      if (terms >> lane == 1) summand.output = place(args_.output, token, offset);
+
+      Link& link = links_[summand.has_row ? holder : 0];
+      const uint32_t sequence = (position - link.first_position) * pieces + piece;
+      const bool in_ring = summand.has_row && !link.rows;
+      if (in_ring) summand.loaded = link.consumed.notice(sequence);
+      const char* row = in_ring ? rings().slot(channel_.rank(), holder, sequence)
+                                : place(reinterpret_cast<Address>(link.rows), position, offset);
+      if (!pipeline.push(terms >> lane & 1, summand, row, policy,
+                         [&] { return !in_ring || rings().has_arrived(holder, sequence); })) {
+        return false;
+      }
     }
     return true;
+  }
+
+  /// Deals a token's holders to the lanes in the order of their terms. The rest get `NO_ROUTE`.
+  FERRY_DEVICE uint32_t holder_of_lane(uint32_t token, Tile low, Tile high) const {
+    const uint32_t lane = lane_index();
+    if (args_.sent_ids) {
+      const uint32_t holder = holder_of_slot(args_, token);
+      return is_last_slot(holder) ? holder : NO_ROUTE;
+    }
+    if (channel_.ranks() <= kWarpSize) return goes_there(low, token) ? lane : NO_ROUTE;
+    const uint32_t lows = __ballot_sync(kAllLanes, goes_there(low, token));
+    const uint32_t highs = __ballot_sync(kAllLanes, goes_there(high, token));
+    const bool is_low = lane < __popc(lows);
+    const uint32_t bit = __fns(is_low ? lows : highs, 0, lane + 1 - (is_low ? 0 : __popc(lows)));
+    return bit < kWarpSize ? bit + (is_low ? 0 : kWarpSize) : NO_ROUTE;
   }
 
   /// Lane `k` follows slot `k` of the held token.
   FERRY_DEVICE bool load_shares(Pipeline& pipeline, uint32_t reducer) const {
     bool ok = true;
     for (Claim claim = {channel_.peer_at(reducer % channel_.ranks())};
-         (claim = rings().await_claim(wrap(claim.owner + 1, channel_.ranks()), ok));) {
+         (claim = rings().await_claim(wrap(claim.owner + 1, channel_.ranks()), 1, ok));) {
       Link& link = links_[claim.owner];
       const uint32_t held = link.first_row + claim.piece / pieces();
       const uint32_t offset = claim.piece % pieces() * args_.piece_bytes;
       const int32_t row = output_index(plan_, held);
-      const float weight = row >= 0 && args_.weights ? __ldg(at<float>(args_.weights) + row) : 1;
-      for (uint32_t slots = __ballot_sync(kAllLanes, row >= 0); slots;) {
-        const uint32_t slot = lowest_bit(slots);
-        slots &= slots - 1;
-        Summand summand = {.weight = __shfl_sync(kAllLanes, weight, slot),
-                           .bytes = static_cast<uint16_t>(bytes_from(offset)),
-                           .has_row = true};
-        if (!slots) {
-          summand.output = rings().slot(claim.owner, channel_.rank(), claim.piece);
-          summand.stored = link.stored.notice(claim.piece);
-        }
-        const char* from = place(args_.input, __shfl_sync(kAllLanes, row, slot), offset);
-        if (!pipeline.push(summand, from, ptx::evict_first())) return false;
+      Summand summand = {.bytes = static_cast<uint16_t>(bytes_from(offset)), .has_row = true};
+      if (row >= 0 && args_.weights) summand.weight = at<float>(args_.weights)[row];
+      if (__ballot_sync(kAllLanes, row >= 0) >> lane_index() == 1) {
+        summand.output = rings().slot(claim.owner, channel_.rank(), claim.piece);
+        summand.stored = link.stored.notice(claim.piece);
       }
+      if (!pipeline.push(row >= 0, summand, place(args_.input, row, offset))) return false;
     }
     return ok;
   }
 
-  /// The next piece, if one can be claimed, loads while the store of the last one completes.
+  /// The next pieces, if any can be claimed, load while the store of the last ones completes.
   FERRY_DEVICE bool push_rows(uint32_t pusher) const {
-    const uint32_t buffer = reducer_stages() + pusher;
-    Mover::prepare(&stages_[buffer].full);
-    Mover mover(channel_.call, buffers_ + buffer * args_.piece_bytes, args_.piece_bytes,
-                &stages_[buffer].full);
+    const uint32_t most = args_.pushed_pieces;
+    uint64_t* loaded = &stages_[reducer_stages() + pusher].full;
+    Mover::prepare(loaded);
+    Mover mover(channel_.call, buffers_ + (reducer_stages() + pusher * most) * args_.piece_bytes,
+                most * args_.piece_bytes, loaded);
     bool ok = true;
     uint32_t first = channel_.peer_at(pusher % channel_.ranks());
     for (Claim sent;;) {
-      const Claim claim = sent ? rings().try_claim(first) : rings().await_claim(first, ok);
+      const Claim claim =
+          sent ? rings().try_claim(first, most) : rings().await_claim(first, most, ok);
       const uint32_t offset = claim.piece % pieces() * args_.piece_bytes;
+      const uint32_t bytes = claim.count * bytes_from(offset);
       if (claim) {
         const uint32_t row = links_[claim.owner].first_row + claim.piece / pieces();
-        mover.load(place(args_.input, row, offset), bytes_from(offset), ptx::evict_first());
+        mover.load(place(args_.input, row, offset), bytes, ptx::evict_first());
       }
       if (sent) {
         mover.drain();
-        if (lane_index() == 0) links_[sent.owner].stored.notice(sent.piece).give();
+        if (lane_index() == 0) links_[sent.owner].stored.finish(sent.piece, sent.count);
       } else if (!claim) {
         return ok;
       }
       if ((sent = claim)) {
         char* slot = rings().slot(claim.owner, channel_.rank(), claim.piece);
         mover.await_load();
-        mover.store(lane_index() == 0 ? slot : nullptr, bytes_from(offset), ptx::evict_normal());
+        mover.store(lane_index() == 0 ? slot : nullptr, bytes, ptx::evict_last());
         first = wrap(claim.owner + 1, channel_.ranks());
       }
     }

@@ -49,6 +49,7 @@ class Dispatcher {
       ptx::barrier_init(&barriers_.scattered, movers());
       ptx::barrier_init(&barriers_.ready, 1);
     }
+    ptx::await_previous_kernel();
     if (!enter() || !channel_.peers_are_waiting()) return;
     const bool in_rounds = largest_over_peers(
         channel_, [&](uint32_t peer) -> uint32_t { return peers_[peer].is_staged; });
@@ -107,27 +108,36 @@ class Dispatcher {
     return channel_.enter(plan_.header, describe, meet);
   }
 
+  /// Where a round ends is told a round ahead, which takes its load out of the movers' wait.
   FERRY_DEVICE bool signal_rounds(uint32_t rounds) const {
-    const Range tokens = channel_tokens(plan_.tokens);
-    for (uint32_t round = 0; round < rounds; ++round) {
-      const uint32_t end = tokens.run(round, args_.round_tokens).end;
-      for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) {
-        if (channel_.call.is_masked(peer)) continue;
+    const auto for_each_peer = [&](auto work) {
+      for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) work(peer);
+    };
+    const auto tell_end = [&](uint32_t round) {
+      const uint32_t end = channel_tokens(plan_.tokens).run(round, args_.round_tokens).end;
+      for_each_peer([&](uint32_t peer) {
+        if (channel_.call.is_masked(peer)) return;
         channel_.outbox(peer).round_end[round % 4] = tiles().position(end, peer);
-      }
-      if (!await_barrier(channel_.call, &barriers_.scattered, round % 2)) return false;
-      for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) {
-        channel_.announce(peer, round + 1);
-      }
-      bool ok = true;
-      for (uint32_t peer = lane_index(); ok && peer < channel_.ranks(); peer += kWarpSize) {
-        ok = channel_.await_step(peer, round + 1);
+      });
+    };
+    const auto learn_end = [&](uint32_t round) {
+      for_each_peer([&](uint32_t peer) {
         peers_[peer].round_end[round % 4] = __ldcg(&channel_.inbox(peer).round_end[round % 4]);
-      }
+      });
+    };
+    if (rounds > 0) tell_end(0);
+    for (uint32_t round = 0; round < rounds; ++round) {
+      tell_end(round + 1);
+      if (!await_barrier(channel_.call, &barriers_.scattered, round % 2)) return false;
+      for_each_peer([&](uint32_t peer) { channel_.announce(peer, round + 1); });
+      bool ok = true;
+      for_each_peer([&](uint32_t peer) { ok = ok && channel_.await_step(peer, round + 1); });
+      if (round == 0) learn_end(0);
       ptx::fence_bulk_global();
       if (!__all_sync(kAllLanes, ok)) return false;
       __syncwarp();
       if (lane_index() == 0) ptx::barrier_arrive(&barriers_.ready);
+      learn_end(round + 1);
     }
     return true;
   }
@@ -142,11 +152,18 @@ class Dispatcher {
     uint32_t skip = warp;
     bool ok = true;
     for (uint32_t round = 0; round <= rounds; ++round) {
-      if (round > 0 && !(ok = await_barrier(channel_.call, &barriers_.ready, (round - 1) % 2)))
-        break;
+      bool has_waited = round == 0;
+      const auto is_ready = [&] {
+        if (!has_waited) ok = await_barrier(channel_.call, &barriers_.ready, (round - 1) % 2);
+        has_waited = true;
+        return ok;
+      };
       const Range now = rounds == 0 ? tokens : tokens.run(round, args_.round_tokens);
       const bool scatters = skip < now.size();
-      for (; skip < now.size(); skip += movers()) scatter(mover, now.begin + skip, round, skip);
+      for (; skip < now.size(); skip += movers()) {
+        scatter(mover, now.begin + skip, round, skip, rounds > 0, is_ready);
+      }
+      if (!is_ready()) break;
       skip -= now.size();
       if (round < rounds) {
         if (scatters) mover.drain();
@@ -160,7 +177,10 @@ class Dispatcher {
   }
 
   /// A token has at most 32 destinations, so each gets a lane. The ranks that gather share one.
-  FERRY_DEVICE void scatter(Mover& mover, uint32_t token, uint32_t round, uint32_t offset) const {
+  /// The row loads while `is_ready()` waits.
+  template <class IsReady>
+  FERRY_DEVICE void scatter(Mover& mover, uint32_t token, uint32_t round, uint32_t offset,
+                            bool in_rounds, IsReady is_ready) const {
     RowPlace to;
     bool stages = false;
     uint32_t taken = 0;
@@ -191,7 +211,8 @@ class Dispatcher {
       }
       taken = __ballot_sync(kAllLanes, to.row != nullptr);
     }
-    ptx::Policy policy = ptx::evict_first();
+    // Outputs make way for staging in L2. Without any, that policy only slows the stores down.
+    ptx::Policy policy = in_rounds ? ptx::evict_first() : ptx::evict_normal();
     if (__any_sync(kAllLanes, stages)) {
       if (lane_index() == lowest_bit(~taken)) {
         to = staged(channel_.rank(), round, offset);
@@ -201,8 +222,9 @@ class Dispatcher {
       return;
     }
     mover.move(
-        row_of(args_.input, args_.row_bytes, args_.input_scales, token), [&] { return to; },
-        args_.row_bytes, args_.scale_columns, ptx::evict_first(), policy);
+        row_of(args_.input, args_.row_bytes, args_.input_scales, token),
+        [&] { return is_ready() ? to : RowPlace{}; }, args_.row_bytes, args_.scale_columns,
+        ptx::evict_first(), policy);
   }
 
   /// Takes this mover's share of a round's rows. Channels begin with different sources.
@@ -215,7 +237,7 @@ class Dispatcher {
       const Range rows = {peer.round_end[(round - 1) % 4], peer.round_end[round % 4]};
       for (; skip < rows.size(); skip += movers()) {
         const uint32_t row = peer.held_begin + rows.begin + skip;
-        const uint32_t token = __ldg(at<uint32_t>(plan_.source_token) + row);
+        const uint32_t token = at<uint32_t>(plan_.source_token)[row];
         const uint32_t offset = token - peer.tokens.begin - round * args_.round_tokens;
         const int32_t destination = output_index(plan_, row);
         mover.move(

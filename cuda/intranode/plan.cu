@@ -4,7 +4,7 @@
 namespace ferry {
 namespace {
 
-constexpr uint32_t kThreads = 1024;
+constexpr uint32_t kWarps = 32, kThreads = kWarps * kWarpSize;
 
 struct Source {
   /// This channel's tokens on the source.
@@ -13,8 +13,7 @@ struct Source {
   uint32_t held_begin;
 };
 
-/// One round of one channel's routing in a window. Its size is that of `plan_round_bytes` on the
-/// host.
+/// One round of one channel's routing in a window. `geometry::plan` on the host has its size.
 struct Staged {
   Tile* tiles;
   float* weights;
@@ -27,18 +26,23 @@ class Planner {
       : args_(args), plan_(args.plan), channel_(args.peers, args.terms), sources_(sources) {}
 
   FERRY_DEVICE void run() const {
+    ptx::await_previous_kernel();
     if (__syncthreads_or(threadIdx.x == 0 && channel_.call.has_failed())) return;
     if (!is(OP_COUNT)) stage(0);
     if (!is(OP_DISPATCH_WEIGHTS) && blockIdx.x == 0) publish_expert_counts();
     __syncthreads();
     if (!enter()) return;
 
+    __shared__ uint32_t counts[MAX_EXPERTS];
+    const bool has_totals = !is(OP_DISPATCH_WEIGHTS) && blockIdx.x == 0;
+    if (has_totals) sum_experts(counts);
     const uint32_t rows = place_sources();
     if (is(OP_PLAN) && rows > plan_.capacity) {
       channel_.call.fail(FAULT_OVERFLOW, channel_.rank(), plan_.capacity, rows);
       return;
     }
-    bool ok = is(OP_DISPATCH_WEIGHTS) || blockIdx.x != 0 || sum_experts(rows);
+    const bool ok = !has_totals || warp_index() != kWarps - 1 ||
+                    record_totals(channel_.call, plan_, counts, experts().size(), rows);
     uint32_t step = 0;
     if (!is(OP_COUNT)) {
       const uint32_t tokens =
@@ -61,6 +65,10 @@ class Planner {
     return args_.terms.values[TERM_OPERATION] == operation;
   }
 
+  FERRY_DEVICE Range experts() const {
+    return ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank());
+  }
+
   FERRY_DEVICE Staged staged(uint32_t rank) const {
     const uint32_t tiles = (args_.round_tokens / TILE_TOKENS + 2) * channel_.ranks();
     const uint32_t slots = args_.round_tokens * plan_.topk;
@@ -80,18 +88,28 @@ class Planner {
       to.tiles[i] = tile;
       if (is(OP_PLAN)) at<Tile>(plan_.tiles)[first_tile + i] = tile;
     }
-    const uint32_t first_slot = tokens.begin * plan_.topk;
-#pragma unroll 4
-    for (uint32_t i = threadIdx.x; i < tokens.size() * plan_.topk; i += kThreads) {
-      if (args_.ids) to.ids[i] = __ldg(at<uint16_t>(args_.ids) + first_slot + i);
-      if (args_.weights) to.weights[i] = __ldg(at<float>(args_.weights) + first_slot + i);
+    constexpr uint32_t kInFlight = 4;
+    const uint32_t first_slot = tokens.begin * plan_.topk, slots = tokens.size() * plan_.topk;
+    for (uint32_t first = threadIdx.x; first < slots; first += kInFlight * kThreads) {
+      uint16_t ids[kInFlight] = {};
+      float weights[kInFlight] = {};
+#pragma unroll
+      for (uint32_t j = 0, i = first; j < kInFlight; ++j, i += kThreads) {
+        if (i < slots && args_.ids) ids[j] = at<uint16_t>(args_.ids)[first_slot + i];
+        if (i < slots && args_.weights) weights[j] = at<float>(args_.weights)[first_slot + i];
+      }
+#pragma unroll
+      for (uint32_t j = 0, i = first; j < kInFlight; ++j, i += kThreads) {
+        if (i < slots && args_.ids) to.ids[i] = ids[j];
+        if (i < slots && args_.weights) to.weights[i] = weights[j];
+      }
     }
   }
 
   FERRY_DEVICE void publish_expert_counts() const {
     for (uint32_t expert = threadIdx.x; expert < plan_.experts; expert += kThreads) {
       channel_.call.self()->tokens_per_expert[expert] =
-          __ldg(at<uint32_t>(args_.tokens_per_expert) + expert);
+          at<uint32_t>(args_.tokens_per_expert)[expert];
     }
   }
 
@@ -123,11 +141,10 @@ class Planner {
     return last.held_begin + last.rows;
   }
 
-  /// Adds up the peers' counts for the local experts, and records the totals.
-  FERRY_DEVICE bool sum_experts(uint32_t rows) const {
-    __shared__ uint32_t counts[MAX_EXPERTS];
-    const Range experts = ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank());
-    for (uint32_t local = threadIdx.x; local < experts.size(); local += kThreads) {
+  /// Adds up the peers' counts for the local experts. The first warp places the sources meanwhile.
+  FERRY_DEVICE void sum_experts(uint32_t* counts) const {
+    const Range experts = this->experts();
+    for (uint32_t local = kThreads - 1 - threadIdx.x; local < experts.size(); local += kThreads) {
       uint32_t count = 0;
 #pragma unroll 8
       for (uint32_t peer = 0; peer < channel_.ranks(); ++peer) {
@@ -136,47 +153,39 @@ class Planner {
       }
       counts[local] = count;
     }
-    __syncthreads();
-    return warp_index() != 0 || record_totals(channel_.call, plan_, counts, experts.size(), rows);
   }
 
-  /// A thread takes the same slot of the same token of each source, a few sources at a time.
+  /// A warp takes a run of one source's slots at a time.
   FERRY_DEVICE void pick(uint32_t round, uint32_t most_tokens) const {
-    constexpr uint32_t kInFlight = 4;
-    const Range experts = ExpertSplit(plan_.experts, channel_.ranks()).of(channel_.rank());
-    const Staged own = staged(channel_.rank());
-    for (uint32_t i = threadIdx.x; i < most_tokens * plan_.topk; i += kThreads) {
-      const uint32_t offset = i / plan_.topk, slot = i - offset * plan_.topk;
-      for (uint32_t turn = 0; turn < channel_.ranks(); turn += kInFlight) {
-        Tile tiles[kInFlight] = {};
-        uint32_t ids[kInFlight] = {}, tokens[kInFlight] = {};
-        float weights[kInFlight] = {};
+    constexpr uint32_t kInFlight = 4, kRun = kInFlight * kWarpSize;
+    const Range experts = this->experts();
+    const uint32_t ranks = channel_.ranks(),
+                   items = ceil_div(most_tokens * plan_.topk, kRun) * ranks;
+    for (uint32_t item = warp_index(); item < items; item += kWarps) {
+      const uint32_t rank = channel_.peer_at(item % args_.ranks);
+      const Source source = sources_[rank];
+      const Range tokens = source.tokens.run(round, args_.round_tokens);
+      const Staged from = staged(rank);
+      const uint32_t first = item / args_.ranks * kRun + lane_index();
+      Tile tiles[kInFlight] = {};
+      uint32_t ids[kInFlight] = {}, offsets[kInFlight];
+      float weights[kInFlight] = {};
 #pragma unroll
-        for (uint32_t j = 0; j < kInFlight; ++j) {
-          if (turn + j >= channel_.ranks()) break;
-          const uint32_t source = channel_.peer_at(turn + j);
-          const Range range = sources_[source].tokens;
-          const uint32_t first = range.begin + round * args_.round_tokens;
-          tokens[j] = first + offset;
-          if (tokens[j] >= range.end) continue;
-          const auto theirs = [&]<class T>(T* ours) {
-            const Address* windows = args_.peers.windows;
-            return at<T>(reinterpret_cast<Address>(ours) - windows[channel_.rank()] +
-                         windows[source]);
-          };
-          const uint32_t tile = tokens[j] / TILE_TOKENS - first / TILE_TOKENS;
-          tiles[j] = load_tile(theirs(own.tiles + tile * channel_.ranks() + channel_.rank()));
-          if (is(OP_PLAN)) ids[j] = __ldcg(theirs(own.ids + i));
-          if (args_.held_weights) weights[j] = __ldcg(theirs(own.weights + i));
-        }
+      for (uint32_t j = 0, i = first; j < kInFlight; ++j, i += kWarpSize) {
+        offsets[j] = i / args_.topk;
+        if (offsets[j] >= tokens.size()) continue;
+        const uint32_t tile = (tokens.begin % TILE_TOKENS + offsets[j]) / TILE_TOKENS;
+        tiles[j] = load_tile(from.tiles + tile * ranks + channel_.rank());
+        if (is(OP_PLAN)) ids[j] = __ldcg(from.ids + i);
+        if (args_.held_weights) weights[j] = __ldcg(from.weights + i);
+      }
 #pragma unroll
-        for (uint32_t j = 0; j < kInFlight; ++j) {
-          if (!goes_there(tiles[j], tokens[j])) continue;
-          const uint32_t row =
-              sources_[channel_.peer_at(turn + j)].held_begin + position_in(tiles[j], tokens[j]);
-          const int32_t local = ids[j] - experts.begin;
-          hold(args_, row, slot, tokens[j], experts.contains(ids[j]) ? local : -1, weights[j]);
-        }
+      for (uint32_t j = 0, i = first; j < kInFlight; ++j, i += kWarpSize) {
+        const uint32_t token = tokens.begin + offsets[j];
+        if (!goes_there(tiles[j], token)) continue;
+        const int32_t local = ids[j] - experts.begin;
+        hold(args_, source.held_begin + position_in(tiles[j], token), i - offsets[j] * plan_.topk,
+             token, experts.contains(ids[j]) ? local : -1, weights[j]);
       }
     }
   }

@@ -22,6 +22,12 @@ struct Progress {
 
   FERRY_DEVICE Notice notice(uint32_t piece) { return Notice(&bits, piece); }
 
+  /// Finishes that many consecutive pieces.
+  FERRY_DEVICE void finish(uint32_t first, uint32_t pieces) {
+    const uint32_t run = ~0u >> (32 - pieces);
+    ptx::or_release_shared(&bits, __funnelshift_l(run, run, first));
+  }
+
   /// Takes the bits that extend `count`. Only one thread does so.
   FERRY_DEVICE bool advance() {
     const uint32_t set = ptx::load_acquire_shared(&bits);
@@ -53,11 +59,12 @@ struct Link {
 };
 static_assert(sizeof(Link) <= PEER_STATE_BYTES);
 
-/// A piece that a warp has taken on itself to return.
+/// Pieces in consecutive slots that a warp has taken on itself to return.
 struct Claim {
   static constexpr uint32_t kNobody = MAX_NODE_RANKS;
   uint32_t owner = kNobody;
   uint32_t piece = 0;
+  uint32_t count = 0;
 
   FERRY_DEVICE explicit operator bool() const { return owner != kNobody; }
 };
@@ -67,27 +74,30 @@ class Rings {
   FERRY_DEVICE Rings(const Channel& channel, const CombineArgs& args, Link* links)
       : channel_(channel), args_(args), links_(links) {}
 
+  FERRY_DEVICE uint32_t depth() const { return args_.ring_depth.value; }
+
   FERRY_DEVICE char* slot(uint32_t owner, uint32_t holder, uint32_t piece) const {
-    const uint32_t depth = args_.ring_depth;
-    return channel_.staging(owner, holder * depth + piece % depth, channel_.ranks() * depth,
+    return channel_.staging(owner, holder * depth() + slot_index(piece), channel_.ranks() * depth(),
                             args_.piece_bytes);
   }
 
-  /// The warp claims a piece whose slot is free, if there is one, looking at `first` first.
-  FERRY_DEVICE Claim try_claim(uint32_t first) const {
+  /// The warp claims up to `most` pieces whose slots are free, looking at `first` first.
+  FERRY_DEVICE Claim try_claim(uint32_t first, uint32_t most) const {
     for (uint32_t base = 0; base < channel_.ranks(); base += kWarpSize) {
       const bool looks = base + lane_index() < channel_.ranks();
       const uint32_t owner = looks ? wrap(first + base + lane_index(), channel_.ranks()) : 0;
       Link& link = links_[owner];
       const uint32_t piece = ptx::load_acquire_shared(&link.claimed);
-      const bool is_free = looks && piece < ptx::load_acquire_shared(&link.allowed);
-      for (uint32_t lanes = __ballot_sync(kAllLanes, is_free); lanes; lanes &= lanes - 1) {
+      const uint32_t allowed = looks ? ptx::load_acquire_shared(&link.allowed) : 0;
+      for (uint32_t lanes = __ballot_sync(kAllLanes, piece < allowed); lanes; lanes &= lanes - 1) {
         const uint32_t lane = lowest_bit(lanes);
+        const uint32_t count = min(min(most, allowed - piece), depth() - slot_index(piece));
         const bool won =
-            lane_index() == lane && atomicCAS(&link.claimed, piece, piece + 1) == piece;
+            lane_index() == lane && atomicCAS(&link.claimed, piece, piece + count) == piece;
         if (__any_sync(kAllLanes, won)) {
           __syncwarp();
-          return {__shfl_sync(kAllLanes, owner, lane), __shfl_sync(kAllLanes, piece, lane)};
+          const auto its = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, lane); };
+          return {its(owner), its(piece), its(count)};
         }
       }
     }
@@ -96,10 +106,10 @@ class Rings {
 
   /// The warp waits for a claim. It gets none once all are taken, or if it gives up and clears
   /// `ok`.
-  FERRY_DEVICE Claim await_claim(uint32_t first, bool& ok) const {
+  FERRY_DEVICE Claim await_claim(uint32_t first, uint32_t most, bool& ok) const {
     Claim claim;
     ok = await_block(channel_.call, [&] {
-      if ((claim = try_claim(first))) return true;
+      if ((claim = try_claim(first, most))) return true;
       const auto unclaimed = [](Link& link) {
         return ptx::load_acquire_shared(&link.claimed) < link.owed;
       };
@@ -110,12 +120,8 @@ class Rings {
     return claim;
   }
 
-  FERRY_DEVICE bool await_arrival(uint32_t holder, uint32_t piece) const {
-    return await_block(channel_.call, [&] {
-      if (ptx::load_acquire_shared(&links_[holder].arrived) > piece) return true;
-      __nanosleep(kNap);
-      return false;
-    });
+  FERRY_DEVICE bool has_arrived(uint32_t holder, uint32_t piece) const {
+    return ptx::load_acquire_shared(&links_[holder].arrived) > piece;
   }
 
   /// The life of the warp that tells owners of stored pieces.
@@ -168,8 +174,7 @@ class Rings {
   }
 
  private:
-  /// Nanoseconds between polls of shared memory, which leaves the issue slots to working warps.
-  static constexpr uint32_t kNap = 40;
+  FERRY_DEVICE uint32_t slot_index(uint32_t piece) const { return piece % args_.ring_depth; }
 
   /// Returns whether the peer's counts have changed.
   FERRY_DEVICE bool exchange_counts(uint32_t peer) const {
@@ -178,7 +183,7 @@ class Rings {
     if (link.consumed.advance())
       ptx::store_relaxed(&channel_.outbox(peer).freed, link.consumed.count);
     const uint2 counts = ptx::load_acquire_pair(&channel_.inbox(peer).filled);
-    const uint32_t arrived = counts.x, allowed = min(link.owed, counts.y + args_.ring_depth);
+    const uint32_t arrived = counts.x, allowed = min(link.owed, counts.y + depth());
     if (arrived == link.arrived && allowed == link.allowed) return false;
     ptx::fence_bulk_global();
     ptx::store_release_shared(&link.arrived, arrived);

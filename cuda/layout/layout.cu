@@ -146,15 +146,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
       atomicAdd(&scratch.tokens_per_expert[i], tokens);
     }
   }
-  __syncthreads();
-
-  bool is_last = false;
-  if (threadIdx.x == 0) {
-    ptx::fence_device();
-    is_last = atomicInc(&scratch.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
-    if (is_last) ptx::fence_device();
-  }
-  if (__syncthreads_or(is_last)) finish(args);
+  if (is_last_block(&scratch.finished_blocks)) finish(args);
 }
 
 }  // namespace ferry

@@ -1,5 +1,5 @@
-// Low-latency combine. The send half pushes each row into its owner's slot, or, if the rows are
-// lent, only tells the owner which row it is. The receive half is the weighted sum.
+// Low-latency combine. The send half pushes each row into its owner's slot, or, if the owner can
+// read it in place, only says which row it is. The receive half is the weighted sum.
 #include "cuda/common/mover.cuh"
 #include "cuda/common/routing.cuh"
 #include "cuda/common/vector.cuh"
@@ -78,6 +78,11 @@ class Combiner {
     return exchange_.slot(owner) + args_.staged_offset + uint64_t{slot} * args_.staged_bytes;
   }
 
+  /// Whether the rows between this rank and `peer` are read in place, even if they are not lent.
+  FERRY_DEVICE bool stays(uint32_t peer) const {
+    return args_.keeps_own_rows && peer == exchange_.rank();
+  }
+
   FERRY_DEVICE void name_rows(uint32_t rows, Return entry) const {
     for (uint32_t i = spread_thread_index(); i < rows;) {
       named_rows(owner_of(entry))[slot_of(entry)] = entry.row;
@@ -96,7 +101,11 @@ class Combiner {
     for (; item < end; item += movers) {
       const Return entry = next;
       if (item + movers < end) next = load_return((item + movers) / pieces());
-      const uint32_t offset = (item - item / pieces() * pieces().value) * call_.piece_bytes;
+      if (stays(owner_of(entry))) {
+        named_rows(exchange_.rank())[slot_of(entry)] = entry.row;
+        continue;
+      }
+      const uint32_t offset = item % pieces() * call_.piece_bytes;
       const uint32_t bytes = min(call_.piece_bytes, args_.row_bytes - offset);
       mover.load(at<char>(args_.input) + uint64_t{entry.row} * args_.row_bytes + offset, bytes,
                  ptx::evict_first());
@@ -134,9 +143,10 @@ class Combiner {
     if (choice.source == NO_ROUTE || choice.left_out) return nullptr;
     const uint32_t holder = choice.source >> 8, slot = token * call_.topk + (choice.source & 0xff);
     const uint64_t lent = senders_[holder].rows_offset();
-    if (!lent) return pushed_row(exchange_.rank(), slot);
+    if (!lent && !stays(holder)) return pushed_row(exchange_.rank(), slot);
     const uint64_t row = __ldcg(named_rows(exchange_.rank()) + slot);
-    return at<char>(call_.peers.windows[holder]) + lent + row * args_.row_bytes;
+    return at<char>(lent ? call_.peers.windows[holder] + lent : args_.input) +
+           row * args_.row_bytes;
   }
 
   /// `choice` is that of the first token. Rows that are lent begin on a multiple of 16 bytes.
@@ -171,9 +181,21 @@ class Combiner {
           sum.add(__shfl_sync(kAllLanes, weight, first + i), vectors[i]);
         }
       }
+      if (kAligned) forget(own_row, run);
       char* to = at<char>(args_.output) + uint64_t{token} * args_.row_bytes + offset;
       if (inside && kAligned) __stcs(reinterpret_cast<uint4*>(to), sum.narrow());
       if (inside && !kAligned) store_ragged(to, sum.narrow(), args_.row_bytes - offset);
+    }
+  }
+
+  /// Spares L2 the write-back of a run of each lane's row, if that was pushed and has been summed.
+  FERRY_DEVICE void forget(const char* row, uint32_t run) const {
+    __syncwarp();
+    const bool was_pushed = uint64_t(row - exchange_.slot(exchange_.rank())) < call_.slot_bytes;
+    if (!was_pushed || args_.row_bytes % kWarpBytes != 0) return;
+#pragma unroll
+    for (uint32_t offset = 0; offset < kWarpBytes; offset += ptx::kLineBytes) {
+      ptx::discard_line(row + run * kWarpBytes + offset);
     }
   }
 

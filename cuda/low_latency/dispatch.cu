@@ -37,7 +37,11 @@ class Dispatcher {
     ptx::admit_next_kernel();
     // The first warps have the most to move, so the last ones count.
     report(warps - 1 - spread_warp_index(), warps);
-    if (warp < call_.movers) gather();
+    if (warp < call_.movers) {
+      gather();
+    } else if (moves_scales_apart(most_tokens())) {
+      gather_scales();
+    }
   }
 
  private:
@@ -111,8 +115,7 @@ class Dispatcher {
   };
 
   FERRY_DEVICE Item load_item(uint32_t index) const {
-    Item item = {index / args_.ranks};
-    item.turn = index - item.token * ranks();
+    Item item = {index / args_.ranks, index % args_.ranks};
     const uint32_t source = source_at(item.turn);
     if (item.token < senders_[source].tokens() && lane_index() < call_.topk) {
       item.route = slot(exchange_.rank()).routes(source)[item.token * call_.topk + lane_index()];
@@ -120,14 +123,25 @@ class Dispatcher {
     return item;
   }
 
-  FERRY_DEVICE void gather() const {
-    if (spread_warp_index() >= call_.max_tokens * ranks()) return;
+  FERRY_DEVICE uint32_t most_tokens() const {
     uint32_t tokens = 0;
 #pragma unroll 1
     for (uint32_t peer = lane_index(); peer < ranks(); peer += kWarpSize) {
       tokens = max(tokens, senders_[peer].tokens());
     }
-    const uint32_t end = __reduce_max_sync(kAllLanes, tokens) * ranks();
+    return __reduce_max_sync(kAllLanes, tokens);
+  }
+
+  /// A mover would store each scale of a row to a sector of its own. In a large step it is faster
+  /// that the other warps store them, with neighbouring rows in their lanes.
+  FERRY_DEVICE bool moves_scales_apart(uint32_t tokens) const {
+    return args_.lists_offset && tokens >= LISTED_TOKENS;
+  }
+
+  FERRY_DEVICE void gather() const {
+    if (spread_warp_index() >= call_.max_tokens * ranks()) return;
+    const uint32_t tokens = most_tokens(), end = tokens * ranks();
+    const uint32_t scale_columns = moves_scales_apart(tokens) ? 0 : args_.scale_columns;
     const uint32_t warp = warp_index(), movers = gridDim.x * call_.movers;
     uint32_t index = spread_warp_index();
     if (index >= end) return;
@@ -141,7 +155,7 @@ class Dispatcher {
       if (__all_sync(kAllLanes, item.route.row == NO_ROUTE)) continue;
       mover.move(
           slot(source_at(item.turn)).staged(item.token), [&] { return accept(item); },
-          args_.row_bytes, args_.scale_columns, ptx::evict_normal(), ptx::evict_first());
+          args_.row_bytes, scale_columns, ptx::evict_normal(), ptx::evict_first());
     }
     // The end of the kernel completes the stores, but they must have left shared memory.
     ptx::bulk_wait_read();
@@ -159,13 +173,65 @@ class Dispatcher {
     const uint32_t index = rows_before(item.turn) + item.route.index;
     if (!has_row) return {};
 
-    const uint32_t capacity = ranks() * call_.max_tokens, row = expert * capacity + position;
+    const uint32_t row = expert * capacity() + position;
     at<uint32_t>(args_.source_token)[row] = item.token;
     at<Return>(args_.plan.returns)[index] = {
         row, source << 26 | (item.token * call_.topk + lane_index())};
-    const uint64_t first_scale = uint64_t{expert} * args_.scale_columns * capacity + position;
-    return {at<char>(args_.output) + uint64_t{row} * args_.row_bytes,
-            at<uint32_t>(args_.output_scales) + first_scale, capacity};
+    return {at<char>(args_.output) + uint64_t{row} * args_.row_bytes, scales_of(expert, position),
+            capacity()};
+  }
+
+  FERRY_DEVICE uint32_t capacity() const { return ranks() * call_.max_tokens; }
+
+  FERRY_DEVICE uint32_t* scales_of(uint32_t expert, uint32_t position) const {
+    return at<uint32_t>(args_.output_scales) + uint64_t{expert} * args_.scale_columns * capacity() +
+           position;
+  }
+
+  /// The warps that share an expert take its rows in turn, one in each lane.
+  FERRY_DEVICE void gather_scales() const {
+    const uint32_t experts = split_of(args_).of(exchange_.rank()).size();
+    const uint32_t warps = gridDim.x * (warp_count() - call_.movers);
+    const uint32_t sharers = max(warps / max(experts, 1u), 1u);
+    const DispatchSlot own = slot(exchange_.rank());
+#pragma unroll 1
+    for (uint32_t i = spread_warp_index() - gridDim.x * call_.movers; i < experts * sharers;
+         i += warps) {
+      const uint32_t expert = i % experts;
+#pragma unroll 1
+      for (uint32_t row = i / experts * kWarpSize + lane_index();; row += sharers * kWarpSize) {
+        uint32_t source = 0, position = row;
+#pragma unroll 4
+        for (uint32_t peer = 0, end = 0; peer < ranks(); ++peer) {
+          end += own.counts(expert)[peer];
+          if (row >= end) source = peer + 1, position = row - end;
+        }
+        if (source == ranks()) break;
+        copy_scales(scales_of(expert, row),
+                    slot(source).staged(own.list(expert, source)[position]).scales);
+      }
+      __syncwarp();
+    }
+  }
+
+  /// A thread copies one row's. A staged token's scales are padded to whole vectors.
+  FERRY_DEVICE void copy_scales(uint32_t* to, const uint32_t* from) const {
+    constexpr uint32_t kVectors = 4;
+#pragma unroll 1
+    for (uint32_t first = 0; first < args_.scale_columns; first += 4 * kVectors) {
+      uint4 vectors[kVectors] = {};
+#pragma unroll
+      for (uint32_t i = 0, column = first; i < kVectors; ++i, column += 4) {
+        if (column < args_.scale_columns)
+          vectors[i] = __ldcg(reinterpret_cast<const uint4*>(from + column));
+      }
+#pragma unroll
+      for (uint32_t i = 0; i < 4 * kVectors; ++i, to += capacity()) {
+        const uint4& vector = vectors[i / 4];
+        const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+        if (first + i < args_.scale_columns) __stcg(to, words[i % 4]);
+      }
+    }
   }
 
   const LowLatencyDispatchArgs& args_;

@@ -44,6 +44,8 @@ class Router {
       if (!slot.exists) return;
       theirs.routes(exchange.rank())[slot.index] = {slot.counts ? local << 16 | position : NO_ROUTE,
                                                     index};
+      if (slot.counts && args_.lists_offset)
+        theirs.list(local, exchange.rank())[position] = slot.token;
       if (slot.is_routed() || (is_own && !slot.names_expert)) {
         at<uint32_t>(args_.plan.slot_source)[slot.index] =
             slot.is_routed() ? peer << 8 | slot.first_slot : NO_ROUTE;
@@ -191,18 +193,13 @@ class Stager {
     uint32_t offset;
   };
 
-  FERRY_DEVICE uint32_t input_bytes() const {
-    if (args_.cast == CAST_NONE) return args_.row_bytes;
-    return args_.hidden * (args_.input_type == TYPE_F32 ? 4 : 2);
-  }
-
   FERRY_DEVICE void advance(Cursor& cursor) const {
-    if ((cursor.offset += kWarpBytes) >= input_bytes()) cursor = {cursor.token + 1, 0};
+    if ((cursor.offset += kWarpBytes) >= args_.call.vector_bytes) cursor = {cursor.token + 1, 0};
   }
 
   /// A vector is zeros past the end of its row.
   FERRY_DEVICE void load() {
-    const uint32_t bytes = input_bytes();
+    const uint32_t bytes = args_.call.vector_bytes;
     const auto load_all = [&](auto load_vector) {
       Cursor cursor = next_;
 #pragma unroll

@@ -15,10 +15,6 @@ struct alignas(8) SlotRoute {
   uint32_t index = 0;
 };
 
-FERRY_DEVICE ExpertSplit split_of(const LowLatencyDispatchArgs& args) {
-  return {args.call.experts, args.ranks.value, args.experts_each};
-}
-
 /// The slot in one rank's window.
 class DispatchSlot {
  public:
@@ -38,6 +34,12 @@ class DispatchSlot {
   FERRY_DEVICE SlotRoute* routes(uint32_t source) const {
     return reinterpret_cast<SlotRoute*>(start_ + args_.routes_offset) +
            source * args_.call.max_tokens * args_.call.topk;
+  }
+
+  /// The tokens of the source's rows for one of the owner's experts.
+  FERRY_DEVICE uint16_t* list(uint32_t expert, uint32_t source) const {
+    return reinterpret_cast<uint16_t*>(start_ + args_.lists_offset) +
+           (expert * args_.call.peers.ranks + source) * args_.call.max_tokens;
   }
 
   /// One of the owner's own tokens.

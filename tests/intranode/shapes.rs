@@ -172,6 +172,9 @@ on_every_topology! {
         both_ways(on, Scenario { hidden, dispatched: DType::U8, biases: 1, ..BASE })
     }),
     rows_of_many_pieces => |on| both_ways(on, Scenario { tokens: &[21, 5], hidden: 40_008, combined: DType::F32, biases: 2, ..BASE }),
+    short_rows_go_round_their_rings_in_runs => |on| each(on, [(96 << 10, false), (96 << 10, true), (32 << 20, false)].map(|(staging_bytes, misaligned)| {
+        Scenario { tokens: &[700, 90], hidden: 448, sms: 2, staging_bytes, misaligned, ..BASE }
+    })),
     misaligned_tensors => |on| both_ways(on, Scenario { misaligned: true, biases: 1, ..FP8 }),
     every_type => |on| each(on, [(DType::F16, DType::F16), (DType::F64, DType::F32), (DType::I8, DType::BF16)].map(|(dispatched, combined)| {
         Scenario { dispatched, combined, hidden: 3072, weighted: true, biases: 2, id_type: DType::I32, ..BASE }

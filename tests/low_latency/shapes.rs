@@ -12,6 +12,8 @@ use ferry_scenarios::step::{BASE, Payload, Scenario};
 const CASTS: [Payload; 3] =
     [Payload::Cast(Cast::Fp8), Payload::Cast(Cast::Fp8PowerOfTwo), Payload::Cast(Cast::Fp8Ue8m0)];
 const REALS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
+/// Its scales move apart from their rows.
+const LARGE: Scenario = Scenario { tokens: &[70, 3, 0, 33], max_tokens: 70, ..BASE };
 
 fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
     scenarios.into_iter().try_for_each(|scenario| scenario.check(executor))
@@ -140,6 +142,13 @@ on_every_topology! {
     rows_that_are_quantised_already => |on| each(on, [(8965, 71), (512, 1)].map(|(hidden, columns)| {
         Scenario { input: DType::F8E4M3, payload: Payload::Scaled(columns), hidden, ..BASE }
     })),
+    the_scales_of_a_large_step => |on| each(on, [
+        Scenario { payload: CASTS[2], hidden: 2880, ..LARGE },
+        Scenario { input: DType::F8E4M3, payload: Payload::Scaled(71), hidden: 1001, misaligned: true, ..LARGE },
+        Scenario { pattern: Pattern::OneExpert, sms: 1, experts: 6, ..LARGE },
+        Scenario { ranks: 3, sms: 1, experts: 100, ..LARGE },
+        Scenario { experts: 2, ..LARGE },
+    ]),
     misaligned_tensors => |on| each(on, [CASTS[0], Payload::AsIs].map(|payload| Scenario { misaligned: true, payload, ..BASE })),
     ranks_without_tokens => |on| each(on, [&[0, 7, 0][..], &[0]].map(|tokens| Scenario { ranks: 16, tokens, ..BASE })),
     every_pattern => |on| each(on, Pattern::VALID.map(|pattern| Scenario { pattern, id_type: DType::I32, ..BASE })),

@@ -258,3 +258,11 @@ def test_the_halves_may_lie_in_different_graphs(site):
         for graph in graphs:
             graph.replay()
         step.check()
+
+
+@on_ranks(*PAIRS)
+def test_the_output_of_combine_may_lie_in_its_input(site):
+    buffer, step = new_buffer(site), Step(site)
+    step.dispatch(buffer)
+    step.combine(buffer, out=step.results[0, : len(step.ids)])
+    step.check()

@@ -46,7 +46,8 @@ typedef struct LowLatencyCall {
   /// each warp takes.
   Divisor runs_per_row;
   uint32_t runs_per_warp;
-  uint32_t reserved;
+  /// The size of such a row.
+  uint32_t vector_bytes;
   /// Twice the calls that may be in flight.
   uint32_t slots;
   /// The `Half`s to run.
@@ -105,6 +106,9 @@ typedef struct LowLatencyDispatchArgs {
   Address source_range;
   uint64_t routes_offset;
   uint64_t staged_offset;
+  /// Unless this is 0, sources also write `[most local experts][ranks][max_tokens]` uint16 there:
+  /// the token of each of their rows.
+  uint64_t lists_offset;
   uint32_t hidden;
   uint32_t input_type;
   uint32_t cast;
@@ -129,7 +133,8 @@ typedef struct LowLatencyDispatchArgs {
 typedef struct LowLatencyCombineArgs {
   LowLatencyCall call;
   LowLatencyPlanView plan;
-  /// Send half: rows in the layout that dispatch gave.
+  /// Rows in the layout that dispatch gave. Only the send half uses them, unless they are lent or
+  /// kept.
   Address input;
   /// Where `input` is in this window if peers may read straight from it, else 0. The receive half
   /// then ends only when they have.
@@ -146,6 +151,9 @@ typedef struct LowLatencyCombineArgs {
   uint32_t staged_bytes;
   uint32_t element_type;
   uint32_t id_bytes;
+  /// Whether the receive half may read the rank's rows for its own tokens from `input`.
+  uint32_t keeps_own_rows;
+  uint32_t reserved;
   Divisor pieces_per_row;
 } LowLatencyCombineArgs;
 

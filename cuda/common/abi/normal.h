@@ -76,17 +76,20 @@ typedef struct CombineArgs {
   uint64_t input_offset;
   uint32_t row_bytes;
   uint32_t element_type;
+  Divisor pieces_per_row;
+  Divisor ring_depth;
   /// A row moves in pieces of this size, a multiple of 128. A ring slot holds one.
   uint32_t piece_bytes;
-  uint32_t ring_depth;
   /// How a block's warps and buffers are dealt. A reducer is a loading warp, `adders` adding warps
   /// and `stages` buffers; `share_reducers` of them make shares and `token_reducers` make results.
-  /// A pusher is a warp with one buffer, for shares that need no sum.
+  /// A pusher is a warp with `pushed_pieces` buffers, for shares that need no sum. It has several
+  /// only if a piece is exactly a row.
   uint32_t adders;
   uint32_t stages;
   uint32_t token_reducers;
   uint32_t share_reducers;
   uint32_t pushers;
+  uint32_t pushed_pieces;
   uint32_t id_bytes;
 } CombineArgs;
 

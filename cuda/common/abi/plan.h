@@ -105,6 +105,9 @@ typedef struct PlanArgs {
   /// Whether `held_weights` has the weights of all slots instead.
   uint32_t keeps_weights;
   uint32_t reserved;
+  /// On one node only.
+  Divisor ranks;
+  Divisor topk;
 } PlanArgs;
 
 enum ExpandPhase {

@@ -31,8 +31,10 @@ enum Geometry {
   DISPATCH_BUFFERS = 3,
   /// The most warps in a block of the dispatch kernel, and those in one of the others.
   DISPATCH_WARPS = 24,
-  COMBINE_WARPS = 20,
+  COMBINE_WARPS = 24,
   LOW_LATENCY_WARPS = 32,
+  /// From this many tokens of a rank, a low-latency dispatch moves scales apart from their rows.
+  LISTED_TOKENS = 24,
   /// The bytes of a row that one adding warp holds in its registers.
   ADDER_BYTES = 7 * 512,
   /// Shared memory that a block needs for itself, for each peer and for each row buffer.

@@ -235,14 +235,16 @@ fn a_model_presets_the_shape_and_options_override_it() -> Result<()> {
 #[gtest]
 fn bench_reports_every_call_in_both_kinds_of_memory() -> Result<()> {
     let calls = ["dispatch lent", "dispatch caller", "combine lent", "combine caller"];
-    for (mode, expected) in
-        [("normal", [&["layout caller"], &calls[..]].concat()), ("low-latency", calls.to_vec())]
-    {
+    for (mode, expected) in [
+        ("normal", [&["layout caller"], &calls[..]].concat()),
+        ("low-latency", [&calls[..], &["step lent", "step caller", "split caller"]].concat()),
+    ] {
         let report = report(
             Path::new(""),
             &format!("bench --tokens 16 --hidden 256 --experts 8 --dtype fp8 --mode {mode}"),
         )?;
-        let results = || report["results"].as_array().into_iter().flatten();
+        let results =
+            || ["results", "steps"].iter().filter_map(|key| report[key].as_array()).flatten();
         let names: Vec<String> = results()
             .map(|line| format!("{} {}", line["op"], line["memory"]).replace('"', ""))
             .collect();

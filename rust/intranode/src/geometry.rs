@@ -14,8 +14,12 @@ pub const ONE_THREAD_PER_PEER: Grid =
 const LARGEST_PIECE: u32 = 4 * ADDER_BYTES;
 /// With less staging than this for each ring, a call uses fewer channels.
 const SMALLEST_PIECE: u32 = 1024;
+/// With more cache than this for each block, there are few blocks for the memory's bandwidth.
+const ROOMY_CACHE: u32 = 512 << 10;
 const MOST_PUSHERS: u32 = 8;
 const MOST_STAGES: u32 = 16;
+/// With more bulk loads under way than this, an SM slows to half.
+const MOST_LOADS: u32 = 48;
 /// The warps that keep the rings' signals.
 const RING_WARPS: u32 = 2;
 
@@ -49,6 +53,8 @@ pub fn plan(budget: &Budget, args: &mut abi::PlanArgs) -> Result<Grid> {
     let least = fixed + abi::TILE_TOKENS * per_token;
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, least)?;
     args.round_tokens = at_most_all_tokens((bytes - u64::from(fixed)) / u64::from(per_token));
+    args.ranks = abi::Divisor::new(args.peers.ranks);
+    args.topk = abi::Divisor::new(args.plan.topk);
     Ok(Grid { blocks, warps: 32, shared_bytes: 0 })
 }
 
@@ -63,8 +69,13 @@ pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
     args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
     let per_token = DISPATCH_BUFFERS * args.staged_bytes;
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, per_token)?;
-    // A round of fewer tokens than this is mostly signals.
-    let cached = (budget.cache_bytes / blocks / per_token).max(4);
+    // Rounds that fill only half of the cache are never written back. Tokens with few holders need
+    // all of it, to have work enough while a round's signals go there and back.
+    let cache = budget.cache_bytes / blocks;
+    let share = cache / (args.plan.topk + 3).min(8) * 4;
+    // A few SMs are bound by their own stores, and lose more to signals than to write-backs.
+    let share = if cache > ROOMY_CACHE { share / 2 * 3 } else { share };
+    let cached = (share / per_token).max(2);
     args.round_tokens = at_most_all_tokens((bytes / u64::from(per_token)).min(cached.into()));
 
     args.piece_bytes = piece_bytes(args.row_bytes, LARGEST_PIECE);
@@ -79,13 +90,19 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
     let ranks = args.peers.ranks;
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, ranks * SMALLEST_PIECE)?;
     let ring_bytes = (bytes / u64::from(ranks)).min(1 << 30) as u32;
-    // Smaller pieces make for more reducers, and shares need two kinds.
-    let largest = if has_shares { LARGEST_PIECE / 2 } else { LARGEST_PIECE };
+    let rings = (ranks - u32::from(!has_shares)).max(1);
+    // An owner waits for the emptiest of its rings, so a few need less depth than many.
+    let room = budget.cache_bytes / 8 * (rings + 3).min(8) / (blocks * rings);
+    // Smaller pieces let shallow rings fit the cache. They also make for more reducers, and shares
+    // need two kinds.
+    let halves = has_shares || room < 2 * args.row_bytes.min(LARGEST_PIECE);
+    let largest = if halves { LARGEST_PIECE / 2 } else { LARGEST_PIECE };
     let piece = piece_bytes(args.row_bytes, largest.min(ring_bytes / 128 * 128));
-    let slot_in_each_ring = blocks * (ranks - u32::from(!has_shares)).max(1) * piece;
-    let cached = (budget.cache_bytes + slot_in_each_ring / 2) / slot_in_each_ring;
+    let cached = (room + piece / 2) / piece;
     args.piece_bytes = piece;
-    args.ring_depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / piece);
+    args.pieces_per_row = abi::Divisor::new(args.row_bytes.div_ceil(piece));
+    let depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / piece);
+    args.ring_depth = abi::Divisor::new(depth);
 
     args.adders = piece.div_ceil(ADDER_BYTES);
     let mut buffers = budget.buffers(piece, ranks, 0);
@@ -94,16 +111,22 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
         warps -= RING_WARPS;
     } else if args.input_offset == 0 && ranks > 1 {
         args.pushers = MOST_PUSHERS.min(buffers / 2);
-        buffers -= args.pushers;
+        // Short rows lie back to back at both ends, so one copy takes several.
+        let together = if piece == args.row_bytes { depth / 2 } else { 1 };
+        args.pushed_pieces = together.min(buffers / 2 / args.pushers).max(1);
+        buffers -= args.pushers * args.pushed_pieces;
         warps -= RING_WARPS + args.pushers;
     }
     let reducers = (warps / (1 + args.adders)).min(buffers / 2);
     // A token has more rows than shares, and finding them takes longer.
     args.token_reducers = if has_shares { reducers.div_ceil(3) } else { reducers };
     args.share_reducers = reducers - args.token_reducers;
-    args.stages = (buffers / reducers).min(MOST_STAGES);
-    let shared_bytes =
-        Budget::shared_bytes_for(reducers * args.stages + args.pushers, piece, ranks);
+    args.stages = (buffers.min(MOST_LOADS) / reducers).min(MOST_STAGES);
+    let shared_bytes = Budget::shared_bytes_for(
+        reducers * args.stages + args.pushers * args.pushed_pieces,
+        piece,
+        ranks,
+    );
     Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes })
 }
 

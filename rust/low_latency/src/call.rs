@@ -130,6 +130,7 @@ impl Common<'_> {
             wait_ns: wait_ns.unwrap_or(Ok(0))?,
             runs_per_row: abi::Divisor::new(runs),
             runs_per_warp: (self.tokens * runs).div_ceil(blocks * (warps - self.routers)),
+            vector_bytes: self.vector_bytes,
             slots: slots.count(),
             tokens: self.tokens,
             max_tokens: shape.max_tokens,

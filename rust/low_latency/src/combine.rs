@@ -29,7 +29,7 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
     /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
     ///
     /// If the group has one node, the call is not split and `input` is lent, the tokens' owners read
-    /// it in place.
+    /// it in place, unless it overlaps `output`.
     pub fn new(
         plan: &'o LowLatencyPlan,
         input: &'i Tensor,
@@ -66,9 +66,9 @@ pub fn combine<'o>(
         let operand = launcher.operand(name, tensor).dtype(types)?;
         operand.shape(tokens, plan.shape.topk as usize, "[tokens, topk]")?.address()
     };
-    // After a send half the caller may change the input, so only an unsplit call can lend it.
+    // After a send half the input may change, by the caller's hand or as the output is written.
     let cluster = launcher.window.cluster();
-    let may_lend = !split && cluster.is_none();
+    let may_lend = !split && cluster.is_none() && !overlap(input, output);
     let lent = launcher.window.offset_of(input).filter(|offset| may_lend && offset % 16 == 0);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_COMBINE,
@@ -114,6 +114,8 @@ pub fn combine<'o>(
         staged_bytes: row_bytes.next_multiple_of(16),
         element_type: dtype as u32,
         id_bytes: topk_idx.map_or(0, |ids| ids.dtype().size() as u32),
+        keeps_own_rows: (may_lend && (input.as_ptr() as usize).is_multiple_of(16)).into(),
+        reserved: 0,
         pieces_per_row: abi::Divisor::new(row_bytes.div_ceil(call.piece_bytes)),
     };
     let kernel = match cluster {
@@ -138,4 +140,12 @@ pub fn combine<'o>(
         ticket: new_ticket(launcher)?,
         provenance: launcher.provenance(),
     })
+}
+
+fn overlap(first: &Tensor, second: &Tensor) -> bool {
+    let [first, second] = [first, second].map(|tensor| {
+        let start = tensor.as_ptr() as usize;
+        start..start + tensor.rows() * tensor.columns() * tensor.dtype().size()
+    });
+    first.start < second.end && second.start < first.end
 }

@@ -236,6 +236,10 @@ pub fn dispatch<'o>(
         let end;
         [args.routes_offset, args.staged_offset, end] = shape.dispatch_offsets(args.staged_bytes);
         slots.check_fit(WHAT, end, slots.slot_bytes)?;
+        // The lists only save time, and slots that are sized for a combine have room to spare.
+        let lists = 2 * u64::from(shape.most_local_experts()) * capacity as u64;
+        let pays = args.scale_columns > 0 && shape.max_tokens >= abi::LISTED_TOKENS;
+        args.lists_offset = if pays && end + lists <= slots.slot_bytes { end } else { 0 };
         let router_bytes = 8 * (shape.most_local_experts() + 2);
         (args.routers, args.router_tokens) = deal_routing(tokens as u32, shape.topk, router_bytes);
         args.routers * router_bytes

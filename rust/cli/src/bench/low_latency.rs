@@ -1,5 +1,4 @@
-//! The calls of low-latency mode. With the caller's memory the halves are split; with a lent input
-//! to combine they are not.
+//! The calls of low-latency mode. Only the input of combine can be lent.
 
 use anyhow::Result;
 use ferry::{Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan};
@@ -34,24 +33,24 @@ fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<
     let mut scales = device.empty(experts * scale_columns, capacity, DType::F32)?;
     let mut output = device.empty(ids.rows(), hidden, DType::BF16)?;
 
-    let mut dispatch = |group: &mut Group| {
+    let mut dispatch = |group: &mut Group, split: bool| {
         let request = LowLatencyDispatch::new(&input, &ids, shape.experts, &mut received);
         let request =
             if scale_columns > 0 { request.cast(Cast::Fp8, &mut scales) } else { request };
-        match memory {
-            Memory::Lent => group.low_latency_dispatch(request),
-            Memory::Caller => group.send_dispatch(request)?.receive(),
+        match split {
+            false => group.low_latency_dispatch(request),
+            true => group.send_dispatch(request)?.receive(),
         }
     };
-    let mut combine = |group: &mut Group, plan: &LowLatencyPlan| {
+    let mut combine = |group: &mut Group, plan: &LowLatencyPlan, split: bool| {
         let request = LowLatencyCombine::new(plan, &results, &weights, &mut output);
-        match memory {
-            Memory::Lent => group.low_latency_combine(request),
-            Memory::Caller => group.send_combine(request)?.receive(),
+        match split {
+            false => group.low_latency_combine(request),
+            true => group.send_combine(request)?.receive(),
         }
     };
     let before = group.traffic()?.wire_rows;
-    let plan = dispatch(group)?;
+    let plan = dispatch(group, false)?;
     let wire_rows = group.traffic()?.wire_rows - before;
     let rows = plan.rows_per_expert().read::<i32>()?.into_iter().sum::<i32>() as usize;
     // Each slot's row returns by itself.
@@ -76,27 +75,30 @@ fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<
         row_bytes,
         wire_bytes,
     };
-    let calls = vec![
+    let mut calls = vec![
         measurement(
             Operation::Dispatch,
-            sample(rank, all_bytes, |group| dispatch(group).map(drop))?,
+            sample(rank, all_bytes, |group| dispatch(group, false).map(drop))?,
             dispatched,
         ),
         measurement(
             Operation::Combine,
-            sample(rank, all_bytes, |group| combine(group, &plan))?,
+            sample(rank, all_bytes, |group| combine(group, &plan, false))?,
             combined,
         ),
-        measurement(
-            Operation::Step,
-            sample(rank, all_bytes, |group| {
-                dispatch(group).and_then(|plan| combine(group, &plan))
-            })?,
-            both,
-        ),
     ];
+    // A split combine copies its input, even if that is lent.
+    let split = (memory == Memory::Caller).then_some(Operation::Split);
+    for op in [Operation::Step].into_iter().chain(split) {
+        let split = op == Operation::Split;
+        let step = |group: &mut Group| {
+            dispatch(group, split).and_then(|plan| combine(group, &plan, split))
+        };
+        calls.push(measurement(op, sample(rank, all_bytes, step)?, both));
+    }
     let times_alone = rank.group.link().is_some() && memory == Memory::Lent;
-    let alone =
-        times_alone.then(|| sample_alone(rank, |group| dispatch(group).map(drop))).transpose()?;
+    let alone = times_alone
+        .then(|| sample_alone(rank, |group| dispatch(group, false).map(drop)))
+        .transpose()?;
     Ok(Measured { calls, wire_rows, alone, ..Measured::default() })
 }

@@ -17,6 +17,8 @@ pub enum Operation {
     Combine,
     /// A low-latency dispatch and its combine, in turn.
     Step,
+    /// The same, with the halves of each call queued apart.
+    Split,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,8 +140,9 @@ impl Report {
                 .map(|index| line(ranks.iter().map(|rank| &of(rank)[index]).collect()))
                 .collect()
         };
-        let (steps, results) =
-            lines(|rank| &rank.calls).into_iter().partition(|line| line.op == Operation::Step);
+        let (steps, results) = lines(|rank| &rank.calls)
+            .into_iter()
+            .partition(|line| matches!(line.op, Operation::Step | Operation::Split));
         let alone = |kind: usize| {
             let samples = ranks.iter().map(|rank| Some(&rank.alone.as_ref()?[kind][..]));
             Some(slowest(&samples.collect::<Option<Vec<_>>>()?))

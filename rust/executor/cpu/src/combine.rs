@@ -124,7 +124,7 @@ impl<'a> Combiner<'a> {
     }
 
     fn slot(&self, owner: usize, holder: usize, piece: usize) -> abi::Address {
-        let depth = self.args.ring_depth as usize;
+        let depth = self.args.ring_depth.value as usize;
         let index = holder * depth + piece % depth;
         staging(&self.args.peers, owner) + index as u64 * u64::from(self.args.piece_bytes)
     }
@@ -133,7 +133,7 @@ impl<'a> Combiner<'a> {
     fn push(&mut self, owner: usize) {
         let (args, channel, link) = (self.args, self.channel, &self.links[owner]);
         let (memory, input) = (channel.memory, self.matrix(args.input));
-        let pieces = link.sent..link.owed.min(link.freed + args.ring_depth as usize);
+        let pieces = link.sent..link.owed.min(link.freed + args.ring_depth.value as usize);
         if pieces.is_empty() {
             return;
         }
@@ -163,7 +163,7 @@ impl<'a> Combiner<'a> {
         // Without rings nobody needs this rank's attention. With them, it goes back to pushing
         // after half a ring, so that both ends of a ring work at once.
         let pushes = self.links.iter().any(|link| link.sent < link.owed);
-        let most = if pushes { (args.ring_depth as usize).div_ceil(2) } else { usize::MAX };
+        let most = if pushes { (args.ring_depth.value as usize).div_ceil(2) } else { usize::MAX };
         let ranks: Vec<usize> = (0..channel.ranks()).collect();
         for unit in units.clone().take(most) {
             let (token, bytes) = (unit / self.pieces, self.bytes_of(unit));

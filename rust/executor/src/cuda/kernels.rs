@@ -78,10 +78,10 @@ impl Kernels {
             layout: load!(c"ferry_layout", "FERRY_LAYOUT"),
             barrier: load!(c"ferry_barrier", "FERRY_BARRIER"),
             refuse: load!(c"ferry_refuse", "FERRY_REFUSE"),
-            plan: load!(c"ferry_plan", "FERRY_PLAN"),
+            plan: load!(c"ferry_plan", "FERRY_PLAN").overlapping()?,
             expand: load!(c"ferry_expand", "FERRY_EXPAND"),
-            dispatch: load!(c"ferry_dispatch", "FERRY_DISPATCH"),
-            combine: load!(c"ferry_combine", "FERRY_COMBINE"),
+            dispatch: load!(c"ferry_dispatch", "FERRY_DISPATCH").overlapping()?,
+            combine: load!(c"ferry_combine", "FERRY_COMBINE").overlapping()?,
             combine_weights: load!(c"ferry_combine_weights", "FERRY_COMBINE_WEIGHTS"),
             low_latency_dispatch: [
                 load!(c"ferry_low_latency_dispatch", "FERRY_LOW_LATENCY_DISPATCH").overlapping()?,
