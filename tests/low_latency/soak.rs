@@ -10,7 +10,7 @@ use ferry_test_support::{Executor, Pattern, Slab, capture, on_every_topology, rn
 use ferry_scenarios::step::{BASE, Payload, Scenario, Step, WAYS};
 
 const LARGEST: Scenario =
-    Scenario { ranks: 8, max_tokens: 8, hidden: 144, experts: 16, topk: 4, sms: 16, ..BASE };
+    Scenario { ranks: 8, max_tokens: 8, hidden: 256, experts: 16, topk: 4, sms: 16, ..BASE };
 const BATCHES: [&[usize]; 5] = [&[8], &[0, 8, 3], &[1], &[0, 0, 0, 0, 0, 0, 0, 8], &[5, 2, 0, 7]];
 const GRAPHS: usize = 4;
 const STEPS_PER_GRAPH: usize = 50;
@@ -31,6 +31,8 @@ impl Run {
             let scenario = Scenario {
                 tokens: BATCHES[shared.usize(..BATCHES.len())],
                 payload: payloads[shared.usize(..3)],
+                // Only rows of whole cache lines are dropped from L2 once they are summed.
+                hidden: [144, LARGEST.hidden][shared.usize(..2)],
                 ..LARGEST
             };
             Step::new(scenario, WAYS[shared.usize(..WAYS.len())], group, &mut slab)
