@@ -5,7 +5,7 @@ use std::time::Duration;
 /// The result of anything in Ferry that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, with the numbers.
+/// What went wrong, with the numbers. Variants may be added, but their fields stay as they are.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message explains its variant's fields")]
