@@ -196,7 +196,8 @@ impl Tensor {
     }
 
     /// The addresses from the first element to the end of the last.
-    pub(crate) fn extent(&self) -> Range<Address> {
+    #[doc(hidden)]
+    pub fn extent(&self) -> Range<Address> {
         let last =
             |axis: usize| self.shape[axis].checked_sub(1).map(|last| last * self.strides[axis]);
         let elements = last(0).zip(last(1)).map_or(0, |(row, column)| row + column + 1);

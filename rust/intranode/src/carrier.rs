@@ -53,7 +53,7 @@ impl Carrier for OneNode {
     fn combine(&self, launcher: &Launcher, mut args: abi::CombineArgs) -> Result<()> {
         let grid = geometry::combine(&launcher.budget, &mut args)?;
         // A ring counts its pieces in 32 bits.
-        let most_tokens = i32::MAX as u32 / args.row_bytes.div_ceil(args.piece_bytes);
+        let most_tokens = i32::MAX as u32 / args.pieces_per_row.value;
         check_limit(
             "the number of tokens of this size",
             args.plan.tokens as usize,

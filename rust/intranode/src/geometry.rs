@@ -18,7 +18,7 @@ const SMALLEST_PIECE: u32 = 1024;
 const ROOMY_CACHE: u32 = 512 << 10;
 const MOST_PUSHERS: u32 = 8;
 const MOST_STAGES: u32 = 16;
-/// With more bulk loads under way than this, an SM slows to half.
+/// More loads of short rows under way slow an SM down: 60 by an eighth, and 110 by half.
 const MOST_LOADS: u32 = 48;
 /// The warps that keep the rings' signals.
 const RING_WARPS: u32 = 2;

@@ -143,9 +143,6 @@ pub fn combine<'o>(
 }
 
 fn overlap(first: &Tensor, second: &Tensor) -> bool {
-    let [first, second] = [first, second].map(|tensor| {
-        let start = tensor.as_ptr() as usize;
-        start..start + tensor.rows() * tensor.columns() * tensor.dtype().size()
-    });
+    let (first, second) = (first.extent(), second.extent());
     first.start < second.end && second.start < first.end
 }

@@ -40,7 +40,7 @@ pub fn rows(memory: Memory, args: &abi::CombineArgs) -> Outcome {
     let call = Call::new(memory, &args.peers, args.terms, args.plan.header)?;
     let descriptor = Descriptor { rows_offset: args.input_offset, ..Descriptor::default() };
     let channel = Channel::follow(call, &args.plan, descriptor)?;
-    let pieces = args.row_bytes.div_ceil(args.piece_bytes) as usize;
+    let pieces = args.pieces_per_row.value as usize;
     let mut combiner = Combiner {
         args,
         channel: &channel,
