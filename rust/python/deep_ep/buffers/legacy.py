@@ -156,14 +156,14 @@ class Buffer(LowLatency, Masks):
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
         """Sends each token to the ranks that `is_token_in_rank` marks, or along a `handle`."""
         rank, (data, scales) = self._rank, split_scales(x)
-        ids = weights = ends = counts = None
+        ids = weights = ends = counts = made = None
         with self._streams.call(previous_event, async_finish) as call:
             site = (rank.stream(), Buffer.num_sms if config is None else config._sms)
             if handle is not None:
                 require(
                     topk_idx is None and topk_weights is None, "with a handle there is no top-k"
                 )
-                plan, handle = _plan_of(handle), None
+                plan = _plan_of(handle)
             elif is_token_in_rank is None or num_tokens_per_expert is None:
                 raise UsageError(
                     "without a handle, dispatch needs the results of get_dispatch_layout"
@@ -184,6 +184,9 @@ class Buffer(LowLatency, Masks):
                     max_rows=num_worst_tokens or None,
                     given=(num_tokens_per_expert, is_token_in_rank),
                 )
+            # A GPU is idle after the wait for counts, so the rows go before the tables.
+            rows, arrived = rank.dispatch(plan, site, data, scales, lends=True)
+            if handle is None and is_token_in_rank is not None:
                 # With up to eight ranks DeepEP has a matrix, of which one column counts.
                 ranks = rank.ranks
                 ends = (
@@ -199,13 +202,12 @@ class Buffer(LowLatency, Masks):
                     weights = rank.empty(plan.rows, plan.topk, torch.float32)
                     tables.append(("weights", weights))
                 plan.copy(site, tables)
-                handle, counts = _new_handle(rank, plan, ends, is_token_in_rank), plan.counts or []
+                made, counts = _new_handle(rank, plan, ends, is_token_in_rank), plan.counts or []
                 if expert_alignment > 1:
                     counts = [_sizes.align(count, expert_alignment) for count in counts]
-            rows, arrived = rank.dispatch(plan, site, data, scales, lends=True)
             inputs = (data, scales, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert)
             event = call.finish(inputs, (rows, arrived, ids, weights, ends))
-        return rows if arrived is None else (rows, arrived), ids, weights, counts, handle, event
+        return rows if arrived is None else (rows, arrived), ids, weights, counts, made, event
 
     @collective
     def combine(
