@@ -150,6 +150,8 @@ class Combiner {
   }
 
   /// `choice` is that of the first token. Rows that are lent begin on a multiple of 16 bytes.
+  ///
+  /// The more general `Sum` of the kernels across nodes takes 0.4 µs longer here.
   template <class Type, bool kAligned>
   FERRY_DEVICE void sum_tokens(Range own, Choice choice) const {
     constexpr uint32_t kInFlight = kAligned ? 8 : 1;
