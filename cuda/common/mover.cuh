@@ -51,22 +51,28 @@ FERRY_DEVICE void zero_bytes(char* to, uint32_t bytes) {
   });
 }
 
-/// A warp starts to fill `buffer` without TMA. `barrier` gets one arrival, from lane 0, and its
-/// phase completes once the bytes are there.
-FERRY_DEVICE void start_plain_load(char* buffer, const char* from, uint32_t bytes,
-                                   uint64_t* barrier) {
+/// A warp starts to fill `buffer` without TMA, and holds the phase of `barrier` open until the
+/// bytes are there. An arrival must follow, after a `__syncwarp`. `copy` does the work of
+/// `copy_in`.
+template <class Copy>
+FERRY_DEVICE void hold_plain_load(char* buffer, const char* from, uint32_t bytes, uint64_t* barrier,
+                                  Copy copy) {
 #if !FERRY_HAS_TMA
   if (alignment_bits(from, bytes) % 16 == 0) {
     for (uint32_t offset = lane_index() * 16; offset < bytes; offset += kWarpSize * 16) {
       ptx::async_load_16(buffer + offset, from + offset);
     }
-    ptx::async_hold(barrier);
-  } else
-#endif
-  {
-    copy_in(buffer, from, bytes);
-    ptx::fence_bulk_shared();
+    return ptx::async_hold(barrier);
   }
+#endif
+  copy(buffer, from, bytes);
+  ptx::fence_bulk_shared();
+}
+
+/// The same with that arrival, from lane 0.
+FERRY_DEVICE void start_plain_load(char* buffer, const char* from, uint32_t bytes,
+                                   uint64_t* barrier) {
+  hold_plain_load(buffer, from, bytes, barrier, copy_in);
   __syncwarp();
   if (lane_index() == 0) ptx::barrier_arrive(barrier);
 }

@@ -244,16 +244,28 @@ FERRY_DEVICE void discard_line(const void* line) {
 
 #if FERRY_HAS_TMA
 
+#define FERRY_BULK_LOAD(expect)                                                                   \
+  asm volatile(expect                                                                             \
+               "[%3], %2;\n"                                                                      \
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint" \
+               " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),                        \
+               "l"(global), "r"(bytes), "r"(shared_address(barrier)),                             \
+               "l"(static_cast<uint64_t>(policy))                                                 \
+               : "memory")
+
 /// Arrives at `barrier`, whose phase then also waits for the copy.
 FERRY_DEVICE void bulk_load(void* shared, const void* global, uint32_t bytes, uint64_t* barrier,
                             Policy policy) {
-  asm volatile(
-      "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(static_cast<uint64_t>(policy))
-      : "memory");
+  FERRY_BULK_LOAD("mbarrier.arrive.expect_tx.shared.b64 _, ");
 }
+
+/// The same without the arrival, so that several copies can share a phase.
+FERRY_DEVICE void bulk_load_held(void* shared, const void* global, uint32_t bytes,
+                                 uint64_t* barrier, Policy policy) {
+  FERRY_BULK_LOAD("mbarrier.expect_tx.shared.b64 ");
+}
+
+#undef FERRY_BULK_LOAD
 
 FERRY_DEVICE void bulk_store(void* global, const void* shared, uint32_t bytes, Policy policy) {
   asm volatile(

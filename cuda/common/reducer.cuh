@@ -1,4 +1,5 @@
-// The reducer: a pipeline in which one warp loads pieces of rows and a few others sum them.
+// Reducers, which sum pieces of rows through shared memory. In a `Pipeline` one warp loads them and
+// a few others add. A `LoneReducer` is one warp that does both.
 //
 // The loader decides what is summed and where it goes, and passes that along with each piece.
 #ifndef CUDA_COMMON_REDUCER_CUH_
@@ -51,6 +52,55 @@ struct Stage {
 };
 static_assert(sizeof(Stage) == BUFFER_STATE_BYTES);
 
+/// One warp's part of the sum of a piece: `kVectors` vectors a lane, `step` bytes apart from
+/// `first`.
+template <class Type, uint32_t kVectors>
+class PartialSum {
+ public:
+  FERRY_DEVICE PartialSum(uint32_t first, uint32_t step) : first_(first), step_(step) {}
+
+  /// Adds a piece of `bytes`, and reads no vector that begins after `last`.
+  FERRY_DEVICE void add(float weight, const char* from, uint32_t bytes, uint32_t last) {
+    const auto add_vectors = [&](uint32_t begin, uint32_t end) {
+      uint4 vectors[kVectors];
+#pragma unroll
+      for (uint32_t i = begin; i < end; ++i) {
+        // What is summed past the end of the piece is never stored.
+        vectors[i] = ptx::load_shared(from + min(first_ + i * step_, last));
+      }
+#pragma unroll
+      for (uint32_t i = begin; i < end; ++i) sums_[i].add(weight, vectors[i]);
+    };
+    // A short piece is spared the arithmetic on vectors that it does not have.
+    constexpr uint32_t kShort = 4;
+    add_vectors(0, kShort);
+    if (bytes > kShort * step_) add_vectors(kShort, kVectors);
+  }
+
+  /// A share is read again soon, by another reducer.
+  FERRY_DEVICE void store(char* to, uint32_t bytes, bool is_share) const {
+    const bool aligned = alignment_bits(to, bytes) % kVectorBytes == 0;
+#pragma unroll
+    for (uint32_t i = 0; i < kVectors; ++i) {
+      const uint32_t offset = first_ + i * step_;
+      if (offset >= bytes) break;
+      const uint4 vector = sums_[i].narrow();
+      if (!aligned) {
+        store_ragged(to + offset, vector, bytes - offset);
+      } else if (is_share) {
+        __stcg(reinterpret_cast<uint4*>(to + offset), vector);
+      } else {
+        __stcs(reinterpret_cast<uint4*>(to + offset), vector);
+      }
+    }
+  }
+
+ private:
+  uint32_t first_;
+  uint32_t step_;
+  Floats<Type> sums_[kVectors];
+};
+
 /// One warp's end of a pipeline.
 class Pipeline {
  public:
@@ -96,10 +146,6 @@ class Pipeline {
     return true;
   }
 
-  FERRY_DEVICE bool push(bool has, const Summand& summand, const char* row) {
-    return push(has, summand, row, ptx::evict_first(), [] { return true; });
-  }
-
   /// The loader ends the pipeline. No copy into it outlives this call, even after a fault.
   FERRY_DEVICE void close() {
     if (Stage& stage = stages_[index_]; await_barrier(call_, &stage.empty, parity_ ^ 1)) {
@@ -117,7 +163,7 @@ class Pipeline {
     const uint32_t first = adder * kWarpBytes + lane_index() * kVectorBytes;
     const uint32_t step = adders * kWarpBytes;
     while (true) {
-      Floats<Type> sums[kVectors];
+      PartialSum<Type, ADDER_BYTES / kWarpBytes> sum(first, step);
       Summand summand;
       while (true) {
         Stage& stage = stages_[index_];
@@ -125,13 +171,15 @@ class Pipeline {
         summand = stage.summand;
         if (summand.bytes == 0) return true;
         if (first == 0 && summand.loaded) summand.loaded.give();
-        if (summand.has_row) accumulate(sums, summand, first, step);
+        if (summand.has_row) {
+          sum.add(summand.weight, buffer(index_), summand.bytes, bytes_ - kVectorBytes);
+        }
         if (summand.output) break;
         release();
       }
       // A stage's count of finished adders serves one sum at a time, so that sum keeps the stage.
       if (!summand.stored) release();
-      store(sums, summand, first, step);
+      sum.store(summand.output, summand.bytes, bool{summand.stored});
       if (summand.stored) {
         __syncwarp();
         if (lane_index() == 0 &&
@@ -144,48 +192,6 @@ class Pipeline {
   }
 
  private:
-  static constexpr uint32_t kVectors = ADDER_BYTES / kWarpBytes;
-
-  template <class Type>
-  FERRY_DEVICE void accumulate(Floats<Type> (&sums)[kVectors], const Summand& summand,
-                               uint32_t first, uint32_t step) const {
-    const char* from = buffer(index_);
-    const auto add_vectors = [&](uint32_t begin, uint32_t end) {
-      uint4 vectors[kVectors];
-#pragma unroll
-      for (uint32_t i = begin; i < end; ++i) {
-        // What is summed past the end of the piece is never stored.
-        vectors[i] = ptx::load_shared(from + min(first + i * step, bytes_ - kVectorBytes));
-      }
-#pragma unroll
-      for (uint32_t i = begin; i < end; ++i) sums[i].add(summand.weight, vectors[i]);
-    };
-    // A short piece is spared the arithmetic on vectors that it does not have.
-    constexpr uint32_t kShort = 4;
-    add_vectors(0, kShort);
-    if (summand.bytes > kShort * step) add_vectors(kShort, kVectors);
-  }
-
-  template <class Type>
-  FERRY_DEVICE static void store(const Floats<Type> (&sums)[kVectors], const Summand& summand,
-                                 uint32_t first, uint32_t step) {
-    const bool aligned = alignment_bits(summand.output, summand.bytes) % kVectorBytes == 0;
-#pragma unroll
-    for (uint32_t i = 0; i < kVectors; ++i) {
-      const uint32_t offset = first + i * step;
-      if (offset >= summand.bytes) break;
-      const uint4 vector = sums[i].narrow();
-      if (!aligned) {
-        store_ragged(summand.output + offset, vector, summand.bytes - offset);
-      } else if (summand.stored) {
-        // Another reducer reads it soon.
-        __stcg(reinterpret_cast<uint4*>(summand.output + offset), vector);
-      } else {
-        __stcs(reinterpret_cast<uint4*>(summand.output + offset), vector);
-      }
-    }
-  }
-
   FERRY_DEVICE char* buffer(uint32_t index) const { return buffers_ + index * bytes_; }
 
   /// Each lane that `loads` has its own stage. The warp takes in turn those that TMA cannot.
@@ -220,6 +226,91 @@ class Pipeline {
   uint32_t count_;
   uint32_t bytes_;
   uint32_t index_ = 0;
+  uint32_t parity_ = 0;
+};
+
+/// For short pieces, whose terms take longer to hand from warp to warp than to load or add. Its
+/// loads share one barrier, since a hundred busy barriers halve an SM's speed.
+///
+/// The sum leaves it few registers. So it reads up to `LONE_BYTES` from each buffer, whatever their
+/// size, and is slow if a row is not aligned.
+template <class Type>
+class LoneReducer {
+ public:
+  FERRY_DEVICE LoneReducer(const Call& call, uint64_t* barrier, char* buffers, uint32_t count,
+                           uint32_t buffer_bytes)
+      : call_(call), barrier_(barrier), buffers_(buffers), count_(count), bytes_(buffer_bytes) {}
+
+  /// As `Pipeline::push`, but the terms are a whole sum, which is stored when it returns.
+  template <class IsThere>
+  FERRY_DEVICE bool push(bool has, const Summand& summand, const char* row, ptx::Policy policy,
+                         IsThere is_there) {
+    const bool loads = has && summand.has_row;
+    const auto all_are_there = [&] {
+      if (__all_sync(kAllLanes, !loads || is_there())) return true;
+      __nanosleep(kNap);
+      return false;
+    };
+    if (!await_block(call_, all_are_there)) return false;
+
+    PartialSum<Type, LONE_BYTES / kWarpBytes> sum(lane_index() * kVectorBytes, kWarpBytes);
+    for (uint32_t left = __ballot_sync(kAllLanes, loads); left;) {
+      const uint32_t ahead = __popc(left & bits_below(lane_index()));
+      load((left >> lane_index() & 1) && ahead < count_, ahead, row, summand.bytes, policy);
+#pragma unroll 1
+      for (uint32_t index = 0; index < count_ && left; ++index, left &= left - 1) {
+        const float weight = __shfl_sync(kAllLanes, summand.weight, lowest_bit(left));
+        sum.add(weight, buffer(index), summand.bytes, ~0u);
+      }
+      __syncwarp();
+    }
+    if (summand.loaded) summand.loaded.give();
+
+    const uint32_t last = lowest_bit(__ballot_sync(kAllLanes, summand.output != nullptr));
+    const bool is_share = __any_sync(kAllLanes, bool{summand.stored});
+    sum.store(from_lane(summand.output, last), summand.bytes, is_share);
+    __syncwarp();
+    if (summand.stored) summand.stored.give();
+    return true;
+  }
+
+ private:
+  FERRY_DEVICE char* buffer(uint32_t index) const { return buffers_ + index * bytes_; }
+
+  /// Each lane that `loads` fills a buffer. The warp takes in turn those that TMA cannot.
+  FERRY_DEVICE void load(bool loads, uint32_t index, const char* row, uint32_t bytes,
+                         ptx::Policy policy) {
+#if FERRY_HAS_TMA
+    if (loads && alignment_bits(row, bytes) % 16 == 0) {
+      ptx::bulk_load_held(buffer(index), row, bytes, barrier_, policy);
+      loads = false;
+    }
+#endif
+    for (uint32_t lanes = __ballot_sync(kAllLanes, loads); lanes; lanes &= lanes - 1) {
+      char* to = buffer(__shfl_sync(kAllLanes, index, lowest_bit(lanes)));
+      hold_plain_load(to, from_lane(row, lowest_bit(lanes)), bytes, barrier_, copy_halves);
+    }
+    __syncwarp();
+    if (lane_index() == 0) ptx::barrier_arrive(barrier_);
+    await_copy(call_, barrier_, parity_);
+    parity_ ^= 1;
+  }
+
+  FERRY_DEVICE static void copy_halves(char* to, const char* from, uint32_t bytes) {
+#pragma unroll 1
+    for (uint32_t base = 0; base < bytes / 2; base += kWarpSize) {
+      if (const uint32_t index = base + lane_index(); index < bytes / 2) {
+        reinterpret_cast<uint16_t*>(to)[index] =
+            __ldcg(reinterpret_cast<const uint16_t*>(from) + index);
+      }
+    }
+  }
+
+  const Call& call_;
+  uint64_t* barrier_;
+  char* buffers_;
+  uint32_t count_;
+  uint32_t bytes_;
   uint32_t parity_ = 0;
 };
 

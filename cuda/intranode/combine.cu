@@ -7,10 +7,19 @@
 //   share reducers   sum and weigh this rank's rows for a token into its owner's ring
 //   pushers          copy rows that are shares as they stand into their owners' rings
 //   two more         keep the rings' signals
+#include <type_traits>
+
 #include "cuda/intranode/rings.cuh"
 
 namespace ferry {
 namespace {
+
+/// For rows that need no wait, and are read only this once.
+template <class Reducer>
+FERRY_DEVICE bool push_at_hand(Reducer& reducer, bool has, const Summand& summand,
+                               const char* row) {
+  return reducer.push(has, summand, row, ptx::evict_first(), [] { return true; });
+}
 
 class Combiner {
  public:
@@ -25,7 +34,7 @@ class Combiner {
 
   FERRY_DEVICE void run() const {
     for (uint32_t stage = threadIdx.x; stage < reducer_stages(); stage += blockDim.x) {
-      Pipeline::prepare(stages_[stage], args_.adders);
+      Pipeline::prepare(stages_[stage], max(args_.adders, 1u));
     }
     ptx::await_previous_kernel();
     if (enter() && channel_.peers_are_waiting(play_role())) channel_.take_step(1);
@@ -82,18 +91,26 @@ class Combiner {
 
     if (warp < reducers * team) {
       // Neighbouring warps run on different schedulers, so this spreads the adders evenly.
-      const uint32_t reducer = warp % reducers, role = warp / reducers;
-      const uint32_t first = reducer * args_.stages;
-      Pipeline pipeline(channel_.call, stages_ + first, buffers_ + first * args_.piece_bytes,
-                        args_.stages, args_.piece_bytes);
+      const uint32_t index = warp % reducers, role = warp / reducers, first = index * args_.stages;
+      char* buffers = buffers_ + first * args_.piece_bytes;
+      const auto load = [&](auto& reducer) {
+        return index < token_reducers ? load_tokens(reducer, index, token_reducers, has_rings)
+                                      : load_shares(reducer, index);
+      };
+      if (args_.adders == 0) {
+        return with_real_type(args_.element_type, [&]<class Type>(Type) {
+          LoneReducer<Type> reducer(channel_.call, &stages_[first].full, buffers, args_.stages,
+                                    args_.piece_bytes);
+          return load(reducer);
+        });
+      }
+      Pipeline pipeline(channel_.call, stages_ + first, buffers, args_.stages, args_.piece_bytes);
       if (role > 0) {
         return with_real_type(args_.element_type, [&]<class Type>(Type) {
           return pipeline.add<Type>(role - 1, args_.adders);
         });
       }
-      const bool ok = reducer < token_reducers
-                          ? load_tokens(pipeline, reducer, token_reducers, has_rings)
-                          : load_shares(pipeline, reducer);
+      const bool ok = load(pipeline);
       pipeline.close();
       return ok;
     }
@@ -105,7 +122,8 @@ class Combiner {
 
   /// Reducers take the pieces of this channel's tokens in turn. Lane `l` follows the holders `l`
   /// and `l + 32`.
-  FERRY_DEVICE bool load_tokens(Pipeline& pipeline, uint32_t reducer, uint32_t reducers,
+  template <class Reducer>
+  FERRY_DEVICE bool load_tokens(Reducer& reducer, uint32_t index, uint32_t reducers,
                                 bool has_rings) const {
     // Pushed pieces are held in L2 until this load lets go of them, and the other rows make way.
     // Without pushers, that policy only slows the loads down.
@@ -116,7 +134,7 @@ class Combiner {
     const uint32_t lane = lane_index(), pieces = this->pieces().value;
     Tile low = {}, high = {};
     uint32_t loaded_tile = ~0u;
-    for (uint32_t unit = reducer; unit < tokens.size() * pieces; unit += reducers) {
+    for (uint32_t unit = index; unit < tokens.size() * pieces; unit += reducers) {
       const uint32_t token = tokens.begin + unit / this->pieces(), piece = unit % this->pieces();
       if (token / TILE_TOKENS != loaded_tile) {
         loaded_tile = token / TILE_TOKENS;
@@ -125,9 +143,9 @@ class Combiner {
       }
       const uint32_t offset = piece * args_.piece_bytes;
       Summand summand = {.bytes = static_cast<uint16_t>(bytes_from(offset)), .has_row = true};
-      if (args_.bias[0] | args_.bias[1]) {
+      if (std::is_same_v<Reducer, Pipeline> && (args_.bias[0] | args_.bias[1])) {
         const Address bias = lane == 0 ? args_.bias[0] : lane == 1 ? args_.bias[1] : 0;
-        if (!pipeline.push(bias, summand, place(bias, token, offset))) return false;
+        if (!push_at_hand(reducer, bias, summand, place(bias, token, offset))) return false;
       }
 
       const uint32_t holder = holder_of_lane(token, low, high);
@@ -145,8 +163,8 @@ class Combiner {
       if (in_ring) summand.loaded = link.consumed.notice(sequence);
       const char* row = in_ring ? rings().slot(channel_.rank(), holder, sequence)
                                 : place(reinterpret_cast<Address>(link.rows), position, offset);
-      if (!pipeline.push(terms >> lane & 1, summand, row, policy,
-                         [&] { return !in_ring || rings().has_arrived(holder, sequence); })) {
+      if (!reducer.push(terms >> lane & 1, summand, row, policy,
+                        [&] { return !in_ring || rings().has_arrived(holder, sequence); })) {
         return false;
       }
     }
@@ -169,9 +187,10 @@ class Combiner {
   }
 
   /// Lane `k` follows slot `k` of the held token.
-  FERRY_DEVICE bool load_shares(Pipeline& pipeline, uint32_t reducer) const {
+  template <class Reducer>
+  FERRY_DEVICE bool load_shares(Reducer& reducer, uint32_t index) const {
     bool ok = true;
-    for (Claim claim = {channel_.peer_at(reducer % channel_.ranks())};
+    for (Claim claim = {channel_.peer_at(index % channel_.ranks())};
          (claim = rings().await_claim(wrap(claim.owner + 1, channel_.ranks()), 1, ok));) {
       Link& link = links_[claim.owner];
       const uint32_t held = link.first_row + claim.piece / pieces();
@@ -183,7 +202,7 @@ class Combiner {
         summand.output = rings().slot(claim.owner, channel_.rank(), claim.piece);
         summand.stored = link.stored.notice(claim.piece);
       }
-      if (!pipeline.push(row >= 0, summand, place(args_.input, row, offset))) return false;
+      if (!push_at_hand(reducer, row >= 0, summand, place(args_.input, row, offset))) return false;
     }
     return ok;
   }

@@ -175,6 +175,9 @@ on_every_topology! {
     short_rows_go_round_their_rings_in_runs => |on| each(on, [(96 << 10, false), (96 << 10, true), (32 << 20, false)].map(|(staging_bytes, misaligned)| {
         Scenario { tokens: &[700, 90], hidden: 448, sms: 2, staging_bytes, misaligned, ..BASE }
     })),
+    short_rows_with_more_terms_than_buffers => |on| [(1536, DType::BF16), (1032, DType::F16), (1544, DType::BF16), (260, DType::F32)].into_iter().try_for_each(|(hidden, combined)| {
+        both_ways(on, Scenario { ranks: 8, tokens: &[150, 31], hidden, combined, topk: 12, misaligned: hidden == 1032, ..BASE })
+    }),
     misaligned_tensors => |on| both_ways(on, Scenario { misaligned: true, biases: 1, ..FP8 }),
     every_type => |on| each(on, [(DType::F16, DType::F16), (DType::F64, DType::F32), (DType::I8, DType::BF16)].map(|(dispatched, combined)| {
         Scenario { dispatched, combined, hidden: 3072, weighted: true, biases: 2, id_type: DType::I32, ..BASE }

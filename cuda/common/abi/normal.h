@@ -81,9 +81,10 @@ typedef struct CombineArgs {
   /// A row moves in pieces of this size, a multiple of 128. A ring slot holds one.
   uint32_t piece_bytes;
   /// How a block's warps and buffers are dealt. A reducer is a loading warp, `adders` adding warps
-  /// and `stages` buffers; `share_reducers` of them make shares and `token_reducers` make results.
-  /// A pusher is a warp with `pushed_pieces` buffers, for shares that need no sum. It has several
-  /// only if a piece is exactly a row.
+  /// and `stages` buffers. Without adders the loader adds, which needs pieces of at most
+  /// `LONE_BYTES`, no bias, and that much shared memory to spare. `share_reducers` of them make
+  /// shares and `token_reducers` make results. A pusher is a warp with `pushed_pieces` buffers, for
+  /// shares that need no sum. It has several only if a piece is exactly a row.
   uint32_t adders;
   uint32_t stages;
   uint32_t token_reducers;

@@ -37,6 +37,8 @@ enum Geometry {
   LISTED_TOKENS = 24,
   /// The bytes of a row that one adding warp holds in its registers.
   ADDER_BYTES = 7 * 512,
+  /// The same for a warp that loads them too.
+  LONE_BYTES = 6 * 512,
   /// Shared memory that a block needs for itself, for each peer and for each row buffer.
   BLOCK_STATE_BYTES = 256,
   PEER_STATE_BYTES = 64,

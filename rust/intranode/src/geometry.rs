@@ -3,7 +3,7 @@
 //! The channels, and how staging is divided, follow only from what all ranks agree on. How a block
 //! deals its own warps and buffers may differ between ranks.
 
-use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, DISPATCH_BUFFERS};
+use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, DISPATCH_BUFFERS, LONE_BYTES};
 use ferry_core::{Error, Result, piece_bytes, staged_bytes};
 use ferry_executor::{Budget, Grid};
 
@@ -18,7 +18,7 @@ const SMALLEST_PIECE: u32 = 1024;
 const ROOMY_CACHE: u32 = 512 << 10;
 const MOST_PUSHERS: u32 = 8;
 const MOST_STAGES: u32 = 16;
-/// More loads of short rows under way slow an SM down: 60 by an eighth, and 110 by half.
+/// More loads under way, each on its own barrier, slow an SM: 60 by an eighth, and 110 by half.
 const MOST_LOADS: u32 = 48;
 /// The warps that keep the rings' signals.
 const RING_WARPS: u32 = 2;
@@ -104,8 +104,11 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
     let depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / piece);
     args.ring_depth = abi::Divisor::new(depth);
 
-    args.adders = piece.div_ceil(ADDER_BYTES);
-    let mut buffers = budget.buffers(piece, ranks, 0);
+    let is_lone = piece <= LONE_BYTES && args.row_bytes.is_multiple_of(16) && args.bias == [0; 2];
+    args.adders = if is_lone { 0 } else { piece.div_ceil(ADDER_BYTES) };
+    // A lone reducer reads past the end of its last buffer.
+    let spare = if is_lone { LONE_BYTES } else { 0 };
+    let mut buffers = budget.buffers(piece, ranks, spare);
     let mut warps = COMBINE_WARPS;
     if has_shares {
         warps -= RING_WARPS;
@@ -121,13 +124,14 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
     // A token has more rows than shares, and finding them takes longer.
     args.token_reducers = if has_shares { reducers.div_ceil(3) } else { reducers };
     args.share_reducers = reducers - args.token_reducers;
-    args.stages = (buffers.min(MOST_LOADS) / reducers).min(MOST_STAGES);
+    let loads = if is_lone { buffers } else { buffers.min(MOST_LOADS) };
+    args.stages = (loads / reducers).min(MOST_STAGES);
     let shared_bytes = Budget::shared_bytes_for(
         reducers * args.stages + args.pushers * args.pushed_pieces,
         piece,
         ranks,
     );
-    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes })
+    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes: shared_bytes + spare })
 }
 
 pub fn combine_weights(budget: &Budget, args: &mut abi::CombineWeightsArgs) -> Result<Grid> {
