@@ -10,7 +10,7 @@
 
 namespace ferry {
 
-/// A bit in shared memory that the adders set for another warp.
+/// A bit in shared memory that a reducer sets for another warp.
 class Notice {
  public:
   Notice() = default;
@@ -287,6 +287,7 @@ class LoneReducer {
     }
 #endif
     for (uint32_t lanes = __ballot_sync(kAllLanes, loads); lanes; lanes &= lanes - 1) {
+      __syncwarp();
       char* to = buffer(__shfl_sync(kAllLanes, index, lowest_bit(lanes)));
       hold_plain_load(to, from_lane(row, lowest_bit(lanes)), bytes, barrier_, copy_halves);
     }

@@ -26,8 +26,8 @@ class Combiner {
   FERRY_DEVICE explicit Combiner(const CombineArgs& args)
       : args_(args), plan_(args.plan), channel_(args.peers, args.terms) {
     SharedMemory shared;
-    buffers_ = shared.take<char>((reducer_stages() + args.pushers * args.pushed_pieces) *
-                                 args.piece_bytes);
+    const uint32_t buffers = reducer_stages() + args.pushers * args.pushed_pieces;
+    buffers_ = shared.take<char>(buffers * args.piece_bytes + (args.adders == 0 ? LONE_BYTES : 0));
     stages_ = shared.take<Stage>(reducer_stages() + args.pushers);
     links_ = shared.take<Link>(channel_.ranks());
   }

@@ -66,6 +66,17 @@ fn shapes_and_budgets_change_between_calls(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
+/// With short rows, those ranks sum in another way than their peers.
+fn only_some_ranks_have_biases(executor: Executor) -> Result<()> {
+    executor
+        .run(4, &BASE.options(), |group| {
+            let biases = group.rank() % 3;
+            Scenario { biases, ..BASE }.check_rank(group)?;
+            Scenario { biases, ..PER_EXPERT }.check_rank(group)
+        })
+        .map(drop)
+}
+
 fn any_scenario(executor: Executor) -> Result<()> {
     const TOKENS: [&[usize]; 4] = [&[0, 45], &[64], &[3, 70, 31], &[1]];
     let reals = || select(vec![DType::BF16, DType::F16, DType::F32]);
@@ -138,7 +149,7 @@ fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
     Job::new(executor, 2, 17).check(|device, ticket| {
         let mut group = Group::join(&device, ticket, &scenario.options().arena_bytes(32 << 20))?;
         scenario.check_rank(&mut group)?;
-        Scenario { per_expert: Some(2), ..scenario }.check_rank(&mut group)
+        Scenario { per_expert: Some(2), biases: 1, ..scenario }.check_rank(&mut group)
     })
 }
 
@@ -183,16 +194,18 @@ on_every_topology! {
         Scenario { dispatched, combined, hidden: 3072, weighted: true, biases: 2, id_type: DType::I32, ..BASE }
     })),
     top_16_of_896_on_16_ranks => |on| both_ways(on, Scenario { ranks: 16, tokens: &[20], hidden: 3584, experts: 896, topk: 16, ..BASE }),
-    top_32_of_4096 => |on| [1, 5].into_iter().try_for_each(|ranks| both_ways(on, Scenario { ranks, hidden: 32, experts: 4096, topk: 32, ..BASE })),
+    top_32_of_4096 => |on| [(1, 0), (5, 0), (5, 1)].into_iter().try_for_each(|(ranks, biases)| both_ways(on, Scenario { ranks, biases, hidden: 32, experts: 4096, topk: 32, ..BASE })),
     rank_counts_that_do_not_divide_the_experts => |on| [1, 2, 3, 6, 7].into_iter().try_for_each(|ranks| {
         both_ways(on, Scenario { ranks, experts: 256, topk: 6, ..BASE })
     }),
     ranks_without_experts => |on| both_ways(on, Scenario { experts: 2, topk: 3, ..BASE }),
     a_budget_beyond_the_gpu => |on| [1, 8].into_iter().try_for_each(|ranks| both_ways(on, Scenario { ranks, sms: 128, ..BASE })),
     the_smallest_staging => |on| both_ways(on, CRAMPED),
+    short_pieces_in_rings_of_one_slot => |on| both_ways(on, Scenario { hidden: 2056, sms: 8, ..CRAMPED }),
     routing_in_many_rounds => |on| both_ways(on, Scenario { tokens: &[5000, 777], hidden: 8, topk: 16, sms: 3, ..CRAMPED }),
     ranks_as_processes,
     more_ranks_than_lanes,
     shapes_and_budgets_change_between_calls,
+    only_some_ranks_have_biases,
     any_scenario,
 }
