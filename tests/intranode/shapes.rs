@@ -149,6 +149,7 @@ fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
     Job::new(executor, 2, 17).check(|device, ticket| {
         let mut group = Group::join(&device, ticket, &scenario.options().arena_bytes(32 << 20))?;
         scenario.check_rank(&mut group)?;
+        Scenario { per_expert: Some(2), ..scenario }.check_rank(&mut group)?;
         Scenario { per_expert: Some(2), biases: 1, ..scenario }.check_rank(&mut group)
     })
 }
