@@ -241,7 +241,8 @@ class LoneReducer {
                            uint32_t buffer_bytes)
       : call_(call), barrier_(barrier), buffers_(buffers), count_(count), bytes_(buffer_bytes) {}
 
-  /// As `Pipeline::push`, but the terms are a whole sum, which is stored when it returns.
+  /// As `Pipeline::push`, but the terms are a whole sum, which is stored when it returns. A piece
+  /// that is longer than a buffer is summed in parts.
   template <class IsThere>
   FERRY_DEVICE bool push(bool has, const Summand& summand, const char* row, ptx::Policy policy,
                          IsThere is_there) {
@@ -253,22 +254,25 @@ class LoneReducer {
     };
     if (!await_block(call_, all_are_there)) return false;
 
-    PartialSum<Type, LONE_BYTES / kWarpBytes> sum(lane_index() * kVectorBytes, kWarpBytes);
-    for (uint32_t left = __ballot_sync(kAllLanes, loads); left;) {
-      const uint32_t ahead = __popc(left & bits_below(lane_index()));
-      load((left >> lane_index() & 1) && ahead < count_, ahead, row, summand.bytes, policy);
-#pragma unroll 1
-      for (uint32_t index = 0; index < count_ && left; ++index, left &= left - 1) {
-        const float weight = __shfl_sync(kAllLanes, summand.weight, lowest_bit(left));
-        sum.add(weight, buffer(index), summand.bytes, ~0u);
-      }
-      __syncwarp();
-    }
-    if (summand.loaded) summand.loaded.give();
-
     const uint32_t last = lowest_bit(__ballot_sync(kAllLanes, summand.output != nullptr));
-    const bool is_share = __any_sync(kAllLanes, bool{summand.stored});
-    sum.store(from_lane(summand.output, last), summand.bytes, is_share);
+    char* output = from_lane(summand.output, last);
+    for (uint32_t rest = summand.bytes;; rest -= bytes_, row += bytes_, output += bytes_) {
+      const uint32_t bytes = min(rest, bytes_);
+      PartialSum<Type, LONE_BYTES / kWarpBytes> sum(lane_index() * kVectorBytes, kWarpBytes);
+      for (uint32_t left = __ballot_sync(kAllLanes, loads); left;) {
+        const uint32_t ahead = __popc(left & bits_below(lane_index()));
+        load((left >> lane_index() & 1) && ahead < count_, ahead, row, bytes, policy);
+#pragma unroll 1
+        for (uint32_t index = 0; index < count_ && left; ++index, left &= left - 1) {
+          const float weight = __shfl_sync(kAllLanes, summand.weight, lowest_bit(left));
+          sum.add(weight, buffer(index), bytes, ~0u);
+        }
+        __syncwarp();
+      }
+      if (rest <= bytes_ && summand.loaded) summand.loaded.give();
+      sum.store(output, bytes, __any_sync(kAllLanes, bool{summand.stored}));
+      if (rest <= bytes_) break;
+    }
     __syncwarp();
     if (summand.stored) summand.stored.give();
     return true;

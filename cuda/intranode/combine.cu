@@ -26,8 +26,7 @@ class Combiner {
   FERRY_DEVICE explicit Combiner(const CombineArgs& args)
       : args_(args), plan_(args.plan), channel_(args.peers, args.terms) {
     SharedMemory shared;
-    const uint32_t buffers = reducer_stages() + args.pushers * args.pushed_pieces;
-    buffers_ = shared.take<char>(buffers * args.piece_bytes + (args.adders == 0 ? LONE_BYTES : 0));
+    buffers_ = shared.take<char>(pusher_offset(args.pushers) + (args.adders == 0 ? LONE_BYTES : 0));
     stages_ = shared.take<Stage>(reducer_stages() + args.pushers);
     links_ = shared.take<Link>(channel_.ranks());
   }
@@ -43,6 +42,11 @@ class Combiner {
  private:
   FERRY_DEVICE uint32_t reducer_stages() const {
     return (args_.token_reducers + args_.share_reducers) * args_.stages;
+  }
+
+  /// Where a pusher's buffers begin, after those of the reducers.
+  FERRY_DEVICE uint32_t pusher_offset(uint32_t pusher) const {
+    return reducer_stages() * args_.stage_bytes + pusher * args_.pushed_pieces * args_.piece_bytes;
   }
 
   FERRY_DEVICE const Divisor& pieces() const { return args_.pieces_per_row; }
@@ -92,7 +96,7 @@ class Combiner {
     if (warp < reducers * team) {
       // Neighbouring warps run on different schedulers, so this spreads the adders evenly.
       const uint32_t index = warp % reducers, role = warp / reducers, first = index * args_.stages;
-      char* buffers = buffers_ + first * args_.piece_bytes;
+      char* buffers = buffers_ + first * args_.stage_bytes;
       const auto load = [&](auto& reducer) {
         return index < token_reducers ? load_tokens(reducer, index, token_reducers, has_rings)
                                       : load_shares(reducer, index);
@@ -100,11 +104,11 @@ class Combiner {
       if (args_.adders == 0) {
         return with_real_type(args_.element_type, [&]<class Type>(Type) {
           LoneReducer<Type> reducer(channel_.call, &stages_[first].full, buffers, args_.stages,
-                                    args_.piece_bytes);
+                                    args_.stage_bytes);
           return load(reducer);
         });
       }
-      Pipeline pipeline(channel_.call, stages_ + first, buffers, args_.stages, args_.piece_bytes);
+      Pipeline pipeline(channel_.call, stages_ + first, buffers, args_.stages, args_.stage_bytes);
       if (role > 0) {
         return with_real_type(args_.element_type, [&]<class Type>(Type) {
           return pipeline.add<Type>(role - 1, args_.adders);
@@ -212,8 +216,7 @@ class Combiner {
     const uint32_t most = args_.pushed_pieces;
     uint64_t* loaded = &stages_[reducer_stages() + pusher].full;
     Mover::prepare(loaded);
-    Mover mover(channel_.call, buffers_ + (reducer_stages() + pusher * most) * args_.piece_bytes,
-                most * args_.piece_bytes, loaded);
+    Mover mover(channel_.call, buffers_ + pusher_offset(pusher), most * args_.piece_bytes, loaded);
     bool ok = true;
     uint32_t first = channel_.peer_at(pusher % channel_.ranks());
     for (Claim sent;;) {

@@ -67,12 +67,16 @@ fn shapes_and_budgets_change_between_calls(executor: Executor) -> Result<()> {
 }
 
 /// With short rows, those ranks sum in another way than their peers.
-fn only_some_ranks_have_biases(executor: Executor) -> Result<()> {
+fn only_some_ranks_have_biases_or_misaligned_rows(executor: Executor) -> Result<()> {
     executor
         .run(4, &BASE.options(), |group| {
-            let biases = group.rank() % 3;
-            Scenario { biases, ..BASE }.check_rank(group)?;
-            Scenario { biases, ..PER_EXPERT }.check_rank(group)
+            let (biases, misaligned) = (group.rank() % 3, group.rank() == 1);
+            let of_size = |hidden| Scenario { hidden, topk: 12, ..BASE };
+            for base in [BASE, PER_EXPERT, of_size(1536), of_size(2056)] {
+                Scenario { biases, ..base }.check_rank(group)?;
+                Scenario { misaligned, ..base }.check_rank(group)?;
+            }
+            Ok(())
         })
         .map(drop)
 }
@@ -184,11 +188,14 @@ on_every_topology! {
         both_ways(on, Scenario { hidden, dispatched: DType::U8, biases: 1, ..BASE })
     }),
     rows_of_many_pieces => |on| both_ways(on, Scenario { tokens: &[21, 5], hidden: 40_008, combined: DType::F32, biases: 2, ..BASE }),
-    short_rows_go_round_their_rings_in_runs => |on| each(on, [(96 << 10, false), (96 << 10, true), (32 << 20, false)].map(|(staging_bytes, misaligned)| {
-        Scenario { tokens: &[700, 90], hidden: 448, sms: 2, staging_bytes, misaligned, ..BASE }
+    short_rows_go_round_their_rings_in_runs => |on| each(on, [(96 << 10, 2, false), (96 << 10, 4, false), (96 << 10, 4, true), (32 << 20, 4, false)].map(|(staging_bytes, topk, misaligned)| {
+        Scenario { tokens: &[700, 90], hidden: 448, topk, sms: 2, staging_bytes, misaligned, ..BASE }
     })),
-    short_rows_with_more_terms_than_buffers => |on| [(1536, DType::BF16), (1032, DType::F16), (1544, DType::BF16), (260, DType::F32)].into_iter().try_for_each(|(hidden, combined)| {
-        both_ways(on, Scenario { ranks: 8, tokens: &[150, 31], hidden, combined, topk: 12, misaligned: hidden == 1032, ..BASE })
+    short_rows_with_more_terms_than_buffers => |on| [(1536, DType::BF16), (1032, DType::F16), (1544, DType::BF16), (3072, DType::F16), (3080, DType::BF16), (260, DType::F32)].into_iter().try_for_each(|(hidden, combined)| {
+        both_ways(on, Scenario { ranks: 8, tokens: &[150, 31], hidden, combined, topk: 12, sms: 2, ..BASE })
+    }),
+    pieces_that_are_summed_in_parts => |on| [(2048, 4, DType::BF16), (4104, 2, DType::F16), (1284, 4, DType::F32)].into_iter().try_for_each(|(hidden, topk, combined)| {
+        both_ways(on, Scenario { tokens: &[300, 41], hidden, topk, combined, sms: 2, ..BASE })
     }),
     misaligned_tensors => |on| both_ways(on, Scenario { misaligned: true, biases: 1, ..FP8 }),
     every_type => |on| each(on, [(DType::F16, DType::F16), (DType::F64, DType::F32), (DType::I8, DType::BF16)].map(|(dispatched, combined)| {
@@ -202,11 +209,13 @@ on_every_topology! {
     ranks_without_experts => |on| both_ways(on, Scenario { experts: 2, topk: 3, ..BASE }),
     a_budget_beyond_the_gpu => |on| [1, 8].into_iter().try_for_each(|ranks| both_ways(on, Scenario { ranks, sms: 128, ..BASE })),
     the_smallest_staging => |on| both_ways(on, CRAMPED),
-    short_pieces_in_rings_of_one_slot => |on| both_ways(on, Scenario { hidden: 2056, sms: 8, ..CRAMPED }),
+    short_pieces_in_rings_of_one_slot => |on| [(1, 2), (4, 2), (2, 8), (4, 8)].into_iter().try_for_each(|(topk, sms)| {
+        both_ways(on, Scenario { hidden: 2056, topk, sms, ..CRAMPED })
+    }),
     routing_in_many_rounds => |on| both_ways(on, Scenario { tokens: &[5000, 777], hidden: 8, topk: 16, sms: 3, ..CRAMPED }),
     ranks_as_processes,
     more_ranks_than_lanes,
     shapes_and_budgets_change_between_calls,
-    only_some_ranks_have_biases,
+    only_some_ranks_have_biases_or_misaligned_rows,
     any_scenario,
 }

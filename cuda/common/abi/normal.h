@@ -81,17 +81,20 @@ typedef struct CombineArgs {
   /// A row moves in pieces of this size, a multiple of 128. A ring slot holds one.
   uint32_t piece_bytes;
   /// How a block's warps and buffers are dealt. A reducer is a loading warp, `adders` adding warps
-  /// and `stages` buffers. Without adders the loader adds, which needs pieces of at most
-  /// `LONE_BYTES`, no bias, and that much shared memory to spare. `share_reducers` of them make
-  /// shares and `token_reducers` make results. A pusher is a warp with `pushed_pieces` buffers, for
-  /// shares that need no sum. It has several only if a piece is exactly a row.
+  /// and `stages` buffers of `stage_bytes`, which hold a piece. Without adders the loader adds. It
+  /// then takes no bias, its buffers hold at most `LONE_BYTES` of a piece, and that much shared
+  /// memory must be spare. `share_reducers` of them make shares and `token_reducers` make results.
+  /// A pusher is a warp with `pushed_pieces` buffers, for shares that need no sum. It has several
+  /// only if a piece is exactly a row.
   uint32_t adders;
   uint32_t stages;
+  uint32_t stage_bytes;
   uint32_t token_reducers;
   uint32_t share_reducers;
   uint32_t pushers;
   uint32_t pushed_pieces;
   uint32_t id_bytes;
+  uint32_t reserved;
 } CombineArgs;
 
 /// Brings one float32 per slot back: `output[t][k] = 0 + each holder's value, in rank order`.

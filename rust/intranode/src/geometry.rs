@@ -3,9 +3,11 @@
 //! The channels, and how staging is divided, follow only from what all ranks agree on. How a block
 //! deals its own warps and buffers may differ between ranks.
 
-use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, DISPATCH_BUFFERS, LONE_BYTES};
+use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, DISPATCH_BUFFERS};
 use ferry_core::{Error, Result, piece_bytes, staged_bytes};
 use ferry_executor::{Budget, Grid};
+
+use crate::roles;
 
 pub const ONE_THREAD_PER_PEER: Grid =
     Grid { blocks: 1, warps: abi::MAX_NODE_RANKS / 32, shared_bytes: 0 };
@@ -16,12 +18,6 @@ const LARGEST_PIECE: u32 = 4 * ADDER_BYTES;
 const SMALLEST_PIECE: u32 = 1024;
 /// With more cache than this for each block, there are few blocks for the memory's bandwidth.
 const ROOMY_CACHE: u32 = 512 << 10;
-const MOST_PUSHERS: u32 = 8;
-const MOST_STAGES: u32 = 16;
-/// More loads under way, each on its own barrier, slow an SM: 60 by an eighth, and 110 by half.
-const MOST_LOADS: u32 = 48;
-/// The warps that keep the rings' signals.
-const RING_WARPS: u32 = 2;
 
 /// Divides the staging among as many channels as the budget allows and as get `least` bytes each.
 /// Returns the channels, which it also enters in `terms`, and the bytes of each.
@@ -85,9 +81,7 @@ pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
 }
 
 pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
-    // Whether a holder's rows need a sum or a weight before they return.
-    let has_shares = args.plan.slot_row != 0 || args.weights != 0;
-    let ranks = args.peers.ranks;
+    let (ranks, has_shares) = (args.peers.ranks, roles::has_shares(args));
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, ranks * SMALLEST_PIECE)?;
     let ring_bytes = (bytes / u64::from(ranks)).min(1 << 30) as u32;
     let rings = (ranks - u32::from(!has_shares)).max(1);
@@ -103,35 +97,7 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
     args.pieces_per_row = abi::Divisor::new(args.row_bytes.div_ceil(piece));
     let depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / piece);
     args.ring_depth = abi::Divisor::new(depth);
-
-    let is_lone = piece <= LONE_BYTES && args.row_bytes.is_multiple_of(16) && args.bias == [0; 2];
-    args.adders = if is_lone { 0 } else { piece.div_ceil(ADDER_BYTES) };
-    // A lone reducer reads past the end of its last buffer.
-    let spare = if is_lone { LONE_BYTES } else { 0 };
-    let mut buffers = budget.buffers(piece, ranks, spare);
-    let mut warps = COMBINE_WARPS;
-    if has_shares {
-        warps -= RING_WARPS;
-    } else if args.input_offset == 0 && ranks > 1 {
-        args.pushers = MOST_PUSHERS.min(buffers / 2);
-        // Short rows lie back to back at both ends, so one copy takes several.
-        let together = if piece == args.row_bytes { depth / 2 } else { 1 };
-        args.pushed_pieces = together.min(buffers / 2 / args.pushers).max(1);
-        buffers -= args.pushers * args.pushed_pieces;
-        warps -= RING_WARPS + args.pushers;
-    }
-    let reducers = (warps / (1 + args.adders)).min(buffers / 2);
-    // A token has more rows than shares, and finding them takes longer.
-    args.token_reducers = if has_shares { reducers.div_ceil(3) } else { reducers };
-    args.share_reducers = reducers - args.token_reducers;
-    let loads = if is_lone { buffers } else { buffers.min(MOST_LOADS) };
-    args.stages = (loads / reducers).min(MOST_STAGES);
-    let shared_bytes = Budget::shared_bytes_for(
-        reducers * args.stages + args.pushers * args.pushed_pieces,
-        piece,
-        ranks,
-    );
-    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes: shared_bytes + spare })
+    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes: roles::deal(budget, args) })
 }
 
 pub fn combine_weights(budget: &Budget, args: &mut abi::CombineWeightsArgs) -> Result<Grid> {

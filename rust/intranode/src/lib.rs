@@ -12,6 +12,7 @@ mod combine;
 mod dispatch;
 mod geometry;
 mod plan;
+mod roles;
 
 pub use carrier::{Carrier, OneNode};
 pub use combine::{CombineOptions, combine, combine_weights};
