@@ -7,15 +7,15 @@
 #ifndef CUDA_COMMON_ABI_H_
 #define CUDA_COMMON_ABI_H_
 
-#include "cuda/common/abi/cluster.h"
 #include "cuda/common/abi/internode.h"
 #include "cuda/common/abi/low_latency.h"
 #include "cuda/common/abi/memory.h"
+#include "cuda/common/abi/nodes.h"
 #include "cuda/common/abi/normal.h"
 #include "cuda/common/abi/nvshmem.h"
 #include "cuda/common/abi/plan.h"
+#include "cuda/common/abi/signature.h"
 #include "cuda/common/abi/status.h"
-#include "cuda/common/abi/terms.h"
 #include "cuda/common/abi/window.h"
 
 #endif  // CUDA_COMMON_ABI_H_

@@ -7,8 +7,8 @@
 
 namespace ferry {
 
-FERRY_DEVICE bool is(const Terms& terms, Operation operation) {
-  return terms.values[TERM_OPERATION] == operation;
+FERRY_DEVICE bool is(const CallSignature& signature, Operation operation) {
+  return signature.values[FIELD_OPERATION] == operation;
 }
 
 /// Where the rows of `source` begin among those that this rank holds.
@@ -26,7 +26,7 @@ FERRY_DEVICE bool record_totals(const Call& call, const PlanView& plan, const ui
         return uint64_t{ceil_div(counts[local], plan.alignment)} * plan.alignment;
       },
       [&](uint32_t local, uint64_t before) {
-        if (!is(call.terms, OP_PLAN)) {
+        if (!is(call.signature, OP_PLAN)) {
           call.status()->rows_per_expert[local] = counts[local];
           return;
         }
@@ -34,7 +34,7 @@ FERRY_DEVICE bool record_totals(const Call& call, const PlanView& plan, const ui
         at<uint32_t>(plan.expert_begin)[local] = before;
       });
   if (lane_index() != 0) return true;
-  if (is(call.terms, OP_COUNT)) {
+  if (is(call.signature, OP_COUNT)) {
     call.status()->rank_rows = rows;
     call.status()->expert_rows = expert_rows;
     return true;
@@ -50,7 +50,7 @@ FERRY_DEVICE void hold(const PlanArgs& args, uint32_t row, uint32_t slot, uint32
                        int32_t local_expert, float weight) {
   const uint64_t index = uint64_t{row} * args.plan.topk + slot;
   const IdTable held_ids = {args.held_ids, args.id_bytes};
-  if (is(args.terms, OP_PLAN)) {
+  if (is(args.signature, OP_PLAN)) {
     held_ids.set(index, local_expert);
     if (slot == 0) at<uint32_t>(args.plan.source_token)[row] = token;
   } else {
@@ -63,7 +63,7 @@ FERRY_DEVICE void hold(const PlanArgs& args, uint32_t row, uint32_t slot, uint32
 /// The grid marks the rows past the last held one as empty.
 FERRY_DEVICE void fill_rest(const PlanArgs& args, uint32_t rows) {
   const PlanView& plan = args.plan;
-  const bool plans = is(args.terms, OP_PLAN);
+  const bool plans = is(args.signature, OP_PLAN);
   const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
   const uint64_t end = uint64_t{plan.capacity} * plan.topk;
   for (uint64_t i = uint64_t{rows} * plan.topk + thread; i < end; i += threads) {
@@ -83,7 +83,7 @@ FERRY_DEVICE int32_t output_index(const PlanView& plan, uint32_t held) {
 }
 
 /// The rank that this lane's slot of one of the rank's own tokens goes to, or `NO_ROUTE`.
-FERRY_DEVICE uint32_t holder_of_slot(const CombineArgs& args, uint32_t token) {
+FERRY_DEVICE uint32_t expert_rank_of_slot(const CombineArgs& args, uint32_t token) {
   const PlanView& plan = args.plan;
   if (lane_index() >= plan.topk) return NO_ROUTE;
   const uint32_t id = at<uint16_t>(args.sent_ids)[token * plan.topk + lane_index()];

@@ -78,7 +78,7 @@ class PartialSum {
   }
 
   /// A share is read again soon, by another reducer.
-  FERRY_DEVICE void store(char* to, uint32_t bytes, bool is_share) const {
+  FERRY_DEVICE void store(char* to, uint32_t bytes, bool is_partial_sum) const {
     const bool aligned = alignment_bits(to, bytes) % kVectorBytes == 0;
 #pragma unroll
     for (uint32_t i = 0; i < kVectors; ++i) {
@@ -87,7 +87,7 @@ class PartialSum {
       const uint4 vector = sums_[i].narrow();
       if (!aligned) {
         store_ragged(to + offset, vector, bytes - offset);
-      } else if (is_share) {
+      } else if (is_partial_sum) {
         __stcg(reinterpret_cast<uint4*>(to + offset), vector);
       } else {
         __stcs(reinterpret_cast<uint4*>(to + offset), vector);

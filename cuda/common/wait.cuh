@@ -18,15 +18,15 @@ constexpr bool kMayMask = true;
 /// The call that a kernel is part of.
 struct Call {
   const Peers& peers;
-  const Terms& terms;
+  const CallSignature& signature;
   /// In shared memory, which keeps it out of the registers of the loops that may wait.
   const uint64_t& epoch;
 
-  FERRY_DEVICE WindowHeader* window(uint32_t member) const {
-    return at<WindowHeader>(peers.windows[member]);
+  FERRY_DEVICE WindowHeader* window(uint32_t local_rank) const {
+    return at<WindowHeader>(peers.windows[local_rank]);
   }
 
-  FERRY_DEVICE WindowHeader* self() const { return window(peers.member); }
+  FERRY_DEVICE WindowHeader* self() const { return window(peers.local_rank); }
   FERRY_DEVICE Status* status() const { return at<Status>(peers.status); }
   FERRY_DEVICE bool has_failed() const { return is_failure(ptx::load_relaxed(&self()->failed)); }
 
@@ -39,8 +39,8 @@ struct Call {
 
   /// A peer that has failed no longer waits for this rank, and may have reused its lent tensors.
   /// It must not be masked.
-  FERRY_DEVICE bool has_failed(uint32_t member) const {
-    return ptx::load_relaxed(&window(member)->failed);
+  FERRY_DEVICE bool has_failed(uint32_t local_rank) const {
+    return ptx::load_relaxed(&window(local_rank)->failed);
   }
 
   FERRY_DEVICE bool is_masking() const { return kMayMask && peers.is_masking; }
@@ -49,18 +49,18 @@ struct Call {
     return is_masking() && __ldg(&self()->membership.masked[rank]);
   }
 
-  FERRY_DEVICE bool is_member_masked(uint32_t member) const {
-    return is_masking() && __ldg(&self()->membership.masked_members[member]);
+  FERRY_DEVICE bool is_local_rank_masked(uint32_t local_rank) const {
+    return is_masking() && __ldg(&self()->membership.masked_local_ranks[local_rank]);
   }
 
   /// Tells the host whom the call is waiting for.
   FERRY_DEVICE void report_wait(uint32_t peer) const {
     const WindowHeader& own = *self();
-    const uint32_t operation = terms.values[TERM_OPERATION];
+    const uint32_t operation = signature.values[FIELD_OPERATION];
     const bool is_normal = operation < OP_LOW_LATENCY_DISPATCH;
     const uint64_t* calls = is_normal ? own.low_latency_epochs : own.epochs;
-    if (peers.members != peers.ranks) {
-      calls = (is_normal ? own.cluster.sent : own.cluster.entered) + peers.member;
+    if (peers.local_ranks != peers.ranks) {
+      calls = (is_normal ? own.internode.sent : own.internode.entered) + peers.local_rank;
     }
     const uint32_t low = static_cast<uint32_t>(__ldcg(calls)) << WAIT_OTHER_CALLS_SHIFT |
                          operation << WAIT_OPERATION_SHIFT | peer;
@@ -69,12 +69,12 @@ struct Call {
 
   /// Records a fault, unless there is one already. Returns false.
   FERRY_DEVICE bool fail(FaultKind kind, uint32_t peer, uint64_t ours = 0, uint64_t theirs = 0,
-                         uint32_t term = 0) const {
+                         uint32_t field = 0) const {
     if (!is_failure(atomicCAS_system(&self()->failed, 0, 1))) {
       Fault& fault = status()->fault;
       fault.peer = peer;
-      fault.operation = terms.values[TERM_OPERATION];
-      fault.term = term;
+      fault.operation = signature.values[FIELD_OPERATION];
+      fault.field = field;
       fault.call = epoch;
       fault.ours = ours;
       fault.theirs = theirs;
@@ -84,29 +84,30 @@ struct Call {
   }
 
   /// Records the first term on which `peer` differs. Returns false.
-  FERRY_DEVICE bool disagree(uint32_t peer, uint32_t term, uint32_t ours, uint32_t theirs) const {
-    if (term != TERM_REFUSALS) return fail(FAULT_MISMATCH, peer, ours, theirs, term);
+  FERRY_DEVICE bool disagree(uint32_t peer, uint32_t field, uint32_t ours, uint32_t theirs) const {
+    if (field != FIELD_REFUSALS) return fail(FAULT_MISMATCH, peer, ours, theirs, field);
     return fail(FAULT_PEER_REFUSED, theirs > ours ? peer : peers.rank);
   }
 
   /// Whether the terms that `peer` has written are `ours`. If not, that is recorded.
-  FERRY_DEVICE bool agrees(uint32_t peer, const Terms& ours, const Terms& theirs) const {
-    uint32_t term = NUM_TERMS, our_value = 0, their_value = 0;
+  FERRY_DEVICE bool agrees(uint32_t peer, const CallSignature& ours,
+                           const CallSignature& theirs) const {
+    uint32_t field = SIGNATURE_FIELDS, our_value = 0, their_value = 0;
 #pragma unroll
-    for (int index = NUM_TERMS - 1; index >= 0; --index) {
+    for (int index = SIGNATURE_FIELDS - 1; index >= 0; --index) {
       const uint32_t value = __ldcg(&theirs.values[index]);
       if (value != ours.values[index]) {
-        term = index, our_value = ours.values[index], their_value = value;
+        field = index, our_value = ours.values[index], their_value = value;
       }
     }
-    return term == NUM_TERMS || disagree(peer, term, our_value, their_value);
+    return field == SIGNATURE_FIELDS || disagree(peer, field, our_value, their_value);
   }
 
   /// The call's terms, with those that only the device knows. `plan_header` may be 0.
-  FERRY_DEVICE Terms all_terms(Address plan_header) const {
-    Terms all = terms;
-    all.values[TERM_REFUSALS] = __ldcg(&self()->refusals[peers.member]);
-    all.values[TERM_PLAN] = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
+  FERRY_DEVICE CallSignature full_signature(Address plan_header) const {
+    CallSignature all = signature;
+    all.values[FIELD_REFUSALS] = __ldcg(&self()->refusals[peers.local_rank]);
+    all.values[FIELD_PLAN] = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
     return all;
   }
 
@@ -134,7 +135,7 @@ struct Call {
 
 /// One thread's patience with one wait. Polls are cheap; only every so often does it read the
 /// clock and the status block, which is in host memory.
-class Patience {
+class SpinTimeout {
  public:
   /// Call after each poll that found `peer`'s signal missing. False means "give up".
   FERRY_DEVICE bool waits_for_peer(const Call& call, uint32_t peer) {
@@ -153,10 +154,10 @@ class Patience {
   }
 
   /// The same for a peer's first signal of a call, which never comes if it refused the call.
-  FERRY_DEVICE bool waits_for_entry(const Call& call, uint32_t peer, const Terms& ours) {
+  FERRY_DEVICE bool waits_for_entry(const Call& call, uint32_t peer, const CallSignature& ours) {
     if (!waits_for_peer(call, peer)) return false;
     if (polls_ % kPollsPerCheck == 0 &&
-        ptx::load_acquire(&call.self()->refusals[peer]) > ours.values[TERM_REFUSALS]) {
+        ptx::load_acquire(&call.self()->refusals[peer]) > ours.values[FIELD_REFUSALS]) {
       verdict_ = FAULT_PEER_REFUSED;
     }
     return true;
@@ -200,8 +201,8 @@ class Patience {
 FERRY_DEVICE bool await_signal(const Call& call, uint32_t peer, const uint64_t* signal,
                                uint64_t value) {
   if (call.is_masked(peer)) return true;
-  for (Patience patience; ptx::load_acquire(signal) < value;) {
-    if (!patience.waits_for_peer(call, peer)) return false;
+  for (SpinTimeout spin; ptx::load_acquire(signal) < value;) {
+    if (!spin.waits_for_peer(call, peer)) return false;
   }
   return true;
 }
@@ -214,8 +215,8 @@ template <class Ready>
 FERRY_DEVICE bool await_block(const Call& call, Ready ready) {
   if (__all_sync(kAllLanes, ready())) [[likely]]
     return true;
-  for (Patience patience; !__all_sync(kAllLanes, ready());) {
-    if (!__all_sync(kAllLanes, patience.waits_for_block(call))) return false;
+  for (SpinTimeout spin; !__all_sync(kAllLanes, ready());) {
+    if (!__all_sync(kAllLanes, spin.waits_for_block(call))) return false;
   }
   return true;
 }
@@ -226,8 +227,8 @@ FERRY_DEVICE bool await_barrier(const Call& call, uint64_t* barrier, uint32_t pa
 
 /// Waits, as a whole warp, for a copy that it has started.
 FERRY_DEVICE void await_copy(const Call& call, uint64_t* barrier, uint32_t parity) {
-  for (Patience patience; !ptx::barrier_passes(barrier, parity);) {
-    if (!patience.waits_for_copy(call)) break;
+  for (SpinTimeout spin; !ptx::barrier_passes(barrier, parity);) {
+    if (!spin.waits_for_copy(call)) break;
   }
   __syncwarp();
 }

@@ -13,8 +13,9 @@ class Combiner : public RoundBase {
  public:
   static constexpr uint32_t kLag = REDUCE_LAG;
 
-  FERRY_DEVICE Combiner(const ClusterCombineArgs& args, Sum::Terms& terms)
-      : RoundBase(args.base.peers, args.base.terms, args.cluster, args.rounds, args.base.plan),
+  FERRY_DEVICE Combiner(const InternodeCombineArgs& args, Sum::CallSignature& terms)
+      : RoundBase(args.base.peers, args.base.signature, args.internode, args.rounds,
+                  args.base.plan),
         args_(args.base),
         terms_(terms) {}
 
@@ -24,8 +25,8 @@ class Combiner : public RoundBase {
 
   FERRY_DEVICE bool open(uint32_t stage, uint32_t round) const {
     if (stage == kOffer) {
-      return round < HOMEWARD_BUFFERS ||
-             await_members(&ClusterState::freed, round + 1 - HOMEWARD_BUFFERS);
+      return round < INTERNODE_COMBINE_BUFFERS ||
+             await_local_ranks(&InternodeState::freed, round + 1 - INTERNODE_COMBINE_BUFFERS);
     }
     if (stage == kFinish) {
       make_masks(
@@ -36,16 +37,16 @@ class Combiner : public RoundBase {
           [&](uint32_t node, uint32_t word, Tile tile) { mask(0, round, node)[word] = tile; });
       return await_closed(kReduce, round + 1) && await_slots(fabric.forwarders(), round);
     }
-    if (!await_members(&ClusterState::filled, round + 1)) return false;
+    if (!await_local_ranks(&InternodeState::filled, round + 1)) return false;
     make_masks(
         indices(kReduce),
         [&](uint32_t lane, uint32_t word) {
           const uint32_t owner = owner_of(lane);
           uint32_t bits = 0;
 #pragma unroll 4
-          for (uint32_t holder = 0; holder < fabric.members(); ++holder) {
-            if (fabric.call.is_member_masked(holder)) continue;
-            bits |= __ldcg(&offer(holder, round, owner, word).bits);
+          for (uint32_t expert_rank = 0; expert_rank < fabric.local_ranks(); ++expert_rank) {
+            if (fabric.call.is_local_rank_masked(expert_rank)) continue;
+            bits |= __ldcg(&offer(expert_rank, round, owner, word).bits);
           }
           return bits;
         },
@@ -62,19 +63,19 @@ class Combiner : public RoundBase {
   }
 
   FERRY_DEVICE bool close(uint32_t stage, uint32_t round) const {
-    if (stage == kOffer) return announce(&ClusterState::filled, round + 1), true;
+    if (stage == kOffer) return announce(&InternodeState::filled, round + 1), true;
     if (stage == kFinish) {
       // The caller may change a lent input as soon as this kernel has ended.
       const bool releases = args_.input_offset && round + 1 == round_count();
       return free_slots(fabric.forwarders(), round) &&
-             (!releases || await_members(&ClusterState::freed, round + 1));
+             (!releases || await_local_ranks(&InternodeState::freed, round + 1));
     }
-    const auto is_waiting = [&](uint32_t member) {
-      return fabric.call.is_member_masked(member) || !fabric.call.has_failed(member) ||
-             fabric.call.fail(FAULT_PEER_GONE, fabric.rank_of(member));
+    const auto is_waiting = [&](uint32_t local_rank) {
+      return fabric.call.is_local_rank_masked(local_rank) || !fabric.call.has_failed(local_rank) ||
+             fabric.call.fail(FAULT_PEER_GONE, fabric.rank_of(local_rank));
     };
-    if (!all_of({0, fabric.members()}, is_waiting)) return false;
-    announce(&ClusterState::freed, round + 1);
+    if (!all_of({0, fabric.local_ranks()}, is_waiting)) return false;
+    announce(&InternodeState::freed, round + 1);
     return fabric.put_each({1, indices(kReduce)}, [&](uint32_t lane) {
       const uint64_t records = records_in(mask(1, round, lane));
       count_rows(owner_of(lane), records, 0);
@@ -98,14 +99,15 @@ class Combiner : public RoundBase {
     return args_.peers.staging_offset + buffer * rounds.buffer_bytes;
   }
 
-  FERRY_DEVICE Offer& offer(uint32_t holder, uint32_t round, uint32_t owner, uint32_t word) const {
-    char* buffer = fabric.window(holder, buffer_offset(round % HOMEWARD_BUFFERS));
+  FERRY_DEVICE Offer& offer(uint32_t expert_rank, uint32_t round, uint32_t owner,
+                            uint32_t word) const {
+    char* buffer = fabric.window(expert_rank, buffer_offset(round % INTERNODE_COMBINE_BUFFERS));
     return reinterpret_cast<Offer*>(buffer)[owner * rounds.words + word];
   }
 
   /// The sums of this rank's own node for its own tokens.
   FERRY_DEVICE char* own_message(uint32_t round) const {
-    return record(fabric.window(fabric.member(), buffer_offset(HOMEWARD_BUFFERS)),
+    return record(fabric.window(fabric.local_rank(), buffer_offset(INTERNODE_COMBINE_BUFFERS)),
                   round % WIRE_SLOTS * rounds.tokens);
   }
 
@@ -126,7 +128,7 @@ class Combiner : public RoundBase {
   }
 
   FERRY_DEVICE void count_rows(uint32_t peer, uint64_t written, uint64_t read) const {
-    if (!is(args_.terms, OP_COMBINE)) return;
+    if (!is(args_.signature, OP_COMBINE)) return;
     fabric.call.count_traffic(peer, written * args_.row_bytes, read * args_.row_bytes);
   }
 
@@ -134,23 +136,24 @@ class Combiner : public RoundBase {
     const uint32_t owner = peer_at(task.index);
     const Tile held = held_from(owner, tokens_of(round, task.word));
     const uint64_t first = uint64_t{owner} * rounds.tokens + task.word * kWarpSize;
-    Offer ours = {
-        buffer_offset(round % HOMEWARD_BUFFERS) + rounds.head_bytes + first * rounds.record_bytes,
-        rounds.record_bytes, held.bits};
+    Offer ours = {buffer_offset(round % INTERNODE_COMBINE_BUFFERS) + rounds.head_bytes +
+                      first * rounds.record_bytes,
+                  rounds.record_bytes, held.bits};
     if (args_.input_offset) {
       ours = {args_.input_offset + uint64_t{held.before} * args_.row_bytes, args_.row_bytes,
               held.bits};
     }
-    if (task.part == 0 && lane_index() == 0) offer(fabric.member(), round, owner, task.word) = ours;
+    if (task.part == 0 && lane_index() == 0)
+      offer(fabric.local_rank(), round, owner, task.word) = ours;
     if (args_.input_offset) return;
-    char* shares = fabric.window(fabric.member(), ours.offset);
+    char* shares = fabric.window(fabric.local_rank(), ours.offset);
     for_each_bit(held.bits, task.part, rounds.parts[kOffer], [&](uint32_t, uint32_t index) {
-      make_share(record(shares, index), held.before + index);
+      make_partial_sum(record(shares, index), held.before + index);
     });
   }
 
-  FERRY_DEVICE void make_share(char* to, uint32_t held) const {
-    if (is(args_.terms, OP_COMBINE_WEIGHTS)) {
+  FERRY_DEVICE void make_partial_sum(char* to, uint32_t held) const {
+    if (is(args_.signature, OP_COMBINE_WEIGHTS)) {
       if (lane_index() >= plan.topk) return;
       reinterpret_cast<float*>(to)[lane_index()] =
           slot_value(plan, args_.input, uint64_t{held} * plan.topk + lane_index());
@@ -176,16 +179,16 @@ class Combiner : public RoundBase {
     for_each_bit(tile.bits, task.part, rounds.parts[kReduce], [&](uint32_t offset, uint32_t index) {
       Sum sum(terms_);
       char* by_slot = nullptr;
-      for (uint32_t holder = lane_index(); holder - lane_index() < fabric.members();
-           holder += kWarpSize) {
+      for (uint32_t expert_rank = lane_index(); expert_rank - lane_index() < fabric.local_ranks();
+           expert_rank += kWarpSize) {
         char* share = nullptr;
-        if (holder < fabric.members() && !fabric.call.is_member_masked(holder)) {
+        if (expert_rank < fabric.local_ranks() && !fabric.call.is_local_rank_masked(expert_rank)) {
           const uint4 words =
-              __ldcg(reinterpret_cast<const uint4*>(&offer(holder, round, owner, task.word)));
+              __ldcg(reinterpret_cast<const uint4*>(&offer(expert_rank, round, owner, task.word)));
           const Tile theirs = {words.w, 0};
-          if (index == 0) count_rows(fabric.rank_of(holder), 0, __popc(theirs.bits));
+          if (index == 0) count_rows(fabric.rank_of(expert_rank), 0, __popc(theirs.bits));
           if (goes_there(theirs, offset)) {
-            share = fabric.window(holder, uint64_t{words.y} << 32 | words.x) +
+            share = fabric.window(expert_rank, uint64_t{words.y} << 32 | words.x) +
                     uint64_t{position_in(theirs, offset)} * words.z;
           }
         }
@@ -224,8 +227,8 @@ class Combiner : public RoundBase {
         return goes_there(tile, offset) ? record(message, position_in(tile, offset)) : nullptr;
       };
       if (args_.sent_ids) {
-        const uint32_t holder = holder_of_slot(args_, token);
-        const uint32_t node = holder == NO_ROUTE ? NO_ROUTE : fabric.entry(holder).node;
+        const uint32_t expert_rank = expert_rank_of_slot(args_, token);
+        const uint32_t node = expert_rank == NO_ROUTE ? NO_ROUTE : fabric.entry(expert_rank).node;
         sum.add(sum_of(is_last_slot(node) ? node : NO_ROUTE));
       } else {
         for (uint32_t first = 0; first < fabric.nodes(); first += kWarpSize) {
@@ -237,14 +240,14 @@ class Combiner : public RoundBase {
   }
 
   const CombineArgs& args_;
-  Sum::Terms& terms_;
+  Sum::CallSignature& terms_;
 };
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
-    ferry_cluster_combine(const __grid_constant__ ClusterCombineArgs args) {
-  __shared__ Sum::Terms terms[CLUSTER_WARPS];
+extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
+    ferry_internode_combine(const __grid_constant__ InternodeCombineArgs args) {
+  __shared__ Sum::CallSignature terms[INTERNODE_WARPS];
   const Combiner combiner(args, terms[warp_index()]);
   if (combiner.begin()) run_rounds(combiner);
 }

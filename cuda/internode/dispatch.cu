@@ -6,8 +6,8 @@ namespace {
 
 class Dispatcher : public Outward<Dispatcher> {
  public:
-  FERRY_DEVICE Dispatcher(const ClusterDispatchArgs& args, Mover& mover)
-      : Outward(args.base.peers, args.base.terms, args.cluster, args.rounds, args.base.plan),
+  FERRY_DEVICE Dispatcher(const InternodeDispatchArgs& args, Mover& mover)
+      : Outward(args.base.peers, args.base.signature, args.internode, args.rounds, args.base.plan),
         args_(args.base),
         mover_(mover) {}
 
@@ -67,14 +67,14 @@ class Dispatcher : public Outward<Dispatcher> {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
-    ferry_cluster_dispatch(const __grid_constant__ ClusterDispatchArgs args) {
+extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
+    ferry_internode_dispatch(const __grid_constant__ InternodeDispatchArgs args) {
   SharedMemory shared;
-  char* buffers = shared.take<char>(warp_count() * args.base.piece_bytes);
+  char* buffers = shared.take<char>(warp_count() * args.base.chunk_bytes);
   uint64_t* loaded = shared.take<uint64_t>(warp_count()) + warp_index();
   Mover::prepare(loaded);
-  const Call call = {args.base.peers, args.base.terms, Fabric::epoch()};
-  Mover mover(call, buffers + warp_index() * args.base.piece_bytes, args.base.piece_bytes, loaded);
+  const Call call = {args.base.peers, args.base.signature, Fabric::epoch()};
+  Mover mover(call, buffers + warp_index() * args.base.chunk_bytes, args.base.chunk_bytes, loaded);
   Dispatcher(args, mover).run();
 }
 

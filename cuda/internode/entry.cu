@@ -14,27 +14,27 @@ constexpr uint32_t kThreads = 1024;
 class Entry {
  public:
   FERRY_DEVICE explicit Entry(const EntryArgs& args)
-      : args_(args), plan_(args.plan), fabric_(args.peers, args.terms, args.cluster) {}
+      : args_(args), plan_(args.plan), fabric_(args.peers, args.signature, args.internode) {}
 
   FERRY_DEVICE void run() const {
     __shared__ uint32_t most_tokens;
     const Call& call = fabric_.call;
     if (threadIdx.x == 0) {
-      Fabric::epoch() = fabric_.state().entered[fabric_.member()] + 1;
-      terms() = call.all_terms(has_counts() ? 0 : plan_.header);
+      Fabric::epoch() = fabric_.state().entered[fabric_.local_rank()] + 1;
+      signature() = call.full_signature(has_counts() ? 0 : plan_.header);
       call.may_follow(has_counts() ? 0 : plan_.header);
       most_tokens = 0;
     }
     if (__syncthreads_or(threadIdx.x == 0 && call.has_failed())) return;
-    if (!__syncthreads_and(introduce()) || !lay_out()) return;
+    if (!__syncthreads_and(send_call_header()) || !lay_out()) return;
 
     static_assert(kThreads >= MAX_RANKS);
     bool ok = true;
     if (const uint32_t source = threadIdx.x; source < fabric_.ranks()) {
-      const auto* theirs = reinterpret_cast<const Introduction*>(laid_out(source));
+      const auto* theirs = reinterpret_cast<const CallHeader*>(laid_out(source));
       atomicMax(&most_tokens, __ldcg(&theirs->tokens));
       ok = call.is_masked(source) ? sends_nothing_to(source)
-                                  : call.agrees(source, terms(), theirs->terms);
+                                  : call.agrees(source, signature(), theirs->signature);
     }
     if (!__syncthreads_and(ok)) return;
     if (threadIdx.x == 0 && args_.round_tokens) {
@@ -44,30 +44,31 @@ class Entry {
   }
 
  private:
-  FERRY_DEVICE static Terms& terms() {
-    __shared__ Terms terms;
-    return terms;
+  FERRY_DEVICE static CallSignature& signature() {
+    __shared__ CallSignature signature;
+    return signature;
   }
 
   FERRY_DEVICE bool has_counts() const {
-    return is(args_.terms, OP_COUNT) || is(args_.terms, OP_PLAN);
+    return is(args_.signature, OP_COUNT) || is(args_.signature, OP_PLAN);
   }
 
   FERRY_DEVICE ExpertSplit split() const { return {plan_.experts, fabric_.ranks()}; }
   FERRY_DEVICE uint32_t parity() const { return fabric_.call.epoch % 2; }
-  FERRY_DEVICE uint64_t wire_offset() const { return parity() * args_.cluster.entry_bytes; }
+  FERRY_DEVICE uint64_t wire_offset() const { return parity() * args_.internode.entry_bytes; }
 
   /// With all counts, for a node of this size.
-  FERRY_DEVICE uint32_t bytes_for(uint32_t members) const {
+  FERRY_DEVICE uint32_t bytes_for(uint32_t local_ranks) const {
     const uint32_t words =
-        has_counts() ? args_.cluster.most_members + members * split().largest() : 0;
-    return INTRODUCTION_BYTES + ceil_div(words, 4) * 16;
+        has_counts() ? args_.internode.max_node_size + local_ranks * split().largest() : 0;
+    return CALL_HEADER_BYTES + ceil_div(words, 4) * 16;
   }
 
-  FERRY_DEVICE char* lane(uint32_t member, uint32_t lane) const {
-    const Cluster& cluster = args_.cluster;
+  FERRY_DEVICE char* lane(uint32_t local_rank, uint32_t lane) const {
+    const Internode& internode = args_.internode;
     return fabric_.window(
-        member, cluster.entries_offset + (parity() * cluster.lanes + lane) * cluster.entry_bytes);
+        local_rank,
+        internode.entries_offset + (parity() * internode.lanes + lane) * internode.entry_bytes);
   }
 
   FERRY_DEVICE const char* laid_out(uint32_t source) const {
@@ -81,16 +82,16 @@ class Entry {
            fabric_.call.fail(FAULT_STALE, rank);
   }
 
-  FERRY_DEVICE bool introduce() const {
+  FERRY_DEVICE bool send_call_header() const {
     bool ok = true;
     for (uint32_t index = warp_index(); index < fabric_.nodes(); index += warp_count()) {
       const NodeEntry node = fabric_.node(index);
-      char* to =
-          node.end == NO_END ? lane(fabric_.member(), 0) : fabric_.wire(node.end, wire_offset());
-      if (has_counts()) write_counts(reinterpret_cast<uint32_t*>(to + INTRODUCTION_BYTES), node);
+      char* to = node.end == NO_END ? lane(fabric_.local_rank(), 0)
+                                    : fabric_.wire(node.end, wire_offset());
+      if (has_counts()) write_counts(reinterpret_cast<uint32_t*>(to + CALL_HEADER_BYTES), node);
       ok &= fabric_.put_each({0, 1}, [&](uint32_t) {
         const uint32_t bytes = bytes_for(node.size);
-        *reinterpret_cast<Introduction*>(to) = {terms(), plan_.tokens, 0, bytes};
+        *reinterpret_cast<CallHeader*>(to) = {signature(), plan_.tokens, 0, bytes};
         if (node.end == NO_END) return Put{};
         return fabric_.across(node.end, wire_offset(), bytes, SIGNAL_ENTRY + parity());
       });
@@ -100,14 +101,14 @@ class Entry {
 
   FERRY_DEVICE void write_counts(uint32_t* to, const NodeEntry& node) const {
     const TileTable tiles = {args_.tiles, fabric_.ranks()};
-    for (uint32_t member = lane_index(); member < node.size; member += kWarpSize) {
-      to[member] = tiles.position(plan_.tokens, fabric_.listed(node.first + member));
+    for (uint32_t local_rank = lane_index(); local_rank < node.size; local_rank += kWarpSize) {
+      to[local_rank] = tiles.position(plan_.tokens, fabric_.listed(node.first + local_rank));
     }
     const uint32_t width = split().largest();
     for (uint32_t i = lane_index(); i < node.size * width; i += kWarpSize) {
       const Range experts = split().of(fabric_.listed(node.first + i / width));
       if (i % width >= experts.size()) continue;
-      to[args_.cluster.most_members + i] =
+      to[args_.internode.max_node_size + i] =
           __ldg(at<uint32_t>(args_.tokens_per_expert) + experts.begin + i % width);
     }
   }
@@ -117,47 +118,47 @@ class Entry {
     const uint64_t epoch = fabric_.call.epoch;
     const uint32_t thread = threadIdx.x;
     if (!__syncthreads_and(thread >= fabric_.source_count() ||
-                           fabric_.await_introduction(fabric_.sources().begin + thread,
-                                                      SIGNAL_ENTRY + parity(), (epoch + 1) / 2,
-                                                      terms()))) {
+                           fabric_.await_call_header(fabric_.sources().begin + thread,
+                                                     SIGNAL_ENTRY + parity(), (epoch + 1) / 2,
+                                                     signature()))) {
       return false;
     }
     for (uint32_t index = 1 + warp_index(); index <= fabric_.source_count();
          index += warp_count()) {
-      copy_from_wire(lane(fabric_.member(), index),
+      copy_from_wire(lane(fabric_.local_rank(), index),
                      fabric_.wire(fabric_.end_of_lane(index), wire_offset()),
-                     bytes_for(fabric_.members()));
+                     bytes_for(fabric_.local_ranks()));
     }
     __syncthreads();
-    if (warp_index() == 0) fabric_.tell_members(&ClusterState::entered, epoch);
+    if (warp_index() == 0) fabric_.tell_local_ranks(&InternodeState::entered, epoch);
     const uint64_t* entered = fabric_.state().entered + thread;
-    return __syncthreads_and(thread >= fabric_.members() ||
+    return __syncthreads_and(thread >= fabric_.local_ranks() ||
                              fabric_.await(
                                  fabric_.rank_of(thread),
                                  [&] { return ptx::load_acquire(entered) >= epoch; },
-                                 [&] { return fabric_.has_refused_more(thread, terms()); }));
+                                 [&] { return fabric_.has_refused_more(thread, signature()); }));
   }
 
   FERRY_DEVICE void add_counts() const {
     __shared__ uint32_t counts[MAX_EXPERTS], source_rows[MAX_RANKS];
     const uint32_t experts = split().of(fabric_.rank()).size();
     const auto count_of = [&](uint32_t source, uint32_t index) {
-      const auto* all = reinterpret_cast<const uint32_t*>(laid_out(source) + INTRODUCTION_BYTES);
+      const auto* all = reinterpret_cast<const uint32_t*>(laid_out(source) + CALL_HEADER_BYTES);
       return fabric_.call.is_masked(source) ? 0 : __ldcg(all + index);
     };
     for (uint32_t local = threadIdx.x; local < experts; local += kThreads) counts[local] = 0;
     if (threadIdx.x < fabric_.ranks()) {
-      source_rows[threadIdx.x] = count_of(threadIdx.x, fabric_.member());
+      source_rows[threadIdx.x] = count_of(threadIdx.x, fabric_.local_rank());
     }
     __syncthreads();
-    const uint32_t first = args_.cluster.most_members + fabric_.member() * split().largest();
+    const uint32_t first = args_.internode.max_node_size + fabric_.local_rank() * split().largest();
     for (uint32_t i = threadIdx.x; i < fabric_.ranks() * experts; i += kThreads) {
       atomicAdd(counts + i % experts, count_of(i / experts, first + i % experts));
     }
     __syncthreads();
     if (warp_index() != 0) return;
 
-    const bool plans = is(args_.terms, OP_PLAN);
+    const bool plans = is(args_.signature, OP_PLAN);
     const uint64_t rows = running_sum(
         fabric_.ranks(), [&](uint32_t source) { return uint64_t{source_rows[source]}; },
         [&](uint32_t source, uint64_t before) {
@@ -178,7 +179,7 @@ class Entry {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    ferry_cluster_entry(const __grid_constant__ EntryArgs args) {
+    ferry_internode_entry(const __grid_constant__ EntryArgs args) {
   Entry(args).run();
 }
 

@@ -61,8 +61,9 @@ struct Put {
 /// Each method is for one thread, unless it says otherwise.
 class Fabric {
  public:
-  FERRY_DEVICE Fabric(const Peers& peers, const Terms& terms, const Cluster& cluster)
-      : call{peers, terms, epoch()}, cluster(cluster) {}
+  FERRY_DEVICE Fabric(const Peers& peers, const CallSignature& signature,
+                      const Internode& internode)
+      : call{peers, signature, epoch()}, internode(internode) {}
 
   /// The block's copy, for one thread to set.
   FERRY_DEVICE static uint64_t& epoch() {
@@ -72,22 +73,22 @@ class Fabric {
 
   FERRY_DEVICE uint32_t rank() const { return call.peers.rank; }
   FERRY_DEVICE uint32_t ranks() const { return call.peers.ranks; }
-  FERRY_DEVICE uint32_t member() const { return call.peers.member; }
-  FERRY_DEVICE uint32_t members() const { return call.peers.members; }
-  FERRY_DEVICE uint32_t nodes() const { return cluster.node_count; }
+  FERRY_DEVICE uint32_t local_rank() const { return call.peers.local_rank; }
+  FERRY_DEVICE uint32_t local_ranks() const { return call.peers.local_ranks; }
+  FERRY_DEVICE uint32_t nodes() const { return internode.node_count; }
 
-  FERRY_DEVICE RankEntry entry(uint32_t rank) const { return at<RankEntry>(cluster.ranks)[rank]; }
-  FERRY_DEVICE NodeEntry node(uint32_t node) const { return at<NodeEntry>(cluster.nodes)[node]; }
-  FERRY_DEVICE End end(uint32_t end) const { return at<End>(cluster.ends)[end]; }
+  FERRY_DEVICE RankEntry entry(uint32_t rank) const { return at<RankEntry>(internode.ranks)[rank]; }
+  FERRY_DEVICE NodeEntry node(uint32_t node) const { return at<NodeEntry>(internode.nodes)[node]; }
+  FERRY_DEVICE End end(uint32_t end) const { return at<End>(internode.ends)[end]; }
   FERRY_DEVICE uint32_t listed(uint32_t index) const {
-    return at<uint32_t>(cluster.members)[index];
+    return at<uint32_t>(internode.local_ranks)[index];
   }
-  FERRY_DEVICE uint32_t rank_of(uint32_t member) const {
-    return listed(cluster.first_member + member);
+  FERRY_DEVICE uint32_t rank_of(uint32_t local_rank) const {
+    return listed(internode.first_local_rank + local_rank);
   }
 
   FERRY_DEVICE uint32_t source_count() const {
-    return call.is_masking() ? __ldg(&call.self()->membership.sources) : cluster.sources;
+    return call.is_masking() ? __ldg(&call.self()->membership.sources) : internode.sources;
   }
 
   /// The ends towards forwarders, and those towards sources.
@@ -95,18 +96,20 @@ class Fabric {
   FERRY_DEVICE Range sources() const { return {nodes() - 1, nodes() - 1 + source_count()}; }
   FERRY_DEVICE uint32_t end_of_lane(uint32_t lane) const { return nodes() - 2 + lane; }
 
-  FERRY_DEVICE ClusterState& state() const { return call.self()->cluster; }
-  FERRY_DEVICE ClusterState& state(uint32_t member) const { return call.window(member)->cluster; }
-
-  FERRY_DEVICE char* window(uint32_t member, uint64_t offset) const {
-    return at<char>(call.peers.windows[member]) + offset;
+  FERRY_DEVICE InternodeState& state() const { return call.self()->internode; }
+  FERRY_DEVICE InternodeState& state(uint32_t local_rank) const {
+    return call.window(local_rank)->internode;
   }
 
-  FERRY_DEVICE char* wire(uint64_t offset) const { return at<char>(cluster.wire) + offset; }
+  FERRY_DEVICE char* window(uint32_t local_rank, uint64_t offset) const {
+    return at<char>(call.peers.windows[local_rank]) + offset;
+  }
+
+  FERRY_DEVICE char* wire(uint64_t offset) const { return at<char>(internode.wire) + offset; }
 
   /// `offset` is in the end's part of wire memory.
   FERRY_DEVICE char* wire(uint32_t end, uint64_t offset) const {
-    return wire(end * cluster.end_bytes + offset);
+    return wire(end * internode.end_bytes + offset);
   }
 
   /// A warp posts `put_of(index)` for all of `range`, which its lanes share. A put publishes what
@@ -130,8 +133,8 @@ class Fabric {
                           uint32_t tags = 0) const {
     const End far = end(index);
     if (call.is_masked(far.peer)) return {};
-    return {far.peer | tags, index * cluster.end_bytes + offset,
-            far.far_end * cluster.end_bytes + offset, bytes, far.far_end * END_SIGNALS + signal};
+    return {far.peer | tags, index * internode.end_bytes + offset,
+            far.far_end * internode.end_bytes + offset, bytes, far.far_end * END_SIGNALS + signal};
   }
 
   /// Waits until the first `count` commands have left. NVSHMEM counts none, and waits for all.
@@ -139,15 +142,15 @@ class Fabric {
     if constexpr (nvshmem::kIsTheLink) return nvshmem::flush(), true;
     uint64_t completed = ptx::load_acquire_device(&state().completed);
     if (completed >= count) return true;
-    const bool ok =
-        await(rank(), [&] { return (completed = ptx::load_acquire(&port().completed)) >= count; });
+    const bool ok = await(
+        rank(), [&] { return (completed = ptx::load_acquire(&proxy_queue().completed)) >= count; });
     ptx::store_release(&state().completed, completed);
     return ok;
   }
 
   /// Whether `count` puts have come for `signal`. If so, their bytes can be read.
   FERRY_DEVICE bool has_arrived(uint32_t signal, uint64_t count) const {
-    uint64_t* word = at<uint64_t>(cluster.signals) + signal;
+    uint64_t* word = at<uint64_t>(internode.signals) + signal;
     return ptx::load_acquire(word) >= count &&
            (!nvshmem::kIsTheLink || nvshmem::has_arrived(word, count));
   }
@@ -159,10 +162,10 @@ class Fabric {
     if (call.is_masked(peer)) return true;
     bool refused = false;
     uint32_t polls = 0;
-    for (Patience patience; !ready();) {
+    for (SpinTimeout spin; !ready();) {
       // A peer may signal and then refuse its next call, so that counts only after another poll.
       if (refused) return call.fail(FAULT_PEER_REFUSED, peer);
-      if (!patience.waits_for_peer(call, peer)) return false;
+      if (!spin.waits_for_peer(call, peer)) return false;
       refused = ++polls % kPollsPerCheck == 0 && has_refused();
     }
     return true;
@@ -174,34 +177,34 @@ class Fabric {
   }
 
   /// Waits for the first put of a call from a source, which never comes if it refused the call.
-  FERRY_DEVICE bool await_introduction(uint32_t end, uint32_t signal, uint64_t count,
-                                       const Terms& ours) const {
+  FERRY_DEVICE bool await_call_header(uint32_t end, uint32_t signal, uint64_t count,
+                                      const CallSignature& ours) const {
     const uint32_t first = end * END_SIGNALS;
     return await(
         this->end(end).peer, [&] { return has_arrived(first + signal, count); },
-        [&] { return has_arrived(first + SIGNAL_REFUSAL, ours.values[TERM_REFUSALS] + 1ull); });
+        [&] { return has_arrived(first + SIGNAL_REFUSAL, ours.values[FIELD_REFUSALS] + 1ull); });
   }
 
-  FERRY_DEVICE bool has_refused_more(uint32_t member, const Terms& ours) const {
-    return ptx::load_acquire(&call.self()->refusals[member]) > ours.values[TERM_REFUSALS];
+  FERRY_DEVICE bool has_refused_more(uint32_t local_rank, const CallSignature& ours) const {
+    return ptx::load_acquire(&call.self()->refusals[local_rank]) > ours.values[FIELD_REFUSALS];
   }
 
-  /// A warp sets this member's entry of one of `ClusterState`'s tables, in the whole node.
-  FERRY_DEVICE void tell_members(uint64_t (ClusterState::*table)[MAX_NODE_RANKS],
-                                 uint64_t value) const {
+  /// A warp sets this member's entry of one of `InternodeState`'s tables, in the whole node.
+  FERRY_DEVICE void tell_local_ranks(uint64_t (InternodeState::*table)[MAX_NODE_RANKS],
+                                     uint64_t value) const {
     __syncwarp();
 #pragma unroll 1
-    for (uint32_t other = lane_index(); other < members(); other += kWarpSize) {
-      if (call.is_member_masked(other)) continue;
-      ptx::store_release(&(state(other).*table)[member()], value);
+    for (uint32_t other = lane_index(); other < local_ranks(); other += kWarpSize) {
+      if (call.is_local_rank_masked(other)) continue;
+      ptx::store_release(&(state(other).*table)[local_rank()], value);
     }
   }
 
   const Call call;
-  const Cluster& cluster;
+  const Internode& internode;
 
  private:
-  FERRY_DEVICE Port& port() const { return *at<Port>(cluster.port); }
+  FERRY_DEVICE ProxyQueue& proxy_queue() const { return *at<ProxyQueue>(internode.proxy_queue); }
 
   FERRY_DEVICE bool post_to_proxy(const Put& put) const {
     if (put.peer == Put::kNobody) return true;
@@ -210,7 +213,7 @@ class Fabric {
     if (number >= completed + RING_COMMANDS && !await_completed(number + 1 - RING_COMMANDS)) {
       return false;
     }
-    Command& command = port().commands[number % RING_COMMANDS];
+    Command& command = proxy_queue().commands[number % RING_COMMANDS];
     command.from = put.from, command.to = put.to, command.bytes = put.bytes;
     command.signal = put.signal;
     const uint32_t lap = number / RING_COMMANDS + 1;
@@ -225,9 +228,9 @@ class Fabric {
     if (__any_sync(kAllLanes, exists && put.peer & TAG_IN_ORDER) && lane_index() == 0) {
       nvshmem::flush();
     }
-    nvshmem::put(exists ? at<int>(cluster.pes)[put.peer % TAG_IN_ORDER] : nvshmem::kNoPe,
+    nvshmem::put(exists ? at<int>(internode.pes)[put.peer % TAG_IN_ORDER] : nvshmem::kNoPe,
                  wire(put.to), wire(put.from), put.bytes,
-                 at<uint64_t>(cluster.signals) + put.signal);
+                 at<uint64_t>(internode.signals) + put.signal);
   }
 };
 

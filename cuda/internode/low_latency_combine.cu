@@ -13,12 +13,12 @@ namespace {
 
 class Combiner {
  public:
-  FERRY_DEVICE explicit Combiner(const ClusterLowLatencyCombineArgs& args)
-      : all_(args), args_(args.base), call_(args.base.call), relay_(call_, args.cluster) {
+  FERRY_DEVICE explicit Combiner(const InternodeLowLatencyCombineArgs& args)
+      : all_(args), args_(args.base), call_(args.base.call), relay_(call_, args.internode) {
     SharedMemory shared;
-    buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
+    buffers_ = shared.take<char>(call_.movers * call_.chunk_bytes);
     loaded_ = shared.take<uint64_t>(call_.movers);
-    terms_ = shared.take<Sum::Terms>(CLUSTER_WARPS);
+    terms_ = shared.take<Sum::CallSignature>(INTERNODE_WARPS);
   }
 
   FERRY_DEVICE void run() const {
@@ -29,7 +29,7 @@ class Combiner {
     const auto agrees = [&](uint32_t rank) { return relay_.agrees(rank, relay_.message_of(rank)); };
     // Without the same plan, no rows may be coming.
     if (!block_all_of(ranks(), agrees) ||
-        !block_all_of(ranks(), [&](uint32_t holder) { return await_rows(holder); })) {
+        !block_all_of(ranks(), [&](uint32_t expert_rank) { return await_rows(expert_rank); })) {
       return;
     }
     ptx::admit_next_kernel();
@@ -40,7 +40,7 @@ class Combiner {
   FERRY_DEVICE const Fabric& fabric() const { return relay_.fabric; }
   FERRY_DEVICE uint32_t ranks() const { return call_.peers.ranks; }
   FERRY_DEVICE ExpertSplit split() const { return {call_.experts, ranks()}; }
-  FERRY_DEVICE uint32_t remote_ranks() const { return ranks() - fabric().members(); }
+  FERRY_DEVICE uint32_t remote_ranks() const { return ranks() - fabric().local_ranks(); }
 
   FERRY_DEVICE Owner owner_at(uint32_t turn) const {
     const uint32_t* words = reinterpret_cast<uint32_t*>(at<Owner>(all_.plan.owners) + turn);
@@ -51,28 +51,29 @@ class Combiner {
     return __ldcg(at<uint32_t>(all_.plan.expert_begin) + expert);
   }
 
-  FERRY_DEVICE bool puts_rows(uint32_t holder) const {
-    const Range experts = split().of(holder);
-    return fabric().entry(holder).node != all_.cluster.node &&
+  FERRY_DEVICE bool puts_rows(uint32_t expert_rank) const {
+    const Range experts = split().of(expert_rank);
+    return fabric().entry(expert_rank).node != all_.internode.node &&
            expert_begin(experts.end) > expert_begin(experts.begin);
   }
 
   FERRY_DEVICE uint64_t returned_offset(uint32_t index) const {
-    return all_.cluster.returns_offset + relay_.slot() * all_.cluster.returns_bytes +
+    return all_.internode.returns_offset + relay_.slot() * all_.internode.returns_bytes +
            uint64_t{index} * args_.staged_bytes;
   }
 
-  FERRY_DEVICE uint32_t signal_of(uint32_t holder) const {
-    return all_.cluster.return_signals + relay_.slot() * ranks() + holder;
+  FERRY_DEVICE uint32_t signal_of(uint32_t expert_rank) const {
+    return all_.internode.return_signals + relay_.slot() * ranks() + expert_rank;
   }
 
   FERRY_DEVICE bool send() const {
-    ClusterState& state = fabric().state();
+    InternodeState& state = fabric().state();
     if (blockIdx.x == 0) {
-      relay_.introduce([](uint32_t, uint32_t) { return INTRODUCTION_BYTES; });
+      relay_.send_call_header([](uint32_t, uint32_t) { return CALL_HEADER_BYTES; });
 #pragma unroll 1
-      for (uint32_t holder = blockDim.x - 1 - threadIdx.x; holder < ranks(); holder += blockDim.x) {
-        if (puts_rows(holder)) add(&state.returns_due[relay_.slot()][holder], 1);
+      for (uint32_t expert_rank = blockDim.x - 1 - threadIdx.x; expert_rank < ranks();
+           expert_rank += blockDim.x) {
+        if (puts_rows(expert_rank)) add(&state.returns_due[relay_.slot()][expert_rank], 1);
       }
     }
     const uint32_t buffer = __ldcg(&state.combines) % 2, warp = warp_index();
@@ -80,7 +81,7 @@ class Combiner {
     uint64_t batches = __ldcg(&state.batches);
     bool ok = threadIdx.x != 0 || await_free(buffer);
     if (warp < call_.movers) Mover::prepare(loaded_ + warp);
-    Mover mover(fabric().call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
+    Mover mover(fabric().call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
                 loaded_ + warp);
     for (Range batch = {0, 0}; __syncthreads_and(ok);) {
       batch = {batch.end, batch_end(batch.end, rows)};
@@ -107,23 +108,24 @@ class Combiner {
   }
 
   FERRY_DEVICE void push(Mover& mover, Range batch, uint32_t buffer) const {
-    const Divisor& pieces = args_.pieces_per_row;
+    const Divisor& chunks = args_.chunks_per_row;
 #pragma unroll 1
-    for (uint32_t item = warp_index() * gridDim.x + blockIdx.x; item < batch.size() * pieces.value;
+    for (uint32_t item = warp_index() * gridDim.x + blockIdx.x; item < batch.size() * chunks.value;
          item += gridDim.x * call_.movers) {
-      const uint32_t place = item / pieces, index = batch.begin + place;
-      const uint32_t offset = (item - place * pieces.value) * call_.piece_bytes;
-      const uint32_t bytes = min(call_.piece_bytes, args_.row_bytes - offset);
+      const uint32_t place = item / chunks, index = batch.begin + place;
+      const uint32_t offset = (item - place * chunks.value) * call_.chunk_bytes;
+      const uint32_t bytes = min(call_.chunk_bytes, args_.row_bytes - offset);
       const uint2 entry = __ldcg(at<uint2>(args_.plan.returns) + index);
       mover.load(at<char>(args_.input) + uint64_t{entry.x} * args_.row_bytes + offset, bytes,
                  ptx::evict_first());
-      const uint32_t turn = entry.y, rank = at<uint32_t>(all_.cluster.turns)[turn];
+      const uint32_t turn = entry.y, rank = at<uint32_t>(all_.internode.turns)[turn];
       const Owner owner = owner_at(turn);
-      const uint64_t first = all_.cluster.outgoing_offset + buffer * all_.cluster.outgoing_bytes +
+      const uint64_t first = all_.internode.outgoing_offset +
+                             buffer * all_.internode.outgoing_bytes +
                              uint64_t{owner.begin - batch.begin} * args_.staged_bytes;
       const bool is_remote = turn < remote_ranks();
       char* to = is_remote ? fabric().wire(first)
-                           : relay_.returned_rows(fabric().entry(rank).member) +
+                           : relay_.returned_rows(fabric().entry(rank).local_rank) +
                                  uint64_t{owner.first_returned} * args_.staged_bytes;
       to += uint64_t{index - owner.begin} * args_.staged_bytes + offset;
       mover.await_load();
@@ -132,9 +134,9 @@ class Combiner {
       // Whoever stores an owner's last piece puts them all.
       mover.drain();
       fabric().put_each({0, 1}, [&](uint32_t) {
-        const uint32_t last = owner.rows * pieces.value - 1;
+        const uint32_t last = owner.rows * chunks.value - 1;
         ptx::fence_device();
-        if (atomicInc(&fabric().state().owner_pieces[turn], last) != last) return Put{};
+        if (atomicInc(&fabric().state().owner_chunks[turn], last) != last) return Put{};
         ptx::fence_device();
         return Put{rank, first, returned_offset(owner.first_returned),
                    uint64_t{owner.rows} * args_.staged_bytes, signal_of(fabric().rank())};
@@ -145,7 +147,7 @@ class Combiner {
 
   /// A barrier of the grid, which also waits for the link to have sent the batch.
   FERRY_DEVICE bool await_empty_buffer(uint64_t batches) const {
-    ClusterState& state = fabric().state();
+    InternodeState& state = fabric().state();
     const bool is_last = is_last_block(&state.blocks_batched);
     if (is_last && threadIdx.x == 0 && fabric().await_completed(__ldcg(&state.commands))) {
       ptx::add_release_device(&state.batches, 1);
@@ -157,7 +159,7 @@ class Combiner {
   }
 
   FERRY_DEVICE void finish_send(uint32_t buffer) const {
-    ClusterState& state = fabric().state();
+    InternodeState& state = fabric().state();
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
     if (!is_last_block(&state.blocks_sent)) return;
     if (threadIdx.x == 0) {
@@ -168,14 +170,14 @@ class Combiner {
     relay_.record_send();
   }
 
-  FERRY_DEVICE bool await_rows(uint32_t holder) const {
-    if (!puts_rows(holder)) return true;
-    const uint64_t due = __ldcg(&fabric().state().returns_due[relay_.slot()][holder]);
+  FERRY_DEVICE bool await_rows(uint32_t expert_rank) const {
+    if (!puts_rows(expert_rank)) return true;
+    const uint64_t due = __ldcg(&fabric().state().returns_due[relay_.slot()][expert_rank]);
     const uint64_t before = relay_.waited();
-    const bool ok =
-        fabric().await(holder, [&] { return fabric().has_arrived(signal_of(holder), due); });
+    const bool ok = fabric().await(
+        expert_rank, [&] { return fabric().has_arrived(signal_of(expert_rank), due); });
     if (call_.wait_ns && blockIdx.x == 0) {
-      add(at<uint64_t>(call_.wait_ns) + holder, max(relay_.waited(), before) - before);
+      add(at<uint64_t>(call_.wait_ns) + expert_rank, max(relay_.waited(), before) - before);
     }
     return ok;
   }
@@ -209,25 +211,26 @@ class Combiner {
       return nullptr;
     }
     const uint32_t expert = route >> 16, index = expert_begin(expert) + (route & 0xffff);
-    if (fabric().entry(split().rank_of(expert)).node != all_.cluster.node) {
+    if (fabric().entry(split().rank_of(expert)).node != all_.internode.node) {
       return fabric().wire(returned_offset(index));
     }
-    return relay_.returned_rows(fabric().member()) + uint64_t{index} * args_.staged_bytes;
+    return relay_.returned_rows(fabric().local_rank()) + uint64_t{index} * args_.staged_bytes;
   }
 
-  const ClusterLowLatencyCombineArgs& all_;
+  const InternodeLowLatencyCombineArgs& all_;
   const LowLatencyCombineArgs& args_;
   const LowLatencyCall& call_;
   const Relay relay_;
   char* buffers_;
   uint64_t* loaded_;
-  Sum::Terms* terms_;
+  Sum::CallSignature* terms_;
 };
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
-    ferry_cluster_low_latency_combine(const __grid_constant__ ClusterLowLatencyCombineArgs args) {
+extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
+    ferry_internode_low_latency_combine(
+        const __grid_constant__ InternodeLowLatencyCombineArgs args) {
   Combiner(args).run();
 }
 

@@ -20,10 +20,10 @@ static_assert(sizeof(Source) + sizeof(uint32_t) <= PEER_STATE_BYTES);
 
 class Dispatcher {
  public:
-  FERRY_DEVICE explicit Dispatcher(const ClusterLowLatencyDispatchArgs& args)
-      : all_(args), args_(args.base), call_(args.base.call), relay_(call_, args.cluster) {
+  FERRY_DEVICE explicit Dispatcher(const InternodeLowLatencyDispatchArgs& args)
+      : all_(args), args_(args.base), call_(args.base.call), relay_(call_, args.internode) {
     SharedMemory shared;
-    buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
+    buffers_ = shared.take<char>(call_.movers * call_.chunk_bytes);
     loaded_ = shared.take<uint64_t>(call_.movers);
     records_ = shared.take<char*>(Packer::kWarps * kWarpSize);
     sources_ = shared.take<Source>(ranks());
@@ -57,7 +57,7 @@ class Dispatcher {
   FERRY_DEVICE Range experts() const { return layout().split().of(fabric().rank()); }
 
   FERRY_DEVICE const uint32_t* expert_begin(const Source& source) const {
-    return layout().expert_begin(source.message, fabric().member());
+    return layout().expert_begin(source.message, fabric().local_rank());
   }
 
   FERRY_DEVICE void send() const {
@@ -68,7 +68,7 @@ class Dispatcher {
     }
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
     if (!is_last_block(&fabric().state().blocks_sent)) return;
-    relay_.introduce([&](uint32_t node, uint32_t end) {
+    relay_.send_call_header([&](uint32_t node, uint32_t end) {
       const uint32_t records = atomicExch(&fabric().state().node_records[node], 0);
       if (end != NO_END) add(&fabric().call.self()->traffic.wire_rows, records);
       return layout().record_offset(call_.tokens, records);
@@ -88,7 +88,7 @@ class Dispatcher {
     }
     return block_all_of(ranks(), [&](uint32_t rank) {
       Source& source = sources_[rank];
-      const uint32_t tokens = __ldcg(&reinterpret_cast<Introduction*>(source.message)->tokens);
+      const uint32_t tokens = __ldcg(&reinterpret_cast<CallHeader*>(source.message)->tokens);
       const uint32_t first = __ldcg(expert_begin(source));
       const uint32_t end = __ldcg(expert_begin(source) + count);
       const bool ok = relay_.agrees(rank, source.message);
@@ -141,7 +141,7 @@ class Dispatcher {
       if (sources_[peer].rows > 0) tokens = max(tokens, sources_[peer].tokens);
     }
     const uint32_t end = __reduce_max_sync(kAllLanes, tokens) * ranks(), warp = warp_index();
-    Mover mover(fabric().call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
+    Mover mover(fabric().call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
                 loaded_ + warp);
     ptx::fence_bulk_global();
 #pragma unroll 1
@@ -179,7 +179,7 @@ class Dispatcher {
             at<uint32_t>(args_.output_scales) + first_scale, capacity};
   }
 
-  const ClusterLowLatencyDispatchArgs& all_;
+  const InternodeLowLatencyDispatchArgs& all_;
   const LowLatencyDispatchArgs& args_;
   const LowLatencyCall& call_;
   const Relay relay_;
@@ -194,8 +194,9 @@ class Dispatcher {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
-    ferry_cluster_low_latency_dispatch(const __grid_constant__ ClusterLowLatencyDispatchArgs args) {
+extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
+    ferry_internode_low_latency_dispatch(
+        const __grid_constant__ InternodeLowLatencyDispatchArgs args) {
   Dispatcher(args).run();
 }
 

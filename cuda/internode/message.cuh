@@ -16,9 +16,9 @@ class MessageLayout {
   FERRY_DEVICE ExpertSplit split() const { return split_of(args_); }
 
   /// For each of the member's experts, and one more.
-  FERRY_DEVICE uint32_t* expert_begin(char* message, uint32_t member) const {
-    return reinterpret_cast<uint32_t*>(message + INTRODUCTION_BYTES) +
-           member * (split().largest() + 1);
+  FERRY_DEVICE uint32_t* expert_begin(char* message, uint32_t local_rank) const {
+    return reinterpret_cast<uint32_t*>(message + CALL_HEADER_BYTES) +
+           local_rank * (split().largest() + 1);
   }
 
   /// For each of the token's slots, and then its record.
@@ -44,7 +44,7 @@ class MessageLayout {
 
 /// One warp of a block numbers each expert's tokens, and tells some of the nodes. `counters` has a
 /// word of shared memory for each expert, and one more.
-FERRY_DEVICE void write_routes(const ClusterLowLatencyDispatchArgs& all, const Relay& relay,
+FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const Relay& relay,
                                uint32_t* counters) {
   const LowLatencyDispatchArgs& args = all.base;
   const LowLatencyCall& call = args.call;
@@ -112,7 +112,7 @@ FERRY_DEVICE void write_routes(const ClusterLowLatencyDispatchArgs& all, const R
 /// The block's other warps copy or cast its share of the tokens, once for each node.
 class Packer {
  public:
-  static constexpr uint32_t kWarps = CLUSTER_WARPS - 1;
+  static constexpr uint32_t kWarps = INTERNODE_WARPS - 1;
 
   /// `records` is shared memory for `kWarpSize` pointers of each of `kWarps` tokens.
   FERRY_DEVICE Packer(const LowLatencyDispatchArgs& args, const Relay& relay, char** records)

@@ -25,15 +25,15 @@ class Outward : public RoundBase {
   static constexpr uint32_t kLag = LAND_LAG;
 
   FERRY_DEVICE uint32_t tasks(uint32_t stage) const {
-    if (stage == kLand) return fabric.source_count() * pieces();
+    if (stage == kLand) return fabric.source_count() * chunks();
     return (stage == kPack ? 1 : fabric.ranks()) * rounds.words * rounds.parts[stage];
   }
 
   FERRY_DEVICE bool open(uint32_t stage, uint32_t round) {
-    if (stage == kGather) return await_members(&ClusterState::filled, round + 1);
+    if (stage == kGather) return await_local_ranks(&InternodeState::filled, round + 1);
     if (stage == kLand) return open_land(round);
-    if (round >= OUTWARD_BUFFERS &&
-        !await_members(&ClusterState::freed, round + 1 - OUTWARD_BUFFERS)) {
+    if (round >= INTERNODE_DISPATCH_BUFFERS &&
+        !await_local_ranks(&InternodeState::freed, round + 1 - INTERNODE_DISPATCH_BUFFERS)) {
       return false;
     }
     if (!await_free_slots(fabric.forwarders(), round)) return false;
@@ -72,7 +72,7 @@ class Outward : public RoundBase {
         return put_of(end, round, record_offset(records));
       });
     }
-    announce(stage == kLand ? &ClusterState::filled : &ClusterState::freed, round + 1);
+    announce(stage == kLand ? &InternodeState::filled : &InternodeState::freed, round + 1);
     return stage == kGather || free_slots(fabric.sources(), round);
   }
 
@@ -84,18 +84,19 @@ class Outward : public RoundBase {
   /// This rank's message for a node.
   FERRY_DEVICE char* outgoing(uint32_t node, uint32_t round) const {
     const uint32_t end = fabric.node(node).end;
-    return end == NO_END ? staged(fabric.member(), 0, round) : slot(end, round);
+    return end == NO_END ? staged(fabric.local_rank(), 0, round) : slot(end, round);
   }
 
  private:
   static constexpr uint32_t kPack = 0, kLand = 1, kGather = 2;
 
   FERRY_DEVICE Cargo& cargo() { return static_cast<Cargo&>(*this); }
-  FERRY_DEVICE uint32_t pieces() const { return (rounds.buffer_bytes - 1) / LAND_BYTES + 1; }
+  FERRY_DEVICE uint32_t chunks() const { return (rounds.buffer_bytes - 1) / LAND_BYTES + 1; }
 
-  FERRY_DEVICE char* staged(uint32_t member, uint32_t lane, uint32_t round) const {
-    const uint32_t index = round % OUTWARD_BUFFERS * fabric.cluster.lanes + lane;
-    return fabric.window(member, fabric.call.peers.staging_offset + index * rounds.buffer_bytes);
+  FERRY_DEVICE char* staged(uint32_t local_rank, uint32_t lane, uint32_t round) const {
+    const uint32_t index = round % INTERNODE_DISPATCH_BUFFERS * fabric.internode.lanes + lane;
+    return fabric.window(local_rank,
+                         fabric.call.peers.staging_offset + index * rounds.buffer_bytes);
   }
 
   FERRY_DEVICE void pack(uint32_t round, const Task& task) {
@@ -124,12 +125,12 @@ class Outward : public RoundBase {
   }
 
   FERRY_DEVICE void land(uint32_t round, uint32_t task) const {
-    const uint32_t piece = task / fabric.source_count();
-    const uint32_t lane = 1 + task - piece * fabric.source_count();
-    const uint64_t offset = uint64_t{piece} * LAND_BYTES;
+    const uint32_t chunk = task / fabric.source_count();
+    const uint32_t lane = 1 + task - chunk * fabric.source_count();
+    const uint64_t offset = uint64_t{chunk} * LAND_BYTES;
     const uint64_t end = record_offset(min(records_in(mask(1, round, lane)), rounds.tokens));
     if (offset >= end) return;
-    copy_from_wire(staged(fabric.member(), lane, round) + offset,
+    copy_from_wire(staged(fabric.local_rank(), lane, round) + offset,
                    slot(fabric.end_of_lane(lane), round) + offset,
                    min(end - offset, uint64_t{LAND_BYTES}));
   }

@@ -7,8 +7,8 @@ namespace {
 
 class Planner : public Outward<Planner> {
  public:
-  FERRY_DEVICE explicit Planner(const ClusterPlanArgs& args)
-      : Outward(args.base.peers, args.base.terms, args.cluster, args.rounds, args.base.plan),
+  FERRY_DEVICE explicit Planner(const InternodePlanArgs& args)
+      : Outward(args.base.peers, args.base.signature, args.internode, args.rounds, args.base.plan),
         args_(args.base) {}
 
   FERRY_DEVICE void run() {
@@ -29,7 +29,7 @@ class Planner : public Outward<Planner> {
     for (uint32_t i = lane_index(); i < fabric.ranks() * rounds.words; i += kWarpSize) {
       const uint32_t rank = i / rounds.words, word = i % rounds.words;
       const RankEntry entry = fabric.entry(rank);
-      reinterpret_cast<Tile*>(outgoing(entry.node, round))[tile_index(entry.member, word)] =
+      reinterpret_cast<Tile*>(outgoing(entry.node, round))[tile_index(entry.local_rank, word)] =
           sent_to(args_.tiles, tokens_of(round, word), rank);
     }
   }
@@ -51,7 +51,7 @@ class Planner : public Outward<Planner> {
                            const Task& task) const {
     const Tile* tiles = reinterpret_cast<const Tile*>(message);
     const Tile records = load_tile(tiles + task.word);
-    const Tile held = load_tile(tiles + tile_index(fabric.member(), task.word));
+    const Tile held = load_tile(tiles + tile_index(fabric.local_rank(), task.word));
     const uint32_t first_row = held_begin(plan, source);
     const Range tokens = tokens_of(round, task.word);
     const Range experts = ExpertSplit(plan.experts, fabric.ranks()).of(fabric.rank());
@@ -72,10 +72,10 @@ class Planner : public Outward<Planner> {
   FERRY_DEVICE void count(uint32_t, uint32_t) const {}
 
  private:
-  FERRY_DEVICE bool plans() const { return is(args_.terms, OP_PLAN); }
+  FERRY_DEVICE bool plans() const { return is(args_.signature, OP_PLAN); }
 
-  FERRY_DEVICE uint32_t tile_index(uint32_t member, uint32_t word) const {
-    return (1 + member) * rounds.words + word;
+  FERRY_DEVICE uint32_t tile_index(uint32_t local_rank, uint32_t word) const {
+    return (1 + local_rank) * rounds.words + word;
   }
 
   const PlanArgs& args_;
@@ -83,8 +83,8 @@ class Planner : public Outward<Planner> {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(CLUSTER_WARPS* kWarpSize, 1)
-    ferry_cluster_plan(const __grid_constant__ ClusterPlanArgs args) {
+extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
+    ferry_internode_plan(const __grid_constant__ InternodePlanArgs args) {
   Planner(args).run();
 }
 

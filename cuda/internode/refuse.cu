@@ -4,15 +4,15 @@
 namespace ferry {
 
 extern "C" __global__ void __launch_bounds__(kWarpSize)
-    ferry_cluster_refuse(const __grid_constant__ ClusterRefuseArgs args) {
-  const Terms none = {};
-  const Fabric fabric(args.peers, none, args.cluster);
+    ferry_internode_refuse(const __grid_constant__ InternodeRefuseArgs args) {
+  const CallSignature none = {};
+  const Fabric fabric(args.peers, none, args.internode);
   Fabric::epoch() = 0;
   if (__any_sync(kAllLanes, fabric.call.has_failed())) return;
-  const uint32_t refusals = fabric.call.self()->refusals[fabric.member()] + 1;
-  all_of({0, fabric.members()}, [&](uint32_t member) {
-    if (fabric.call.is_member_masked(member)) return true;
-    ptx::store_release(&fabric.call.window(member)->refusals[fabric.member()], refusals);
+  const uint32_t refusals = fabric.call.self()->refusals[fabric.local_rank()] + 1;
+  all_of({0, fabric.local_ranks()}, [&](uint32_t local_rank) {
+    if (fabric.call.is_local_rank_masked(local_rank)) return true;
+    ptx::store_release(&fabric.call.window(local_rank)->refusals[fabric.local_rank()], refusals);
     return true;
   });
   // In order, so that a forwarder cannot take it for the answer to an earlier call.

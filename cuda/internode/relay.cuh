@@ -16,12 +16,12 @@ namespace ferry {
 /// The whole block calls each method, unless it only finds a place.
 class Relay {
  public:
-  FERRY_DEVICE Relay(const LowLatencyCall& args, const Cluster& cluster)
-      : fabric(args.peers, args.terms, cluster), args_(args) {}
+  FERRY_DEVICE Relay(const LowLatencyCall& args, const Internode& internode)
+      : fabric(args.peers, args.signature, internode), args_(args) {}
 
   FERRY_DEVICE bool runs(Half half) const { return args_.halves & half; }
   FERRY_DEVICE uint32_t slot() const { return state().slot; }
-  FERRY_DEVICE const Terms& terms() const { return state().terms; }
+  FERRY_DEVICE const CallSignature& signature() const { return state().signature; }
 
   /// Reads the call's state. The last block to finish a step changes it, so all read the same.
   FERRY_DEVICE bool begin(Address plan_header) const {
@@ -30,7 +30,8 @@ class Relay {
 
   /// This rank's message for a node.
   FERRY_DEVICE char* outgoing(uint32_t end) const {
-    return end == NO_END ? lane(fabric.member(), slot(), 0) : fabric.wire(end, wire_offset(slot()));
+    return end == NO_END ? lane(fabric.local_rank(), slot(), 0)
+                         : fabric.wire(end, wire_offset(slot()));
   }
 
   /// For a masked source it is this rank's own.
@@ -39,20 +40,20 @@ class Relay {
     return lane(entry.forwarder, slot(), entry.lane);
   }
 
-  /// Where a combine's rows from this node go in the window of `member`.
-  FERRY_DEVICE char* returned_rows(uint32_t member) const {
-    return lane(member, slot(), fabric.cluster.lanes);
+  /// Where a combine's rows from this node go in the window of `local_rank`.
+  FERRY_DEVICE char* returned_rows(uint32_t local_rank) const {
+    return lane(local_rank, slot(), fabric.internode.lanes);
   }
 
   /// Finishes and puts the messages, whose sizes `bytes_for(node, end)` gives.
   template <class Bytes>
-  FERRY_DEVICE void introduce(Bytes bytes_for) const {
+  FERRY_DEVICE void send_call_header(Bytes bytes_for) const {
     // NVSHMEM takes a warp's puts one by one.
-    const uint32_t each = ceil_div(fabric.nodes(), CLUSTER_WARPS);
+    const uint32_t each = ceil_div(fabric.nodes(), INTERNODE_WARPS);
     fabric.put_each(Range{0, fabric.nodes()}.run(warp_index(), each), [&](uint32_t node) {
       const uint32_t end = fabric.node(node).end;
       const uint64_t bytes = bytes_for(node, end);
-      *reinterpret_cast<Introduction*>(outgoing(end)) = {terms(), args_.tokens, 0, bytes};
+      *reinterpret_cast<CallHeader*>(outgoing(end)) = {signature(), args_.tokens, 0, bytes};
       if (end == NO_END) return Put{};
       return fabric.across(end, wire_offset(slot()), bytes, SIGNAL_MESSAGE + slot());
     });
@@ -62,40 +63,42 @@ class Relay {
   FERRY_DEVICE void record_send() const {
     if (warp_index() != warp_count() - 1) return;
     const uint64_t epoch = fabric.call.epoch;
-    if (lane_index() == 0) *at<Ticket>(args_.ticket) = {epoch, terms().values[TERM_REFUSALS]};
+    if (lane_index() == 0)
+      *at<SendReceipt>(args_.receipt) = {epoch, signature().values[FIELD_REFUSALS]};
     // No data depends on it.
 #pragma unroll 1
-    for (uint32_t member = lane_index(); member < fabric.members(); member += kWarpSize) {
-      if (fabric.call.is_member_masked(member)) continue;
-      ptx::store_relaxed(&fabric.state(member).sent[fabric.member()], epoch);
+    for (uint32_t local_rank = lane_index(); local_rank < fabric.local_ranks();
+         local_rank += kWarpSize) {
+      if (fabric.call.is_local_rank_masked(local_rank)) continue;
+      ptx::store_relaxed(&fabric.state(local_rank).sent[fabric.local_rank()], epoch);
     }
   }
 
   /// Lands the calls up to this one, and waits for the node to do the same.
   FERRY_DEVICE bool await_messages() const {
     const uint64_t epoch = fabric.call.epoch;
-    const uint32_t member = threadIdx.x;
-    if (member == 0) state().start = ptx::nanoseconds();
+    const uint32_t local_rank = threadIdx.x;
+    if (local_rank == 0) state().start = ptx::nanoseconds();
     __syncthreads();
 #pragma unroll 1
     for (uint64_t earlier = state().landed + 1; earlier <= epoch; ++earlier) {
       if (!land(earlier)) return false;
     }
-    const ClusterState& own = fabric.state();
-    if (!__syncthreads_and(member >= fabric.members() ||
-                           await_member(member, &own.landed[member], epoch))) {
+    const InternodeState& own = fabric.state();
+    if (!__syncthreads_and(local_rank >= fabric.local_ranks() ||
+                           await_local_rank(local_rank, &own.landed[local_rank], epoch))) {
       return false;
     }
     if (blockIdx.x != 0) return true;
-    if (member == 0) fabric.state().received[slot()] = epoch;
+    if (local_rank == 0) fabric.state().received[slot()] = epoch;
     if (args_.wait_ns) report_waits();
     return true;
   }
 
   /// One thread checks the terms of one source.
   FERRY_DEVICE bool agrees(uint32_t source, const char* message) const {
-    return fabric.call.agrees(source, terms(),
-                              reinterpret_cast<const Introduction*>(message)->terms);
+    return fabric.call.agrees(source, signature(),
+                              reinterpret_cast<const CallHeader*>(message)->signature);
   }
 
   FERRY_DEVICE uint64_t waited() const {
@@ -106,13 +109,13 @@ class Relay {
 
  private:
   /// What every message is taken to have before its size is known.
-  static constexpr uint32_t kPieceBytes = 512, kEarlyPieces = 32;
+  static constexpr uint32_t kChunkBytes = 512, kEarlyChunks = 32;
 
   struct State {
     uint64_t landed;
     uint64_t start;
     uint32_t slot;
-    Terms terms;
+    CallSignature signature;
   };
   static_assert(sizeof(State) <= BLOCK_STATE_BYTES / 2);
 
@@ -126,35 +129,36 @@ class Relay {
   }
 
   FERRY_DEVICE uint64_t wire_offset(uint32_t slot) const {
-    const Cluster& cluster = fabric.cluster;
-    return 2 * cluster.entry_bytes + WIRE_SLOTS * cluster.slot_bytes + slot * cluster.message_bytes;
+    const Internode& internode = fabric.internode;
+    return 2 * internode.entry_bytes + WIRE_SLOTS * internode.slot_bytes +
+           slot * internode.message_bytes;
   }
 
-  FERRY_DEVICE char* lane(uint32_t member, uint32_t slot, uint32_t lane) const {
-    return fabric.window(
-        member, args_.slots_offset + slot * args_.slot_bytes + lane * fabric.cluster.message_bytes);
+  FERRY_DEVICE char* lane(uint32_t local_rank, uint32_t slot, uint32_t lane) const {
+    return fabric.window(local_rank, args_.slots_offset + slot * args_.slot_bytes +
+                                         lane * fabric.internode.message_bytes);
   }
 
-  FERRY_DEVICE uint64_t* lane_waits(uint32_t member, uint32_t slot) const {
-    return reinterpret_cast<uint64_t*>(lane(member, slot, fabric.cluster.lanes) +
-                                       fabric.cluster.returns_bytes);
+  FERRY_DEVICE uint64_t* lane_waits(uint32_t local_rank, uint32_t slot) const {
+    return reinterpret_cast<uint64_t*>(lane(local_rank, slot, fabric.internode.lanes) +
+                                       fabric.internode.returns_bytes);
   }
 
   /// The host enforces the order of the halves too, but cannot see what a graph replays.
   FERRY_DEVICE bool take_turn(Address plan_header) const {
-    const ClusterState& own = fabric.state();
-    const Ticket& ticket = *at<Ticket>(args_.ticket);
+    const InternodeState& own = fabric.state();
+    const SendReceipt& receipt = *at<SendReceipt>(args_.receipt);
     const bool sends = runs(HALF_SEND);
-    const uint64_t epoch = __ldcg(sends ? &own.sent[fabric.member()] : &ticket.epoch) + sends;
-    const uint64_t landed = __ldcg(&own.landed[fabric.member()]);
+    const uint64_t epoch = __ldcg(sends ? &own.sent[fabric.local_rank()] : &receipt.epoch) + sends;
+    const uint64_t landed = __ldcg(&own.landed[fabric.local_rank()]);
     const uint64_t received = __ldcg(&own.received[lane_index() % MAX_LOW_LATENCY_SLOTS]);
     const uint32_t failed = __ldcg(&fabric.call.self()->failed);
-    Terms terms = fabric.call.all_terms(plan_header);
-    if (!sends) terms.values[TERM_REFUSALS] = __ldcg(&ticket.refusals);
+    CallSignature signature = fabric.call.full_signature(plan_header);
+    if (!sends) signature.values[FIELD_REFUSALS] = __ldcg(&receipt.refusals);
     const uint32_t slot = slot_of(epoch), in_flight = args_.slots / 2;
     if (lane_index() == 0) {
       Fabric::epoch() = epoch;
-      state() = {.landed = landed, .slot = slot, .terms = terms};
+      state() = {.landed = landed, .slot = slot, .signature = signature};
     }
     __syncwarp();
     const bool out_of_turn = sends && lane_index() == wrap(slot + in_flight, args_.slots) &&
@@ -164,12 +168,13 @@ class Relay {
   }
 
   /// A member may refuse a later call between this one's halves.
-  FERRY_DEVICE bool await_member(uint32_t member, const uint64_t* signal, uint64_t epoch) const {
+  FERRY_DEVICE bool await_local_rank(uint32_t local_rank, const uint64_t* signal,
+                                     uint64_t epoch) const {
     return fabric.await(
-        fabric.rank_of(member), [&] { return ptx::load_acquire(signal) >= epoch; },
+        fabric.rank_of(local_rank), [&] { return ptx::load_acquire(signal) >= epoch; },
         [&] {
-          return fabric.has_refused_more(member, terms()) &&
-                 ptx::load_relaxed(&fabric.state().sent[member]) < epoch;
+          return fabric.has_refused_more(local_rank, signature()) &&
+                 ptx::load_relaxed(&fabric.state().sent[local_rank]) < epoch;
         });
   }
 
@@ -179,43 +184,45 @@ class Relay {
     const auto has_come = [&](uint32_t index) {
       if (index < sources) {
         const bool ok =
-            fabric.await_introduction(fabric.sources().begin + index, SIGNAL_MESSAGE + slot,
-                                      (epoch - 1) / args_.slots + 1, terms());
-        if (blockIdx.x == 0) lane_waits(fabric.member(), slot)[1 + index] = waited();
+            fabric.await_call_header(fabric.sources().begin + index, SIGNAL_MESSAGE + slot,
+                                     (epoch - 1) / args_.slots + 1, signature());
+        if (blockIdx.x == 0) lane_waits(fabric.local_rank(), slot)[1 + index] = waited();
         return ok;
       }
       // Each of the node's other ranks is timed by a warp of its own, as far as they go.
-      const uint32_t member = (index - sources) / kWarpSize;
-      if ((index - sources) % kWarpSize != kWarpSize - 1 || member == fabric.member()) return true;
-      const bool ok = await_member(member, &fabric.state().sent[member], epoch);
-      add(at<uint64_t>(args_.wait_ns) + fabric.rank_of(member), waited());
+      const uint32_t local_rank = (index - sources) / kWarpSize;
+      if ((index - sources) % kWarpSize != kWarpSize - 1 || local_rank == fabric.local_rank())
+        return true;
+      const bool ok = await_local_rank(local_rank, &fabric.state().sent[local_rank], epoch);
+      add(at<uint64_t>(args_.wait_ns) + fabric.rank_of(local_rank), waited());
       return ok;
     };
-    if (!block_all_of(sources + (times ? fabric.members() * kWarpSize : 0), has_come)) return false;
+    if (!block_all_of(sources + (times ? fabric.local_ranks() * kWarpSize : 0), has_come))
+      return false;
 
     // Each message gets an equal share of the warps, and at least one.
     const uint32_t warps = gridDim.x * warp_count(), team = max(1u, warps / max(1u, sources));
 #pragma unroll 1
     for (uint32_t i = warp_index() * gridDim.x + blockIdx.x; i < sources * team; i += warps) {
-      copy(lane(fabric.member(), slot, 1 + i % sources),
+      copy(lane(fabric.local_rank(), slot, 1 + i % sources),
            fabric.wire(fabric.sources().begin + i % sources, wire_offset(slot)), i / sources, team);
     }
     if (is_last_block(&fabric.state().blocks_landed[slot]) && warp_index() == 0) {
-      fabric.tell_members(&ClusterState::landed, epoch);
+      fabric.tell_local_ranks(&InternodeState::landed, epoch);
     }
     return true;
   }
 
   /// Warp `index` of `team` copies its share of a message. A small one takes a single trip.
   FERRY_DEVICE void copy(char* to, const char* from, uint32_t index, uint32_t team) const {
-    const uint64_t room = fabric.cluster.message_bytes;
-    const uint32_t early = min(team, kEarlyPieces) * kPieceBytes;
-    const uint32_t offset = index * kPieceBytes + lane_index() * sizeof(uint4);
+    const uint64_t room = fabric.internode.message_bytes;
+    const uint32_t early = min(team, kEarlyChunks) * kChunkBytes;
+    const uint32_t offset = index * kChunkBytes + lane_index() * sizeof(uint4);
     const bool is_early = offset < early && offset < room;
     const uint4 vector = is_early ? __ldcg(reinterpret_cast<const uint4*>(from + offset)) : uint4{};
-    const uint64_t bytes = min(room, __ldcg(&reinterpret_cast<const Introduction*>(from)->bytes));
+    const uint64_t bytes = min(room, __ldcg(&reinterpret_cast<const CallHeader*>(from)->bytes));
     if (is_early) *reinterpret_cast<uint4*>(to + offset) = vector;
-    constexpr uint32_t kLaterBytes = 8 * kPieceBytes;
+    constexpr uint32_t kLaterBytes = 8 * kChunkBytes;
 #pragma unroll 1
     for (uint64_t at = early + index * kLaterBytes; at < bytes; at += team * kLaterBytes) {
       copy_from_wire(to + at, from + at, min(bytes - at, uint64_t{kLaterBytes}));

@@ -31,13 +31,13 @@ struct Task {
 /// What both directions share. A whole warp calls each method.
 class RoundBase {
  public:
-  FERRY_DEVICE RoundBase(const Peers& peers, const Terms& terms, const Cluster& cluster,
-                         const Rounds& rounds, const PlanView& plan)
-      : fabric(peers, terms, cluster), rounds(rounds), plan(plan) {}
+  FERRY_DEVICE RoundBase(const Peers& peers, const CallSignature& signature,
+                         const Internode& internode, const Rounds& rounds, const PlanView& plan)
+      : fabric(peers, signature, internode), rounds(rounds), plan(plan) {}
 
   /// The block learns whether the entry kernel has succeeded.
   FERRY_DEVICE bool begin() const {
-    if (threadIdx.x == 0) Fabric::epoch() = fabric.state().entered[fabric.member()];
+    if (threadIdx.x == 0) Fabric::epoch() = fabric.state().entered[fabric.local_rank()];
     return __syncthreads_and(threadIdx.x != 0 || !fabric.call.has_failed());
   }
 
@@ -75,7 +75,7 @@ class RoundBase {
   }
 
   FERRY_DEVICE uint64_t slot_offset(uint32_t round) const {
-    return 2 * fabric.cluster.entry_bytes + round % WIRE_SLOTS * fabric.cluster.slot_bytes;
+    return 2 * fabric.internode.entry_bytes + round % WIRE_SLOTS * fabric.internode.slot_bytes;
   }
 
   FERRY_DEVICE char* slot(uint32_t end, uint32_t round) const {
@@ -110,25 +110,25 @@ class RoundBase {
            fabric.put_each(ends, [&](uint32_t end) { return put_of(end, round, 0); });
   }
 
-  using Table = uint64_t (ClusterState::*)[MAX_NODE_RANKS];
+  using Table = uint64_t (InternodeState::*)[MAX_NODE_RANKS];
 
   FERRY_DEVICE void announce(Table table, uint32_t count) const {
-    fabric.tell_members(table, fabric.call.epoch << 24 | count);
+    fabric.tell_local_ranks(table, fabric.call.epoch << 24 | count);
   }
 
-  FERRY_DEVICE bool await_members(Table table, uint32_t count) const {
-    return all_of({0, fabric.members()}, [&](uint32_t member) {
-      return await_signal(fabric.call, fabric.rank_of(member), &(fabric.state().*table)[member],
-                          fabric.call.epoch << 24 | count);
+  FERRY_DEVICE bool await_local_ranks(Table table, uint32_t count) const {
+    return all_of({0, fabric.local_ranks()}, [&](uint32_t local_rank) {
+      return await_signal(fabric.call, fabric.rank_of(local_rank),
+                          &(fabric.state().*table)[local_rank], fabric.call.epoch << 24 | count);
     });
   }
 
   /// The tiles, by word, that the opening of a stage leaves for its other tasks. Table 0 is by
   /// node, and table 1 by lane.
   FERRY_DEVICE Tile* mask(uint32_t table, uint32_t round, uint32_t index) const {
-    const Cluster& cluster = fabric.cluster;
-    return reinterpret_cast<Tile*>(fabric.window(fabric.member(), cluster.masks_offset)) +
-           ((table * WIRE_SLOTS + round % WIRE_SLOTS) * cluster.masks + index) * MAX_ROUND_WORDS;
+    const Internode& internode = fabric.internode;
+    return reinterpret_cast<Tile*>(fabric.window(fabric.local_rank(), internode.masks_offset)) +
+           ((table * WIRE_SLOTS + round % WIRE_SLOTS) * internode.masks + index) * MAX_ROUND_WORDS;
   }
 
   /// In one thread.
@@ -167,8 +167,8 @@ class RoundBase {
     const NodeEntry node = fabric.node(index);
     uint32_t bits = 0;
 #pragma unroll 4
-    for (uint32_t member = 0; member < node.size; ++member) {
-      bits |= sent_to(tiles, tokens, fabric.listed(node.first + member)).bits;
+    for (uint32_t local_rank = 0; local_rank < node.size; ++local_rank) {
+      bits |= sent_to(tiles, tokens, fabric.listed(node.first + local_rank)).bits;
     }
     return bits;
   }

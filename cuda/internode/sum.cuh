@@ -9,15 +9,15 @@ namespace ferry {
 /// The terms of one sum, in shared memory that is a warp's alone. All its lanes call each method.
 class Sum {
  public:
-  struct Terms {
+  struct CallSignature {
     /// A token has two biases besides its slots.
     static constexpr uint32_t kMost = MAX_TOPK + 2;
     const char* rows[kMost];
     float weights[kMost];
   };
-  static_assert(sizeof(Terms) == SUM_STATE_BYTES);
+  static_assert(sizeof(CallSignature) == SUM_STATE_BYTES);
 
-  FERRY_DEVICE explicit Sum(Terms& terms) : terms_(terms) { __syncwarp(); }
+  FERRY_DEVICE explicit Sum(CallSignature& terms) : terms_(terms) { __syncwarp(); }
 
   /// Adds the rows of the lanes that have one, in the lanes' order.
   FERRY_DEVICE void add(const char* row, float weight = 1) {
@@ -28,8 +28,8 @@ class Sum {
     address_bits_ |= __reduce_or_sync(kAllLanes, reinterpret_cast<Address>(row) % kVectorBytes);
   }
 
-  /// Stores these `bytes` of `round(0 + fma(weight, row) over the terms)`. They begin on a multiple
-  /// of 16. A lane loads `kRuns` vectors of `kTerms` terms at once.
+  /// Stores these `bytes` of `round(0 + fma(weight, row) over the signature)`. They begin on a
+  /// multiple of 16. A lane loads `kRuns` vectors of `kTerms` terms at once.
   template <uint32_t kRuns, uint32_t kTerms>
   FERRY_DEVICE void store(char* to, Range bytes, uint32_t element_type) const {
     __syncwarp();
@@ -93,7 +93,7 @@ class Sum {
     }
   }
 
-  Terms& terms_;
+  CallSignature& terms_;
   uint32_t count_ = 0;
   uint32_t address_bits_ = 0;
 };

@@ -27,7 +27,8 @@ FERRY_DEVICE void describe_sent(Descriptor& ours, const TileTable& tiles, uint32
 
 class Channel {
  public:
-  FERRY_DEVICE Channel(const Peers& peers, const Terms& terms) : call{peers, terms, epoch()} {}
+  FERRY_DEVICE Channel(const Peers& peers, const CallSignature& signature)
+      : call{peers, signature, epoch()} {}
 
   FERRY_DEVICE uint32_t rank() const { return call.peers.rank; }
   FERRY_DEVICE uint32_t ranks() const { return call.peers.ranks; }
@@ -59,7 +60,7 @@ class Channel {
     bool ok = true;
     if (const uint32_t peer = threadIdx.x; peer < ranks()) {
       const uint64_t next = __ldcg(&epochs[blockIdx.x]) + 1;
-      Descriptor ours = {call.all_terms(plan_header)};
+      Descriptor ours = {call.full_signature(plan_header)};
       describe(peer, ours);
       epoch() = next;
       ok = !call.has_failed() && call.may_follow(plan_header);
@@ -71,7 +72,8 @@ class Channel {
         out.descriptor = ours;
         out.filled = out.freed = 0;
         ptx::store_release(&out.epoch, next);
-        ok = await_entry(peer, ours.terms) && call.agrees(peer, ours.terms, in.descriptor.terms);
+        ok = await_entry(peer, ours.signature) &&
+             call.agrees(peer, ours.signature, in.descriptor.signature);
       }
       if (ok) meet(peer, ours, in.descriptor);
     }
@@ -121,9 +123,9 @@ class Channel {
     return epoch;
   }
 
-  FERRY_DEVICE bool await_entry(uint32_t peer, const Terms& ours) const {
-    for (Patience patience; ptx::load_acquire(&inbox(peer).epoch) < call.epoch;) {
-      if (!patience.waits_for_entry(call, peer, ours)) return false;
+  FERRY_DEVICE bool await_entry(uint32_t peer, const CallSignature& ours) const {
+    for (SpinTimeout spin; ptx::load_acquire(&inbox(peer).epoch) < call.epoch;) {
+      if (!spin.waits_for_entry(call, peer, ours)) return false;
     }
     return true;
   }

@@ -1,5 +1,5 @@
 // Brings one float per slot back to the tokens' owners. In each round the holders write into the
-// owner's staging, `[holder][token][slot]`, and the owner sums.
+// owner's staging, `[expert_rank][token][slot]`, and the owner sums.
 #include "cuda/intranode/channel.cuh"
 
 namespace ferry {
@@ -15,9 +15,9 @@ struct Source {
 };
 
 FERRY_DEVICE float* inbox(const CombineWeightsArgs& args, const Channel& channel, uint32_t owner,
-                          uint32_t holder) {
+                          uint32_t expert_rank) {
   return reinterpret_cast<float*>(channel.staging(
-      owner, holder, channel.ranks(), args.round_tokens * args.plan.topk * sizeof(float)));
+      owner, expert_rank, channel.ranks(), args.round_tokens * args.plan.topk * sizeof(float)));
 }
 
 /// The first of `rows` whose token is not below `token`.
@@ -65,9 +65,9 @@ FERRY_DEVICE void sum(const CombineWeightsArgs& args, const Channel& channel, ui
     const uint32_t token = tokens.begin + i / topk;
     float total = 0;
 #pragma unroll 4
-    for (uint32_t holder = 0; holder < channel.ranks(); ++holder) {
-      const float value = __ldcg(inbox(args, channel, channel.rank(), holder) + i);
-      if (goes_there(tiles.tile(token, holder), token)) total += value;
+    for (uint32_t expert_rank = 0; expert_rank < channel.ranks(); ++expert_rank) {
+      const float value = __ldcg(inbox(args, channel, channel.rank(), expert_rank) + i);
+      if (goes_there(tiles.tile(token, expert_rank), token)) total += value;
     }
     at<float>(args.output)[tokens.begin * topk + i] = total;
   }
@@ -78,7 +78,7 @@ FERRY_DEVICE void sum(const CombineWeightsArgs& args, const Channel& channel, ui
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     ferry_combine_weights(const __grid_constant__ CombineWeightsArgs args) {
   __shared__ Source owners[MAX_NODE_RANKS];
-  const Channel channel(args.peers, args.terms);
+  const Channel channel(args.peers, args.signature);
   const auto describe = [&](uint32_t peer, Descriptor& ours) {
     describe_sent(ours, {args.plan.tiles, channel.ranks()}, args.plan.tokens, peer);
     ours.held_begin = held_begin(args.plan, peer);

@@ -37,9 +37,9 @@ struct RoundBarriers {
 class Dispatcher {
  public:
   FERRY_DEVICE Dispatcher(const DispatchArgs& args, RoundBarriers& barriers)
-      : args_(args), plan_(args.plan), channel_(args.peers, args.terms), barriers_(barriers) {
+      : args_(args), plan_(args.plan), channel_(args.peers, args.signature), barriers_(barriers) {
     SharedMemory shared;
-    buffers_ = shared.take<char>(movers() * args.piece_bytes);
+    buffers_ = shared.take<char>(movers() * args.chunk_bytes);
     loaded_ = shared.take<uint64_t>(movers());
     peers_ = shared.take<Peer>(channel_.ranks());
   }
@@ -145,7 +145,7 @@ class Dispatcher {
   FERRY_DEVICE bool move_rows(uint32_t rounds) const {
     const uint32_t warp = warp_index();
     Mover::prepare(loaded_ + warp);
-    Mover mover(channel_.call, buffers_ + warp * args_.piece_bytes, args_.piece_bytes,
+    Mover mover(channel_.call, buffers_ + warp * args_.chunk_bytes, args_.chunk_bytes,
                 loaded_ + warp);
     const Range tokens = channel_tokens(plan_.tokens);
     // Movers take rows in turn across all rounds. This many rows come before this mover's next.

@@ -23,7 +23,7 @@ struct Staged {
 class Planner {
  public:
   FERRY_DEVICE Planner(const PlanArgs& args, Source* sources)
-      : args_(args), plan_(args.plan), channel_(args.peers, args.terms), sources_(sources) {}
+      : args_(args), plan_(args.plan), channel_(args.peers, args.signature), sources_(sources) {}
 
   FERRY_DEVICE void run() const {
     ptx::await_previous_kernel();
@@ -62,7 +62,7 @@ class Planner {
 
  private:
   FERRY_DEVICE bool is(Operation operation) const {
-    return args_.terms.values[TERM_OPERATION] == operation;
+    return args_.signature.values[FIELD_OPERATION] == operation;
   }
 
   FERRY_DEVICE Range experts() const {

@@ -20,11 +20,11 @@ struct Progress {
   uint32_t bits;
   uint32_t count;
 
-  FERRY_DEVICE Notice notice(uint32_t piece) { return Notice(&bits, piece); }
+  FERRY_DEVICE Notice notice(uint32_t chunk) { return Notice(&bits, chunk); }
 
   /// Finishes that many consecutive pieces.
-  FERRY_DEVICE void finish(uint32_t first, uint32_t pieces) {
-    const uint32_t run = ~0u >> (32 - pieces);
+  FERRY_DEVICE void finish(uint32_t first, uint32_t chunks) {
+    const uint32_t run = ~0u >> (32 - chunks);
     ptx::or_release_shared(&bits, __funnelshift_l(run, run, first));
   }
 
@@ -41,7 +41,7 @@ struct Progress {
 };
 
 /// A channel's dealings with one peer in combine. Counts are in pieces.
-struct Link {
+struct PeerRings {
   /// The peer as a holder: its rows for this rank if they can be read in place, else null.
   const char* rows;
   /// How many of those rows belong to earlier channels.
@@ -57,13 +57,13 @@ struct Link {
   uint32_t claimed;
   Progress stored;
 };
-static_assert(sizeof(Link) <= PEER_STATE_BYTES);
+static_assert(sizeof(PeerRings) <= PEER_STATE_BYTES);
 
 /// Pieces in consecutive slots that a warp has taken on itself to return.
 struct Claim {
   static constexpr uint32_t kNobody = MAX_NODE_RANKS;
   uint32_t owner = kNobody;
-  uint32_t piece = 0;
+  uint32_t chunk = 0;
   uint32_t count = 0;
 
   FERRY_DEVICE explicit operator bool() const { return owner != kNobody; }
@@ -71,14 +71,14 @@ struct Claim {
 
 class Rings {
  public:
-  FERRY_DEVICE Rings(const Channel& channel, const CombineArgs& args, Link* links)
-      : channel_(channel), args_(args), links_(links) {}
+  FERRY_DEVICE Rings(const Channel& channel, const CombineArgs& args, PeerRings* states)
+      : channel_(channel), args_(args), states_(states) {}
 
   FERRY_DEVICE uint32_t depth() const { return args_.ring_depth.value; }
 
-  FERRY_DEVICE char* slot(uint32_t owner, uint32_t holder, uint32_t piece) const {
-    return channel_.staging(owner, holder * depth() + slot_index(piece), channel_.ranks() * depth(),
-                            args_.piece_bytes);
+  FERRY_DEVICE char* slot(uint32_t owner, uint32_t expert_rank, uint32_t chunk) const {
+    return channel_.staging(owner, expert_rank * depth() + slot_index(chunk),
+                            channel_.ranks() * depth(), args_.chunk_bytes);
   }
 
   /// The warp claims up to `most` pieces whose slots are free, looking at `first` first.
@@ -86,18 +86,18 @@ class Rings {
     for (uint32_t base = 0; base < channel_.ranks(); base += kWarpSize) {
       const bool looks = base + lane_index() < channel_.ranks();
       const uint32_t owner = looks ? wrap(first + base + lane_index(), channel_.ranks()) : 0;
-      Link& link = links_[owner];
-      const uint32_t piece = ptx::load_acquire_shared(&link.claimed);
-      const uint32_t allowed = looks ? ptx::load_acquire_shared(&link.allowed) : 0;
-      for (uint32_t lanes = __ballot_sync(kAllLanes, piece < allowed); lanes; lanes &= lanes - 1) {
+      PeerRings& state = states_[owner];
+      const uint32_t chunk = ptx::load_acquire_shared(&state.claimed);
+      const uint32_t allowed = looks ? ptx::load_acquire_shared(&state.allowed) : 0;
+      for (uint32_t lanes = __ballot_sync(kAllLanes, chunk < allowed); lanes; lanes &= lanes - 1) {
         const uint32_t lane = lowest_bit(lanes);
-        const uint32_t count = min(min(most, allowed - piece), depth() - slot_index(piece));
+        const uint32_t count = min(min(most, allowed - chunk), depth() - slot_index(chunk));
         const bool won =
-            lane_index() == lane && atomicCAS(&link.claimed, piece, piece + count) == piece;
+            lane_index() == lane && atomicCAS(&state.claimed, chunk, chunk + count) == chunk;
         if (__any_sync(kAllLanes, won)) {
           __syncwarp();
           const auto its = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, lane); };
-          return {its(owner), its(piece), its(count)};
+          return {its(owner), its(chunk), its(count)};
         }
       }
     }
@@ -110,27 +110,27 @@ class Rings {
     Claim claim;
     ok = await_block(channel_.call, [&] {
       if ((claim = try_claim(first, most))) return true;
-      const auto unclaimed = [](Link& link) {
-        return ptx::load_acquire_shared(&link.claimed) < link.owed;
+      const auto unclaimed = [](PeerRings& state) {
+        return ptx::load_acquire_shared(&state.claimed) < state.owed;
       };
-      if (!any_link(unclaimed)) return true;
+      if (!any_peer(unclaimed)) return true;
       __nanosleep(kNap);
       return false;
     });
     return claim;
   }
 
-  FERRY_DEVICE bool has_arrived(uint32_t holder, uint32_t piece) const {
-    return ptx::load_acquire_shared(&links_[holder].arrived) > piece;
+  FERRY_DEVICE bool has_arrived(uint32_t expert_rank, uint32_t chunk) const {
+    return ptx::load_acquire_shared(&states_[expert_rank].arrived) > chunk;
   }
 
   /// The life of the warp that tells owners of stored pieces.
   FERRY_DEVICE bool announce_stores() const {
-    while (any_link([](Link& link) { return link.stored.count < link.owed; })) {
+    while (any_peer([](PeerRings& state) { return state.stored.count < state.owed; })) {
       uint32_t advanced = 0;
       const bool ok = await_block(channel_.call, [&] {
         for (uint32_t owner = lane_index(); owner < channel_.ranks(); owner += kWarpSize) {
-          advanced |= links_[owner].stored.advance() << owner / kWarpSize;
+          advanced |= states_[owner].stored.advance() << owner / kWarpSize;
         }
         if (__any_sync(kAllLanes, advanced)) return true;
         __nanosleep(kNap);
@@ -140,7 +140,7 @@ class Rings {
       ptx::fence_system();
       for (uint32_t owner = lane_index(); advanced; owner += kWarpSize, advanced >>= 1) {
         if (advanced & 1) {
-          ptx::store_relaxed(&channel_.outbox(owner).filled, links_[owner].stored.count);
+          ptx::store_relaxed(&channel_.outbox(owner).filled, states_[owner].stored.count);
         }
       }
     }
@@ -151,55 +151,55 @@ class Rings {
   /// every piece has arrived, no holder needs to hear of any.
   FERRY_DEVICE bool watch_peers() const {
     constexpr uint32_t kPerLane = MAX_NODE_RANKS / kWarpSize;
-    for (Patience patience[kPerLane];;) {
+    for (SpinTimeout spin[kPerLane];;) {
       bool moved = false, is_done = true, waits = true;
 #pragma unroll
       for (uint32_t i = 0; i < kPerLane; ++i) {
         const uint32_t peer = i * kWarpSize + lane_index();
         if (peer >= channel_.ranks()) break;
         moved |= exchange_counts(peer);
-        const Link& link = links_[peer];
-        if (link.arrived == link.expected && link.allowed == link.owed) continue;
+        const PeerRings& state = states_[peer];
+        if (state.arrived == state.expected && state.allowed == state.owed) continue;
         is_done = false;
-        waits &= patience[i].waits_for_peer(channel_.call, peer);
+        waits &= spin[i].waits_for_peer(channel_.call, peer);
       }
       if (!__all_sync(kAllLanes, waits)) return false;
       if (__all_sync(kAllLanes, is_done)) return true;
       // A ring may be idle only because the reducers are busy with another.
       if (__any_sync(kAllLanes, moved)) {
 #pragma unroll
-        for (Patience& each : patience) each = {};
+        for (SpinTimeout& each : spin) each = {};
       }
     }
   }
 
  private:
-  FERRY_DEVICE uint32_t slot_index(uint32_t piece) const { return piece % args_.ring_depth; }
+  FERRY_DEVICE uint32_t slot_index(uint32_t chunk) const { return chunk % args_.ring_depth; }
 
   /// Returns whether the peer's counts have changed.
   FERRY_DEVICE bool exchange_counts(uint32_t peer) const {
-    Link& link = links_[peer];
+    PeerRings& state = states_[peer];
     // A consumed piece is in shared memory, so freeing its slot needs no fence.
-    if (link.consumed.advance())
-      ptx::store_relaxed(&channel_.outbox(peer).freed, link.consumed.count);
+    if (state.consumed.advance())
+      ptx::store_relaxed(&channel_.outbox(peer).freed, state.consumed.count);
     const uint2 counts = ptx::load_acquire_pair(&channel_.inbox(peer).filled);
-    const uint32_t arrived = counts.x, allowed = min(link.owed, counts.y + depth());
-    if (arrived == link.arrived && allowed == link.allowed) return false;
+    const uint32_t arrived = counts.x, allowed = min(state.owed, counts.y + depth());
+    if (arrived == state.arrived && allowed == state.allowed) return false;
     ptx::fence_bulk_global();
-    ptx::store_release_shared(&link.arrived, arrived);
-    ptx::store_release_shared(&link.allowed, allowed);
+    ptx::store_release_shared(&state.arrived, arrived);
+    ptx::store_release_shared(&state.allowed, allowed);
     return true;
   }
 
   template <class Holds>
-  FERRY_DEVICE bool any_link(Holds holds) const {
+  FERRY_DEVICE bool any_peer(Holds holds) const {
     return largest_over_peers(channel_,
-                              [&](uint32_t peer) -> uint32_t { return holds(links_[peer]); });
+                              [&](uint32_t peer) -> uint32_t { return holds(states_[peer]); });
   }
 
   const Channel& channel_;
   const CombineArgs& args_;
-  Link* links_;
+  PeerRings* states_;
 };
 
 }  // namespace ferry

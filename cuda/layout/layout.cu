@@ -5,12 +5,12 @@
 namespace ferry {
 namespace {
 
-constexpr uint32_t kChunkTiles = LAYOUT_CHUNK_TOKENS / TILE_TOKENS;
+constexpr uint32_t kSpanTiles = LAYOUT_SPAN_TOKENS / TILE_TOKENS;
 
 struct Tables {
   /// `[experts]`, for all of the block's chunks.
   uint32_t* tokens_per_expert;
-  /// `[kChunkTiles][ranks]` and `[kChunkTiles][nodes]`: a bit for each token of the chunk.
+  /// `[kSpanTiles][ranks]` and `[kSpanTiles][nodes]`: a bit for each token of the chunk.
   uint32_t* rank_bits;
   uint32_t* node_bits;
 };
@@ -28,13 +28,13 @@ FERRY_DEVICE void mark(const LayoutArgs& args, const Tables& tables, uint32_t of
   atomicOr(&tables.node_bits[tile * args.nodes + node], bit);
 }
 
-FERRY_DEVICE void mark_chunk(const LayoutArgs& args, const Tables& tables, Range chunk) {
+FERRY_DEVICE void mark_span(const LayoutArgs& args, const Tables& tables, Range span) {
   const SlotReader reader({args.topk_idx, args.id_bytes}, args.topk, args.experts);
   const ExpertSplit split(args.experts, args.ranks);
   const uint32_t step = reader.tokens_per_warp();
-  for (uint32_t token = chunk.begin + warp_index() * step; token < chunk.end;
+  for (uint32_t token = span.begin + warp_index() * step; token < span.end;
        token += warp_count() * step) {
-    const Slot slot = reader.read({token, chunk.end});
+    const Slot slot = reader.read({token, span.end});
     const bool is_lost = slot.is_routed() && is_masked(args, split.rank_of(slot.expert));
     if (slot.exists) at<uint16_t>(args.ids)[slot.index] = is_lost ? NO_EXPERT : slot.expert;
     if (slot.out_of_range) {
@@ -42,31 +42,31 @@ FERRY_DEVICE void mark_chunk(const LayoutArgs& args, const Tables& tables, Range
     }
     if (!slot.counts || is_lost || args.given_ranks) continue;
     atomicAdd(&tables.tokens_per_expert[slot.expert], 1);
-    mark(args, tables, slot.token - chunk.begin, split.rank_of(slot.expert));
+    mark(args, tables, slot.token - span.begin, split.rank_of(slot.expert));
   }
   if (!args.given_ranks) return;
-  const uint8_t* given = at<uint8_t>(args.given_ranks) + uint64_t{chunk.begin} * args.ranks;
-  for (uint32_t i = threadIdx.x; i < chunk.size() * args.ranks; i += blockDim.x) {
+  const uint8_t* given = at<uint8_t>(args.given_ranks) + uint64_t{span.begin} * args.ranks;
+  for (uint32_t i = threadIdx.x; i < span.size() * args.ranks; i += blockDim.x) {
     const uint32_t rank = i % args.ranks;
     if (given[i] && !is_masked(args, rank)) mark(args, tables, i / args.ranks, rank);
   }
 }
 
-FERRY_DEVICE void store_chunk(const LayoutArgs& args, const Tables& tables, Range chunk) {
-  const uint32_t first_tile = chunk.begin / TILE_TOKENS;
-  const uint32_t tiles = min(kChunkTiles, args.tokens / TILE_TOKENS + 1 - first_tile);
+FERRY_DEVICE void store_span(const LayoutArgs& args, const Tables& tables, Range span) {
+  const uint32_t first_tile = span.begin / TILE_TOKENS;
+  const uint32_t tiles = min(kSpanTiles, args.tokens / TILE_TOKENS + 1 - first_tile);
   for (uint32_t i = threadIdx.x; i < tiles * args.ranks; i += blockDim.x) {
     at<Tile>(args.tiles)[first_tile * args.ranks + i].bits = tables.rank_bits[i];
   }
-  uint8_t* in_rank = at<uint8_t>(args.token_in_rank) + uint64_t{chunk.begin} * args.ranks;
-  for (uint32_t i = threadIdx.x; i < chunk.size() * args.ranks; i += blockDim.x) {
+  uint8_t* in_rank = at<uint8_t>(args.token_in_rank) + uint64_t{span.begin} * args.ranks;
+  for (uint32_t i = threadIdx.x; i < span.size() * args.ranks; i += blockDim.x) {
     const uint32_t token = i / args.ranks, rank = i % args.ranks;
     in_rank[i] =
         tables.rank_bits[token / TILE_TOKENS * args.ranks + rank] >> token % TILE_TOKENS & 1;
   }
   for (uint32_t node = threadIdx.x; node < args.nodes; node += blockDim.x) {
     uint32_t tokens = 0;
-    for (uint32_t tile = 0; tile < kChunkTiles; ++tile) {
+    for (uint32_t tile = 0; tile < kSpanTiles; ++tile) {
       tokens += __popc(tables.node_bits[tile * args.nodes + node]);
     }
     atomicAdd(&at<LayoutScratch>(args.scratch)->tokens_per_node[node], tokens);
@@ -124,21 +124,21 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   LayoutScratch& scratch = *at<LayoutScratch>(args.scratch);
   SharedMemory shared;
   const Tables tables = {shared.take<uint32_t>(args.experts),
-                         shared.take<uint32_t>(kChunkTiles * args.ranks),
-                         shared.take<uint32_t>(kChunkTiles * args.nodes)};
+                         shared.take<uint32_t>(kSpanTiles * args.ranks),
+                         shared.take<uint32_t>(kSpanTiles * args.nodes)};
   for (uint32_t i = threadIdx.x; i < args.experts; i += blockDim.x) tables.tokens_per_expert[i] = 0;
 
   // The chunk that begins at the end has no tokens, but it has the last tile.
-  for (uint32_t begin = blockIdx.x * LAYOUT_CHUNK_TOKENS; begin <= args.tokens;
-       begin += gridDim.x * LAYOUT_CHUNK_TOKENS) {
-    const Range chunk = {begin, min(args.tokens, begin + LAYOUT_CHUNK_TOKENS)};
-    for (uint32_t i = threadIdx.x; i < kChunkTiles * (args.ranks + args.nodes); i += blockDim.x) {
+  for (uint32_t begin = blockIdx.x * LAYOUT_SPAN_TOKENS; begin <= args.tokens;
+       begin += gridDim.x * LAYOUT_SPAN_TOKENS) {
+    const Range span = {begin, min(args.tokens, begin + LAYOUT_SPAN_TOKENS)};
+    for (uint32_t i = threadIdx.x; i < kSpanTiles * (args.ranks + args.nodes); i += blockDim.x) {
       tables.rank_bits[i] = 0;
     }
     __syncthreads();
-    mark_chunk(args, tables, chunk);
+    mark_span(args, tables, span);
     __syncthreads();
-    store_chunk(args, tables, chunk);
+    store_span(args, tables, span);
     __syncthreads();
   }
   for (uint32_t i = threadIdx.x; i < args.experts; i += blockDim.x) {

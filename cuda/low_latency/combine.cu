@@ -13,7 +13,7 @@ class Combiner {
   FERRY_DEVICE explicit Combiner(const LowLatencyCombineArgs& args)
       : args_(args), call_(args.call), exchange_(args.call, args.plan.header) {
     SharedMemory shared;
-    buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
+    buffers_ = shared.take<char>(call_.movers * call_.chunk_bytes);
     loaded_ = shared.take<uint64_t>(call_.movers);
     senders_ = shared.take<Sender>(exchange_.ranks());
   }
@@ -25,7 +25,7 @@ class Combiner {
     if (exchange_.runs(HALF_SEND)) {
       rows = __ldcg(&at<PlanHeader>(args_.plan.header)->rows);
       first =
-          load_return(args_.input_offset ? spread_thread_index() : spread_warp_index() / pieces());
+          load_return(args_.input_offset ? spread_thread_index() : spread_warp_index() / chunks());
     }
     const Range runs = own_runs();
     Choice choice = runs.size() > 0 ? choice_of(runs.begin / runs_per_row()) : Choice{};
@@ -53,7 +53,7 @@ class Combiner {
   }
 
  private:
-  FERRY_DEVICE const Divisor& pieces() const { return args_.pieces_per_row; }
+  FERRY_DEVICE const Divisor& chunks() const { return args_.chunks_per_row; }
   FERRY_DEVICE const Divisor& runs_per_row() const { return call_.runs_per_row; }
 
   FERRY_DEVICE static uint32_t spread_thread_index() {
@@ -92,21 +92,21 @@ class Combiner {
 
   FERRY_DEVICE void push_rows(uint32_t rows, Return next) const {
     const uint32_t warp = warp_index(), movers = gridDim.x * call_.movers;
-    const uint32_t end = rows * pieces().value;
+    const uint32_t end = rows * chunks().value;
     uint32_t item = spread_warp_index();
     if (item >= end) return;
     Mover::prepare(loaded_ + warp);
-    Mover mover(exchange_.call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
+    Mover mover(exchange_.call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
                 loaded_ + warp);
     for (; item < end; item += movers) {
       const Return entry = next;
-      if (item + movers < end) next = load_return((item + movers) / pieces());
+      if (item + movers < end) next = load_return((item + movers) / chunks());
       if (stays(owner_of(entry))) {
         named_rows(exchange_.rank())[slot_of(entry)] = entry.row;
         continue;
       }
-      const uint32_t offset = item % pieces() * call_.piece_bytes;
-      const uint32_t bytes = min(call_.piece_bytes, args_.row_bytes - offset);
+      const uint32_t offset = item % chunks() * call_.chunk_bytes;
+      const uint32_t bytes = min(call_.chunk_bytes, args_.row_bytes - offset);
       mover.load(at<char>(args_.input) + uint64_t{entry.row} * args_.row_bytes + offset, bytes,
                  ptx::evict_first());
       mover.await_load();
@@ -141,11 +141,12 @@ class Combiner {
   /// Null if the slot is left out.
   FERRY_DEVICE const char* row_of(uint32_t token, const Choice& choice) const {
     if (choice.source == NO_ROUTE || choice.left_out) return nullptr;
-    const uint32_t holder = choice.source >> 8, slot = token * call_.topk + (choice.source & 0xff);
-    const uint64_t lent = senders_[holder].rows_offset();
-    if (!lent && !stays(holder)) return pushed_row(exchange_.rank(), slot);
+    const uint32_t expert_rank = choice.source >> 8,
+                   slot = token * call_.topk + (choice.source & 0xff);
+    const uint64_t lent = senders_[expert_rank].rows_offset();
+    if (!lent && !stays(expert_rank)) return pushed_row(exchange_.rank(), slot);
     const uint64_t row = __ldcg(named_rows(exchange_.rank()) + slot);
-    return at<char>(lent ? call_.peers.windows[holder] + lent : args_.input) +
+    return at<char>(lent ? call_.peers.windows[expert_rank] + lent : args_.input) +
            row * args_.row_bytes;
   }
 

@@ -22,7 +22,7 @@ class Dispatcher {
   FERRY_DEVICE explicit Dispatcher(const LowLatencyDispatchArgs& args)
       : args_(args), call_(args.call), exchange_(args.call, 0) {
     SharedMemory shared;
-    buffers_ = shared.take<char>(call_.movers * call_.piece_bytes);
+    buffers_ = shared.take<char>(call_.movers * call_.chunk_bytes);
     loaded_ = shared.take<uint64_t>(call_.movers);
     senders_ = shared.take<Sender>(ranks());
     tallies_ = shared.take<uint32_t>(0);
@@ -146,7 +146,7 @@ class Dispatcher {
     uint32_t index = spread_warp_index();
     if (index >= end) return;
     Item next = load_item(index);
-    Mover mover(exchange_.call, buffers_ + warp * call_.piece_bytes, call_.piece_bytes,
+    Mover mover(exchange_.call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
                 loaded_ + warp);
     ptx::fence_bulk_global();
     for (; index < end; index += movers) {

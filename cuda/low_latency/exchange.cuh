@@ -31,7 +31,7 @@ class Exchange {
   /// `plan_header` is that of the plan that the call follows, or 0. No global memory may be touched
   /// before this.
   FERRY_DEVICE Exchange(const LowLatencyCall& args, Address plan_header)
-      : call{args.peers, args.terms, state().epoch}, args_(args) {
+      : call{args.peers, args.signature, state().epoch}, args_(args) {
     ptx::await_previous_kernel();
     if (is_keeper()) ok_ = take_turn(plan_header);
   }
@@ -54,7 +54,7 @@ class Exchange {
 
   /// The block ends its send half, and publishes what it wrote.
   FERRY_DEVICE void finish_send(uint64_t rows_offset) const {
-    if (is_keeper() && blockIdx.x == 0) introduce(rows_offset);
+    if (is_keeper() && blockIdx.x == 0) send_call_header(rows_offset);
     if (!runs(HALF_RECEIVE)) ptx::admit_next_kernel();
     __syncthreads();
     if (!is_keeper()) return;
@@ -92,7 +92,7 @@ class Exchange {
     uint64_t epoch;
     uint64_t slot_offset;
     uint32_t slot;
-    Terms terms;
+    CallSignature signature;
   };
   static_assert(sizeof(State) <= BLOCK_STATE_BYTES / 2);
 
@@ -110,25 +110,25 @@ class Exchange {
   /// The host enforces the order of the halves too, but cannot see what a graph replays.
   FERRY_DEVICE bool take_turn(Address plan_header) const {
     const WindowHeader& self = *call.self();
-    const Ticket& ticket = *at<Ticket>(args_.ticket);
+    const SendReceipt& receipt = *at<SendReceipt>(args_.receipt);
     const uint32_t lane = lane_index(), slots = args_.slots;
     const bool sends = runs(HALF_SEND);
     const uint64_t epoch =
-        __ldcg(sends ? &self.low_latency_epochs[blockIdx.x] : &ticket.epoch) + sends;
+        __ldcg(sends ? &self.low_latency_epochs[blockIdx.x] : &receipt.epoch) + sends;
     const uint64_t received =
         __ldcg(&self.low_latency_received[blockIdx.x][lane % MAX_LOW_LATENCY_SLOTS]);
-    const uint32_t refusals = __ldcg(sends ? &self.refusals[rank()] : &ticket.refusals);
+    const uint32_t refusals = __ldcg(sends ? &self.refusals[rank()] : &receipt.refusals);
     const uint32_t plan = plan_header ? __ldcg(&at<PlanHeader>(plan_header)->id) : 0;
     const uint32_t failed = __ldcg(&self.failed);
-    if (lane == 0) state().terms = args_.terms;
+    if (lane == 0) state().signature = args_.signature;
 
     const uint32_t slot = __popc(slots) == 1 ? epoch & (slots - 1) : epoch % slots;
     if (lane == 0) {
       state().epoch = epoch;
       state().slot_offset = args_.slots_offset + slot * args_.slot_bytes;
       state().slot = slot;
-      state().terms.values[TERM_REFUSALS] = refusals;
-      state().terms.values[TERM_PLAN] = plan;
+      state().signature.values[FIELD_REFUSALS] = refusals;
+      state().signature.values[FIELD_PLAN] = plan;
     }
     __syncwarp();
     const uint32_t in_flight = slots / 2;
@@ -148,13 +148,13 @@ class Exchange {
       if (runs(HALF_RECEIVE)) self.low_latency_received[block][state().slot] = call.epoch;
     }
     if (!runs(HALF_RECEIVE) && blockIdx.x == 0 && lane_index() == 0) {
-      *at<Ticket>(args_.ticket) = {call.epoch, state().terms.values[TERM_REFUSALS]};
+      *at<SendReceipt>(args_.receipt) = {call.epoch, state().signature.values[FIELD_REFUSALS]};
     }
   }
 
-  FERRY_DEVICE void introduce(uint64_t rows_offset) const {
+  FERRY_DEVICE void send_call_header(uint64_t rows_offset) const {
     const uint32_t index = lane_index() % NUM_WORDS;
-    const uint32_t word = index < NUM_TERMS ? state().terms.values[index]
+    const uint32_t word = index < SIGNATURE_FIELDS ? state().signature.values[index]
                           : index == WORD_TOKENS
                               ? args_.tokens
                               : rows_offset >> (index - WORD_ROWS_OFFSET_LOW) * 32;
@@ -162,7 +162,7 @@ class Exchange {
 #pragma unroll 1
     for (uint32_t peer = lane_index() / NUM_WORDS; peer < ranks(); peer += kWarpSize / NUM_WORDS) {
       if (call.is_masked(peer)) continue;
-      ptx::store_relaxed(&mailbox(peer, rank()).introduction[index], call.epoch << 32 | word);
+      ptx::store_relaxed(&mailbox(peer, rank()).call_header[index], call.epoch << 32 | word);
     }
   }
 
@@ -173,9 +173,9 @@ class Exchange {
              __any_sync(kAllLanes,
                         ptx::load_relaxed(&mailbox(rank(), sender).sent[0]) >= call.epoch);
     };
-    for (Patience patience; !has_come(other);) {
+    for (SpinTimeout spin; !has_come(other);) {
       if (has_come(peer) ||
-          !__all_sync(kAllLanes, patience.waits_for_entry(call, peer, state().terms)))
+          !__all_sync(kAllLanes, spin.waits_for_entry(call, peer, state().signature)))
         return peer;
     }
     return other;
@@ -184,17 +184,18 @@ class Exchange {
   /// The introduction comes first, since it says whether the peer has the same blocks at all.
   FERRY_DEVICE bool await_sender(uint32_t peer, Sender& sender) const {
     const LowLatencyMailbox& in = mailbox(rank(), peer);
-    const Terms& terms = state().terms;
+    const CallSignature& signature = state().signature;
     const uint32_t index = lane_index() % NUM_WORDS;
     if (call.is_masked(peer)) return sender.words[index] = 0, true;
     uint64_t word, sent;
-    for (Patience patience;;) {
-      word = ptx::load_relaxed(&in.introduction[index]);
+    for (SpinTimeout spin;;) {
+      word = ptx::load_relaxed(&in.call_header[index]);
       sent = ptx::load_acquire(&in.sent[min(lane_index(), gridDim.x - 1)]);
       if (__all_sync(kAllLanes, word >> 32 == static_cast<uint32_t>(call.epoch))) break;
-      if (!__all_sync(kAllLanes, patience.waits_for_entry(call, peer, terms))) return false;
+      if (!__all_sync(kAllLanes, spin.waits_for_entry(call, peer, signature))) return false;
     }
-    const uint32_t theirs = word, ours = index < NUM_TERMS ? terms.values[index] : theirs;
+    const uint32_t theirs = word,
+                   ours = index < SIGNATURE_FIELDS ? signature.values[index] : theirs;
     if (const uint32_t differ = __ballot_sync(kAllLanes, ours != theirs)) [[unlikely]] {
       return lane_index() == lowest_bit(differ) && call.disagree(peer, index, ours, theirs);
     }

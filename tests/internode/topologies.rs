@@ -100,7 +100,7 @@ fn five_nodes_of_eight() -> Result<()> {
 
 #[gtest]
 fn over_ipv6() -> Result<()> {
-    tour(job(Executor::CPU, &[2, 1]).meeting_at("[::1]"), &[2, 1], Link::Tcp)
+    tour(job(Executor::CPU, &[2, 1]).bootstrap_at("[::1]"), &[2, 1], Link::Tcp)
 }
 
 /// As on EFA, or in a container without the adapters.

@@ -121,7 +121,7 @@ fn unequal_nodes() -> Result<()> {
 #[gtest]
 fn four_nodes_on_an_ipv6_only_fabric_need_no_setting() -> Result<()> {
     let _no_ipv4 = without_ipv4()?;
-    tour(job(&[1; 4], 18).meeting_at("[::1]"), 4, Link::Auto, Link::Verbs)
+    tour(job(&[1; 4], 18).bootstrap_at("[::1]"), 4, Link::Auto, Link::Verbs)
 }
 
 #[gtest]

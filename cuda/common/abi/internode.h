@@ -8,11 +8,11 @@
 /// Begins any normal-mode call, and is the whole of `OP_BARRIER` and `OP_COUNT`.
 ///
 /// For `OP_COUNT` and `OP_PLAN` an introduction is followed by uint32 counts for the node that gets
-/// it: tokens by member, `[most_members]`, and by expert, `[members][most local experts]`.
+/// it: tokens by member, `[max_node_size]`, and by expert, `[local_ranks][most local experts]`.
 typedef struct EntryArgs {
   Peers peers;
-  Terms terms;
-  Cluster cluster;
+  CallSignature signature;
+  Internode internode;
   PlanView plan;
   Address tiles;
   Address tokens_per_expert;
@@ -21,17 +21,18 @@ typedef struct EntryArgs {
   uint32_t reserved;
 } EntryArgs;
 
-typedef struct ClusterRefuseArgs {
+typedef struct InternodeRefuseArgs {
   Peers peers;
-  Cluster cluster;
-} ClusterRefuseArgs;
+  Internode internode;
+} InternodeRefuseArgs;
 
 /// Round `r` has the tokens from `r * tokens` of every rank.
 ///
 /// An outward message has a `Tile` for each word, which says which tokens it holds, and from
-/// `head_bytes` a record for each. Staging has `[OUTWARD_BUFFERS][lanes]` of them.
+/// `head_bytes` a record for each. Staging has `[INTERNODE_DISPATCH_BUFFERS][lanes]` of them.
 ///
-/// A homeward message has the records alone. Staging has `HOMEWARD_BUFFERS` buffers, each with
+/// A homeward message has the records alone. Staging has `INTERNODE_COMBINE_BUFFERS` buffers, each
+/// with
 /// `[ranks][words]` of `Offer` and from `head_bytes` `[ranks][tokens]` records, and then
 /// `WIRE_SLOTS` messages from this rank's own node.
 typedef struct Rounds {
@@ -54,19 +55,19 @@ typedef struct Offer {
   uint32_t bits;
 } Offer;
 
-/// A message's tiles are followed by `[members][words]` more, with the tokens of each member of the
-/// node. A record is a token's weights and then its 16-bit ids.
-typedef struct ClusterPlanArgs {
+/// A message's tiles are followed by `[local_ranks][words]` more, with the tokens of each member of
+/// the node. A record is a token's weights and then its 16-bit ids.
+typedef struct InternodePlanArgs {
   PlanArgs base;
-  Cluster cluster;
+  Internode internode;
   Rounds rounds;
-} ClusterPlanArgs;
+} InternodePlanArgs;
 
-typedef struct ClusterDispatchArgs {
+typedef struct InternodeDispatchArgs {
   DispatchArgs base;
-  Cluster cluster;
+  Internode internode;
   Rounds rounds;
-} ClusterDispatchArgs;
+} InternodeDispatchArgs;
 
 /// A token's result is `round(0 + bias 0 + bias 1 + the sum of each node in node order)`. A node's
 /// sum is `round(0 + the share of each of its ranks in rank order)`.
@@ -75,11 +76,11 @@ typedef struct ClusterDispatchArgs {
 /// slot.
 ///
 /// `OP_COMBINE_WEIGHTS` has rows of `topk` float32, which are shares as `CombineWeightsArgs` says.
-typedef struct ClusterCombineArgs {
+typedef struct InternodeCombineArgs {
   CombineArgs base;
-  Cluster cluster;
+  Internode internode;
   Rounds rounds;
-} ClusterCombineArgs;
+} InternodeCombineArgs;
 
 /// The rows that a rank returns to one owner in a low-latency combine.
 typedef struct Owner {
@@ -92,33 +93,33 @@ typedef struct Owner {
 /// What a low-latency dispatch leaves beside its `LowLatencyPlanView`. There, `slot_source` has
 /// `expert << 16 | position among this rank's tokens for it`, and `returns` is ordered by the
 /// owner's turn, which is also its `origin`. An owner gets its rows by expert and then by token.
-typedef struct ClusterPlanView {
+typedef struct InternodePlanView {
   /// `[experts + 1]` uint32: this rank's rows for earlier experts.
   Address expert_begin;
   /// `[ranks]` of `Owner`, by turn.
   Address owners;
-} ClusterPlanView;
+} InternodePlanView;
 
 /// A slot in the window has a message for each lane, the returned rows from this node, and the
 /// nanoseconds that each lane's message was waited for.
 ///
-/// After its introduction a message has `[members][most local experts + 1]` of `expert_begin`. From
-/// `base.routes_offset` it has `[tokens][topk + 1]` words: `slot_source` for the first slot that
-/// names each expert, and the token's record. The records follow on a multiple of 128.
-typedef struct ClusterLowLatencyDispatchArgs {
+/// After its introduction a message has `[local_ranks][most local experts + 1]` of `expert_begin`.
+/// From `base.routes_offset` it has `[tokens][topk + 1]` words: `slot_source` for the first slot
+/// that names each expert, and the token's record. The records follow on a multiple of 128.
+typedef struct InternodeLowLatencyDispatchArgs {
   LowLatencyDispatchArgs base;
-  Cluster cluster;
-  ClusterPlanView plan;
-} ClusterLowLatencyDispatchArgs;
+  Internode internode;
+  InternodePlanView plan;
+} InternodeLowLatencyDispatchArgs;
 
 /// A message is its introduction alone. Rows go straight to their owners, in one put each.
-typedef struct ClusterLowLatencyCombineArgs {
+typedef struct InternodeLowLatencyCombineArgs {
   LowLatencyCombineArgs base;
-  Cluster cluster;
-  ClusterPlanView plan;
+  Internode internode;
+  InternodePlanView plan;
   /// A batch of outgoing rows ends with the owner that brings it to this many.
   uint32_t batch_rows;
   uint32_t reserved;
-} ClusterLowLatencyCombineArgs;
+} InternodeLowLatencyCombineArgs;
 
 #endif  // CUDA_COMMON_ABI_INTERNODE_H_

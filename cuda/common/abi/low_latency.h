@@ -26,22 +26,22 @@ enum Cast {
 };
 
 /// What a send half that runs alone leaves for its receive half.
-typedef struct Ticket {
+typedef struct SendReceipt {
   uint64_t epoch;
   /// The rank may refuse a later call before it receives this one.
   uint32_t refusals;
   uint32_t reserved;
-} Ticket;
+} SendReceipt;
 
 typedef struct LowLatencyCall {
   Peers peers;
-  Terms terms;
+  CallSignature signature;
   uint64_t slots_offset;
   uint64_t slot_bytes;
   /// `[ranks]` int64, optional: gains the nanoseconds that the receive half waits for each peer.
   Address wait_ns;
-  /// A `Ticket`.
-  Address ticket;
+  /// A `SendReceipt`.
+  Address receipt;
   /// The runs of 512 bytes in a row that is staged or summed, and how many of those of all tokens
   /// each warp takes.
   Divisor runs_per_row;
@@ -57,7 +57,7 @@ typedef struct LowLatencyCall {
   uint32_t topk;
   uint32_t experts;
   /// A row moves in pieces of this size, a multiple of 128.
-  uint32_t piece_bytes;
+  uint32_t chunk_bytes;
   /// Warps that move rows, each with one buffer.
   uint32_t movers;
 } LowLatencyCall;
@@ -154,7 +154,7 @@ typedef struct LowLatencyCombineArgs {
   /// Whether the receive half may read the rank's rows for its own tokens from `input`.
   uint32_t keeps_own_rows;
   uint32_t reserved;
-  Divisor pieces_per_row;
+  Divisor chunks_per_row;
 } LowLatencyCombineArgs;
 
 #endif  // CUDA_COMMON_ABI_LOW_LATENCY_H_

@@ -2,7 +2,7 @@
 #ifndef CUDA_COMMON_ABI_MEMORY_H_
 #define CUDA_COMMON_ABI_MEMORY_H_
 
-#include "cuda/common/abi/terms.h"
+#include "cuda/common/abi/signature.h"
 
 enum CopyGeometry {
   COPY_WARPS = 8,

@@ -6,7 +6,7 @@
 
 typedef struct BarrierArgs {
   Peers peers;
-  Terms terms;
+  CallSignature signature;
 } BarrierArgs;
 
 /// Takes the place of a call, in either mode, whose arguments this rank refused. It tells the peers
@@ -32,7 +32,7 @@ enum Padding {
 
 typedef struct DispatchArgs {
   Peers peers;
-  Terms terms;
+  CallSignature signature;
   PlanView plan;
   /// `[tokens]` rows in, `[output_rows]` rows out.
   Address input;
@@ -49,7 +49,7 @@ typedef struct DispatchArgs {
   /// Tokens of one channel in one of its `DISPATCH_BUFFERS`.
   uint32_t round_tokens;
   /// A row moves in pieces of this size, a multiple of 128.
-  uint32_t piece_bytes;
+  uint32_t chunk_bytes;
   uint32_t padding;
 } DispatchArgs;
 
@@ -59,7 +59,7 @@ typedef struct DispatchArgs {
 /// with the sign bit clear and every other bit set.
 typedef struct CombineArgs {
   Peers peers;
-  Terms terms;
+  CallSignature signature;
   PlanView plan;
   /// `[output_rows]` rows in, `[tokens]` rows out.
   Address input;
@@ -76,31 +76,31 @@ typedef struct CombineArgs {
   uint64_t input_offset;
   uint32_t row_bytes;
   uint32_t element_type;
-  Divisor pieces_per_row;
+  Divisor chunks_per_row;
   Divisor ring_depth;
   /// A row moves in pieces of this size, a multiple of 128. A ring slot holds one.
-  uint32_t piece_bytes;
+  uint32_t chunk_bytes;
   /// How a block's warps and buffers are dealt. A reducer is a loading warp, `adders` adding warps
   /// and `stages` buffers of `stage_bytes`, which hold a piece. Without adders the loader adds. It
   /// then takes no bias, its buffers hold at most `LONE_BYTES` of a piece, and that much shared
-  /// memory must be spare. `share_reducers` of them make shares and `token_reducers` make results.
-  /// A pusher is a warp with `pushed_pieces` buffers, for shares that need no sum. It has several
-  /// only if a piece is exactly a row.
+  /// memory must be spare. `partial_reducers` of them make shares and `token_reducers` make
+  /// results. A pusher is a warp with `pushed_chunks` buffers, for shares that need no sum. It has
+  /// several only if a piece is exactly a row.
   uint32_t adders;
   uint32_t stages;
   uint32_t stage_bytes;
   uint32_t token_reducers;
-  uint32_t share_reducers;
+  uint32_t partial_reducers;
   uint32_t pushers;
-  uint32_t pushed_pieces;
+  uint32_t pushed_chunks;
   uint32_t id_bytes;
   uint32_t reserved;
 } CombineArgs;
 
-/// Brings one float32 per slot back: `output[t][k] = 0 + each holder's value, in rank order`.
+/// Brings one float32 per slot back: `output[t][k] = 0 + each expert_rank's value, in rank order`.
 typedef struct CombineWeightsArgs {
   Peers peers;
-  Terms terms;
+  CallSignature signature;
   PlanView plan;
   /// `[output_rows][topk]`. With a row per expert `[output_rows]`: a slot's value is its row's on
   /// the rank that has its expert, and 0 on the others.

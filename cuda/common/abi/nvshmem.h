@@ -2,7 +2,7 @@
 #ifndef CUDA_COMMON_ABI_NVSHMEM_H_
 #define CUDA_COMMON_ABI_NVSHMEM_H_
 
-#include "cuda/common/abi/terms.h"
+#include "cuda/common/abi/signature.h"
 
 enum TrialGeometry {
   TRIAL_WARPS = 32,
@@ -29,7 +29,7 @@ typedef struct TrialBox {
 typedef struct TrialArgs {
   /// `[ranks]` of `TrialBox` in symmetric memory, which start as zeros.
   Address boxes;
-  /// As in `Cluster`.
+  /// As in `Internode`.
   Address pes;
   /// `[ranks]` uint32 in host memory, which start as `TRIAL_LEFT_OUT` or `TRIAL_SILENT`.
   Address verdicts;

@@ -87,7 +87,7 @@ typedef struct PlanView {
 /// finished plan and `held_ids`, and fills `held_weights` alone.
 typedef struct PlanArgs {
   Peers peers;
-  Terms terms;
+  CallSignature signature;
   PlanView plan;
   /// From the layout. `OP_DISPATCH_WEIGHTS` has only `tiles`, which are the plan's.
   Address tiles;

@@ -2,7 +2,7 @@
 #ifndef CUDA_COMMON_ABI_STATUS_H_
 #define CUDA_COMMON_ABI_STATUS_H_
 
-#include "cuda/common/abi/terms.h"
+#include "cuda/common/abi/signature.h"
 
 enum FaultKind {
   FAULT_NONE,
@@ -33,7 +33,7 @@ typedef struct Fault {
   uint32_t kind;
   uint32_t peer;
   uint32_t operation;
-  uint32_t term;
+  uint32_t field;
   /// The call's epoch: 1 for the first. Low-latency calls are counted apart.
   uint64_t call;
   uint64_t ours;

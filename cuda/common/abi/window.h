@@ -2,11 +2,11 @@
 #ifndef CUDA_COMMON_ABI_WINDOW_H_
 #define CUDA_COMMON_ABI_WINDOW_H_
 
-#include "cuda/common/abi/cluster.h"
+#include "cuda/common/abi/nodes.h"
 
 /// What one channel of a rank tells the same channel of one peer as a normal-mode call begins.
 typedef struct Descriptor {
-  Terms terms;
+  CallSignature signature;
   /// The sender's tokens.
   uint32_t tokens;
   /// How many of them go to the peer, and which of those belong to this channel.
@@ -39,8 +39,8 @@ typedef struct Mailbox {
 } Mailbox;
 
 /// The words with which a rank introduces a low-latency call: its terms, then these.
-enum IntroductionWord {
-  WORD_TOKENS = NUM_TERMS,
+enum HeaderWord {
+  WORD_TOKENS = SIGNATURE_FIELDS,
   /// The halves of where in its window its lent rows are, or 0 if it pushes them.
   WORD_ROWS_OFFSET_LOW,
   WORD_ROWS_OFFSET_HIGH,
@@ -50,7 +50,7 @@ enum IntroductionWord {
 /// What a low-latency slot receives from one peer, besides data.
 typedef struct LowLatencyMailbox {
   /// `epoch << 32 | word`. Each says by itself that it is current, so none needs a fence.
-  uint64_t introduction[NUM_WORDS];
+  uint64_t call_header[NUM_WORDS];
   /// By block: the last call whose send half that block has finished.
   uint64_t sent[MAX_CHANNELS];
 } LowLatencyMailbox;
@@ -79,12 +79,12 @@ enum Fence { FENCED = 2 };
 /// of the header too. Nothing goes to a masked rank, every wait for it succeeds, and its mailboxes
 /// stay zeros.
 typedef struct Membership {
-  /// Stands in for `Cluster::sources`, which a recorded call cannot change.
+  /// Stands in for `Internode::sources`, which a recorded call cannot change.
   uint32_t sources;
   /// How often it has changed.
   uint32_t restarts;
   uint8_t masked[MAX_RANKS];
-  uint8_t masked_members[MAX_NODE_RANKS];
+  uint8_t masked_local_ranks[MAX_NODE_RANKS];
 } Membership;
 
 typedef struct WindowHeader {
@@ -100,7 +100,7 @@ typedef struct WindowHeader {
   uint32_t sleeping;
   /// Nonzero once a fault is recorded. Every later call returns at once.
   uint32_t failed;
-  ClusterState cluster;
+  InternodeState internode;
 
   // No peer touches the rest.
 
@@ -131,8 +131,8 @@ typedef struct Peers {
   uint32_t rank;
   uint32_t ranks;
   /// The rank's index in its node, and that node's size. With one node they are the two above.
-  uint32_t member;
-  uint32_t members;
+  uint32_t local_rank;
+  uint32_t local_ranks;
 } Peers;
 
 #endif  // CUDA_COMMON_ABI_WINDOW_H_

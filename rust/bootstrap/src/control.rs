@@ -14,7 +14,7 @@ use std::{fmt, io, mem};
 use ferry_core::{Blame, Cause, Topology};
 use serde::{Deserialize, Serialize};
 
-use crate::Meeting;
+use crate::Bootstrap;
 use crate::ballot::Proposal;
 use crate::inquiry::Remark;
 use crate::transport::{Departure, Message, Transport, lock, peers_of};
@@ -101,7 +101,7 @@ pub(crate) struct Channel {
     pub(crate) rank: usize,
     pub(crate) topology: Topology,
     /// For a recovery to follow.
-    pub(crate) first_meeting: Meeting,
+    pub(crate) first_bootstrap: Bootstrap,
     watched: Vec<usize>,
     pub(crate) transport: Arc<dyn Transport>,
     watcher: Arc<dyn Watcher>,
@@ -130,18 +130,18 @@ pub(crate) fn watched_by(rank: usize, topology: &Topology) -> Vec<usize> {
 
 impl Control {
     pub(crate) fn start(
-        first_meeting: Meeting,
+        first_bootstrap: Bootstrap,
         topology: &Topology,
         transport: Arc<dyn Transport>,
         watcher: Arc<dyn Watcher>,
     ) -> io::Result<Self> {
-        let rank = first_meeting.rank();
+        let rank = first_bootstrap.rank();
         let watched = watched_by(rank, topology);
         let peers = watched.iter().map(|&peer| (peer, Peer::default())).collect();
         let channel = Arc::new(Channel {
             rank,
             topology: topology.clone(),
-            first_meeting,
+            first_bootstrap,
             watched,
             transport,
             watcher,

@@ -78,7 +78,7 @@ impl Reminder {
                 "rank {rank} has waited {:.1?} of {:?} for {} to {what}",
                 deadline.elapsed(),
                 deadline.timeout,
-                crate::setback::name_ranks(missing)
+                crate::error::name_ranks(missing)
             );
         }
     }

@@ -1,6 +1,6 @@
 //! How the ranks of a group meet, and the control channel beside the data path.
 //!
-//! A rank's [`Rendezvous`] opens a [`Meeting`], in which the ranks exchange values and descriptors
+//! A rank's [`Rendezvous`] opens a [`Bootstrap`], in which the ranks exchange values and descriptors
 //! in lockstep. The meeting then becomes a [`Control`], whose thread tells a [`Watcher`] when and
 //! why a peer leaves. An [`Inquiry`] over it finds the rank that holds up a call, and the survivors
 //! of a loss meet again in a [`Reunion`].
@@ -13,18 +13,18 @@
 #![warn(missing_docs, unreachable_pub)]
 
 mod ballot;
+mod bootstrap;
 mod control;
 mod deadline;
+mod error;
 mod handshake;
 mod host;
 mod inquiry;
 mod interface;
 mod launcher;
-mod meeting;
 mod offer;
 mod rendezvous;
 mod reunion;
-mod setback;
 mod settings;
 mod sockets;
 mod step;
@@ -33,10 +33,10 @@ mod tests;
 mod threads;
 mod transport;
 
+pub use bootstrap::Bootstrap;
 pub use control::{Control, Watcher};
 pub use host::Place;
 pub use inquiry::{Absence, Inquiry, Remark, Suspect, Wait};
-pub use meeting::Meeting;
 pub use offer::{offer_address, this_host};
 pub use rendezvous::Rendezvous;
 pub use reunion::{Reunion, Wish};

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ferry_core::{Blame, Cause, Error, Result, interrupt};
 
-use crate::Meeting;
+use crate::Bootstrap;
 use crate::ballot::{Ballot, Proposal, Standing, Voter};
 use crate::control::{Channel, Control, Note, Peer, State};
 use crate::deadline::{Deadline, Reminder};
@@ -29,7 +29,7 @@ pub struct Reunion<'a> {
     channel: &'a Channel,
     round: u64,
     /// Of the ranks that are not masked.
-    pub meeting: Meeting,
+    pub bootstrap: Bootstrap,
     #[allow(missing_docs)]
     pub masked: BTreeSet<usize>,
     /// The masked ranks that have not died, and so may still be at work.
@@ -53,7 +53,11 @@ impl Control {
         Ok(Reunion {
             channel,
             round: own.round,
-            meeting: channel.first_meeting.successor(own.round, Some(transport), present.collect()),
+            bootstrap: channel.first_bootstrap.successor(
+                own.round,
+                Some(transport),
+                present.collect(),
+            ),
             alive: own.masked.iter().copied().filter(is_alive).collect(),
             masked: own.masked,
             step,
@@ -80,7 +84,7 @@ impl Control {
 impl Reunion<'_> {
     /// Ends the meeting, unless it has failed on any rank, and makes the membership the group's.
     pub fn finish(&mut self) -> Result<()> {
-        self.meeting.finish()?;
+        self.bootstrap.finish()?;
         let state = &mut *self.channel.state();
         (state.round, state.masked) = (Some(self.round), self.masked.clone());
         (state.reported, state.has_announced, state.is_alarmed) = Default::default();
@@ -94,7 +98,7 @@ impl Reunion<'_> {
 impl Channel {
     /// Returns what is agreed, and the least step.
     fn vote(&self, Wish { masked, step, insists }: Wish) -> Result<(Proposal, u64)> {
-        let (rank, timeout) = (self.rank, self.first_meeting.timeout());
+        let (rank, timeout) = (self.rank, self.first_bootstrap.timeout());
         let (mut deadline, mut reminder) = (Deadline::after(timeout), Reminder::new(timeout));
         let mut state = self.state();
         state.round = None;

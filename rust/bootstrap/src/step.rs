@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::deadline::{Deadline, Reminder};
-use crate::setback::Setback;
+use crate::error::SetupError;
 use crate::transport::{MAX_VALUE_BYTES, Message, Transport};
 
 /// How much longer a rank waits than one that knows better who is missing.
@@ -45,7 +45,7 @@ impl Step<'_> {
     pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         value: &T,
-    ) -> Result<Vec<T>, Setback> {
+    ) -> Result<Vec<T>, SetupError> {
         decode(&self.through_root(encode(value)?, |values| {
             let mut all = vec![&*values[0].1; self.ranks];
             values.iter().for_each(|(rank, value)| all[*rank] = value);
@@ -57,13 +57,13 @@ impl Step<'_> {
     pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
         &self,
         values: &[(usize, T)],
-    ) -> Result<Vec<(usize, T)>, Setback> {
+    ) -> Result<Vec<(usize, T)>, SetupError> {
         decode(&self.through_root(encode(&values)?, |all| {
             let mut sorted = vec![Vec::new(); self.ranks];
             for (sender, values) in all {
                 for (peer, value) in decode::<Vec<(usize, T)>>(values)? {
                     let unknown =
-                        || Setback::Here(format!("rank {sender} has a value for rank {peer}"));
+                        || SetupError::Here(format!("rank {sender} has a value for rank {peer}"));
                     sorted.get_mut(peer).ok_or_else(unknown)?.push(encode(&(sender, value))?);
                 }
             }
@@ -80,7 +80,7 @@ impl Step<'_> {
         circle: &[usize],
         fd: BorrowedFd<'_>,
         mut take: impl FnMut(usize, BorrowedFd<'_>) -> Result<()>,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), SetupError> {
         let own = Message::Descriptor(Arc::new(fd.try_clone_to_owned()?));
         let place =
             circle.iter().position(|&rank| rank == self.rank).expect("a rank is in its circle");
@@ -98,7 +98,7 @@ impl Step<'_> {
             let theirs = at(2 * distance - 2).receive(vec![from], &own, Role::Peer)?.remove(0);
             if let (_, Message::Descriptor(theirs)) = theirs {
                 self.transport.send(from, &Message::Receipt)?;
-                take(from, theirs.as_fd()).map_err(Setback::Caller)?;
+                take(from, theirs.as_fd()).map_err(SetupError::Caller)?;
             }
             // Linux counts all of a user's descriptors in flight against one process's limit.
             // Receipts keep that to one a rank.
@@ -111,8 +111,8 @@ impl Step<'_> {
     fn through_root(
         &self,
         own: Arc<[u8]>,
-        answer: impl FnOnce(&[(usize, Arc<[u8]>)]) -> Result<Vec<Arc<[u8]>>, Setback>,
-    ) -> Result<Arc<[u8]>, Setback> {
+        answer: impl FnOnce(&[(usize, Arc<[u8]>)]) -> Result<Vec<Arc<[u8]>>, SetupError>,
+    ) -> Result<Arc<[u8]>, SetupError> {
         let bytes = |(peer, message)| match message {
             Message::Value(bytes) => (peer, bytes),
             _ => unreachable!("`receive` checks the kind"),
@@ -141,7 +141,7 @@ impl Step<'_> {
         mut awaited: Vec<usize>,
         expected: &Message,
         role: Role,
-    ) -> Result<Vec<(usize, Message)>, Setback> {
+    ) -> Result<Vec<(usize, Message)>, SetupError> {
         let (mut deadline, mut reminder) = (self.deadline, Reminder::new(self.deadline.timeout()));
         let mut received = Vec::with_capacity(awaited.len());
         let (mut expired, mut is_root_waiting) = (false, false);
@@ -152,9 +152,9 @@ impl Step<'_> {
                 return Ok(received);
             }
             if expired && deadline.is_over() {
-                return Err(Setback::timed_out(self.rank, late, deadline, self.purpose));
+                return Err(SetupError::timed_out(self.rank, late, deadline, self.purpose));
             }
-            Setback::check_interrupt(self.rank, deadline)?;
+            SetupError::check_interrupt(self.rank, deadline)?;
             if role == Role::Root || role == Role::Member && !is_root_waiting {
                 reminder.warn(self.rank, late, deadline, self.purpose);
             }
@@ -164,7 +164,7 @@ impl Step<'_> {
                 self.transport.receive(&awaited, deadline.remaining().min(WATCH_INTERVAL))?;
             if role == Role::Root && messages.is_empty() && !awaited.is_empty() {
                 if let Some((peer, departure)) = self.transport.departure()? {
-                    return Err(Setback::left(peer, departure));
+                    return Err(SetupError::left(peer, departure));
                 }
                 if !mem::replace(&mut is_root_waiting, true) {
                     let mut others = self.present[1..].iter();
@@ -173,7 +173,7 @@ impl Step<'_> {
             }
             for (peer, message) in messages {
                 if let Message::Left(farewell) = message {
-                    return Err(Setback::left(peer, farewell));
+                    return Err(SetupError::left(peer, farewell));
                 }
                 if role == Role::Member && matches!(message, Message::Receipt) {
                     deadline = Deadline::after(deadline.timeout()).extended(HEAD_START * 3 / 2);
@@ -181,7 +181,7 @@ impl Step<'_> {
                     continue;
                 }
                 if mem::discriminant(&message) != mem::discriminant(expected) {
-                    return Err(Setback::Here(format!(
+                    return Err(SetupError::Here(format!(
                         "the ranks are at different steps: rank {} expected {}, and rank {peer} sent {}",
                         self.rank,
                         expected.describe(),
@@ -195,9 +195,9 @@ impl Step<'_> {
     }
 }
 
-fn check_size(bytes: Arc<[u8]>) -> Result<Arc<[u8]>, Setback> {
+fn check_size(bytes: Arc<[u8]>) -> Result<Arc<[u8]>, SetupError> {
     if bytes.len() > MAX_VALUE_BYTES {
-        return Err(Setback::Here(format!(
+        return Err(SetupError::Here(format!(
             "a value for the peers takes {} bytes, and the limit is {MAX_VALUE_BYTES}",
             bytes.len()
         )));
@@ -205,13 +205,14 @@ fn check_size(bytes: Arc<[u8]>) -> Result<Arc<[u8]>, Setback> {
     Ok(bytes)
 }
 
-fn encode(value: &impl Serialize) -> Result<Arc<[u8]>, Setback> {
-    let bytes = serde_json::to_vec(value)
-        .map_err(|error| Setback::Here(format!("cannot encode a value for the peers: {error}")))?;
+fn encode(value: &impl Serialize) -> Result<Arc<[u8]>, SetupError> {
+    let bytes = serde_json::to_vec(value).map_err(|error| {
+        SetupError::Here(format!("cannot encode a value for the peers: {error}"))
+    })?;
     check_size(bytes.into())
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Setback> {
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, SetupError> {
     serde_json::from_slice(bytes)
-        .map_err(|error| Setback::Here(format!("cannot decode the peers' values: {error}")))
+        .map_err(|error| SetupError::Here(format!("cannot decode the peers' values: {error}")))
 }

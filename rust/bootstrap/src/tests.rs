@@ -15,7 +15,7 @@ use googletest::prelude::*;
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::net::{self, AddressFamily, SendFlags, SocketType};
 
-use crate::{Departure, Meeting, Remark, Rendezvous, Watcher, sockets};
+use crate::{Bootstrap, Departure, Remark, Rendezvous, Watcher, sockets};
 
 const PATIENT: Duration = Duration::from_secs(60);
 
@@ -45,11 +45,11 @@ fn every_venue(ranks: usize) -> [Vec<Rendezvous>; 4] {
 fn run<T: Send>(
     tickets: impl IntoIterator<Item = Rendezvous>,
     timeout: Duration,
-    work: impl Fn(usize, Meeting) -> Outcome<T> + Sync,
+    work: impl Fn(usize, Bootstrap) -> Outcome<T> + Sync,
 ) -> Vec<std::result::Result<T, String>> {
     thread::scope(|scope| {
         let rank = |ticket: Rendezvous| {
-            scope.spawn(|| work(ticket.rank(), Meeting::open(ticket, timeout)?))
+            scope.spawn(|| work(ticket.rank(), Bootstrap::open(ticket, timeout)?))
         };
         let threads: Vec<_> = tickets.into_iter().map(rank).collect();
         threads
@@ -62,17 +62,17 @@ fn run<T: Send>(
 #[gtest]
 fn every_rank_gets_every_value_and_descriptor() {
     for tickets in every_venue(5) {
-        let results = run(tickets, PATIENT, |rank, mut meeting| {
+        let results = run(tickets, PATIENT, |rank, mut bootstrap| {
             // Larger than a socket's buffer.
-            let values = meeting.all_gather(&rank.to_string().repeat(300_000))?;
+            let values = bootstrap.all_gather(&rank.to_string().repeat(300_000))?;
             let file = File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap());
             file.set_len(rank as u64).unwrap();
             let mut sizes = vec![rank as i64; 5];
-            meeting.exchange_fds(&[0, 1, 2, 3, 4], file.as_fd(), |peer, fd| {
+            bootstrap.exchange_fds(&[0, 1, 2, 3, 4], file.as_fd(), |peer, fd| {
                 sizes[peer] = fstat(fd).unwrap().st_size;
                 Ok(())
             })?;
-            let gifts = meeting.exchange(&[((rank + 1) % 5, rank), (2, 10 + rank)])?;
+            let gifts = bootstrap.exchange(&[((rank + 1) % 5, rank), (2, 10 + rank)])?;
             let are_whole = gifts.contains(&((rank + 4) % 5, (rank + 4) % 5))
                 && gifts.len() == if rank == 2 { 6 } else { 1 }
                 && (0..5).all(|peer| values[peer] == peer.to_string().repeat(300_000));
@@ -86,12 +86,12 @@ fn every_rank_gets_every_value_and_descriptor() {
 fn a_rank_that_fails_gives_its_cause_to_all() {
     for tickets in every_venue(3) {
         let open = Barrier::new(3);
-        let results = run(tickets, PATIENT, |rank, mut meeting| {
+        let results = run(tickets, PATIENT, |rank, mut bootstrap| {
             open.wait();
             if rank != 1 {
-                return meeting.all_gather(&rank).map(drop);
+                return bootstrap.all_gather(&rank).map(drop);
             }
-            meeting.fail("no memory");
+            bootstrap.fail("no memory");
             Ok(())
         });
         let host = crate::Place::here(None).name;
@@ -115,9 +115,9 @@ fn a_rank_that_never_comes_is_named() {
 fn a_late_root_is_not_blamed_for_a_rank_that_never_comes() {
     let (timeout, late) = (Duration::from_secs(3), Duration::from_secs(2));
     let done = Barrier::new(3);
-    let results = run(Rendezvous::threads(3), timeout, |rank, mut meeting| {
+    let results = run(Rendezvous::threads(3), timeout, |rank, mut bootstrap| {
         (rank == 0).then(|| thread::sleep(late));
-        let outcome = if rank == 2 { Ok(Vec::new()) } else { meeting.all_gather(&()) };
+        let outcome = if rank == 2 { Ok(Vec::new()) } else { bootstrap.all_gather(&()) };
         done.wait();
         outcome
     });
@@ -166,7 +166,7 @@ fn an_interrupt_ends_the_wait_for_a_step_and_for_a_connection() {
     interrupt::watch(|| IS_INTERRUPTED.get());
     IS_INTERRUPTED.set(true);
     for mut tickets in every_venue(2) {
-        let outcome = Meeting::open(tickets.remove(0), PATIENT).map(drop);
+        let outcome = Bootstrap::open(tickets.remove(0), PATIENT).map(drop);
         expect_eq!(outcome, Err(Error::Aborted { rank: 0, operation: "set-up", call: 0 }));
     }
     IS_INTERRUPTED.set(false);
@@ -183,7 +183,7 @@ fn a_stranger_harms_nothing() {
                 AddressFamily::UNIX => Rendezvous::processes(&name, "secret", rank, 2),
                 _ => Rendezvous::hosts(&address, "secret", rank, 2),
             };
-            run([ticket], PATIENT, |_, mut meeting| meeting.all_gather(&rank))
+            run([ticket], PATIENT, |_, mut bootstrap| bootstrap.all_gather(&rank))
         };
         thread::scope(|scope| {
             let first = scope.spawn(|| join(0));
@@ -222,8 +222,8 @@ fn what_is_wrong_with_a_rendezvous_is_named() {
 #[gtest]
 fn ranks_connect_to_the_peers_that_they_name() {
     for tickets in every_venue(4) {
-        let results = run(tickets, PATIENT, |rank, mut meeting| {
-            let mut streams = meeting.connect(&[(rank + 1) % 4, (rank + 3) % 4])?;
+        let results = run(tickets, PATIENT, |rank, mut bootstrap| {
+            let mut streams = bootstrap.connect(&[(rank + 1) % 4, (rank + 3) % 4])?;
             streams.iter().for_each(|(_, stream)| { stream }.write_all(&[rank as u8]).unwrap());
             Ok(streams.iter_mut().all(|(peer, stream)| {
                 let mut byte = [9];
@@ -264,10 +264,10 @@ fn the_control_channel_says_how_each_peer_left() {
             let node = topology.node_of(ticket.rank());
             ticket.on_node(&node.to_string())
         });
-        let results = run(played, PATIENT, |rank, meeting| {
+        let results = run(played, PATIENT, |rank, bootstrap| {
             let (sender, departures) = mpsc::channel();
             let watcher = Arc::new(Recorder(sender, (rank == 3).then_some("it broke")));
-            let _control = meeting.into_control(&topology, watcher)?;
+            let _control = bootstrap.into_control(&topology, watcher)?;
             let mut heard = Vec::new();
             while rank == 0 && heard.len() < 3
                 || rank == 1 && !heard.iter().any(|(peer, _)| *peer == 3)

@@ -5,7 +5,7 @@ use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_reference::even_share;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -25,12 +25,12 @@ pub struct Machine {
 pub struct Rank {
     pub group: Group,
     /// The same ranks on the host. Its steps leave the GPU idle, and end if a rank fails.
-    pub meeting: Meeting,
+    pub bootstrap: Bootstrap,
 }
 
 impl Rank {
     pub fn barrier(&mut self) -> Result<()> {
-        Ok(self.meeting.all_gather(&()).map(drop)?)
+        Ok(self.bootstrap.all_gather(&()).map(drop)?)
     }
 }
 
@@ -50,16 +50,16 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    fn of(Rank { group, meeting }: &mut Rank) -> Result<Self> {
+    fn of(Rank { group, bootstrap }: &mut Rank) -> Result<Self> {
         let device = group.device();
         let uuids: BTreeSet<String> =
-            meeting.all_gather(&device.capabilities().uuid.to_string())?.into_iter().collect();
+            bootstrap.all_gather(&device.capabilities().uuid.to_string())?.into_iter().collect();
         let is_gpu = device.kind() == ferry::DeviceKind::Cuda;
         Ok(Self {
             device: device.kind().to_string(),
             device_name: device.name().to_owned(),
             gpus: if is_gpu { uuids.len() } else { 0 },
-            hosts: meeting.places().iter().map(|place| place.host).collect::<BTreeSet<_>>().len(),
+            hosts: bootstrap.places().iter().map(|place| place.host).collect::<BTreeSet<_>>().len(),
             sms: is_gpu.then(|| group.sms()),
             nodes: group.nodes().into_iter().max().map_or(1, |last| last + 1),
             link: group.link().map(|link| link.to_string()),
@@ -159,12 +159,12 @@ impl Machine {
         let seats = tickets.map(with_device).collect::<Result<Vec<_>>>()?;
         let mut outcomes = in_parallel(seats, |(device, tickets)| {
             let group = Group::join(&device, tickets.0, options)?;
-            let meeting = Meeting::open(tickets.1, options.resolve()?.1)?;
-            let mut rank = Rank { group, meeting };
+            let bootstrap = Bootstrap::open(tickets.1, options.resolve()?.1)?;
+            let mut rank = Rank { group, bootstrap };
             match work(&mut rank) {
-                Ok(result) => Ok((Hardware::of(&mut rank)?, rank.meeting.all_gather(&result)?)),
+                Ok(result) => Ok((Hardware::of(&mut rank)?, rank.bootstrap.all_gather(&result)?)),
                 Err(error) => {
-                    rank.meeting.fail(&format!("{error:#}"));
+                    rank.bootstrap.fail(&format!("{error:#}"));
                     Err(error)
                 }
             }

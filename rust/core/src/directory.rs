@@ -5,12 +5,12 @@ use bytemuck::cast_slice;
 use crate::Topology;
 use crate::abi::{self, Address};
 
-/// The tables of an `abi::Cluster`, end to end.
+/// The tables of an `abi::Internode`, end to end.
 pub struct Directory {
     words: Vec<u32>,
     /// Of the five tables, in bytes.
     offsets: [Address; 5],
-    numbers: abi::Cluster,
+    numbers: abi::Internode,
 }
 
 impl Directory {
@@ -18,26 +18,31 @@ impl Directory {
     pub fn new(topology: &Topology, rank: usize) -> Self {
         let (ranks, nodes, own) = (topology.ranks(), topology.nodes(), topology.node_of(rank));
         let end_towards = |from: usize, to: usize| (to + nodes - from - 1) % nodes;
-        let members: Vec<usize> =
-            (0..nodes).flat_map(|node| topology.members(node)).copied().collect();
+        let local_ranks: Vec<usize> =
+            (0..nodes).flat_map(|node| topology.local_ranks(node)).copied().collect();
         // Ranks begin with different peers, each with those of its own rail.
         let rotated = |node: usize| {
-            let members = topology.members(node % nodes);
-            let first = topology.member_of(rank) + usize::from(node % nodes == own);
-            members.iter().cycle().skip(first % members.len()).take(members.len()).copied()
+            let local_ranks = topology.local_ranks(node % nodes);
+            let first = topology.local_rank_of(rank) + usize::from(node % nodes == own);
+            local_ranks
+                .iter()
+                .cycle()
+                .skip(first % local_ranks.len())
+                .take(local_ranks.len())
+                .copied()
         };
         let turns: Vec<usize> = (own + 1..=own + nodes).flat_map(rotated).collect();
 
         let mut entries = vec![abi::RankEntry::default(); ranks];
-        let mut lanes = vec![0; topology.members(own).len()];
+        let mut lanes = vec![0; topology.local_ranks(own).len()];
         for (source, entry) in entries.iter_mut().enumerate() {
             // A masked rank's messages read as this rank's own.
             let stand_in = if topology.is_masked(source) { rank } else { source };
-            let forwarder = topology.member_of(topology.forwarder(stand_in, own));
+            let forwarder = topology.local_rank_of(topology.forwarder(stand_in, own));
             let is_remote = topology.node_of(stand_in) != own;
             lanes[forwarder] += u32::from(is_remote);
             entry.node = topology.node_of(source) as u32;
-            entry.member = topology.member_of(source) as u32;
+            entry.local_rank = topology.local_rank_of(source) as u32;
             entry.forwarder = forwarder as u32;
             entry.lane = if is_remote { lanes[forwarder] } else { 0 };
         }
@@ -46,7 +51,7 @@ impl Directory {
         let mut first = 0;
         let node_entries: Vec<abi::NodeEntry> = (0..nodes)
             .map(|node| {
-                let size = topology.members(node).len() as u32;
+                let size = topology.local_ranks(node).len() as u32;
                 first += size;
                 let end = if node == own { abi::NO_END } else { end_towards(own, node) as u32 };
                 abi::NodeEntry { first: first - size, size, end }
@@ -63,12 +68,12 @@ impl Directory {
         let ends: Vec<abi::End> = outward.chain(homeward).collect();
 
         let narrow = |ranks: Vec<usize>| ranks.into_iter().map(|rank| rank as u32).collect();
-        let (members, turns): (Vec<u32>, Vec<u32>) = (narrow(members), narrow(turns));
+        let (local_ranks, turns): (Vec<u32>, Vec<u32>) = (narrow(local_ranks), narrow(turns));
         // The ends come last, since masking changes their number and must move no table.
         let tables = [
             cast_slice(&entries),
             cast_slice(&node_entries),
-            &members[..],
+            &local_ranks[..],
             &turns,
             cast_slice(&ends),
         ];
@@ -79,10 +84,10 @@ impl Directory {
                 end += size_of_val(table);
                 (end - size_of_val(table)) as Address
             }),
-            numbers: abi::Cluster {
+            numbers: abi::Internode {
                 node: own as u32,
                 node_count: nodes as u32,
-                first_member: node_entries[own].first,
+                first_local_rank: node_entries[own].first,
                 sources: (ends.len() + 1 - nodes) as u32,
                 ..abi::zeroed()
             },
@@ -102,18 +107,18 @@ impl Directory {
     }
 
     /// `sizes` with this rank's part filled in, for a copy of the tables at `address`.
-    pub fn describe(&self, address: Address, sizes: abi::Cluster) -> abi::Cluster {
-        let [ranks, nodes, members, turns, ends] = self.offsets.map(|offset| address + offset);
-        let abi::Cluster { node, node_count, first_member, sources, .. } = self.numbers;
-        abi::Cluster {
+    pub fn describe(&self, address: Address, sizes: abi::Internode) -> abi::Internode {
+        let [ranks, nodes, local_ranks, turns, ends] = self.offsets.map(|offset| address + offset);
+        let abi::Internode { node, node_count, first_local_rank, sources, .. } = self.numbers;
+        abi::Internode {
             ranks,
             nodes,
             ends,
-            members,
+            local_ranks,
             turns,
             node,
             node_count,
-            first_member,
+            first_local_rank,
             sources,
             ..sizes
         }

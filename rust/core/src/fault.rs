@@ -19,43 +19,43 @@ pub fn operation_name(operation: u32) -> &'static str {
     }
 }
 
-fn term_name(term: u32, operation: u32) -> &'static str {
-    match term {
-        abi::TERM_OPERATION => "the operation",
-        abi::TERM_CHANNELS => "the SMs in use",
-        abi::TERM_EXPERTS => "the number of experts",
-        abi::TERM_TOPK => "top-k",
-        abi::TERM_TYPE => "the dtype",
-        abi::TERM_HIDDEN => "the hidden size",
-        abi::TERM_SCALES => "the scales per row",
-        abi::TERM_ALIGNMENT => "the arrangement of rows",
-        abi::TERM_WEIGHTED => "weights",
-        abi::TERM_MAX_TOKENS => "the maximum tokens",
-        abi::TERM_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => "splitting the halves",
-        abi::TERM_VARIANT if operation == abi::OP_COMBINE => "the order of the sum",
-        abi::TERM_VARIANT => "the cast",
+fn field_name(field: u32, operation: u32) -> &'static str {
+    match field {
+        abi::FIELD_OPERATION => "the operation",
+        abi::FIELD_CHANNELS => "the SMs in use",
+        abi::FIELD_EXPERTS => "the number of experts",
+        abi::FIELD_TOPK => "top-k",
+        abi::FIELD_TYPE => "the dtype",
+        abi::FIELD_HIDDEN => "the hidden size",
+        abi::FIELD_SCALES => "the scales per row",
+        abi::FIELD_ALIGNMENT => "the arrangement of rows",
+        abi::FIELD_WEIGHTED => "weights",
+        abi::FIELD_MAX_TOKENS => "the maximum tokens",
+        abi::FIELD_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => "splitting the halves",
+        abi::FIELD_VARIANT if operation == abi::OP_COMBINE => "the order of the sum",
+        abi::FIELD_VARIANT => "the cast",
         _ => "the plan",
     }
 }
 
-fn term_value(term: u32, operation: u32, value: u64) -> String {
+fn field_value(field: u32, operation: u32, value: u64) -> String {
     let pick = |names: &[&'static str]| names.get(value as usize).copied();
-    let name = match term {
-        abi::TERM_OPERATION => Some(operation_name(value as u32)),
-        abi::TERM_TYPE => {
+    let name = match field {
+        abi::FIELD_OPERATION => Some(operation_name(value as u32)),
+        abi::FIELD_TYPE => {
             dtype::NAMES.iter().find(|(dtype, _)| *dtype as u64 == value).map(|(_, name)| *name)
         }
-        abi::TERM_ALIGNMENT if value == 0 => Some("a row per rank"),
-        abi::TERM_ALIGNMENT => return format!("a row per expert, aligned to {value}"),
-        abi::TERM_WEIGHTED => pick(&["none", "weights"]),
-        abi::TERM_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => {
+        abi::FIELD_ALIGNMENT if value == 0 => Some("a row per rank"),
+        abi::FIELD_ALIGNMENT => return format!("a row per expert, aligned to {value}"),
+        abi::FIELD_WEIGHTED => pick(&["none", "weights"]),
+        abi::FIELD_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => {
             pick(&["unsplit", "split"])
         }
-        abi::TERM_VARIANT if operation == abi::OP_COMBINE => pick(&["by rank", "by slot"]),
-        abi::TERM_VARIANT => {
+        abi::FIELD_VARIANT if operation == abi::OP_COMBINE => pick(&["by rank", "by slot"]),
+        abi::FIELD_VARIANT => {
             pick(&["none", "fp8", "fp8 with power-of-two scales", "fp8 with ue8m0"])
         }
-        abi::TERM_PLAN => return format!("the one from call {value}"),
+        abi::FIELD_PLAN => return format!("the one from call {value}"),
         _ => None,
     };
     name.map_or_else(|| value.to_string(), str::to_owned)
@@ -63,14 +63,14 @@ fn term_value(term: u32, operation: u32, value: u64) -> String {
 
 /// Whom a fault of `rank` blames, if it says so by itself.
 pub fn blame_for(fault: &abi::Fault, rank: usize) -> Option<Blame> {
-    let value = |value| term_value(fault.term, fault.operation, value);
+    let value = |value| field_value(fault.field, fault.operation, value);
     Some(match fault.kind {
         abi::FAULT_PEER_REFUSED => Blame { rank: fault.peer as usize, cause: Cause::Refused },
         abi::FAULT_MASKED => Blame { rank, cause: Cause::Masked },
         abi::FAULT_MISMATCH => Blame {
             rank,
             cause: Cause::Mismatch {
-                what: term_name(fault.term, fault.operation).to_owned(),
+                what: field_name(fault.field, fault.operation).to_owned(),
                 ours: value(fault.ours),
                 peer: fault.peer as usize,
                 theirs: value(fault.theirs),
@@ -108,7 +108,7 @@ mod tests {
             kind: abi::FAULT_MISMATCH,
             peer: 3,
             operation: abi::OP_COMBINE,
-            term: abi::TERM_TYPE,
+            field: abi::FIELD_TYPE,
             call: 7,
             ours: abi::TYPE_BF16.into(),
             theirs: abi::TYPE_F32.into(),

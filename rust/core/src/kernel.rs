@@ -21,24 +21,24 @@ pub enum Kernel {
     CombineWeights(abi::CombineWeightsArgs),
     LowLatencyDispatch(abi::LowLatencyDispatchArgs),
     LowLatencyCombine(abi::LowLatencyCombineArgs),
-    ClusterEntry(abi::EntryArgs),
-    ClusterRefuse(abi::ClusterRefuseArgs),
-    ClusterPlan(abi::ClusterPlanArgs),
-    ClusterDispatch(abi::ClusterDispatchArgs),
-    ClusterCombine(abi::ClusterCombineArgs),
-    ClusterLowLatencyDispatch(abi::ClusterLowLatencyDispatchArgs),
-    ClusterLowLatencyCombine(abi::ClusterLowLatencyCombineArgs),
+    InternodeEntry(abi::EntryArgs),
+    InternodeRefuse(abi::InternodeRefuseArgs),
+    InternodePlan(abi::InternodePlanArgs),
+    InternodeDispatch(abi::InternodeDispatchArgs),
+    InternodeCombine(abi::InternodeCombineArgs),
+    InternodeLowLatencyDispatch(abi::InternodeLowLatencyDispatchArgs),
+    InternodeLowLatencyCombine(abi::InternodeLowLatencyCombineArgs),
 }
 
-impl abi::Terms {
+impl abi::CallSignature {
     /// The terms of a call on `channels` blocks. Those that are not listed are 0.
-    pub fn new(operation: u32, channels: u32, others: &[(abi::Term, u32)]) -> Self {
-        let mut terms = Self::default();
-        let always = [(abi::TERM_OPERATION, operation), (abi::TERM_CHANNELS, channels)];
-        for &(term, value) in always.iter().chain(others) {
-            terms.values[term as usize] = value;
+    pub fn new(operation: u32, channels: u32, others: &[(abi::SignatureField, u32)]) -> Self {
+        let mut signature = Self::default();
+        let always = [(abi::FIELD_OPERATION, operation), (abi::FIELD_CHANNELS, channels)];
+        for &(field, value) in always.iter().chain(others) {
+            signature.values[field as usize] = value;
         }
-        terms
+        signature
     }
 }
 
@@ -71,7 +71,7 @@ pub fn check_scale_columns(columns: usize) -> Result<u32> {
 
 /// The size of the fewest equal pieces of at most `largest` bytes that cover a row. Both are
 /// multiples of 128.
-pub fn piece_bytes(row_bytes: u32, largest: u32) -> u32 {
+pub fn chunk_bytes(row_bytes: u32, largest: u32) -> u32 {
     row_bytes.div_ceil(row_bytes.div_ceil(largest)).next_multiple_of(128)
 }
 

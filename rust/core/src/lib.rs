@@ -31,7 +31,7 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result, check_limit};
 pub use fault::{blame_for, operation_name, own_error};
 pub use kernel::{
-    Kernel, MAX_COLUMNS, check_experts, check_hidden, check_scale_columns, check_topk, piece_bytes,
+    Kernel, MAX_COLUMNS, check_experts, check_hidden, check_scale_columns, check_topk, chunk_bytes,
     staged_bytes,
 };
 pub use split::EvenSplit;

@@ -10,7 +10,7 @@ pub struct Topology {
     /// By rank: its node, and its index there.
     places: Vec<(usize, usize)>,
     /// By node: its ranks, in order.
-    members: Vec<Vec<usize>>,
+    local_ranks: Vec<Vec<usize>>,
     /// `None` if ranks cannot be masked. Those that are keep their places.
     masked: Option<BTreeSet<usize>>,
 }
@@ -25,18 +25,20 @@ impl Topology {
     /// memory. Nodes are numbered as they first appear.
     pub fn discover(ranks: usize, can_share: impl Fn(usize, usize) -> bool) -> Result<Self> {
         check_ranks(ranks)?;
-        let mut topology = Self { places: Vec::new(), members: Vec::new(), masked: None };
+        let mut topology = Self { places: Vec::new(), local_ranks: Vec::new(), masked: None };
         for rank in 0..ranks {
-            let admits = |members: &Vec<usize>| {
-                members.len() < abi::MAX_NODE_RANKS as usize
-                    && members.iter().all(|&other| can_share(rank, other) && can_share(other, rank))
+            let admits = |local_ranks: &Vec<usize>| {
+                local_ranks.len() < abi::MAX_NODE_RANKS as usize
+                    && local_ranks
+                        .iter()
+                        .all(|&other| can_share(rank, other) && can_share(other, rank))
             };
-            let node = topology.members.iter().position(admits).unwrap_or_else(|| {
-                topology.members.push(Vec::new());
-                topology.members.len() - 1
+            let node = topology.local_ranks.iter().position(admits).unwrap_or_else(|| {
+                topology.local_ranks.push(Vec::new());
+                topology.local_ranks.len() - 1
             });
-            topology.places.push((node, topology.members[node].len()));
-            topology.members[node].push(rank);
+            topology.places.push((node, topology.local_ranks[node].len()));
+            topology.local_ranks[node].push(rank);
         }
         Ok(topology)
     }
@@ -74,7 +76,7 @@ impl Topology {
 
     /// The number of nodes.
     pub fn nodes(&self) -> usize {
-        self.members.len()
+        self.local_ranks.len()
     }
 
     /// The node of `rank`.
@@ -83,18 +85,18 @@ impl Topology {
     }
 
     /// The index of `rank` in its node.
-    pub fn member_of(&self, rank: usize) -> usize {
+    pub fn local_rank_of(&self, rank: usize) -> usize {
         self.places[rank].1
     }
 
     /// The ranks of `node`, in order.
-    pub fn members(&self, node: usize) -> &[usize] {
-        &self.members[node]
+    pub fn local_ranks(&self, node: usize) -> &[usize] {
+        &self.local_ranks[node]
     }
 
     /// The size of the largest node.
-    pub fn most_members(&self) -> usize {
-        self.members.iter().map(Vec::len).max().unwrap_or(0)
+    pub fn max_node_size(&self) -> usize {
+        self.local_ranks.iter().map(Vec::len).max().unwrap_or(0)
     }
 
     /// The rank of `node` that passes on the tokens of `source`. It has the same index where the
@@ -102,13 +104,15 @@ impl Topology {
     ///
     /// The others of the node share a masked rank's sources. It stays only if they are all masked.
     pub fn forwarder(&self, source: usize, node: usize) -> usize {
-        let members = &self.members[node];
-        let on_rail = members[self.member_of(source) % members.len()];
+        let local_ranks = &self.local_ranks[node];
+        let on_rail = local_ranks[self.local_rank_of(source) % local_ranks.len()];
         if !self.is_masked(on_rail) {
             return on_rail;
         }
-        let mut present = members.iter().copied().filter(|&member| !self.is_masked(member));
-        let turn = (self.node_of(source) + self.member_of(source)) % present.clone().count().max(1);
+        let mut present =
+            local_ranks.iter().copied().filter(|&local_rank| !self.is_masked(local_rank));
+        let turn =
+            (self.node_of(source) + self.local_rank_of(source)) % present.clone().count().max(1);
         present.nth(turn).unwrap_or(on_rail)
     }
 
@@ -130,10 +134,10 @@ impl Topology {
     /// with masking its last survivor.
     pub fn lanes(&self) -> usize {
         let lanes = |size: usize| match self.masked {
-            None => self.members.iter().map(|node| node.len().div_ceil(size)).sum(),
+            None => self.local_ranks.iter().map(|node| node.len().div_ceil(size)).sum(),
             Some(_) => 1 + self.ranks() - size,
         };
-        self.members.iter().map(Vec::len).min().map_or(1, lanes)
+        self.local_ranks.iter().map(Vec::len).min().map_or(1, lanes)
     }
 
     /// The ranks of other nodes that `rank` talks to in normal mode, in order.
@@ -155,12 +159,12 @@ mod tests {
     #[gtest]
     fn gpus_without_peer_access_are_separate_nodes() {
         let pairs = Topology::discover(6, |one, other| one % 3 == other % 3).unwrap();
-        expect_eq!([0, 1, 2].map(|node| pairs.members(node)), [[0, 3], [1, 4], [2, 5]]);
+        expect_eq!([0, 1, 2].map(|node| pairs.local_ranks(node)), [[0, 3], [1, 4], [2, 5]]);
         // A chain is not a node, and access must go both ways.
         let chain = Topology::discover(3, |one, other| one.abs_diff(other) <= 1).unwrap();
-        expect_eq!((chain.members(0), chain.members(1)), (&[0, 1][..], &[2][..]));
+        expect_eq!((chain.local_ranks(0), chain.local_ranks(1)), (&[0, 1][..], &[2][..]));
         expect_eq!(Topology::discover(2, |one, _| one == 0).unwrap().nodes(), 2);
-        expect_eq!(Topology::discover(72, |_, _| true).unwrap().members(1).len(), 8);
+        expect_eq!(Topology::discover(72, |_, _| true).unwrap().local_ranks(1).len(), 8);
     }
 
     #[gtest]

@@ -16,10 +16,10 @@ pub struct LowLatencyWire {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct WireLayout {
     /// With the sizes and offsets alone.
-    pub sizes: abi::Cluster,
+    pub sizes: abi::Internode,
     /// Of wire memory.
     pub bytes: usize,
-    /// How many signals follow the `abi::Port`.
+    /// How many signals follow the `abi::ProxyQueue`.
     pub signals: usize,
     /// Where the directory lies in the window, and where all that follows the header there ends.
     pub directory_offset: usize,
@@ -31,12 +31,12 @@ impl WireLayout {
     /// The rounds of normal mode get `staging_bytes` of wire memory, as they do of the window.
     pub fn new(topology: &Topology, staging_bytes: usize, low_latency: LowLatencyWire) -> Self {
         let (ranks, lanes) = (topology.ranks() as u64, topology.lanes() as u64);
-        let (nodes, members) = (topology.nodes() as u64, topology.most_members() as u64);
+        let (nodes, local_ranks) = (topology.nodes() as u64, topology.max_node_size() as u64);
         let (ends, masks) = (nodes + lanes - 2, nodes.max(lanes));
         let (rounds, slots) = (u64::from(abi::WIRE_SLOTS), u64::from(low_latency.slots));
 
-        let counts = members * (1 + u64::from(abi::MAX_EXPERTS).div_ceil(ranks));
-        let entry_bytes = (u64::from(abi::INTRODUCTION_BYTES) + 4 * counts).next_multiple_of(128);
+        let counts = local_ranks * (1 + u64::from(abi::MAX_EXPERTS).div_ceil(ranks));
+        let entry_bytes = (u64::from(abi::CALL_HEADER_BYTES) + 4 * counts).next_multiple_of(128);
         let slot_bytes = staging_bytes as u64 / (ends * rounds) / 128 * 128;
         let end_bytes = 2 * entry_bytes + rounds * slot_bytes + slots * low_latency.message_bytes;
         let outgoing_offset = ends * end_bytes + slots * low_latency.returns_bytes;
@@ -47,7 +47,7 @@ impl WireLayout {
         let directory_offset = masks_offset as usize + tiles as usize * size_of::<abi::Tile>();
         let return_signals = ends as u32 * abi::END_SIGNALS;
         Self {
-            sizes: abi::Cluster {
+            sizes: abi::Internode {
                 end_bytes,
                 entry_bytes,
                 slot_bytes,
@@ -60,7 +60,7 @@ impl WireLayout {
                 masks_offset,
                 masks: masks as u32,
                 lanes: lanes as u32,
-                most_members: members as u32,
+                max_node_size: local_ranks as u32,
                 return_signals,
                 ..abi::zeroed()
             },

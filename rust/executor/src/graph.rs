@@ -8,7 +8,7 @@ use ferry_core::{Error, Result};
 
 use crate::backend::Replay;
 use crate::device::Kept;
-use crate::{Device, Turn};
+use crate::{CaptureGuard, Device};
 
 /// Recorded calls. It keeps every tensor, plan and window that they use allocated.
 pub struct Graph {
@@ -44,7 +44,7 @@ impl Device {
     /// The driver may wait for the process's other work on the GPU when it builds a graph. Ranks
     /// that share a GPU as threads must therefore not wait for each other while one captures.
     pub fn capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
-        let _turn = Turn::take(self);
+        let _guard = CaptureGuard::take(self);
         {
             let mut queue = self.queue();
             if queue.forked {
@@ -68,7 +68,7 @@ impl Device {
     /// They must leave its tensors alone until [`Pending::wait`]. Ferry's own next call on this
     /// device waits in the same way. On the CPU, `work` simply runs.
     pub fn overlap<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Pending<T>> {
-        let _turn = Turn::take(self);
+        let _guard = CaptureGuard::take(self);
         {
             let mut queue = self.queue();
             if queue.forked {

@@ -22,14 +22,14 @@ pub struct Budget {
 
 impl Budget {
     /// The row buffers that fit in a block, beside the state of `ranks` peers and `other` bytes.
-    pub fn buffers(&self, piece_bytes: u32, ranks: u32, other: u32) -> u32 {
+    pub fn buffers(&self, chunk_bytes: u32, ranks: u32, other: u32) -> u32 {
         let fixed = abi::BLOCK_STATE_BYTES + Self::shared_bytes_for(0, 0, ranks) + other;
-        (self.shared_bytes - fixed) / (piece_bytes + abi::BUFFER_STATE_BYTES)
+        (self.shared_bytes - fixed) / (chunk_bytes + abi::BUFFER_STATE_BYTES)
     }
 
     /// The dynamic shared memory of a block with that many buffers.
-    pub fn shared_bytes_for(buffers: u32, piece_bytes: u32, ranks: u32) -> u32 {
-        buffers * (piece_bytes + abi::BUFFER_STATE_BYTES) + ranks * abi::PEER_STATE_BYTES
+    pub fn shared_bytes_for(buffers: u32, chunk_bytes: u32, ranks: u32) -> u32 {
+        buffers * (chunk_bytes + abi::BUFFER_STATE_BYTES) + ranks * abi::PEER_STATE_BYTES
     }
 }
 
@@ -38,7 +38,7 @@ impl Budget {
 /// Its `launch` is safe to call so that the modes hold no unsafe code. They are trusted to pass
 /// only addresses that come from an [`Operand`] of the shape that the ABI states.
 #[derive(Clone, Copy)]
-pub struct Launcher<'a> {
+pub struct LaunchContext<'a> {
     /// The rank's window.
     pub window: &'a Window,
     /// The group's budget.
@@ -57,7 +57,7 @@ pub struct Operand<'a> {
 /// Stands in for the null pointer of an empty tensor, which a kernel would take for "absent".
 const NOTHING: Address = 256;
 
-impl<'a> Launcher<'a> {
+impl<'a> LaunchContext<'a> {
     /// This rank's device.
     pub fn device(&self) -> &'a Device {
         self.window.device()
@@ -121,25 +121,25 @@ pub struct Provenance {
 
 impl Provenance {
     /// Refuses tables that a kernel launched now could not trust.
-    pub fn check(&self, name: &str, launcher: &Launcher) -> Result<()> {
-        if self.window != launcher.window.identity().serial {
+    pub fn check(&self, name: &str, context: &LaunchContext) -> Result<()> {
+        if self.window != context.window.identity().serial {
             return Err(Error::invalid(name, "it was made by another group"));
         }
-        self.check_membership(name, launcher)?;
-        self.origin.check(name, launcher.device())
+        self.check_membership(name, context)?;
+        self.origin.check(name, context.device())
     }
 
     /// Refuses tables from before a recovery.
-    pub fn check_membership(&self, name: &str, launcher: &Launcher) -> Result<()> {
-        if self.restarts != launcher.window.restarts() {
+    pub fn check_membership(&self, name: &str, context: &LaunchContext) -> Result<()> {
+        if self.restarts != context.window.restarts() {
             return Err(Error::invalid(name, "it was made before the group recovered"));
         }
         Ok(())
     }
 
     /// Whether the capture, or its absence, is still the same.
-    pub fn is_current(&self, launcher: &Launcher) -> bool {
-        self.origin.is_current(launcher.device())
+    pub fn is_current(&self, context: &LaunchContext) -> bool {
+        self.origin.is_current(context.device())
     }
 }
 

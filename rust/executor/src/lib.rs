@@ -5,6 +5,7 @@
 #![warn(missing_docs)]
 
 mod backend;
+mod capture_guard;
 mod closing;
 mod cpu;
 mod cuda;
@@ -17,19 +18,18 @@ mod probe;
 mod restart;
 mod status;
 mod tensor;
-mod turn;
 mod window;
 mod wire;
 
 pub use backend::{Capabilities, Grid};
+pub use capture_guard::CaptureGuard;
 pub use cuda::{Gpu, NvshmemKernels};
 pub use device::{Device, DeviceKind};
 pub use graph::{Graph, Pending};
-pub use launch::{Budget, Launcher, Operand, Provenance};
+pub use launch::{Budget, LaunchContext, Operand, Provenance};
 pub use probe::Probe;
 pub use status::StatusBlock;
 pub use tensor::Tensor;
-pub use turn::Turn;
 pub use window::{Identity, Window};
 pub use wire::{Waker, WireMemory};
 

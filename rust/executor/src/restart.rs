@@ -26,8 +26,8 @@ impl Window {
     }
 
     /// Makes the kernels of a member begin no call, and on a GPU give up at their next wait.
-    pub fn fence(&self, member: usize) -> Result<()> {
-        let to = self.region(member).address() + offset_of!(WindowHeader, failed) as u64;
+    pub fn fence(&self, local_rank: usize) -> Result<()> {
+        let to = self.region(local_rank).address() + offset_of!(WindowHeader, failed) as u64;
         let fenced = abi::FENCED;
         // SAFETY: both ranges hold a word.
         unsafe { self.device().queue().backend.transfer(to, &raw const fenced as Address, 4) }
@@ -49,7 +49,7 @@ impl Window {
         let mut fd = None;
         if self.is_replaced() {
             assert!(self.layout().arena.is_empty());
-            fd = self.replace(self.peers().member as usize, None)?;
+            fd = self.replace(self.peers().local_rank as usize, None)?;
         } else {
             self.write(0, &vec![0; offset_of!(WindowHeader, traffic)])?;
         }
@@ -57,7 +57,7 @@ impl Window {
         for peer in (0..topology.ranks()).filter(|&peer| topology.is_masked(peer)) {
             membership.masked[peer] = 1;
             if topology.node_of(peer) == topology.node_of(rank) {
-                membership.masked_members[topology.member_of(peer)] = 1;
+                membership.masked_local_ranks[topology.local_rank_of(peer)] = 1;
             }
         }
         self.write(offset_of!(WindowHeader, membership), bytes_of(&membership))?;
@@ -67,13 +67,13 @@ impl Window {
     }
 
     /// Maps the memory that has replaced a member's.
-    pub fn follow(&self, member: usize, fd: BorrowedFd<'_>) -> Result<()> {
-        self.replace(member, Some(fd)).map(drop)
+    pub fn follow(&self, local_rank: usize, fd: BorrowedFd<'_>) -> Result<()> {
+        self.replace(local_rank, Some(fd)).map(drop)
     }
 
-    fn replace(&self, member: usize, fd: Option<BorrowedFd<'_>>) -> Result<Option<OwnedFd>> {
+    fn replace(&self, local_rank: usize, fd: Option<BorrowedFd<'_>>) -> Result<Option<OwnedFd>> {
         assert!(self.is_replaced());
-        let (region, _no_kernel_runs) = (self.region(member), self.device().queue());
+        let (region, _no_kernel_runs) = (self.region(local_rank), self.device().queue());
         // SAFETY: no other rank shares this mapping, and no tensor lies in it.
         unsafe { cpu::replace(&*region, fd) }
     }

@@ -69,7 +69,7 @@ pub struct Window {
     identity: Identity,
     fd: Option<OwnedFd>,
     peers: abi::Peers,
-    cluster: Option<abi::Cluster>,
+    internode: Option<abi::Internode>,
     farewell: Option<Box<dyn Send + Sync>>,
     is_patient: AtomicBool,
     /// How often the header has been cleared.
@@ -112,12 +112,12 @@ impl Window {
             staging_bytes: layout.staging.len() as u64,
             rank: rank as u32,
             ranks: topology.ranks() as u32,
-            member: topology.member_of(rank) as u32,
-            members: topology.members(topology.node_of(rank)).len() as u32,
+            local_rank: topology.local_rank_of(rank) as u32,
+            local_ranks: topology.local_ranks(topology.node_of(rank)).len() as u32,
             is_masking: topology.is_masking().into(),
             ..Zeroable::zeroed()
         };
-        peers.windows[peers.member as usize] = own.address();
+        peers.windows[peers.local_rank as usize] = own.address();
         let bytes = own.bytes() as u64;
         let memory = Arc::new(Memory {
             own,
@@ -133,7 +133,7 @@ impl Window {
             status,
             fd,
             peers,
-            cluster: None,
+            internode: None,
             farewell: None,
             is_patient: AtomicBool::new(false),
             restarts: AtomicU64::new(0),
@@ -151,15 +151,20 @@ impl Window {
     }
 
     /// Maps the window of a member of the node.
-    pub fn attach(&mut self, member: usize, identity: Identity, fd: BorrowedFd<'_>) -> Result<()> {
+    pub fn attach(
+        &mut self,
+        local_rank: usize,
+        identity: Identity,
+        fd: BorrowedFd<'_>,
+    ) -> Result<()> {
         let nearby = (identity.process == this_process() && !self.is_replaced())
             .then(|| lock(&WINDOWS).get(&identity.serial).and_then(Weak::upgrade));
         let region = match nearby.flatten() {
             Some(region) => self.device.queue().backend.adopt(&*region).map(|()| region)?,
             None => self.device.queue().backend.import(fd, identity.bytes as usize)?.into(),
         };
-        self.peers.windows[member] = region.address();
-        lock(&self.open().0.peers).insert(member, region);
+        self.peers.windows[local_rank] = region.address();
+        lock(&self.open().0.peers).insert(local_rank, region);
         Ok(())
     }
 
@@ -168,12 +173,12 @@ impl Window {
         &mut self,
         directory: &Directory,
         wire: &WireLayout,
-        sizes: abi::Cluster,
+        sizes: abi::Internode,
         shared: impl Send + 'static,
     ) -> Result<()> {
         let to = self.set_directory(directory, wire)?;
         lock(&self.open().0.others).push(Box::new(shared));
-        self.cluster = Some(directory.describe(to, sizes));
+        self.internode = Some(directory.describe(to, sizes));
         Ok(())
     }
 
@@ -186,8 +191,8 @@ impl Window {
     }
 
     /// For a kernel's arguments, if the group has several nodes.
-    pub fn cluster(&self) -> Option<&abi::Cluster> {
-        self.cluster.as_ref()
+    pub fn internode(&self) -> Option<&abi::Internode> {
+        self.internode.as_ref()
     }
 
     /// Only a CPU rank sleeps.
@@ -232,7 +237,7 @@ impl Window {
 
     /// The address of the `WindowHeader`.
     pub fn header(&self) -> Address {
-        self.peers.windows[self.peers.member as usize]
+        self.peers.windows[self.peers.local_rank as usize]
     }
 
     /// A tensor in the arena, unless that is full.
@@ -272,9 +277,9 @@ impl Window {
     }
 
     /// The window of a member.
-    pub(crate) fn region(&self, member: usize) -> Arc<dyn Region> {
+    pub(crate) fn region(&self, local_rank: usize) -> Arc<dyn Region> {
         let memory = &self.open().0;
-        lock(&memory.peers).get(&member).unwrap_or(&memory.own).clone()
+        lock(&memory.peers).get(&local_rank).unwrap_or(&memory.own).clone()
     }
 
     pub(crate) fn memory(&self) -> Arc<dyn Send + Sync> {

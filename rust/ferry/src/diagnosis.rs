@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, Topology};
 use ferry_executor::Device;
 use ferry_link::Link;
@@ -17,10 +17,10 @@ impl GroupOptions {
         Ok((self.resolved_link()?, self.resolved_timeout()?))
     }
 
-    /// The nodes that the ranks of `meeting` would form. All call it together.
-    pub fn discover_nodes(meeting: &mut Meeting, device: &Device) -> Result<Topology> {
-        let own = Hardware::of(device.capabilities(), meeting.places()[meeting.rank()].host);
-        let hardware = meeting.all_gather(&own)?;
-        nodes::discover(meeting, device, &hardware)
+    /// The nodes that the ranks of `bootstrap` would form. All call it together.
+    pub fn discover_nodes(bootstrap: &mut Bootstrap, device: &Device) -> Result<Topology> {
+        let own = Hardware::of(device.capabilities(), bootstrap.places()[bootstrap.rank()].host);
+        let hardware = bootstrap.all_gather(&own)?;
+        nodes::discover(bootstrap, device, &hardware)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ferry_bootstrap::Rendezvous;
 use ferry_core::{DType, EvenSplit, Result};
-use ferry_executor::{Device, Launcher, Tensor, Turn};
+use ferry_executor::{CaptureGuard, Device, LaunchContext, Tensor};
 use ferry_link::Link;
 
 use crate::GroupOptions;
@@ -78,7 +78,7 @@ impl Group {
 
     /// What carries tokens between the nodes, if there are several.
     pub fn link(&self) -> Option<Link> {
-        let nvshmem = self.member.lifelines.flusher.as_ref().map(|_| Link::Nvshmem);
+        let nvshmem = self.member.threads.flusher.as_ref().map(|_| Link::Nvshmem);
         self.member.connected.as_ref().map(|connected| connected.link).or(nvshmem)
     }
 
@@ -129,7 +129,7 @@ impl Group {
 
     /// Queues a call that ends on no rank before it has begun on all.
     pub fn barrier(&mut self) -> Result<()> {
-        self.call(|launcher| self.member.carrier.barrier(launcher))
+        self.call(|context| self.member.transport.barrier(context))
     }
 
     /// Waits for the device and the link, and returns the fault of any call so far, replayed ones included.
@@ -159,12 +159,12 @@ impl Group {
     }
 
     /// Makes a call, or tells the peers that this rank will not.
-    pub(crate) fn call<T>(&self, work: impl FnOnce(&Launcher) -> Result<T>) -> Result<T> {
-        let _turn = Turn::take(self.device());
-        let launcher = self.member.launcher(self.sms);
+    pub(crate) fn call<T>(&self, work: impl FnOnce(&LaunchContext) -> Result<T>) -> Result<T> {
+        let _guard = CaptureGuard::take(self.device());
+        let context = self.member.context(self.sms);
         self.recover_if_due()?;
         self.member.check()?;
-        let result = work(&launcher).inspect_err(|error| {
+        let result = work(&context).inspect_err(|error| {
             tracing::debug!(rank = self.rank(), %error, "refused a call");
             self.member.refuse();
         })?;

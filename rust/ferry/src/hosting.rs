@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
 use ferry_core::{Result, check_limit};
-use ferry_executor::{Tensor, Turn};
+use ferry_executor::{CaptureGuard, Tensor};
 use ferry_layout::{Exchange, Layout};
 
 use crate::Group;
@@ -36,7 +36,7 @@ impl Group {
 
     /// Tells the peers that this rank will not make its next call.
     pub fn refuse(&mut self) {
-        let _turn = Turn::take(self.device());
+        let _guard = CaptureGuard::take(self.device());
         // A recovery that fails leaves its error for the next call.
         let _ = self.recover_if_due();
         self.member.refuse();
@@ -54,7 +54,7 @@ impl Group {
 
     /// Whether a peer is waiting in a recovery.
     pub fn is_awaited(&self) -> bool {
-        self.member.lifelines.control.is_recovery_due()
+        self.member.threads.control.is_recovery_due()
     }
 
     /// [`Group::recover`], with `ranks` masked too, or else taken back. That needs the consent of all,

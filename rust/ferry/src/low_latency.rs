@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ferry_core::{Error, Result};
-use ferry_executor::{Launcher, Turn};
+use ferry_executor::{CaptureGuard, LaunchContext};
 use ferry_low_latency::{
     Call, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Slots, combine, dispatch,
 };
@@ -53,10 +53,10 @@ impl<T> InFlight<'_, T> {
     }
 
     fn finish(&self, call: Call<T>) -> Result<T> {
-        let _turn = Turn::take(self.member.window.device());
+        let _guard = CaptureGuard::take(self.member.window.device());
         self.sequence.lock().1.remove(&self.number);
         // The call was sized when it was sent.
-        call.receive(&self.member.launcher(1))
+        call.receive(&self.member.context(1))
     }
 }
 
@@ -79,12 +79,12 @@ impl Group {
     /// Sends each token to each of its experts, without a wait on the host. Ids are read as in
     /// [`Group::layout`].
     pub fn low_latency_dispatch(&mut self, request: LowLatencyDispatch) -> Result<LowLatencyPlan> {
-        self.begin_call(|launcher, slots| dispatch(launcher, slots, request)?.run(launcher))
+        self.begin_call(|context, slots| dispatch(context, slots, request)?.run(context))
     }
 
     /// Brings the experts' rows back and sums them with their weights.
     pub fn low_latency_combine(&mut self, request: LowLatencyCombine) -> Result<()> {
-        self.begin_call(|launcher, slots| combine(launcher, slots, request, false)?.run(launcher))
+        self.begin_call(|context, slots| combine(context, slots, request, false)?.run(context))
     }
 
     /// The send half of [`Group::low_latency_dispatch`], which waits for no peer.
@@ -92,7 +92,7 @@ impl Group {
         &mut self,
         request: LowLatencyDispatch<'_, 'o>,
     ) -> Result<InFlight<'o, LowLatencyPlan>> {
-        self.send(|launcher, slots| dispatch(launcher, slots, request))
+        self.send(|context, slots| dispatch(context, slots, request))
     }
 
     /// The send half of [`Group::low_latency_combine`], which waits for no peer. Either all ranks
@@ -101,16 +101,16 @@ impl Group {
         &mut self,
         request: LowLatencyCombine<'_, 'o>,
     ) -> Result<InFlight<'o, ()>> {
-        self.send(|launcher, slots| combine(launcher, slots, request, true))
+        self.send(|context, slots| combine(context, slots, request, true))
     }
 
     fn send<'o, T>(
         &self,
-        check: impl FnOnce(&Launcher, &Slots) -> Result<Call<'o, T>>,
+        check: impl FnOnce(&LaunchContext, &Slots) -> Result<Call<'o, T>>,
     ) -> Result<InFlight<'o, T>> {
-        let call = self.begin_call(|launcher, slots| {
-            let mut call = check(launcher, slots)?;
-            call.send(launcher).map(|()| call)
+        let call = self.begin_call(|context, slots| {
+            let mut call = check(context, slots)?;
+            call.send(context).map(|()| call)
         })?;
         let (begun, unreceived) = &mut *self.sequence.lock();
         unreceived.insert(*begun);
@@ -122,8 +122,8 @@ impl Group {
         })
     }
 
-    fn begin_call<T>(&self, begin: impl FnOnce(&Launcher, &Slots) -> Result<T>) -> Result<T> {
-        self.call(|launcher| {
+    fn begin_call<T>(&self, begin: impl FnOnce(&LaunchContext, &Slots) -> Result<T>) -> Result<T> {
+        self.call(|context| {
             let Some(slots) = &self.member.slots else {
                 return Err(Error::invalid(
                     "the group",
@@ -135,7 +135,7 @@ impl Group {
             if unreceived.first().is_some_and(|oldest| oldest + limit <= *begun + 1) {
                 return Err(Error::TooManyInFlight { limit: limit as usize });
             }
-            let result = begin(launcher, slots)?;
+            let result = begin(context, slots)?;
             *begun += 1;
             Ok(result)
         })

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ferry_bootstrap::Control;
 use ferry_core::{Result, Topology};
-use ferry_executor::{Budget, Launcher, Window};
-use ferry_intranode::Carrier;
+use ferry_executor::{Budget, LaunchContext, Window};
+use ferry_intranode::Transport;
 use ferry_layout::NodeMap;
 use ferry_link::{Connected, Flusher, Observer, Proxy};
 use ferry_low_latency::Slots;
@@ -15,7 +15,7 @@ use ferry_low_latency::Slots;
 use crate::health::Health;
 
 /// The threads that serve a rank, in the order in which they end: its goodbye follows its last puts.
-pub struct Lifelines {
+pub struct ServiceThreads {
     pub proxy: Mutex<Option<Proxy>>,
     /// In its place with NVSHMEM.
     pub flusher: Option<Flusher>,
@@ -25,13 +25,13 @@ pub struct Lifelines {
 /// Calls in flight share it.
 pub struct Member {
     /// The window has them too, until its queued calls have ended.
-    pub lifelines: Arc<Lifelines>,
+    pub threads: Arc<ServiceThreads>,
     pub window: Window,
     pub health: Arc<Health>,
     /// With no rank masked.
     pub topology: Topology,
     pub nodes: NodeMap,
-    pub carrier: Box<dyn Carrier + Send + Sync>,
+    pub transport: Box<dyn Transport + Send + Sync>,
     pub connected: Option<Connected>,
     pub slots: Option<Slots>,
     /// With the most SMs that a call can have.
@@ -50,8 +50,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Member {
-    pub fn launcher(&self, sms: u32) -> Launcher<'_> {
-        Launcher { window: &self.window, budget: Budget { sms, ..self.budget } }
+    pub fn context(&self, sms: u32) -> LaunchContext<'_> {
+        LaunchContext { window: &self.window, budget: Budget { sms, ..self.budget } }
     }
 
     /// An interrupt makes the queued calls give up.
@@ -66,7 +66,7 @@ impl Member {
     /// Waits until the puts of the calls that have ended have left, unless the rank has failed.
     pub fn await_puts(&self) {
         self.health.await_puts();
-        let flusher = self.lifelines.flusher.as_ref().filter(|_| !self.health.has_failed());
+        let flusher = self.threads.flusher.as_ref().filter(|_| !self.health.has_failed());
         if let Some(Err(cause)) = flusher.map(Flusher::flush) {
             self.health.link_failed(None, cause);
         }
@@ -76,14 +76,14 @@ impl Member {
     pub fn refuse(&self) {
         if !self.health.has_failed() {
             // If even this cannot be queued, they learn of it when the group is dropped.
-            let _ = self.carrier.refuse(&self.launcher(1));
+            let _ = self.transport.refuse(&self.context(1));
         }
     }
 
     /// The failure that has stopped this rank, if one has. The caller must be given the error.
     pub fn check(&self) -> Result<()> {
         let Some(verdict) = self.health.await_verdict() else { return Ok(()) };
-        self.lifelines.control.announce();
+        self.threads.control.announce();
         self.is_reported.store(true, Ordering::Relaxed);
         Err(verdict.error)
     }

@@ -1,14 +1,18 @@
 //! Finding out which ranks can map each other's memory.
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, Topology};
 use ferry_executor::{Device, Probe};
 
 use crate::budget::Hardware;
 
 /// Ranks share a node if they are in one place, and their devices reach each other's memory.
-pub fn discover(meeting: &mut Meeting, device: &Device, hardware: &[Hardware]) -> Result<Topology> {
-    let (rank, places) = (meeting.rank(), meeting.places().to_vec());
+pub fn discover(
+    bootstrap: &mut Bootstrap,
+    device: &Device,
+    hardware: &[Hardware],
+) -> Result<Topology> {
+    let (rank, places) = (bootstrap.rank(), bootstrap.places().to_vec());
     let is_apart = |one: usize, other: usize| {
         places[one] == places[other] && !hardware[one].is_on(&hardware[other])
     };
@@ -16,7 +20,7 @@ pub fn discover(meeting: &mut Meeting, device: &Device, hardware: &[Hardware]) -
     if (0..places.len()).any(|one| (0..one).any(|other| is_apart(one, other))) {
         // A launcher may hide the other GPUs, and then only trying tells.
         let probe = Probe::new(device)?;
-        let disabled = meeting
+        let disabled = bootstrap
             .settings()
             .shared("P2P_DISABLE", Some("DISABLE_P2P"))
             .is_some_and(|setting| setting.is_on());
@@ -24,7 +28,7 @@ pub fn discover(meeting: &mut Meeting, device: &Device, hardware: &[Hardware]) -
         let circle: Vec<usize> =
             (0..places.len()).filter(|&peer| places[peer] == places[rank]).collect();
         let mut own = Vec::new();
-        meeting.exchange_fds(&circle, probe.fd(), |peer, fd| {
+        bootstrap.exchange_fds(&circle, probe.fd(), |peer, fd| {
             if is_apart(rank, peer)
                 && (disabled || known.contains(&hardware[peer].uuid()) || probe.reach(fd).is_err())
             {
@@ -33,7 +37,7 @@ pub fn discover(meeting: &mut Meeting, device: &Device, hardware: &[Hardware]) -
             }
             Ok(())
         })?;
-        unreachable = meeting.all_gather(&own)?;
+        unreachable = bootstrap.all_gather(&own)?;
     }
     Topology::discover(places.len(), |one, other| {
         places[one] == places[other] && !unreachable[one].contains(&other)

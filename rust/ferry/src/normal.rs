@@ -22,8 +22,8 @@ impl Group {
         experts: usize,
         exchange: Exchange,
     ) -> Result<Layout> {
-        self.call(|launcher| {
-            ferry_layout::layout(launcher, &self.member.nodes, topk_idx, experts, exchange)
+        self.call(|context| {
+            ferry_layout::layout(context, &self.member.nodes, topk_idx, experts, exchange)
         })
     }
 
@@ -31,8 +31,8 @@ impl Group {
     /// here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {
         let wait = || self.member.await_device().and_then(|()| self.member.check());
-        self.call(|launcher| {
-            ferry_intranode::plan(launcher, &*self.member.carrier, layout, options, wait)
+        self.call(|context| {
+            ferry_intranode::plan(context, &*self.member.transport, layout, options, wait)
         })
     }
 
@@ -45,8 +45,15 @@ impl Group {
         output: &mut Tensor,
         options: DispatchOptions,
     ) -> Result<()> {
-        self.call(|launcher| {
-            ferry_intranode::dispatch(launcher, &*self.member.carrier, plan, input, output, options)
+        self.call(|context| {
+            ferry_intranode::dispatch(
+                context,
+                &*self.member.transport,
+                plan,
+                input,
+                output,
+                options,
+            )
         })
     }
 
@@ -68,16 +75,16 @@ impl Group {
         output: &mut Tensor,
         options: CombineOptions,
     ) -> Result<()> {
-        self.call(|launcher| {
-            ferry_intranode::combine(launcher, &*self.member.carrier, plan, input, output, options)
+        self.call(|context| {
+            ferry_intranode::combine(context, &*self.member.transport, plan, input, output, options)
         })
     }
 
     /// Sends `[tokens, topk]` values of `f32` along a kept plan. They arrive as [`Plan::weights`]
     /// describes.
     pub fn dispatch_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
-        self.call(|launcher| {
-            ferry_intranode::dispatch_weights(launcher, &*self.member.carrier, plan, weights)
+        self.call(|context| {
+            ferry_intranode::dispatch_weights(context, &*self.member.transport, plan, weights)
         })
     }
 
@@ -87,8 +94,8 @@ impl Group {
     /// With a row per rank, a slot gets the sum of its values on the token's holders, grouped by
     /// node as in [`Group::combine`]. With a row per expert it gets the value of its expert's row, or 0.
     pub fn combine_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
-        self.call(|launcher| {
-            ferry_intranode::combine_weights(launcher, &*self.member.carrier, plan, weights)
+        self.call(|context| {
+            ferry_intranode::combine_weights(context, &*self.member.transport, plan, weights)
         })
     }
 }

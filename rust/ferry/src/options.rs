@@ -123,8 +123,8 @@ impl GroupOptions {
             None => variable("FERRY_ARENA_BYTES", "a number of bytes", Some)?
                 .unwrap_or(DEFAULT_ARENA_BYTES),
         };
-        let is_cluster = topology.nodes() > 1;
-        let for_ranks = if is_cluster { topology.ranks() * STAGING_BYTES_PER_RANK } else { 0 };
+        let is_internode = topology.nodes() > 1;
+        let for_ranks = if is_internode { topology.ranks() * STAGING_BYTES_PER_RANK } else { 0 };
         let staging = self
             .staging_bytes
             .unwrap_or(for_ranks.clamp(DEFAULT_STAGING_BYTES, MOST_DEFAULT_STAGING_BYTES));
@@ -132,7 +132,7 @@ impl GroupOptions {
             |wire| WindowLayout::new(wire, staging, slots.map_or(0, |slots| slots.bytes()), arena);
         // The sizes are checked before any sum of them is taken.
         window(None)?;
-        let wire = is_cluster.then(|| {
+        let wire = is_internode.then(|| {
             WireLayout::new(topology, staging, slots.map(|slots| slots.wire).unwrap_or_default())
         });
         Ok(Layouts { window: window(wire.as_ref())?, wire, slots })

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ferry_bootstrap::{Reunion, Wish};
 use ferry_core::{Error, Result};
-use ferry_executor::Turn;
+use ferry_executor::CaptureGuard;
 use ferry_link::Proxy;
 
 use crate::Group;
@@ -45,7 +45,7 @@ impl Group {
     pub(crate) fn recover_if_due(&self) -> Result<()> {
         let is_due =
             self.member.topology.is_masking() && self.member.is_reported.load(Ordering::Relaxed);
-        if is_due && !self.member.launcher(1).is_capturing() {
+        if is_due && !self.member.context(1).is_capturing() {
             self.regroup(u64::MAX, |_| false)?;
         }
         Ok(())
@@ -57,7 +57,7 @@ impl Group {
         step: u64,
         revise: impl FnOnce(&mut BTreeSet<usize>) -> bool,
     ) -> Result<u64> {
-        let (member, _turn) = (&*self.member, Turn::take(self.device()));
+        let (member, _guard) = (&*self.member, CaptureGuard::take(self.device()));
         if !member.topology.is_masking() {
             return Err(Error::invalid(
                 "the group",
@@ -83,11 +83,11 @@ impl Group {
             lock(&member.masked).insert(self.rank());
             if !matches!(error, Error::Masked { .. }) {
                 member.has_retired.store(true, Ordering::Relaxed);
-                member.lifelines.control.retire(error);
+                member.threads.control.retire(error);
             }
             member.health.condemn(error.clone());
             // A graph may still be replayed. This fails only if the context is lost.
-            let _ = member.window.fence(member.topology.member_of(self.rank()));
+            let _ = member.window.fence(member.topology.local_rank_of(self.rank()));
         }
         member.is_reported.store(outcome.is_err(), Ordering::Relaxed);
         outcome
@@ -99,14 +99,14 @@ impl Member {
     fn reunite(&self, mut wish: Wish) -> Result<u64> {
         let rank = self.window.peers().rank as usize;
         loop {
-            let mut reunion = self.lifelines.control.reunite(wish.clone())?;
+            let mut reunion = self.threads.control.reunite(wish.clone())?;
             let Err(error) = self.restart(&mut reunion).and_then(|()| reunion.finish()) else {
                 tracing::warn!(rank, masked = ?reunion.masked, "the group has recovered");
                 *lock(&self.masked) = reunion.masked;
                 return Ok(reunion.step);
             };
-            let root = reunion.meeting.present()[0];
-            let blame = reunion.meeting.fail_with(&error);
+            let root = reunion.bootstrap.present()[0];
+            let blame = reunion.bootstrap.fail_with(&error);
             let (culprit, is_lost) = match error {
                 // All ranks get the same error, which names the one that the link blames.
                 Error::Link { rank, .. } if reunion.masked.contains(&rank) => (root, true),
@@ -125,8 +125,8 @@ impl Member {
         }
     }
 
-    fn restart(&self, Reunion { meeting, masked, alive, .. }: &mut Reunion) -> Result<()> {
-        let (window, rank) = (&self.window, meeting.rank());
+    fn restart(&self, Reunion { bootstrap, masked, alive, .. }: &mut Reunion) -> Result<()> {
+        let (window, rank) = (&self.window, bootstrap.rank());
         let topology = self.topology.masking(masked.clone());
         let (lost, present): (Vec<usize>, Vec<usize>) =
             topology.members(topology.node_of(rank)).iter().partition(|peer| masked.contains(peer));
@@ -135,21 +135,21 @@ impl Member {
         // A rank that has been masked does not strike back.
         if !window.is_replaced() && !lost.is_empty() && !window.is_fenced()? {
             let mut alive = lost.iter().filter(|peer| alive.contains(peer));
-            alive.try_for_each(|&peer| window.fence(topology.member_of(peer)))?;
+            alive.try_for_each(|&peer| window.fence(topology.local_rank_of(peer)))?;
             thread::sleep(FENCE_GRACE);
         }
-        lock(&self.lifelines.proxy).take().into_iter().for_each(Proxy::abandon);
+        lock(&self.threads.proxy).take().into_iter().for_each(Proxy::abandon);
 
         let fd = window.restart(&topology)?;
         self.health.forget();
         if let Some(fd) = fd {
-            let follow = |peer, fd: BorrowedFd<'_>| window.follow(topology.member_of(peer), fd);
-            meeting.exchange_fds(&present, fd.as_fd(), follow)?;
+            let follow = |peer, fd: BorrowedFd<'_>| window.follow(topology.local_rank_of(peer), fd);
+            bootstrap.exchange_fds(&present, fd.as_fd(), follow)?;
         }
         if let Some(connected) = &self.connected {
-            let proxy = connected.reconnect(meeting, window, &topology, self.health.clone())?;
+            let proxy = connected.reconnect(bootstrap, window, &topology, self.health.clone())?;
             self.health.watch(proxy.handle());
-            *lock(&self.lifelines.proxy) = Some(proxy);
+            *lock(&self.threads.proxy) = Some(proxy);
         }
         Ok(())
     }

@@ -12,8 +12,8 @@ impl Group {
     pub fn killer(&self) -> impl FnOnce() + Send + use<> {
         let (member, rank) = (self.member.clone(), self.rank());
         move || {
-            member.lifelines.control.vanish();
-            lock(&member.lifelines.proxy).take().into_iter().for_each(Proxy::abandon);
+            member.threads.control.vanish();
+            lock(&member.threads.proxy).take().into_iter().for_each(Proxy::abandon);
             member.health.condemn(Error::Masked { rank });
         }
     }

@@ -6,17 +6,17 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferry_bootstrap::{Meeting, Rendezvous};
+use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
 use ferry_executor::{Device, DeviceKind, Identity, Window};
 use ferry_internode::AcrossNodes;
-use ferry_intranode::{Carrier, OneNode};
+use ferry_intranode::{OneNode, Transport};
 use ferry_layout::NodeMap;
 use ferry_link::Link;
 
 use crate::budget::{self, Hardware};
 use crate::health::Health;
-use crate::member::{Lifelines, Member};
+use crate::member::{Member, ServiceThreads};
 use crate::options::{DEFAULT_TIMEOUT, Layouts};
 use crate::{GroupOptions, nodes};
 
@@ -26,11 +26,11 @@ const PROTOCOL: u32 = 5;
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Member> {
     // Even a rank with bad options comes to the meeting, so that its peers learn the cause.
     let timeout = options.resolved_timeout();
-    let mut meeting = Meeting::open(rendezvous, timeout.clone().unwrap_or(DEFAULT_TIMEOUT))?;
-    match timeout.and_then(|timeout| form(&mut meeting, device, options, timeout)) {
-        Ok(finish) => finish(meeting),
+    let mut bootstrap = Bootstrap::open(rendezvous, timeout.clone().unwrap_or(DEFAULT_TIMEOUT))?;
+    match timeout.and_then(|timeout| form(&mut bootstrap, device, options, timeout)) {
+        Ok(finish) => finish(bootstrap),
         Err(error) => {
-            meeting.fail_with(&error);
+            bootstrap.fail_with(&error);
             Err(error)
         }
     }
@@ -38,16 +38,16 @@ pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> 
 
 /// Returns the last step, which uses up the meeting.
 fn form(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     device: &Device,
     options: &GroupOptions,
     timeout: Duration,
-) -> Result<impl FnOnce(Meeting) -> Result<Member> + use<>> {
-    let (rank, choice) = (meeting.rank(), options.resolved_link()?);
+) -> Result<impl FnOnce(Bootstrap) -> Result<Member> + use<>> {
+    let (rank, choice) = (bootstrap.rank(), options.resolved_link()?);
     options.check_budget()?;
     let or_default = |value: Option<String>| value.unwrap_or_else(|| "the default".to_owned());
     agree(
-        meeting,
+        bootstrap,
         &[
             ("Ferry's protocol", format!("{PROTOCOL}.{}", size_of::<abi::WindowHeader>())),
             ("the device", device.kind().to_string()),
@@ -57,15 +57,15 @@ fn form(
             ("masking", (if options.masking { "it on" } else { "it off" }).to_owned()),
         ],
     )?;
-    let hardware =
-        meeting.all_gather(&Hardware::of(device.capabilities(), meeting.places()[rank].host))?;
-    let topology = options.applied_to(nodes::discover(meeting, device, &hardware)?);
+    let hardware = bootstrap
+        .all_gather(&Hardware::of(device.capabilities(), bootstrap.places()[rank].host))?;
+    let topology = options.applied_to(nodes::discover(bootstrap, device, &hardware)?);
     let without_arena = options.clone().arena_bytes(0);
     let options =
         if options.masking && device.kind() == DeviceKind::Cpu { &without_arena } else { options };
     let Layouts { window: layout, wire, slots } = options.layouts(&topology)?;
     agree(
-        meeting,
+        bootstrap,
         &[
             ("the bytes of staging", layout.staging.len().to_string()),
             ("the calls in flight", slots.map_or(0, |slots| slots.calls_in_flight).to_string()),
@@ -80,22 +80,22 @@ fn form(
 
     let mut window = Window::create(device, layout, &topology, rank, timeout)?;
     let nodes = NodeMap::new(device, &topology)?;
-    map_node(meeting, &mut window, &topology, &hardware)?;
-    let health = Arc::new(Health::new(rank, timeout, meeting.hosts(), window.status().clone()));
+    map_node(bootstrap, &mut window, &topology, &hardware)?;
+    let health = Arc::new(Health::new(rank, timeout, bootstrap.hosts(), window.status().clone()));
     let (connected, proxy, flusher) = match wire.as_ref().map(|wire| (&topology, wire)) {
         None => (None, None, None),
         Some(shape) if choice == Link::Nvshmem => {
-            (None, None, Some(ferry_link::connect_nvshmem(meeting, &mut window, shape)?))
+            (None, None, Some(ferry_link::connect_nvshmem(bootstrap, &mut window, shape)?))
         }
         Some(shape) => {
             let (connected, proxy) =
-                ferry_link::connect(meeting, &mut window, shape, choice, health.clone())?;
+                ferry_link::connect(bootstrap, &mut window, shape, choice, health.clone())?;
             (Some(connected), Some(proxy), None)
         }
     };
     proxy.iter().for_each(|proxy| health.watch(proxy.handle()));
-    let carrier: Box<dyn Carrier + Send + Sync> = match window.cluster() {
-        Some(cluster) => Box::new(AcrossNodes(*cluster)),
+    let transport: Box<dyn Transport + Send + Sync> = match window.internode() {
+        Some(internode) => Box::new(AcrossNodes(*internode)),
         None => Box::new(OneNode),
     };
 
@@ -110,18 +110,18 @@ fn form(
         default_sms,
         "joined"
     );
-    Ok(move |meeting: Meeting| {
-        let control = meeting.into_control(&topology, health.clone())?;
-        let lifelines = Arc::new(Lifelines { proxy: Mutex::new(proxy), flusher, control });
-        window.hold_until_closed(lifelines.clone());
+    Ok(move |bootstrap: Bootstrap| {
+        let control = bootstrap.into_control(&topology, health.clone())?;
+        let threads = Arc::new(ServiceThreads { proxy: Mutex::new(proxy), flusher, control });
+        window.hold_until_closed(threads.clone());
         let (masked, is_reported, has_retired) = Default::default();
         Ok(Member {
-            lifelines,
+            threads,
             window,
             health,
             topology,
             nodes,
-            carrier,
+            transport,
             connected,
             slots,
             budget,
@@ -135,14 +135,14 @@ fn form(
 
 /// Maps the windows of the rank's node.
 fn map_node(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     window: &mut Window,
     topology: &Topology,
     hardware: &[Hardware],
 ) -> Result<()> {
-    let (rank, Identity { process, queue, serial, bytes }) = (meeting.rank(), window.identity());
+    let (rank, Identity { process, queue, serial, bytes }) = (bootstrap.rank(), window.identity());
     let identities: Vec<Identity> =
-        (meeting.all_gather(&[process, queue, serial, bytes])?.into_iter())
+        (bootstrap.all_gather(&[process, queue, serial, bytes])?.into_iter())
             .map(|[process, queue, serial, bytes]| Identity { process, queue, serial, bytes })
             .collect();
     let beside = |peer: &usize| {
@@ -154,8 +154,8 @@ fn map_node(
         .map_err(|cause| Error::Setup { rank, cause })?;
 
     let fd = window.take_fd().expect("a new window has one");
-    meeting.exchange_fds(topology.members(topology.node_of(rank)), fd.as_fd(), |peer, fd| {
-        window.attach(topology.member_of(peer), identities[peer], fd).map_err(|error| {
+    bootstrap.exchange_fds(topology.members(topology.node_of(rank)), fd.as_fd(), |peer, fd| {
+        window.attach(topology.local_rank_of(peer), identities[peer], fd).map_err(|error| {
             Error::Setup {
                 rank,
                 cause: format!(
@@ -193,9 +193,9 @@ fn check_queues(
 }
 
 /// Fails on every rank, with the first setting that differs, unless all have the same.
-fn agree(meeting: &mut Meeting, settings: &[(&'static str, String)]) -> Result<()> {
+fn agree(bootstrap: &mut Bootstrap, settings: &[(&'static str, String)]) -> Result<()> {
     let values: Vec<String> = settings.iter().map(|(_, value)| value.clone()).collect();
-    let (rank, all) = (meeting.rank(), meeting.all_gather(&values)?);
+    let (rank, all) = (bootstrap.rank(), bootstrap.all_gather(&values)?);
     for (index, (what, ours)) in settings.iter().enumerate() {
         if let Some(peer) = all.iter().position(|theirs| theirs.get(index) != Some(ours)) {
             let (ours, theirs) = (ours.clone(), all[peer].get(index).cloned().unwrap_or_default());

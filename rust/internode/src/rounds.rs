@@ -1,8 +1,8 @@
 //! Sizes a call's rounds. All but the parts follow only from what the ranks agree on.
 
-use ferry_core::abi::{self, HOMEWARD_BUFFERS, OUTWARD_BUFFERS, WIRE_SLOTS};
+use ferry_core::abi::{self, INTERNODE_COMBINE_BUFFERS, INTERNODE_DISPATCH_BUFFERS, WIRE_SLOTS};
 use ferry_core::{Error, Result, operation_name};
-use ferry_executor::Launcher;
+use ferry_executor::LaunchContext;
 
 /// A put of this size takes the fastest links 20 µs. Larger ones only delay the first and the last.
 const LARGEST_MESSAGE: u64 = 1 << 20;
@@ -18,26 +18,27 @@ struct Candidate {
 
 /// The largest round that fits.
 fn choose(
-    launcher: &Launcher,
-    cluster: &abi::Cluster,
-    terms: &abi::Terms,
+    context: &LaunchContext,
+    internode: &abi::Internode,
+    signature: &abi::CallSignature,
     record_bytes: u32,
     measure: impl Fn(abi::Rounds) -> Candidate,
 ) -> Result<abi::Rounds> {
-    let available = launcher.window.peers().staging_bytes;
+    let available = context.window.peers().staging_bytes;
     let of_size = |tokens: u32| {
         measure(abi::Rounds { record_bytes, tokens, words: tokens.div_ceil(32), ..abi::zeroed() })
     };
     let fits = |candidate: &Candidate| {
-        candidate.message_bytes <= cluster.slot_bytes
+        candidate.message_bytes <= internode.slot_bytes
             && candidate.staging_bytes <= available
             && (candidate.message_bytes <= LARGEST_MESSAGE || candidate.rounds.tokens == 1)
     };
     let sizes = (0..=(32 * abi::MAX_ROUND_WORDS).ilog2()).rev().map(|power| of_size(1 << power));
     sizes.into_iter().find(fits).map(|candidate| candidate.rounds).ok_or_else(|| {
-        let (least, slots) = (of_size(1), (cluster.node_count + cluster.lanes - 2) * WIRE_SLOTS);
+        let (least, slots) =
+            (of_size(1), (internode.node_count + internode.lanes - 2) * WIRE_SLOTS);
         let wire_bytes = least.message_bytes.next_multiple_of(128) * u64::from(slots);
-        let what = operation_name(terms.values[abi::TERM_OPERATION as usize]);
+        let what = operation_name(signature.values[abi::FIELD_OPERATION as usize]);
         Error::StagingTooSmall { what, needed: least.staging_bytes.max(wire_bytes), available }
     })
 }
@@ -50,19 +51,19 @@ fn parts(rounds: &abi::Rounds, sparseness: u32) -> u32 {
 }
 
 /// A rank holds about one token in this many.
-fn sparseness(launcher: &Launcher, terms: &abi::Terms) -> u32 {
-    (launcher.ranks() as u32 / terms.values[abi::TERM_TOPK as usize]).max(1)
+fn sparseness(context: &LaunchContext, signature: &abi::CallSignature) -> u32 {
+    (context.ranks() as u32 / signature.values[abi::FIELD_TOPK as usize]).max(1)
 }
 
 /// For messages whose heads have `more_tables` of tiles beside their own.
 pub fn outward(
-    launcher: &Launcher,
-    cluster: &abi::Cluster,
-    terms: &abi::Terms,
+    context: &LaunchContext,
+    internode: &abi::Internode,
+    signature: &abi::CallSignature,
     record_bytes: u32,
     more_tables: u32,
 ) -> Result<abi::Rounds> {
-    let rounds = choose(launcher, cluster, terms, record_bytes, |rounds| {
+    let rounds = choose(context, internode, signature, record_bytes, |rounds| {
         let tiles = (1 + more_tables) * rounds.words * size_of::<abi::Tile>() as u32;
         let head_bytes = u64::from(tiles.next_multiple_of(128));
         let records = u64::from(rounds.tokens) * u64::from(record_bytes);
@@ -70,22 +71,22 @@ pub fn outward(
         Candidate {
             rounds: abi::Rounds { buffer_bytes, head_bytes, ..rounds },
             message_bytes: buffer_bytes,
-            staging_bytes: u64::from(OUTWARD_BUFFERS * cluster.lanes) * buffer_bytes,
+            staging_bytes: u64::from(INTERNODE_DISPATCH_BUFFERS * internode.lanes) * buffer_bytes,
         }
     })?;
-    let parts = [parts(&rounds, 1), 0, parts(&rounds, sparseness(launcher, terms))];
+    let parts = [parts(&rounds, 1), 0, parts(&rounds, sparseness(context, signature))];
     Ok(abi::Rounds { parts, ..rounds })
 }
 
 pub fn homeward(
-    launcher: &Launcher,
-    cluster: &abi::Cluster,
+    context: &LaunchContext,
+    internode: &abi::Internode,
     args: &abi::CombineArgs,
 ) -> Result<abi::Rounds> {
     let slot_bytes = if args.sent_ids == 0 { 0 } else { 16 };
     let (ranks, record_bytes) =
-        (launcher.ranks() as u64, args.row_bytes.next_multiple_of(16) + slot_bytes);
-    let rounds = choose(launcher, cluster, &args.terms, record_bytes, |rounds| {
+        (context.ranks() as u64, args.row_bytes.next_multiple_of(16) + slot_bytes);
+    let rounds = choose(context, internode, &args.signature, record_bytes, |rounds| {
         let offers = ranks * u64::from(rounds.words) * size_of::<abi::Offer>() as u64;
         let head_bytes = offers.next_multiple_of(128);
         let message_bytes = u64::from(rounds.tokens) * u64::from(record_bytes);
@@ -93,12 +94,15 @@ pub fn homeward(
         Candidate {
             rounds: abi::Rounds { buffer_bytes, head_bytes, ..rounds },
             message_bytes,
-            staging_bytes: u64::from(HOMEWARD_BUFFERS) * buffer_bytes
+            staging_bytes: u64::from(INTERNODE_COMBINE_BUFFERS) * buffer_bytes
                 + u64::from(WIRE_SLOTS) * message_bytes,
         }
     })?;
-    let offers =
-        if args.input_offset == 0 { parts(&rounds, sparseness(launcher, &args.terms)) } else { 1 };
+    let offers = if args.input_offset == 0 {
+        parts(&rounds, sparseness(context, &args.signature))
+    } else {
+        1
+    };
     // A sum loads several rows for each that it stores.
     let sums = (2 * parts(&rounds, 1)).min(rounds.tokens.min(32));
     Ok(abi::Rounds { parts: [offers, sums, sums], ..rounds })

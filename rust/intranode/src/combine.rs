@@ -1,9 +1,9 @@
 //! Bringing rows, or a float for each slot, back along a plan.
 
 use ferry_core::{DType, Result, abi, check_hidden, check_limit};
-use ferry_executor::{Launcher, Tensor};
+use ferry_executor::{LaunchContext, Tensor};
 
-use crate::{Carrier, Plan};
+use crate::{Plan, Transport};
 
 /// The optional parts of a combine.
 #[derive(Clone, Debug, Default)]
@@ -36,34 +36,34 @@ impl<'a> CombineOptions<'a> {
 
 /// Queues a combine.
 pub fn combine(
-    launcher: &Launcher,
-    carrier: &dyn Carrier,
+    context: &LaunchContext,
+    transport: &dyn Transport,
     plan: &Plan,
     input: &Tensor,
     output: &mut Tensor,
     options: CombineOptions,
 ) -> Result<()> {
-    let view = plan.view(launcher)?;
+    let view = plan.view(context)?;
     let (columns, dtype) = (input.columns(), input.dtype());
     let hidden = check_hidden(columns)?;
     let by_token = |name, tensor| {
-        let operand = launcher.operand(name, tensor).dtype(&[dtype])?;
+        let operand = context.operand(name, tensor).dtype(&[dtype])?;
         operand.shape(view.tokens as usize, columns, "[tokens, hidden]")?.address()
     };
-    let has_shares = plan.is_per_expert() || options.weights.is_some();
+    let has_partial_sums = plan.is_per_expert() || options.weights.is_some();
     let mut args = abi::CombineArgs {
-        peers: *launcher.window.peers(),
-        terms: plan.terms(
+        peers: *context.window.peers(),
+        signature: plan.signature(
             abi::OP_COMBINE,
             &[
-                (abi::TERM_TYPE, dtype as u32),
-                (abi::TERM_HIDDEN, hidden),
-                (abi::TERM_WEIGHTED, options.weights.is_some().into()),
-                (abi::TERM_VARIANT, options.by_slot.into()),
+                (abi::FIELD_TYPE, dtype as u32),
+                (abi::FIELD_HIDDEN, hidden),
+                (abi::FIELD_WEIGHTED, options.weights.is_some().into()),
+                (abi::FIELD_VARIANT, options.by_slot.into()),
             ],
         ),
         plan: view,
-        input: (launcher.operand("the input", input).dtype(&[
+        input: (context.operand("the input", input).dtype(&[
             DType::BF16,
             DType::F16,
             DType::F32,
@@ -72,48 +72,48 @@ pub fn combine(
         .address()?,
         output: by_token("the output", output)?,
         // A share is made by its holder, so that it crosses to the owner as one row.
-        input_offset: launcher.window.offset_of(input).filter(|_| !has_shares).unwrap_or(0),
+        input_offset: context.window.offset_of(input).filter(|_| !has_partial_sums).unwrap_or(0),
         row_bytes: hidden * dtype.size() as u32,
         element_type: dtype as u32,
         ..abi::zeroed()
     };
     if let Some(weights) = options.weights {
-        let operand = launcher.operand("the weights", weights).dtype(&[DType::F32])?;
+        let operand = context.operand("the weights", weights).dtype(&[DType::F32])?;
         args.weights = operand.shape(plan.rows(), 1, "[the plan's rows, 1]")?.address()?;
     }
     if options.by_slot {
-        args.sent_ids = launcher.table(plan.sent_ids()?);
-        args.held_ids = launcher.table(plan.topk_idx());
+        args.sent_ids = context.table(plan.sent_ids()?);
+        args.held_ids = context.table(plan.topk_idx());
         args.id_bytes = plan.topk_idx().dtype().size() as u32;
     }
     check_limit("the number of biases", options.biases.len(), 0, args.bias.len() as u32)?;
     for (address, bias) in args.bias.iter_mut().zip(options.biases) {
         *address = by_token("a bias", bias)?;
     }
-    carrier.combine(launcher, args)
+    transport.combine(context, args)
 }
 
 /// Queues bringing back one value for each slot.
 pub fn combine_weights(
-    launcher: &Launcher,
-    carrier: &dyn Carrier,
+    context: &LaunchContext,
+    transport: &dyn Transport,
     plan: &Plan,
     input: &Tensor,
 ) -> Result<Tensor> {
-    let view = plan.view(launcher)?;
+    let view = plan.view(context)?;
     let topk = view.topk as usize;
     let columns = if plan.is_per_expert() { 1 } else { topk };
-    let operand = launcher.operand("the weights", input).dtype(&[DType::F32])?;
+    let operand = context.operand("the weights", input).dtype(&[DType::F32])?;
     let input = operand.shape(plan.rows(), columns, "that of the plan's weights")?.address()?;
-    let output = launcher.device().empty(view.tokens as usize, topk, DType::F32)?;
+    let output = context.device().empty(view.tokens as usize, topk, DType::F32)?;
     let args = abi::CombineWeightsArgs {
-        peers: *launcher.window.peers(),
-        terms: plan.terms(abi::OP_COMBINE_WEIGHTS, &[]),
+        peers: *context.window.peers(),
+        signature: plan.signature(abi::OP_COMBINE_WEIGHTS, &[]),
         plan: view,
         input,
-        output: launcher.table(&output),
+        output: context.table(&output),
         ..abi::zeroed()
     };
-    carrier.combine_weights(launcher, args)?;
+    transport.combine_weights(context, args)?;
     Ok(output)
 }

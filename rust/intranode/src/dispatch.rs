@@ -1,9 +1,9 @@
 //! Sending rows along a plan.
 
 use ferry_core::{Result, abi, check_hidden, check_scale_columns};
-use ferry_executor::{Launcher, Tensor};
+use ferry_executor::{LaunchContext, Tensor};
 
-use crate::{Carrier, Plan};
+use crate::{Plan, Transport};
 
 /// What dispatch does with output rows that hold no token, and with their scales.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,24 +42,24 @@ impl<'a> DispatchOptions<'a> {
 
 /// Queues a dispatch.
 pub fn dispatch(
-    launcher: &Launcher,
-    carrier: &dyn Carrier,
+    context: &LaunchContext,
+    transport: &dyn Transport,
     plan: &Plan,
     input: &Tensor,
     output: &mut Tensor,
     options: DispatchOptions,
 ) -> Result<()> {
-    let view = plan.view(launcher)?;
+    let view = plan.view(context)?;
     let (tokens, columns, dtype) = (view.tokens as usize, input.columns(), input.dtype());
     let hidden = check_hidden(columns)?;
     let mut args = abi::DispatchArgs {
-        peers: *launcher.window.peers(),
+        peers: *context.window.peers(),
         plan: view,
-        input: launcher
+        input: context
             .operand("the input", input)
             .shape(tokens, columns, "[tokens, hidden]")?
             .address()?,
-        output: (launcher.operand("the output", output).dtype(&[dtype])?)
+        output: (context.operand("the output", output).dtype(&[dtype])?)
             .shape(plan.rows(), columns, "[the plan's rows, hidden]")?
             .address()?,
         row_bytes: hidden * dtype.size() as u32,
@@ -70,27 +70,27 @@ pub fn dispatch(
     if let Some((input, output)) = &options.scales {
         let columns = input.columns();
         args.scale_columns = check_scale_columns(columns)?;
-        args.input_scales = (launcher.operand("the input's scales", input))
+        args.input_scales = (context.operand("the input's scales", input))
             .shape(tokens, columns, "[tokens, scales]")?
             .scales()?;
         args.output_scales =
-            (launcher.operand("the output's scales", output).dtype(&[input.dtype()])?)
+            (context.operand("the output's scales", output).dtype(&[input.dtype()])?)
                 .shape(plan.rows(), columns, "[the plan's rows, scales]")?
                 .scales()?;
-        scales_offset = launcher.window.offset_of(output);
+        scales_offset = context.window.offset_of(output);
     }
     // With a row per expert the holder makes the copies, so that a token crosses to it only once.
     if !plan.is_per_expert() {
-        let offsets = launcher.window.offset_of(output).zip(scales_offset);
+        let offsets = context.window.offset_of(output).zip(scales_offset);
         (args.output_offset, args.output_scales_offset) = offsets.unwrap_or_default();
     }
-    args.terms = plan.terms(
+    args.signature = plan.signature(
         abi::OP_DISPATCH,
         &[
-            (abi::TERM_TYPE, dtype as u32),
-            (abi::TERM_HIDDEN, hidden),
-            (abi::TERM_SCALES, args.scale_columns),
+            (abi::FIELD_TYPE, dtype as u32),
+            (abi::FIELD_HIDDEN, hidden),
+            (abi::FIELD_SCALES, args.scale_columns),
         ],
     );
-    carrier.dispatch(launcher, args)
+    transport.dispatch(context, args)
 }

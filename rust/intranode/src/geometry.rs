@@ -4,7 +4,7 @@
 //! deals its own warps and buffers may differ between ranks.
 
 use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, DISPATCH_BUFFERS};
-use ferry_core::{Error, Result, piece_bytes, staged_bytes};
+use ferry_core::{Error, Result, chunk_bytes, staged_bytes};
 use ferry_executor::{Budget, Grid};
 
 use crate::roles;
@@ -13,27 +13,27 @@ pub const ONE_THREAD_PER_PEER: Grid =
     Grid { blocks: 1, warps: abi::MAX_NODE_RANKS / 32, shared_bytes: 0 };
 
 /// Whole rows move fastest. This is one of 7168 BF16 values, and takes four adders.
-const LARGEST_PIECE: u32 = 4 * ADDER_BYTES;
+const LARGEST_CHUNK: u32 = 4 * ADDER_BYTES;
 /// With less staging than this for each ring, a call uses fewer channels.
-const SMALLEST_PIECE: u32 = 1024;
+const SMALLEST_CHUNK: u32 = 1024;
 /// With more cache than this for each block, there are few blocks for the memory's bandwidth.
 const ROOMY_CACHE: u32 = 512 << 10;
 
 /// Divides the staging among as many channels as the budget allows and as get `least` bytes each.
-/// Returns the channels, which it also enters in `terms`, and the bytes of each.
+/// Returns the channels, which it also enters in `signature`, and the bytes of each.
 fn divide(
     budget: &Budget,
     peers: &abi::Peers,
-    terms: &mut abi::Terms,
+    signature: &mut abi::CallSignature,
     least: u32,
 ) -> Result<(u32, u64)> {
     let (needed, available) = (u64::from(least), peers.staging_bytes);
     let channels = (available / needed).min(budget.sms.into());
     if channels == 0 {
-        let what = ferry_core::operation_name(terms.values[abi::TERM_OPERATION as usize]);
+        let what = ferry_core::operation_name(signature.values[abi::FIELD_OPERATION as usize]);
         return Err(Error::StagingTooSmall { what, needed, available });
     }
-    terms.values[abi::TERM_CHANNELS as usize] = channels as u32;
+    signature.values[abi::FIELD_CHANNELS as usize] = channels as u32;
     Ok((channels as u32, available / channels))
 }
 
@@ -47,7 +47,7 @@ pub fn plan(budget: &Budget, args: &mut abi::PlanArgs) -> Result<Grid> {
     let fixed = 2 * row_of_tiles + 128;
     let per_token = 6 * args.plan.topk + row_of_tiles.div_ceil(abi::TILE_TOKENS);
     let least = fixed + abi::TILE_TOKENS * per_token;
-    let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, least)?;
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, least)?;
     args.round_tokens = at_most_all_tokens((bytes - u64::from(fixed)) / u64::from(per_token));
     args.ranks = abi::Divisor::new(args.peers.ranks);
     args.topk = abi::Divisor::new(args.plan.topk);
@@ -64,7 +64,7 @@ pub fn expand(budget: &Budget, capacity: u32, local_experts: u32) -> Grid {
 pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
     args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
     let per_token = DISPATCH_BUFFERS * args.staged_bytes;
-    let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, per_token)?;
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, per_token)?;
     // Rounds that fill only half of the cache are never written back. Tokens with few holders need
     // all of it, to have work enough while a round's signals go there and back.
     let cache = budget.cache_bytes / blocks;
@@ -74,35 +74,35 @@ pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
     let cached = (share / per_token).max(2);
     args.round_tokens = at_most_all_tokens((bytes / u64::from(per_token)).min(cached.into()));
 
-    args.piece_bytes = piece_bytes(args.row_bytes, LARGEST_PIECE);
-    let movers = budget.buffers(args.piece_bytes, args.peers.ranks, 0).min(abi::DISPATCH_WARPS - 1);
-    let shared_bytes = Budget::shared_bytes_for(movers, args.piece_bytes, args.peers.ranks);
+    args.chunk_bytes = chunk_bytes(args.row_bytes, LARGEST_CHUNK);
+    let movers = budget.buffers(args.chunk_bytes, args.peers.ranks, 0).min(abi::DISPATCH_WARPS - 1);
+    let shared_bytes = Budget::shared_bytes_for(movers, args.chunk_bytes, args.peers.ranks);
     Ok(Grid { blocks, warps: movers + 1, shared_bytes })
 }
 
 pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
-    let (ranks, has_shares) = (args.peers.ranks, roles::has_shares(args));
-    let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, ranks * SMALLEST_PIECE)?;
+    let (ranks, has_partial_sums) = (args.peers.ranks, roles::has_partial_sums(args));
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, ranks * SMALLEST_CHUNK)?;
     let ring_bytes = (bytes / u64::from(ranks)).min(1 << 30) as u32;
-    let rings = (ranks - u32::from(!has_shares)).max(1);
+    let rings = (ranks - u32::from(!has_partial_sums)).max(1);
     // An owner waits for the emptiest of its rings, so a few need less depth than many.
     let room = budget.cache_bytes / 8 * (rings + 3).min(8) / (blocks * rings);
     // Smaller pieces let shallow rings fit the cache. They also make for more reducers, and shares
     // need two kinds.
-    let halves = has_shares || room < 2 * args.row_bytes.min(LARGEST_PIECE);
-    let largest = if halves { LARGEST_PIECE / 2 } else { LARGEST_PIECE };
-    let piece = piece_bytes(args.row_bytes, largest.min(ring_bytes / 128 * 128));
-    let cached = (room + piece / 2) / piece;
-    args.piece_bytes = piece;
-    args.pieces_per_row = abi::Divisor::new(args.row_bytes.div_ceil(piece));
-    let depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / piece);
+    let halves = has_partial_sums || room < 2 * args.row_bytes.min(LARGEST_CHUNK);
+    let largest = if halves { LARGEST_CHUNK / 2 } else { LARGEST_CHUNK };
+    let chunk = chunk_bytes(args.row_bytes, largest.min(ring_bytes / 128 * 128));
+    let cached = (room + chunk / 2) / chunk;
+    args.chunk_bytes = chunk;
+    args.chunks_per_row = abi::Divisor::new(args.row_bytes.div_ceil(chunk));
+    let depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / chunk);
     args.ring_depth = abi::Divisor::new(depth);
     Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes: roles::deal(budget, args) })
 }
 
 pub fn combine_weights(budget: &Budget, args: &mut abi::CombineWeightsArgs) -> Result<Grid> {
     let per_token = 4 * args.peers.ranks * args.plan.topk;
-    let (blocks, bytes) = divide(budget, &args.peers, &mut args.terms, per_token)?;
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, per_token)?;
     args.round_tokens = at_most_all_tokens(bytes / u64::from(per_token));
     Ok(Grid { blocks, warps: 32, shared_bytes: 0 })
 }

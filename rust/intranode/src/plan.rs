@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use ferry_core::abi::{self, Address};
 use ferry_core::{DType, Error, EvenSplit, Kernel, Result, check_limit};
-use ferry_executor::{Launcher, Provenance, Tensor};
+use ferry_executor::{LaunchContext, Provenance, Tensor};
 use ferry_layout::Layout;
 
-use crate::{Carrier, geometry};
+use crate::{Transport, geometry};
 
 const NEEDS_IDS: &str = "this needs a routing that follows the ids";
 const MAX_ALIGNMENT: u32 = 1 << 16;
@@ -139,60 +139,68 @@ impl Plan {
         self.slot_row.is_some()
     }
 
-    pub(crate) fn view(&self, launcher: &Launcher) -> Result<abi::PlanView> {
-        self.provenance.check("the plan", launcher)?;
+    pub(crate) fn view(&self, context: &LaunchContext) -> Result<abi::PlanView> {
+        self.provenance.check("the plan", context)?;
         Ok(abi::PlanView {
-            header: launcher.table(&self.header),
-            tiles: launcher.table(&self.tiles),
-            source_end: launcher.table(&self.source_end),
-            source_token: launcher.table(&self.source_token),
-            rows_per_expert: launcher.table(&self.rows_per_expert),
-            expert_begin: launcher.table(&self.expert_begin),
-            slot_row: optional(launcher, self.slot_row.as_ref()),
+            header: context.table(&self.header),
+            tiles: context.table(&self.tiles),
+            source_end: context.table(&self.source_end),
+            source_token: context.table(&self.source_token),
+            rows_per_expert: context.table(&self.rows_per_expert),
+            expert_begin: context.table(&self.expert_begin),
+            slot_row: optional(context, self.slot_row.as_ref()),
             ..self.shape
         })
     }
 
     /// The terms of a call that follows this plan. Its geometry fills in the channels.
-    pub(crate) fn terms(&self, operation: u32, others: &[(abi::Term, u32)]) -> abi::Terms {
-        terms(operation, &self.shape, self.is_per_expert(), others)
+    pub(crate) fn signature(
+        &self,
+        operation: u32,
+        others: &[(abi::SignatureField, u32)],
+    ) -> abi::CallSignature {
+        signature(operation, &self.shape, self.is_per_expert(), others)
     }
 }
 
-fn terms(
+fn signature(
     operation: u32,
     shape: &abi::PlanView,
     per_expert: bool,
-    others: &[(abi::Term, u32)],
-) -> abi::Terms {
+    others: &[(abi::SignatureField, u32)],
+) -> abi::CallSignature {
     let of_plan = [
-        (abi::TERM_EXPERTS, shape.experts),
-        (abi::TERM_TOPK, shape.topk),
-        (abi::TERM_ALIGNMENT, if per_expert { shape.alignment } else { 0 }),
+        (abi::FIELD_EXPERTS, shape.experts),
+        (abi::FIELD_TOPK, shape.topk),
+        (abi::FIELD_ALIGNMENT, if per_expert { shape.alignment } else { 0 }),
     ];
-    abi::Terms::new(operation, 0, &[&of_plan, others].concat())
+    abi::CallSignature::new(operation, 0, &[&of_plan, others].concat())
 }
 
-fn optional(launcher: &Launcher, table: Option<&Tensor>) -> Address {
-    table.map_or(0, |table| launcher.table(table))
+fn optional(context: &LaunchContext, table: Option<&Tensor>) -> Address {
+    table.map_or(0, |table| context.table(table))
 }
 
-fn check_weights(launcher: &Launcher, shape: &abi::PlanView, weights: &Tensor) -> Result<Address> {
-    let operand = launcher.operand("the weights", weights).dtype(&[DType::F32])?;
+fn check_weights(
+    context: &LaunchContext,
+    shape: &abi::PlanView,
+    weights: &Tensor,
+) -> Result<Address> {
+    let operand = context.operand("the weights", weights).dtype(&[DType::F32])?;
     operand.shape(shape.tokens as usize, shape.topk as usize, "[tokens, topk]")?.address()
 }
 
 /// Queues the making of a plan. For exact sizes it first counts, and calls `wait` to learn the
 /// outcome.
 pub fn plan(
-    launcher: &Launcher,
-    carrier: &dyn Carrier,
+    context: &LaunchContext,
+    transport: &dyn Transport,
     layout: &Layout,
     options: &PlanOptions,
     wait: impl FnOnce() -> Result<()>,
 ) -> Result<Plan> {
     let tables = ferry_layout::tables(layout);
-    tables.provenance.check("the layout", launcher)?;
+    tables.provenance.check("the layout", context)?;
     let per_expert = options.alignment.is_some();
     if per_expert && !tables.follows_ids {
         return Err(Error::invalid("the layout", NEEDS_IDS));
@@ -209,17 +217,17 @@ pub fn plan(
         )?,
         ..Default::default()
     };
-    let weighted = [(abi::TERM_WEIGHTED, options.weights.is_some().into())];
+    let weighted = [(abi::FIELD_WEIGHTED, options.weights.is_some().into())];
     let count = abi::PlanArgs {
-        peers: *launcher.window.peers(),
-        terms: terms(abi::OP_COUNT, &shape, per_expert, &weighted),
+        peers: *context.window.peers(),
+        signature: signature(abi::OP_COUNT, &shape, per_expert, &weighted),
         plan: shape,
-        tiles: launcher.table(&tables.tiles),
-        ids: launcher.table(&tables.ids),
-        tokens_per_expert: launcher.table(layout.tokens_per_expert()),
+        tiles: context.table(&tables.tiles),
+        ids: context.table(&tables.ids),
+        tokens_per_expert: context.table(layout.tokens_per_expert()),
         weights: options
             .weights
-            .map_or(Ok(0), |weights| check_weights(launcher, &shape, weights))?,
+            .map_or(Ok(0), |weights| check_weights(context, &shape, weights))?,
         id_bytes: tables.id_type.size() as u32,
         keeps_weights: options.keeps_weights.into(),
         ..abi::zeroed()
@@ -227,13 +235,13 @@ pub fn plan(
 
     let (held, rows) = match options.max_rows {
         Some(rows) => (rows, rows),
-        None if launcher.is_capturing() => {
+        None if context.is_capturing() => {
             return Err(Error::invalid("max_rows", "a plan needs it while a graph is captured"));
         }
         None => {
-            carrier.plan(launcher, count)?;
+            transport.plan(context, count)?;
             wait()?;
-            let (held, expert_rows) = launcher.window.status().counts();
+            let (held, expert_rows) = context.window.status().counts();
             (held as usize, if per_expert { expert_rows } else { held } as usize)
         }
     };
@@ -242,16 +250,16 @@ pub fn plan(
 
     let topk = shape.topk as usize;
     let experts =
-        EvenSplit::new(shape.experts as usize, launcher.ranks()).range(launcher.rank()).len();
-    let table = |rows, columns| launcher.device().empty(rows, columns, DType::I32);
+        EvenSplit::new(shape.experts as usize, context.ranks()).range(context.rank()).len();
+    let table = |rows, columns| context.device().empty(rows, columns, DType::I32);
     let mut plan = Plan {
         header: table(size_of::<abi::PlanHeader>() / 4, 1)?,
-        tiles: launcher.device().empty(tables.tiles.rows(), tables.tiles.columns(), DType::I64)?,
-        source_end: table(launcher.ranks(), 1)?,
+        tiles: context.device().empty(tables.tiles.rows(), tables.tiles.columns(), DType::I64)?,
+        source_end: table(context.ranks(), 1)?,
         source_token: table(held, 1)?,
         rows_per_expert: table(experts, 1)?,
         expert_begin: table(experts + 1, 1)?,
-        held_ids: launcher.device().empty(held, topk, tables.id_type)?,
+        held_ids: context.device().empty(held, topk, tables.id_type)?,
         slot_row: per_expert.then(|| table(held, topk)).transpose()?,
         weights: None,
         keeps_weights: options.keeps_weights,
@@ -259,60 +267,60 @@ pub fn plan(
         counts: options
             .max_rows
             .is_none()
-            .then(|| launcher.window.status().rows_per_expert(experts)),
+            .then(|| context.window.status().rows_per_expert(experts)),
         shape,
-        provenance: launcher.provenance(),
+        provenance: context.provenance(),
     };
-    let weights = options.weights.map(|_| Weights::allocate(launcher, &plan)).transpose()?;
-    let blocks = geometry::expand(&launcher.budget, shape.capacity, experts as u32).blocks;
+    let weights = options.weights.map(|_| Weights::allocate(context, &plan)).transpose()?;
+    let blocks = geometry::expand(&context.budget, shape.capacity, experts as u32).blocks;
     let block_counts = per_expert.then(|| table(blocks as usize, experts)).transpose()?;
 
-    carrier.plan(
-        launcher,
+    transport.plan(
+        context,
         abi::PlanArgs {
-            terms: plan.terms(abi::OP_PLAN, &weighted),
-            plan: plan.view(launcher)?,
-            held_ids: launcher.table(&plan.held_ids),
-            held_weights: optional(launcher, weights.as_ref().map(|weights| &weights.held)),
+            signature: plan.signature(abi::OP_PLAN, &weighted),
+            plan: plan.view(context)?,
+            held_ids: context.table(&plan.held_ids),
+            held_weights: optional(context, weights.as_ref().map(|weights| &weights.held)),
             ..count
         },
     )?;
     if let Some(counts) = &block_counts {
         for phase in [abi::EXPAND_COUNT, abi::EXPAND_PLACE] {
-            let block_counts = launcher.table(counts);
-            expand(launcher, &plan, abi::ExpandArgs { phase, block_counts, ..Default::default() })?;
+            let block_counts = context.table(counts);
+            expand(context, &plan, abi::ExpandArgs { phase, block_counts, ..Default::default() })?;
         }
     }
-    plan.weights = weights.map(|weights| weights.finish(launcher, &plan)).transpose()?;
+    plan.weights = weights.map(|weights| weights.finish(context, &plan)).transpose()?;
     Ok(plan)
 }
 
 /// Queues sending new weights along `plan`.
 pub fn dispatch_weights(
-    launcher: &Launcher,
-    carrier: &dyn Carrier,
+    context: &LaunchContext,
+    transport: &dyn Transport,
     plan: &Plan,
     weights: &Tensor,
 ) -> Result<Tensor> {
-    let view = plan.view(launcher)?;
-    let address = check_weights(launcher, &view, weights)?;
-    let arriving = Weights::allocate(launcher, plan)?;
-    carrier.plan(
-        launcher,
+    let view = plan.view(context)?;
+    let address = check_weights(context, &view, weights)?;
+    let arriving = Weights::allocate(context, plan)?;
+    transport.plan(
+        context,
         abi::PlanArgs {
-            peers: *launcher.window.peers(),
-            terms: plan.terms(abi::OP_DISPATCH_WEIGHTS, &[]),
+            peers: *context.window.peers(),
+            signature: plan.signature(abi::OP_DISPATCH_WEIGHTS, &[]),
             plan: view,
             tiles: view.tiles,
             weights: address,
-            held_ids: launcher.table(&plan.held_ids),
-            held_weights: launcher.table(&arriving.held),
+            held_ids: context.table(&plan.held_ids),
+            held_weights: context.table(&arriving.held),
             id_bytes: plan.held_ids.dtype().size() as u32,
             keeps_weights: plan.keeps_weights.into(),
             ..abi::zeroed()
         },
     )?;
-    arriving.finish(launcher, plan)
+    arriving.finish(context, plan)
 }
 
 /// Room for weights as they arrive, and as a plan with a row per expert gives them.
@@ -322,24 +330,24 @@ struct Weights {
 }
 
 impl Weights {
-    fn allocate(launcher: &Launcher, plan: &Plan) -> Result<Self> {
-        let floats = |rows, columns| launcher.device().empty(rows, columns, DType::F32);
+    fn allocate(context: &LaunchContext, plan: &Plan) -> Result<Self> {
+        let floats = |rows, columns| context.device().empty(rows, columns, DType::F32);
         Ok(Self {
             held: floats(plan.held_ids.rows(), plan.held_ids.columns())?,
             by_row: plan.is_per_expert().then(|| floats(plan.rows(), 1)).transpose()?,
         })
     }
 
-    fn finish(self, launcher: &Launcher, plan: &Plan) -> Result<Tensor> {
+    fn finish(self, context: &LaunchContext, plan: &Plan) -> Result<Tensor> {
         let Some(mut by_row) = self.by_row else { return Ok(self.held) };
         by_row.fill(0)?;
         expand(
-            launcher,
+            context,
             plan,
             abi::ExpandArgs {
                 phase: abi::EXPAND_WEIGHTS,
-                held_weights: launcher.table(&self.held),
-                row_weights: launcher.table(&by_row),
+                held_weights: context.table(&self.held),
+                row_weights: context.table(&by_row),
                 ..Default::default()
             },
         )?;
@@ -348,15 +356,15 @@ impl Weights {
 }
 
 /// `phase` has the arguments that differ between phases.
-fn expand(launcher: &Launcher, plan: &Plan, phase: abi::ExpandArgs) -> Result<()> {
+fn expand(context: &LaunchContext, plan: &Plan, phase: abi::ExpandArgs) -> Result<()> {
     let args = abi::ExpandArgs {
-        plan: plan.view(launcher)?,
-        window: launcher.window.header(),
-        held_ids: launcher.table(&plan.held_ids),
+        plan: plan.view(context)?,
+        window: context.window.header(),
+        held_ids: context.table(&plan.held_ids),
         id_bytes: plan.held_ids.dtype().size() as u32,
         local_experts: plan.rows_per_expert.rows() as u32,
         ..phase
     };
-    let grid = geometry::expand(&launcher.budget, args.plan.capacity, args.local_experts);
-    launcher.launch(Kernel::Expand(args), grid)
+    let grid = geometry::expand(&context.budget, args.plan.capacity, args.local_experts);
+    context.launch(Kernel::Expand(args), grid)
 }

@@ -1,7 +1,7 @@
 //! Deals the warps and buffers of a block of combine. The ranks need not do so alike.
 
 use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, LONE_BYTES};
-use ferry_core::piece_bytes;
+use ferry_core::chunk_bytes;
 use ferry_executor::Budget;
 
 const MOST_PUSHERS: u32 = 8;
@@ -12,36 +12,36 @@ const MOST_LOADS: u32 = 48;
 const RING_WARPS: u32 = 2;
 
 /// Whether a holder's rows need a sum or a weight before they return.
-pub fn has_shares(args: &abi::CombineArgs) -> bool {
+pub fn has_partial_sums(args: &abi::CombineArgs) -> bool {
     args.plan.slot_row != 0 || args.weights != 0
 }
 
 /// Needs the call's pieces and rings in `args`. Returns the block's shared memory.
 pub fn deal(budget: &Budget, args: &mut abi::CombineArgs) -> u32 {
-    let (ranks, piece) = (args.peers.ranks, args.piece_bytes);
+    let (ranks, chunk) = (args.peers.ranks, args.chunk_bytes);
     let mut warps = COMBINE_WARPS;
-    if has_shares(args) {
+    if has_partial_sums(args) {
         warps -= RING_WARPS;
     } else if args.input_offset == 0 && ranks > 1 {
-        let buffers = budget.buffers(piece, ranks, 0) / 2;
+        let buffers = budget.buffers(chunk, ranks, 0) / 2;
         args.pushers = MOST_PUSHERS.min(buffers);
         // Short rows lie back to back at both ends, so one copy takes several.
-        let together = if piece == args.row_bytes { args.ring_depth.value / 2 } else { 1 };
-        args.pushed_pieces = together.min(buffers / args.pushers).max(1);
+        let together = if chunk == args.row_bytes { args.ring_depth.value / 2 } else { 1 };
+        args.pushed_chunks = together.min(buffers / args.pushers).max(1);
         warps -= RING_WARPS + args.pushers;
     }
-    let pushed = Budget::shared_bytes_for(args.pushers * args.pushed_pieces, piece, 0);
+    let pushed = Budget::shared_bytes_for(args.pushers * args.pushed_chunks, chunk, 0);
 
     let is_lone = suits_lone_reducers(args);
-    args.adders = if is_lone { 0 } else { piece.div_ceil(ADDER_BYTES) };
-    args.stage_bytes = if is_lone { piece_bytes(piece, LONE_BYTES) } else { piece };
+    args.adders = if is_lone { 0 } else { chunk.div_ceil(ADDER_BYTES) };
+    args.stage_bytes = if is_lone { chunk_bytes(chunk, LONE_BYTES) } else { chunk };
     // A lone reducer reads past the end of its last buffer.
     let other = pushed + if is_lone { LONE_BYTES } else { 0 };
     let buffers = budget.buffers(args.stage_bytes, ranks, other);
     let reducers = (warps / (1 + args.adders)).min(buffers / 2);
     // A token has more rows than shares, and finding them takes longer.
-    args.token_reducers = if has_shares(args) { reducers.div_ceil(3) } else { reducers };
-    args.share_reducers = reducers - args.token_reducers;
+    args.token_reducers = if has_partial_sums(args) { reducers.div_ceil(3) } else { reducers };
+    args.partial_reducers = reducers - args.token_reducers;
     let loads = if is_lone { buffers } else { buffers.min(MOST_LOADS) };
     args.stages = (loads / reducers).min(MOST_STAGES);
     Budget::shared_bytes_for(reducers * args.stages, args.stage_bytes, ranks) + other
@@ -52,10 +52,10 @@ pub fn deal(budget: &Budget, args: &mut abi::CombineArgs) -> u32 {
 /// terms, or with a piece that it takes in parts. The limits are where the two are equally fast on
 /// an H100.
 fn suits_lone_reducers(args: &abi::CombineArgs) -> bool {
-    let parts = args.piece_bytes.div_ceil(LONE_BYTES);
+    let parts = args.chunk_bytes.div_ceil(LONE_BYTES);
     let depth_for_parts = if parts > 1 { 8 } else { 1 };
     let (most_parts, least_depth) = match args.plan.topk {
-        _ if has_shares(args) => (2, depth_for_parts),
+        _ if has_partial_sums(args) => (2, depth_for_parts),
         2 if args.pushers > 0 => (3, depth_for_parts),
         3.. if args.pushers > 0 => (2, 24),
         _ => (2, 1),
@@ -73,10 +73,10 @@ mod tests {
     const HOPPER: Budget = Budget { sms: 4, shared_bytes: 227 << 10, cache_bytes: 25 << 20 };
 
     /// Top-8 from the caller's memory, with rows of one piece.
-    fn call(ranks: u32, piece: u32, depth: u32) -> abi::CombineArgs {
+    fn call(ranks: u32, chunk: u32, depth: u32) -> abi::CombineArgs {
         let mut args: abi::CombineArgs = abi::zeroed();
         (args.peers.ranks, args.plan.topk, args.input) = (ranks, 8, 4096);
-        (args.row_bytes, args.piece_bytes) = (piece, piece);
+        (args.row_bytes, args.chunk_bytes) = (chunk, chunk);
         args.ring_depth = abi::Divisor::new(depth);
         args
     }
@@ -97,11 +97,11 @@ mod tests {
     fn check_fit(budget: &Budget, mut args: abi::CombineArgs) {
         let shared_bytes = deal(budget, &mut args);
         assert_that!(shared_bytes + abi::BLOCK_STATE_BYTES, le(budget.shared_bytes));
-        let reducers = args.token_reducers + args.share_reducers;
-        let keepers = if args.pushers + args.share_reducers > 0 { RING_WARPS } else { 0 };
+        let reducers = args.token_reducers + args.partial_reducers;
+        let keepers = if args.pushers + args.partial_reducers > 0 { RING_WARPS } else { 0 };
         assert_that!(reducers * (1 + args.adders) + args.pushers + keepers, le(COMBINE_WARPS));
         assert_that!((args.token_reducers, args.stages), (ge(1), ge(2)));
-        assert_that!(args.share_reducers > 0, eq(has_shares(&args)));
+        assert_that!(args.partial_reducers > 0, eq(has_partial_sums(&args)));
         let held = if args.adders == 0 { LONE_BYTES } else { args.adders * ADDER_BYTES };
         assert_that!(args.stage_bytes, le(held));
     }
@@ -109,9 +109,9 @@ mod tests {
     #[gtest]
     fn every_deal_fits_its_block() {
         for budget in [99, 163, 227].map(|kib| Budget { shared_bytes: kib << 10, ..HOPPER }) {
-            for piece in (128..=4 * ADDER_BYTES).step_by(128) {
+            for chunk in (128..=4 * ADDER_BYTES).step_by(128) {
                 for (ranks, depth) in [(1, 32), (2, 1), (8, 12), (8, 32), (64, 2), (64, 32)] {
-                    let args = call(ranks, piece, depth);
+                    let args = call(ranks, chunk, depth);
                     for args in [args, top(2, args), lent(args), weighted(args)] {
                         check_fit(&budget, args);
                     }
@@ -121,7 +121,7 @@ mod tests {
     }
 
     #[gtest]
-    fn loaders_add_only_short_aligned_pieces_in_deep_rings() {
+    fn loaders_add_only_short_aligned_chunks_in_deep_rings() {
         let dealt = |mut args| {
             deal(&HOPPER, &mut args);
             (args.adders, args.stage_bytes)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferry_core::abi::{self, WindowHeader};
 use ferry_core::{DType, Kernel, Result, Topology, check_experts, check_limit, check_topk};
-use ferry_executor::{Device, Grid, Launcher, Provenance, Tensor};
+use ferry_executor::{Device, Grid, LaunchContext, Provenance, Tensor};
 
 /// More blocks only queue up to add to the same sums.
 const MOST_BLOCKS: u32 = 32;
@@ -92,7 +92,7 @@ pub enum Exchange<'a> {
 
 /// Queues the layout of `topk_idx`.
 pub fn layout(
-    launcher: &Launcher,
+    context: &LaunchContext,
     map: &NodeMap,
     topk_idx: &Tensor,
     experts: usize,
@@ -101,7 +101,7 @@ pub fn layout(
     let (tokens, topk) = (topk_idx.rows(), topk_idx.columns());
     let (ranks, nodes) = (map.node_of_rank.rows(), map.nodes);
     let checked = abi::LayoutArgs {
-        topk_idx: launcher
+        topk_idx: context
             .operand("topk_idx", topk_idx)
             .dtype(&[DType::I32, DType::I64])?
             .address()?,
@@ -110,7 +110,7 @@ pub fn layout(
         experts: check_experts(experts)?,
         ..Default::default()
     };
-    let empty = |rows, columns, dtype| launcher.device().empty(rows, columns, dtype);
+    let empty = |rows, columns, dtype| context.device().empty(rows, columns, dtype);
     let layout = Layout {
         tokens_per_rank: empty(ranks, 1, DType::I32)?,
         tokens_per_node: empty(nodes, 1, DType::I32)?,
@@ -121,34 +121,34 @@ pub fn layout(
             ids: Arc::new(empty(tokens, topk, DType::I16)?),
             follows_ids: !matches!(exchange, Exchange::In(_)),
             id_type: topk_idx.dtype(),
-            provenance: launcher.provenance(),
+            provenance: context.provenance(),
         },
     };
     let mut args = abi::LayoutArgs {
-        node_of_rank: launcher.table(&map.node_of_rank),
-        scratch: launcher.window.header() + offset_of!(WindowHeader, layout) as u64,
-        masked: match launcher.window.peers().is_masking {
+        node_of_rank: context.table(&map.node_of_rank),
+        scratch: context.window.header() + offset_of!(WindowHeader, layout) as u64,
+        masked: match context.window.peers().is_masking {
             0 => 0,
-            _ => launcher.window.header() + offset_of!(WindowHeader, membership.masked) as u64,
+            _ => context.window.header() + offset_of!(WindowHeader, membership.masked) as u64,
         },
-        status: launcher.window.status().address(),
-        tokens_per_rank: launcher.table(&layout.tokens_per_rank),
-        tokens_per_node: launcher.table(&layout.tokens_per_node),
-        tokens_per_expert: launcher.table(&layout.tokens_per_expert),
-        token_in_rank: launcher.table(&layout.token_in_rank),
-        tiles: launcher.table(&layout.tables.tiles),
-        ids: launcher.table(&layout.tables.ids),
+        status: context.window.status().address(),
+        tokens_per_rank: context.table(&layout.tokens_per_rank),
+        tokens_per_node: context.table(&layout.tokens_per_node),
+        tokens_per_expert: context.table(&layout.tokens_per_expert),
+        token_in_rank: context.table(&layout.token_in_rank),
+        tiles: context.table(&layout.tables.tiles),
+        ids: context.table(&layout.tables.ids),
         ranks: ranks as u32,
         nodes: nodes as u32,
         id_bytes: topk_idx.dtype().size() as u32,
         ..checked
     };
     let counts = |name, tensor, count, why| {
-        launcher.operand(name, tensor).dtype(&[DType::I32])?.shape(count, 1, why)?.address()
+        context.operand(name, tensor).dtype(&[DType::I32])?.shape(count, 1, why)?.address()
     };
     let per_expert = |tensor| counts("the tokens per expert", tensor, experts, "[experts, 1]");
     let in_rank = |tensor| {
-        let operand = launcher.operand("the tokens' ranks", tensor).dtype(&[DType::U8])?;
+        let operand = context.operand("the tokens' ranks", tensor).dtype(&[DType::U8])?;
         operand.shape(tokens, ranks, "[tokens, ranks]")?.address()
     };
     match exchange {
@@ -162,13 +162,13 @@ pub fn layout(
             (args.given_counts, args.given_ranks) = (per_expert(by_expert)?, in_rank(by_token)?);
         }
     }
-    let chunk_tiles = abi::LAYOUT_CHUNK_TOKENS / abi::TILE_TOKENS;
+    let span_tiles = abi::LAYOUT_SPAN_TOKENS / abi::TILE_TOKENS;
     let grid = Grid {
         // One more than the chunks takes the last tile, if they divide the tokens.
-        blocks: (args.tokens / abi::LAYOUT_CHUNK_TOKENS).min(MOST_BLOCKS) + 1,
+        blocks: (args.tokens / abi::LAYOUT_SPAN_TOKENS).min(MOST_BLOCKS) + 1,
         warps: 32,
-        shared_bytes: 4 * (args.experts + chunk_tiles * (args.ranks + args.nodes)),
+        shared_bytes: 4 * (args.experts + span_tiles * (args.ranks + args.nodes)),
     };
-    launcher.launch(Kernel::Layout(args), grid)?;
+    context.launch(Kernel::Layout(args), grid)?;
     Ok(layout)
 }

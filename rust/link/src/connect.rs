@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Directory, Error, Result, Topology, WireLayout, abi};
 use ferry_executor::{Device, Window, WireMemory};
 
@@ -119,17 +119,17 @@ pub(crate) fn peers_of(rank: usize, topology: &Topology, layout: &WireLayout) ->
 /// Connects each rank to its peers. All ranks call it together, with the same `choice`. The proxy
 /// must run for as long as the rank's kernels may.
 pub fn connect(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     window: &mut Window,
     (topology, layout): (&Topology, &WireLayout),
     choice: Link,
     observer: Arc<dyn Observer>,
 ) -> Result<(Connected, Proxy)> {
-    let (rank, doorbell) = (meeting.rank(), Doorbell::new().map_err(failed(meeting.rank()))?);
-    let (link, opened) = open_for(meeting, window, (topology, layout), choice, &doorbell, None)?;
+    let (rank, doorbell) = (bootstrap.rank(), Doorbell::new().map_err(failed(bootstrap.rank()))?);
+    let (link, opened) = open_for(bootstrap, window, (topology, layout), choice, &doorbell, None)?;
     let (port, wire) =
-        (Port::new(window.device(), layout.signals, meeting.settings())?, opened.wire.clone());
-    let sizes = abi::Cluster {
+        (Port::new(window.device(), layout.signals, bootstrap.settings())?, opened.wire.clone());
+    let sizes = abi::Internode {
         port: port.address(),
         signals: port.signals(),
         wire: wire.address(),
@@ -148,15 +148,15 @@ impl Connected {
     /// The same for a new membership, once the last proxy is dropped and the window restarted.
     pub fn reconnect(
         &self,
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         window: &Window,
         topology: &Topology,
         observer: Arc<dyn Observer>,
     ) -> Result<Proxy> {
-        self.port.clear().map_err(|cause| Error::Link { rank: meeting.rank(), cause })?;
-        window.set_directory(&Directory::new(topology, meeting.rank()), &self.layout)?;
+        self.port.clear().map_err(|cause| Error::Link { rank: bootstrap.rank(), cause })?;
+        window.set_directory(&Directory::new(topology, bootstrap.rank()), &self.layout)?;
         let shape = (topology, &self.layout);
-        let opened = open_for(meeting, window, shape, self.link, &self.doorbell, Some(self))?.1;
+        let opened = open_for(bootstrap, window, shape, self.link, &self.doorbell, Some(self))?.1;
         self.start(window, topology, opened, observer)
     }
 
@@ -182,7 +182,7 @@ impl Connected {
 }
 
 fn open_for(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     window: &Window,
     (topology, layout): (&Topology, &WireLayout),
     choice: Link,
@@ -191,34 +191,34 @@ fn open_for(
 ) -> Result<(Link, Opened)> {
     let request = Request {
         device: window.device(),
-        peers: &peers_of(meeting.rank(), topology, layout),
-        rail: &topology.rail(meeting.rank()),
+        peers: &peers_of(bootstrap.rank(), topology, layout),
+        rail: &topology.rail(bootstrap.rank()),
         wire_bytes: layout.bytes,
         doorbell,
         timeout: Duration::from_nanos(window.peers().timeout_ns),
         wire: before.map(|before| &before.wire),
     };
-    open(meeting, &request, choice, before.map_or(&Strikes::default(), |before| &before.strikes))
+    open(bootstrap, &request, choice, before.map_or(&Strikes::default(), |before| &before.strikes))
 }
 
 fn open(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     request: &Request,
     choice: Link,
     strikes: &Strikes,
 ) -> Result<(Link, Opened)> {
     assert!(choice != Link::Nvshmem, "that link has no proxy");
     if let Link::Simulated(seed) = choice {
-        return Ok((choice, simulated::open(meeting, request, seed)?));
+        return Ok((choice, simulated::open(bootstrap, request, seed)?));
     }
     if choice != Link::Tcp {
-        match verbs::open(meeting, request, strikes) {
+        match verbs::open(bootstrap, request, strikes) {
             Ok(opened) => return Ok((Link::Verbs, opened)),
             Err(verbs::Refusal::Fatal(error)) => return Err(error),
             Err(verbs::Refusal::Unusable { rank, cause }) if choice == Link::Verbs => {
                 return Err(Error::Link { rank, cause });
             }
-            Err(verbs::Refusal::Unusable { rank, cause }) if meeting.rank() == 0 => {
+            Err(verbs::Refusal::Unusable { rank, cause }) if bootstrap.rank() == 0 => {
                 tracing::warn!(
                     "using TCP between nodes, as verbs do not work on rank {rank}: {cause}; \
                      FERRY_LINK=tcp chooses that without this warning"
@@ -227,5 +227,5 @@ fn open(
             Err(verbs::Refusal::Unusable { .. }) => {}
         }
     }
-    Ok((Link::Tcp, tcp::open(meeting, request)?))
+    Ok((Link::Tcp, tcp::open(bootstrap, request)?))
 }

@@ -1,4 +1,4 @@
-//! The proxy's end of `abi::Port`.
+//! The proxy's end of `abi::ProxyQueue`.
 
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::signals::GpuSignals;
 
 #[derive(Clone)]
 pub struct Port {
-    /// The signals follow the `abi::Port`.
+    /// The signals follow the `abi::ProxyQueue`.
     memory: WireMemory,
     signals: usize,
     /// With GDRCopy, the copy of them that kernels poll.
@@ -23,7 +23,7 @@ pub struct Port {
 
 impl Port {
     pub fn new(device: &Device, signals: usize, settings: &Settings) -> Result<Self> {
-        let memory = WireMemory::on_host(device, size_of::<abi::Port>() + 8 * signals)?;
+        let memory = WireMemory::on_host(device, size_of::<abi::ProxyQueue>() + 8 * signals)?;
         let port = Self {
             memory,
             signals,
@@ -41,7 +41,7 @@ impl Port {
 
     /// Where kernels find the signals.
     pub fn signals(&self) -> Address {
-        let on_host = self.address() + size_of::<abi::Port>() as u64;
+        let on_host = self.address() + size_of::<abi::ProxyQueue>() as u64;
         self.on_gpu.as_ref().map_or(on_host, |signals| signals.address())
     }
 
@@ -57,17 +57,17 @@ impl Port {
 
     /// Whether every command that is posted has left. Any thread may ask.
     pub fn is_empty(&self) -> bool {
-        !self.is_posted(self.word(offset_of!(abi::Port, completed)).load(Acquire))
+        !self.is_posted(self.word(offset_of!(abi::ProxyQueue, completed)).load(Acquire))
     }
 
     pub fn complete(&self, count: u64) {
-        self.word(offset_of!(abi::Port, completed)).store(count, Release);
+        self.word(offset_of!(abi::ProxyQueue, completed)).store(count, Release);
     }
 
     /// Only the proxy writes a signal.
     pub fn raise(&self, signal: u32) -> Result<(), String> {
         assert!((signal as usize) < self.signals);
-        let count = self.word(size_of::<abi::Port>() + 8 * signal as usize);
+        let count = self.word(size_of::<abi::ProxyQueue>() + 8 * signal as usize);
         let raised = count.load(Relaxed) + 1;
         count.store(raised, Release);
         self.on_gpu.iter().try_for_each(|signals| signals.set(signal, raised))
@@ -75,7 +75,7 @@ impl Port {
 
     /// A CPU rank rings the doorbell after each command that a later look at the ring misses.
     pub fn set_sleeping(&self, sleeping: bool) {
-        self.word(offset_of!(abi::Port, sleeping)).store(sleeping.into(), Relaxed);
+        self.word(offset_of!(abi::ProxyQueue, sleeping)).store(sleeping.into(), Relaxed);
         fence(SeqCst);
     }
 
@@ -90,7 +90,8 @@ impl Port {
     }
 
     fn entry(&self, number: u64) -> *mut Command {
-        let ring = (self.address() as usize + offset_of!(abi::Port, commands)) as *mut Command;
+        let ring =
+            (self.address() as usize + offset_of!(abi::ProxyQueue, commands)) as *mut Command;
         ring.wrapping_add((number % u64::from(abi::RING_COMMANDS)) as usize)
     }
 

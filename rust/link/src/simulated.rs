@@ -6,7 +6,7 @@ use std::process;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Error, Result};
 
 use crate::connect::{Opened, Request};
@@ -37,16 +37,16 @@ struct Simulated {
     delayed: BTreeMap<(Instant, u64), (Put, bool)>,
 }
 
-pub(crate) fn open(meeting: &mut Meeting, request: &Request, seed: u64) -> Result<Opened> {
-    let (rank, wire) = (meeting.rank(), request.wire_on_host()?);
+pub(crate) fn open(bootstrap: &mut Bootstrap, request: &Request, seed: u64) -> Result<Opened> {
+    let (rank, wire) = (bootstrap.rank(), request.wire_on_host()?);
     let fabric = {
         let mut fabrics = lock(&FABRICS);
         fabrics.retain(|_, fabric| fabric.strong_count() > 0);
-        let fabric = fabrics.get(meeting.name()).and_then(Weak::upgrade);
+        let fabric = fabrics.get(bootstrap.name()).and_then(Weak::upgrade);
         let fabric = fabric.unwrap_or_else(|| {
-            Arc::new(meeting.places().iter().map(|_| OnceLock::new()).collect())
+            Arc::new(bootstrap.places().iter().map(|_| OnceLock::new()).collect())
         });
-        fabrics.insert(meeting.name().to_owned(), Arc::downgrade(&fabric));
+        fabrics.insert(bootstrap.name().to_owned(), Arc::downgrade(&fabric));
         fabric
     };
     let station = |wire| Station {
@@ -55,14 +55,14 @@ pub(crate) fn open(meeting: &mut Meeting, request: &Request, seed: u64) -> Resul
         doorbell: request.doorbell.clone(),
     };
     fabric[rank].get_or_init(|| station(Some(HostWire::new(wire.clone()))));
-    if meeting.all_gather(&process::id())?.iter().any(|&id| id != process::id()) {
+    if bootstrap.all_gather(&process::id())?.iter().any(|&id| id != process::id()) {
         return Err(Error::Link {
             rank,
             cause: "a simulated link joins only the threads of one process".to_owned(),
         });
     }
     // A rank that came first and has died since took its fabric with it.
-    for &peer in meeting.present() {
+    for &peer in bootstrap.present() {
         fabric[peer].get_or_init(|| station(None));
     }
     let random = fastrand::Rng::with_seed(seed << 16 | rank as u64);

@@ -1,8 +1,8 @@
 //! What dispatch and combine share: sizing a block, and running the halves.
 
 use ferry_core::abi::{self, HALF_RECEIVE, HALF_SEND};
-use ferry_core::{DType, Error, Kernel, Result, piece_bytes};
-use ferry_executor::{Budget, Grid, Launcher, Provenance, Tensor};
+use ferry_core::{DType, Error, Kernel, Result, chunk_bytes};
+use ferry_executor::{Budget, Grid, LaunchContext, Provenance, Tensor};
 
 use crate::slots::Shape;
 use crate::{Slots, across};
@@ -10,7 +10,7 @@ use crate::{Slots, across};
 /// What a warp covers with 16 bytes in each lane.
 const RUN_BYTES: u32 = 512;
 /// Small enough that three warps in four can have a buffer. More are no faster.
-const LARGEST_PIECE: u32 = 7168;
+const LARGEST_CHUNK: u32 = 7168;
 
 /// A checked call, none of which is queued yet, or only its send half.
 pub struct Call<'a, T> {
@@ -19,57 +19,57 @@ pub struct Call<'a, T> {
     /// What the receive half uses, besides the tables in `result`.
     pub(crate) tensors: Vec<&'a Tensor>,
     pub(crate) result: T,
-    pub(crate) keep_result: fn(&T, &Launcher),
-    pub(crate) ticket: Tensor,
+    pub(crate) keep_result: fn(&T, &LaunchContext),
+    pub(crate) receipt: Tensor,
     pub(crate) provenance: Provenance,
 }
 
 impl<T> Call<'_, T> {
     /// Queues both halves.
-    pub fn run(mut self, launcher: &Launcher) -> Result<T> {
+    pub fn run(mut self, context: &LaunchContext) -> Result<T> {
         // In one kernel, blocks that wait keep their SMs from blocks that have yet to send. That
         // saves a launch, and is safe unless other kernels hold half of the GPU until it ends.
-        if 2 * self.grid.blocks as usize <= launcher.window.capabilities().sms {
-            self.launch(launcher, HALF_SEND | HALF_RECEIVE)?;
+        if 2 * self.grid.blocks as usize <= context.window.capabilities().sms {
+            self.launch(context, HALF_SEND | HALF_RECEIVE)?;
         } else {
-            self.launch(launcher, HALF_SEND)?;
-            self.launch(launcher, HALF_RECEIVE)?;
+            self.launch(context, HALF_SEND)?;
+            self.launch(context, HALF_RECEIVE)?;
         }
         Ok(self.result)
     }
 
     /// Queues the send half.
-    pub fn send(&mut self, launcher: &Launcher) -> Result<()> {
-        self.launch(launcher, HALF_SEND)
+    pub fn send(&mut self, context: &LaunchContext) -> Result<()> {
+        self.launch(context, HALF_SEND)
     }
 
     /// Queues the receive half, after [`Call::send`].
-    pub fn receive(mut self, launcher: &Launcher) -> Result<T> {
-        self.provenance.check_membership("the send half", launcher)?;
-        if !self.provenance.is_current(launcher) {
+    pub fn receive(mut self, context: &LaunchContext) -> Result<T> {
+        self.provenance.check_membership("the send half", context)?;
+        if !self.provenance.is_current(context) {
             let problem = "a graph must capture both halves of a call, or neither";
             return Err(Error::invalid("receive", problem));
         }
         // This half may run beside the stream even if the other did not.
         for tensor in &self.tensors {
-            launcher.table(tensor);
+            context.table(tensor);
         }
-        (self.keep_result)(&self.result, launcher);
-        self.launch(launcher, HALF_RECEIVE)?;
+        (self.keep_result)(&self.result, context);
+        self.launch(context, HALF_RECEIVE)?;
         Ok(self.result)
     }
 
-    fn launch(&mut self, launcher: &Launcher, halves: u32) -> Result<()> {
+    fn launch(&mut self, context: &LaunchContext, halves: u32) -> Result<()> {
         let call = match &mut self.kernel {
             Kernel::LowLatencyDispatch(args) => &mut args.call,
             Kernel::LowLatencyCombine(args) => &mut args.call,
-            Kernel::ClusterLowLatencyDispatch(args) => &mut args.base.call,
-            Kernel::ClusterLowLatencyCombine(args) => &mut args.base.call,
+            Kernel::InternodeLowLatencyDispatch(args) => &mut args.base.call,
+            Kernel::InternodeLowLatencyCombine(args) => &mut args.base.call,
             _ => unreachable!("only this crate makes calls"),
         };
         call.halves = halves;
-        call.ticket = launcher.table(&self.ticket);
-        launcher.launch(self.kernel, self.grid)
+        call.receipt = context.table(&self.receipt);
+        context.launch(self.kernel, self.grid)
     }
 }
 
@@ -78,7 +78,7 @@ pub(crate) struct Common<'a> {
     pub operation: u32,
     pub shape: Shape,
     pub tokens: u32,
-    pub terms: &'a [(abi::Term, u32)],
+    pub signature: &'a [(abi::SignatureField, u32)],
     /// Of a row as movers take it, and the most rows that they can have.
     pub row_bytes: u32,
     pub moved_rows: u32,
@@ -93,39 +93,43 @@ pub(crate) struct Common<'a> {
 impl Common<'_> {
     pub fn prepare(
         &self,
-        launcher: &Launcher,
+        context: &LaunchContext,
         slots: &Slots,
     ) -> Result<(abi::LowLatencyCall, Grid)> {
-        let (shape, budget) = (self.shape, &launcher.budget);
+        let (shape, budget) = (self.shape, &context.budget);
         let of_shape = [
-            (abi::TERM_EXPERTS, shape.experts),
-            (abi::TERM_TOPK, shape.topk),
-            (abi::TERM_MAX_TOKENS, shape.max_tokens),
+            (abi::FIELD_EXPERTS, shape.experts),
+            (abi::FIELD_TOPK, shape.topk),
+            (abi::FIELD_MAX_TOKENS, shape.max_tokens),
         ];
         let wait_ns = self.wait_ns.map(|tensor| {
-            let operand = launcher.operand("wait_ns", tensor).dtype(&[DType::I64])?;
-            operand.shape(launcher.ranks(), 1, "[ranks, 1]")?.address()
+            let operand = context.operand("wait_ns", tensor).dtype(&[DType::I64])?;
+            operand.shape(context.ranks(), 1, "[ranks, 1]")?.address()
         });
-        let piece_bytes = piece_bytes(self.row_bytes, LARGEST_PIECE);
-        let pieces = self.moved_rows.saturating_mul(self.row_bytes.div_ceil(piece_bytes));
+        let chunk_bytes = chunk_bytes(self.row_bytes, LARGEST_CHUNK);
+        let chunks = self.moved_rows.saturating_mul(self.row_bytes.div_ceil(chunk_bytes));
         let runs = self.vector_bytes.div_ceil(RUN_BYTES);
-        let (blocks, warps, most_movers, channels) = match launcher.window.cluster() {
+        let (blocks, warps, most_movers, channels) = match context.window.internode() {
             None => {
                 (budget.sms, abi::LOW_LATENCY_WARPS, abi::LOW_LATENCY_WARPS / 4 * 3, budget.sms)
             }
             Some(_) => {
-                let blocks = across::blocks(launcher, pieces.max(self.tokens * runs / 2));
-                (blocks, abi::CLUSTER_WARPS, abi::CLUSTER_WARPS, 0)
+                let blocks = across::blocks(context, chunks.max(self.tokens * runs / 2));
+                (blocks, abi::INTERNODE_WARPS, abi::INTERNODE_WARPS, 0)
             }
         };
         let movers = budget
-            .buffers(piece_bytes, shape.ranks, self.table_bytes)
+            .buffers(chunk_bytes, shape.ranks, self.table_bytes)
             .min(most_movers)
-            .min(pieces.div_ceil(blocks));
+            .min(chunks.div_ceil(blocks));
         let call = abi::LowLatencyCall {
-            peers: *launcher.window.peers(),
-            terms: abi::Terms::new(self.operation, channels, &[&of_shape, self.terms].concat()),
-            slots_offset: launcher.window.layout().low_latency.start as u64,
+            peers: *context.window.peers(),
+            signature: abi::CallSignature::new(
+                self.operation,
+                channels,
+                &[&of_shape, self.signature].concat(),
+            ),
+            slots_offset: context.window.layout().low_latency.start as u64,
             slot_bytes: slots.slot_bytes,
             wait_ns: wait_ns.unwrap_or(Ok(0))?,
             runs_per_row: abi::Divisor::new(runs),
@@ -136,16 +140,16 @@ impl Common<'_> {
             max_tokens: shape.max_tokens,
             topk: shape.topk,
             experts: shape.experts,
-            piece_bytes,
+            chunk_bytes,
             movers,
             ..abi::zeroed()
         };
         let shared_bytes =
-            Budget::shared_bytes_for(movers, piece_bytes, shape.ranks) + self.table_bytes;
+            Budget::shared_bytes_for(movers, chunk_bytes, shape.ranks) + self.table_bytes;
         Ok((call, Grid { blocks, warps, shared_bytes }))
     }
 }
 
-pub(crate) fn new_ticket(launcher: &Launcher) -> Result<Tensor> {
-    launcher.device().empty(size_of::<abi::Ticket>(), 1, DType::U8)
+pub(crate) fn new_receipt(context: &LaunchContext) -> Result<Tensor> {
+    context.device().empty(size_of::<abi::SendReceipt>(), 1, DType::U8)
 }

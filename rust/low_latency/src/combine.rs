@@ -1,9 +1,9 @@
 //! The weighted sum of rows in the packed layout.
 
 use ferry_core::{DType, Kernel, Result, abi, check_hidden};
-use ferry_executor::{Launcher, Tensor};
+use ferry_executor::{LaunchContext, Tensor};
 
-use crate::call::{Common, new_ticket};
+use crate::call::{Common, new_receipt};
 use crate::{Call, LowLatencyPlan, Slots, across};
 
 pub(crate) const WHAT: &str = "this low-latency combine";
@@ -52,32 +52,32 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
 
 /// Checks a combine. `split` says whether its halves will be queued apart.
 pub fn combine<'o>(
-    launcher: &Launcher,
+    context: &LaunchContext,
     slots: &Slots,
     request: LowLatencyCombine<'_, 'o>,
     split: bool,
 ) -> Result<Call<'o, ()>> {
     let LowLatencyCombine { plan, input, weights, output, topk_idx, wait_ns } = request;
-    plan.provenance.check("the plan", launcher)?;
+    plan.provenance.check("the plan", context)?;
     let (tokens, columns, dtype) = (plan.tokens(), input.columns(), input.dtype());
     let hidden = check_hidden(columns)?;
     let row_bytes = hidden * dtype.size() as u32;
     let by_slot = |name, tensor, types| {
-        let operand = launcher.operand(name, tensor).dtype(types)?;
+        let operand = context.operand(name, tensor).dtype(types)?;
         operand.shape(tokens, plan.shape.topk as usize, "[tokens, topk]")?.address()
     };
     // After a send half the input may change, by the caller's hand or as the output is written.
-    let cluster = launcher.window.cluster();
-    let may_lend = !split && cluster.is_none() && !overlap(input, output);
-    let lent = launcher.window.offset_of(input).filter(|offset| may_lend && offset % 16 == 0);
+    let internode = context.window.internode();
+    let may_lend = !split && internode.is_none() && !overlap(input, output);
+    let lent = context.window.offset_of(input).filter(|offset| may_lend && offset % 16 == 0);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_COMBINE,
         shape: plan.shape,
         tokens: tokens as u32,
-        terms: &[
-            (abi::TERM_TYPE, dtype as u32),
-            (abi::TERM_HIDDEN, hidden),
-            (abi::TERM_VARIANT, split.into()),
+        signature: &[
+            (abi::FIELD_TYPE, dtype as u32),
+            (abi::FIELD_HIDDEN, hidden),
+            (abi::FIELD_VARIANT, split.into()),
         ],
         row_bytes,
         vector_bytes: row_bytes,
@@ -87,15 +87,15 @@ pub fn combine<'o>(
         } else {
             plan.shape.ranks * plan.shape.max_tokens * plan.shape.topk
         },
-        table_bytes: cluster.map_or(0, |_| abi::CLUSTER_WARPS * abi::SUM_STATE_BYTES),
+        table_bytes: internode.map_or(0, |_| abi::INTERNODE_WARPS * abi::SUM_STATE_BYTES),
         wait_ns,
     };
-    let (call, grid) = common.prepare(launcher, slots)?;
+    let (call, grid) = common.prepare(context, slots)?;
     let [staged_offset, end] = plan.shape.combine_offsets(row_bytes);
     let args = abi::LowLatencyCombineArgs {
         call,
-        plan: plan.view(launcher),
-        input: (launcher.operand("the input", input).dtype(&[
+        plan: plan.view(context),
+        input: (context.operand("the input", input).dtype(&[
             DType::BF16,
             DType::F16,
             DType::F32,
@@ -106,7 +106,7 @@ pub fn combine<'o>(
         weights: by_slot("the weights", weights, &[DType::F32])?,
         topk_idx: topk_idx
             .map_or(Ok(0), |ids| by_slot("topk_idx", ids, &[DType::I32, DType::I64]))?,
-        output: (launcher.operand("the output", output).dtype(&[dtype])?)
+        output: (context.operand("the output", output).dtype(&[dtype])?)
             .shape(tokens, columns, "[tokens, hidden]")?
             .address()?,
         staged_offset,
@@ -116,19 +116,21 @@ pub fn combine<'o>(
         id_bytes: topk_idx.map_or(0, |ids| ids.dtype().size() as u32),
         keeps_own_rows: (may_lend && (input.as_ptr() as usize).is_multiple_of(16)).into(),
         reserved: 0,
-        pieces_per_row: abi::Divisor::new(row_bytes.div_ceil(call.piece_bytes)),
+        chunks_per_row: abi::Divisor::new(row_bytes.div_ceil(call.chunk_bytes)),
     };
-    let kernel = match cluster {
+    let kernel = match internode {
         None => slots
             .check_fit(WHAT, end, slots.slot_bytes)
             .map(|()| Kernel::LowLatencyCombine(args))?,
-        Some(cluster) => Kernel::ClusterLowLatencyCombine(abi::ClusterLowLatencyCombineArgs {
-            base: args,
-            cluster: *cluster,
-            plan: plan.cluster_view(launcher),
-            batch_rows: across::fit_combine(slots, cluster, plan.shape, args.staged_bytes)?,
-            reserved: 0,
-        }),
+        Some(internode) => {
+            Kernel::InternodeLowLatencyCombine(abi::InternodeLowLatencyCombineArgs {
+                base: args,
+                internode: *internode,
+                plan: plan.internode_view(context),
+                batch_rows: across::fit_combine(slots, internode, plan.shape, args.staged_bytes)?,
+                reserved: 0,
+            })
+        }
     };
     let always = plan.tables().chain([weights, output]);
     Ok(Call {
@@ -137,8 +139,8 @@ pub fn combine<'o>(
         tensors: always.chain(topk_idx).chain(wait_ns).collect(),
         result: (),
         keep_result: |(), _| {},
-        ticket: new_ticket(launcher)?,
-        provenance: launcher.provenance(),
+        receipt: new_receipt(context)?,
+        provenance: context.provenance(),
     })
 }
 

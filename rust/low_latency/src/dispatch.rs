@@ -4,9 +4,9 @@ use ferry_core::{
     DType, Error, EvenSplit, Kernel, Result, abi, check_experts, check_hidden, check_limit,
     check_scale_columns, check_topk, staged_bytes,
 };
-use ferry_executor::{Launcher, Provenance, Tensor};
+use ferry_executor::{LaunchContext, Provenance, Tensor};
 
-use crate::call::{Common, new_ticket};
+use crate::call::{Common, new_receipt};
 use crate::slots::{Shape, check_max_tokens};
 use crate::{Call, Slots, across};
 
@@ -123,7 +123,7 @@ pub struct LowLatencyPlan {
     slot_source: Tensor,
     header: Tensor,
     returns: Tensor,
-    /// Across nodes, the tables of an `abi::ClusterPlanView` end to end.
+    /// Across nodes, the tables of an `abi::InternodePlanView` end to end.
     across: Option<Tensor>,
     pub(crate) shape: Shape,
     pub(crate) provenance: Provenance,
@@ -157,17 +157,17 @@ impl LowLatencyPlan {
         [&self.slot_source, &self.header, &self.returns].into_iter().chain(&self.across)
     }
 
-    pub(crate) fn cluster_view(&self, launcher: &Launcher) -> abi::ClusterPlanView {
-        let expert_begin = self.across.as_ref().map_or(0, |tables| launcher.table(tables));
-        abi::ClusterPlanView {
+    pub(crate) fn internode_view(&self, context: &LaunchContext) -> abi::InternodePlanView {
+        let expert_begin = self.across.as_ref().map_or(0, |tables| context.table(tables));
+        abi::InternodePlanView {
             expert_begin,
             owners: expert_begin + 4 * u64::from(self.shape.experts + 1),
         }
     }
 
-    pub(crate) fn view(&self, launcher: &Launcher) -> abi::LowLatencyPlanView {
+    pub(crate) fn view(&self, context: &LaunchContext) -> abi::LowLatencyPlanView {
         let [slot_source, header, returns] =
-            [&self.slot_source, &self.header, &self.returns].map(|table| launcher.table(table));
+            [&self.slot_source, &self.header, &self.returns].map(|table| context.table(table));
         abi::LowLatencyPlanView {
             slot_source,
             header,
@@ -176,33 +176,33 @@ impl LowLatencyPlan {
         }
     }
 
-    fn outputs(&self, launcher: &Launcher) -> [abi::Address; 3] {
+    fn outputs(&self, context: &LaunchContext) -> [abi::Address; 3] {
         [&self.rows_per_expert, &self.source_token, &self.source_range]
-            .map(|table| launcher.table(table))
+            .map(|table| context.table(table))
     }
 }
 
 /// Checks a dispatch.
 pub fn dispatch<'o>(
-    launcher: &Launcher,
+    context: &LaunchContext,
     slots: &Slots,
     request: LowLatencyDispatch<'_, 'o>,
 ) -> Result<Call<'o, LowLatencyPlan>> {
     let LowLatencyDispatch { input, topk_idx, output, .. } = request;
     let (tokens, columns, topk) = (input.rows(), input.columns(), topk_idx.columns());
     let shape = Shape {
-        ranks: launcher.ranks() as u32,
+        ranks: context.ranks() as u32,
         max_tokens: request.max_tokens.map_or(Ok(slots.max_tokens), check_max_tokens)?,
         experts: check_experts(request.experts)?,
         topk: check_topk(topk)?,
     };
     check_limit("the number of tokens in a low-latency call", tokens, 0, shape.max_tokens)?;
-    let experts = EvenSplit::new(request.experts, launcher.ranks()).range(launcher.rank()).len();
-    let capacity = launcher.ranks() * shape.max_tokens as usize;
+    let experts = EvenSplit::new(request.experts, context.ranks()).range(context.rank()).len();
+    let capacity = context.ranks() * shape.max_tokens as usize;
 
     let mut args = abi::LowLatencyDispatchArgs {
-        input: launcher.operand("the input", input).address()?,
-        topk_idx: (launcher.operand("topk_idx", topk_idx).dtype(&[DType::I32, DType::I64])?)
+        input: context.operand("the input", input).address()?,
+        topk_idx: (context.operand("topk_idx", topk_idx).dtype(&[DType::I32, DType::I64])?)
             .shape(tokens, topk, "[tokens, topk]")?
             .address()?,
         hidden: check_hidden(columns)?,
@@ -212,9 +212,9 @@ pub fn dispatch<'o>(
     };
     let mut output_type = input.dtype();
     if let Some((scaling, scales)) = &request.scales {
-        let scale_type = describe_scaling(launcher, input, scaling, &mut args)?;
+        let scale_type = describe_scaling(context, input, scaling, &mut args)?;
         args.output_scales =
-            (launcher.operand("the output's scales", scales).dtype(&[scale_type])?)
+            (context.operand("the output's scales", scales).dtype(&[scale_type])?)
                 .shape(
                     experts * args.scale_columns as usize,
                     capacity,
@@ -227,9 +227,9 @@ pub fn dispatch<'o>(
     }
     args.row_bytes = args.hidden * output_type.size() as u32;
     args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
-    let cluster = launcher.window.cluster();
-    let table_bytes = if let Some(cluster) = cluster {
-        args.routes_offset = across::fit_dispatch(slots, cluster, shape, args.staged_bytes)?;
+    let internode = context.window.internode();
+    let table_bytes = if let Some(internode) = internode {
+        args.routes_offset = across::fit_dispatch(slots, internode, shape, args.staged_bytes)?;
         args.routers = 1;
         across::dispatch_table_bytes(shape)
     } else {
@@ -244,11 +244,11 @@ pub fn dispatch<'o>(
         (args.routers, args.router_tokens) = deal_routing(tokens as u32, shape.topk, router_bytes);
         args.routers * router_bytes
     };
-    args.output = (launcher.operand("the output", output).dtype(&[output_type])?)
+    args.output = (context.operand("the output", output).dtype(&[output_type])?)
         .shape(experts * capacity, columns, "[local experts * ranks * max_tokens, hidden]")?
         .address()?;
     if let Some(load) = request.expert_load {
-        let operand = launcher.operand("expert_load", load).dtype(&[DType::I32])?;
+        let operand = context.operand("expert_load", load).dtype(&[DType::I32])?;
         args.expert_load = operand.shape(experts, 1, "[local experts, 1]")?.address()?;
     }
 
@@ -257,12 +257,12 @@ pub fn dispatch<'o>(
         operation: abi::OP_LOW_LATENCY_DISPATCH,
         shape,
         tokens: tokens as u32,
-        terms: &[
-            (abi::TERM_TYPE, args.input_type),
-            (abi::TERM_HIDDEN, args.hidden),
+        signature: &[
+            (abi::FIELD_TYPE, args.input_type),
+            (abi::FIELD_HIDDEN, args.hidden),
             // A cast fixes the scales, and is the better thing to name.
-            (abi::TERM_SCALES, if args.cast == abi::CAST_NONE { args.scale_columns } else { 0 }),
-            (abi::TERM_VARIANT, args.cast),
+            (abi::FIELD_SCALES, if args.cast == abi::CAST_NONE { args.scale_columns } else { 0 }),
+            (abi::FIELD_VARIANT, args.cast),
         ],
         row_bytes: args.row_bytes,
         moved_rows: capacity as u32,
@@ -271,12 +271,12 @@ pub fn dispatch<'o>(
         table_bytes,
         wait_ns: request.wait_ns,
     };
-    let (call, grid) = common.prepare(launcher, slots)?;
-    let empty = |rows, columns, dtype| launcher.device().empty(rows, columns, dtype);
+    let (call, grid) = common.prepare(context, slots)?;
+    let empty = |rows, columns, dtype| context.device().empty(rows, columns, dtype);
     let mut given = request.tables.into_iter().flatten();
     let mut table = |columns, dtype| match given.next() {
         Some(table) => {
-            let operand = launcher.operand("a table", &table).dtype(&[dtype])?;
+            let operand = context.operand("a table", &table).dtype(&[dtype])?;
             operand.shape(experts, columns, "the plan's")?.address().map(|_| table)
         }
         None => empty(experts, columns, dtype),
@@ -284,20 +284,20 @@ pub fn dispatch<'o>(
     let plan = LowLatencyPlan {
         rows_per_expert: table(1, DType::I32)?,
         source_token: table(capacity, DType::I32)?,
-        source_range: table(launcher.ranks(), DType::I64)?,
+        source_range: table(context.ranks(), DType::I64)?,
         slot_source: empty(tokens, topk, DType::I32)?,
         header: empty(size_of::<abi::PlanHeader>(), 1, DType::U8)?,
         returns: empty(capacity * topk.min(experts), 2, DType::I32)?,
-        across: cluster
-            .map(|_| empty(request.experts + 1 + 3 * launcher.ranks(), 1, DType::I32))
+        across: internode
+            .map(|_| empty(request.experts + 1 + 3 * context.ranks(), 1, DType::I32))
             .transpose()?,
         shape,
-        provenance: launcher.provenance(),
+        provenance: context.provenance(),
     };
-    let [rows_per_expert, source_token, source_range] = plan.outputs(launcher);
+    let [rows_per_expert, source_token, source_range] = plan.outputs(context);
     let args = abi::LowLatencyDispatchArgs {
         call,
-        plan: plan.view(launcher),
+        plan: plan.view(context),
         rows_per_expert,
         source_token,
         source_range,
@@ -307,23 +307,23 @@ pub fn dispatch<'o>(
     };
     let optional = [request.scales.map(|(_, scales)| scales), request.expert_load, request.wait_ns];
     Ok(Call {
-        kernel: cluster.map_or(Kernel::LowLatencyDispatch(args), |&cluster| {
-            let plan = plan.cluster_view(launcher);
-            Kernel::ClusterLowLatencyDispatch(abi::ClusterLowLatencyDispatchArgs {
+        kernel: internode.map_or(Kernel::LowLatencyDispatch(args), |&internode| {
+            let plan = plan.internode_view(context);
+            Kernel::InternodeLowLatencyDispatch(abi::InternodeLowLatencyDispatchArgs {
                 base: args,
-                cluster,
+                internode,
                 plan,
             })
         }),
         grid,
         tensors: optional.into_iter().flatten().chain([output]).collect(),
         result: plan,
-        keep_result: |plan, launcher| {
-            plan.tables().for_each(|table| _ = launcher.table(table));
-            plan.outputs(launcher);
+        keep_result: |plan, context| {
+            plan.tables().for_each(|table| _ = context.table(table));
+            plan.outputs(context);
         },
-        ticket: new_ticket(launcher)?,
-        provenance: launcher.provenance(),
+        receipt: new_receipt(context)?,
+        provenance: context.provenance(),
     })
 }
 
@@ -343,7 +343,7 @@ fn deal_routing(tokens: u32, topk: u32, router_bytes: u32) -> (u32, u32) {
 
 /// Fills in the cast or the input's scales, and returns the type of the output's.
 fn describe_scaling(
-    launcher: &Launcher,
+    context: &LaunchContext,
     input: &Tensor,
     scaling: &Scaling,
     args: &mut abi::LowLatencyDispatchArgs,
@@ -351,7 +351,7 @@ fn describe_scaling(
     match *scaling {
         Scaling::Given(scales) => {
             args.scale_columns = check_scale_columns(scales.columns())?;
-            args.input_scales = (launcher.operand("the input's scales", scales))
+            args.input_scales = (context.operand("the input's scales", scales))
                 .shape(input.rows(), scales.columns(), "[tokens, scales]")?
                 .scales()?;
             Ok(scales.dtype())

@@ -116,8 +116,8 @@ fn form(
         Ok(device) => Group::join(&device, rendezvous, options),
         Err(error) => {
             // The peers would otherwise wait for this rank until their timeout.
-            let meeting = ferry_bootstrap::Meeting::open(rendezvous, Duration::from_secs(60));
-            meeting.into_iter().for_each(|meeting| meeting.fail(&error.to_string()));
+            let bootstrap = ferry_bootstrap::Bootstrap::open(rendezvous, Duration::from_secs(60));
+            bootstrap.into_iter().for_each(|bootstrap| bootstrap.fail(&error.to_string()));
             Err(error)
         }
     }

@@ -9,7 +9,7 @@ use std::{env, iter, thread};
 
 use anyhow::{Context, Result, ensure};
 use ferry::{Device, Rendezvous};
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 
 use crate::Executor;
 
@@ -102,7 +102,7 @@ impl Job {
         Self { executor, processes, host: Some("127.0.0.1") }
     }
 
-    pub fn meeting_at(self, host: &'static str) -> Self {
+    pub fn bootstrap_at(self, host: &'static str) -> Self {
         Self { host: Some(host), ..self }
     }
 
@@ -195,7 +195,7 @@ impl Job {
         let assignment = env::var(VARIABLE)?;
         let place = assignment.split_once(' ').context(VARIABLE)?.1;
         let ticket = Rendezvous::processes(&format!("{place} first"), "secret", rank, ranks);
-        Ok(Meeting::open(ticket, Duration::from_secs(120))?.all_gather(&process::id())?)
+        Ok(Bootstrap::open(ticket, Duration::from_secs(120))?.all_gather(&process::id())?)
     }
 
     /// [`Job::run`], for work that must succeed everywhere.

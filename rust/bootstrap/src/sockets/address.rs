@@ -13,7 +13,7 @@ use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
 
 use crate::deadline::Deadline;
-use crate::setback::Setback;
+use crate::error::SetupError;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 4096;
@@ -63,25 +63,27 @@ pub(crate) fn listen(address: &SocketAddrAny, deadline: Deadline) -> Result<Owne
 }
 
 /// The host and the port of a rendezvous.
-fn split(address: &str) -> Result<(&str, u16), Setback> {
+fn split(address: &str) -> Result<(&str, u16), SetupError> {
     let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
     let is_whole = |&(host, port): &(&str, u16)| {
         port != 0 && !host.is_empty() && (!host.contains(':') || host.starts_with('['))
     };
     let (host, port) = parts.filter(is_whole).ok_or_else(|| {
-        Setback::Here(format!("the rendezvous {address:?} is not host:port or [IPv6 address]:port"))
+        SetupError::Here(format!(
+            "the rendezvous {address:?} is not host:port or [IPv6 address]:port"
+        ))
     })?;
     Ok((host.trim_matches(['[', ']']), port))
 }
 
 /// The addresses of a rendezvous. A host's name may become known only as it starts.
-pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAddr>, Setback> {
+pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAddr>, SetupError> {
     const PATIENCE: Duration = Duration::from_secs(60);
     loop {
         match split(address)?.to_socket_addrs() {
             Ok(addresses) => return Ok(addresses.collect()),
             Err(error) if deadline.has_passed() || deadline.elapsed() > PATIENCE => {
-                return Err(Setback::Here(format!(
+                return Err(SetupError::Here(format!(
                     "the rendezvous {address} has no address: {error}"
                 )));
             }
@@ -92,7 +94,7 @@ pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAdd
 
 /// Rank 0 listens on every interface, since others may know its name by another address than it
 /// does. Only a rendezvous that names the loopback stays on that.
-pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<OwnedFd, Setback> {
+pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<OwnedFd, SetupError> {
     let (host, port) = split(address)?;
     let candidates =
         if host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()) {
@@ -108,7 +110,7 @@ pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<Owned
         }
     }
     outcome.map_err(|error| {
-        Setback::Here(format!(
+        SetupError::Here(format!(
             "it cannot listen at the rendezvous {address}: {error}; FERRY_RENDEZVOUS names another port"
         ))
     })

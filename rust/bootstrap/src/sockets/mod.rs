@@ -1,9 +1,9 @@
 //! The transport between processes: Unix sockets on a host, and TCP between hosts.
 
+pub(crate) mod acceptor;
 pub(crate) mod address;
 mod connection;
 mod forks;
-pub(crate) mod lobby;
 
 use std::collections::BTreeMap;
 use std::io;

@@ -38,7 +38,7 @@ pub fn measure(rank: &mut Rank, token_bytes: usize) -> Result<Baseline> {
     };
     let peers: Vec<usize> =
         (0..nodes.len()).filter(|&peer| peer == partner(own) || partner(peer) == own).collect();
-    let streams = rank.meeting.connect(&peers)?;
+    let streams = rank.bootstrap.connect(&peers)?;
     let stream_to =
         |peer: usize| streams.iter().find(|stream| stream.0 == peer).map(|stream| &stream.1);
 
@@ -48,7 +48,7 @@ pub fn measure(rank: &mut Rank, token_bytes: usize) -> Result<Baseline> {
         _ => None,
     };
     let one_way_us =
-        rank.meeting.all_gather(&one_way_us.transpose().context("a plain socket failed")?)?[0];
+        rank.bootstrap.all_gather(&one_way_us.transpose().context("a plain socket failed")?)?[0];
 
     let incoming: Vec<&TcpStream> =
         streams.iter().filter(|stream| partner(stream.0) == own).map(|stream| &stream.1).collect();
@@ -64,7 +64,7 @@ pub fn measure(rank: &mut Rank, token_bytes: usize) -> Result<Baseline> {
         let seconds = stream(outgoing, &incoming).context("a plain socket failed")?;
         Ok(STREAM_BYTES as f64
             / 1e9
-            / rank.meeting.all_gather(&seconds)?.into_iter().fold(0.0, f64::max))
+            / rank.bootstrap.all_gather(&seconds)?.into_iter().fold(0.0, f64::max))
     };
     let stream_gbps = median((0..STREAMS).map(&mut sample).collect::<Result<_>>()?);
     Ok(Baseline { stream_gbps, one_way_us: one_way_us.expect("rank 0 has measured it") })

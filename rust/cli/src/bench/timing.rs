@@ -78,7 +78,7 @@ pub fn sample_alone(
     let batch = Batch::capture(rank, usize::MAX, call)?;
     let mut sample = |pause: u64| {
         let start =
-            rank.meeting.all_gather(&(SystemTime::now() + Duration::from_millis(pause)))?[0];
+            rank.bootstrap.all_gather(&(SystemTime::now() + Duration::from_millis(pause)))?[0];
         let left = || start.duration_since(SystemTime::now()).unwrap_or_default();
         thread::sleep(
             left().saturating_sub(Duration::from_millis(2)).min(Duration::from_millis(pause)),

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, Sender};
 
 use anyhow::{Result, anyhow};
 use ferry::{DeviceKind, GroupOptions, Link, Rendezvous};
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_link::survey::{self, Brief, Choice, Finding, Status, Survey, Update};
 
 use super::report::Rank;
@@ -32,18 +32,18 @@ pub fn examine(
     // from a transfer with that very rank. So the others wait longer.
     let timeout = seat.wishes.timeout;
     let timeout = if ticket.rank() == 0 { timeout } else { timeout.saturating_add(timeout / 2) };
-    let mut meeting = match Meeting::open(ticket, timeout) {
-        Ok(meeting) => meeting,
+    let mut bootstrap = match Bootstrap::open(ticket, timeout) {
+        Ok(bootstrap) => bootstrap,
         Err(error) => return tell(News::Ended(Err(error.into()))),
     };
     tell(News::Update(Update::Step));
-    if let Err(error) = take_steps(seat, &mut meeting, &tell) {
-        meeting.fail(&format!("{error:#}"));
+    if let Err(error) = take_steps(seat, &mut bootstrap, &tell) {
+        bootstrap.fail(&format!("{error:#}"));
         return tell(News::Ended(Err(error)));
     }
     tell(News::Ended(Ok(())));
     let failure = verdict.as_ref().and_then(|verdict| verdict.recv().ok()?);
-    tell(News::Ended(match meeting.all_gather(&failure) {
+    tell(News::Ended(match bootstrap.all_gather(&failure) {
         Ok(mut all) => all.swap_remove(0).map_or(Ok(()), |failure| Err(anyhow!(failure))),
         Err(error) => Err(error.into()),
     }));
@@ -63,11 +63,11 @@ pub fn alone(seat: Seat) -> (Rank, Vec<Finding>) {
     )
 }
 
-fn take_steps(mut seat: Seat, meeting: &mut Meeting, tell: &dyn Fn(News)) -> Result<()> {
-    let (rank, link) = (meeting.rank(), agree(&mut seat, meeting)?);
-    let topology = GroupOptions::discover_nodes(meeting, &seat.device)?;
+fn take_steps(mut seat: Seat, bootstrap: &mut Bootstrap, tell: &dyn Fn(News)) -> Result<()> {
+    let (rank, link) = (bootstrap.rank(), agree(&mut seat, bootstrap)?);
+    let topology = GroupOptions::discover_nodes(bootstrap, &seat.device)?;
     let node = topology.node_of(rank);
-    let peer_access = peer_access(&mut seat, meeting, topology.members(node));
+    let peer_access = peer_access(&mut seat, bootstrap, topology.members(node));
     tell(News::Update(Update::Step));
 
     let Seat { device, device_choice, wishes, mut findings, .. } = seat;
@@ -78,7 +78,7 @@ fn take_steps(mut seat: Seat, meeting: &mut Meeting, tell: &dyn Fn(News)) -> Res
         wire_bytes: wire_bytes(sizes.collect())?,
         timeout: wishes.timeout,
     };
-    let (survey, network, more) = Survey::begin(meeting, &topology, brief)?;
+    let (survey, network, more) = Survey::begin(bootstrap, &topology, brief)?;
     findings.extend(more);
     let own = Rank {
         rank: Some(rank),
@@ -88,9 +88,9 @@ fn take_steps(mut seat: Seat, meeting: &mut Meeting, tell: &dyn Fn(News)) -> Res
         peer_access,
         network,
     };
-    let all = meeting.exchange(&[(0, (own, findings))])?;
+    let all = bootstrap.exchange(&[(0, (own, findings))])?;
     tell(News::Met(all.into_iter().map(|(_, rank)| rank).collect()));
-    Ok(survey.transfer(meeting, &wishes.link_source, &|update| tell(News::Update(update)))?)
+    Ok(survey.transfer(bootstrap, &wishes.link_source, &|update| tell(News::Update(update)))?)
 }
 
 fn host() -> String {
@@ -104,10 +104,10 @@ fn wire_bytes(mut sizes: Vec<usize>) -> Result<usize> {
 }
 
 /// A group refuses ranks that differ in these. The checks go on with rank 0's link.
-fn agree(seat: &mut Seat, meeting: &mut Meeting) -> Result<Link> {
+fn agree(seat: &mut Seat, bootstrap: &mut Bootstrap) -> Result<Link> {
     let kind = seat.device_choice.value.is_some().then(|| seat.device.kind().to_string());
     let own = [kind, Some(seat.wishes.link.to_string())];
-    let first = meeting.all_gather(&own)?.swap_remove(0);
+    let first = bootstrap.all_gather(&own)?.swap_remove(0);
     for ((what, own), first) in ["device", "link"].iter().zip(&own).zip(&first) {
         if let (Some(own), Some(first)) = (own, first)
             && own != first
@@ -121,9 +121,9 @@ fn agree(seat: &mut Seat, meeting: &mut Meeting) -> Result<Link> {
 }
 
 /// `node` has the ranks that map each other's memory, this one included.
-fn peer_access(seat: &mut Seat, meeting: &Meeting, node: &[usize]) -> Choice {
-    let (places, settings) = (meeting.places(), meeting.settings());
-    let own = &places[meeting.rank()];
+fn peer_access(seat: &mut Seat, bootstrap: &Bootstrap, node: &[usize]) -> Choice {
+    let (places, settings) = (bootstrap.places(), bootstrap.settings());
+    let own = &places[bootstrap.rank()];
     let on_host = (0..places.len()).filter(|&peer| places[peer].host == own.host);
     let (apart, played): (Vec<usize>, Vec<usize>) =
         on_host.filter(|peer| !node.contains(peer)).partition(|&peer| places[peer] == *own);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use ferry_core::abi::{self, Address, Fault, Peers, Terms};
+use ferry_core::abi::{self, Address, CallSignature, Fault, Peers};
 
 use crate::memory::{Memory, Place, field};
 use crate::wait::wake;
@@ -27,7 +27,7 @@ impl Masked {
 pub struct Call<'a> {
     pub memory: Memory,
     pub peers: &'a Peers,
-    pub terms: Terms,
+    pub signature: CallSignature,
     pub epoch: u64,
 }
 
@@ -36,17 +36,17 @@ impl<'a> Call<'a> {
     pub fn new(
         memory: Memory,
         peers: &'a Peers,
-        terms: Terms,
+        signature: CallSignature,
         plan_header: Address,
     ) -> Outcome<Self> {
-        let mut call = Self { memory, peers, terms, epoch: 0 };
-        if call.has_failed(call.member()) {
+        let mut call = Self { memory, peers, signature, epoch: 0 };
+        if call.has_failed(call.local_rank()) {
             return Err(Failed);
         }
-        call.terms.values[abi::TERM_REFUSALS as usize] = call.refusals(call.member());
+        call.signature.values[abi::FIELD_REFUSALS as usize] = call.refusals(call.local_rank());
         if plan_header != 0 {
             let header: abi::PlanHeader = memory.place(plan_header).get();
-            call.terms.values[abi::TERM_PLAN as usize] = header.id;
+            call.signature.values[abi::FIELD_PLAN as usize] = header.id;
             if header.restarts != call.new_plan(0).restarts {
                 return Err(call.fail(abi::FAULT_STALE, call.rank(), 0, 0));
             }
@@ -68,12 +68,12 @@ impl<'a> Call<'a> {
     }
 
     /// This rank's index in its node.
-    pub fn member(&self) -> usize {
-        self.peers.member as usize
+    pub fn local_rank(&self) -> usize {
+        self.peers.local_rank as usize
     }
 
-    pub fn members(&self) -> usize {
-        self.peers.members as usize
+    pub fn local_ranks(&self) -> usize {
+        self.peers.local_ranks as usize
     }
 
     /// All ranks that are not masked, from the one after this one round to this one.
@@ -88,19 +88,19 @@ impl<'a> Call<'a> {
     }
 
     /// Those of the node that are not masked.
-    pub fn present_members(&self) -> impl Iterator<Item = usize> + Clone + use<> {
-        let masked = field!(self.own(), WindowHeader.membership.masked_members);
+    pub fn present_local_ranks(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        let masked = field!(self.own(), WindowHeader.membership.masked_local_ranks);
         let masked =
-            Masked(masked.first(if self.peers.is_masking == 0 { 0 } else { self.members() }));
-        (0..self.members()).filter(move |&member| !masked.has(member))
+            Masked(masked.first(if self.peers.is_masking == 0 { 0 } else { self.local_ranks() }));
+        (0..self.local_ranks()).filter(move |&local_rank| !masked.has(local_rank))
     }
 
-    pub fn window(&self, member: usize) -> Place<abi::WindowHeader> {
-        self.memory.place(self.peers.windows[member])
+    pub fn window(&self, local_rank: usize) -> Place<abi::WindowHeader> {
+        self.memory.place(self.peers.windows[local_rank])
     }
 
     pub fn own(&self) -> Place<abi::WindowHeader> {
-        self.window(self.member())
+        self.window(self.local_rank())
     }
 
     pub fn status(&self) -> Place<abi::Status> {
@@ -111,18 +111,18 @@ impl<'a> Call<'a> {
         self.record(Fault { kind, peer: peer as u32, ours, theirs, ..Fault::default() })
     }
 
-    pub fn agree(&self, peer: usize, theirs: &Terms) -> Outcome {
-        let mut pairs = (0..).zip(self.terms.values.into_iter().zip(theirs.values));
+    pub fn agree(&self, peer: usize, theirs: &CallSignature) -> Outcome {
+        let mut pairs = (0..).zip(self.signature.values.into_iter().zip(theirs.values));
         match pairs.find(|(_, (ours, theirs))| ours != theirs) {
             None => Ok(()),
-            Some((abi::TERM_REFUSALS, (ours, theirs))) => {
+            Some((abi::FIELD_REFUSALS, (ours, theirs))) => {
                 let refuser = if theirs > ours { peer } else { self.rank() };
                 Err(self.fail(abi::FAULT_PEER_REFUSED, refuser, 0, 0))
             }
-            Some((term, (ours, theirs))) => Err(self.record(Fault {
+            Some((field, (ours, theirs))) => Err(self.record(Fault {
                 kind: abi::FAULT_MISMATCH,
                 peer: peer as u32,
-                term,
+                field,
                 ours: ours.into(),
                 theirs: theirs.into(),
                 ..Fault::default()
@@ -130,11 +130,11 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Fails if one of `members` has given up the call, and so may have reused its lent tensors.
+    /// Fails if one of `local_ranks` has given up the call, and so may have reused its lent tensors.
     /// Each comes with its rank.
-    pub fn check_waiting(&self, mut members: impl Iterator<Item = (usize, usize)>) -> Outcome {
+    pub fn check_waiting(&self, mut local_ranks: impl Iterator<Item = (usize, usize)>) -> Outcome {
         fence(SeqCst);
-        let gone = members.find(|&(member, _)| self.has_failed(member));
+        let gone = local_ranks.find(|&(local_rank, _)| self.has_failed(local_rank));
         gone.map_or(Ok(()), |(_, rank)| Err(self.fail(abi::FAULT_PEER_GONE, rank, 0, 0)))
     }
 
@@ -144,9 +144,9 @@ impl<'a> Call<'a> {
         self.wake(peer);
     }
 
-    /// Follows every store to a signal of `member`.
-    pub fn wake(&self, member: usize) {
-        wake(self.window(member), self.rank());
+    /// Follows every store to a signal of `local_rank`.
+    pub fn wake(&self, local_rank: usize) {
+        wake(self.window(local_rank), self.rank());
     }
 
     pub fn count_traffic(&self, peer: usize, written: usize, read: usize) {
@@ -156,26 +156,27 @@ impl<'a> Call<'a> {
         }
     }
 
-    pub fn has_failed(&self, member: usize) -> bool {
-        field!(self.window(member), WindowHeader.failed).atomic().load(SeqCst) != 0
+    pub fn has_failed(&self, local_rank: usize) -> bool {
+        field!(self.window(local_rank), WindowHeader.failed).atomic().load(SeqCst) != 0
     }
 
-    pub fn has_refused_more(&self, member: usize) -> bool {
-        self.refusals(member) > self.terms.values[abi::TERM_REFUSALS as usize]
+    pub fn has_refused_more(&self, local_rank: usize) -> bool {
+        self.refusals(local_rank) > self.signature.values[abi::FIELD_REFUSALS as usize]
     }
 
     /// Counts one more refusal of this rank's, in its whole node.
     pub fn refuse(&self) {
-        let refusals = self.refusals(self.member()) + 1;
-        for member in self.present_members() {
-            let count = field!(self.window(member), WindowHeader.refusals).at(self.member());
+        let refusals = self.refusals(self.local_rank()) + 1;
+        for local_rank in self.present_local_ranks() {
+            let count =
+                field!(self.window(local_rank), WindowHeader.refusals).at(self.local_rank());
             count.atomic().store(refusals, Release);
-            self.wake(member);
+            self.wake(local_rank);
         }
     }
 
-    fn refusals(&self, member: usize) -> u32 {
-        field!(self.own(), WindowHeader.refusals).at(member).atomic().load(Acquire)
+    fn refusals(&self, local_rank: usize) -> u32 {
+        field!(self.own(), WindowHeader.refusals).at(local_rank).atomic().load(Acquire)
     }
 
     fn record(&self, fault: Fault) -> Failed {
@@ -183,8 +184,8 @@ impl<'a> Call<'a> {
         // The host polls `kind`, so the other fields are written one by one before it.
         let record = field!(self.status(), Status.fault);
         field!(record, Fault.peer).set(fault.peer);
-        field!(record, Fault.operation).set(self.terms.values[abi::TERM_OPERATION as usize]);
-        field!(record, Fault.term).set(fault.term);
+        field!(record, Fault.operation).set(self.signature.values[abi::FIELD_OPERATION as usize]);
+        field!(record, Fault.field).set(fault.field);
         field!(record, Fault.call).set(self.epoch);
         field!(record, Fault.ours).set(fault.ours);
         field!(record, Fault.theirs).set(fault.theirs);

@@ -30,7 +30,8 @@ impl<'a> Channel<'a> {
         let epochs = field!(call.own(), WindowHeader.epochs).at(0);
         call.epoch = epochs.get() + 1;
         epochs.set(call.epoch);
-        let ours = (0..call.ranks()).map(|peer| Descriptor { terms: call.terms, ..describe(peer) });
+        let ours = (0..call.ranks())
+            .map(|peer| Descriptor { signature: call.signature, ..describe(peer) });
         let mut channel = Self { ours: ours.collect(), theirs: Vec::new(), call };
         for peer in channel.turns() {
             let out = channel.outbox(peer);
@@ -43,7 +44,7 @@ impl<'a> Channel<'a> {
         for peer in 0..channel.ranks() {
             let theirs = field!(channel.inbox(peer), Mailbox.descriptor).get();
             if !channel.masked().has(peer) {
-                channel.agree(peer, &theirs.terms)?;
+                channel.agree(peer, &theirs.signature)?;
             } else if channel.ours[peer].sent_rows != 0 {
                 return Err(channel.fail(abi::FAULT_STALE, peer, 0, 0));
             }
@@ -116,6 +117,6 @@ pub fn round_of(tokens: u32, round: usize, length: usize) -> std::ops::Range<usi
 }
 
 pub fn barrier(memory: Memory, args: &abi::BarrierArgs) -> Outcome {
-    let call = Call::new(memory, &args.peers, args.terms, 0)?;
+    let call = Call::new(memory, &args.peers, args.signature, 0)?;
     Channel::enter(call, |_| Descriptor::default())?.take_step(1)
 }

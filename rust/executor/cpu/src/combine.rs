@@ -32,24 +32,24 @@ struct Combiner<'a> {
     channel: &'a Channel<'a>,
     tiles: Tiles<'a>,
     links: Vec<Link>,
-    pieces: usize,
+    chunks: usize,
     terms: Vec<(f32, &'a [u8])>,
 }
 
 pub fn rows(memory: Memory, args: &abi::CombineArgs) -> Outcome {
-    let call = Call::new(memory, &args.peers, args.terms, args.plan.header)?;
+    let call = Call::new(memory, &args.peers, args.signature, args.plan.header)?;
     let descriptor = Descriptor { rows_offset: args.input_offset, ..Descriptor::default() };
     let channel = Channel::follow(call, &args.plan, descriptor)?;
-    let pieces = args.pieces_per_row.value as usize;
+    let chunks = args.chunks_per_row.value as usize;
     let mut combiner = Combiner {
         args,
         channel: &channel,
         tiles: Tiles::new(memory, args.plan.tiles, args.plan.tokens, channel.ranks()),
-        links: (0..channel.ranks()).map(|peer| link(&channel, args, peer, pieces)).collect(),
-        pieces,
+        links: (0..channel.ranks()).map(|peer| link(&channel, args, peer, chunks)).collect(),
+        chunks,
         terms: Vec::new(),
     };
-    let mut units = 0..args.plan.tokens as usize * pieces;
+    let mut units = 0..args.plan.tokens as usize * chunks;
     loop {
         for peer in channel.turns() {
             (combiner.links[peer].arrived, combiner.links[peer].freed) = counts(&channel, peer);
@@ -74,9 +74,9 @@ pub fn rows(memory: Memory, args: &abi::CombineArgs) -> Outcome {
     }
 }
 
-fn link(channel: &Channel, args: &abi::CombineArgs, peer: usize, pieces: usize) -> Link {
+fn link(channel: &Channel, args: &abi::CombineArgs, peer: usize, chunks: usize) -> Link {
     let (ours, theirs) = (&channel.ours[peer], &channel.theirs[peer]);
-    let own_rows = peer == channel.rank() && args.share_reducers == 0;
+    let own_rows = peer == channel.rank() && args.partial_reducers == 0;
     let reads = own_rows || theirs.rows_offset != 0;
     let rows_in = ours.sent_rows as usize;
     let rows_out = if own_rows || ours.rows_offset != 0 { 0 } else { theirs.sent_rows as usize };
@@ -87,8 +87,8 @@ fn link(channel: &Channel, args: &abi::CombineArgs, peer: usize, pieces: usize) 
     Link {
         rows: reads
             .then(|| Rows { address: input.address_of(theirs.held_begin as usize), ..input }),
-        expected: if reads { 0 } else { rows_in * pieces },
-        owed: rows_out * pieces,
+        expected: if reads { 0 } else { rows_in * chunks },
+        owed: rows_out * chunks,
         arrived: 0,
         consumed: 0,
         sent: 0,
@@ -97,7 +97,7 @@ fn link(channel: &Channel, args: &abi::CombineArgs, peer: usize, pieces: usize) 
 }
 
 /// The weights and rows of a held token's share.
-pub fn share_terms<'a>(
+pub fn partial_sum_terms<'a>(
     memory: Memory,
     args: &abi::CombineArgs,
     held: usize,
@@ -119,39 +119,39 @@ impl<'a> Combiner<'a> {
         Rows::new(self.channel.memory, address, self.args.row_bytes)
     }
 
-    fn bytes_of(&self, piece: usize) -> Range<usize> {
-        round_of(self.args.row_bytes, piece % self.pieces, self.args.piece_bytes as usize)
+    fn bytes_of(&self, chunk: usize) -> Range<usize> {
+        round_of(self.args.row_bytes, chunk % self.chunks, self.args.chunk_bytes as usize)
     }
 
-    fn slot(&self, owner: usize, holder: usize, piece: usize) -> abi::Address {
+    fn slot(&self, owner: usize, expert_rank: usize, chunk: usize) -> abi::Address {
         let depth = self.args.ring_depth.value as usize;
-        let index = holder * depth + piece % depth;
-        staging(&self.args.peers, owner) + index as u64 * u64::from(self.args.piece_bytes)
+        let index = expert_rank * depth + chunk % depth;
+        staging(&self.args.peers, owner) + index as u64 * u64::from(self.args.chunk_bytes)
     }
 
     /// Fills the free slots of the ring of `owner`.
     fn push(&mut self, owner: usize) {
         let (args, channel, link) = (self.args, self.channel, &self.links[owner]);
         let (memory, input) = (channel.memory, self.matrix(args.input));
-        let pieces = link.sent..link.owed.min(link.freed + args.ring_depth.value as usize);
-        if pieces.is_empty() {
+        let chunks = link.sent..link.owed.min(link.freed + args.ring_depth.value as usize);
+        if chunks.is_empty() {
             return;
         }
-        for piece in pieces.clone() {
-            let held = channel.ours[owner].held_begin as usize + piece / self.pieces;
-            let bytes = self.bytes_of(piece);
-            let slot = memory.write(self.slot(owner, channel.rank(), piece), bytes.len());
-            if args.share_reducers == 0 {
+        for chunk in chunks.clone() {
+            let held = channel.ours[owner].held_begin as usize + chunk / self.chunks;
+            let bytes = self.bytes_of(chunk);
+            let slot = memory.write(self.slot(owner, channel.rank(), chunk), bytes.len());
+            if args.partial_reducers == 0 {
                 Stores::Cached.copy(slot, &input.row(held)[bytes]);
                 continue;
             }
             self.terms.clear();
-            let terms = share_terms(memory, args, held);
+            let terms = partial_sum_terms(memory, args, held);
             self.terms.extend(terms.map(|(weight, row)| (weight, &row[bytes.clone()])));
             sum(args.element_type, &self.terms, slot, Stores::Cached);
         }
-        self.links[owner].sent = pieces.end;
-        field!(channel.outbox(owner), Mailbox.filled).atomic().store(pieces.end as u32, Release);
+        self.links[owner].sent = chunks.end;
+        field!(channel.outbox(owner), Mailbox.filled).atomic().store(chunks.end as u32, Release);
         channel.wake(owner);
     }
 
@@ -166,15 +166,16 @@ impl<'a> Combiner<'a> {
         let most = if pushes { (args.ring_depth.value as usize).div_ceil(2) } else { usize::MAX };
         let ranks: Vec<usize> = (0..channel.ranks()).collect();
         for unit in units.clone().take(most) {
-            let (token, bytes) = (unit / self.pieces, self.bytes_of(unit));
+            let (token, bytes) = (unit / self.chunks, self.bytes_of(unit));
             let by_slot = (args.sent_ids != 0)
                 .then(|| in_slot_order(channel.memory, args, token, |rank| rank));
-            let holders = || {
-                (by_slot.as_ref().unwrap_or(&ranks).iter().copied())
-                    .filter_map(|holder| Some((holder, self.tiles.position(token, holder)?)))
+            let expert_ranks = || {
+                (by_slot.as_ref().unwrap_or(&ranks).iter().copied()).filter_map(|expert_rank| {
+                    Some((expert_rank, self.tiles.position(token, expert_rank)?))
+                })
             };
             let is_missing = |link: &Link| link.rows.is_none() && link.consumed == link.arrived;
-            if holders().any(|(holder, _)| is_missing(&self.links[holder])) {
+            if expert_ranks().any(|(expert_rank, _)| is_missing(&self.links[expert_rank])) {
                 break;
             }
             let mut terms = std::mem::take(&mut self.terms);
@@ -182,9 +183,9 @@ impl<'a> Combiner<'a> {
             for bias in args.bias.into_iter().filter(|&bias| bias != 0) {
                 terms.push((1.0, &self.matrix(bias).row(token)[bytes.clone()]));
             }
-            for (holder, position) in holders() {
-                let slot = self.slot(channel.rank(), holder, self.links[holder].consumed);
-                let link = &mut self.links[holder];
+            for (expert_rank, position) in expert_ranks() {
+                let slot = self.slot(channel.rank(), expert_rank, self.links[expert_rank].consumed);
+                let link = &mut self.links[expert_rank];
                 link.consumed += usize::from(link.rows.is_none());
                 terms.push((
                     1.0,
@@ -204,11 +205,11 @@ impl<'a> Combiner<'a> {
             units.start += 1;
         }
         stores.finish();
-        for (holder, link) in self.links.iter().enumerate() {
-            if link.consumed != before[holder] {
-                let freed = field!(channel.outbox(holder), Mailbox.freed);
+        for (expert_rank, link) in self.links.iter().enumerate() {
+            if link.consumed != before[expert_rank] {
+                let freed = field!(channel.outbox(expert_rank), Mailbox.freed);
                 freed.atomic().store(link.consumed as u32, Release);
-                channel.wake(holder);
+                channel.wake(expert_rank);
             }
         }
     }
@@ -217,11 +218,11 @@ impl<'a> Combiner<'a> {
 pub fn weights(memory: Memory, args: &abi::CombineWeightsArgs) -> Outcome {
     let plan = &args.plan;
     let (topk, length) = (plan.topk as usize, args.round_tokens as usize);
-    let call = Call::new(memory, &args.peers, args.terms, plan.header)?;
+    let call = Call::new(memory, &args.peers, args.signature, plan.header)?;
     let channel = Channel::follow(call, plan, Descriptor::default())?;
     let tiles = Tiles::new(memory, plan.tiles, plan.tokens, channel.ranks());
-    let inbox = |owner, holder: usize, offset: usize| {
-        staging(&args.peers, owner) + (4 * (holder * length + offset) * topk) as u64
+    let inbox = |owner, expert_rank: usize, offset: usize| {
+        staging(&args.peers, owner) + (4 * (expert_rank * length + offset) * topk) as u64
     };
     let value = |index| slot_value(memory, plan, args.input, index);
 
@@ -240,10 +241,10 @@ pub fn weights(memory: Memory, args: &abi::CombineWeightsArgs) -> Outcome {
         for (offset, token) in round_of(plan.tokens, round, length).enumerate() {
             let sums: &mut [f32] = memory.write(args.output + (4 * token * topk) as u64, topk);
             sums.fill(0.0);
-            for holder in
-                (0..channel.ranks()).filter(|&holder| tiles.position(token, holder).is_some())
+            for expert_rank in (0..channel.ranks())
+                .filter(|&expert_rank| tiles.position(token, expert_rank).is_some())
             {
-                let values: &[f32] = memory.read(inbox(channel.rank(), holder, offset), topk);
+                let values: &[f32] = memory.read(inbox(channel.rank(), expert_rank, offset), topk);
                 sums.iter_mut().zip(values).for_each(|(sum, value)| *sum = canonical(*sum + value));
             }
         }

@@ -20,7 +20,7 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
         scales_offset: args.output_scales_offset,
         ..Descriptor::default()
     };
-    let call = Call::new(memory, &args.peers, args.terms, plan.header)?;
+    let call = Call::new(memory, &args.peers, args.signature, plan.header)?;
     let channel = Channel::follow(call, plan, descriptor)?;
     channel.check_waiting(channel.turns().map(|peer| (peer, peer)))?;
     let mut held: Vec<_> = held_rows(memory, plan, channel.ranks()).collect();

@@ -3,10 +3,10 @@
 
 mod call;
 mod channel;
-mod cluster;
 mod combine;
 mod dispatch;
 mod fp8;
+mod internode;
 mod layout;
 mod low_latency;
 mod memory;
@@ -17,7 +17,7 @@ mod sum;
 mod wait;
 
 use ferry_core::Kernel;
-use ferry_core::abi::{Address, Terms};
+use ferry_core::abi::{Address, CallSignature};
 
 use crate::call::Call;
 use crate::memory::Memory;
@@ -34,7 +34,7 @@ pub unsafe fn run(kernel: &Kernel) {
     let _recorded = match kernel {
         Kernel::Layout(args) => return layout::run(memory, args),
         Kernel::Refuse(args) => {
-            Call::new(memory, &args.peers, Terms::default(), 0).map(|call| call.refuse())
+            Call::new(memory, &args.peers, CallSignature::default(), 0).map(|call| call.refuse())
         }
         Kernel::Expand(args) => return plan::expand(memory, args),
         Kernel::Barrier(args) => channel::barrier(memory, args),
@@ -44,13 +44,13 @@ pub unsafe fn run(kernel: &Kernel) {
         Kernel::CombineWeights(args) => combine::weights(memory, args),
         Kernel::LowLatencyDispatch(args) => low_latency::dispatch(memory, args),
         Kernel::LowLatencyCombine(args) => low_latency::combine(memory, args),
-        Kernel::ClusterEntry(args) => cluster::enter(memory, args),
-        Kernel::ClusterRefuse(args) => cluster::refuse(memory, args),
-        Kernel::ClusterPlan(args) => cluster::plan(memory, args),
-        Kernel::ClusterDispatch(args) => cluster::dispatch(memory, args),
-        Kernel::ClusterCombine(args) => cluster::combine(memory, args),
-        Kernel::ClusterLowLatencyDispatch(args) => cluster::low_latency_dispatch(memory, args),
-        Kernel::ClusterLowLatencyCombine(args) => cluster::low_latency_combine(memory, args),
+        Kernel::InternodeEntry(args) => internode::enter(memory, args),
+        Kernel::InternodeRefuse(args) => internode::refuse(memory, args),
+        Kernel::InternodePlan(args) => internode::plan(memory, args),
+        Kernel::InternodeDispatch(args) => internode::dispatch(memory, args),
+        Kernel::InternodeCombine(args) => internode::combine(memory, args),
+        Kernel::InternodeLowLatencyDispatch(args) => internode::low_latency_dispatch(memory, args),
+        Kernel::InternodeLowLatencyCombine(args) => internode::low_latency_combine(memory, args),
     };
 }
 

@@ -13,10 +13,11 @@ use crate::sum::canonical;
 
 pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
     let (plan, ranks) = (&args.plan, args.peers.ranks as usize);
-    let operation = args.terms.values[abi::TERM_OPERATION as usize];
+    let operation = args.signature.values[abi::FIELD_OPERATION as usize];
     let planner = Planner::new(memory, args);
     let follows = planner.follows;
-    let call = Call::new(memory, &args.peers, args.terms, if follows { plan.header } else { 0 })?;
+    let call =
+        Call::new(memory, &args.peers, args.signature, if follows { plan.header } else { 0 })?;
 
     if !follows {
         let counts = memory.read(args.tokens_per_expert, plan.experts as usize);
@@ -66,7 +67,7 @@ pub fn record_totals(
     let padded = |rows: &u32| u64::from(*rows).next_multiple_of(plan.alignment.into());
     let rows: u64 = source_rows.iter().copied().map(u64::from).sum();
     let expert_rows = counts.iter().map(padded).sum();
-    if call.terms.values[abi::TERM_OPERATION as usize] == abi::OP_COUNT {
+    if call.signature.values[abi::FIELD_OPERATION as usize] == abi::OP_COUNT {
         field!(call.status(), Status.rank_rows).set(rows);
         field!(call.status(), Status.expert_rows).set(expert_rows);
         field!(call.status(), Status.rows_per_expert)
@@ -115,7 +116,8 @@ impl<'a> Planner<'a> {
             memory,
             args,
             experts: split.range(args.peers.rank as usize),
-            follows: args.terms.values[abi::TERM_OPERATION as usize] == abi::OP_DISPATCH_WEIGHTS,
+            follows: args.signature.values[abi::FIELD_OPERATION as usize]
+                == abi::OP_DISPATCH_WEIGHTS,
             topk: args.plan.topk as usize,
         }
     }

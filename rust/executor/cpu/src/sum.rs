@@ -43,7 +43,7 @@ pub fn widen(element_type: u32, from: &[u8], to: &mut [f32]) {
     }
 }
 
-/// `output = round(0 + fma(weight, row) over the terms in order)`.
+/// `output = round(0 + fma(weight, row) over the signature in order)`.
 #[multiversion(targets("x86_64+avx2+fma"))]
 pub fn sum(element_type: u32, terms: &[(f32, &[u8])], output: &mut [u8], stores: Stores) {
     match element_type {

@@ -89,7 +89,8 @@ impl Call<'_> {
         }
         let start = Instant::now();
         // One machine may play all nodes, and across nodes a rank has a proxy.
-        let threads = if self.members() == self.ranks() { self.ranks() } else { 2 * self.ranks() };
+        let threads =
+            if self.local_ranks() == self.ranks() { self.ranks() } else { 2 * self.ranks() };
         while threads <= *CORES && start.elapsed() < SPIN {
             if ready() {
                 return Ok(());
@@ -150,13 +151,13 @@ impl Call<'_> {
     }
 
     fn report_wait(&self, peer: usize) {
-        let (own, operation) = (self.own(), self.terms.values[abi::TERM_OPERATION as usize]);
+        let (own, operation) = (self.own(), self.signature.values[abi::FIELD_OPERATION as usize]);
         let is_normal = operation < abi::OP_LOW_LATENCY_DISPATCH;
-        let calls = match (self.members() == self.ranks(), is_normal) {
+        let calls = match (self.local_ranks() == self.ranks(), is_normal) {
             (true, true) => field!(own, WindowHeader.low_latency_epochs).at(0),
             (true, false) => field!(own, WindowHeader.epochs).at(0),
-            (false, true) => field!(own, WindowHeader.cluster.sent).at(self.member()),
-            (false, false) => field!(own, WindowHeader.cluster.entered).at(self.member()),
+            (false, true) => field!(own, WindowHeader.internode.sent).at(self.local_rank()),
+            (false, false) => field!(own, WindowHeader.internode.entered).at(self.local_rank()),
         };
         let low = (calls.get() as u32) << abi::WAIT_OTHER_CALLS_SHIFT
             | operation << abi::WAIT_OPERATION_SHIFT

@@ -35,12 +35,12 @@ pub struct Kernels {
     /// Each without and with masking.
     low_latency_dispatch: [Function; 2],
     low_latency_combine: [Function; 2],
-    over_proxy: ClusterKernels,
+    over_proxy: InternodeKernels,
     over_nvshmem: OnceLock<Linked>,
 }
 
 /// Those of a group of several nodes, which there are once for each way to post a put.
-struct ClusterKernels {
+struct InternodeKernels {
     entry: Function,
     refuse: Function,
     plan: Function,
@@ -55,7 +55,7 @@ pub struct Linked {
     pub module: sys::CUmodule,
     pub trial: Function,
     pub flush: Function,
-    cluster: ClusterKernels,
+    internode: InternodeKernels,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -91,20 +91,20 @@ impl Kernels {
                 load!(c"ferry_low_latency_combine", "FERRY_LOW_LATENCY_COMBINE").overlapping()?,
                 load!(c"ferry_low_latency_combine", "FERRY_MASKING_COMBINE").overlapping()?,
             ],
-            over_proxy: ClusterKernels {
-                entry: load!(c"ferry_cluster_entry", "FERRY_CLUSTER_ENTRY"),
-                refuse: load!(c"ferry_cluster_refuse", "FERRY_CLUSTER_REFUSE"),
-                plan: load!(c"ferry_cluster_plan", "FERRY_CLUSTER_PLAN"),
-                dispatch: load!(c"ferry_cluster_dispatch", "FERRY_CLUSTER_DISPATCH"),
-                combine: load!(c"ferry_cluster_combine", "FERRY_CLUSTER_COMBINE"),
+            over_proxy: InternodeKernels {
+                entry: load!(c"ferry_internode_entry", "FERRY_INTERNODE_ENTRY"),
+                refuse: load!(c"ferry_internode_refuse", "FERRY_INTERNODE_REFUSE"),
+                plan: load!(c"ferry_internode_plan", "FERRY_INTERNODE_PLAN"),
+                dispatch: load!(c"ferry_internode_dispatch", "FERRY_INTERNODE_DISPATCH"),
+                combine: load!(c"ferry_internode_combine", "FERRY_INTERNODE_COMBINE"),
                 low_latency_dispatch: load!(
-                    c"ferry_cluster_low_latency_dispatch",
-                    "FERRY_CLUSTER_LOW_LATENCY_DISPATCH"
+                    c"ferry_internode_low_latency_dispatch",
+                    "FERRY_INTERNODE_LOW_LATENCY_DISPATCH"
                 )
                 .overlapping()?,
                 low_latency_combine: load!(
-                    c"ferry_cluster_low_latency_combine",
-                    "FERRY_CLUSTER_LOW_LATENCY_COMBINE"
+                    c"ferry_internode_low_latency_combine",
+                    "FERRY_INTERNODE_LOW_LATENCY_COMBINE"
                 )
                 .overlapping()?,
             },
@@ -133,14 +133,14 @@ impl Kernels {
             module,
             trial: find(c"ferry_nvshmem_trial")?,
             flush: find(c"ferry_nvshmem_flush")?,
-            cluster: ClusterKernels {
-                entry: find(c"ferry_cluster_entry")?,
-                refuse: find(c"ferry_cluster_refuse")?,
-                plan: find(c"ferry_cluster_plan")?,
-                dispatch: find(c"ferry_cluster_dispatch")?,
-                combine: find(c"ferry_cluster_combine")?,
-                low_latency_dispatch: overlapping(c"ferry_cluster_low_latency_dispatch")?,
-                low_latency_combine: overlapping(c"ferry_cluster_low_latency_combine")?,
+            internode: InternodeKernels {
+                entry: find(c"ferry_internode_entry")?,
+                refuse: find(c"ferry_internode_refuse")?,
+                plan: find(c"ferry_internode_plan")?,
+                dispatch: find(c"ferry_internode_dispatch")?,
+                combine: find(c"ferry_internode_combine")?,
+                low_latency_dispatch: overlapping(c"ferry_internode_low_latency_dispatch")?,
+                low_latency_combine: overlapping(c"ferry_internode_low_latency_combine")?,
             },
         };
         Ok(self.over_nvshmem.get_or_init(|| linked))
@@ -185,24 +185,24 @@ impl Kernels {
             Kernel::LowLatencyCombine(args) => {
                 (self.low_latency_combine[args.call.peers.is_masking as usize], bytes_of(args))
             }
-            Kernel::ClusterEntry(args) => (self.of(&args.cluster).entry, bytes_of(args)),
-            Kernel::ClusterRefuse(args) => (self.of(&args.cluster).refuse, bytes_of(args)),
-            Kernel::ClusterPlan(args) => (self.of(&args.cluster).plan, bytes_of(args)),
-            Kernel::ClusterDispatch(args) => (self.of(&args.cluster).dispatch, bytes_of(args)),
-            Kernel::ClusterCombine(args) => (self.of(&args.cluster).combine, bytes_of(args)),
-            Kernel::ClusterLowLatencyDispatch(args) => {
-                (self.of(&args.cluster).low_latency_dispatch, bytes_of(args))
+            Kernel::InternodeEntry(args) => (self.of(&args.internode).entry, bytes_of(args)),
+            Kernel::InternodeRefuse(args) => (self.of(&args.internode).refuse, bytes_of(args)),
+            Kernel::InternodePlan(args) => (self.of(&args.internode).plan, bytes_of(args)),
+            Kernel::InternodeDispatch(args) => (self.of(&args.internode).dispatch, bytes_of(args)),
+            Kernel::InternodeCombine(args) => (self.of(&args.internode).combine, bytes_of(args)),
+            Kernel::InternodeLowLatencyDispatch(args) => {
+                (self.of(&args.internode).low_latency_dispatch, bytes_of(args))
             }
-            Kernel::ClusterLowLatencyCombine(args) => {
-                (self.of(&args.cluster).low_latency_combine, bytes_of(args))
+            Kernel::InternodeLowLatencyCombine(args) => {
+                (self.of(&args.internode).low_latency_combine, bytes_of(args))
             }
         }
     }
 
-    fn of(&self, cluster: &abi::Cluster) -> &ClusterKernels {
-        match cluster.pes {
+    fn of(&self, internode: &abi::Internode) -> &InternodeKernels {
+        match internode.pes {
             0 => &self.over_proxy,
-            _ => &self.over_nvshmem.get().expect("the link's set-up has loaded them").cluster,
+            _ => &self.over_nvshmem.get().expect("the link's set-up has loaded them").internode,
         }
     }
 }

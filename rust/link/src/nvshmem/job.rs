@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::Duration;
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
 use ferry_executor::{Gpu, NvshmemKernels};
@@ -101,19 +101,20 @@ impl Job {
     /// Starts NVSHMEM unless it runs, and gives it the kernels.
     pub fn join(
         &mut self,
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         library: Library,
         gpu: Gpu,
         patience: Duration,
     ) -> Result<Runtime> {
-        let (rank, ranks, is_new) = (meeting.rank(), meeting.places().len(), !has_begun(&library));
+        let (rank, ranks, is_new) =
+            (bootstrap.rank(), bootstrap.places().len(), !has_begun(&library));
         let prepare = move || {
             let kernels =
                 NvshmemKernels::load(gpu, library.kernels()).map_err(|error| error.to_string())?;
             Ok((Arc::new(kernels), (is_new && rank == 0).then(|| new_id(&library)).transpose()?))
         };
-        let (kernels, id) = watch(meeting, "prepare to start", patience, prepare)?;
-        let id = meeting.all_gather(&id)?.swap_remove(0);
+        let (kernels, id) = watch(bootstrap, "prepare to start", patience, prepare)?;
+        let id = bootstrap.all_gather(&id)?.swap_remove(0);
 
         let (has_joined, module) = (self.gpu.is_some(), kernels.clone());
         let join = move || {
@@ -123,14 +124,14 @@ impl Job {
             check("take Ferry's kernels", unsafe { (library.module_init)(module.module().cast()) })
         };
         watch(
-            meeting,
+            bootstrap,
             "start",
             patience,
             move || if has_joined { Ok(()) } else { within(gpu, join) },
         )?;
         self.gpu = Some(gpu);
         if is_new {
-            self.name = Some(meeting.name().to_owned());
+            self.name = Some(bootstrap.name().to_owned());
         }
         Ok(Runtime { library, gpu, kernels })
     }
@@ -138,14 +139,14 @@ impl Job {
     /// Frees the blocks that no rank uses any more, and allocates one. Its contents are unspecified.
     pub fn allocate(
         &mut self,
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         runtime: &Runtime,
         bytes: usize,
         patience: Duration,
     ) -> Result<Arc<Block>> {
         let used = self.allocations.iter().filter(|block| block.user.strong_count() > 0);
         let used: Vec<String> = used.map(|block| block.name.clone()).collect();
-        let used = meeting.all_gather(&used)?.concat();
+        let used = bootstrap.all_gather(&used)?.concat();
         let unused = self.allocations.extract_if(.., |block| !used.contains(&block.name));
         let unused: Vec<Address> = unused.map(|block| block.address).collect();
 
@@ -168,9 +169,9 @@ impl Job {
             }
         };
         let task = format!("allocate {bytes} bytes");
-        let address = watch(meeting, &task, patience, move || within(gpu, allocate))?;
+        let address = watch(bootstrap, &task, patience, move || within(gpu, allocate))?;
         let block = Arc::new(Block { address });
-        let (name, user) = (meeting.name().to_owned(), Arc::downgrade(&block));
+        let (name, user) = (bootstrap.name().to_owned(), Arc::downgrade(&block));
         self.allocations.push(Allocation { name, address, user });
         Ok(block)
     }

@@ -12,7 +12,7 @@ mod watch;
 
 use std::time::Duration;
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Directory, Error, Result, Topology, WireLayout, abi};
 use ferry_executor::{Gpu, Window};
 
@@ -30,7 +30,7 @@ fn refusal(rank: usize, cause: &str) -> Error {
 
 /// Takes the place of [`connect`](crate::connect) for [`Link::Nvshmem`](crate::Link::Nvshmem).
 pub fn connect_nvshmem(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     window: &mut Window,
     (topology, layout): (&Topology, &WireLayout),
 ) -> Result<Flusher> {
@@ -40,18 +40,19 @@ pub fn connect_nvshmem(
         return Err(Error::invalid("masking", problem));
     }
     let (mut job, gpu) = (Job::lock(), Gpu::of(window.device()));
-    let library = Library::find(meeting.settings());
-    let card = introduce(meeting, window, job.as_deref(), &library, gpu);
-    let pes = admit(&meeting.all_gather(&card)?).map_err(|(rank, cause)| refusal(rank, &cause))?;
+    let library = Library::find(bootstrap.settings());
+    let card = introduce(bootstrap, window, job.as_deref(), &library, gpu);
+    let pes =
+        admit(&bootstrap.all_gather(&card)?).map_err(|(rank, cause)| refusal(rank, &cause))?;
     let (Some(job), Ok(library), Some(gpu)) = (&mut job, library, gpu) else {
         unreachable!("a rank with an obstacle is not admitted")
     };
     let shape = (topology, layout);
-    set_up(meeting, window, shape, job, (library, gpu), &pes).inspect_err(|error| job.fail(error))
+    set_up(bootstrap, window, shape, job, (library, gpu), &pes).inspect_err(|error| job.fail(error))
 }
 
 fn introduce(
-    meeting: &Meeting,
+    bootstrap: &Bootstrap,
     window: &Window,
     job: Option<&Job>,
     library: &Result<Library, String>,
@@ -65,7 +66,7 @@ fn introduce(
     let on_cpu = gpu.is_none().then(|| "it runs on the CPU, and NVSHMEM needs a GPU".to_owned());
     Card {
         process: window.identity().process,
-        host: meeting.places()[meeting.rank()].host,
+        host: bootstrap.places()[bootstrap.rank()].host,
         obstacles: [on_cpu, library.clone().err(), seat.clone().err()]
             .into_iter()
             .flatten()
@@ -76,31 +77,31 @@ fn introduce(
 }
 
 fn set_up(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     window: &mut Window,
     (topology, layout): (&Topology, &WireLayout),
     job: &mut Job,
     (library, gpu): (Library, Gpu),
     pes: &[i32],
 ) -> Result<Flusher> {
-    let (rank, timeout) = (meeting.rank(), Duration::from_nanos(window.peers().timeout_ns));
-    let runtime = job.join(meeting, library, gpu, timeout)?;
+    let (rank, timeout) = (bootstrap.rank(), Duration::from_nanos(window.peers().timeout_ns));
+    let runtime = job.join(bootstrap, library, gpu, timeout)?;
 
     // The wire is followed by the signals and the trial's boxes, which start as zeros, and the PEs.
     let boxes_at = (8 * layout.signals).next_multiple_of(size_of::<abi::TrialBox>());
     let pes_at = boxes_at + pes.len() * size_of::<abi::TrialBox>();
     let mut tables = vec![0; pes_at];
     tables.extend(pes.iter().flat_map(|pe| pe.to_ne_bytes()));
-    let block = job.allocate(meeting, &runtime, layout.bytes + tables.len(), timeout)?;
+    let block = job.allocate(bootstrap, &runtime, layout.bytes + tables.len(), timeout)?;
     let (signals, kernels) = (block.address + layout.bytes as u64, runtime.kernels.clone());
     // SAFETY: the tables are the end of the block, which is never freed if this fails.
     let write =
         move || unsafe { kernels.write(signals, &tables) }.map_err(|error| error.to_string());
-    watch(meeting, "let its memory be cleared", timeout, write)?;
+    watch(bootstrap, "let its memory be cleared", timeout, write)?;
 
     let tables = [boxes_at, pes_at].map(|offset| signals + offset as u64);
-    try_out(meeting, window, &runtime, &peers_of(rank, topology, layout), tables)?;
-    let sizes = abi::Cluster { wire: block.address, signals, pes: tables[1], ..layout.sizes };
+    try_out(bootstrap, window, &runtime, &peers_of(rank, topology, layout), tables)?;
+    let sizes = abi::Internode { wire: block.address, signals, pes: tables[1], ..layout.sizes };
     window.connect(&Directory::new(topology, rank), layout, sizes, block)?;
     tracing::info!(rank, version = library.version, pe = pes[rank], "the link is nvshmem");
     Ok(Flusher::new(runtime, window.status().clone(), timeout))

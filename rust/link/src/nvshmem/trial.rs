@@ -3,7 +3,7 @@
 use std::slice;
 use std::time::Duration;
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, abi};
 use ferry_executor::{Window, WireMemory};
 
@@ -17,22 +17,22 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// `boxes` and `pes` are as in `abi::TrialArgs`, in a block that stays allocated if this fails.
 pub fn try_out(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     window: &Window,
     runtime: &Runtime,
     peers: &[usize],
     [boxes, pes]: [abi::Address; 2],
 ) -> Result<()> {
-    let (ranks, kernels) = (meeting.places().len(), runtime.kernels.clone());
+    let (ranks, kernels) = (bootstrap.places().len(), runtime.kernels.clone());
     let patience = Duration::from_nanos(window.peers().timeout_ns / 2).min(LONGEST_TRIAL);
     let memory = WireMemory::on_host(window.device(), 4 * ranks)?;
     let args = abi::TrialArgs {
         boxes,
         pes,
         verdicts: memory.address(),
-        nonce: meeting.all_gather(&fastrand::u64(..))?[0],
+        nonce: bootstrap.all_gather(&fastrand::u64(..))?[0],
         timeout_ns: patience.as_nanos() as u64,
-        rank: meeting.rank() as u32,
+        rank: bootstrap.rank() as u32,
         ranks: ranks as u32,
     };
     let mut first = vec![abi::TRIAL_LEFT_OUT; ranks];
@@ -49,7 +49,7 @@ pub fn try_out(
         };
         judge(verdicts, patience)
     };
-    watch(meeting, "finish a trial transfer", patience + GRACE, trial)
+    watch(bootstrap, "finish a trial transfer", patience + GRACE, trial)
 }
 
 fn judge(verdicts: &[u32], patience: Duration) -> Result<(), String> {

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, interrupt};
 
 use super::refusal;
@@ -19,7 +19,7 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 /// Runs `work` on a thread, and returns once it has succeeded on all ranks or failed on any. All call
 /// this together. A thread that is late is left behind. `task` continues "NVSHMEM did not".
 pub fn watch<T: Send + 'static>(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     task: &str,
     patience: Duration,
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
@@ -55,7 +55,7 @@ pub fn watch<T: Send + 'static>(
         }
         // This also fails at once if a peer has died.
         let own = outcome.as_ref().map(|result| result.as_ref().map(drop).map_err(Clone::clone));
-        let all = meeting.all_gather(&own)?;
+        let all = bootstrap.all_gather(&own)?;
         let failure = |(rank, state): (usize, &Option<Result<(), String>>)| {
             Some(refusal(rank, state.as_ref()?.as_ref().err()?))
         };
@@ -113,8 +113,8 @@ mod tests {
     const MINUTE: Duration = Duration::from_secs(60);
 
     /// What each of three ranks makes of `step`.
-    fn outcomes(step: impl Fn(Meeting) -> Result<usize> + Sync) -> Vec<String> {
-        let rank = |ticket| match Meeting::open(ticket, MINUTE).and_then(&step) {
+    fn outcomes(step: impl Fn(Bootstrap) -> Result<usize> + Sync) -> Vec<String> {
+        let rank = |ticket| match Bootstrap::open(ticket, MINUTE).and_then(&step) {
             Ok(value) => value.to_string(),
             Err(error) => error.to_string(),
         };
@@ -132,12 +132,12 @@ mod tests {
     }
 
     fn start(
-        mut meeting: Meeting,
+        mut bootstrap: Bootstrap,
         patience: Duration,
         work: fn(usize) -> Result<usize, String>,
     ) -> Result<usize> {
-        let rank = meeting.rank();
-        watch(&mut meeting, "start", patience, move || work(rank))
+        let rank = bootstrap.rank();
+        watch(&mut bootstrap, "start", patience, move || work(rank))
     }
 
     #[gtest]
@@ -146,14 +146,14 @@ mod tests {
             thread::sleep(Duration::from_millis(50 * rank as u64));
             Ok(10 + rank)
         };
-        expect_eq!(outcomes(|meeting| start(meeting, MINUTE, slow)), ["10", "11", "12"]);
+        expect_eq!(outcomes(|bootstrap| start(bootstrap, MINUTE, slow)), ["10", "11", "12"]);
     }
 
     #[gtest]
     fn a_failure_frees_the_ranks_that_wait_for_it() {
         let fails = |rank| if rank == 1 { Err("no adapter".to_owned()) } else { block() };
         let expected = refusal(1, "no adapter").to_string();
-        expect_that!(outcomes(|meeting| start(meeting, MINUTE, fails)), each(eq(&expected)));
+        expect_that!(outcomes(|bootstrap| start(bootstrap, MINUTE, fails)), each(eq(&expected)));
     }
 
     #[gtest]
@@ -161,18 +161,18 @@ mod tests {
         let hangs = |rank| if rank == 2 { block() } else { Ok(0) };
         let expected = refusal(2, "NVSHMEM did not start within 500ms").to_string();
         let patience = |rank| if rank == 2 { Duration::from_millis(500) } else { MINUTE };
-        let step = |meeting: Meeting| {
-            let patience = patience(meeting.rank());
-            start(meeting, patience, hangs)
+        let step = |bootstrap: Bootstrap| {
+            let patience = patience(bootstrap.rank());
+            start(bootstrap, patience, hangs)
         };
         expect_that!(outcomes(step), each(eq(&expected)));
     }
 
     #[gtest]
     fn a_peer_that_leaves_is_named_at_once() {
-        let step = |meeting: Meeting| match meeting.rank() {
+        let step = |bootstrap: Bootstrap| match bootstrap.rank() {
             0 => Ok(0),
-            _ => start(meeting, MINUTE, |_| block()),
+            _ => start(bootstrap, MINUTE, |_| block()),
         };
         expect_that!(outcomes(step)[1..].to_vec(), each(contains_substring("needs rank 0")));
     }
@@ -182,7 +182,7 @@ mod tests {
         const VARIABLE: &str = "FERRY_TEST_EXITS";
         if env::var_os(VARIABLE).is_some() {
             let exits = |rank| if rank == 1 { process::exit(255) } else { block() };
-            println!("{:?}", outcomes(|meeting| start(meeting, MINUTE, exits)));
+            println!("{:?}", outcomes(|bootstrap| start(bootstrap, MINUTE, exits)));
             block().unwrap();
         }
         let arguments =

@@ -16,7 +16,7 @@ mod transfers;
 use std::path::Path;
 use std::time::Duration;
 
-use ferry_bootstrap::{Meeting, Settings};
+use ferry_bootstrap::{Bootstrap, Settings};
 use ferry_core::{Error, Result, Topology};
 use ferry_executor::{Device, DeviceKind, Gpu, WireMemory};
 
@@ -112,28 +112,28 @@ fn host<'a>(
 impl<'a> Survey<'a> {
     /// Takes stock, and opens the rank's adapter. All ranks call it together.
     pub fn begin(
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         topology: &'a Topology,
         brief: Brief<'a>,
     ) -> Result<(Self, Inventory, Vec<Finding>)> {
-        let (rank, gpu) = (meeting.rank(), brief.device.capabilities().pci_address.as_deref());
+        let (rank, gpu) = (bootstrap.rank(), brief.device.capabilities().pci_address.as_deref());
         let doorbell =
             Doorbell::new().map_err(|error| Error::Setup { rank, cause: error.to_string() })?;
-        let (station, any_has_port) = Station::among(meeting, Path::new(SYSFS), gpu)?;
+        let (station, any_has_port) = Station::among(bootstrap, Path::new(SYSFS), gpu)?;
         let (peers, rail) = (plan::peers(topology, rank), topology.rail(rank));
         let mut survey = Self { brief, topology, peers, rail, doorbell, station, prepared: None };
         let (station, request) = (&survey.station, survey.request());
 
         let nearness = station.nearness();
         let registered = nearness.is_ok().then(|| station.register_on_gpu(&request));
-        let prepared = station.prepare(meeting, &request, registered == Some(Ok(())))?;
+        let prepared = station.prepare(bootstrap, &request, registered == Some(Ok(())))?;
         let wire_memory = match (&registered, nearness) {
             (Some(Err(_)), _) => Choice::new("host", "the adapter refuses the GPU's memory"),
             (_, Ok(why)) => Choice::new("gpu", why),
             (_, Err(why)) => Choice::new("host", why),
         };
         let tcp_address =
-            meeting.address().map_or_else(Choice::none, |(own, why)| Choice::new(own, why));
+            bootstrap.address().map_or_else(Choice::none, |(own, why)| Choice::new(own, why));
         let (port, gid) = (station.port(), station.gid(Some(&prepared), &survey.peers));
 
         // Where no rank has a port, TCP is simply the cluster's link.
@@ -159,7 +159,7 @@ impl<'a> Survey<'a> {
                 Finding::new(status, "verbs", format!("not usable: {cause}")).advise(advice)
             }
         }];
-        findings.extend(host(&brief, meeting.settings(), station, registered).findings());
+        findings.extend(host(&brief, bootstrap.settings(), station, registered).findings());
         survey.prepared = Some(prepared).filter(|_| are_tried);
         Ok((survey, Inventory { port, gid, wire_memory, tcp_address }, findings))
     }
@@ -168,7 +168,7 @@ impl<'a> Survey<'a> {
     /// names what has asked for the brief's link.
     pub fn transfer(
         mut self,
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         source: &str,
         tell: &dyn Fn(Update),
     ) -> Result<()> {
@@ -176,7 +176,7 @@ impl<'a> Survey<'a> {
             tell(Update::Link(Choice::none("one node needs no link")));
             return Ok(());
         }
-        let verbs = self.prepared.take().map(|prepared| self.over_verbs(meeting, prepared, tell));
+        let verbs = self.prepared.take().map(|prepared| self.over_verbs(bootstrap, prepared, tell));
         let (asked, verbs) = (self.brief.link, verbs.transpose()?);
         let (link, why) = match (asked, verbs) {
             (Link::Tcp | Link::Verbs, _) => (asked, ""),
@@ -195,9 +195,9 @@ impl<'a> Survey<'a> {
         let falls_back = asked == Link::Auto && verbs.is_some_and(|totals| totals.failed > 0);
         // The control channel needs TCP between nodes, whatever carries the tokens.
         let peers = (&self.peers[..], &self.rail[..]);
-        let connected = sockets::connect(meeting, self.brief.device, peers, self.brief.timeout)?;
-        let tried = try_out(meeting, peers, connected)?;
-        let mut transfers = self.transfers(meeting, Link::Tcp, tell);
+        let connected = sockets::connect(bootstrap, self.brief.device, peers, self.brief.timeout)?;
+        let tried = try_out(bootstrap, peers, connected)?;
+        let mut transfers = self.transfers(bootstrap, Link::Tcp, tell);
         match link == Link::Tcp || falls_back {
             true => transfers.finish(tried).map(drop),
             false => transfers.report_trial(&tried.failures),
@@ -206,20 +206,20 @@ impl<'a> Survey<'a> {
 
     fn over_verbs(
         &self,
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         prepared: Prepared,
         tell: &dyn Fn(Update),
     ) -> Result<Totals> {
-        let (request, nominal) = (self.request(), prepared.nominal_gbps(meeting));
-        let attempt = |meeting: &mut Meeting, prepared| {
-            let connected = self.station.connect(meeting, &request, prepared, tell)?;
-            try_out(meeting, (&self.peers, &self.rail), connected)
+        let (request, nominal) = (self.request(), prepared.nominal_gbps(bootstrap));
+        let attempt = |bootstrap: &mut Bootstrap, prepared| {
+            let connected = self.station.connect(bootstrap, &request, prepared, tell)?;
+            try_out(bootstrap, (&self.peers, &self.rail), connected)
         };
-        let mut tried = attempt(meeting, prepared)?;
+        let mut tried = attempt(bootstrap, prepared)?;
         // As the link does. If that mends nothing, the other pairs are timed with GPUDirect.
         if tried.totals.in_trial && tried.totals.on_gpu {
-            let prepared = self.station.prepare(meeting, &request, false)?;
-            let again = attempt(meeting, prepared)?;
+            let prepared = self.station.prepare(bootstrap, &request, false)?;
+            let again = attempt(bootstrap, prepared)?;
             let mended = tried.totals.failed.saturating_sub(again.totals.failed);
             if mended > 0 {
                 let detail = format!(
@@ -235,7 +235,7 @@ impl<'a> Survey<'a> {
             }
         }
         let totals = tried.totals;
-        let pairs = self.transfers(meeting, Link::Verbs, tell).finish(tried)?;
+        let pairs = self.transfers(bootstrap, Link::Verbs, tell).finish(tried)?;
         against_ports(&pairs, &nominal)
             .into_iter()
             .for_each(|finding| tell(Update::Finding(finding)));
@@ -244,11 +244,11 @@ impl<'a> Survey<'a> {
 
     fn transfers<'b>(
         &'b self,
-        meeting: &'b mut Meeting,
+        bootstrap: &'b mut Bootstrap,
         link: Link,
         tell: &'b dyn Fn(Update),
     ) -> Transfers<'b> {
-        Transfers::new(meeting, self.topology, link, self.brief.timeout, tell)
+        Transfers::new(bootstrap, self.topology, link, self.brief.timeout, tell)
     }
 
     fn request(&self) -> Request<'_> {

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::Result;
 use ferry_executor::{Device, WireMemory};
 use rustix::event::{PollFd, PollFlags};
@@ -34,14 +34,14 @@ struct Card {
 
 /// Makes as many streams to each of `peers` as the link would. All ranks call it together.
 pub fn connect(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     device: &Device,
     (peers, rail): (&[usize], &[usize]),
     timeout: Duration,
 ) -> Result<(Option<Line>, Failures)> {
-    let (rank, patience) = (meeting.rank(), PATIENCE.min(timeout / 2));
-    let own = listen(meeting);
-    let cards = meeting.all_gather(&own.as_ref().ok().map(|(_, card)| *card))?;
+    let (rank, patience) = (bootstrap.rank(), PATIENCE.min(timeout / 2));
+    let own = listen(bootstrap);
+    let cards = bootstrap.all_gather(&own.as_ref().ok().map(|(_, card)| *card))?;
     let streams = cards.iter().flatten().map(|card| card.streams).min().unwrap_or(1);
     let wanted = |peer: usize| if rail.contains(&peer) { streams } else { 1 };
     let known = peers.iter().filter_map(|&peer| Some((peer, (cards[peer]?, wanted(peer)))));
@@ -74,9 +74,9 @@ pub fn connect(
     }))
 }
 
-fn listen(meeting: &Meeting) -> io::Result<(TcpListener, Card)> {
-    let streams = wanted_streams(meeting).map_err(io::Error::other)? as usize;
-    let listener = TcpListener::bind((meeting.address().map_err(io::Error::other)?.0, 0))?;
+fn listen(bootstrap: &Bootstrap) -> io::Result<(TcpListener, Card)> {
+    let streams = wanted_streams(bootstrap).map_err(io::Error::other)? as usize;
+    let listener = TcpListener::bind((bootstrap.address().map_err(io::Error::other)?.0, 0))?;
     // All peers call at once, which is more than the default backlog.
     net::listen(&listener, 4096)?;
     listener.set_nonblocking(true)?;

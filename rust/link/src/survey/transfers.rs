@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, Topology};
 use serde::{Deserialize, Serialize};
 
@@ -44,7 +44,7 @@ pub struct Totals {
 type Outcome = (usize, Result<f64, String>);
 
 pub struct Transfers<'a> {
-    meeting: &'a mut Meeting,
+    bootstrap: &'a mut Bootstrap,
     topology: &'a Topology,
     link: Link,
     timeout: Duration,
@@ -55,18 +55,18 @@ pub struct Transfers<'a> {
 
 /// Tries the connections to all `peers` but those in `failures`.
 pub fn try_out(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     (peers, rail): (&[usize], &[usize]),
     (mut line, mut failures): (Option<Line>, Failures),
 ) -> Result<Tried> {
-    agree(meeting, peers, &mut failures)?;
+    agree(bootstrap, peers, &mut failures)?;
     let unconnected = failures.len();
     let connected: Vec<usize> =
         peers.iter().copied().filter(|peer| !failures.contains_key(peer)).collect();
     failures.extend(line.iter_mut().flat_map(|line| line.try_out(&connected)));
-    agree(meeting, peers, &mut failures)?;
+    agree(bootstrap, peers, &mut failures)?;
 
-    let higher = || failures.keys().filter(|&&peer| peer > meeting.rank());
+    let higher = || failures.keys().filter(|&&peer| peer > bootstrap.rank());
     let own = Totals {
         failed: higher().count(),
         on_rails: higher().filter(|peer| rail.contains(peer)).count(),
@@ -74,7 +74,7 @@ pub fn try_out(
         on_gpu: line.as_ref().is_some_and(|line| !line.wire.is_on_host()),
     };
     let totals =
-        meeting.all_gather(&own)?.into_iter().fold(Totals::default(), |sum, more| Totals {
+        bootstrap.all_gather(&own)?.into_iter().fold(Totals::default(), |sum, more| Totals {
             failed: sum.failed + more.failed,
             on_rails: sum.on_rails + more.on_rails,
             in_trial: sum.in_trial || more.in_trial,
@@ -84,9 +84,9 @@ pub fn try_out(
 }
 
 /// Tells each peer if its pair has failed here.
-fn agree(meeting: &mut Meeting, peers: &[usize], failures: &mut Failures) -> Result<()> {
+fn agree(bootstrap: &mut Bootstrap, peers: &[usize], failures: &mut Failures) -> Result<()> {
     let failed = peers.iter().filter(|peer| failures.contains_key(peer));
-    for (peer, ()) in meeting.exchange(&failed.map(|&peer| (peer, ())).collect::<Vec<_>>())? {
+    for (peer, ()) in bootstrap.exchange(&failed.map(|&peer| (peer, ())).collect::<Vec<_>>())? {
         failures.entry(peer).or_default();
     }
     Ok(())
@@ -94,14 +94,14 @@ fn agree(meeting: &mut Meeting, peers: &[usize], failures: &mut Failures) -> Res
 
 impl<'a> Transfers<'a> {
     pub fn new(
-        meeting: &'a mut Meeting,
+        bootstrap: &'a mut Bootstrap,
         topology: &'a Topology,
         link: Link,
         timeout: Duration,
         tell: &'a dyn Fn(Update),
     ) -> Self {
         Self {
-            meeting,
+            bootstrap,
             topology,
             link,
             timeout,
@@ -117,7 +117,7 @@ impl<'a> Transfers<'a> {
         self.time(&mut tried, &plan::rails(self.topology))?;
         // So short a transfer may have met a busy moment, so a pair is slow only if it is so twice.
         let slow: Vec<Ranks> = self.slow().into_keys().collect();
-        let slow = self.meeting.all_gather(&slow)?.swap_remove(0);
+        let slow = self.bootstrap.all_gather(&slow)?.swap_remove(0);
         self.time(&mut tried, &slow)?;
         for (ranks, typical) in self.slow() {
             self.change(ranks, |pair| {
@@ -132,12 +132,12 @@ impl<'a> Transfers<'a> {
     pub fn report_trial(&mut self, failures: &Failures) -> Result<()> {
         let known = failures.iter().filter_map(|(&peer, cause)| Some((peer, Err(cause.clone()?))));
         let known: Vec<Outcome> = known.collect();
-        let most = self.meeting.all_gather(&known.len())?.into_iter().max().unwrap_or(0);
+        let most = self.bootstrap.all_gather(&known.len())?.into_iter().max().unwrap_or(0);
         let mut parts = known.chunks(CAUSES_PER_STEP);
         for _ in 0..most.div_ceil(CAUSES_PER_STEP) {
             self.report(parts.next().unwrap_or_default().to_vec())?;
         }
-        if self.meeting.rank() == 0 {
+        if self.bootstrap.rank() == 0 {
             for rank in 0..self.topology.ranks() {
                 for peer in plan::peers(self.topology, rank).into_iter().filter(|&peer| peer > rank)
                 {
@@ -150,7 +150,7 @@ impl<'a> Transfers<'a> {
 
     /// A rank has one partner at a time, and all pairs of a round go at once.
     fn time(&mut self, tried: &mut Tried, pairs: &[Ranks]) -> Result<()> {
-        let rank = self.meeting.rank();
+        let rank = self.bootstrap.rank();
         for partner in plan::rounds(pairs, self.topology.ranks(), rank) {
             let partner = partner.filter(|peer| !tried.failures.contains_key(peer));
             let turn = partner.zip(tried.line.as_mut());
@@ -159,7 +159,7 @@ impl<'a> Transfers<'a> {
             let patience = patience.min(self.timeout / 2);
             let ready =
                 turn.iter().map(|(peer, reset, _)| (*peer, reset.clone().map(|()| patience)));
-            let theirs = self.meeting.exchange(&ready.collect::<Vec<_>>())?.pop();
+            let theirs = self.bootstrap.exchange(&ready.collect::<Vec<_>>())?.pop();
             let outcome = turn.take().zip(theirs).map(|((peer, reset, line), (_, theirs))| {
                 let time = |theirs| line.time(peer, rank < peer, patience.min(theirs));
                 (peer, reset.and(theirs).and_then(time))
@@ -174,7 +174,7 @@ impl<'a> Transfers<'a> {
     }
 
     fn report(&mut self, own: Vec<Outcome>) -> Result<()> {
-        for (rank, outcomes) in self.meeting.exchange(&[(0, own)])? {
+        for (rank, outcomes) in self.bootstrap.exchange(&[(0, own)])? {
             for (peer, outcome) in outcomes {
                 self.change(plan::ordered(rank, peer), |pair| record(pair, rank, outcome));
             }
@@ -193,7 +193,7 @@ impl<'a> Transfers<'a> {
 
     /// Each with what is typical. Pairs within a host have no wire between them, and are judged apart.
     fn slow(&self) -> BTreeMap<Ranks, f64> {
-        let host = |rank: usize| self.meeting.places()[rank].host;
+        let host = |rank: usize| self.bootstrap.places()[rank].host;
         let mut slow = BTreeMap::new();
         for is_within in [false, true] {
             let alike = self

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::{Error, Result};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -76,18 +76,18 @@ pub(crate) struct Tcp {
 }
 
 /// To each peer of the rank's rail.
-pub(crate) fn wanted_streams(meeting: &Meeting) -> Result<i64> {
-    let wanted = meeting.settings().shared("SOCKET_NTHREADS", None);
+pub(crate) fn wanted_streams(bootstrap: &Bootstrap) -> Result<i64> {
+    let wanted = bootstrap.settings().shared("SOCKET_NTHREADS", None);
     wanted.map_or(Ok(DEFAULT_STREAMS), |setting| Ok(setting.number(1, 255)?.min(16)))
 }
 
-pub(crate) fn open(meeting: &mut Meeting, request: &Request) -> Result<Opened> {
-    let rank = meeting.rank();
-    let wanted = wanted_streams(meeting)?;
+pub(crate) fn open(bootstrap: &mut Bootstrap, request: &Request) -> Result<Opened> {
+    let rank = bootstrap.rank();
+    let wanted = wanted_streams(bootstrap)?;
     let wire = request.wire_on_host()?;
-    let mut sockets = meeting.connect(request.peers)?;
-    for _ in 1..meeting.all_gather(&wanted)?.into_iter().min().unwrap_or(1) {
-        sockets.extend(meeting.connect(request.rail)?);
+    let mut sockets = bootstrap.connect(request.peers)?;
+    for _ in 1..bootstrap.all_gather(&wanted)?.into_iter().min().unwrap_or(1) {
+        sockets.extend(bootstrap.connect(request.rail)?);
     }
     let address = sockets
         .first()

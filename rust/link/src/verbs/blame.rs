@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use serde::{Deserialize, Serialize};
 
 use super::Refusal;
@@ -31,15 +31,15 @@ impl Strikes {
     /// All ranks call it together, each with the peers that it cannot reach and the causes.
     pub(super) fn judge(
         &self,
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         mut failures: Vec<(usize, String)>,
     ) -> Result<(), Refusal> {
         failures.truncate(MOST_FAILURES);
         let all =
-            meeting.all_gather(&Report { failures, strikes: self.0.load(Ordering::Relaxed) })?;
-        let reports = meeting.present().iter().map(|&rank| (rank, &all[rank])).collect();
+            bootstrap.all_gather(&Report { failures, strikes: self.0.load(Ordering::Relaxed) })?;
+        let reports = bootstrap.present().iter().map(|&rank| (rank, &all[rank])).collect();
         let paths = failed_paths(&reports);
-        self.0.fetch_add(paths.contains_key(&meeting.rank()).into(), Ordering::Relaxed);
+        self.0.fetch_add(paths.contains_key(&bootstrap.rank()).into(), Ordering::Relaxed);
         culprit(&reports, &paths).map_or(Ok(()), |(rank, cause)| {
             Err(Refusal::Unusable { rank, cause: cause.to_owned() })
         })

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use ferry_bootstrap::{Family, Meeting};
+use ferry_bootstrap::{Bootstrap, Family};
 use serde::{Deserialize, Serialize};
 
 use super::options::Options;
 use super::sysfs::{Gid, Port, Sysfs, describe_distance};
 
 /// The ranks of this rank's host, and its place among them.
-pub fn neighbours(meeting: &Meeting) -> (Vec<usize>, usize) {
-    let (rank, places) = (meeting.rank(), meeting.places());
+pub fn neighbours(bootstrap: &Bootstrap) -> (Vec<usize>, usize) {
+    let (rank, places) = (bootstrap.rank(), bootstrap.places());
     let neighbours: Vec<usize> =
         (0..places.len()).filter(|&other| places[other].host == places[rank].host).collect();
     let local_rank = neighbours.partition_point(|&other| other < rank);

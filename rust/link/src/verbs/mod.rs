@@ -18,7 +18,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use ferry_bootstrap::Meeting;
+use ferry_bootstrap::Bootstrap;
 use ferry_core::Error;
 use ferry_executor::{DeviceKind, WireMemory};
 use serde::de::DeserializeOwned;
@@ -68,31 +68,31 @@ struct Card {
 
 /// Every rank's value, unless one has none.
 fn all<T: Serialize + DeserializeOwned>(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     own: Result<T, String>,
 ) -> Result<Vec<T>, Refusal> {
-    let outcomes = meeting.all_gather(&own)?.into_iter().enumerate();
+    let outcomes = bootstrap.all_gather(&own)?.into_iter().enumerate();
     outcomes
         .map(|(rank, outcome)| outcome.map_err(|cause| Refusal::Unusable { rank, cause }))
         .collect()
 }
 
 pub(crate) fn open(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     request: &Request,
     strikes: &Strikes,
 ) -> Result<Opened, Refusal> {
-    let (rank, sysfs) = (meeting.rank(), Sysfs("/sys".into()));
-    let options = Options::read(meeting.settings())?;
-    let port = choose_port(meeting, &sysfs, &options, request)?;
+    let (rank, sysfs) = (bootstrap.rank(), Sysfs("/sys".into()));
+    let options = Options::read(bootstrap.settings())?;
+    let port = choose_port(bootstrap, &sysfs, &options, request)?;
     let cores = affinity::cores_near(&sysfs.adapter(&port.adapter));
 
     let patience = options.patience(request.timeout);
     let mut gpu_direct = is_near(&sysfs, &options, &port, request);
     let verbs = loop {
-        let mut verbs = set_up(meeting, &sysfs, &options, &port, request, gpu_direct, strikes)?;
-        let on_gpus = meeting.all_gather(&!verbs.wire.memory.is_on_host())?.contains(&true);
-        match strikes.judge(meeting, verbs.try_out(request.doorbell, patience)) {
+        let mut verbs = set_up(bootstrap, &sysfs, &options, &port, request, gpu_direct, strikes)?;
+        let on_gpus = bootstrap.all_gather(&!verbs.wire.memory.is_on_host())?.contains(&true);
+        match strikes.judge(bootstrap, verbs.try_out(request.doorbell, patience)) {
             Err(Refusal::Unusable { cause, .. }) if on_gpus && request.wire.is_none() => {
                 if rank == 0 {
                     tracing::warn!("trying again without GPUDirect RDMA: {cause}");
@@ -132,7 +132,7 @@ fn is_near(sysfs: &Sysfs, options: &Options, port: &Port, request: &Request) -> 
 
 /// Connects all queue pairs.
 fn set_up(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     sysfs: &Sysfs,
     options: &Options,
     port: &Port,
@@ -140,20 +140,20 @@ fn set_up(
     gpu_direct: bool,
     strikes: &Strikes,
 ) -> Result<Verbs, Refusal> {
-    let (rank, mut verbs) = (meeting.rank(), None);
+    let (rank, mut verbs) = (bootstrap.rank(), None);
     let prepared = prepare(sysfs.clone(), options, port, request, gpu_direct)
         .map_err(|cause| format!("{port}: {cause}"));
-    let cards = all(meeting, prepared.map(|(prepared, card)| (verbs = Some(prepared), card).1))?;
+    let cards = all(bootstrap, prepared.map(|(prepared, card)| (verbs = Some(prepared), card).1))?;
     let mut verbs = verbs.expect("it has not failed");
 
-    let theirs = meeting.exchange(&verbs.numbers())?;
+    let theirs = bootstrap.exchange(&verbs.numbers())?;
     let ask_until = ask_until(request);
     let failures = theirs.iter().filter_map(|(peer, numbers)| {
         let cards = [&cards[rank], &cards[*peer]];
         Some((*peer, connect(&mut verbs, options, cards, [rank, *peer], numbers, ask_until).err()?))
     });
     // Each may take seconds.
-    strikes.judge(meeting, failures.take(blame::MOST_FAILURES).collect()).map(|()| verbs)
+    strikes.judge(bootstrap, failures.take(blame::MOST_FAILURES).collect()).map(|()| verbs)
 }
 
 /// The peers must still be waiting when the rank gives up.
@@ -162,15 +162,15 @@ fn ask_until(request: &Request) -> Instant {
 }
 
 fn choose_port(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     sysfs: &Sysfs,
     options: &Options,
     request: &Request,
 ) -> Result<Port, Refusal> {
-    let (neighbours, local_rank) = choice::neighbours(meeting);
+    let (neighbours, local_rank) = choice::neighbours(bootstrap);
     let gpu = request.device.capabilities().pci_address.as_deref();
     let best = best_ports(sysfs, options, gpu, local_rank).and_then(|best| library().map(|_| best));
-    let best = all(meeting, best)?;
+    let best = all(bootstrap, best)?;
     Ok(spread(neighbours.iter().map(|&other| &best[other]))[local_rank].clone())
 }
 

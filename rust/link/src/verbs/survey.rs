@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use ferry_bootstrap::{Meeting, Settings};
+use ferry_bootstrap::{Bootstrap, Settings};
 use ferry_core::Result;
 use ferry_executor::WireMemory;
 
@@ -48,10 +48,14 @@ impl Station {
     }
 
     /// All ranks call it together. Also returns whether any of them has a port.
-    pub fn among(meeting: &mut Meeting, sysfs: &Path, gpu: Option<&str>) -> Result<(Self, bool)> {
-        let (neighbours, local_rank) = neighbours(meeting);
-        let mut station = Self::new(sysfs, meeting.settings(), gpu, local_rank);
-        let best = meeting.all_gather(&station.best.as_ref().ok().map(|best| best.0.clone()))?;
+    pub fn among(
+        bootstrap: &mut Bootstrap,
+        sysfs: &Path,
+        gpu: Option<&str>,
+    ) -> Result<(Self, bool)> {
+        let (neighbours, local_rank) = neighbours(bootstrap);
+        let mut station = Self::new(sysfs, bootstrap.settings(), gpu, local_rank);
+        let best = bootstrap.all_gather(&station.best.as_ref().ok().map(|best| best.0.clone()))?;
         if let Ok((own, _)) = &station.best {
             let so_far = neighbours[..=local_rank].iter().filter_map(|&rank| best[rank].as_ref());
             let taken = spread(so_far).pop();
@@ -123,7 +127,7 @@ impl Station {
     /// All ranks call it together.
     pub fn prepare(
         &self,
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         request: &Request,
         gpu_direct: bool,
     ) -> Result<Prepared> {
@@ -134,27 +138,27 @@ impl Station {
             Ok((verbs, card)) => (Ok(verbs), Some(card)),
             Err(cause) => (Err(cause), None),
         };
-        Ok(Prepared { verbs, cards: meeting.all_gather(&card)? })
+        Ok(Prepared { verbs, cards: bootstrap.all_gather(&card)? })
     }
 
     /// Connects the queue pairs for the `request` that they were prepared for, with all ranks.
     pub fn connect(
         &self,
-        meeting: &mut Meeting,
+        bootstrap: &mut Bootstrap,
         request: &Request,
         Prepared { mut verbs, cards }: Prepared,
         tell: &dyn Fn(Update),
     ) -> Result<(Option<Line>, Failures)> {
-        let rank = meeting.rank();
+        let rank = bootstrap.rank();
         let paths = cards[rank].as_ref().map_or(1, |card| card.queue_pairs);
         let numbers = verbs.as_ref().map(Verbs::numbers).unwrap_or_default();
-        let theirs: BTreeMap<_, _> = meeting.exchange(&numbers)?.into_iter().collect();
+        let theirs: BTreeMap<_, _> = bootstrap.exchange(&numbers)?.into_iter().collect();
 
         let (mut failures, mut left) = (Failures::new(), request.peers.iter());
         let ask_until = ask_until(request);
         // The kernel takes a second over each address that does not answer. The ranks meet now and
         // then, so that none gives up on one that has many such peers.
-        while meeting.all_gather(&(left.len() > 0))?.contains(&true) {
+        while bootstrap.all_gather(&(left.len() > 0))?.contains(&true) {
             tell(Update::Step);
             let start = Instant::now();
             while start.elapsed() < (request.timeout / 4).min(Duration::from_secs(10))
@@ -205,9 +209,9 @@ impl Prepared {
     }
 
     /// For each rank, the GB/s of its port, divided among the ranks that have it.
-    pub fn nominal_gbps(&self, meeting: &Meeting) -> Vec<Option<f64>> {
+    pub fn nominal_gbps(&self, bootstrap: &Bootstrap) -> Vec<Option<f64>> {
         let port = |rank: usize| {
-            Some((meeting.places()[rank].host, &self.cards[rank].as_ref()?.addresses.port))
+            Some((bootstrap.places()[rank].host, &self.cards[rank].as_ref()?.addresses.port))
         };
         let ports: Vec<_> = (0..self.cards.len()).map(port).collect();
         let sharers = |own| ports.iter().filter(|other| **other == Some(own)).count() as f64;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use ferry_bootstrap::{Meeting, Rendezvous, Settings};
+use ferry_bootstrap::{Bootstrap, Rendezvous, Settings};
 use googletest::prelude::*;
 use tempfile::TempDir;
 
@@ -360,8 +360,8 @@ fn a_survey_shares_out_ports_as_the_link_does() {
     (0..4).for_each(|index| host.add(&format!("mlx5_{index}"), index / 2 * 2, ACTIVE, &[]));
     let port = |ticket: Rendezvous| {
         let gpu = format!("gpu{}", ticket.rank());
-        let mut meeting = Meeting::open(ticket, Duration::from_secs(60)).unwrap();
-        let (station, _) = Station::among(&mut meeting, host.0.path(), Some(&gpu)).unwrap();
+        let mut bootstrap = Bootstrap::open(ticket, Duration::from_secs(60)).unwrap();
+        let (station, _) = Station::among(&mut bootstrap, host.0.path(), Some(&gpu)).unwrap();
         station.port().value.unwrap().replace("mlx5_", "")
     };
     let ports = thread::scope(|scope| {

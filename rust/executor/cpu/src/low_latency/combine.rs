@@ -78,12 +78,12 @@ fn row_of(
     token: usize,
     source: u32,
 ) -> Address {
-    let (rank, holder) = (exchange.rank(), (source >> 8) as usize);
+    let (rank, expert_rank) = (exchange.rank(), (source >> 8) as usize);
     let slot = token * args.call.topk as usize + (source & 0xff) as usize;
-    match senders[holder].rows_offset {
+    match senders[expert_rank].rows_offset {
         0 => pushed_row(exchange, args, rank, slot),
         offset => {
-            Rows::new(exchange.memory, exchange.peers.windows[holder] + offset, args.row_bytes)
+            Rows::new(exchange.memory, exchange.peers.windows[expert_rank] + offset, args.row_bytes)
                 .address_of(named_row(exchange, rank, slot).get() as usize)
         }
     }

@@ -81,12 +81,12 @@ impl Dispatcher<'_> {
         ids.for_each(call.tokens, call.topk, call.experts, |slot| {
             let slot = slot.unless(|expert| masked.has(self.split.part_of(expert)));
             slot.report_if_unrouted(memory, call.peers.status, call.experts);
-            let holder = slot.expert.map(|expert| self.split.part_of(expert));
-            slot_source[slot.index] =
-                holder.map_or(abi::NO_ROUTE, |holder| (holder << 8 | slot.first_slot) as u32);
-            if let Some((expert, holder)) = slot.new_expert().zip(holder) {
-                let local = expert - self.split.range(holder).start;
-                let (counts, routes) = &mut tables[holder];
+            let expert_rank = slot.expert.map(|expert| self.split.part_of(expert));
+            slot_source[slot.index] = expert_rank
+                .map_or(abi::NO_ROUTE, |expert_rank| (expert_rank << 8 | slot.first_slot) as u32);
+            if let Some((expert, expert_rank)) = slot.new_expert().zip(expert_rank) {
+                let local = expert - self.split.range(expert_rank).start;
+                let (counts, routes) = &mut tables[expert_rank];
                 routes[slot.index] = (local as u32) << 16 | counts[local];
                 counts[local] += 1;
             }

@@ -43,8 +43,8 @@ pub fn take_turn(
     received: Place<[u64; abi::MAX_LOW_LATENCY_SLOTS as usize]>,
 ) -> Outcome {
     let sends = args.halves & abi::HALF_SEND != 0;
-    let ticket = call.memory.place::<abi::Ticket>(args.ticket);
-    call.epoch = if sends { sent + 1 } else { ticket.get().epoch };
+    let receipt = call.memory.place::<abi::SendReceipt>(args.receipt);
+    call.epoch = if sends { sent + 1 } else { receipt.get().epoch };
     let (epoch, slots) = (call.epoch, u64::from(args.slots));
     let in_flight = slots / 2;
     let last_received = |epoch: u64| received.at((epoch % slots) as usize);
@@ -57,11 +57,11 @@ pub fn take_turn(
     if out_of_turn {
         return Err(call.fail(abi::FAULT_OUT_OF_TURN, call.rank(), in_flight, 0));
     }
-    let refusals = &mut call.terms.values[abi::TERM_REFUSALS as usize];
+    let refusals = &mut call.signature.values[abi::FIELD_REFUSALS as usize];
     if sends {
-        ticket.set(abi::Ticket { epoch, refusals: *refusals, reserved: 0 });
+        receipt.set(abi::SendReceipt { epoch, refusals: *refusals, reserved: 0 });
     } else {
-        *refusals = ticket.get().refusals;
+        *refusals = receipt.get().refusals;
     }
     if args.halves & abi::HALF_RECEIVE != 0 {
         last_received(epoch).set(epoch);
@@ -71,7 +71,7 @@ pub fn take_turn(
 
 impl<'a> Exchange<'a> {
     fn begin(memory: Memory, args: &'a abi::LowLatencyCall, plan_header: Address) -> Outcome<Self> {
-        let mut call = Call::new(memory, &args.peers, args.terms, plan_header)?;
+        let mut call = Call::new(memory, &args.peers, args.signature, plan_header)?;
         let epochs = field!(call.own(), WindowHeader.low_latency_epochs).at(0);
         let received = field!(call.own(), WindowHeader.low_latency_received).at(0);
         take_turn(&mut call, args, epochs.get(), received)?;
@@ -96,8 +96,8 @@ impl<'a> Exchange<'a> {
         let rest = [self.args.tokens, rows_offset as u32, (rows_offset >> 32) as u32];
         for peer in self.turns() {
             let out = self.mailbox(peer, self.rank());
-            for (index, word) in self.terms.values.into_iter().chain(rest).enumerate() {
-                field!(out, LowLatencyMailbox.introduction)
+            for (index, word) in self.signature.values.into_iter().chain(rest).enumerate() {
+                field!(out, LowLatencyMailbox.call_header)
                     .at(index)
                     .set(self.epoch << 32 | u64::from(word));
             }
@@ -117,9 +117,9 @@ impl<'a> Exchange<'a> {
             }
             let mailbox = self.mailbox(self.rank(), peer);
             let words =
-                field!(mailbox, LowLatencyMailbox.introduction).get().map(|word| word as u32);
+                field!(mailbox, LowLatencyMailbox.call_header).get().map(|word| word as u32);
             let [values @ .., tokens, low, high] = words;
-            self.agree(peer, &abi::Terms { values, reserved: 0 })?;
+            self.agree(peer, &abi::CallSignature { values, reserved: 0 })?;
             Ok(Sender {
                 tokens: tokens as usize,
                 rows_offset: u64::from(high) << 32 | u64::from(low),

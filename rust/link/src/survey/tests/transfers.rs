@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Duration;
 
-use ferry_bootstrap::{Meeting, Rendezvous};
+use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::Topology;
 use ferry_executor::{Device, WireMemory};
 use googletest::prelude::*;
@@ -98,12 +98,12 @@ fn survey(sizes: &[usize], faults: &[(Ranks, Fault)]) -> (Totals, Vec<Pair>) {
             patience: Duration::from_secs(2),
             silence: Box::new(|_, waited| format!("nothing in {waited:?}")),
         };
-        let mut meeting = Meeting::open(ticket, Duration::from_secs(60)).unwrap();
+        let mut bootstrap = Bootstrap::open(ticket, Duration::from_secs(60)).unwrap();
         let peers = (&plan::peers(topology, rank)[..], &topology.rail(rank)[..]);
-        let tried = try_out(&mut meeting, peers, (Some(line), Failures::new())).unwrap();
+        let tried = try_out(&mut bootstrap, peers, (Some(line), Failures::new())).unwrap();
         (
             tried.totals,
-            Transfers::new(&mut meeting, topology, Link::Verbs, timeout, &drop)
+            Transfers::new(&mut bootstrap, topology, Link::Verbs, timeout, &drop)
                 .finish(tried)
                 .unwrap(),
         )

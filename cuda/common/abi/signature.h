@@ -1,6 +1,6 @@
 // Limits, element types, and the terms that the ranks of a call agree on.
-#ifndef CUDA_COMMON_ABI_TERMS_H_
-#define CUDA_COMMON_ABI_TERMS_H_
+#ifndef CUDA_COMMON_ABI_SIGNATURE_H_
+#define CUDA_COMMON_ABI_SIGNATURE_H_
 
 #include <stdint.h>
 
@@ -26,7 +26,7 @@ enum Geometry {
   /// Tokens that one `Tile` describes.
   TILE_TOKENS = 32,
   /// Tokens that a block of the layout kernel takes at a time.
-  LAYOUT_CHUNK_TOKENS = 128,
+  LAYOUT_SPAN_TOKENS = 128,
   /// Rounds of a staged dispatch that are in the window at once.
   DISPATCH_BUFFERS = 3,
   /// The most warps in a block of the dispatch kernel, and those in one of the others.
@@ -76,26 +76,26 @@ enum Operation {
 };
 
 /// What the ranks of a call must agree on. The first term that differs is the one reported.
-enum Term {
+enum SignatureField {
   /// Calls that the rank has refused so far. The kernel fills it in.
-  TERM_REFUSALS,
-  TERM_OPERATION,
-  TERM_CHANNELS,
-  TERM_EXPERTS,
-  TERM_TOPK,
-  TERM_TYPE,
-  TERM_HIDDEN,
-  TERM_SCALES,
+  FIELD_REFUSALS,
+  FIELD_OPERATION,
+  FIELD_CHANNELS,
+  FIELD_EXPERTS,
+  FIELD_TOPK,
+  FIELD_TYPE,
+  FIELD_HIDDEN,
+  FIELD_SCALES,
   /// 0 for a row per rank, else the alignment of each expert's rows.
-  TERM_ALIGNMENT,
-  TERM_WEIGHTED,
-  TERM_MAX_TOKENS,
+  FIELD_ALIGNMENT,
+  FIELD_WEIGHTED,
+  FIELD_MAX_TOKENS,
   /// A low-latency dispatch's `Cast`, whether a low-latency combine is split, or whether a combine
   /// sums in slot order.
-  TERM_VARIANT,
+  FIELD_VARIANT,
   /// `PlanHeader::id`. The kernel fills it in.
-  TERM_PLAN,
-  NUM_TERMS,
+  FIELD_PLAN,
+  SIGNATURE_FIELDS,
 };
 
 /// A number that a kernel divides by, without the hundred cycles that a division takes.
@@ -106,9 +106,9 @@ typedef struct Divisor {
   uint32_t reserved;
 } Divisor;
 
-typedef struct Terms {
-  uint32_t values[NUM_TERMS];
+typedef struct CallSignature {
+  uint32_t values[SIGNATURE_FIELDS];
   uint32_t reserved;
-} Terms;
+} CallSignature;
 
-#endif  // CUDA_COMMON_ABI_TERMS_H_
+#endif  // CUDA_COMMON_ABI_SIGNATURE_H_

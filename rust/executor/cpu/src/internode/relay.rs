@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Instant;
 
-use ferry_core::abi::{self, Address, Introduction};
+use ferry_core::abi::{self, Address, CallHeader};
 
 use super::fabric::{Fabric, Table};
 use crate::call::{Call, Outcome};
@@ -12,8 +12,8 @@ use crate::low_latency::take_turn;
 use crate::memory::{Memory, Place, field};
 use crate::wait::Awaited;
 
-const SENT: Table = |state| field!(state, ClusterState.sent);
-const LANDED: Table = |state| field!(state, ClusterState.landed);
+const SENT: Table = |state| field!(state, InternodeState.sent);
+const LANDED: Table = |state| field!(state, InternodeState.landed);
 
 pub struct Relay<'a> {
     fabric: Fabric<'a>,
@@ -32,13 +32,13 @@ impl<'a> Relay<'a> {
     pub fn begin(
         memory: Memory,
         args: &'a abi::LowLatencyCall,
-        cluster: &'a abi::Cluster,
+        internode: &'a abi::Internode,
         plan_header: Address,
     ) -> Outcome<Self> {
         let mut fabric =
-            Fabric::new(Call::new(memory, &args.peers, args.terms, plan_header)?, cluster);
-        let sent = SENT(fabric.state()).at(fabric.member()).get();
-        let received = field!(fabric.state(), ClusterState.received);
+            Fabric::new(Call::new(memory, &args.peers, args.signature, plan_header)?, internode);
+        let sent = SENT(fabric.state()).at(fabric.local_rank()).get();
+        let received = field!(fabric.state(), InternodeState.received);
         take_turn(&mut fabric.call, args, sent, received)?;
         Ok(Self { fabric, args })
     }
@@ -55,34 +55,34 @@ impl<'a> Relay<'a> {
     pub fn outgoing(&self, node: &abi::NodeEntry) -> Address {
         match Fabric::end_towards(node) {
             Some(end) => self.wire(end, self.wire_offset(self.slot())),
-            None => self.lane(self.member(), self.slot(), 0),
+            None => self.lane(self.local_rank(), self.slot(), 0),
         }
     }
 
-    /// Where a combine's rows from this node go in the window of `member`.
-    pub fn returned_rows(&self, member: usize) -> Address {
-        self.lane(member, self.slot(), self.cluster.lanes as usize)
+    /// Where a combine's rows from this node go in the window of `local_rank`.
+    pub fn returned_rows(&self, local_rank: usize) -> Address {
+        self.lane(local_rank, self.slot(), self.internode.lanes as usize)
     }
 
     /// Finishes and puts the message for a node.
-    pub fn introduce(&self, node: &abi::NodeEntry, bytes: u64) -> Outcome {
-        let introduction =
-            Introduction { terms: self.terms, tokens: self.args.tokens, reserved: 0, bytes };
-        self.memory.place(self.outgoing(node)).set(introduction);
+    pub fn send_call_header(&self, node: &abi::NodeEntry, bytes: u64) -> Outcome {
+        let call_header =
+            CallHeader { signature: self.signature, tokens: self.args.tokens, reserved: 0, bytes };
+        self.memory.place(self.outgoing(node)).set(call_header);
         let Some(end) = Fabric::end_towards(node) else { return Ok(()) };
         let signal = abi::SIGNAL_MESSAGE + self.slot() as u32;
         self.send(end, self.wire_offset(self.slot()), bytes, signal, 0)
     }
 
     pub fn finish_send(&self) {
-        self.tell_members(SENT, self.epoch);
+        self.tell_local_ranks(SENT, self.epoch);
     }
 
     /// Lands the calls up to this one, and returns each source's message once the node has too.
     /// For a masked source that is this rank's own.
     pub fn await_messages(&self) -> Outcome<Vec<Address>> {
         let start = Instant::now();
-        let landed = LANDED(self.state()).at(self.member()).get();
+        let landed = LANDED(self.state()).at(self.local_rank()).get();
         (landed + 1..=self.epoch).try_for_each(|epoch| self.land(epoch, start))?;
         let all_landed = self.entries_of(LANDED, self.epoch);
         self.await_all(all_landed, |rank| self.has_refused_to_send(rank, self.epoch))?;
@@ -90,7 +90,7 @@ impl<'a> Relay<'a> {
         let message = |(source, entry): (usize, &abi::RankEntry)| {
             let (forwarder, lane) = (entry.forwarder as usize, entry.lane as usize);
             let message = self.lane(forwarder, self.slot(), lane);
-            self.agree(source, &self.memory.place::<Introduction>(message).get().terms)?;
+            self.agree(source, &self.memory.place::<CallHeader>(message).get().signature)?;
             if lane > 0 {
                 self.charge(source, waited.min(self.lane_wait(forwarder, self.slot(), lane).get()));
             }
@@ -111,27 +111,28 @@ impl<'a> Relay<'a> {
     }
 
     fn wire_offset(&self, slot: usize) -> u64 {
-        let cluster = self.cluster;
-        let rounds = u64::from(abi::WIRE_SLOTS) * cluster.slot_bytes;
-        2 * cluster.entry_bytes + rounds + slot as u64 * cluster.message_bytes
+        let internode = self.internode;
+        let rounds = u64::from(abi::WIRE_SLOTS) * internode.slot_bytes;
+        2 * internode.entry_bytes + rounds + slot as u64 * internode.message_bytes
     }
 
-    fn lane(&self, member: usize, slot: usize, lane: usize) -> Address {
+    fn lane(&self, local_rank: usize, slot: usize, lane: usize) -> Address {
         let start = self.args.slots_offset + slot as u64 * self.args.slot_bytes;
-        self.peers.windows[member] + start + lane as u64 * self.cluster.message_bytes
+        self.peers.windows[local_rank] + start + lane as u64 * self.internode.message_bytes
     }
 
-    fn lane_wait(&self, member: usize, slot: usize, lane: usize) -> Place<u64> {
-        let first =
-            self.lane(member, slot, self.cluster.lanes as usize) + self.cluster.returns_bytes;
+    fn lane_wait(&self, local_rank: usize, slot: usize, lane: usize) -> Place<u64> {
+        let first = self.lane(local_rank, slot, self.internode.lanes as usize)
+            + self.internode.returns_bytes;
         self.memory.place(first + 8 * lane as u64)
     }
 
     /// A member may refuse a later call between this one's halves.
     fn has_refused_to_send(&self, rank: usize, epoch: u64) -> bool {
-        let abi::RankEntry { lane, member, .. } = self.entries[rank];
+        let abi::RankEntry { lane, local_rank, .. } = self.entries[rank];
         self.has_refused(rank)
-            && (lane != 0 || SENT(self.state()).at(member as usize).atomic().load(Acquire) < epoch)
+            && (lane != 0
+                || SENT(self.state()).at(local_rank as usize).atomic().load(Acquire) < epoch)
     }
 
     /// Watches all at once, so that a late one is not charged to those after it.
@@ -154,16 +155,16 @@ impl<'a> Relay<'a> {
                     continue;
                 }
                 let from = self.wire(self.sources().start + lane - 1, self.wire_offset(slot));
-                let bytes = self.memory.place::<Introduction>(from).get().bytes;
+                let bytes = self.memory.place::<CallHeader>(from).get().bytes;
                 self.copy(
-                    self.lane(self.member(), slot, lane),
+                    self.lane(self.local_rank(), slot, lane),
                     from,
-                    bytes.min(self.cluster.message_bytes),
+                    bytes.min(self.internode.message_bytes),
                 );
-                self.lane_wait(self.member(), slot, lane).set(waited);
+                self.lane_wait(self.local_rank(), slot, lane).set(waited);
             }
         }
-        self.tell_members(LANDED, epoch);
+        self.tell_local_ranks(LANDED, epoch);
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ use crate::plan::Planner;
 use crate::routing::{held_rows, rows_of, take_round};
 use crate::rows::{RowShape, Stores};
 
-const BUFFERS: usize = abi::OUTWARD_BUFFERS as usize;
+const BUFFERS: usize = abi::INTERNODE_DISPATCH_BUFFERS as usize;
 
 /// One round of one rank's tokens for one node.
 #[derive(Clone, Copy)]
@@ -55,9 +55,9 @@ trait Cargo {
     fn gather(&mut self, message: Message, source: usize, round: usize);
 }
 
-fn staged<'a>(rounds: &'a Rounds, member: usize, lane: usize, round: usize) -> Message<'a> {
-    let index = (round % BUFFERS * rounds.cluster.lanes as usize + lane) as u64;
-    let staging = rounds.peers.windows[member] + u64::from(rounds.peers.staging_offset);
+fn staged<'a>(rounds: &'a Rounds, local_rank: usize, lane: usize, round: usize) -> Message<'a> {
+    let index = (round % BUFFERS * rounds.internode.lanes as usize + lane) as u64;
+    let staging = rounds.peers.windows[local_rank] + u64::from(rounds.peers.staging_offset);
     Message { rounds, address: staging + index * rounds.sizes.buffer_bytes }
 }
 
@@ -86,12 +86,12 @@ fn pack(rounds: &Rounds, cargo: &impl Cargo, round: usize) -> Outcome {
     rounds.await_free_slots(rounds.forwarders(), round)?;
     let masks = rounds.sent_to_nodes(round);
     // This rank's own node comes last, while the others' messages are on their way.
-    let nodes = rounds.nodes.iter().zip(&masks).cycle().skip(rounds.cluster.node as usize + 1);
+    let nodes = rounds.nodes.iter().zip(&masks).cycle().skip(rounds.internode.node as usize + 1);
     for (node, mask) in nodes.take(masks.len()) {
         let end = Fabric::end_towards(node);
         let message = match end {
             Some(end) => Message { rounds, address: rounds.slot(end, round) },
-            None => staged(rounds, rounds.member(), 0, round),
+            None => staged(rounds, rounds.local_rank(), 0, round),
         };
         rounds.memory.write(message.tiles(0), rounds.words()).copy_from_slice(&mask.0);
         cargo.describe(message, node, round);
@@ -111,7 +111,7 @@ fn land(rounds: &Rounds, round: usize) -> Outcome {
     for (lane, end) in (1..).zip(rounds.sources()) {
         let from = Message { rounds, address: rounds.slot(end, round) };
         rounds.copy(
-            staged(rounds, rounds.member(), lane, round).address,
+            staged(rounds, rounds.local_rank(), lane, round).address,
             from.address,
             from.bytes(),
         );
@@ -120,12 +120,12 @@ fn land(rounds: &Rounds, round: usize) -> Outcome {
     rounds.free_slots(rounds.sources(), round)
 }
 
-pub fn plan(memory: Memory, all: &abi::ClusterPlanArgs) -> Outcome {
+pub fn plan(memory: Memory, all: &abi::InternodePlanArgs) -> Outcome {
     let args = &all.base;
     let rounds = Rounds::begin(
         memory,
-        (&args.peers, args.terms),
-        (&all.cluster, &all.rounds),
+        (&args.peers, args.signature),
+        (&all.internode, &all.rounds),
         (args.tiles, args.plan.tokens),
     )?;
     let planner = Planner::new(memory, args);
@@ -163,7 +163,8 @@ impl Cargo for Routing<'_> {
 
     fn gather(&mut self, message: Message, source: usize, round: usize) {
         let (rounds, topk) = (self.rounds, self.args.plan.topk as usize);
-        for (offset, row) in message.mask(1 + rounds.member()).offsets().zip(&mut self.held[source])
+        for (offset, row) in
+            message.mask(1 + rounds.local_rank()).offsets().zip(&mut self.held[source])
         {
             let (record, token) = (message.record_of(offset), round * rounds.length() + offset);
             let ids = rounds.memory.read(record + 4 * topk as u64, topk);
@@ -172,12 +173,12 @@ impl Cargo for Routing<'_> {
     }
 }
 
-pub fn dispatch(memory: Memory, all: &abi::ClusterDispatchArgs) -> Outcome {
+pub fn dispatch(memory: Memory, all: &abi::InternodeDispatchArgs) -> Outcome {
     let (args, plan) = (&all.base, &all.base.plan);
     let rounds = Rounds::begin(
         memory,
-        (&args.peers, args.terms),
-        (&all.cluster, &all.rounds),
+        (&args.peers, args.signature),
+        (&all.internode, &all.rounds),
         (plan.tiles, plan.tokens),
     )?;
     let shape = RowShape { memory, bytes: args.row_bytes, scale_columns: args.scale_columns };

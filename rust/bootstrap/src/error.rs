@@ -7,7 +7,7 @@ use ferry_core::{Blame, Cause, Error, Scene, interrupt};
 use crate::deadline::Deadline;
 use crate::transport::Departure;
 
-pub(crate) enum Setback {
+pub(crate) enum SetupError {
     /// This rank is the first to know.
     Here(String),
     /// The caller's own part of a step failed.
@@ -29,7 +29,7 @@ pub(crate) fn name_ranks(ranks: &[usize]) -> String {
     format!("{noun} {}{more}", names.join(", "))
 }
 
-impl Setback {
+impl SetupError {
     pub(crate) fn left(peer: usize, departure: Departure) -> Self {
         Self::Elsewhere(departure.blame(peer))
     }
@@ -72,7 +72,7 @@ impl Setback {
     }
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for SetupError {
     fn from(error: io::Error) -> Self {
         let is_at_limit =
             rustix::io::Errno::from_io_error(&error) == Some(rustix::io::Errno::MFILE);

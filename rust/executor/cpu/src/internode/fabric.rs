@@ -4,22 +4,22 @@ use std::ops::{Deref, Range};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use ferry_core::abi::{self, Address, ClusterState, End, NodeEntry, RankEntry};
+use ferry_core::abi::{self, Address, End, InternodeState, NodeEntry, RankEntry};
 
 use crate::call::{Call, Outcome};
 use crate::memory::{Place, field};
 use crate::wait::Awaited;
 
-/// One of the tables by member of a `ClusterState`.
-pub type Table = fn(Place<ClusterState>) -> Place<[u64; abi::MAX_NODE_RANKS as usize]>;
+/// One of the tables by member of a `InternodeState`.
+pub type Table = fn(Place<InternodeState>) -> Place<[u64; abi::MAX_NODE_RANKS as usize]>;
 
 pub struct Fabric<'a> {
     pub call: Call<'a>,
-    pub cluster: &'a abi::Cluster,
+    pub internode: &'a abi::Internode,
     pub entries: &'a [RankEntry],
     pub nodes: &'a [NodeEntry],
     pub ends: &'a [End],
-    members: &'a [u32],
+    local_ranks: &'a [u32],
 }
 
 impl<'a> Deref for Fabric<'a> {
@@ -31,28 +31,30 @@ impl<'a> Deref for Fabric<'a> {
 }
 
 impl<'a> Fabric<'a> {
-    pub fn new(call: Call<'a>, cluster: &'a abi::Cluster) -> Self {
-        let (memory, nodes) = (call.memory, cluster.node_count as usize);
+    pub fn new(call: Call<'a>, internode: &'a abi::Internode) -> Self {
+        let (memory, nodes) = (call.memory, internode.node_count as usize);
         let sources = match call.peers.is_masking {
-            0 => cluster.sources,
+            0 => internode.sources,
             _ => field!(call.own(), WindowHeader.membership.sources).get(),
         };
         Self {
-            entries: memory.read(cluster.ranks, call.ranks()),
-            nodes: memory.read(cluster.nodes, nodes),
-            ends: memory.read(cluster.ends, nodes - 1 + sources as usize),
-            members: memory.read(cluster.members, call.ranks()),
+            entries: memory.read(internode.ranks, call.ranks()),
+            nodes: memory.read(internode.nodes, nodes),
+            ends: memory.read(internode.ends, nodes - 1 + sources as usize),
+            local_ranks: memory.read(internode.local_ranks, call.ranks()),
             call,
-            cluster,
+            internode,
         }
     }
 
     pub fn ranks_of(&self, node: &NodeEntry) -> impl Iterator<Item = usize> + use<'a> {
-        self.members[node.first as usize..][..node.size as usize].iter().map(|&rank| rank as usize)
+        self.local_ranks[node.first as usize..][..node.size as usize]
+            .iter()
+            .map(|&rank| rank as usize)
     }
 
-    pub fn rank_of(&self, member: usize) -> usize {
-        self.members[self.cluster.first_member as usize + member] as usize
+    pub fn rank_of(&self, local_rank: usize) -> usize {
+        self.local_ranks[self.internode.first_local_rank as usize + local_rank] as usize
     }
 
     /// The end towards the forwarder on `node`, unless that is this rank's own.
@@ -73,13 +75,13 @@ impl<'a> Fabric<'a> {
         self.ends[end].peer as usize
     }
 
-    pub fn state(&self) -> Place<ClusterState> {
-        field!(self.own(), WindowHeader.cluster)
+    pub fn state(&self) -> Place<InternodeState> {
+        field!(self.own(), WindowHeader.internode)
     }
 
     /// `offset` is in the end's part of wire memory.
     pub fn wire(&self, end: usize, offset: u64) -> Address {
-        self.cluster.wire + end as u64 * self.cluster.end_bytes + offset
+        self.internode.wire + end as u64 * self.internode.end_bytes + offset
     }
 
     pub fn copy(&self, to: Address, from: Address, bytes: u64) {
@@ -89,10 +91,10 @@ impl<'a> Fabric<'a> {
 
     /// Posts a put. `command.tag` has the peer and the tags.
     pub fn put(&self, command: abi::Command) -> Outcome {
-        let (port, ring) = (self.port(), u64::from(abi::RING_COMMANDS));
-        let number = field!(self.state(), ClusterState.commands).add(1) - 1;
+        let (proxy_queue, ring) = (self.proxy_queue(), u64::from(abi::RING_COMMANDS));
+        let number = field!(self.state(), InternodeState.commands).add(1) - 1;
         self.await_completed((number + 1).saturating_sub(ring))?;
-        let entry = field!(port, Port.commands).at((number % ring) as usize);
+        let entry = field!(proxy_queue, ProxyQueue.commands).at((number % ring) as usize);
         field!(entry, Command.from).set(command.from);
         field!(entry, Command.to).set(command.to);
         field!(entry, Command.bytes).set(command.bytes);
@@ -101,8 +103,8 @@ impl<'a> Fabric<'a> {
         field!(entry, Command.tag).atomic().store(lap << abi::TAG_LAP_SHIFT | command.tag, Release);
         // The proxy sees the command, or this rank sees that it sleeps.
         fence(SeqCst);
-        if field!(port, Port.sleeping).atomic().swap(0, Relaxed) != 0 {
-            self.memory.ring(self.cluster.doorbell);
+        if field!(proxy_queue, ProxyQueue.sleeping).atomic().swap(0, Relaxed) != 0 {
+            self.memory.ring(self.internode.doorbell);
         }
         Ok(())
     }
@@ -114,8 +116,8 @@ impl<'a> Fabric<'a> {
             return Ok(());
         }
         self.put(abi::Command {
-            from: end as u64 * self.cluster.end_bytes + offset,
-            to: u64::from(far_end) * self.cluster.end_bytes + offset,
+            from: end as u64 * self.internode.end_bytes + offset,
+            to: u64::from(far_end) * self.internode.end_bytes + offset,
             bytes,
             signal: far_end * abi::END_SIGNALS + signal,
             tag: peer | tags,
@@ -124,16 +126,16 @@ impl<'a> Fabric<'a> {
 
     /// Waits until the first `count` commands have left.
     pub fn await_completed(&self, count: u64) -> Outcome {
-        self.await_signal(self.rank(), field!(self.port(), Port.completed), count)
+        self.await_signal(self.rank(), field!(self.proxy_queue(), ProxyQueue.completed), count)
     }
 
     /// A call on the CPU returns once it is done, and the program may then exit.
     pub fn await_all_completed(&self) -> Outcome {
-        self.await_completed(field!(self.state(), ClusterState.commands).get())
+        self.await_completed(field!(self.state(), InternodeState.commands).get())
     }
 
     pub fn signal_place(&self, signal: u32) -> Place<u64> {
-        self.memory.place(self.cluster.signals + 8 * u64::from(signal))
+        self.memory.place(self.internode.signals + 8 * u64::from(signal))
     }
 
     pub fn end_signal(&self, end: usize, signal: u32) -> Place<u64> {
@@ -142,12 +144,12 @@ impl<'a> Fabric<'a> {
 
     /// Whether a source, or a rank of this node, has refused more calls than this one.
     pub fn has_refused(&self, rank: usize) -> bool {
-        let RankEntry { lane, member, .. } = self.entries[rank];
+        let RankEntry { lane, local_rank, .. } = self.entries[rank];
         if lane == 0 {
-            return self.has_refused_more(member as usize);
+            return self.has_refused_more(local_rank as usize);
         }
         let signal = self.end_signal(self.sources().start + lane as usize - 1, abi::SIGNAL_REFUSAL);
-        signal.atomic().load(Acquire) > self.terms.values[abi::TERM_REFUSALS as usize].into()
+        signal.atomic().load(Acquire) > self.signature.values[abi::FIELD_REFUSALS as usize].into()
     }
 
     /// The puts for a signal of each of `ends`, up to the `value`th.
@@ -166,22 +168,22 @@ impl<'a> Fabric<'a> {
 
     /// Each member's entry of a table.
     pub fn entries_of(&self, table: Table, value: u64) -> impl Iterator<Item = Awaited> + Clone {
-        self.present_members().map(move |member| Awaited {
-            rank: self.rank_of(member),
-            signal: table(self.state()).at(member),
+        self.present_local_ranks().map(move |local_rank| Awaited {
+            rank: self.rank_of(local_rank),
+            signal: table(self.state()).at(local_rank),
             value,
         })
     }
 
     /// Sets this member's entry of a table, in the whole node.
-    pub fn tell_members(&self, table: Table, value: u64) {
-        for member in self.present_members() {
-            let state = field!(self.window(member), WindowHeader.cluster);
-            self.signal(member, table(state).at(self.member()), value);
+    pub fn tell_local_ranks(&self, table: Table, value: u64) {
+        for local_rank in self.present_local_ranks() {
+            let state = field!(self.window(local_rank), WindowHeader.internode);
+            self.signal(local_rank, table(state).at(self.local_rank()), value);
         }
     }
 
-    fn port(&self) -> Place<abi::Port> {
-        self.memory.place(self.cluster.port)
+    fn proxy_queue(&self) -> Place<abi::ProxyQueue> {
+        self.memory.place(self.internode.proxy_queue)
     }
 }

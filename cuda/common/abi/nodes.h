@@ -3,16 +3,16 @@
 // A rank has a *forwarder* on every other node, and is the forwarder of some *sources*. Each such
 // connection has an `End` on both ranks: first come those towards forwarders, then those towards
 // sources. In its window a rank keeps a *lane* for its own tokens and one for each source.
-#ifndef CUDA_COMMON_ABI_CLUSTER_H_
-#define CUDA_COMMON_ABI_CLUSTER_H_
+#ifndef CUDA_COMMON_ABI_NODES_H_
+#define CUDA_COMMON_ABI_NODES_H_
 
-#include "cuda/common/abi/terms.h"
+#include "cuda/common/abi/signature.h"
 
-enum ClusterGeometry {
+enum InternodeGeometry {
   /// Rounds that an end has room for, and that a window has for each direction.
   WIRE_SLOTS = 4,
-  OUTWARD_BUFFERS = 5,
-  HOMEWARD_BUFFERS = 3,
+  INTERNODE_DISPATCH_BUFFERS = 5,
+  INTERNODE_COMBINE_BUFFERS = 3,
   /// A round is packed, passed on by the forwarder, and taken.
   STAGES = 3,
   /// By how many rounds the later stages follow the first.
@@ -23,10 +23,10 @@ enum ClusterGeometry {
   MAX_ROUND_WORDS = 32,
   /// What one warp copies from the wire at a time.
   LAND_BYTES = 16 << 10,
-  INTRODUCTION_BYTES = 128,
+  CALL_HEADER_BYTES = 128,
   RING_COMMANDS = 4096,
   /// The most warps in a block of a kernel that moves rows.
-  CLUSTER_WARPS = 20,
+  INTERNODE_WARPS = 20,
   /// Shared memory that a warp needs for the terms of a sum.
   SUM_STATE_BYTES = (MAX_TOPK + 2) * 12,
   /// In a `NodeEntry`, this rank's own node.
@@ -62,7 +62,7 @@ typedef struct Command {
 } Command;
 
 /// Host memory between a rank's kernels and its proxy.
-typedef struct Port {
+typedef struct ProxyQueue {
   Command commands[RING_COMMANDS];
   /// How many commands, from the first, have left. Their bytes and entries may be reused.
   uint64_t completed;
@@ -70,22 +70,22 @@ typedef struct Port {
   /// Nonzero while the proxy of a CPU rank waits for its doorbell.
   uint64_t sleeping;
   uint64_t padding[7];
-} Port;
+} ProxyQueue;
 
 /// A rank, as this rank sees it.
 typedef struct RankEntry {
   uint32_t node;
   /// Its index in that node.
-  uint32_t member;
+  uint32_t local_rank;
   /// The member of this node in whose window its messages are, and their lane there.
   uint32_t forwarder;
   uint32_t lane;
-  /// Its place in `Cluster::turns`.
+  /// Its place in `Internode::turns`.
   uint32_t turn;
 } RankEntry;
 
 typedef struct NodeEntry {
-  /// Where its ranks begin in `Cluster::members`.
+  /// Where its ranks begin in `Internode::local_ranks`.
   uint32_t first;
   uint32_t size;
   /// The end towards this rank's forwarder there.
@@ -99,25 +99,25 @@ typedef struct End {
 } End;
 
 /// How every message of a low-latency call begins, and every normal-mode call.
-typedef struct Introduction {
-  Terms terms;
+typedef struct CallHeader {
+  CallSignature signature;
   uint32_t tokens;
   uint32_t reserved;
   /// Of the whole message, a multiple of 16.
   uint64_t bytes;
-} Introduction;
+} CallHeader;
 
 /// Wire memory has `end_bytes` for each end: two introductions of normal-mode calls with their
 /// counts, `WIRE_SLOTS` rounds, and a message for each low-latency slot.
-typedef struct Cluster {
+typedef struct Internode {
   /// Tables of `RankEntry`, `NodeEntry` and `End`.
   Address ranks;
   Address nodes;
   Address ends;
   /// `[ranks]` uint32: by node, and in the order in which this rank serves them, its own node last.
-  Address members;
+  Address local_ranks;
   Address turns;
-  Address port;
+  Address proxy_queue;
   /// uint64 each: after the port, or on the GPU if GDRCopy or NVSHMEM raises them.
   Address signals;
   /// `[ranks]` int32: each rank's number in NVSHMEM, if that is the link. There is then no port.
@@ -140,18 +140,18 @@ typedef struct Cluster {
   uint32_t masks;
   uint32_t node;
   uint32_t node_count;
-  /// Where this node's ranks begin in `members`.
-  uint32_t first_member;
+  /// Where this node's ranks begin in `local_ranks`.
+  uint32_t first_local_rank;
   /// This rank's sources, and the most lanes and members that any rank and node have.
   uint32_t sources;
   uint32_t lanes;
-  uint32_t most_members;
+  uint32_t max_node_size;
   /// The first of the `[slots][ranks]` signals that count returned rows' puts.
   uint32_t return_signals;
   /// An eventfd that wakes a CPU rank's proxy.
   int32_t doorbell;
   uint32_t reserved;
-} Cluster;
+} Internode;
 
 /// How far the warps of a kernel have come with a call's rounds. The entry kernel resets it.
 typedef struct Schedule {
@@ -164,7 +164,7 @@ typedef struct Schedule {
 } Schedule;
 
 /// The part of a window's header for a group of several nodes.
-typedef struct ClusterState {
+typedef struct InternodeState {
   // By member, this one included, and written by it.
 
   /// The normal-mode calls whose introductions it has laid out.
@@ -178,7 +178,7 @@ typedef struct ClusterState {
 
   // No peer touches the rest.
 
-  /// Commands posted, and `Port::completed` when it was last read.
+  /// Commands posted, and `ProxyQueue::completed` when it was last read.
   uint64_t commands;
   uint64_t completed;
   /// What `SIGNAL_ROUND` has been waited for, on the ends towards forwarders and towards sources.
@@ -199,7 +199,7 @@ typedef struct ClusterState {
   uint32_t blocks_batched;
   uint32_t blocks_landed[MAX_LOW_LATENCY_SLOTS];
   uint32_t node_records[MAX_RANKS];
-  uint32_t owner_pieces[MAX_RANKS];
-} ClusterState;
+  uint32_t owner_chunks[MAX_RANKS];
+} InternodeState;
 
-#endif  // CUDA_COMMON_ABI_CLUSTER_H_
+#endif  // CUDA_COMMON_ABI_NODES_H_

@@ -14,13 +14,13 @@ use serde::de::DeserializeOwned;
 
 use crate::control::{Control, Watcher, watched_by};
 use crate::deadline::Deadline;
+use crate::error::SetupError;
 use crate::handshake::{Credentials, Identity, VERSION, new_nonce};
 use crate::host::{Place, allow_descriptors};
 use crate::interface;
 use crate::rendezvous::{Rendezvous, Venue};
-use crate::setback::Setback;
 use crate::settings::Settings;
-use crate::sockets::lobby::{self, Invitation};
+use crate::sockets::acceptor::{self, Invitation};
 use crate::sockets::{Connection, Mesh, address};
 use crate::step::Step;
 use crate::transport::{Departure, Transport, peers_of};
@@ -28,7 +28,7 @@ use crate::transport::{Departure, Transport, peers_of};
 /// The ranks of a group while they set it up.
 ///
 /// A step that fails ends the meeting and tells the peers why. So does dropping it.
-pub struct Meeting {
+pub struct Bootstrap {
     identity: Identity,
     timeout: Duration,
     secret: String,
@@ -50,9 +50,9 @@ pub struct Meeting {
 
 type Connections = BTreeMap<usize, Connection>;
 
-impl Meeting {
+impl Bootstrap {
     /// Waits for all ranks to arrive. `timeout` bounds this wait, and that of each later step.
-    pub fn open(mut rendezvous: Rendezvous, timeout: Duration) -> Result<Meeting> {
+    pub fn open(mut rendezvous: Rendezvous, timeout: Duration) -> Result<Bootstrap> {
         let (rank, ranks) = (rendezvous.rank(), rendezvous.ranks());
         check_ranks(ranks)?;
         if rank >= ranks {
@@ -62,7 +62,7 @@ impl Meeting {
         let settings = Settings::from_env();
         let id = settings.get("FERRY_NODE_ID").or(settings.get("NCCL_HOSTID"));
         let node = rendezvous.node.take().or(id.map(|id| id.value.clone()));
-        let mut meeting = Self {
+        let mut bootstrap = Self {
             identity: Identity { version: VERSION, rank, ranks },
             timeout,
             secret: String::new(),
@@ -75,9 +75,9 @@ impl Meeting {
             transport: None,
             neighbours: None,
         };
-        match meeting.arrive(rendezvous.into_venue(), Place::here(node)) {
-            Ok(()) => Ok(meeting),
-            Err(setback) => Err(meeting.give_up(setback)),
+        match bootstrap.arrive(rendezvous.into_venue(), Place::here(node)) {
+            Ok(()) => Ok(bootstrap),
+            Err(error) => Err(bootstrap.give_up(error)),
         }
     }
 
@@ -119,7 +119,7 @@ impl Meeting {
 
     /// Returns everyone's value by rank, this rank's included.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
-        self.attempt(|meeting| meeting.step("exchange values").all_gather(value))
+        self.attempt(|bootstrap| bootstrap.step("exchange values").all_gather(value))
     }
 
     /// Gives each peer its value, and returns those for this rank, with their senders, in order.
@@ -127,7 +127,7 @@ impl Meeting {
         &mut self,
         values: &[(usize, T)],
     ) -> Result<Vec<(usize, T)>> {
-        self.attempt(|meeting| meeting.step("exchange values").exchange(values))
+        self.attempt(|bootstrap| bootstrap.step("exchange values").exchange(values))
     }
 
     /// Gives `fd` to the others of `circle`, and calls `take(rank, fd)` with each one's. Every rank
@@ -140,11 +140,11 @@ impl Meeting {
         fd: BorrowedFd<'_>,
         take: impl FnMut(usize, BorrowedFd<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.attempt(|meeting| {
-            let step = meeting.step("exchange descriptors");
+        self.attempt(|bootstrap| {
+            let step = bootstrap.step("exchange descriptors");
             // Below, a rank waits only for two others and could not tell who is really missing.
             step.all_gather(&())?;
-            let transport = meeting.neighbours.as_ref().map_or(step.transport, |mesh| mesh);
+            let transport = bootstrap.neighbours.as_ref().map_or(step.transport, |mesh| mesh);
             Step { transport, ..step }.exchange_fds(circle, fd, take)
         })
     }
@@ -152,10 +152,10 @@ impl Meeting {
     /// Makes a non-blocking TCP connection to each of `peers`, whose own lists have this rank. All
     /// ranks call it together. Nothing listens afterwards.
     pub fn connect(&mut self, peers: &[usize]) -> Result<Vec<(usize, TcpStream)>> {
-        self.attempt(|meeting| {
-            let connections = meeting.call(peers)?;
+        self.attempt(|bootstrap| {
+            let connections = bootstrap.call(peers)?;
             // A rank that goes on may write, which one that is still here would take for a farewell.
-            meeting.step("connect").all_gather(&())?;
+            bootstrap.step("connect").all_gather(&())?;
             let stream =
                 |(peer, connection): (usize, Connection)| (peer, connection.into_socket().into());
             Ok(connections.into_iter().map(stream).collect())
@@ -182,15 +182,15 @@ impl Meeting {
         topology: &Topology,
         watcher: Arc<dyn Watcher>,
     ) -> Result<Control> {
-        let more = self.attempt(|meeting| {
+        let more = self.attempt(|bootstrap| {
             let mut more = Connections::new();
-            if let Some(mesh) = meeting.neighbours.as_ref().filter(|_| topology.nodes() > 1) {
-                let mut far = watched_by(meeting.rank(), topology);
+            if let Some(mesh) = bootstrap.neighbours.as_ref().filter(|_| topology.nodes() > 1) {
+                let mut far = watched_by(bootstrap.rank(), topology);
                 far.retain(|peer| !mesh.connections.contains_key(peer));
-                more = meeting.call(&far)?;
+                more = bootstrap.call(&far)?;
                 more.values().for_each(address::give_up_on_silence);
             }
-            meeting.step("finish the set-up").all_gather(&()).map(|_| more)
+            bootstrap.step("finish the set-up").all_gather(&()).map(|_| more)
         })?;
         let transport: Arc<dyn Transport> = match self.neighbours.take() {
             Some(mut mesh) => {
@@ -234,12 +234,12 @@ impl Meeting {
 
     /// Ends a recovery's meeting, unless it has failed on any rank.
     pub(crate) fn finish(&mut self) -> Result<()> {
-        self.attempt(|meeting| meeting.step("finish the recovery").all_gather(&()))?;
+        self.attempt(|bootstrap| bootstrap.step("finish the recovery").all_gather(&()))?;
         self.transport = None;
         Ok(())
     }
 
-    fn arrive(&mut self, venue: Venue, place: Place) -> Result<(), Setback> {
+    fn arrive(&mut self, venue: Venue, place: Place) -> Result<(), SetupError> {
         let (rank, ranks) = (self.rank(), self.identity.ranks);
         let deadline = Deadline::after(self.timeout);
         let is_over_tcp = matches!(venue, Venue::Hosts { .. });
@@ -291,11 +291,11 @@ impl Meeting {
         &self,
         peers: impl Iterator<Item = usize>,
         deadline: Deadline,
-    ) -> Result<Connections, Setback> {
+    ) -> Result<Connections, SetupError> {
         let (name, rank) = (&self.name, self.rank());
         let listener =
             address::listen(&address::on_this_host(name, rank)?, deadline).map_err(|error| {
-                Setback::Here(match error {
+                SetupError::Here(match error {
                     Errno::ADDRINUSE => format!(
                         "rank {rank} of the group {name:?} is taken twice: \
                      another process or thread is already waiting as that rank"
@@ -316,9 +316,11 @@ impl Meeting {
         self.invite(invitation, deadline)
     }
 
-    fn meet_at(&mut self, address: &str, deadline: Deadline) -> Result<Connections, Setback> {
+    fn meet_at(&mut self, address: &str, deadline: Deadline) -> Result<Connections, SetupError> {
         if self.secret.is_empty() {
-            return Err(Setback::Here("ranks that meet over the network need a secret".to_owned()));
+            return Err(SetupError::Here(
+                "ranks that meet over the network need a secret".to_owned(),
+            ));
         }
         let purpose = format!("join the group of {} ranks at {address}", self.identity.ranks);
         let mut invitation = Invitation { purpose, ..Invitation::default() };
@@ -337,11 +339,12 @@ impl Meeting {
     }
 
     /// Ranks call the lower of `peers` over TCP.
-    fn call(&self, peers: &[usize]) -> Result<Connections, Setback> {
+    fn call(&self, peers: &[usize]) -> Result<Connections, SetupError> {
         let (rank, step) = (self.rank(), self.step("connect"));
-        let own = SocketAddr::new(self.address().map_err(Setback::Caller)?.0, 0);
-        let listener = address::listen(&own.into(), step.deadline)
-            .map_err(|error| Setback::Here(format!("it cannot listen at {}: {error}", own.ip())))?;
+        let own = SocketAddr::new(self.address().map_err(SetupError::Caller)?.0, 0);
+        let listener = address::listen(&own.into(), step.deadline).map_err(|error| {
+            SetupError::Here(format!("it cannot listen at {}: {error}", own.ip()))
+        })?;
         let own = address::local_address(&listener).unwrap_or(own);
         tracing::debug!(rank, address = %own, peers = peers.len(), "listening");
         let addresses = step.all_gather(&own)?;
@@ -359,15 +362,19 @@ impl Meeting {
         self.invite(invitation, Deadline::after(self.timeout))
     }
 
-    fn invite(&self, invitation: Invitation, deadline: Deadline) -> Result<Connections, Setback> {
+    fn invite(
+        &self,
+        invitation: Invitation,
+        deadline: Deadline,
+    ) -> Result<Connections, SetupError> {
         let credentials =
             Credentials { name: &self.name, secret: &self.secret, identity: self.identity };
         let watch =
             || match self.transport.as_ref().map_or(Ok(None), |transport| transport.departure())? {
-                Some((peer, farewell)) => Err(Setback::left(peer, farewell)),
+                Some((peer, farewell)) => Err(SetupError::left(peer, farewell)),
                 None => Ok(()),
             };
-        lobby::connect(credentials, invitation, deadline, &watch)
+        acceptor::connect(credentials, invitation, deadline, &watch)
     }
 
     fn step(&self, purpose: &'static str) -> Step<'_> {
@@ -381,18 +388,18 @@ impl Meeting {
         }
     }
 
-    fn attempt<T>(&mut self, work: impl FnOnce(&Self) -> Result<T, Setback>) -> Result<T> {
+    fn attempt<T>(&mut self, work: impl FnOnce(&Self) -> Result<T, SetupError>) -> Result<T> {
         if self.transport.is_none() {
             let cause = "an earlier step of the set-up has failed".to_owned();
             return Err(Error::Setup { rank: self.rank(), cause });
         }
-        work(self).map_err(|setback| self.give_up(setback))
+        work(self).map_err(|error| self.give_up(error))
     }
 
-    fn give_up(&mut self, setback: Setback) -> Error {
-        let blame = self.blame.insert(setback.blame(self.rank())).clone();
+    fn give_up(&mut self, error: SetupError) -> Error {
+        let blame = self.blame.insert(error.blame(self.rank())).clone();
         self.leave(Departure::Failed(blame));
-        setback.into_error(self.rank(), &self.hosts())
+        error.into_error(self.rank(), &self.hosts())
     }
 
     fn leave(&mut self, farewell: Departure) {
@@ -406,13 +413,13 @@ impl Meeting {
     }
 }
 
-impl fmt::Debug for Meeting {
+impl fmt::Debug for Bootstrap {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Meeting").field("identity", &self.identity).finish_non_exhaustive()
     }
 }
 
-impl Drop for Meeting {
+impl Drop for Bootstrap {
     fn drop(&mut self) {
         let cause = if thread::panicking() {
             "it panicked during set-up"

@@ -10,8 +10,8 @@ use crate::call::{Call, Outcome};
 use crate::memory::{Memory, field};
 use crate::routing::Tiles;
 
-pub const FILLED: Table = |state| field!(state, ClusterState.filled);
-pub const FREED: Table = |state| field!(state, ClusterState.freed);
+pub const FILLED: Table = |state| field!(state, InternodeState.filled);
+pub const FREED: Table = |state| field!(state, InternodeState.freed);
 pub const SLOTS: usize = abi::WIRE_SLOTS as usize;
 
 /// Which of a round's tokens are meant, by word.
@@ -69,13 +69,13 @@ impl<'a> Rounds<'a> {
     /// Fails if the entry kernel has. `tiles` are for `tokens` tokens.
     pub fn begin(
         memory: Memory,
-        (peers, terms): (&'a abi::Peers, abi::Terms),
-        (cluster, sizes): (&'a abi::Cluster, &'a abi::Rounds),
+        (peers, signature): (&'a abi::Peers, abi::CallSignature),
+        (internode, sizes): (&'a abi::Internode, &'a abi::Rounds),
         (tiles, tokens): (Address, u32),
     ) -> Outcome<Self> {
-        let mut fabric = Fabric::new(Call::new(memory, peers, terms, 0)?, cluster);
-        fabric.call.epoch = ENTERED(fabric.state()).at(fabric.member()).get();
-        let count = field!(fabric.state(), ClusterState.schedule.rounds).get() as usize;
+        let mut fabric = Fabric::new(Call::new(memory, peers, signature, 0)?, internode);
+        fabric.call.epoch = ENTERED(fabric.state()).at(fabric.local_rank()).get();
+        let count = field!(fabric.state(), InternodeState.schedule.rounds).get() as usize;
         Ok(Self { tiles: Tiles::new(memory, tiles, tokens, fabric.ranks()), fabric, sizes, count })
     }
 
@@ -121,7 +121,7 @@ impl<'a> Rounds<'a> {
 
     /// Waits for the next put for the round's slot on each of `ends`.
     pub fn await_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
-        let awaited = field!(self.state(), ClusterState.awaited).at(usize::from(ends.start != 0));
+        let awaited = field!(self.state(), InternodeState.awaited).at(usize::from(ends.start != 0));
         let count = awaited.at(round % SLOTS).add(1);
         self.await_all(self.puts(ends, Self::signal_of(round), count), |_| false)
     }
@@ -136,7 +136,7 @@ impl<'a> Rounds<'a> {
     }
 
     pub fn announce(&self, table: Table, count: usize) {
-        self.tell_members(table, self.epoch << 24 | count as u64);
+        self.tell_local_ranks(table, self.epoch << 24 | count as u64);
     }
 
     pub fn await_count(&self, table: Table, count: usize) -> Outcome {
@@ -169,7 +169,7 @@ impl<'a> Rounds<'a> {
     }
 
     fn slot_offset(&self, round: usize) -> u64 {
-        2 * self.cluster.entry_bytes + (round % SLOTS) as u64 * self.cluster.slot_bytes
+        2 * self.internode.entry_bytes + (round % SLOTS) as u64 * self.internode.slot_bytes
     }
 
     fn signal_of(round: usize) -> u32 {

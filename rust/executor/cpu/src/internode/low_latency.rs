@@ -13,9 +13,9 @@ use crate::memory::{Memory, Rows, field};
 use crate::routing::Ids;
 use crate::rows::{RowPlace, Stores};
 
-pub fn dispatch(memory: Memory, all: &abi::ClusterLowLatencyDispatchArgs) -> Outcome {
+pub fn dispatch(memory: Memory, all: &abi::InternodeLowLatencyDispatchArgs) -> Outcome {
     let call = &all.base.call;
-    let relay = &Relay::begin(memory, call, &all.cluster, 0)?;
+    let relay = &Relay::begin(memory, call, &all.internode, 0)?;
     let split = EvenSplit::new(call.experts as usize, relay.ranks());
     let dispatcher = Dispatcher { all, args: &all.base, relay, split, topk: call.topk as usize };
     if relay.runs(abi::HALF_SEND) {
@@ -30,7 +30,7 @@ pub fn dispatch(memory: Memory, all: &abi::ClusterLowLatencyDispatchArgs) -> Out
 }
 
 struct Dispatcher<'a> {
-    all: &'a abi::ClusterLowLatencyDispatchArgs,
+    all: &'a abi::InternodeLowLatencyDispatchArgs,
     args: &'a abi::LowLatencyDispatchArgs,
     relay: &'a Relay<'a>,
     split: EvenSplit,
@@ -38,10 +38,10 @@ struct Dispatcher<'a> {
 }
 
 impl Dispatcher<'_> {
-    fn expert_begin(&self, message: Address, member: usize) -> Address {
+    fn expert_begin(&self, message: Address, local_rank: usize) -> Address {
         message
-            + u64::from(abi::INTRODUCTION_BYTES)
-            + (4 * member * (self.split.largest() + 1)) as u64
+            + u64::from(abi::CALL_HEADER_BYTES)
+            + (4 * local_rank * (self.split.largest() + 1)) as u64
     }
 
     fn record_offset(&self, tokens: usize, record: usize) -> u64 {
@@ -86,11 +86,11 @@ impl Dispatcher<'_> {
         let mut tables: Vec<&mut [u32]> = Vec::new();
         for node in relay.nodes {
             let message = relay.outgoing(node);
-            for (member, rank) in relay.ranks_of(node).enumerate() {
+            for (local_rank, rank) in relay.ranks_of(node).enumerate() {
                 let experts = self.split.range(rank);
                 let begins = &expert_begin[experts.start..=experts.end];
                 memory
-                    .write(self.expert_begin(message, member), begins.len())
+                    .write(self.expert_begin(message, local_rank), begins.len())
                     .copy_from_slice(begins);
             }
             let table = memory.write(message + self.args.routes_offset, routes.len());
@@ -116,11 +116,11 @@ impl Dispatcher<'_> {
                 }
             }
         }
-        let remote = records.iter().sum::<usize>() - records[relay.cluster.node as usize];
+        let remote = records.iter().sum::<usize>() - records[relay.internode.node as usize];
         field!(relay.own(), WindowHeader.traffic.wire_rows).add(remote);
         let mut messages = relay.nodes.iter().zip(records);
         messages.try_for_each(|(node, records)| {
-            relay.introduce(node, self.record_offset(tokens, records))
+            relay.send_call_header(node, self.record_offset(tokens, records))
         })
     }
 
@@ -132,7 +132,7 @@ impl Dispatcher<'_> {
             if masked.has(source) {
                 return &none;
             }
-            memory.read(self.expert_begin(messages[source], relay.member()), experts.len() + 1)
+            memory.read(self.expert_begin(messages[source], relay.local_rank()), experts.len() + 1)
         };
         let packed = Packed::new(relay, args, |source, local| {
             begins(source)[local + 1] - begins(source)[local]
@@ -141,14 +141,14 @@ impl Dispatcher<'_> {
         let owners: &mut [Owner] = memory.write(self.all.plan.owners, relay.ranks());
         let mut begin = 0;
         for (turn, owner) in owners.iter_mut().enumerate() {
-            let source = memory.entry::<u32>(relay.cluster.turns, turn) as usize;
+            let source = memory.entry::<u32>(relay.internode.turns, turn) as usize;
             let (message, begins) = (messages[source], begins(source));
             *owner =
                 Owner { begin, rows: begins[experts.len()] - begins[0], first_returned: begins[0] };
             if owner.rows == 0 {
                 continue;
             }
-            let tokens = memory.place::<abi::Introduction>(message).get().tokens as usize;
+            let tokens = memory.place::<abi::CallHeader>(message).get().tokens as usize;
             let routes: &[u32] =
                 memory.read(message + args.routes_offset, tokens * (self.topk + 1));
             for (token, routes) in routes.chunks(self.topk + 1).enumerate() {
@@ -167,9 +167,9 @@ impl Dispatcher<'_> {
     }
 }
 
-pub fn combine(memory: Memory, all: &abi::ClusterLowLatencyCombineArgs) -> Outcome {
+pub fn combine(memory: Memory, all: &abi::InternodeLowLatencyCombineArgs) -> Outcome {
     let args = &all.base;
-    let relay = &Relay::begin(memory, &args.call, &all.cluster, args.plan.header)?;
+    let relay = &Relay::begin(memory, &args.call, &all.internode, args.plan.header)?;
     let combiner = Combiner {
         all,
         relay,
@@ -180,7 +180,7 @@ pub fn combine(memory: Memory, all: &abi::ClusterLowLatencyCombineArgs) -> Outco
         relay
             .nodes
             .iter()
-            .try_for_each(|node| relay.introduce(node, abi::INTRODUCTION_BYTES.into()))?;
+            .try_for_each(|node| relay.send_call_header(node, abi::CALL_HEADER_BYTES.into()))?;
         combiner.push_rows()?;
         relay.finish_send();
     }
@@ -194,7 +194,7 @@ pub fn combine(memory: Memory, all: &abi::ClusterLowLatencyCombineArgs) -> Outco
 }
 
 struct Combiner<'a> {
-    all: &'a abi::ClusterLowLatencyCombineArgs,
+    all: &'a abi::InternodeLowLatencyCombineArgs,
     relay: &'a Relay<'a>,
     split: EvenSplit,
     expert_begin: &'a [u32],
@@ -202,7 +202,7 @@ struct Combiner<'a> {
 
 impl Combiner<'_> {
     fn is_remote(&self, rank: usize) -> bool {
-        self.relay.entries[rank].node != self.all.cluster.node
+        self.relay.entries[rank].node != self.all.internode.node
     }
 
     fn bytes_of(&self, rows: u32) -> u64 {
@@ -210,40 +210,42 @@ impl Combiner<'_> {
     }
 
     fn returned_offset(&self, index: u32) -> u64 {
-        let cluster = &self.all.cluster;
-        cluster.returns_offset
-            + self.relay.slot() as u64 * cluster.returns_bytes
+        let internode = &self.all.internode;
+        internode.returns_offset
+            + self.relay.slot() as u64 * internode.returns_bytes
             + self.bytes_of(index)
     }
 
-    fn signal_of(&self, holder: usize) -> u32 {
-        self.all.cluster.return_signals + (self.relay.slot() * self.relay.ranks() + holder) as u32
+    fn signal_of(&self, expert_rank: usize) -> u32 {
+        self.all.internode.return_signals
+            + (self.relay.slot() * self.relay.ranks() + expert_rank) as u32
     }
 
     fn push_rows(&self) -> Outcome {
-        let (relay, args, cluster) = (self.relay, &self.all.base, &self.all.cluster);
+        let (relay, args, internode) = (self.relay, &self.all.base, &self.all.internode);
         let (memory, state) = (relay.memory, relay.state());
-        let buffer = field!(state, ClusterState.combines).add(1) % 2;
-        let until = field!(state, ClusterState.outgoing_until).at(buffer as usize);
+        let buffer = field!(state, InternodeState.combines).add(1) % 2;
+        let until = field!(state, InternodeState.outgoing_until).at(buffer as usize);
         relay.await_completed(until.get())?;
         let input = Rows::new(memory, args.input, args.row_bytes);
         let owners = memory.read::<Owner>(self.all.plan.owners, relay.ranks());
         let mut batch_begin = 0;
-        for (owner, &rank) in owners.iter().zip(memory.read::<u32>(cluster.turns, relay.ranks())) {
+        for (owner, &rank) in owners.iter().zip(memory.read::<u32>(internode.turns, relay.ranks()))
+        {
             let is_put = self.is_remote(rank as usize) && owner.rows > 0;
             if is_put && owner.begin - batch_begin >= self.all.batch_rows {
                 relay.await_all_completed()?;
                 batch_begin = owner.begin;
             }
-            let from = cluster.outgoing_offset
-                + buffer * cluster.outgoing_bytes
+            let from = internode.outgoing_offset
+                + buffer * internode.outgoing_bytes
                 + self.bytes_of(owner.begin - batch_begin);
             for index in 0..owner.rows {
                 let to = if is_put {
-                    cluster.wire + from + self.bytes_of(index)
+                    internode.wire + from + self.bytes_of(index)
                 } else {
-                    let member = relay.entries[rank as usize].member as usize;
-                    relay.returned_rows(member) + self.bytes_of(owner.first_returned + index)
+                    let local_rank = relay.entries[rank as usize].local_rank as usize;
+                    relay.returned_rows(local_rank) + self.bytes_of(owner.first_returned + index)
                 };
                 let entry: abi::Return =
                     memory.entry(args.plan.returns, (owner.begin + index) as usize);
@@ -261,22 +263,22 @@ impl Combiner<'_> {
                 })?;
             }
         }
-        until.set(field!(state, ClusterState.commands).get());
+        until.set(field!(state, InternodeState.commands).get());
         Ok(())
     }
 
     fn await_rows(&self) -> Outcome {
         let relay = self.relay;
-        let due = field!(relay.state(), ClusterState.returns_due).at(relay.slot());
-        for holder in relay.turns().filter(|&holder| self.is_remote(holder)) {
-            let (experts, start) = (self.split.range(holder), Instant::now());
+        let due = field!(relay.state(), InternodeState.returns_due).at(relay.slot());
+        for expert_rank in relay.turns().filter(|&expert_rank| self.is_remote(expert_rank)) {
+            let (experts, start) = (self.split.range(expert_rank), Instant::now());
             if self.expert_begin[experts.end] > self.expert_begin[experts.start] {
                 relay.await_signal(
-                    holder,
-                    relay.signal_place(self.signal_of(holder)),
-                    due.at(holder).add(1),
+                    expert_rank,
+                    relay.signal_place(self.signal_of(expert_rank)),
+                    due.at(expert_rank).add(1),
                 )?;
-                relay.charge(holder, start.elapsed().as_nanos() as u64);
+                relay.charge(expert_rank, start.elapsed().as_nanos() as u64);
             }
         }
         Ok(())
@@ -286,9 +288,9 @@ impl Combiner<'_> {
         let expert = (route >> 16) as usize;
         let index = self.expert_begin[expert] + (route & 0xffff);
         if self.is_remote(self.split.part_of(expert)) {
-            self.all.cluster.wire + self.returned_offset(index)
+            self.all.internode.wire + self.returned_offset(index)
         } else {
-            self.relay.returned_rows(self.relay.member()) + self.bytes_of(index)
+            self.relay.returned_rows(self.relay.local_rank()) + self.bytes_of(index)
         }
     }
 }

@@ -7,20 +7,20 @@ use ferry_core::abi::{self, Address, Offer};
 use super::fabric::Fabric;
 use super::rounds::{FILLED, FREED, Mask, Rounds, SLOTS};
 use crate::call::Outcome;
-use crate::combine::share_terms;
+use crate::combine::partial_sum_terms;
 use crate::memory::{Memory, Place, Rows};
 use crate::routing::{Ids, held_rows, in_slot_order, slot_value, take_round};
 use crate::rows::Stores;
 use crate::sum::sum;
 
-const BUFFERS: usize = abi::HOMEWARD_BUFFERS as usize;
+const BUFFERS: usize = abi::INTERNODE_COMBINE_BUFFERS as usize;
 
-pub fn combine(memory: Memory, all: &abi::ClusterCombineArgs) -> Outcome {
+pub fn combine(memory: Memory, all: &abi::InternodeCombineArgs) -> Outcome {
     let (args, plan) = (&all.base, &all.base.plan);
     let rounds = &Rounds::begin(
         memory,
-        (&args.peers, args.terms),
-        (&all.cluster, &all.rounds),
+        (&args.peers, args.signature),
+        (&all.internode, &all.rounds),
         (plan.tiles, plan.tokens),
     )?;
     let held = held_rows(memory, plan, rounds.ranks()).collect();
@@ -44,7 +44,7 @@ struct Combiner<'a> {
 
 impl<'a> Combiner<'a> {
     fn is_of_weights(&self) -> bool {
-        self.args.terms.values[abi::TERM_OPERATION as usize] == abi::OP_COMBINE_WEIGHTS
+        self.args.signature.values[abi::FIELD_OPERATION as usize] == abi::OP_COMBINE_WEIGHTS
     }
 
     fn buffer_offset(&self, buffer: usize) -> u64 {
@@ -52,14 +52,14 @@ impl<'a> Combiner<'a> {
     }
 
     /// By word.
-    fn offers(&self, holder: usize, round: usize, owner: usize) -> Address {
-        let buffer = self.args.peers.windows[holder] + self.buffer_offset(round % BUFFERS);
+    fn offers(&self, expert_rank: usize, round: usize, owner: usize) -> Address {
+        let buffer = self.args.peers.windows[expert_rank] + self.buffer_offset(round % BUFFERS);
         buffer + (owner * self.rounds.words() * size_of::<Offer>()) as u64
     }
 
     /// The sums of this rank's own node for its own tokens.
     fn own_message(&self, round: usize) -> Address {
-        let first = self.args.peers.windows[self.rounds.member()] + self.buffer_offset(BUFFERS);
+        let first = self.args.peers.windows[self.rounds.local_rank()] + self.buffer_offset(BUFFERS);
         self.rounds.record(first, round % SLOTS * self.rounds.length())
     }
 
@@ -88,7 +88,7 @@ impl<'a> Combiner<'a> {
         let staged = self.buffer_offset(round % BUFFERS) + rounds.sizes.head_bytes;
         for owner in rounds.turns() {
             let offers: &mut [Offer] =
-                memory.write(self.offers(rounds.member(), round, owner), rounds.words());
+                memory.write(self.offers(rounds.local_rank(), round, owner), rounds.words());
             offers.fill(Offer::default());
             let rows =
                 take_round(memory, &args.plan, &mut self.held[owner], round, rounds.length());
@@ -106,7 +106,7 @@ impl<'a> Combiner<'a> {
                 }
                 offer.bits |= 1 << (token % 32);
                 if args.input_offset == 0 {
-                    self.make_share(args.peers.windows[rounds.member()] + offset, held);
+                    self.make_partial_sum(args.peers.windows[rounds.local_rank()] + offset, held);
                 }
             }
         }
@@ -114,7 +114,7 @@ impl<'a> Combiner<'a> {
         Ok(())
     }
 
-    fn make_share(&mut self, to: Address, held: usize) {
+    fn make_partial_sum(&mut self, to: Address, held: usize) {
         let (args, memory, topk) = (self.args, self.rounds.memory, self.args.plan.topk as usize);
         if self.is_of_weights() {
             let values = memory.write(to, topk).iter_mut().zip(held * topk..);
@@ -126,7 +126,7 @@ impl<'a> Combiner<'a> {
             let last = (0..topk).rfind(|slot| ids.get(held * topk + slot) >= 0);
             self.slot_in(to).set(last.unwrap_or(0) as u32);
         }
-        self.terms.extend(share_terms(memory, args, held));
+        self.terms.extend(partial_sum_terms(memory, args, held));
         self.store(to, Stores::Cached);
     }
 
@@ -147,22 +147,25 @@ impl<'a> Combiner<'a> {
     /// Returns the records of the message.
     fn reduce_for(&mut self, owner: usize, round: usize, message: Address) -> Outcome<usize> {
         let rounds = self.rounds;
-        let offers: Vec<(usize, &[Offer])> = (rounds.present_members())
-            .map(|holder| {
-                (holder, rounds.memory.read(self.offers(holder, round, owner), rounds.words()))
+        let offers: Vec<(usize, &[Offer])> = (rounds.present_local_ranks())
+            .map(|expert_rank| {
+                (
+                    expert_rank,
+                    rounds.memory.read(self.offers(expert_rank, round, owner), rounds.words()),
+                )
             })
             .collect();
         let any = |word: usize| offers.iter().fold(0, |bits, (_, theirs)| bits | theirs[word].bits);
         let mask = Mask::new((0..rounds.words()).map(any));
         for (index, token) in mask.offsets().enumerate() {
-            for &(holder, theirs) in &offers {
+            for &(expert_rank, theirs) in &offers {
                 let (Offer { offset, stride, bits }, bit) = (theirs[token / 32], 1 << (token % 32));
                 if bits & bit != 0 {
                     let earlier = u64::from((bits & (bit - 1)).count_ones());
                     self.add(
-                        self.args.peers.windows[holder] + offset + earlier * u64::from(stride),
+                        self.args.peers.windows[expert_rank] + offset + earlier * u64::from(stride),
                     );
-                    self.count_rows(rounds.rank_of(holder), 0, 1);
+                    self.count_rows(rounds.rank_of(expert_rank), 0, 1);
                 }
             }
             if self.args.sent_ids != 0 {
@@ -173,7 +176,7 @@ impl<'a> Combiner<'a> {
             self.store(rounds.record(message, index), Stores::Cached);
         }
         rounds.check_waiting(
-            rounds.present_members().map(|member| (member, rounds.rank_of(member))),
+            rounds.present_local_ranks().map(|local_rank| (local_rank, rounds.rank_of(local_rank))),
         )?;
         Ok(mask.len())
     }

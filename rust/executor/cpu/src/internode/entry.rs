@@ -1,7 +1,7 @@
 //! The twins of `cuda/internode/entry.cu` and `refuse.cu`.
 
 use ferry_core::EvenSplit;
-use ferry_core::abi::{self, Address, Introduction};
+use ferry_core::abi::{self, Address, CallHeader};
 
 use super::fabric::{Fabric, Table};
 use crate::call::{Call, Outcome};
@@ -9,11 +9,13 @@ use crate::memory::{Memory, field};
 use crate::plan::record_totals;
 use crate::routing::Tiles;
 
-pub const ENTERED: Table = |state| field!(state, ClusterState.entered);
+pub const ENTERED: Table = |state| field!(state, InternodeState.entered);
 
-pub fn refuse(memory: Memory, args: &abi::ClusterRefuseArgs) -> Outcome {
-    let fabric =
-        Fabric::new(Call::new(memory, &args.peers, abi::Terms::default(), 0)?, &args.cluster);
+pub fn refuse(memory: Memory, args: &abi::InternodeRefuseArgs) -> Outcome {
+    let fabric = Fabric::new(
+        Call::new(memory, &args.peers, abi::CallSignature::default(), 0)?,
+        &args.internode,
+    );
     fabric.refuse();
     fabric
         .forwarders()
@@ -21,15 +23,15 @@ pub fn refuse(memory: Memory, args: &abi::ClusterRefuseArgs) -> Outcome {
 }
 
 pub fn enter(memory: Memory, args: &abi::EntryArgs) -> Outcome {
-    let (plan, operation) = (&args.plan, args.terms.values[abi::TERM_OPERATION as usize]);
+    let (plan, operation) = (&args.plan, args.signature.values[abi::FIELD_OPERATION as usize]);
     let has_counts = [abi::OP_COUNT, abi::OP_PLAN].contains(&operation);
     let call =
-        Call::new(memory, &args.peers, args.terms, if has_counts { 0 } else { plan.header })?;
-    let mut fabric = Fabric::new(call, &args.cluster);
-    fabric.call.epoch = ENTERED(fabric.state()).at(fabric.member()).get() + 1;
+        Call::new(memory, &args.peers, args.signature, if has_counts { 0 } else { plan.header })?;
+    let mut fabric = Fabric::new(call, &args.internode);
+    fabric.call.epoch = ENTERED(fabric.state()).at(fabric.local_rank()).get() + 1;
     let split = EvenSplit::new(plan.experts as usize, fabric.ranks());
     let entry = Entry { args, fabric: &fabric, split, has_counts };
-    entry.introduce()?;
+    entry.send_call_header()?;
     entry.lay_out()?;
 
     let messages: Vec<Address> = (fabric.entries.iter())
@@ -41,25 +43,25 @@ pub fn enter(memory: Memory, args: &abi::EntryArgs) -> Outcome {
             entry.check_nothing_goes_to(source)?;
             continue;
         }
-        let theirs: Introduction = memory.place(message).get();
-        fabric.agree(source, &theirs.terms)?;
+        let theirs: CallHeader = memory.place(message).get();
+        fabric.agree(source, &theirs.signature)?;
         most_tokens = theirs.tokens.max(most_tokens);
     }
     if has_counts {
         let count = |index: usize| {
             messages.iter().enumerate().map(move |(source, &message)| match masked.has(source) {
                 true => 0,
-                false => memory.entry::<u32>(message + u64::from(abi::INTRODUCTION_BYTES), index),
+                false => memory.entry::<u32>(message + u64::from(abi::CALL_HEADER_BYTES), index),
             })
         };
-        let first = entry.first_expert_count(fabric.member());
+        let first = entry.first_expert_count(fabric.local_rank());
         let experts = (0..split.range(fabric.rank()).len()).map(|local| count(first + local).sum());
-        record_totals(&fabric, plan, &count(fabric.member()).collect::<Vec<_>>(), experts)?;
+        record_totals(&fabric, plan, &count(fabric.local_rank()).collect::<Vec<_>>(), experts)?;
     }
     if args.round_tokens == 0 {
         return fabric.await_all_completed();
     }
-    field!(fabric.state(), ClusterState.schedule.rounds)
+    field!(fabric.state(), InternodeState.schedule.rounds)
         .set(most_tokens.div_ceil(args.round_tokens));
     Ok(())
 }
@@ -77,22 +79,24 @@ impl Entry<'_> {
     }
 
     fn wire_offset(&self) -> u64 {
-        u64::from(self.parity()) * self.args.cluster.entry_bytes
+        u64::from(self.parity()) * self.args.internode.entry_bytes
     }
 
-    fn lane(&self, member: usize, lane: usize) -> Address {
-        let cluster = &self.args.cluster;
-        let index = u64::from(self.parity() * cluster.lanes) + lane as u64;
-        self.args.peers.windows[member] + cluster.entries_offset + index * cluster.entry_bytes
+    fn lane(&self, local_rank: usize, lane: usize) -> Address {
+        let internode = &self.args.internode;
+        let index = u64::from(self.parity() * internode.lanes) + lane as u64;
+        self.args.peers.windows[local_rank]
+            + internode.entries_offset
+            + index * internode.entry_bytes
     }
 
-    fn first_expert_count(&self, member: usize) -> usize {
-        self.args.cluster.most_members as usize + member * self.split.largest()
+    fn first_expert_count(&self, local_rank: usize) -> usize {
+        self.args.internode.max_node_size as usize + local_rank * self.split.largest()
     }
 
-    fn bytes_for(&self, members: usize) -> u64 {
-        let words = if self.has_counts { self.first_expert_count(members) } else { 0 };
-        u64::from(abi::INTRODUCTION_BYTES) + 4 * words as u64
+    fn bytes_for(&self, local_ranks: usize) -> u64 {
+        let words = if self.has_counts { self.first_expert_count(local_ranks) } else { 0 };
+        u64::from(abi::CALL_HEADER_BYTES) + 4 * words as u64
     }
 
     fn check_nothing_goes_to(&self, rank: usize) -> Outcome {
@@ -105,21 +109,22 @@ impl Entry<'_> {
         Ok(())
     }
 
-    fn introduce(&self) -> Outcome {
+    fn send_call_header(&self) -> Outcome {
         let (fabric, tokens) = (self.fabric, self.args.plan.tokens);
         for node in fabric.nodes {
             let end = Fabric::end_towards(node);
-            let to = end
-                .map_or(self.lane(fabric.member(), 0), |end| fabric.wire(end, self.wire_offset()));
+            let to = end.map_or(self.lane(fabric.local_rank(), 0), |end| {
+                fabric.wire(end, self.wire_offset())
+            });
             let bytes = self.bytes_for(node.size as usize);
-            fabric.memory.place(to).set(Introduction {
-                terms: fabric.terms,
+            fabric.memory.place(to).set(CallHeader {
+                signature: fabric.signature,
                 tokens,
                 reserved: 0,
                 bytes,
             });
             if self.has_counts {
-                self.write_counts(to + u64::from(abi::INTRODUCTION_BYTES), node);
+                self.write_counts(to + u64::from(abi::CALL_HEADER_BYTES), node);
             }
             if let Some(end) = end {
                 fabric.send(
@@ -139,23 +144,27 @@ impl Entry<'_> {
         let tiles = Tiles::new(memory, self.args.tiles, plan.tokens, self.fabric.ranks());
         let per_expert: &[u32] = memory.read(self.args.tokens_per_expert, plan.experts as usize);
         let counts: &mut [u32] = memory.write(to, self.first_expert_count(node.size as usize));
-        for (member, rank) in self.fabric.ranks_of(node).enumerate() {
-            counts[member] = tiles.before(tiles.tokens, rank) as u32;
+        for (local_rank, rank) in self.fabric.ranks_of(node).enumerate() {
+            counts[local_rank] = tiles.before(tiles.tokens, rank) as u32;
             let theirs = &per_expert[self.split.range(rank)];
-            counts[self.first_expert_count(member)..][..theirs.len()].copy_from_slice(theirs);
+            counts[self.first_expert_count(local_rank)..][..theirs.len()].copy_from_slice(theirs);
         }
     }
 
     fn lay_out(&self) -> Outcome {
         let fabric = self.fabric;
         let signal = abi::SIGNAL_ENTRY + self.parity();
-        let introductions = fabric.puts(fabric.sources(), signal, fabric.epoch.div_ceil(2));
-        fabric.await_all(introductions, |rank| fabric.has_refused(rank))?;
+        let call_headers = fabric.puts(fabric.sources(), signal, fabric.epoch.div_ceil(2));
+        fabric.await_all(call_headers, |rank| fabric.has_refused(rank))?;
         for (lane, end) in (1..).zip(fabric.sources()) {
             let from = fabric.wire(end, self.wire_offset());
-            fabric.copy(self.lane(fabric.member(), lane), from, self.bytes_for(fabric.members()));
+            fabric.copy(
+                self.lane(fabric.local_rank(), lane),
+                from,
+                self.bytes_for(fabric.local_ranks()),
+            );
         }
-        fabric.tell_members(ENTERED, fabric.epoch);
+        fabric.tell_local_ranks(ENTERED, fabric.epoch);
         fabric.await_all(fabric.entries_of(ENTERED, fabric.epoch), |rank| fabric.has_refused(rank))
     }
 }

@@ -18,8 +18,8 @@ use super::address::{FLAGS, local_address, new_socket};
 use super::connection::Connection;
 use super::{departure_among, poll};
 use crate::deadline::{Deadline, Reminder};
+use crate::error::SetupError;
 use crate::handshake::{Credentials, Handshake, Role, Verdict, new_nonce};
-use crate::setback::Setback;
 use crate::transport::Departure;
 
 /// Unproven connections that are kept beyond one per caller. Past that the oldest is dropped; if it
@@ -51,9 +51,9 @@ pub(crate) fn connect(
     credentials: Credentials,
     invitation: Invitation,
     deadline: Deadline,
-    watch: &dyn Fn() -> Result<(), Setback>,
-) -> Result<BTreeMap<usize, Connection>, Setback> {
-    let mut lobby = Lobby {
+    watch: &dyn Fn() -> Result<(), SetupError>,
+) -> Result<BTreeMap<usize, Connection>, SetupError> {
+    let mut acceptor = Acceptor {
         credentials,
         invitation,
         deadline,
@@ -62,18 +62,18 @@ pub(crate) fn connect(
         failed_calls: BTreeMap::new(),
         turned_away: None,
     };
-    let Err(setback) = lobby.wait_for_peers(watch) else { return Ok(lobby.connections) };
+    let Err(error) = acceptor.wait_for_peers(watch) else { return Ok(acceptor.connections) };
     // Closed first, so that a peer that tries again at once does not find this attempt.
-    drop(lobby.invitation);
-    let farewell = Departure::Failed(setback.blame(credentials.identity.rank));
-    lobby.connections.values().for_each(|connection| connection.say(&farewell));
-    for guest in lobby.guests.into_iter().filter(|guest| guest.handshake.has_sent_proof()) {
+    drop(acceptor.invitation);
+    let farewell = Departure::Failed(error.blame(credentials.identity.rank));
+    acceptor.connections.values().for_each(|connection| connection.say(&farewell));
+    for guest in acceptor.guests.into_iter().filter(|guest| guest.handshake.has_sent_proof()) {
         Connection::new(guest.socket).say(&farewell);
     }
-    Err(setback)
+    Err(error)
 }
 
-struct Lobby<'a> {
+struct Acceptor<'a> {
     credentials: Credentials<'a>,
     invitation: Invitation,
     deadline: Deadline,
@@ -101,13 +101,16 @@ enum Progress {
     Done(Verdict),
 }
 
-impl Lobby<'_> {
+impl Acceptor<'_> {
     fn missing(&self) -> impl Iterator<Item = usize> {
         let peers = self.invitation.callees.keys().chain(&self.invitation.callers);
         peers.copied().filter(|peer| !self.connections.contains_key(peer))
     }
 
-    fn wait_for_peers(&mut self, watch: &dyn Fn() -> Result<(), Setback>) -> Result<(), Setback> {
+    fn wait_for_peers(
+        &mut self,
+        watch: &dyn Fn() -> Result<(), SetupError>,
+    ) -> Result<(), SetupError> {
         let mut next_calls = Deadline::after(Duration::ZERO);
         let mut reminder = Reminder::new(self.deadline.timeout());
         while self.missing().next().is_some() {
@@ -116,7 +119,7 @@ impl Lobby<'_> {
             }
             if next_calls.has_passed() {
                 watch()?;
-                Setback::check_interrupt(self.credentials.identity.rank, self.deadline)?;
+                SetupError::check_interrupt(self.credentials.identity.rank, self.deadline)?;
                 let (rank, missing) =
                     (self.credentials.identity.rank, Vec::from_iter(self.missing()));
                 reminder.warn(rank, &missing, self.deadline, &self.invitation.purpose);
@@ -132,7 +135,7 @@ impl Lobby<'_> {
         Ok(())
     }
 
-    fn call(&mut self) -> Result<(), Setback> {
+    fn call(&mut self) -> Result<(), SetupError> {
         let calling: BTreeSet<Role> =
             self.guests.iter().map(|guest| guest.handshake.role()).collect();
         let is_due = |&callee: &usize| {
@@ -146,7 +149,7 @@ impl Lobby<'_> {
                 && self.deadline.elapsed() > UNREACHABLE_AFTER
             {
                 let rank = self.credentials.identity.rank;
-                return Err(Setback::Here(format!(
+                return Err(SetupError::Here(format!(
                     "rank {rank} cannot reach rank {callee}{}; FERRY_SOCKET_IFNAME or NCCL_SOCKET_IFNAME \
                      chooses the interface, and a firewall must let any of its ports through",
                     self.failed_call(callee).unwrap_or_default()
@@ -185,7 +188,7 @@ impl Lobby<'_> {
     }
 
     /// Sleeps until there is something to do, and fails if a peer has left.
-    fn wait(&self, timeout: Duration) -> Result<(), Setback> {
+    fn wait(&self, timeout: Duration) -> Result<(), SetupError> {
         // What a peer sends ahead stays in its socket; only a hang-up matters here.
         let peers = self.connections.values().map(|fd| PollFd::new(fd, PollFlags::RDHUP));
         let guests = self.guests.iter().map(|guest| {
@@ -197,7 +200,7 @@ impl Lobby<'_> {
         let listener = self.invitation.listener.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
         poll(&mut peers.chain(guests).chain(listener).collect::<Vec<_>>(), timeout)?;
         departure_among(&self.connections)?
-            .map_or(Ok(()), |(peer, farewell)| Err(Setback::left(peer, farewell)))
+            .map_or(Ok(()), |(peer, farewell)| Err(SetupError::left(peer, farewell)))
     }
 
     /// Takes a bounded number of calls, so that a flood cannot keep the loop from its deadline.
@@ -239,7 +242,7 @@ impl Lobby<'_> {
         Ok(())
     }
 
-    fn advance_guests(&mut self) -> Result<(), Setback> {
+    fn advance_guests(&mut self) -> Result<(), SetupError> {
         // Every guest is dealt with before a failure is reported, so that each proven one is told.
         let mut outcome = Ok(());
         for mut guest in mem::take(&mut self.guests) {
@@ -255,13 +258,13 @@ impl Lobby<'_> {
         outcome
     }
 
-    fn judge(&mut self, guest: Guest<'_>, verdict: Verdict) -> Result<(), Setback> {
+    fn judge(&mut self, guest: Guest<'_>, verdict: Verdict) -> Result<(), SetupError> {
         let Credentials { name, identity: own, .. } = self.credentials;
         let called = guest.handshake.role() != Role::Listener;
         let turned_away = match verdict {
             Verdict::Proven(peer) => {
                 if let Some(cause) = own.disagreement(peer) {
-                    return Err(Setback::Here(cause));
+                    return Err(SetupError::Here(cause));
                 }
                 let expected = called || self.invitation.callers.contains(&peer.rank);
                 if expected && !self.connections.contains_key(&peer.rank) {
@@ -282,7 +285,7 @@ impl Lobby<'_> {
             // The callee holds its rank's address, so the group cannot form. A caller holds
             // nothing: it may be anyone, and the real rank may yet come.
             Verdict::WrongSecret(peer) if called => {
-                return Err(Setback::Here(format!(
+                return Err(SetupError::Here(format!(
                     "ranks {} and {peer} of the group {name:?} have different secrets",
                     own.rank
                 )));
@@ -297,7 +300,7 @@ impl Lobby<'_> {
         Ok(())
     }
 
-    fn timed_out(&self) -> Setback {
+    fn timed_out(&self) -> SetupError {
         let missing: Vec<usize> = self.missing().collect();
         let call = missing
             .iter()
@@ -309,7 +312,7 @@ impl Lobby<'_> {
             call.unwrap_or_default(),
             hint.unwrap_or_default()
         );
-        Setback::timed_out(self.credentials.identity.rank, &missing, self.deadline, &what)
+        SetupError::timed_out(self.credentials.identity.rank, &missing, self.deadline, &what)
     }
 }
 
