@@ -57,7 +57,7 @@ struct Call {
   FERRY_DEVICE void report_wait(uint32_t peer) const {
     const WindowHeader& own = *self();
     const uint32_t operation = signature.values[FIELD_OPERATION];
-    const bool is_normal = operation < OP_LOW_LATENCY_DISPATCH;
+    const bool is_normal = !(LOW_LATENCY_OPERATIONS >> operation & 1);
     const uint64_t* calls = is_normal ? own.low_latency_epochs : own.epochs;
     if (peers.local_ranks != peers.ranks) {
       calls = (is_normal ? own.internode.sent : own.internode.entered) + peers.local_rank;

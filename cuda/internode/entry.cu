@@ -13,7 +13,7 @@ constexpr uint32_t kThreads = 1024;
 
 class Entry {
  public:
-  FERRY_DEVICE explicit Entry(const EntryArgs& args)
+  FERRY_DEVICE explicit Entry(const InternodeEntryArgs& args)
       : args_(args), plan_(args.plan), fabric_(args.peers, args.signature, args.internode) {}
 
   FERRY_DEVICE void run() const {
@@ -171,7 +171,7 @@ class Entry {
     }
   }
 
-  const EntryArgs& args_;
+  const InternodeEntryArgs& args_;
   const PlanView& plan_;
   const Fabric fabric_;
 };
@@ -179,7 +179,7 @@ class Entry {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    ferry_internode_entry(const __grid_constant__ EntryArgs args) {
+    ferry_internode_entry(const __grid_constant__ InternodeEntryArgs args) {
   Entry(args).run();
 }
 

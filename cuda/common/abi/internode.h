@@ -9,7 +9,7 @@
 ///
 /// For `OP_COUNT` and `OP_PLAN` an introduction is followed by uint32 counts for the node that gets
 /// it: tokens by member, `[max_node_size]`, and by expert, `[local_ranks][most local experts]`.
-typedef struct EntryArgs {
+typedef struct InternodeEntryArgs {
   Peers peers;
   CallSignature signature;
   Internode internode;
@@ -19,7 +19,7 @@ typedef struct EntryArgs {
   /// Of the kernel that follows, or 0.
   uint32_t round_tokens;
   uint32_t reserved;
-} EntryArgs;
+} InternodeEntryArgs;
 
 typedef struct InternodeRefuseArgs {
   Peers peers;

@@ -75,6 +75,12 @@ enum Operation {
   OP_LOW_LATENCY_COMBINE,
 };
 
+/// A bit for each operation of low-latency mode. The others belong to normal mode. Each mode has its
+/// own signals, and counts its own calls.
+enum OperationMode {
+  LOW_LATENCY_OPERATIONS = 1 << OP_LOW_LATENCY_DISPATCH | 1 << OP_LOW_LATENCY_COMBINE,
+};
+
 /// What the ranks of a call must agree on. The first term that differs is the one reported.
 enum SignatureField {
   /// Calls that the rank has refused so far. The kernel fills it in.

@@ -44,7 +44,7 @@ impl Wait {
     /// The two modes have separate signals, so kernels cannot see that they are in different ones.
     /// It is so if each rank is in a call that the other has not begun.
     fn crosses(&self, other: &Self) -> bool {
-        let is_normal = |wait: &Self| wait.operation < abi::OP_LOW_LATENCY_DISPATCH;
+        let is_normal = |wait: &Self| !ferry_core::is_low_latency(wait.operation);
         let is_ahead = |one: &Self, other: &Self| {
             other.other_calls.is_some_and(|begun| (one.call as u16).wrapping_sub(begun) as i16 > 0)
         };

@@ -1,81 +1,72 @@
-//! The kernels that an executor runs, and arithmetic that the modes share in filling in their
-//! arguments.
+//! The kernels that an executor runs. The list comes from the table in `cuda/kernels.bzl`.
 
-use crate::{Result, abi, check_limit};
+use std::ffi::CStr;
 
-/// Elements in a row, and scales in a row.
-pub const MAX_COLUMNS: u32 = 1 << 24;
+use crate::abi;
 
-/// A kernel and its arguments.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "cuda/common/abi.h describes each kernel with its arguments")]
-#[allow(clippy::large_enum_variant, reason = "a launch should not allocate")]
-pub enum Kernel {
-    Layout(abi::LayoutArgs),
-    Barrier(abi::BarrierArgs),
-    Refuse(abi::RefuseArgs),
-    Plan(abi::PlanArgs),
-    Expand(abi::ExpandArgs),
-    Dispatch(abi::DispatchArgs),
-    Combine(abi::CombineArgs),
-    CombineWeights(abi::CombineWeightsArgs),
-    LowLatencyDispatch(abi::LowLatencyDispatchArgs),
-    LowLatencyCombine(abi::LowLatencyCombineArgs),
-    InternodeEntry(abi::EntryArgs),
-    InternodeRefuse(abi::InternodeRefuseArgs),
-    InternodePlan(abi::InternodePlanArgs),
-    InternodeDispatch(abi::InternodeDispatchArgs),
-    InternodeCombine(abi::InternodeCombineArgs),
-    InternodeLowLatencyDispatch(abi::InternodeLowLatencyDispatchArgs),
-    InternodeLowLatencyCombine(abi::InternodeLowLatencyCombineArgs),
-}
-
-impl abi::CallSignature {
-    /// The terms of a call on `channels` blocks. Those that are not listed are 0.
-    pub fn new(operation: u32, channels: u32, others: &[(abi::SignatureField, u32)]) -> Self {
-        let mut signature = Self::default();
-        let always = [(abi::FIELD_OPERATION, operation), (abi::FIELD_CHANNELS, channels)];
-        for &(field, value) in always.iter().chain(others) {
-            signature.values[field as usize] = value;
+macro_rules! kernels {
+    ($($name:ident($args:ident) {
+        entry: $entry:literal, overlaps: $overlaps:literal, posts_puts: $posts_puts:literal
+    })*) => {
+        /// A kernel and its arguments.
+        #[derive(Clone, Copy, Debug)]
+        #[allow(missing_docs, reason = "cuda/common/abi.h describes each kernel with its arguments")]
+        #[allow(clippy::large_enum_variant, reason = "a launch should not allocate")]
+        pub enum Kernel {
+            $($name(abi::$args),)*
         }
-        signature
-    }
+
+        /// A kernel without its arguments.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[allow(missing_docs, reason = "as for `Kernel`")]
+        pub enum KernelKind {
+            $($name,)*
+        }
+
+        impl Kernel {
+            /// Which kernel this is.
+            pub fn kind(&self) -> KernelKind {
+                match self {
+                    $(Self::$name(_) => KernelKind::$name,)*
+                }
+            }
+
+            /// The one struct that the kernel takes, as bytes.
+            pub fn arguments(&self) -> &[u8] {
+                match self {
+                    $(Self::$name(args) => bytemuck::bytes_of(args),)*
+                }
+            }
+        }
+
+        impl KernelKind {
+            /// Every kernel.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            /// The name of the kernel's `extern "C"` function.
+            pub fn entry(self) -> &'static CStr {
+                match self {
+                    $(Self::$name => $entry,)*
+                }
+            }
+
+            /// Whether the kernel may be launched while the one before it is still ending, because it
+            /// waits for that one itself.
+            pub fn overlaps(self) -> bool {
+                match self {
+                    $(Self::$name => $overlaps,)*
+                }
+            }
+
+            /// Whether the kernel talks to other nodes, and so has a build that is linked with
+            /// NVSHMEM.
+            pub fn posts_puts(self) -> bool {
+                match self {
+                    $(Self::$name => $posts_puts,)*
+                }
+            }
+        }
+    };
 }
 
-impl abi::Divisor {
-    /// `value` must not be 0.
-    pub fn new(value: u32) -> Self {
-        Self { multiplier: (1_u64 << 63).div_ceil(value.into()), value, reserved: 0 }
-    }
-}
-
-/// The number of experts, within its limit.
-pub fn check_experts(experts: usize) -> Result<u32> {
-    check_limit("the number of experts", experts, 1, abi::MAX_EXPERTS)
-}
-
-/// Top-k, within its limit.
-pub fn check_topk(topk: usize) -> Result<u32> {
-    check_limit("top-k", topk, 1, abi::MAX_TOPK)
-}
-
-/// The hidden size, within its limit.
-pub fn check_hidden(hidden: usize) -> Result<u32> {
-    check_limit("the hidden size", hidden, 1, MAX_COLUMNS)
-}
-
-/// The scales of a row, within their limit.
-pub fn check_scale_columns(columns: usize) -> Result<u32> {
-    check_limit("the number of scales per row", columns, 1, MAX_COLUMNS)
-}
-
-/// The size of the fewest equal pieces of at most `largest` bytes that cover a row. Both are
-/// multiples of 128.
-pub fn chunk_bytes(row_bytes: u32, largest: u32) -> u32 {
-    row_bytes.div_ceil(row_bytes.div_ceil(largest)).next_multiple_of(128)
-}
-
-/// The size of a staged token: its row, padded to 16 bytes, then its scales, padded to 128.
-pub fn staged_bytes(row_bytes: u32, scale_columns: u32) -> u32 {
-    (row_bytes.next_multiple_of(16) + 4 * scale_columns).next_multiple_of(128)
-}
+include!(env!("FERRY_KERNEL_TABLE"));

@@ -2,6 +2,7 @@
 //! kernels' ABI. Nothing here does I/O.
 #![warn(missing_docs)]
 
+mod arguments;
 mod blame;
 mod directory;
 mod dtype;
@@ -30,8 +31,8 @@ pub use directory::Directory;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, check_limit};
 pub use fault::{blame_for, operation_name, own_error};
-pub use kernel::{
-    Kernel, MAX_COLUMNS, check_experts, check_hidden, check_scale_columns, check_topk, chunk_bytes,
+pub use kernel::{Kernel, KernelKind};
+pub use arguments::{is_low_latency, MAX_COLUMNS, check_experts, check_hidden, check_scale_columns, check_topk, chunk_bytes,
     staged_bytes,
 };
 pub use split::EvenSplit;

@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_core::abi::Address;
+use ferry_core::abi::{self, Address};
 use ferry_core::{Kernel, Result};
 
 use crate::{DeviceKind, Gpu};
@@ -44,13 +44,37 @@ pub struct Grid {
     pub shared_bytes: u32,
 }
 
-/// One piece of work in a device's queue.
+/// Which of a kernel's builds a group needs. A kernel that has only one ignores this.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Build {
+    /// Whether the kernel must check for masked ranks.
+    pub is_masking: bool,
+    /// Whether the kernel posts its puts through NVSHMEM rather than through the proxy.
+    pub uses_nvshmem: bool,
+}
+
+/// One launch in a device's queue.
 #[derive(Clone, Copy)]
-#[allow(clippy::large_enum_variant, reason = "a launch should not allocate")]
-pub enum Work {
-    Launch(Kernel, Grid),
-    Copy { to: Address, from: Address, bytes: usize },
-    Fill { to: Address, byte: u8, bytes: usize },
+pub struct Work {
+    pub kernel: Kernel,
+    pub grid: Grid,
+    pub build: Build,
+}
+
+impl Work {
+    pub fn copy(to: Address, from: Address, bytes: usize) -> Self {
+        Self::of_copy_kernel(abi::CopyArgs { to, from, bytes: bytes as u64, fill: 0 })
+    }
+
+    pub fn fill(to: Address, byte: u8, bytes: usize) -> Self {
+        Self::of_copy_kernel(abi::CopyArgs { to, from: 0, bytes: bytes as u64, fill: byte.into() })
+    }
+
+    fn of_copy_kernel(args: abi::CopyArgs) -> Self {
+        let blocks = args.bytes.div_ceil(abi::COPY_BLOCK_BYTES.into()).clamp(1, 1 << 30) as u32;
+        let grid = Grid { blocks, warps: abi::COPY_WARPS, shared_bytes: 0 };
+        Self { kernel: Kernel::Copy(args), grid, build: Build::default() }
+    }
 }
 
 /// Mapped memory, which goes when this is dropped.

@@ -119,13 +119,7 @@ fn check_size(window: BorrowedFd<'_>, bytes: usize) -> Result<()> {
 /// The memory that `work` names must be valid.
 unsafe fn perform(work: &Work) {
     // SAFETY: the caller vouches for the memory, and the device's lock keeps out other work.
-    unsafe {
-        match *work {
-            Work::Launch(ref kernel, _) => ferry_cpu_kernels::run(kernel),
-            Work::Copy { to, from, bytes } => ptr::copy(from as *const u8, to as *mut u8, bytes),
-            Work::Fill { to, byte, bytes } => ptr::write_bytes(to as *mut u8, byte, bytes),
-        }
-    }
+    unsafe { ferry_cpu_kernels::run(&work.kernel) }
 }
 
 impl Replay for Vec<Work> {
@@ -197,7 +191,7 @@ impl Backend for Cpu {
 
     unsafe fn transfer(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
-        unsafe { perform(&Work::Copy { to, from, bytes }) };
+        unsafe { perform(&Work::copy(to, from, bytes)) };
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ferry_core::abi::{self, Address};
 use ferry_core::{DType, Error, Kernel, Result};
 
-use crate::backend::{Grid, Work};
+use crate::backend::{Build, Grid, Work};
 use crate::graph::Origin;
 use crate::{Device, Tensor, Window};
 
@@ -103,11 +103,15 @@ impl<'a> LaunchContext<'a> {
 
     /// Queues a kernel.
     pub fn launch(&self, kernel: Kernel, grid: Grid) -> Result<()> {
+        let build = Build {
+            is_masking: self.window.peers().is_masking != 0,
+            uses_nvshmem: self.window.internode().is_some_and(|internode| internode.pes != 0),
+        };
         let memory: Arc<dyn Send + Sync> = self.window.memory();
         let mut queue = self.device().queue();
         queue.keep(memory);
         // SAFETY: see the type. Operands and tables are reused in the queue's order, or kept.
-        unsafe { queue.submit(&Work::Launch(kernel, grid)) }
+        unsafe { queue.submit(&Work { kernel, grid, build }) }
     }
 }
 

@@ -171,7 +171,7 @@ impl Tensor {
         let mut queue = self.device.queue();
         self.keep(&mut queue);
         // SAFETY: the range is the tensor's, and is kept for work outside the main queue.
-        if bytes == 0 { Ok(()) } else { unsafe { queue.submit(&Work::Fill { to, byte, bytes }) } }
+        if bytes == 0 { Ok(()) } else { unsafe { queue.submit(&Work::fill(to, byte, bytes)) } }
     }
 
     /// Queues a copy of a row-major tensor of the same shape, type and device.
@@ -186,7 +186,7 @@ impl Tensor {
         self.keep(&mut queue);
         source.keep(&mut queue);
         // SAFETY: as in `fill`.
-        if bytes == 0 { Ok(()) } else { unsafe { queue.submit(&Work::Copy { to, from, bytes }) } }
+        if bytes == 0 { Ok(()) } else { unsafe { queue.submit(&Work::copy(to, from, bytes)) } }
     }
 
     pub(crate) fn keep(&self, queue: &mut Queue) {

@@ -92,7 +92,7 @@ impl Window {
         queue.free_closed();
         let (own, fd) = queue.backend.allocate(layout.bytes(), true)?;
         let own: Arc<dyn Region> = own.into();
-        let clear = Work::Fill { to: own.address(), byte: 0, bytes: size_of::<WindowHeader>() };
+        let clear = Work::fill(own.address(), 0, size_of::<WindowHeader>());
         // A new memfd is zeros already, and takes memory only where it is used.
         if device.kind() != DeviceKind::Cpu {
             // SAFETY: the header is in the window, which outlives the wait.

@@ -22,9 +22,9 @@ impl AcrossNodes {
         context: &LaunchContext,
         signature: abi::CallSignature,
         plan: abi::PlanView,
-        rest: abi::EntryArgs,
+        rest: abi::InternodeEntryArgs,
     ) -> Result<()> {
-        let args = abi::EntryArgs {
+        let args = abi::InternodeEntryArgs {
             peers: *context.window.peers(),
             signature,
             internode: self.0,
@@ -35,8 +35,8 @@ impl AcrossNodes {
     }
 }
 
-fn before(rounds: &abi::Rounds) -> abi::EntryArgs {
-    abi::EntryArgs { round_tokens: rounds.tokens, ..abi::zeroed() }
+fn before(rounds: &abi::Rounds) -> abi::InternodeEntryArgs {
+    abi::InternodeEntryArgs { round_tokens: rounds.tokens, ..abi::zeroed() }
 }
 
 fn grid(context: &LaunchContext) -> Grid {
@@ -62,7 +62,7 @@ impl Transport for AcrossNodes {
         let record_bytes = (6 * base.plan.topk).next_multiple_of(16);
         let rounds =
             rounds::outward(context, &self.0, &base.signature, record_bytes, self.0.max_node_size)?;
-        let counts = abi::EntryArgs {
+        let counts = abi::InternodeEntryArgs {
             tiles: base.tiles,
             tokens_per_expert: base.tokens_per_expert,
             ..abi::zeroed()
@@ -74,7 +74,7 @@ impl Transport for AcrossNodes {
             context,
             base.signature,
             base.plan,
-            abi::EntryArgs { round_tokens: rounds.tokens, ..counts },
+            abi::InternodeEntryArgs { round_tokens: rounds.tokens, ..counts },
         )?;
         context.launch(
             Kernel::InternodePlan(abi::InternodePlanArgs { base, internode: self.0, rounds }),

@@ -16,8 +16,10 @@ mod rows;
 mod sum;
 mod wait;
 
+use std::ptr;
+
 use ferry_core::Kernel;
-use ferry_core::abi::{Address, CallSignature};
+use ferry_core::abi::{Address, CallSignature, CopyArgs};
 
 use crate::call::Call;
 use crate::memory::Memory;
@@ -32,6 +34,8 @@ pub unsafe fn run(kernel: &Kernel) {
     // SAFETY: that is this function's own contract.
     let memory = unsafe { Memory::trust() };
     let _recorded = match kernel {
+        // SAFETY: that is this function's own contract.
+        Kernel::Copy(args) => return unsafe { copy(args) },
         Kernel::Layout(args) => return layout::run(memory, args),
         Kernel::Refuse(args) => {
             Call::new(memory, &args.peers, CallSignature::default(), 0).map(|call| call.refuse())
@@ -52,6 +56,20 @@ pub unsafe fn run(kernel: &Kernel) {
         Kernel::InternodeLowLatencyDispatch(args) => internode::low_latency_dispatch(memory, args),
         Kernel::InternodeLowLatencyCombine(args) => internode::low_latency_combine(memory, args),
     };
+}
+
+/// # Safety
+///
+/// The ranges that `args` names must be valid.
+unsafe fn copy(args: &CopyArgs) {
+    let (to, bytes) = (args.to as *mut u8, args.bytes as usize);
+    // SAFETY: that is this function's own contract.
+    unsafe {
+        match args.from {
+            0 => ptr::write_bytes(to, args.fill as u8, bytes),
+            from => ptr::copy(from as *const u8, to, bytes),
+        }
+    }
 }
 
 /// Wakes the rank whose window this is, if it sleeps until `peer` has signalled.

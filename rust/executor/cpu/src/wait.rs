@@ -152,7 +152,7 @@ impl Call<'_> {
 
     fn report_wait(&self, peer: usize) {
         let (own, operation) = (self.own(), self.signature.values[abi::FIELD_OPERATION as usize]);
-        let is_normal = operation < abi::OP_LOW_LATENCY_DISPATCH;
+        let is_normal = !ferry_core::is_low_latency(operation);
         let calls = match (self.local_ranks() == self.ranks(), is_normal) {
             (true, true) => field!(own, WindowHeader.low_latency_epochs).at(0),
             (true, false) => field!(own, WindowHeader.epochs).at(0),

@@ -1,12 +1,12 @@
-//! The embedded kernels.
+//! Embeds, loads and launches the kernels of the table in `cuda/kernels.bzl`.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
-use bytemuck::bytes_of;
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
-use ferry_core::{Error, Kernel, Result, abi};
+use ferry_core::{Error, KernelKind, Result};
 
 use super::driver::{Entered, cuda, output};
 use crate::backend::{Capabilities, Grid, Work};
@@ -15,39 +15,35 @@ use crate::backend::{Capabilities, Grid, Work};
 #[repr(C, align(16))]
 struct Aligned<T: ?Sized>(T);
 
+/// The embedded builds of one kernel.
+struct Fatbins {
+    kind: KernelKind,
+    full: &'static Aligned<[u8]>,
+    /// The build without checks for masked ranks, if the kernel has one.
+    unmasked: Option<&'static Aligned<[u8]>>,
+}
+
+macro_rules! fatbin {
+    ($variable:literal) => {
+        &Aligned(*include_bytes!(env!($variable)))
+    };
+}
+
+static FATBINS: [Fatbins; KernelKind::ALL.len()] = include!(env!("FERRY_FATBIN_TABLE"));
+
+/// A kernel that the driver has loaded.
 #[derive(Clone, Copy)]
 pub struct Function {
     raw: sys::CUfunction,
-    /// Whether it may begin while the kernel before it ends, because it waits for that itself.
+    /// Whether it is launched while the kernel before it is still ending.
     overlaps: bool,
 }
 
+/// All kernels, loaded into one context.
 pub struct Kernels {
-    copy: Function,
-    layout: Function,
-    barrier: Function,
-    refuse: Function,
-    plan: Function,
-    expand: Function,
-    dispatch: Function,
-    combine: Function,
-    combine_weights: Function,
-    /// Each without and with masking.
-    low_latency_dispatch: [Function; 2],
-    low_latency_combine: [Function; 2],
-    over_proxy: InternodeKernels,
+    full: BTreeMap<KernelKind, Function>,
+    unmasked: BTreeMap<KernelKind, Function>,
     over_nvshmem: OnceLock<Linked>,
-}
-
-/// Those of a group of several nodes, which there are once for each way to post a put.
-struct InternodeKernels {
-    entry: Function,
-    refuse: Function,
-    plan: Function,
-    dispatch: Function,
-    combine: Function,
-    low_latency_dispatch: Function,
-    low_latency_combine: Function,
 }
 
 /// The one module that is linked with NVSHMEM.
@@ -55,7 +51,8 @@ pub struct Linked {
     pub module: sys::CUmodule,
     pub trial: Function,
     pub flush: Function,
-    internode: InternodeKernels,
+    /// The kernels that post puts.
+    internode: BTreeMap<KernelKind, Function>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -64,56 +61,28 @@ unsafe impl Send for Linked {}
 unsafe impl Sync for Linked {}
 
 impl Kernels {
-    /// Loads all of them now. Loading one later would wait for a peer's running kernel, which may
-    /// be waiting for this one.
+    /// Loads all kernels now. Loading one later would wait for a peer's running kernel, which may
+    /// be waiting for this rank.
     pub fn load(_: &Entered, shared_bytes: usize) -> Result<Self> {
-        macro_rules! load {
-            ($entry:literal, $fatbin:literal) => {{
-                static IMAGE: &Aligned<[u8]> = &Aligned(*include_bytes!(env!($fatbin)));
-                Function::find(load_module(&IMAGE.0)?, $entry, shared_bytes)?
-            }};
+        let (mut full, mut unmasked) = (BTreeMap::new(), BTreeMap::new());
+        for fatbins in &FATBINS {
+            let kind = fatbins.kind;
+            let load = |fatbin: &'static Aligned<[u8]>| {
+                let function = Function::find(load_module(&fatbin.0)?, kind.entry(), shared_bytes)?;
+                // In code for compute_80, `await_previous_kernel` does nothing.
+                let can_wait = function.attribute(Attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION)? >= 90;
+                Ok::<_, Error>(Function { overlaps: kind.overlaps() && can_wait, ..function })
+            };
+            full.insert(kind, load(fatbins.full)?);
+            if let Some(fatbin) = fatbins.unmasked {
+                unmasked.insert(kind, load(fatbin)?);
+            }
         }
-        Ok(Self {
-            copy: load!(c"ferry_copy", "FERRY_COPY"),
-            layout: load!(c"ferry_layout", "FERRY_LAYOUT"),
-            barrier: load!(c"ferry_barrier", "FERRY_BARRIER"),
-            refuse: load!(c"ferry_refuse", "FERRY_REFUSE"),
-            plan: load!(c"ferry_plan", "FERRY_PLAN").overlapping()?,
-            expand: load!(c"ferry_expand", "FERRY_EXPAND"),
-            dispatch: load!(c"ferry_dispatch", "FERRY_DISPATCH").overlapping()?,
-            combine: load!(c"ferry_combine", "FERRY_COMBINE").overlapping()?,
-            combine_weights: load!(c"ferry_combine_weights", "FERRY_COMBINE_WEIGHTS"),
-            low_latency_dispatch: [
-                load!(c"ferry_low_latency_dispatch", "FERRY_LOW_LATENCY_DISPATCH").overlapping()?,
-                load!(c"ferry_low_latency_dispatch", "FERRY_MASKING_DISPATCH").overlapping()?,
-            ],
-            low_latency_combine: [
-                load!(c"ferry_low_latency_combine", "FERRY_LOW_LATENCY_COMBINE").overlapping()?,
-                load!(c"ferry_low_latency_combine", "FERRY_MASKING_COMBINE").overlapping()?,
-            ],
-            over_proxy: InternodeKernels {
-                entry: load!(c"ferry_internode_entry", "FERRY_INTERNODE_ENTRY"),
-                refuse: load!(c"ferry_internode_refuse", "FERRY_INTERNODE_REFUSE"),
-                plan: load!(c"ferry_internode_plan", "FERRY_INTERNODE_PLAN"),
-                dispatch: load!(c"ferry_internode_dispatch", "FERRY_INTERNODE_DISPATCH"),
-                combine: load!(c"ferry_internode_combine", "FERRY_INTERNODE_COMBINE"),
-                low_latency_dispatch: load!(
-                    c"ferry_internode_low_latency_dispatch",
-                    "FERRY_INTERNODE_LOW_LATENCY_DISPATCH"
-                )
-                .overlapping()?,
-                low_latency_combine: load!(
-                    c"ferry_internode_low_latency_combine",
-                    "FERRY_INTERNODE_LOW_LATENCY_COMBINE"
-                )
-                .overlapping()?,
-            },
-            over_nvshmem: OnceLock::new(),
-        })
+        Ok(Self { full, unmasked, over_nvshmem: OnceLock::new() })
     }
 
-    /// Loads the module for NVSHMEM, unless that is done. Its ranks are processes, so no peer's kernel
-    /// is in this context.
+    /// Loads the module for NVSHMEM, unless it is loaded already. NVSHMEM's ranks are processes, so no
+    /// peer's kernel is in this context.
     pub fn link(&self, _: &Entered, image: &'static [u8], gpu: &Capabilities) -> Result<&Linked> {
         if let Some(linked) = self.over_nvshmem.get() {
             return Ok(linked);
@@ -126,22 +95,16 @@ impl Kernels {
             cause: error.to_string(),
         })?;
         let find = |entry| Function::find(module, entry, gpu.shared_bytes);
-        // Without PTX, the code that runs is that of the GPU's own generation.
-        let overlapping =
-            |entry| Ok::<_, Error>(Function { overlaps: gpu.generation >= 9, ..find(entry)? });
+        let internode = KernelKind::ALL.iter().filter(|kind| kind.posts_puts()).map(|&kind| {
+            // Without PTX, the code that runs is that of the GPU's own generation.
+            let overlaps = kind.overlaps() && gpu.generation >= 9;
+            Ok((kind, Function { overlaps, ..find(kind.entry())? }))
+        });
         let linked = Linked {
             module,
             trial: find(c"ferry_nvshmem_trial")?,
             flush: find(c"ferry_nvshmem_flush")?,
-            internode: InternodeKernels {
-                entry: find(c"ferry_internode_entry")?,
-                refuse: find(c"ferry_internode_refuse")?,
-                plan: find(c"ferry_internode_plan")?,
-                dispatch: find(c"ferry_internode_dispatch")?,
-                combine: find(c"ferry_internode_combine")?,
-                low_latency_dispatch: overlapping(c"ferry_internode_low_latency_dispatch")?,
-                low_latency_combine: overlapping(c"ferry_internode_low_latency_combine")?,
-            },
+            internode: internode.collect::<Result<_>>()?,
         };
         Ok(self.over_nvshmem.get_or_init(|| linked))
     }
@@ -150,64 +113,22 @@ impl Kernels {
     ///
     /// The memory that `work` names must be valid until it has run.
     pub unsafe fn submit(&self, _: &Entered, stream: sys::CUstream, work: &Work) -> Result<()> {
-        let copy = match *work {
-            Work::Copy { to, from, bytes } => {
-                abi::CopyArgs { to, from, bytes: bytes as u64, fill: 0 }
-            }
-            Work::Fill { to, byte, bytes } => {
-                abi::CopyArgs { to, from: 0, bytes: bytes as u64, fill: byte.into() }
-            }
-            Work::Launch(ref kernel, grid) => {
-                let (function, args) = self.select(kernel);
-                // SAFETY: the caller's promise.
-                return unsafe { function.launch(stream, args, grid) };
-            }
-        };
-        let blocks = copy.bytes.div_ceil(abi::COPY_BLOCK_BYTES.into()).clamp(1, 1 << 30) as u32;
-        let grid = Grid { blocks, warps: abi::COPY_WARPS, shared_bytes: 0 };
-        // SAFETY: the caller's promise.
-        unsafe { self.copy.launch(stream, bytes_of(&copy), grid) }
+        // SAFETY: the caller's promise. The table pairs each kernel with its struct.
+        unsafe { self.select(work).launch(stream, work.kernel.arguments(), work.grid) }
     }
 
-    fn select<'a>(&self, kernel: &'a Kernel) -> (Function, &'a [u8]) {
-        match kernel {
-            Kernel::Layout(args) => (self.layout, bytes_of(args)),
-            Kernel::Barrier(args) => (self.barrier, bytes_of(args)),
-            Kernel::Refuse(args) => (self.refuse, bytes_of(args)),
-            Kernel::Plan(args) => (self.plan, bytes_of(args)),
-            Kernel::Expand(args) => (self.expand, bytes_of(args)),
-            Kernel::Dispatch(args) => (self.dispatch, bytes_of(args)),
-            Kernel::Combine(args) => (self.combine, bytes_of(args)),
-            Kernel::CombineWeights(args) => (self.combine_weights, bytes_of(args)),
-            Kernel::LowLatencyDispatch(args) => {
-                (self.low_latency_dispatch[args.call.peers.is_masking as usize], bytes_of(args))
-            }
-            Kernel::LowLatencyCombine(args) => {
-                (self.low_latency_combine[args.call.peers.is_masking as usize], bytes_of(args))
-            }
-            Kernel::InternodeEntry(args) => (self.of(&args.internode).entry, bytes_of(args)),
-            Kernel::InternodeRefuse(args) => (self.of(&args.internode).refuse, bytes_of(args)),
-            Kernel::InternodePlan(args) => (self.of(&args.internode).plan, bytes_of(args)),
-            Kernel::InternodeDispatch(args) => (self.of(&args.internode).dispatch, bytes_of(args)),
-            Kernel::InternodeCombine(args) => (self.of(&args.internode).combine, bytes_of(args)),
-            Kernel::InternodeLowLatencyDispatch(args) => {
-                (self.of(&args.internode).low_latency_dispatch, bytes_of(args))
-            }
-            Kernel::InternodeLowLatencyCombine(args) => {
-                (self.of(&args.internode).low_latency_combine, bytes_of(args))
-            }
+    fn select(&self, work: &Work) -> Function {
+        let kind = work.kernel.kind();
+        if work.build.uses_nvshmem && kind.posts_puts() {
+            let linked = self.over_nvshmem.get().expect("the link's set-up has loaded the module");
+            return linked.internode[&kind];
         }
-    }
-
-    fn of(&self, internode: &abi::Internode) -> &InternodeKernels {
-        match internode.pes {
-            0 => &self.over_proxy,
-            _ => &self.over_nvshmem.get().expect("the link's set-up has loaded them").internode,
-        }
+        let unmasked = self.unmasked.get(&kind).filter(|_| !work.build.is_masking);
+        *unmasked.unwrap_or_else(|| &self.full[&kind])
     }
 }
 
-/// It is never unloaded.
+/// A module is never unloaded.
 fn load_module(image: &'static [u8]) -> Result<sys::CUmodule> {
     // SAFETY: the image is a whole fatbin, and the call writes through the pointer that it is given.
     unsafe { output(|module| cuda!(cuModuleLoadData(module, image.as_ptr().cast()))) }
@@ -225,14 +146,6 @@ impl Function {
             cuda!(cuFuncSetAttribute(raw, dynamic, shared_bytes as i32 - fixed))?;
             Ok(function)
         }
-    }
-
-    /// For a kernel that calls `await_previous_kernel`, which does nothing in code for compute_80.
-    fn overlapping(self) -> Result<Self> {
-        Ok(Self {
-            overlaps: self.attribute(Attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION)? >= 90,
-            ..self
-        })
     }
 
     fn attribute(self, attribute: Attribute) -> Result<i32> {

@@ -22,7 +22,7 @@ pub fn refuse(memory: Memory, args: &abi::InternodeRefuseArgs) -> Outcome {
         .try_for_each(|end| fabric.send(end, 0, 0, abi::SIGNAL_REFUSAL, abi::TAG_IN_ORDER))
 }
 
-pub fn enter(memory: Memory, args: &abi::EntryArgs) -> Outcome {
+pub fn enter(memory: Memory, args: &abi::InternodeEntryArgs) -> Outcome {
     let (plan, operation) = (&args.plan, args.signature.values[abi::FIELD_OPERATION as usize]);
     let has_counts = [abi::OP_COUNT, abi::OP_PLAN].contains(&operation);
     let call =
@@ -67,7 +67,7 @@ pub fn enter(memory: Memory, args: &abi::EntryArgs) -> Outcome {
 }
 
 struct Entry<'a> {
-    args: &'a abi::EntryArgs,
+    args: &'a abi::InternodeEntryArgs,
     fabric: &'a Fabric<'a>,
     split: EvenSplit,
     has_counts: bool,

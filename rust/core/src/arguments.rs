@@ -1,0 +1,61 @@
+//! Limits and arithmetic that the modes share when they fill in a kernel's arguments.
+
+use crate::{Result, abi, check_limit};
+
+/// The most elements in a row, and the most scales in a row.
+pub const MAX_COLUMNS: u32 = 1 << 24;
+
+impl abi::CallSignature {
+    /// The terms of a call on `channels` blocks. Those that are not listed are 0.
+    pub fn new(operation: u32, channels: u32, others: &[(abi::SignatureField, u32)]) -> Self {
+        let mut signature = Self::default();
+        let always = [(abi::FIELD_OPERATION, operation), (abi::FIELD_CHANNELS, channels)];
+        for &(field, value) in always.iter().chain(others) {
+            signature.values[field as usize] = value;
+        }
+        signature
+    }
+}
+
+/// Whether an `abi::Operation` belongs to low-latency mode rather than to normal mode.
+pub fn is_low_latency(operation: u32) -> bool {
+    abi::LOW_LATENCY_OPERATIONS >> operation & 1 != 0
+}
+
+impl abi::Divisor {
+    /// `value` must not be 0.
+    pub fn new(value: u32) -> Self {
+        Self { multiplier: (1_u64 << 63).div_ceil(value.into()), value, reserved: 0 }
+    }
+}
+
+/// The number of experts, within its limit.
+pub fn check_experts(experts: usize) -> Result<u32> {
+    check_limit("the number of experts", experts, 1, abi::MAX_EXPERTS)
+}
+
+/// Top-k, within its limit.
+pub fn check_topk(topk: usize) -> Result<u32> {
+    check_limit("top-k", topk, 1, abi::MAX_TOPK)
+}
+
+/// The hidden size, within its limit.
+pub fn check_hidden(hidden: usize) -> Result<u32> {
+    check_limit("the hidden size", hidden, 1, MAX_COLUMNS)
+}
+
+/// The scales of a row, within their limit.
+pub fn check_scale_columns(columns: usize) -> Result<u32> {
+    check_limit("the number of scales per row", columns, 1, MAX_COLUMNS)
+}
+
+/// The size of the fewest equal pieces of at most `largest` bytes that cover a row. Both are
+/// multiples of 128.
+pub fn chunk_bytes(row_bytes: u32, largest: u32) -> u32 {
+    row_bytes.div_ceil(row_bytes.div_ceil(largest)).next_multiple_of(128)
+}
+
+/// The size of a staged token: its row, padded to 16 bytes, then its scales, padded to 128.
+pub fn staged_bytes(row_bytes: u32, scale_columns: u32) -> u32 {
+    (row_bytes.next_multiple_of(16) + 4 * scale_columns).next_multiple_of(128)
+}
