@@ -75,8 +75,8 @@ enum Operation {
   OP_LOW_LATENCY_COMBINE,
 };
 
-/// A bit for each operation of low-latency mode. The others belong to normal mode. Each mode has its
-/// own signals, and counts its own calls.
+/// A bit for each operation of low-latency mode. The others belong to normal mode. Each mode has
+/// its own signals, and counts its own calls.
 enum OperationMode {
   LOW_LATENCY_OPERATIONS = 1 << OP_LOW_LATENCY_DISPATCH | 1 << OP_LOW_LATENCY_COMBINE,
 };

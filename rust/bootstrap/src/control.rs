@@ -225,7 +225,7 @@ impl Channel {
         }
         let node = self.topology.node_of(self.rank);
         if !self.topology.is_masking() && self.topology.forwarder(peer, node) == self.rank {
-            let members = self.topology.members(node).iter().copied();
+            let members = self.topology.ranks_in(node).iter().copied();
             let hearsay = Note::Hearsay { rank: peer, departure: departure.clone() };
             self.tell(members.filter(|&member| member != self.rank), &hearsay);
         }

@@ -19,10 +19,10 @@ impl Directory {
         let (ranks, nodes, own) = (topology.ranks(), topology.nodes(), topology.node_of(rank));
         let end_towards = |from: usize, to: usize| (to + nodes - from - 1) % nodes;
         let local_ranks: Vec<usize> =
-            (0..nodes).flat_map(|node| topology.local_ranks(node)).copied().collect();
+            (0..nodes).flat_map(|node| topology.ranks_in(node)).copied().collect();
         // Ranks begin with different peers, each with those of its own rail.
         let rotated = |node: usize| {
-            let local_ranks = topology.local_ranks(node % nodes);
+            let local_ranks = topology.ranks_in(node % nodes);
             let first = topology.local_rank_of(rank) + usize::from(node % nodes == own);
             local_ranks
                 .iter()
@@ -34,7 +34,7 @@ impl Directory {
         let turns: Vec<usize> = (own + 1..=own + nodes).flat_map(rotated).collect();
 
         let mut entries = vec![abi::RankEntry::default(); ranks];
-        let mut lanes = vec![0; topology.local_ranks(own).len()];
+        let mut lanes = vec![0; topology.ranks_in(own).len()];
         for (source, entry) in entries.iter_mut().enumerate() {
             // A masked rank's messages read as this rank's own.
             let stand_in = if topology.is_masked(source) { rank } else { source };
@@ -51,7 +51,7 @@ impl Directory {
         let mut first = 0;
         let node_entries: Vec<abi::NodeEntry> = (0..nodes)
             .map(|node| {
-                let size = topology.local_ranks(node).len() as u32;
+                let size = topology.ranks_in(node).len() as u32;
                 first += size;
                 let end = if node == own { abi::NO_END } else { end_towards(own, node) as u32 };
                 abi::NodeEntry { first: first - size, size, end }

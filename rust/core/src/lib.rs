@@ -26,15 +26,16 @@ pub mod abi {
     }
 }
 
+pub use arguments::{
+    MAX_COLUMNS, check_experts, check_hidden, check_scale_columns, check_topk, chunk_bytes,
+    is_low_latency, staged_bytes,
+};
 pub use blame::{Blame, Cause, Scene};
 pub use directory::Directory;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, check_limit};
 pub use fault::{blame_for, operation_name, own_error};
 pub use kernel::{Kernel, KernelKind};
-pub use arguments::{is_low_latency, MAX_COLUMNS, check_experts, check_hidden, check_scale_columns, check_topk, chunk_bytes,
-    staged_bytes,
-};
 pub use split::EvenSplit;
 pub use topology::{Topology, check_ranks};
 pub use window::{MIN_STAGING_BYTES, WindowLayout};

@@ -90,7 +90,7 @@ impl Topology {
     }
 
     /// The ranks of `node`, in order.
-    pub fn local_ranks(&self, node: usize) -> &[usize] {
+    pub fn ranks_in(&self, node: usize) -> &[usize] {
         &self.local_ranks[node]
     }
 
@@ -159,12 +159,12 @@ mod tests {
     #[gtest]
     fn gpus_without_peer_access_are_separate_nodes() {
         let pairs = Topology::discover(6, |one, other| one % 3 == other % 3).unwrap();
-        expect_eq!([0, 1, 2].map(|node| pairs.local_ranks(node)), [[0, 3], [1, 4], [2, 5]]);
+        expect_eq!([0, 1, 2].map(|node| pairs.ranks_in(node)), [[0, 3], [1, 4], [2, 5]]);
         // A chain is not a node, and access must go both ways.
         let chain = Topology::discover(3, |one, other| one.abs_diff(other) <= 1).unwrap();
-        expect_eq!((chain.local_ranks(0), chain.local_ranks(1)), (&[0, 1][..], &[2][..]));
+        expect_eq!((chain.ranks_in(0), chain.ranks_in(1)), (&[0, 1][..], &[2][..]));
         expect_eq!(Topology::discover(2, |one, _| one == 0).unwrap().nodes(), 2);
-        expect_eq!(Topology::discover(72, |_, _| true).unwrap().local_ranks(1).len(), 8);
+        expect_eq!(Topology::discover(72, |_, _| true).unwrap().ranks_in(1).len(), 8);
     }
 
     #[gtest]

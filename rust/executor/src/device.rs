@@ -10,11 +10,11 @@ use std::{env, fmt, mem};
 use ferry_core::{Error, Result};
 
 use crate::backend::{Backend, Capabilities, Mark, Region, Work};
+use crate::capture_guard::Turnstile;
 use crate::cuda::Cuda;
 use crate::cuda::driver::{self, Context};
 use crate::hosting::Allocator;
 use crate::pool::{ALIGNMENT, Block, Pool};
-use crate::turn::Turnstile;
 use crate::{cpu, lock};
 
 /// Small tensors share regions of this size.

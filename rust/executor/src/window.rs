@@ -113,7 +113,7 @@ impl Window {
             rank: rank as u32,
             ranks: topology.ranks() as u32,
             local_rank: topology.local_rank_of(rank) as u32,
-            local_ranks: topology.local_ranks(topology.node_of(rank)).len() as u32,
+            local_ranks: topology.ranks_in(topology.node_of(rank)).len() as u32,
             is_masking: topology.is_masking().into(),
             ..Zeroable::zeroed()
         };

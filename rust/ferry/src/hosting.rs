@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use ferry_core::{Result, check_limit};
 use ferry_executor::{CaptureGuard, Tensor};
-use ferry_layout::{Exchange, Layout};
+use ferry_layout::{CallerTables, Layout};
 
 use crate::Group;
 
@@ -15,12 +15,12 @@ impl Group {
     /// each token's ranks.
     pub fn count_tokens(&mut self, topk_idx: &Tensor, outputs: [&mut Tensor; 3]) -> Result<()> {
         let outputs = outputs.map(|output| &*output);
-        self.layout_with(topk_idx, outputs[1].rows(), Exchange::Out(outputs)).map(drop)
+        self.layout_with(topk_idx, outputs[1].rows(), CallerTables::Written(outputs)).map(drop)
     }
 
     /// A layout that follows the last two of those, and has `topk_idx` only as cargo.
     pub fn given_layout(&mut self, topk_idx: &Tensor, given: [&Tensor; 2]) -> Result<Layout> {
-        self.layout_with(topk_idx, given[0].rows(), Exchange::In(given))
+        self.layout_with(topk_idx, given[0].rows(), CallerTables::Given(given))
     }
 
     /// A garbage collector drops a group while the results of its queued calls are still wanted. So

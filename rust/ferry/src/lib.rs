@@ -29,8 +29,7 @@ mod verdict;
 pub use ferry_bootstrap::Rendezvous;
 pub use ferry_core::{DType, Element, Error, Result};
 pub use ferry_executor::{Device, DeviceKind, Graph, Pending, Tensor};
-pub use ferry_intranode::{CombineOptions, DispatchOptions, Padding, Plan, PlanOptions};
-pub use ferry_layout::Layout;
+pub use ferry_layout::{CombineOptions, DispatchOptions, Layout, Padding, Plan, PlanOptions};
 pub use ferry_link::Link;
 pub use ferry_low_latency::{
     Cast, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan,

@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use ferry_bootstrap::Control;
 use ferry_core::{Result, Topology};
 use ferry_executor::{Budget, LaunchContext, Window};
-use ferry_intranode::Transport;
-use ferry_layout::NodeMap;
+use ferry_layout::{NodeMap, Transport};
 use ferry_link::{Connected, Flusher, Observer, Proxy};
 use ferry_low_latency::Slots;
 

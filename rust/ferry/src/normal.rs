@@ -2,8 +2,10 @@
 
 use ferry_core::Result;
 use ferry_executor::Tensor;
-use ferry_intranode::{CombineOptions, DispatchOptions, Plan, PlanOptions};
-use ferry_layout::{Exchange, Layout};
+use ferry_layout::{
+    CallerTables, CombineOptions, DispatchOptions, Layout, Plan, PlanOptions, PlanRequest,
+    check_combine, check_dispatch,
+};
 
 use crate::Group;
 
@@ -13,26 +15,36 @@ impl Group {
     /// `topk_idx` is `[tokens, topk]` of `i32` or `i64`, and -1 is an unused slot. Any other id
     /// outside `0..experts` is not routed, and [`Group::synchronize`] reports it.
     pub fn layout(&mut self, topk_idx: &Tensor, experts: usize) -> Result<Layout> {
-        self.layout_with(topk_idx, experts, Exchange::None)
+        self.layout_with(topk_idx, experts, CallerTables::None)
     }
 
     pub(crate) fn layout_with(
         &self,
         topk_idx: &Tensor,
         experts: usize,
-        exchange: Exchange,
+        caller_tables: CallerTables,
     ) -> Result<Layout> {
         self.call(|context| {
-            ferry_layout::layout(context, &self.member.nodes, topk_idx, experts, exchange)
+            ferry_layout::layout(context, &self.member.nodes, topk_idx, experts, caller_tables)
         })
     }
 
     /// Exchanges the ranks' layouts. Unless [`PlanOptions::max_rows`] is given, the host waits
     /// here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {
-        let wait = || self.member.await_device().and_then(|()| self.member.check());
+        let transport = &*self.member.transport;
         self.call(|context| {
-            ferry_intranode::plan(context, &*self.member.transport, layout, options, wait)
+            let request = PlanRequest::new(context, layout, options)?;
+            let size = match request.given_size() {
+                Some(size) => size,
+                None => {
+                    request.queue_count(context, transport)?;
+                    self.member.await_device()?;
+                    self.member.check()?;
+                    request.counted_size(context)
+                }
+            };
+            request.allocate(context, size)?.queue(context, transport)
         })
     }
 
@@ -46,14 +58,8 @@ impl Group {
         options: DispatchOptions,
     ) -> Result<()> {
         self.call(|context| {
-            ferry_intranode::dispatch(
-                context,
-                &*self.member.transport,
-                plan,
-                input,
-                output,
-                options,
-            )
+            let args = check_dispatch(context, plan, input, output, options)?;
+            self.member.transport.dispatch(context, args)
         })
     }
 
@@ -76,7 +82,8 @@ impl Group {
         options: CombineOptions,
     ) -> Result<()> {
         self.call(|context| {
-            ferry_intranode::combine(context, &*self.member.transport, plan, input, output, options)
+            let args = check_combine(context, plan, input, output, options)?;
+            self.member.transport.combine(context, args)
         })
     }
 
@@ -84,7 +91,7 @@ impl Group {
     /// describes.
     pub fn dispatch_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
         self.call(|context| {
-            ferry_intranode::dispatch_weights(context, &*self.member.transport, plan, weights)
+            ferry_layout::dispatch_weights(context, &*self.member.transport, plan, weights)
         })
     }
 
@@ -95,7 +102,7 @@ impl Group {
     /// node as in [`Group::combine`]. With a row per expert it gets the value of its expert's row, or 0.
     pub fn combine_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
         self.call(|context| {
-            ferry_intranode::combine_weights(context, &*self.member.transport, plan, weights)
+            ferry_layout::combine_weights(context, &*self.member.transport, plan, weights)
         })
     }
 }

@@ -128,8 +128,10 @@ impl Member {
     fn restart(&self, Reunion { bootstrap, masked, alive, .. }: &mut Reunion) -> Result<()> {
         let (window, rank) = (&self.window, bootstrap.rank());
         let topology = self.topology.masking(masked.clone());
-        let (lost, present): (Vec<usize>, Vec<usize>) =
-            topology.members(topology.node_of(rank)).iter().partition(|peer| masked.contains(peer));
+        let (lost, present): (Vec<usize>, Vec<usize>) = topology
+            .ranks_in(topology.node_of(rank))
+            .iter()
+            .partition(|peer| masked.contains(peer));
         let lost: Vec<usize> =
             lost.into_iter().filter(|peer| !lock(&self.masked).contains(peer)).collect();
         // A rank that has been masked does not strike back.

@@ -10,8 +10,8 @@ use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
 use ferry_executor::{Device, DeviceKind, Identity, Window};
 use ferry_internode::AcrossNodes;
-use ferry_intranode::{OneNode, Transport};
-use ferry_layout::NodeMap;
+use ferry_intranode::OneNode;
+use ferry_layout::{NodeMap, Transport};
 use ferry_link::Link;
 
 use crate::budget::{self, Hardware};
@@ -154,7 +154,7 @@ fn map_node(
         .map_err(|cause| Error::Setup { rank, cause })?;
 
     let fd = window.take_fd().expect("a new window has one");
-    bootstrap.exchange_fds(topology.members(topology.node_of(rank)), fd.as_fd(), |peer, fd| {
+    bootstrap.exchange_fds(topology.ranks_in(topology.node_of(rank)), fd.as_fd(), |peer, fd| {
         window.attach(topology.local_rank_of(peer), identities[peer], fd).map_err(|error| {
             Error::Setup {
                 rank,

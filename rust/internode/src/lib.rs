@@ -7,7 +7,7 @@ mod rounds;
 
 use ferry_core::{Kernel, Result, abi, chunk_bytes, staged_bytes};
 use ferry_executor::{Budget, Grid, LaunchContext};
-use ferry_intranode::Transport;
+use ferry_layout::Transport;
 
 /// A buffer of half a row of 7168 BF16 values lets every warp have one.
 const LARGEST_CHUNK: u32 = 7168;

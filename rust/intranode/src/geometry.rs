@@ -54,13 +54,6 @@ pub fn plan(budget: &Budget, args: &mut abi::PlanArgs) -> Result<Grid> {
     Ok(Grid { blocks, warps: 32, shared_bytes: 0 })
 }
 
-pub fn expand(budget: &Budget, capacity: u32, local_experts: u32) -> Grid {
-    let counters = 4 * local_experts.max(1);
-    let warps = (budget.shared_bytes / counters).min(32);
-    let blocks = capacity.div_ceil(8 * warps).clamp(1, budget.sms);
-    Grid { blocks, warps, shared_bytes: warps * counters }
-}
-
 pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
     args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
     let per_token = DISPATCH_BUFFERS * args.staged_bytes;

@@ -1,20 +1,61 @@
-//! Normal mode. Each function checks its arguments and gives them to a [`Transport`], which sizes its
-//! kernel and queues it. [`OneNode`] is the carrier inside a node, whose protocols are in
+//! Normal mode inside one node. Each call is one kernel, whose protocol is described in
 //! `cuda/intranode`.
-//!
-//! A function that fails has not begun the call that the peers are waiting for, so its caller
-//! follows it with [`Transport::refuse`].
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
-mod combine;
-mod dispatch;
 mod geometry;
-mod plan;
 mod roles;
-mod transport;
 
-pub use combine::{CombineOptions, combine, combine_weights};
-pub use dispatch::{DispatchOptions, Padding, dispatch};
-pub use plan::{Plan, PlanOptions, dispatch_weights, plan};
-pub use transport::{OneNode, Transport};
+use ferry_core::{Kernel, Result, abi, check_limit};
+use ferry_executor::LaunchContext;
+use ferry_layout::Transport;
+
+/// The transport of a group whose ranks all map each other's windows.
+pub struct OneNode;
+
+impl Transport for OneNode {
+    fn barrier(&self, context: &LaunchContext) -> Result<()> {
+        let args = abi::BarrierArgs {
+            peers: *context.window.peers(),
+            signature: abi::CallSignature::new(abi::OP_BARRIER, 1, &[]),
+        };
+        context.launch(Kernel::Barrier(args), geometry::ONE_THREAD_PER_PEER)
+    }
+
+    fn refuse(&self, context: &LaunchContext) -> Result<()> {
+        let args = abi::RefuseArgs { peers: *context.window.peers() };
+        context.launch(Kernel::Refuse(args), geometry::ONE_THREAD_PER_PEER)
+    }
+
+    fn plan(&self, context: &LaunchContext, mut args: abi::PlanArgs) -> Result<()> {
+        let grid = geometry::plan(&context.budget, &mut args)?;
+        context.launch(Kernel::Plan(args), grid)
+    }
+
+    fn dispatch(&self, context: &LaunchContext, mut args: abi::DispatchArgs) -> Result<()> {
+        let grid = geometry::dispatch(&context.budget, &mut args)?;
+        context.launch(Kernel::Dispatch(args), grid)
+    }
+
+    fn combine(&self, context: &LaunchContext, mut args: abi::CombineArgs) -> Result<()> {
+        let grid = geometry::combine(&context.budget, &mut args)?;
+        // A ring counts its pieces in 32 bits.
+        let most_tokens = i32::MAX as u32 / args.chunks_per_row.value;
+        check_limit(
+            "the number of tokens of this size",
+            args.plan.tokens as usize,
+            0,
+            most_tokens,
+        )?;
+        context.launch(Kernel::Combine(args), grid)
+    }
+
+    fn combine_weights(
+        &self,
+        context: &LaunchContext,
+        mut args: abi::CombineWeightsArgs,
+    ) -> Result<()> {
+        let grid = geometry::combine_weights(&context.budget, &mut args)?;
+        context.launch(Kernel::CombineWeights(args), grid)
+    }
+}

@@ -130,7 +130,7 @@ pub fn connect(
     let (port, wire) =
         (Port::new(window.device(), layout.signals, bootstrap.settings())?, opened.wire.clone());
     let sizes = abi::Internode {
-        port: port.address(),
+        proxy_queue: port.address(),
         signals: port.signals(),
         wire: wire.address(),
         doorbell: doorbell.as_fd().as_raw_fd(),

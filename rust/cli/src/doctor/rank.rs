@@ -67,11 +67,11 @@ fn take_steps(mut seat: Seat, bootstrap: &mut Bootstrap, tell: &dyn Fn(News)) ->
     let (rank, link) = (bootstrap.rank(), agree(&mut seat, bootstrap)?);
     let topology = GroupOptions::discover_nodes(bootstrap, &seat.device)?;
     let node = topology.node_of(rank);
-    let peer_access = peer_access(&mut seat, bootstrap, topology.members(node));
+    let peer_access = peer_access(&mut seat, bootstrap, topology.ranks_in(node));
     tell(News::Update(Update::Step));
 
     let Seat { device, device_choice, wishes, mut findings, .. } = seat;
-    let sizes = (0..topology.nodes()).map(|node| topology.members(node).len());
+    let sizes = (0..topology.nodes()).map(|node| topology.ranks_in(node).len());
     let brief = Brief {
         device: &device,
         link,

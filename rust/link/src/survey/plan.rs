@@ -17,7 +17,7 @@ pub fn peers(topology: &Topology, rank: usize) -> Vec<usize> {
     let (own, nodes) = (topology.node_of(rank), topology.nodes());
     let beside = [own + 1, own + nodes - 1].map(|node| node % nodes);
     let across =
-        beside.into_iter().filter(|&node| node != own).flat_map(|node| topology.members(node));
+        beside.into_iter().filter(|&node| node != own).flat_map(|node| topology.ranks_in(node));
     let peers: BTreeSet<usize> = across.copied().chain(topology.rail(rank)).collect();
     peers.into_iter().collect()
 }

@@ -1,9 +1,9 @@
-//! Bringing rows, or a float for each slot, back along a plan.
+//! Checks a combine against its plan.
 
 use ferry_core::{DType, Result, abi, check_hidden, check_limit};
 use ferry_executor::{LaunchContext, Tensor};
 
-use crate::{Plan, Transport};
+use crate::plan::Plan;
 
 /// The optional parts of a combine.
 #[derive(Clone, Debug, Default)]
@@ -27,22 +27,22 @@ impl<'a> CombineOptions<'a> {
         self
     }
 
-    /// For `deep_ep`: adds shares, and nodes' sums, in the order of the last slot that each serves.
+    /// For `deep_ep`: adds the ranks' partial sums, and the nodes', in the order of the last slot
+    /// that each serves.
     #[doc(hidden)]
     pub fn in_slot_order(self, by_slot: bool) -> Self {
         Self { by_slot, ..self }
     }
 }
 
-/// Queues a combine.
-pub fn combine(
+/// Returns the arguments of a combine, for a transport to size and queue.
+pub fn check_combine(
     context: &LaunchContext,
-    transport: &dyn Transport,
     plan: &Plan,
     input: &Tensor,
     output: &mut Tensor,
     options: CombineOptions,
-) -> Result<()> {
+) -> Result<abi::CombineArgs> {
     let view = plan.view(context)?;
     let (columns, dtype) = (input.columns(), input.dtype());
     let hidden = check_hidden(columns)?;
@@ -71,7 +71,7 @@ pub fn combine(
         .shape(plan.rows(), columns, "[the plan's rows, hidden]")?
         .address()?,
         output: by_token("the output", output)?,
-        // A share is made by its holder, so that it crosses to the owner as one row.
+        // The expert's rank makes a partial sum itself, so that it crosses the link as one row.
         input_offset: context.window.offset_of(input).filter(|_| !has_partial_sums).unwrap_or(0),
         row_bytes: hidden * dtype.size() as u32,
         element_type: dtype as u32,
@@ -90,30 +90,5 @@ pub fn combine(
     for (address, bias) in args.bias.iter_mut().zip(options.biases) {
         *address = by_token("a bias", bias)?;
     }
-    transport.combine(context, args)
-}
-
-/// Queues bringing back one value for each slot.
-pub fn combine_weights(
-    context: &LaunchContext,
-    transport: &dyn Transport,
-    plan: &Plan,
-    input: &Tensor,
-) -> Result<Tensor> {
-    let view = plan.view(context)?;
-    let topk = view.topk as usize;
-    let columns = if plan.is_per_expert() { 1 } else { topk };
-    let operand = context.operand("the weights", input).dtype(&[DType::F32])?;
-    let input = operand.shape(plan.rows(), columns, "that of the plan's weights")?.address()?;
-    let output = context.device().empty(view.tokens as usize, topk, DType::F32)?;
-    let args = abi::CombineWeightsArgs {
-        peers: *context.window.peers(),
-        signature: plan.signature(abi::OP_COMBINE_WEIGHTS, &[]),
-        plan: view,
-        input,
-        output: context.table(&output),
-        ..abi::zeroed()
-    };
-    transport.combine_weights(context, args)?;
-    Ok(output)
+    Ok(args)
 }

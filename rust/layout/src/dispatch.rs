@@ -1,9 +1,9 @@
-//! Sending rows along a plan.
+//! Checks a dispatch against its plan.
 
 use ferry_core::{Result, abi, check_hidden, check_scale_columns};
 use ferry_executor::{LaunchContext, Tensor};
 
-use crate::{Plan, Transport};
+use crate::plan::Plan;
 
 /// What dispatch does with output rows that hold no token, and with their scales.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,15 +40,14 @@ impl<'a> DispatchOptions<'a> {
     }
 }
 
-/// Queues a dispatch.
-pub fn dispatch(
+/// Returns the arguments of a dispatch, for a transport to size and queue.
+pub fn check_dispatch(
     context: &LaunchContext,
-    transport: &dyn Transport,
     plan: &Plan,
     input: &Tensor,
     output: &mut Tensor,
     options: DispatchOptions,
-) -> Result<()> {
+) -> Result<abi::DispatchArgs> {
     let view = plan.view(context)?;
     let (tokens, columns, dtype) = (view.tokens as usize, input.columns(), input.dtype());
     let hidden = check_hidden(columns)?;
@@ -79,7 +78,7 @@ pub fn dispatch(
                 .scales()?;
         scales_offset = context.window.offset_of(output);
     }
-    // With a row per expert the holder makes the copies, so that a token crosses to it only once.
+    // With a row per expert the receiver makes the copies, so that a token crosses to it only once.
     if !plan.is_per_expert() {
         let offsets = context.window.offset_of(output).zip(scales_offset);
         (args.output_offset, args.output_scales_offset) = offsets.unwrap_or_default();
@@ -92,5 +91,5 @@ pub fn dispatch(
             (abi::FIELD_SCALES, args.scale_columns),
         ],
     );
-    transport.dispatch(context, args)
+    Ok(args)
 }

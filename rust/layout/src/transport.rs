@@ -1,0 +1,24 @@
+//! What sizes and queues the kernels of a checked normal-mode call.
+
+use ferry_core::{Result, abi};
+use ferry_executor::LaunchContext;
+
+/// Runs normal mode's calls for one kind of group. Each method takes arguments in which everything
+/// but the kernel's geometry is filled in.
+#[allow(missing_docs, reason = "`cuda/common/abi.h` describes the calls")]
+pub trait Transport {
+    /// Queues a call that ends on no rank before it has begun on all.
+    fn barrier(&self, context: &LaunchContext) -> Result<()>;
+
+    /// Queues a kernel that tells the peers that this rank will not make a call, in either mode.
+    fn refuse(&self, context: &LaunchContext) -> Result<()>;
+
+    fn plan(&self, context: &LaunchContext, args: abi::PlanArgs) -> Result<()>;
+
+    fn dispatch(&self, context: &LaunchContext, args: abi::DispatchArgs) -> Result<()>;
+
+    fn combine(&self, context: &LaunchContext, args: abi::CombineArgs) -> Result<()>;
+
+    fn combine_weights(&self, context: &LaunchContext, args: abi::CombineWeightsArgs)
+    -> Result<()>;
+}
