@@ -44,7 +44,7 @@ class Sender:
             return rows
 
     def is_lent(self, tensor):
-        return self.buffer._rank.member.is_lent(tensor)
+        return self.buffer._rank.native.is_lent(tensor)
 
 
 def holds(rows, value):

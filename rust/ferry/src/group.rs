@@ -11,8 +11,8 @@ use ferry_link::Link;
 
 use crate::GroupOptions;
 use crate::low_latency::Sequence;
-use crate::member::Member;
 use crate::options::check_sms;
+use crate::rank_state::RankState;
 use crate::setup;
 
 /// One rank's membership of a group.
@@ -32,7 +32,7 @@ use crate::setup;
 /// Dropping a group waits for no call: those still queued get two seconds to finish. Across nodes it
 /// waits up to two seconds for puts that have not left.
 pub struct Group {
-    pub(crate) member: Arc<Member>,
+    pub(crate) state: Arc<RankState>,
     pub(crate) sequence: Arc<Sequence>,
     sms: u32,
 }
@@ -53,38 +53,38 @@ impl Group {
     /// Waits for the other ranks, from 1 to 1024 in all, finds out which share a node, and sets up
     /// the group.
     pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
-        let member = setup::join(device, rendezvous, options)?;
+        let state = setup::join(device, rendezvous, options)?;
         let mut group =
-            Self { sms: member.default_sms, member: Arc::new(member), sequence: Arc::default() };
+            Self { sms: state.default_sms, state: Arc::new(state), sequence: Arc::default() };
         options.sms.map_or(Ok(()), |sms| group.set_sms(sms))?;
         Ok(group)
     }
 
     /// This rank.
     pub fn rank(&self) -> usize {
-        self.member.window.peers().rank as usize
+        self.state.window.peers().rank as usize
     }
 
     /// The number of ranks.
     pub fn ranks(&self) -> usize {
-        self.member.window.peers().ranks as usize
+        self.state.window.peers().ranks as usize
     }
 
     /// The node of each rank. The ranks of a node, at most 64, are on one host and can map each
     /// other's memory. Nodes are numbered as they first appear.
     pub fn nodes(&self) -> Vec<usize> {
-        (0..self.ranks()).map(|rank| self.member.topology.node_of(rank)).collect()
+        (0..self.ranks()).map(|rank| self.state.topology.node_of(rank)).collect()
     }
 
     /// What carries tokens between the nodes, if there are several.
     pub fn link(&self) -> Option<Link> {
-        let nvshmem = self.member.threads.flusher.as_ref().map(|_| Link::Nvshmem);
-        self.member.connected.as_ref().map(|connected| connected.link).or(nvshmem)
+        let nvshmem = self.state.threads.flusher.as_ref().map(|_| Link::Nvshmem);
+        self.state.connected.as_ref().map(|connected| connected.link).or(nvshmem)
     }
 
     /// Where this rank's calls run. Their tensors must belong to it.
     pub fn device(&self) -> &Device {
-        self.member.window.device()
+        self.state.window.device()
     }
 
     /// This rank's experts, of `experts` in all. They go to the ranks evenly and in order, the
@@ -100,7 +100,7 @@ impl Group {
 
     /// Changes [`GroupOptions::sms`] for later calls. All ranks must do so between the same calls.
     pub fn set_sms(&mut self, sms: usize) -> Result<()> {
-        self.sms = check_sms(sms)?.min(self.member.budget.sms);
+        self.sms = check_sms(sms)?.min(self.state.budget.sms);
         Ok(())
     }
 
@@ -118,18 +118,18 @@ impl Group {
     #[doc(hidden)]
     pub fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
         // A late peer may still be writing to the outputs of a call that has failed.
-        let lent = self.member.window.lend(rows, columns, dtype)?;
-        Ok(lent.filter(|_| !self.member.health.has_failed()))
+        let lent = self.state.window.lend(rows, columns, dtype)?;
+        Ok(lent.filter(|_| !self.state.health.has_failed()))
     }
 
     /// Whether `tensor` lies in this group's arena.
     pub fn is_lent(&self, tensor: &Tensor) -> bool {
-        self.member.window.offset_of(tensor).is_some()
+        self.state.window.offset_of(tensor).is_some()
     }
 
     /// Queues a call that ends on no rank before it has begun on all.
     pub fn barrier(&mut self) -> Result<()> {
-        self.call(|context| self.member.transport.barrier(context))
+        self.call(|context| self.state.transport.barrier(context))
     }
 
     /// Waits for the device and the link, and returns the fault of any call so far, replayed ones included.
@@ -137,20 +137,20 @@ impl Group {
     /// Failing that, it returns the first expert id that was out of range since it last did. That
     /// slot was not routed, and the group goes on.
     pub fn synchronize(&self) -> Result<()> {
-        self.member.await_device()?;
-        self.member.await_puts();
+        self.state.await_device()?;
+        self.state.await_puts();
         self.check()
     }
 
     /// The same without waiting, for the calls that have ended so far.
     pub fn check(&self) -> Result<()> {
-        self.member.check()?;
-        self.member.health.check_routing()
+        self.state.check()?;
+        self.state.health.check_routing()
     }
 
     /// Waits for the device, and returns this rank's traffic since it joined.
     pub fn traffic(&self) -> Result<Traffic> {
-        let (traffic, ranks) = (self.member.window.traffic()?, self.ranks());
+        let (traffic, ranks) = (self.state.window.traffic()?, self.ranks());
         Ok(Traffic {
             written: traffic.written[..ranks].to_vec(),
             read: traffic.read[..ranks].to_vec(),
@@ -161,14 +161,14 @@ impl Group {
     /// Makes a call, or tells the peers that this rank will not.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&LaunchContext) -> Result<T>) -> Result<T> {
         let _guard = CaptureGuard::take(self.device());
-        let context = self.member.context(self.sms);
+        let context = self.state.context(self.sms);
         self.recover_if_due()?;
-        self.member.check()?;
+        self.state.check()?;
         let result = work(&context).inspect_err(|error| {
             tracing::debug!(rank = self.rank(), %error, "refused a call");
-            self.member.refuse();
+            self.state.refuse();
         })?;
-        self.member.check().map(|()| result)
+        self.state.check().map(|()| result)
     }
 }
 

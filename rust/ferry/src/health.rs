@@ -1,7 +1,7 @@
 //! What a rank knows of its own failure, and what it tells its peers.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,8 +9,8 @@ use ferry_bootstrap::{Departure, Remark, Wait, Watcher};
 use ferry_core::{Blame, Cause, Error, Result, abi, interrupt, operation_name};
 use ferry_executor::StatusBlock;
 use ferry_link::{Handle, Observer};
+use parking_lot::{Mutex, MutexGuard};
 
-use crate::member::lock;
 use crate::verdict::{Evidence, Verdict};
 
 /// How long the announcement of a failure waits for the last puts to leave, and for a kernel to say
@@ -128,7 +128,7 @@ impl Health {
     }
 
     fn record(&self) -> MutexGuard<'_, Record> {
-        lock(&self.record)
+        self.record.lock()
     }
 
     fn find_fault(&self, record: &mut Record, kind: u32) {

@@ -26,12 +26,12 @@ impl Group {
     /// A garbage collector drops a group while the results of its queued calls are still wanted. So
     /// those are not aborted then.
     pub fn outlast_drop(&self) {
-        self.member.window.be_patient();
+        self.state.window.be_patient();
     }
 
     /// The size of the arena.
     pub fn arena_bytes(&self) -> usize {
-        self.member.window.layout().arena.len()
+        self.state.window.layout().arena.len()
     }
 
     /// Tells the peers that this rank will not make its next call.
@@ -39,22 +39,22 @@ impl Group {
         let _guard = CaptureGuard::take(self.device());
         // A recovery that fails leaves its error for the next call.
         let _ = self.recover_if_due();
-        self.member.refuse();
+        self.state.refuse();
     }
 
     /// Whether any rank is known to have failed.
     pub fn has_failed(&self) -> bool {
-        self.member.health.has_failed() || self.member.health.has_peer_failed()
+        self.state.health.has_failed() || self.state.health.has_peer_failed()
     }
 
     /// Whether a method has returned the group's failure already.
     pub fn has_reported(&self) -> bool {
-        self.member.is_reported.load(Ordering::Relaxed)
+        self.state.is_reported.load(Ordering::Relaxed)
     }
 
     /// Whether a peer is waiting in a recovery.
     pub fn is_awaited(&self) -> bool {
-        self.member.threads.control.is_recovery_due()
+        self.state.threads.control.is_recovery_due()
     }
 
     /// [`Group::recover`], with `ranks` masked too, or else taken back. That needs the consent of all,

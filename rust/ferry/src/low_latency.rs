@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use ferry_core::{Error, Result};
 use ferry_executor::{CaptureGuard, LaunchContext};
 use ferry_low_latency::{
     Call, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Slots, combine, dispatch,
 };
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::Group;
-use crate::member::{Member, lock};
+use crate::rank_state::RankState;
 
 /// The calls begun so far, and the numbers of those that are not received yet.
 #[derive(Default)]
@@ -19,7 +20,7 @@ pub struct Sequence(Mutex<(u64, BTreeSet<u64>)>);
 
 impl Sequence {
     fn lock(&self) -> MutexGuard<'_, (u64, BTreeSet<u64>)> {
-        lock(&self.0)
+        self.0.lock()
     }
 
     /// After a recovery no call is in flight.
@@ -36,7 +37,7 @@ pub struct InFlight<'a, T> {
     /// `None` once received.
     call: Option<Call<'a, T>>,
     number: u64,
-    member: Arc<Member>,
+    state: Arc<RankState>,
     sequence: Arc<Sequence>,
 }
 
@@ -49,14 +50,14 @@ impl<T> InFlight<'_, T> {
     pub fn receive(mut self) -> Result<T> {
         let call = self.call.take().expect("a call is received once");
         let result = self.finish(call)?;
-        self.member.check().map(|()| result)
+        self.state.check().map(|()| result)
     }
 
     fn finish(&self, call: Call<T>) -> Result<T> {
-        let _guard = CaptureGuard::take(self.member.window.device());
+        let _guard = CaptureGuard::take(self.state.window.device());
         self.sequence.lock().1.remove(&self.number);
         // The call was sized when it was sent.
-        call.receive(&self.member.context(1))
+        call.receive(&self.state.context(1))
     }
 }
 
@@ -117,14 +118,14 @@ impl Group {
         Ok(InFlight {
             call: Some(call),
             number: *begun,
-            member: self.member.clone(),
+            state: self.state.clone(),
             sequence: self.sequence.clone(),
         })
     }
 
     fn begin_call<T>(&self, begin: impl FnOnce(&LaunchContext, &Slots) -> Result<T>) -> Result<T> {
         self.call(|context| {
-            let Some(slots) = &self.member.slots else {
+            let Some(slots) = &self.state.slots else {
                 return Err(Error::invalid(
                     "the group",
                     "it was set up without `GroupOptions::low_latency`",

@@ -25,22 +25,22 @@ impl Group {
         caller_tables: CallerTables,
     ) -> Result<Layout> {
         self.call(|context| {
-            ferry_layout::layout(context, &self.member.nodes, topk_idx, experts, caller_tables)
+            ferry_layout::layout(context, &self.state.nodes, topk_idx, experts, caller_tables)
         })
     }
 
     /// Exchanges the ranks' layouts. Unless [`PlanOptions::max_rows`] is given, the host waits
     /// here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {
-        let transport = &*self.member.transport;
+        let transport = &*self.state.transport;
         self.call(|context| {
             let request = PlanRequest::new(context, layout, options)?;
             let size = match request.given_size() {
                 Some(size) => size,
                 None => {
                     request.queue_count(context, transport)?;
-                    self.member.await_device()?;
-                    self.member.check()?;
+                    self.state.await_device()?;
+                    self.state.check()?;
                     request.counted_size(context)
                 }
             };
@@ -59,7 +59,7 @@ impl Group {
     ) -> Result<()> {
         self.call(|context| {
             let args = check_dispatch(context, plan, input, output, options)?;
-            self.member.transport.dispatch(context, args)
+            self.state.transport.dispatch(context, args)
         })
     }
 
@@ -83,7 +83,7 @@ impl Group {
     ) -> Result<()> {
         self.call(|context| {
             let args = check_combine(context, plan, input, output, options)?;
-            self.member.transport.combine(context, args)
+            self.state.transport.combine(context, args)
         })
     }
 
@@ -91,7 +91,7 @@ impl Group {
     /// describes.
     pub fn dispatch_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
         self.call(|context| {
-            ferry_layout::dispatch_weights(context, &*self.member.transport, plan, weights)
+            ferry_layout::dispatch_weights(context, &*self.state.transport, plan, weights)
         })
     }
 
@@ -102,7 +102,7 @@ impl Group {
     /// node as in [`Group::combine`]. With a row per expert it gets the value of its expert's row, or 0.
     pub fn combine_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
         self.call(|context| {
-            ferry_layout::combine_weights(context, &*self.member.transport, plan, weights)
+            ferry_layout::combine_weights(context, &*self.state.transport, plan, weights)
         })
     }
 }

@@ -15,7 +15,7 @@ use ferry_executor::CaptureGuard;
 use ferry_link::Proxy;
 
 use crate::Group;
-use crate::member::{Member, lock};
+use crate::rank_state::RankState;
 
 /// How long the kernels of a masked rank may take to end.
 const FENCE_GRACE: Duration = Duration::from_millis(100);
@@ -23,7 +23,7 @@ const FENCE_GRACE: Duration = Duration::from_millis(100);
 impl Group {
     /// The ranks that the group goes on without, in order. See [`Group::recover`].
     pub fn masked(&self) -> Vec<usize> {
-        lock(&self.member.masked).iter().copied().collect()
+        self.state.masked.lock().iter().copied().collect()
     }
 
     /// With [`GroupOptions::masking`](crate::GroupOptions::masking), makes the group usable again
@@ -44,8 +44,8 @@ impl Group {
     /// Before a call.
     pub(crate) fn recover_if_due(&self) -> Result<()> {
         let is_due =
-            self.member.topology.is_masking() && self.member.is_reported.load(Ordering::Relaxed);
-        if is_due && !self.member.context(1).is_capturing() {
+            self.state.topology.is_masking() && self.state.is_reported.load(Ordering::Relaxed);
+        if is_due && !self.state.context(1).is_capturing() {
             self.regroup(u64::MAX, |_| false)?;
         }
         Ok(())
@@ -57,44 +57,44 @@ impl Group {
         step: u64,
         revise: impl FnOnce(&mut BTreeSet<usize>) -> bool,
     ) -> Result<u64> {
-        let (member, _guard) = (&*self.member, CaptureGuard::take(self.device()));
-        if !member.topology.is_masking() {
+        let (state, _guard) = (&*self.state, CaptureGuard::take(self.device()));
+        if !state.topology.is_masking() {
             return Err(Error::invalid(
                 "the group",
                 "it was set up without `GroupOptions::masking`",
             ));
         }
-        member.await_device()?;
-        member.health.await_puts();
-        if !member.is_reported.load(Ordering::Relaxed) {
-            member.check()?;
+        state.await_device()?;
+        state.health.await_puts();
+        if !state.is_reported.load(Ordering::Relaxed) {
+            state.check()?;
         }
-        let verdict = member.health.await_verdict();
-        if member.has_retired.load(Ordering::Relaxed) {
-            return member.check().map(|()| step);
+        let verdict = state.health.await_verdict();
+        if state.has_retired.load(Ordering::Relaxed) {
+            return state.check().map(|()| step);
         }
         let lost = verdict.map(|verdict| verdict.blame).filter(|blame| blame.is_loss());
-        let mut masked = lock(&member.masked).clone();
+        let mut masked = state.masked.lock().clone();
         masked.extend(lost.map(|blame| blame.rank));
         let insists = revise(&mut masked);
         self.sequence.clear();
-        let outcome = member.reunite(Wish { masked, step, insists });
+        let outcome = state.reunite(Wish { masked, step, insists });
         if let Err(error) = &outcome {
-            lock(&member.masked).insert(self.rank());
+            state.masked.lock().insert(self.rank());
             if !matches!(error, Error::Masked { .. }) {
-                member.has_retired.store(true, Ordering::Relaxed);
-                member.threads.control.retire(error);
+                state.has_retired.store(true, Ordering::Relaxed);
+                state.threads.control.retire(error);
             }
-            member.health.condemn(error.clone());
+            state.health.condemn(error.clone());
             // A graph may still be replayed. This fails only if the context is lost.
-            let _ = member.window.fence(member.topology.local_rank_of(self.rank()));
+            let _ = state.window.fence(state.topology.local_rank_of(self.rank()));
         }
-        member.is_reported.store(outcome.is_err(), Ordering::Relaxed);
+        state.is_reported.store(outcome.is_err(), Ordering::Relaxed);
         outcome
     }
 }
 
-impl Member {
+impl RankState {
     /// Tries again for as long as others are at fault.
     fn reunite(&self, mut wish: Wish) -> Result<u64> {
         let rank = self.window.peers().rank as usize;
@@ -102,7 +102,7 @@ impl Member {
             let mut reunion = self.threads.control.reunite(wish.clone())?;
             let Err(error) = self.restart(&mut reunion).and_then(|()| reunion.finish()) else {
                 tracing::warn!(rank, masked = ?reunion.masked, "the group has recovered");
-                *lock(&self.masked) = reunion.masked;
+                *self.masked.lock() = reunion.masked;
                 return Ok(reunion.step);
             };
             let root = reunion.bootstrap.present()[0];
@@ -133,14 +133,14 @@ impl Member {
             .iter()
             .partition(|peer| masked.contains(peer));
         let lost: Vec<usize> =
-            lost.into_iter().filter(|peer| !lock(&self.masked).contains(peer)).collect();
+            lost.into_iter().filter(|peer| !self.masked.lock().contains(peer)).collect();
         // A rank that has been masked does not strike back.
         if !window.is_replaced() && !lost.is_empty() && !window.is_fenced()? {
             let mut alive = lost.iter().filter(|peer| alive.contains(peer));
             alive.try_for_each(|&peer| window.fence(topology.local_rank_of(peer)))?;
             thread::sleep(FENCE_GRACE);
         }
-        lock(&self.threads.proxy).take().into_iter().for_each(Proxy::abandon);
+        self.threads.proxy.lock().take().into_iter().for_each(Proxy::abandon);
 
         let fd = window.restart(&topology)?;
         self.health.forget();
@@ -151,7 +151,7 @@ impl Member {
         if let Some(connected) = &self.connected {
             let proxy = connected.reconnect(bootstrap, window, &topology, self.health.clone())?;
             self.health.watch(proxy.handle());
-            *lock(&self.threads.proxy) = Some(proxy);
+            *self.threads.proxy.lock() = Some(proxy);
         }
         Ok(())
     }

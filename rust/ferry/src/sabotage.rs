@@ -4,17 +4,16 @@ use ferry_core::Error;
 use ferry_link::Proxy;
 
 use crate::Group;
-use crate::member::lock;
 
 #[doc(hidden)]
 impl Group {
     /// Returns what makes this rank seem to die, at once and from any thread.
     pub fn killer(&self) -> impl FnOnce() + Send + use<> {
-        let (member, rank) = (self.member.clone(), self.rank());
+        let (state, rank) = (self.state.clone(), self.rank());
         move || {
-            member.threads.control.vanish();
-            lock(&member.threads.proxy).take().into_iter().for_each(Proxy::abandon);
-            member.health.condemn(Error::Masked { rank });
+            state.threads.control.vanish();
+            state.threads.proxy.lock().take().into_iter().for_each(Proxy::abandon);
+            state.health.condemn(Error::Masked { rank });
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::env;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_bootstrap::{Bootstrap, Rendezvous};
@@ -13,17 +13,18 @@ use ferry_internode::AcrossNodes;
 use ferry_intranode::OneNode;
 use ferry_layout::{NodeMap, Transport};
 use ferry_link::Link;
+use parking_lot::Mutex;
 
 use crate::budget::{self, Hardware};
 use crate::health::Health;
-use crate::member::{Member, ServiceThreads};
 use crate::options::{DEFAULT_TIMEOUT, Layouts};
+use crate::rank_state::{RankState, ServiceThreads};
 use crate::{GroupOptions, nodes};
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
 const PROTOCOL: u32 = 5;
 
-pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Member> {
+pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<RankState> {
     // Even a rank with bad options comes to the meeting, so that its peers learn the cause.
     let timeout = options.resolved_timeout();
     let mut bootstrap = Bootstrap::open(rendezvous, timeout.clone().unwrap_or(DEFAULT_TIMEOUT))?;
@@ -42,7 +43,7 @@ fn form(
     device: &Device,
     options: &GroupOptions,
     timeout: Duration,
-) -> Result<impl FnOnce(Bootstrap) -> Result<Member> + use<>> {
+) -> Result<impl FnOnce(Bootstrap) -> Result<RankState> + use<>> {
     let (rank, choice) = (bootstrap.rank(), options.resolved_link()?);
     options.check_budget()?;
     let or_default = |value: Option<String>| value.unwrap_or_else(|| "the default".to_owned());
@@ -115,7 +116,7 @@ fn form(
         let threads = Arc::new(ServiceThreads { proxy: Mutex::new(proxy), flusher, control });
         window.hold_until_closed(threads.clone());
         let (masked, is_reported, has_retired) = Default::default();
-        Ok(Member {
+        Ok(RankState {
             threads,
             window,
             health,

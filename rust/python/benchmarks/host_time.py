@@ -23,13 +23,13 @@ HIDDEN, EXPERTS, TOPK, TOKENS = 7168, 8, 4, 16
 def report(name: str, rank: Rank, call: Callable[[], object]) -> None:
     whole, added = [], []
     for _ in range(500):
-        rank.member.synchronize((rank.stream(), 0))
-        before, start = rank.member.library_ns, time.perf_counter_ns()
+        rank.native.synchronize((rank.stream(), 0))
+        before, start = rank.native.library_ns, time.perf_counter_ns()
         result = call()
         taken = time.perf_counter_ns() - start
         del result
         whole.append(taken / 1e3)
-        added.append((taken - (rank.member.library_ns - before)) / 1e3)
+        added.append((taken - (rank.native.library_ns - before)) / 1e3)
     print(f"{name:44}{statistics.median(whole):8.1f}{statistics.median(added):8.1f}")
 
 

@@ -33,11 +33,11 @@ class _Memory(ctypes.Array[ctypes.c_char]):
 
 
 class HostArena(Arena):
-    def __init__(self, member: _native.Member) -> None:
-        self._member = member
+    def __init__(self, native: _native.NativeGroup) -> None:
+        self._native_group = native
 
     def take(self, elements: int, dtype: torch.dtype) -> torch.Tensor | None:
-        block = self._member.lend(elements * dtype.itemsize)
+        block = self._native_group.lend(elements * dtype.itemsize)
         if block is None:
             return None
         memory = _Memory.from_address(block.address)
@@ -63,7 +63,7 @@ class GpuArena(Arena):
     # It rounds a segment up to this, and one for a block under 10 MiB to ten times as much.
     GRAIN = 2 * MIB
 
-    def __init__(self, member: _native.Member, gpu: int, allocate: Allocate) -> None:
+    def __init__(self, native: _native.NativeGroup, gpu: int, allocate: Allocate) -> None:
         self._gpu, self._allocate, self._lock = gpu, allocate, threading.Lock()
         self._home = _idle_stream(gpu)
         self._allocator = internals._cuda_customAllocator(*_native.SEGMENT_FUNCTIONS)
@@ -74,23 +74,23 @@ class GpuArena(Arena):
         self._id = self._pool.id
         # No more than the largest free block.
         self._room = 0
-        size = member.arena_bytes // self.GRAIN * self.GRAIN
-        block = member.lend(size)
+        size = native.arena_bytes // self.GRAIN * self.GRAIN
+        block = native.lend(size)
         if block is not None:
             block.offer(True)
             self._in_pool(size, torch.uint8)
             block.offer(False)
 
     @classmethod
-    def is_possible(cls, member: _native.Member, gpu: int) -> bool:
+    def is_possible(cls, native: _native.NativeGroup, gpu: int) -> bool:
         # Pools are reached through private calls, which earlier releases lack or spell otherwise.
         if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
             return False
-        if torch.cuda.get_allocator_backend() != "native" or member.arena_bytes < 10 * cls.GRAIN:
+        if torch.cuda.get_allocator_backend() != "native" or native.arena_bytes < 10 * cls.GRAIN:
             return False
         # torch would not split a segment above this.
         limit = torch.cuda.memory_stats(gpu).get("max_split_size", -1)
-        return not 0 < limit <= member.arena_bytes and not torch.cuda.is_current_stream_capturing()
+        return not 0 < limit <= native.arena_bytes and not torch.cuda.is_current_stream_capturing()
 
     def take(self, elements: int, dtype: torch.dtype) -> torch.Tensor | None:
         # A graph would go on using the block after its tensor is dropped.

@@ -161,15 +161,15 @@ class Group:
 
     def is_lent(self, tensor: Tensor) -> bool:
         """Whether a matrix lies in the arena."""
-        return self._rank.member.is_lent(tensor)
+        return self._rank.native.is_lent(tensor)
 
     def synchronize(self) -> None:
         """Waits for the current stream, and raises the fault of any call so far."""
-        self._rank.member.synchronize((self._rank.stream(), 0))
+        self._rank.native.synchronize((self._rank.stream(), 0))
 
     def check(self) -> None:
         """The same without waiting, for the calls and replays that have ended."""
-        self._rank.member.check()
+        self._rank.native.check()
 
     def recover(self, step: int = 0) -> int:
         """With `masking`, makes the group usable after an error, and returns the least `step`.
@@ -181,12 +181,12 @@ class Group:
         """
         if not (isinstance(step, int) and 0 <= step < 1 << 64):
             raise ArgumentError(f"step: {step!r} is not a number from 0 to 2^64")
-        return self._rank.member.recover((self._rank.stream(), 0), step)
+        return self._rank.native.recover((self._rank.stream(), 0), step)
 
     @property
     def masked(self) -> list[int]:
         """The ranks that the group goes on without."""
-        return self._rank.member.state().masked
+        return self._rank.native.state().masked
 
     def close(self) -> None:
         """Waits for this rank's calls, and leaves the group. Dropping it does not wait."""

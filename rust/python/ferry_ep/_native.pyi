@@ -14,7 +14,7 @@ def private_stream(gpu: int) -> int: ...
 def offer_address() -> str: ...
 def join(
     ticket: Any, options: Any, gpu: tuple[int, int] | None, allocate: Callable[[int], Tensor]
-) -> Member: ...
+) -> NativeGroup: ...
 
 class Block:
     address: int
@@ -26,7 +26,7 @@ class State:
     has_reported: bool
     is_awaited: bool
 
-class Member:
+class NativeGroup:
     nodes: list[int]
     sms: int
     arena_bytes: int
@@ -50,7 +50,7 @@ class Plan:
     counts: list[int] | None
     def __init__(
         self,
-        member: Member,
+        native: NativeGroup,
         site: Site,
         topk_idx: Tensor,
         experts: int,
@@ -62,7 +62,9 @@ class Plan:
         keeps_weights: bool = False,
     ) -> None: ...
     @staticmethod
-    def count(member: Member, site: Site, topk_idx: Tensor, outputs: Sequence[Tensor]) -> None: ...
+    def count(
+        native: NativeGroup, site: Site, topk_idx: Tensor, outputs: Sequence[Tensor]
+    ) -> None: ...
     def copy(self, site: Site, tables: Sequence[tuple[str, Tensor]]) -> None: ...
     def dispatch(
         self,
@@ -86,7 +88,7 @@ class Plan:
 class Step:
     def __init__(
         self,
-        member: Member,
+        native: NativeGroup,
         site: Site,
         input: Tensor,
         topk_idx: Tensor,

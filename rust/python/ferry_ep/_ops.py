@@ -128,7 +128,7 @@ def _dispatch(
     rank = _ranks[group]
     site = (rank.stream(), 0)
     plan = _native.Plan(
-        rank.member,
+        rank.native,
         site,
         topk_idx.contiguous(),
         experts,

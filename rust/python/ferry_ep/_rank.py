@@ -62,13 +62,13 @@ class Rank:
             self.stream = functools.partial(_torch.internals._cuda_getCurrentRawStream, self.gpu)
         site = None if self.gpu is None else (self.gpu, self.stream())
         borrow = functools.partial(_allocate_in_capture, self.device)
-        self.member = _native.join(ticket, self._options, site, borrow)
+        self.native = _native.join(ticket, self._options, site, borrow)
         self.arena = Arena()
         if self.gpu is None and lends_on_host:
-            self.arena = HostArena(self.member)
-        elif self.gpu is not None and GpuArena.is_possible(self.member, self.gpu):
-            self.arena = GpuArena(self.member, self.gpu, self.allocate)
-        self.release = weakref.finalize(self, _release, self.member, self.arena)
+            self.arena = HostArena(self.native)
+        elif self.gpu is not None and GpuArena.is_possible(self.native, self.gpu):
+            self.arena = GpuArena(self.native, self.gpu, self.allocate)
+        self.release = weakref.finalize(self, _release, self.native, self.arena)
         self.release.atexit = False  # type: ignore[misc]
         _open.add(self)
 
@@ -140,9 +140,9 @@ class Rank:
         """
         if not self.release.alive:
             return
-        is_known = self.member.state().has_reported
+        is_known = self.native.state().has_reported
         try:
-            self.member.synchronize((self.stream(), 0))
+            self.native.synchronize((self.stream(), 0))
         except FerryError:
             if not is_known:
                 raise
@@ -179,7 +179,7 @@ def collective(method: Method) -> Method:
 def refuse(rank: Rank, error: Exception) -> None:
     if not getattr(error, "_peers_know", False):
         error._peers_know = True  # type: ignore[attr-defined]
-        rank.member.refuse((rank.stream(), 0))
+        rank.native.refuse((rank.stream(), 0))
 
 
 def _resolve(device: torch.device | str | None) -> torch.device:
@@ -200,12 +200,12 @@ def _allocate_in_capture(device: torch.device, size: int) -> torch.Tensor:
     return tensor
 
 
-def _release(member: _native.Member, arena: Arena) -> None:
+def _release(native: _native.NativeGroup, arena: Arena) -> None:
     arena.retire()
-    member.close(0)
+    native.close(0)
 
 
 @atexit.register
 def _close_all() -> None:
     for rank in list(_open):
-        rank.member.close(2)
+        rank.native.close(2)

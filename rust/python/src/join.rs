@@ -9,7 +9,7 @@ use ferry_core::interrupt;
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
-use crate::member::Member;
+use crate::group::NativeGroup;
 use crate::signals;
 use crate::tensors::Reader;
 
@@ -70,7 +70,7 @@ pub fn join(
     options: Options,
     gpu: Option<(usize, usize)>,
     allocate: Py<PyAny>,
-) -> PyResult<Member> {
+) -> PyResult<NativeGroup> {
     let (sender, outcome) = mpsc::channel();
     // An interrupt leaves the thread behind, to end with the set-up.
     thread::Builder::new().name("ferry-join".to_owned()).spawn(move || {
@@ -100,7 +100,7 @@ pub fn join(
     // SAFETY: torch aligns to 512, and reuses a graph's memory only in that graph's order.
     unsafe { group.device().allocate_in_captures(Arc::new(borrow)) };
     let reader = Reader::new(py, group.device().clone(), gpu.map(|(ordinal, _)| ordinal))?;
-    Ok(Member::new(group, reader))
+    Ok(NativeGroup::new(group, reader))
 }
 
 fn form(

@@ -7,9 +7,9 @@
 mod arena;
 mod dlpack;
 mod errors;
+mod group;
 mod join;
 mod low_latency;
-mod member;
 mod normal;
 mod signals;
 mod tensors;
@@ -36,7 +36,7 @@ fn start_logging() -> PyResult<()> {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     start_logging()?;
     signals::watch();
-    module.add_class::<member::Member>()?;
+    module.add_class::<group::NativeGroup>()?;
     module.add_class::<normal::Plan>()?;
     module.add_class::<low_latency::Step>()?;
     module.add_class::<arena::Block>()?;

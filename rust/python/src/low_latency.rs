@@ -8,7 +8,7 @@ use ferry::{
 use pyo3::prelude::*;
 
 use crate::errors::invalid;
-use crate::member::{Member, Site};
+use crate::group::{NativeGroup, Site};
 use crate::signals;
 use crate::tensors::Object;
 
@@ -41,7 +41,7 @@ struct Outputs {
 pub struct Step {
     unreceived: Mutex<Option<Unreceived>>,
     plan: SharedPlan,
-    member: Py<Member>,
+    native: Py<NativeGroup>,
 }
 
 /// # Safety
@@ -59,7 +59,7 @@ impl Step {
     #[new]
     #[allow(clippy::too_many_arguments, reason = "a class for them would cost host time")]
     fn dispatch(
-        member: Bound<'_, Member>,
+        native: Bound<'_, NativeGroup>,
         site: Site,
         input: Object,
         topk_idx: Object,
@@ -71,7 +71,7 @@ impl Step {
     ) -> PyResult<Self> {
         let ((max_tokens, experts), (rows, scales, cast)) = (shape, outputs);
         let ((counts, tokens, ranges), (load, wait_ns)) = (tables, statistics);
-        let (py, reader) = (member.py(), &member.get().reader);
+        let (py, reader) = (native.py(), &native.get().reader);
         let (x, ids) = (reader.read("x", &input)?, reader.read("topk_idx", &topk_idx)?);
         let tables = [
             reader.read("a table", &counts)?,
@@ -101,12 +101,12 @@ impl Step {
         let request = loads.iter_mut().fold(request, LowLatencyDispatch::expert_load);
         let request = waits.iter_mut().fold(request, LowLatencyDispatch::wait_ns);
         let plan = SharedPlan::default();
-        let half = member.get().call(py, site, |group| match is_split {
+        let half = native.get().call(py, site, |group| match is_split {
             true => group.send_dispatch(request).map(|call| Some(Half::Dispatch(call))),
             false => group.low_latency_dispatch(request).map(|made| plan.set(made).ok().and(None)),
         })?;
         let objects = [Some(rows), scales, Some(counts), Some(tokens), Some(ranges), load, wait_ns];
-        Ok(Self::new(member.unbind(), plan, half, outputs, objects))
+        Ok(Self::new(native.unbind(), plan, half, outputs, objects))
     }
 
     fn combine(
@@ -118,19 +118,19 @@ impl Step {
         is_split: bool,
     ) -> PyResult<Self> {
         let (input, topk_idx, weights) = inputs;
-        let (py, member) = (input.py(), self.member.get());
+        let (py, native) = (input.py(), self.native.get());
         let plan = self
             .plan
             .get()
             .ok_or_else(|| invalid("the handle", "its dispatch's hook has not run"))?;
-        let x = member.reader.read("x", &input)?;
+        let x = native.reader.read("x", &input)?;
         let mut outputs = Box::new(Outputs {
-            rows: member.reader.read("out", &output)?,
+            rows: native.reader.read("out", &output)?,
             others: [
-                Some(member.reader.read("topk_weights", &weights)?),
-                Some(member.reader.read("topk_idx", &topk_idx)?),
+                Some(native.reader.read("topk_weights", &weights)?),
+                Some(native.reader.read("topk_idx", &topk_idx)?),
             ],
-            wait_ns: member.reader.optional("combine_wait_recv_cost_stats", wait_ns.as_ref())?,
+            wait_ns: native.reader.optional("combine_wait_recv_cost_stats", wait_ns.as_ref())?,
         });
         // SAFETY: the box and the shared plan outlive the call, or go into `Unreceived` behind it.
         let (borrowed, plan) =
@@ -140,12 +140,12 @@ impl Step {
         };
         let request = LowLatencyCombine::new(plan, &x, by_slot, rows).topk_idx(ids);
         let request = waits.iter_mut().fold(request, LowLatencyCombine::wait_ns);
-        let half = member.call(py, site, |group| match is_split {
+        let half = native.call(py, site, |group| match is_split {
             true => group.send_combine(request).map(|call| Some(Half::Combine(call))),
             false => group.low_latency_combine(request).map(|()| None),
         })?;
         let objects = [Some(topk_idx), Some(weights), Some(output), wait_ns];
-        Ok(Self::new(self.member.clone_ref(py), self.plan.clone(), half, outputs, objects))
+        Ok(Self::new(self.native.clone_ref(py), self.plan.clone(), half, outputs, objects))
     }
 
     /// For the handle's tensors to hold. The call itself holds them, and would never be dropped.
@@ -153,7 +153,7 @@ impl Step {
         Self {
             unreceived: Mutex::default(),
             plan: self.plan.clone(),
-            member: self.member.clone_ref(py),
+            native: self.native.clone_ref(py),
         }
     }
 
@@ -168,13 +168,13 @@ impl Step {
             }
             Ok(_objects)
         };
-        self.member.get().call(py, site, finish).map(drop)
+        self.native.get().call(py, site, finish).map(drop)
     }
 }
 
 impl Step {
     fn new<'py>(
-        member: Py<Member>,
+        native: Py<NativeGroup>,
         plan: SharedPlan,
         half: Option<Half>,
         outputs: Box<Outputs>,
@@ -185,7 +185,7 @@ impl Step {
             _borrowed: (outputs, plan.clone()),
             _objects: objects.into_iter().flatten().map(Bound::unbind).collect(),
         });
-        Self { unreceived: Mutex::new(unreceived), plan, member }
+        Self { unreceived: Mutex::new(unreceived), plan, native }
     }
 
     fn take(&self) -> Option<Unreceived> {

@@ -4,13 +4,13 @@ use ferry::{CombineOptions, DispatchOptions, Group, Padding, PlanOptions};
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
-use crate::member::{Member, Site};
+use crate::group::{NativeGroup, Site};
 use crate::tensors::Object;
 
 #[pyclass(frozen, module = "ferry_ep._native")]
 pub struct Plan {
     plan: ferry::Plan,
-    member: Py<Member>,
+    native: Py<NativeGroup>,
     #[pyo3(get)]
     tokens: usize,
     #[pyo3(get)]
@@ -27,10 +27,10 @@ enum Table<'a> {
 impl Plan {
     /// `given` has the tokens per expert and each token's ranks, if the routing is to follow them.
     #[new]
-    #[pyo3(signature = (member, site, topk_idx, experts, *, weights=None, alignment=None, max_rows=None, given=None, keeps_weights=false))]
+    #[pyo3(signature = (native, site, topk_idx, experts, *, weights=None, alignment=None, max_rows=None, given=None, keeps_weights=false))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
-        member: Bound<'_, Member>,
+        native: Bound<'_, NativeGroup>,
         site: Site,
         topk_idx: &Object,
         experts: usize,
@@ -40,7 +40,7 @@ impl Plan {
         given: Option<(Object, Object)>,
         keeps_weights: bool,
     ) -> PyResult<Self> {
-        let reader = &member.get().reader;
+        let reader = &native.get().reader;
         let (ids, weights) =
             (reader.read("topk_idx", topk_idx)?, reader.optional("topk_weights", weights)?);
         let given = given.map(|(counts, ranks)| {
@@ -54,24 +54,29 @@ impl Plan {
         let options = weights.iter().fold(options, PlanOptions::weights);
         let options = alignment.into_iter().fold(options, PlanOptions::per_expert);
         let options = max_rows.into_iter().fold(options, PlanOptions::max_rows);
-        let plan = member.get().call(member.py(), site, |group| {
+        let plan = native.get().call(native.py(), site, |group| {
             let layout = match &given {
                 Some(given) => group.given_layout(&ids, given.each_ref()),
                 None => group.layout(&ids, experts),
             };
             group.plan(&layout?, &options)
         })?;
-        Ok(Self { plan, member: member.unbind(), tokens: ids.rows(), topk: ids.columns() })
+        Ok(Self { plan, native: native.unbind(), tokens: ids.rows(), topk: ids.columns() })
     }
 
     /// Fills the tokens per rank, the tokens per expert and each token's ranks, and makes no plan.
     #[staticmethod]
-    fn count(member: &Member, site: Site, topk_idx: &Object, outputs: [Object; 3]) -> PyResult<()> {
-        let ids = member.reader.read("topk_idx", topk_idx)?;
+    fn count(
+        native: &NativeGroup,
+        site: Site,
+        topk_idx: &Object,
+        outputs: [Object; 3],
+    ) -> PyResult<()> {
+        let ids = native.reader.read("topk_idx", topk_idx)?;
         let [by_rank, by_expert, by_token] =
-            outputs.map(|output| member.reader.read("an output", &output));
+            outputs.map(|output| native.reader.read("an output", &output));
         let mut outputs = [by_rank?, by_expert?, by_token?];
-        member.call(topk_idx.py(), site, |group| group.count_tokens(&ids, outputs.each_mut()))
+        native.call(topk_idx.py(), site, |group| group.count_tokens(&ids, outputs.each_mut()))
     }
 
     #[getter]
@@ -91,8 +96,8 @@ impl Plan {
 
     /// Queues copies of the named tables.
     fn copy(&self, py: Python<'_>, site: Site, tables: Vec<(String, Object)>) -> PyResult<()> {
-        let (member, plan) = (self.member.get(), &self.plan);
-        let (bounds, device) = (plan.expert_begin(), &member.reader.device);
+        let (native, plan) = (self.native.get(), &self.plan);
+        let (bounds, device) = (plan.expert_begin(), &native.reader.device);
         // SAFETY: it is that table without its last or first row, and a copy only reads it.
         let bounds_from = |row: usize| unsafe {
             let first = bounds.as_ptr().byte_add(4 * row);
@@ -112,11 +117,11 @@ impl Plan {
             };
             Ok((
                 table.ok_or_else(|| invalid(&name, "the plan has no such table"))?,
-                member.reader.table(&name, &output)?,
+                native.reader.table(&name, &output)?,
             ))
         };
         let pairs = tables.into_iter().map(pair).collect::<PyResult<Vec<_>>>()?;
-        member.queue(py, site, |_| {
+        native.queue(py, site, |_| {
             pairs.into_iter().try_for_each(|(table, mut output)| match table {
                 Table::Whole(table) => output.copy_from(table),
                 Table::Part(table) => output.copy_from(&table),
@@ -133,8 +138,8 @@ impl Plan {
         scales: Option<(Object, Object)>,
         padding: u8,
     ) -> PyResult<()> {
-        let (py, member) = (input.py(), self.member.get());
-        let read = |name, tensor: &Object| member.reader.read(name, tensor);
+        let (py, native) = (input.py(), self.native.get());
+        let read = |name, tensor: &Object| native.reader.read(name, tensor);
         let (input, mut output) = (read("x", input)?, read("the output", output)?);
         let scales = scales.map(|(input, output)| {
             PyResult::Ok((read("the scales", &input)?, read("the output's scales", &output)?))
@@ -146,7 +151,7 @@ impl Plan {
         let options = scales
             .iter_mut()
             .fold(options, |options, (input, output)| options.scales(input, output));
-        member.call(py, site, |group| group.dispatch(&self.plan, &input, &mut output, options))
+        native.call(py, site, |group| group.dispatch(&self.plan, &input, &mut output, options))
     }
 
     fn combine(
@@ -158,17 +163,17 @@ impl Plan {
         biases: Vec<Object>,
         by_slot: bool,
     ) -> PyResult<()> {
-        let (py, member) = (input.py(), self.member.get());
-        let read = |name, tensor: &Object| member.reader.read(name, tensor);
+        let (py, native) = (input.py(), self.native.get());
+        let read = |name, tensor: &Object| native.reader.read(name, tensor);
         let (input, mut output) = (read("x", input)?, read("the output", output)?);
-        let weights = member.reader.optional("the weights", weights)?;
+        let weights = native.reader.optional("the weights", weights)?;
         let biases =
             biases.iter().map(|bias| read("a bias", bias)).collect::<PyResult<Vec<_>>>()?;
         let options = CombineOptions::default().in_slot_order(by_slot);
         let options = biases
             .iter()
             .fold(weights.iter().fold(options, CombineOptions::weights), CombineOptions::bias);
-        member.call(py, site, |group| group.combine(&self.plan, &input, &mut output, options))
+        native.call(py, site, |group| group.combine(&self.plan, &input, &mut output, options))
     }
 
     /// Sends a float for each slot along the plan, or back.
@@ -179,11 +184,11 @@ impl Plan {
         output: &Object,
         is_back: bool,
     ) -> PyResult<()> {
-        let (py, member) = (input.py(), self.member.get());
-        let input = member.reader.read("topk_weights", input)?;
-        let mut output = member.reader.read("the output", output)?;
+        let (py, native) = (input.py(), self.native.get());
+        let input = native.reader.read("topk_weights", input)?;
+        let mut output = native.reader.read("the output", output)?;
         let send = if is_back { Group::combine_weights } else { Group::dispatch_weights };
-        let moved = member.call(py, site, |group| send(group, &self.plan, &input))?;
-        member.queue(py, site, |_| output.copy_from(&moved))
+        let moved = native.call(py, site, |group| send(group, &self.plan, &input))?;
+        native.queue(py, site, |_| output.copy_from(&moved))
     }
 }

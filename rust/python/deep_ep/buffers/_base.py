@@ -15,7 +15,7 @@ class Base:
         self._rank = Rank(peers, options, lends_on_host=False)
         self._streams = Streams(self._rank.gpu)
         self.explicitly_destroy = explicitly_destroy
-        self.runtime: object = self._rank.member
+        self.runtime: object = self._rank.native
 
     def get_comm_stream(self) -> Any:
         """The `torch.cuda.Stream` of calls that are asynchronous or have a previous event."""

@@ -83,7 +83,7 @@ class LowLatency(Base):
 
         site = self._begin(async_finish, return_recv_hook)
         step = _native.Step(
-            rank.member,
+            rank.native,
             site,
             x,
             topk_idx,

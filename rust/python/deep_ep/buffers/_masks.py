@@ -18,9 +18,9 @@ class Masks(Base):
         """If that changes anything, it waits for the other ranks to do the same, or to recover."""
         ranks = self._rank.ranks
         require(0 <= rank_to_mask < ranks, f"rank {rank_to_mask} is not one of the {ranks}")
-        if self._has_failed() or bool(mask) != (rank_to_mask in self._rank.member.state().masked):
+        if self._has_failed() or bool(mask) != (rank_to_mask in self._rank.native.state().masked):
             with contextlib.suppress(MaskedError):
-                self._rank.member.set_masked((self._rank.stream(), 0), [rank_to_mask], bool(mask))
+                self._rank.native.set_masked((self._rank.stream(), 0), [rank_to_mask], bool(mask))
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Waits for the queued calls. If one has failed, the group recovers, with a warning."""
@@ -28,26 +28,26 @@ class Masks(Base):
         require(mask_status.numel() == ranks, f"mask_status is {shape}, for {ranks} ranks")
         if self._has_failed():
             with contextlib.suppress(MaskedError):
-                self._rank.member.recover((self._rank.stream(), 0), 0)
-        masked = self._rank.member.state().masked
+                self._rank.native.recover((self._rank.stream(), 0), 0)
+        masked = self._rank.native.state().masked
         values = [rank in masked for rank in range(ranks)]
         mask_status.copy_(torch.tensor(values, device="cpu").view(shape))
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Takes back the masked ranks that are alive and call this too. The others stay masked."""
-        has_failed, state = self._has_failed(), self._rank.member.state()
+        has_failed, state = self._has_failed(), self._rank.native.state()
         if has_failed or state.masked or state.is_awaited:
             everyone = list(range(self._rank.ranks))
-            self._rank.member.set_masked((self._rank.stream(), 0), everyone, False)
+            self._rank.native.set_masked((self._rank.stream(), 0), everyone, False)
 
     def _has_failed(self) -> bool:
         """Waits for the queued calls, and says whether any rank is known to have failed."""
         require(self.enable_shrink, "the buffer was made without enable_shrink")
         try:
-            self._rank.member.synchronize((self._rank.stream(), 0))
+            self._rank.native.synchronize((self._rank.stream(), 0))
         except (ArgumentError, DeviceError):
             raise
         except FerryError as error:
             message = f"the outputs of this call and those since are void: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return self._rank.member.state().has_failed
+        return self._rank.native.state().has_failed

@@ -40,7 +40,7 @@ def combine(
     # The last row stays empty, and stands for every slot that has none.
     most = tokens * topk + 1
     plan = _native.Plan(
-        rank.member, site, owners, rank.ranks, weights=tags.view(torch.float32), max_rows=most
+        rank.native, site, owners, rank.ranks, weights=tags.view(torch.float32), max_rows=most
     )
     rows, _ = rank.dispatch(plan, site, x, lends=False, padding=ZERO_ALL)
     arrived = rank.empty(most, 1, torch.float32)

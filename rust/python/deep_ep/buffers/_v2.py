@@ -68,7 +68,7 @@ class V2(Base):
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_allocated_qps = num_allocated_qps or (129 if allow_hybrid_mode else 17)
-        nodes = self._rank.member.nodes
+        nodes = self._rank.native.nodes
         self.num_rdma_ranks, self.num_nvlink_ranks = physical = domain_sizes(nodes)
         self.num_scaleout_ranks, self.num_scaleup_ranks = (
             physical if allow_hybrid_mode else (1, peers.size)
@@ -113,7 +113,7 @@ class V2(Base):
     ) -> int:
         """Ferry's default budget, which fills the link. Without overlap it is at least 64."""
         return _sizes.align(
-            max(self._rank.member.sms, 4 if self.prefer_overlap_with_compute else 64), 2
+            max(self._rank.native.sms, 4 if self.prefer_overlap_with_compute else 64), 2
         )
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
@@ -128,11 +128,11 @@ class V2(Base):
         """Ends on no rank's stream before it has begun on all."""
         rank = self._rank
         if with_cpu_sync and rank.gpu is not None:
-            rank.member.synchronize((rank.stream(), 0))
+            rank.native.synchronize((rank.stream(), 0))
             torch.cuda.synchronize(rank.gpu)
-        rank.member.barrier((rank.stream(), 0))
+        rank.native.barrier((rank.stream(), 0))
         if with_cpu_sync:
-            rank.member.synchronize((rank.stream(), 0))
+            rank.native.synchronize((rank.stream(), 0))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(_UNSUPPORTED) or "agrs" in name:
@@ -209,7 +209,7 @@ class V2(Base):
             if routing.do_expand:
                 most = most_expanded_rows(most, topk, len(rank.local_experts(experts)), alignment)
         plan = _native.Plan(
-            rank.member,
+            rank.native,
             site,
             ids,
             experts,

@@ -118,7 +118,7 @@ class Buffer(LowLatency, Masks):
             by_rank, by_expert, by_group = rank.vector(ranks), rank.vector(num_experts), None
             in_rank = rank.empty(topk_idx.shape[0], ranks, torch.bool)
             _native.Plan.count(
-                rank.member, (rank.stream(), 0), topk_idx, (by_rank, by_expert, in_rank)
+                rank.native, (rank.stream(), 0), topk_idx, (by_rank, by_expert, in_rank)
             )
             if ranks > _sizes.MAX_TOPK:
                 in_rank._counted_at = _version(in_rank)  # type: ignore[attr-defined]
@@ -174,7 +174,7 @@ class Buffer(LowLatency, Masks):
                 if rank.ranks > _sizes.MAX_TOPK:
                     _check_marks(is_token_in_rank)
                 plan = _native.Plan(
-                    rank.member,
+                    rank.native,
                     site,
                     rank.empty(len(data), 1, torch.int32).fill_(-1)
                     if topk_idx is None

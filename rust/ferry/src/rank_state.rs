@@ -1,8 +1,8 @@
-//! A rank's part of a group.
+//! What one rank of a group owns: its window, its threads, and what it knows of failures.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ferry_bootstrap::Control;
 use ferry_core::{Result, Topology};
@@ -10,6 +10,7 @@ use ferry_executor::{Budget, LaunchContext, Window};
 use ferry_layout::{NodeMap, Transport};
 use ferry_link::{Connected, Flusher, Observer, Proxy};
 use ferry_low_latency::Slots;
+use parking_lot::Mutex;
 
 use crate::health::Health;
 
@@ -21,8 +22,9 @@ pub struct ServiceThreads {
     pub control: Control,
 }
 
-/// Calls in flight share it.
-pub struct Member {
+/// Everything that a rank needs to make calls. Its [`Group`](crate::Group) shares it with the
+/// low-latency calls in flight, which may outlive the group.
+pub struct RankState {
     /// The window has them too, until its queued calls have ended.
     pub threads: Arc<ServiceThreads>,
     pub window: Window,
@@ -43,12 +45,7 @@ pub struct Member {
     pub has_retired: AtomicBool,
 }
 
-/// No code panics while it holds one of this crate's locks with its data half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Member {
+impl RankState {
     pub fn context(&self, sms: u32) -> LaunchContext<'_> {
         LaunchContext { window: &self.window, budget: Budget { sms, ..self.budget } }
     }

@@ -17,7 +17,7 @@ use crate::signals;
 use crate::tensors::{Object, Reader};
 
 #[pyclass(frozen, module = "ferry_ep._native")]
-pub struct Member {
+pub struct NativeGroup {
     /// `None` once closed. It is taken only without the GIL.
     group: Mutex<Option<Group>>,
     pub reader: Reader,
@@ -45,7 +45,7 @@ pub struct State {
 #[derive(Clone, Copy, FromPyObject)]
 pub struct Site(usize, usize);
 
-impl Member {
+impl NativeGroup {
     pub fn new(group: Group, reader: Reader) -> Self {
         let (nodes, sms, arena_bytes) = (group.nodes(), group.sms(), group.arena_bytes());
         Self {
@@ -120,7 +120,7 @@ fn warn(py: Python<'_>, error: &Error) -> PyResult<()> {
 }
 
 #[pymethods]
-impl Member {
+impl NativeGroup {
     /// The time spent in the library so far, for `benchmarks/host_time.py`.
     #[getter]
     fn library_ns(&self) -> u64 {
@@ -209,7 +209,7 @@ impl Member {
     }
 }
 
-impl Drop for Member {
+impl Drop for NativeGroup {
     fn drop(&mut self) {
         match self.group.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
             Some(group) if self.process == process::id() => signals::release(group),
