@@ -13,7 +13,7 @@ class Combiner : public RoundBase {
  public:
   static constexpr uint32_t kLag = REDUCE_LAG;
 
-  FERRY_DEVICE Combiner(const InternodeCombineArgs& args, Sum::CallSignature& terms)
+  FERRY_DEVICE Combiner(const InternodeCombineArgs& args, Sum::Terms& terms)
       : RoundBase(args.base.peers, args.base.signature, args.internode, args.rounds,
                   args.base.plan),
         args_(args.base),
@@ -24,90 +24,94 @@ class Combiner : public RoundBase {
   }
 
   FERRY_DEVICE bool open(uint32_t stage, uint32_t round) const {
-    if (stage == kOffer) {
+    if (stage == kPublish) {
       return round < INTERNODE_COMBINE_BUFFERS ||
              await_local_ranks(&InternodeState::freed, round + 1 - INTERNODE_COMBINE_BUFFERS);
     }
     if (stage == kFinish) {
-      make_masks(
-          fabric.nodes(),
+      make_bitmaps(
+          network.nodes(),
           [&](uint32_t node, uint32_t word) {
             return sent_to_node(plan.tiles, tokens_of(round, word), node);
           },
-          [&](uint32_t node, uint32_t word, Tile tile) { mask(0, round, node)[word] = tile; });
-      return await_closed(kReduce, round + 1) && await_slots(fabric.forwarders(), round);
+          [&](uint32_t node, uint32_t word, Tile tile) { bitmap(0, round, node)[word] = tile; });
+      return await_closed(kReduce, round + 1) && await_wire_slots(network.forwarders(), round);
     }
     if (!await_local_ranks(&InternodeState::filled, round + 1)) return false;
-    make_masks(
+    make_bitmaps(
         indices(kReduce),
-        [&](uint32_t lane, uint32_t word) {
-          const uint32_t owner = owner_of(lane);
+        [&](uint32_t source_slot, uint32_t word) {
+          const uint32_t source = source_of(source_slot);
           uint32_t bits = 0;
 #pragma unroll 4
-          for (uint32_t expert_rank = 0; expert_rank < fabric.local_ranks(); ++expert_rank) {
-            if (fabric.call.is_local_rank_masked(expert_rank)) continue;
-            bits |= __ldcg(&offer(expert_rank, round, owner, word).bits);
+          for (uint32_t expert_rank = 0; expert_rank < network.local_ranks(); ++expert_rank) {
+            if (network.call.is_local_rank_masked(expert_rank)) continue;
+            bits |= __ldcg(&partial_sum_list(expert_rank, round, source, word).bits);
           }
           return bits;
         },
-        [&](uint32_t lane, uint32_t word, Tile tile) { mask(1, round, lane)[word] = tile; });
+        [&](uint32_t source_slot, uint32_t word, Tile tile) {
+          bitmap(1, round, source_slot)[word] = tile;
+        });
     return (round < WIRE_SLOTS || await_closed(kFinish, round + 1 - WIRE_SLOTS)) &&
-           await_free_slots(fabric.sources(), round);
+           await_free_wire_slots(network.sources(), round);
   }
 
   FERRY_DEVICE void work(uint32_t stage, uint32_t round, uint32_t number) const {
     const Task task = split(number, indices(stage));
-    if (stage == kOffer) return make_offer(round, task);
+    if (stage == kPublish) return publish(round, task);
     if (stage == kReduce) return reduce(round, task);
     finish(round, task);
   }
 
   FERRY_DEVICE bool close(uint32_t stage, uint32_t round) const {
-    if (stage == kOffer) return announce(&InternodeState::filled, round + 1), true;
+    if (stage == kPublish) return announce(&InternodeState::filled, round + 1), true;
     if (stage == kFinish) {
       // The caller may change a lent input as soon as this kernel has ended.
       const bool releases = args_.input_offset && round + 1 == round_count();
-      return free_slots(fabric.forwarders(), round) &&
+      return free_wire_slots(network.forwarders(), round) &&
              (!releases || await_local_ranks(&InternodeState::freed, round + 1));
     }
     const auto is_waiting = [&](uint32_t local_rank) {
-      return fabric.call.is_local_rank_masked(local_rank) || !fabric.call.has_failed(local_rank) ||
-             fabric.call.fail(FAULT_PEER_GONE, fabric.rank_of(local_rank));
+      return network.call.is_local_rank_masked(local_rank) ||
+             !network.call.has_failed(local_rank) ||
+             network.call.fail(FAULT_PEER_GONE, network.rank_of(local_rank));
     };
-    if (!all_of({0, fabric.local_ranks()}, is_waiting)) return false;
+    if (!all_of({0, network.local_ranks()}, is_waiting)) return false;
     announce(&InternodeState::freed, round + 1);
-    return fabric.put_each({1, indices(kReduce)}, [&](uint32_t lane) {
-      const uint64_t records = records_in(mask(1, round, lane));
-      count_rows(owner_of(lane), records, 0);
-      return put_of(fabric.end_of_lane(lane), round, records * rounds.record_bytes);
+    return network.put_each({1, indices(kReduce)}, [&](uint32_t source_slot) {
+      const uint64_t records = records_in(bitmap(1, round, source_slot));
+      count_rows(source_of(source_slot), records, 0);
+      return put_of(network.connection_of(source_slot), round, records * rounds.record_bytes);
     });
   }
 
  private:
-  static constexpr uint32_t kOffer = 0, kReduce = 1, kFinish = 2;
+  static constexpr uint32_t kPublish = 0, kReduce = 1, kFinish = 2;
 
   /// A stage's tasks are for each owner, for each lane, or for this rank.
   FERRY_DEVICE uint32_t indices(uint32_t stage) const {
-    return stage == kOffer ? fabric.ranks() : stage == kReduce ? 1 + fabric.source_count() : 1;
+    return stage == kPublish ? network.ranks() : stage == kReduce ? 1 + network.source_count() : 1;
   }
 
-  FERRY_DEVICE uint32_t owner_of(uint32_t lane) const {
-    return lane == 0 ? fabric.rank() : fabric.end(fabric.end_of_lane(lane)).peer;
+  FERRY_DEVICE uint32_t source_of(uint32_t source_slot) const {
+    return source_slot == 0 ? network.rank()
+                            : network.connection(network.connection_of(source_slot)).peer;
   }
 
   FERRY_DEVICE uint64_t buffer_offset(uint32_t buffer) const {
     return args_.peers.staging_offset + buffer * rounds.buffer_bytes;
   }
 
-  FERRY_DEVICE Offer& offer(uint32_t expert_rank, uint32_t round, uint32_t owner,
-                            uint32_t word) const {
-    char* buffer = fabric.window(expert_rank, buffer_offset(round % INTERNODE_COMBINE_BUFFERS));
-    return reinterpret_cast<Offer*>(buffer)[owner * rounds.words + word];
+  FERRY_DEVICE PartialSumList& partial_sum_list(uint32_t expert_rank, uint32_t round,
+                                                uint32_t source, uint32_t word) const {
+    char* buffer = network.window(expert_rank, buffer_offset(round % INTERNODE_COMBINE_BUFFERS));
+    return reinterpret_cast<PartialSumList*>(buffer)[source * rounds.words + word];
   }
 
   /// The sums of this rank's own node for its own tokens.
   FERRY_DEVICE char* own_message(uint32_t round) const {
-    return record(fabric.window(fabric.local_rank(), buffer_offset(INTERNODE_COMBINE_BUFFERS)),
+    return record(network.window(network.local_rank(), buffer_offset(INTERNODE_COMBINE_BUFFERS)),
                   round % WIRE_SLOTS * rounds.tokens);
   }
 
@@ -115,8 +119,8 @@ class Combiner : public RoundBase {
     return first + uint64_t{index} * rounds.record_bytes;
   }
 
-  FERRY_DEVICE uint32_t* slot_in(char* share) const {
-    return reinterpret_cast<uint32_t*>(share + rounds.record_bytes - kVectorBytes);
+  FERRY_DEVICE uint32_t* topk_slot_of(char* partial) const {
+    return reinterpret_cast<uint32_t*>(partial + rounds.record_bytes - kVectorBytes);
   }
 
   FERRY_DEVICE char* row(Address rows, uint32_t index) const {
@@ -129,26 +133,26 @@ class Combiner : public RoundBase {
 
   FERRY_DEVICE void count_rows(uint32_t peer, uint64_t written, uint64_t read) const {
     if (!is(args_.signature, OP_COMBINE)) return;
-    fabric.call.count_traffic(peer, written * args_.row_bytes, read * args_.row_bytes);
+    network.call.count_traffic(peer, written * args_.row_bytes, read * args_.row_bytes);
   }
 
-  FERRY_DEVICE void make_offer(uint32_t round, const Task& task) const {
-    const uint32_t owner = peer_at(task.index);
-    const Tile held = held_from(owner, tokens_of(round, task.word));
-    const uint64_t first = uint64_t{owner} * rounds.tokens + task.word * kWarpSize;
-    Offer ours = {buffer_offset(round % INTERNODE_COMBINE_BUFFERS) + rounds.head_bytes +
-                      first * rounds.record_bytes,
-                  rounds.record_bytes, held.bits};
+  FERRY_DEVICE void publish(uint32_t round, const Task& task) const {
+    const uint32_t source = peer_at(task.index);
+    const Tile held = held_from(source, tokens_of(round, task.word));
+    const uint64_t first = uint64_t{source} * rounds.tokens + task.word * kWarpSize;
+    PartialSumList ours = {buffer_offset(round % INTERNODE_COMBINE_BUFFERS) + rounds.head_bytes +
+                               first * rounds.record_bytes,
+                           rounds.record_bytes, held.bits};
     if (args_.input_offset) {
       ours = {args_.input_offset + uint64_t{held.before} * args_.row_bytes, args_.row_bytes,
               held.bits};
     }
     if (task.part == 0 && lane_index() == 0)
-      offer(fabric.local_rank(), round, owner, task.word) = ours;
+      partial_sum_list(network.local_rank(), round, source, task.word) = ours;
     if (args_.input_offset) return;
-    char* shares = fabric.window(fabric.local_rank(), ours.offset);
-    for_each_bit(held.bits, task.part, rounds.parts[kOffer], [&](uint32_t, uint32_t index) {
-      make_partial_sum(record(shares, index), held.before + index);
+    char* partials = network.window(network.local_rank(), ours.offset);
+    for_each_bit(held.bits, task.part, rounds.parts[kPublish], [&](uint32_t, uint32_t index) {
+      make_partial_sum(record(partials, index), held.before + index);
     });
   }
 
@@ -163,7 +167,7 @@ class Combiner : public RoundBase {
       const IdTable ids = {args_.held_ids, args_.id_bytes};
       const bool is_here =
           lane_index() < plan.topk && ids[uint64_t{held} * plan.topk + lane_index()] >= 0;
-      if (is_last_slot(is_here ? 0 : NO_ROUTE)) *slot_in(to) = lane_index();
+      if (is_last_slot(is_here ? 0 : NO_ROUTE)) *topk_slot_of(to) = lane_index();
     }
     const int32_t index = output_index(plan, held);
     Sum sum(terms_);
@@ -173,29 +177,31 @@ class Combiner : public RoundBase {
   }
 
   FERRY_DEVICE void reduce(uint32_t round, const Task& task) const {
-    const uint32_t lane = task.index, owner = owner_of(lane);
-    const Tile tile = load_tile(mask(1, round, lane) + task.word);
-    char* message = lane == 0 ? own_message(round) : slot(fabric.end_of_lane(lane), round);
+    const uint32_t source_slot = task.index, source = source_of(source_slot);
+    const Tile tile = load_tile(bitmap(1, round, source_slot) + task.word);
+    char* message = source_slot == 0 ? own_message(round)
+                                     : wire_slot(network.connection_of(source_slot), round);
     for_each_bit(tile.bits, task.part, rounds.parts[kReduce], [&](uint32_t offset, uint32_t index) {
       Sum sum(terms_);
       char* by_slot = nullptr;
-      for (uint32_t expert_rank = lane_index(); expert_rank - lane_index() < fabric.local_ranks();
+      for (uint32_t expert_rank = lane_index(); expert_rank - lane_index() < network.local_ranks();
            expert_rank += kWarpSize) {
-        char* share = nullptr;
-        if (expert_rank < fabric.local_ranks() && !fabric.call.is_local_rank_masked(expert_rank)) {
-          const uint4 words =
-              __ldcg(reinterpret_cast<const uint4*>(&offer(expert_rank, round, owner, task.word)));
+        char* partial = nullptr;
+        if (expert_rank < network.local_ranks() &&
+            !network.call.is_local_rank_masked(expert_rank)) {
+          const uint4 words = __ldcg(reinterpret_cast<const uint4*>(
+              &partial_sum_list(expert_rank, round, source, task.word)));
           const Tile theirs = {words.w, 0};
-          if (index == 0) count_rows(fabric.rank_of(expert_rank), 0, __popc(theirs.bits));
+          if (index == 0) count_rows(network.rank_of(expert_rank), 0, __popc(theirs.bits));
           if (goes_there(theirs, offset)) {
-            share = fabric.window(expert_rank, uint64_t{words.y} << 32 | words.x) +
-                    uint64_t{position_in(theirs, offset)} * words.z;
+            partial = network.window(expert_rank, uint64_t{words.y} << 32 | words.x) +
+                      uint64_t{position_in(theirs, offset)} * words.z;
           }
         }
         if (args_.sent_ids) {
-          deal_by_slot(share, by_slot);
+          sort_by_topk_slot(partial, by_slot);
         } else {
-          sum.add(share);
+          sum.add(partial);
         }
       }
       if (args_.sent_ids) sum.add(by_slot);
@@ -204,10 +210,10 @@ class Combiner : public RoundBase {
   }
 
   /// Gives each lane's share, if it has one, to the lane of that share's slot.
-  FERRY_DEVICE void deal_by_slot(char* share, char*& dealt) const {
-    const uint32_t slot = share ? __ldcg(slot_in(share)) : 0;
-    for (uint32_t lanes = __ballot_sync(kAllLanes, share != nullptr); lanes; lanes &= lanes - 1) {
-      char* theirs = from_lane(share, lowest_bit(lanes));
+  FERRY_DEVICE void sort_by_topk_slot(char* partial, char*& dealt) const {
+    const uint32_t slot = partial ? __ldcg(topk_slot_of(partial)) : 0;
+    for (uint32_t lanes = __ballot_sync(kAllLanes, partial != nullptr); lanes; lanes &= lanes - 1) {
+      char* theirs = from_lane(partial, lowest_bit(lanes));
       if (__shfl_sync(kAllLanes, slot, lowest_bit(lanes)) == lane_index()) dealt = theirs;
     }
   }
@@ -220,18 +226,20 @@ class Combiner : public RoundBase {
       const Address bias = lane_index() < 2 ? args_.bias[lane_index()] : 0;
       sum.add(bias ? row(bias, token) : nullptr);
       const auto sum_of = [&](uint32_t node) -> const char* {
-        if (node >= fabric.nodes()) return nullptr;
-        const Tile tile = load_tile(mask(0, round, node) + task.word);
-        const uint32_t end = fabric.node(node).end, offset = token - tokens.begin;
-        char* message = end == NO_END ? own_message(round) : slot(end, round);
+        if (node >= network.nodes()) return nullptr;
+        const Tile tile = load_tile(bitmap(0, round, node) + task.word);
+        const uint32_t connection = network.node(node).connection, offset = token - tokens.begin;
+        char* message =
+            connection == NO_CONNECTION ? own_message(round) : wire_slot(connection, round);
         return goes_there(tile, offset) ? record(message, position_in(tile, offset)) : nullptr;
       };
       if (args_.sent_ids) {
         const uint32_t expert_rank = expert_rank_of_slot(args_, token);
-        const uint32_t node = expert_rank == NO_ROUTE ? NO_ROUTE : fabric.entry(expert_rank).node;
+        const uint32_t node =
+            expert_rank == NO_ROUTE ? NO_ROUTE : network.rank_info(expert_rank).node;
         sum.add(sum_of(is_last_slot(node) ? node : NO_ROUTE));
       } else {
-        for (uint32_t first = 0; first < fabric.nodes(); first += kWarpSize) {
+        for (uint32_t first = 0; first < network.nodes(); first += kWarpSize) {
           sum.add(sum_of(first + lane_index()));
         }
       }
@@ -240,14 +248,14 @@ class Combiner : public RoundBase {
   }
 
   const CombineArgs& args_;
-  Sum::CallSignature& terms_;
+  Sum::Terms& terms_;
 };
 
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
     ferry_internode_combine(const __grid_constant__ InternodeCombineArgs args) {
-  __shared__ Sum::CallSignature terms[INTERNODE_WARPS];
+  __shared__ Sum::Terms terms[INTERNODE_WARPS];
   const Combiner combiner(args, terms[warp_index()]);
   if (combiner.begin()) run_rounds(combiner);
 }

@@ -1,13 +1,14 @@
 // Dispatch across nodes. A token's record is its row and its scales.
-#include "cuda/internode/outward.cuh"
+#include "cuda/internode/dispatch_rounds.cuh"
 
 namespace ferry {
 namespace {
 
-class Dispatcher : public Outward<Dispatcher> {
+class Dispatcher : public DispatchRounds<Dispatcher> {
  public:
   FERRY_DEVICE Dispatcher(const InternodeDispatchArgs& args, Mover& mover)
-      : Outward(args.base.peers, args.base.signature, args.internode, args.rounds, args.base.plan),
+      : DispatchRounds(args.base.peers, args.base.signature, args.internode, args.rounds,
+                       args.base.plan),
         args_(args.base),
         mover_(mover) {}
 
@@ -32,8 +33,8 @@ class Dispatcher : public Outward<Dispatcher> {
     if (task.part >= __popc(records.bits)) return;
     const Tile held = held_from(source, tokens_of(round, task.word));
     if (task.part == 0 && lane_index() == 0) {
-      const uint32_t forwarder = fabric.rank_of(fabric.entry(source).forwarder);
-      fabric.call.count_traffic(forwarder, 0, __popc(held.bits) * token_bytes());
+      const uint32_t forwarder = network.rank_of(network.rank_info(source).forwarder);
+      network.call.count_traffic(forwarder, 0, __popc(held.bits) * token_bytes());
     }
     ptx::fence_bulk_global();
     const auto take = [&](uint32_t offset, uint32_t index) {
@@ -52,8 +53,8 @@ class Dispatcher : public Outward<Dispatcher> {
   FERRY_DEVICE void finish_task() { mover_.drain(); }
 
   FERRY_DEVICE void count(uint32_t peer, uint32_t records) const {
-    fabric.call.count_traffic(peer, records * token_bytes(), 0);
-    add(&fabric.call.self()->traffic.wire_rows, records);
+    network.call.count_traffic(peer, records * token_bytes(), 0);
+    add(&network.call.self()->traffic.wire_rows, records);
   }
 
  private:
@@ -73,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
   char* buffers = shared.take<char>(warp_count() * args.base.chunk_bytes);
   uint64_t* loaded = shared.take<uint64_t>(warp_count()) + warp_index();
   Mover::prepare(loaded);
-  const Call call = {args.base.peers, args.base.signature, Fabric::epoch()};
+  const Call call = {args.base.peers, args.base.signature, Network::epoch()};
   Mover mover(call, buffers + warp_index() * args.base.chunk_bytes, args.base.chunk_bytes, loaded);
   Dispatcher(args, mover).run();
 }

@@ -4,7 +4,7 @@
 // Nobody gets past this before everybody has come, and so has finished the last call. All slots and
 // staging are therefore free. A rank can be one call ahead of another, hence the two parities.
 #include "cuda/common/plan.cuh"
-#include "cuda/internode/fabric.cuh"
+#include "cuda/internode/network.cuh"
 
 namespace ferry {
 namespace {
@@ -14,31 +14,31 @@ constexpr uint32_t kThreads = 1024;
 class Entry {
  public:
   FERRY_DEVICE explicit Entry(const InternodeEntryArgs& args)
-      : args_(args), plan_(args.plan), fabric_(args.peers, args.signature, args.internode) {}
+      : args_(args), plan_(args.plan), network_(args.peers, args.signature, args.internode) {}
 
   FERRY_DEVICE void run() const {
     __shared__ uint32_t most_tokens;
-    const Call& call = fabric_.call;
+    const Call& call = network_.call;
     if (threadIdx.x == 0) {
-      Fabric::epoch() = fabric_.state().entered[fabric_.local_rank()] + 1;
+      Network::epoch() = network_.state().entered[network_.local_rank()] + 1;
       signature() = call.full_signature(has_counts() ? 0 : plan_.header);
       call.may_follow(has_counts() ? 0 : plan_.header);
       most_tokens = 0;
     }
     if (__syncthreads_or(threadIdx.x == 0 && call.has_failed())) return;
-    if (!__syncthreads_and(send_call_header()) || !lay_out()) return;
+    if (!__syncthreads_and(send_call_header()) || !forward_headers()) return;
 
     static_assert(kThreads >= MAX_RANKS);
     bool ok = true;
-    if (const uint32_t source = threadIdx.x; source < fabric_.ranks()) {
-      const auto* theirs = reinterpret_cast<const CallHeader*>(laid_out(source));
+    if (const uint32_t source = threadIdx.x; source < network_.ranks()) {
+      const auto* theirs = reinterpret_cast<const CallHeader*>(message_of(source));
       atomicMax(&most_tokens, __ldcg(&theirs->tokens));
       ok = call.is_masked(source) ? sends_nothing_to(source)
                                   : call.agrees(source, signature(), theirs->signature);
     }
     if (!__syncthreads_and(ok)) return;
     if (threadIdx.x == 0 && args_.round_tokens) {
-      fabric_.state().schedule = {.rounds = ceil_div(most_tokens, args_.round_tokens)};
+      network_.state().schedule = {.rounds = ceil_div(most_tokens, args_.round_tokens)};
     }
     if (has_counts()) add_counts();
   }
@@ -53,8 +53,8 @@ class Entry {
     return is(args_.signature, OP_COUNT) || is(args_.signature, OP_PLAN);
   }
 
-  FERRY_DEVICE ExpertSplit split() const { return {plan_.experts, fabric_.ranks()}; }
-  FERRY_DEVICE uint32_t parity() const { return fabric_.call.epoch % 2; }
+  FERRY_DEVICE ExpertSplit split() const { return {plan_.experts, network_.ranks()}; }
+  FERRY_DEVICE uint32_t parity() const { return network_.call.epoch % 2; }
   FERRY_DEVICE uint64_t wire_offset() const { return parity() * args_.internode.entry_bytes; }
 
   /// With all counts, for a node of this size.
@@ -64,49 +64,49 @@ class Entry {
     return CALL_HEADER_BYTES + ceil_div(words, 4) * 16;
   }
 
-  FERRY_DEVICE char* lane(uint32_t local_rank, uint32_t lane) const {
+  FERRY_DEVICE char* source_slot_in(uint32_t local_rank, uint32_t source_slot) const {
     const Internode& internode = args_.internode;
-    return fabric_.window(
-        local_rank,
-        internode.entries_offset + (parity() * internode.lanes + lane) * internode.entry_bytes);
+    return network_.window(
+        local_rank, internode.entries_offset +
+                        (parity() * internode.source_slots + source_slot) * internode.entry_bytes);
   }
 
-  FERRY_DEVICE const char* laid_out(uint32_t source) const {
-    const RankEntry entry = fabric_.entry(source);
-    return lane(entry.forwarder, entry.lane);
+  FERRY_DEVICE const char* message_of(uint32_t source) const {
+    const RankInfo info = network_.rank_info(source);
+    return source_slot_in(info.forwarder, info.source_slot);
   }
 
   FERRY_DEVICE bool sends_nothing_to(uint32_t rank) const {
-    const TileTable tiles = {has_counts() ? args_.tiles : plan_.tiles, fabric_.ranks()};
+    const TileTable tiles = {has_counts() ? args_.tiles : plan_.tiles, network_.ranks()};
     return !tiles.tiles || tiles.position(plan_.tokens, rank) == 0 ||
-           fabric_.call.fail(FAULT_STALE, rank);
+           network_.call.fail(FAULT_STALE, rank);
   }
 
   FERRY_DEVICE bool send_call_header() const {
     bool ok = true;
-    for (uint32_t index = warp_index(); index < fabric_.nodes(); index += warp_count()) {
-      const NodeEntry node = fabric_.node(index);
-      char* to = node.end == NO_END ? lane(fabric_.local_rank(), 0)
-                                    : fabric_.wire(node.end, wire_offset());
+    for (uint32_t index = warp_index(); index < network_.nodes(); index += warp_count()) {
+      const NodeInfo node = network_.node(index);
+      char* to = node.connection == NO_CONNECTION ? source_slot_in(network_.local_rank(), 0)
+                                                  : network_.wire(node.connection, wire_offset());
       if (has_counts()) write_counts(reinterpret_cast<uint32_t*>(to + CALL_HEADER_BYTES), node);
-      ok &= fabric_.put_each({0, 1}, [&](uint32_t) {
+      ok &= network_.put_each({0, 1}, [&](uint32_t) {
         const uint32_t bytes = bytes_for(node.size);
         *reinterpret_cast<CallHeader*>(to) = {signature(), plan_.tokens, 0, bytes};
-        if (node.end == NO_END) return Put{};
-        return fabric_.across(node.end, wire_offset(), bytes, SIGNAL_ENTRY + parity());
+        if (node.connection == NO_CONNECTION) return Put{};
+        return network_.put_over(node.connection, wire_offset(), bytes, SIGNAL_ENTRY + parity());
       });
     }
     return ok;
   }
 
-  FERRY_DEVICE void write_counts(uint32_t* to, const NodeEntry& node) const {
-    const TileTable tiles = {args_.tiles, fabric_.ranks()};
+  FERRY_DEVICE void write_counts(uint32_t* to, const NodeInfo& node) const {
+    const TileTable tiles = {args_.tiles, network_.ranks()};
     for (uint32_t local_rank = lane_index(); local_rank < node.size; local_rank += kWarpSize) {
-      to[local_rank] = tiles.position(plan_.tokens, fabric_.listed(node.first + local_rank));
+      to[local_rank] = tiles.position(plan_.tokens, network_.rank_by_node(node.first + local_rank));
     }
     const uint32_t width = split().largest();
     for (uint32_t i = lane_index(); i < node.size * width; i += kWarpSize) {
-      const Range experts = split().of(fabric_.listed(node.first + i / width));
+      const Range experts = split().of(network_.rank_by_node(node.first + i / width));
       if (i % width >= experts.size()) continue;
       to[args_.internode.max_node_size + i] =
           __ldg(at<uint32_t>(args_.tokens_per_expert) + experts.begin + i % width);
@@ -114,45 +114,46 @@ class Entry {
   }
 
   /// If the terms differ, what follows them is not looked at, so its size is this rank's own.
-  FERRY_DEVICE bool lay_out() const {
-    const uint64_t epoch = fabric_.call.epoch;
+  FERRY_DEVICE bool forward_headers() const {
+    const uint64_t epoch = network_.call.epoch;
     const uint32_t thread = threadIdx.x;
-    if (!__syncthreads_and(thread >= fabric_.source_count() ||
-                           fabric_.await_call_header(fabric_.sources().begin + thread,
-                                                     SIGNAL_ENTRY + parity(), (epoch + 1) / 2,
-                                                     signature()))) {
+    if (!__syncthreads_and(thread >= network_.source_count() ||
+                           network_.await_call_header(network_.sources().begin + thread,
+                                                      SIGNAL_ENTRY + parity(), (epoch + 1) / 2,
+                                                      signature()))) {
       return false;
     }
-    for (uint32_t index = 1 + warp_index(); index <= fabric_.source_count();
+    for (uint32_t index = 1 + warp_index(); index <= network_.source_count();
          index += warp_count()) {
-      copy_from_wire(lane(fabric_.local_rank(), index),
-                     fabric_.wire(fabric_.end_of_lane(index), wire_offset()),
-                     bytes_for(fabric_.local_ranks()));
+      copy_from_wire(source_slot_in(network_.local_rank(), index),
+                     network_.wire(network_.connection_of(index), wire_offset()),
+                     bytes_for(network_.local_ranks()));
     }
     __syncthreads();
-    if (warp_index() == 0) fabric_.tell_local_ranks(&InternodeState::entered, epoch);
-    const uint64_t* entered = fabric_.state().entered + thread;
-    return __syncthreads_and(thread >= fabric_.local_ranks() ||
-                             fabric_.await(
-                                 fabric_.rank_of(thread),
+    if (warp_index() == 0) network_.signal_node(&InternodeState::entered, epoch);
+    const uint64_t* entered = network_.state().entered + thread;
+    return __syncthreads_and(thread >= network_.local_ranks() ||
+                             network_.await(
+                                 network_.rank_of(thread),
                                  [&] { return ptx::load_acquire(entered) >= epoch; },
-                                 [&] { return fabric_.has_refused_more(thread, signature()); }));
+                                 [&] { return network_.has_refused_more(thread, signature()); }));
   }
 
   FERRY_DEVICE void add_counts() const {
     __shared__ uint32_t counts[MAX_EXPERTS], source_rows[MAX_RANKS];
-    const uint32_t experts = split().of(fabric_.rank()).size();
+    const uint32_t experts = split().of(network_.rank()).size();
     const auto count_of = [&](uint32_t source, uint32_t index) {
-      const auto* all = reinterpret_cast<const uint32_t*>(laid_out(source) + CALL_HEADER_BYTES);
-      return fabric_.call.is_masked(source) ? 0 : __ldcg(all + index);
+      const auto* all = reinterpret_cast<const uint32_t*>(message_of(source) + CALL_HEADER_BYTES);
+      return network_.call.is_masked(source) ? 0 : __ldcg(all + index);
     };
     for (uint32_t local = threadIdx.x; local < experts; local += kThreads) counts[local] = 0;
-    if (threadIdx.x < fabric_.ranks()) {
-      source_rows[threadIdx.x] = count_of(threadIdx.x, fabric_.local_rank());
+    if (threadIdx.x < network_.ranks()) {
+      source_rows[threadIdx.x] = count_of(threadIdx.x, network_.local_rank());
     }
     __syncthreads();
-    const uint32_t first = args_.internode.max_node_size + fabric_.local_rank() * split().largest();
-    for (uint32_t i = threadIdx.x; i < fabric_.ranks() * experts; i += kThreads) {
+    const uint32_t first =
+        args_.internode.max_node_size + network_.local_rank() * split().largest();
+    for (uint32_t i = threadIdx.x; i < network_.ranks() * experts; i += kThreads) {
       atomicAdd(counts + i % experts, count_of(i / experts, first + i % experts));
     }
     __syncthreads();
@@ -160,20 +161,20 @@ class Entry {
 
     const bool plans = is(args_.signature, OP_PLAN);
     const uint64_t rows = running_sum(
-        fabric_.ranks(), [&](uint32_t source) { return uint64_t{source_rows[source]}; },
+        network_.ranks(), [&](uint32_t source) { return uint64_t{source_rows[source]}; },
         [&](uint32_t source, uint64_t before) {
           if (plans) at<uint32_t>(plan_.source_end)[source] = before + source_rows[source];
         });
     if (const uint32_t room = plans ? plan_.capacity : ~0u; rows > room) {
-      fabric_.call.fail(FAULT_OVERFLOW, fabric_.rank(), room, rows);
+      network_.call.fail(FAULT_OVERFLOW, network_.rank(), room, rows);
     } else {
-      record_totals(fabric_.call, plan_, counts, experts, rows);
+      record_totals(network_.call, plan_, counts, experts, rows);
     }
   }
 
   const InternodeEntryArgs& args_;
   const PlanView& plan_;
-  const Fabric fabric_;
+  const Network network_;
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ class Combiner {
     SharedMemory shared;
     buffers_ = shared.take<char>(call_.movers * call_.chunk_bytes);
     loaded_ = shared.take<uint64_t>(call_.movers);
-    terms_ = shared.take<Sum::CallSignature>(INTERNODE_WARPS);
+    terms_ = shared.take<Sum::Terms>(INTERNODE_WARPS);
   }
 
   FERRY_DEVICE void run() const {
@@ -37,13 +37,14 @@ class Combiner {
   }
 
  private:
-  FERRY_DEVICE const Fabric& fabric() const { return relay_.fabric; }
+  FERRY_DEVICE const Network& network() const { return relay_.network; }
   FERRY_DEVICE uint32_t ranks() const { return call_.peers.ranks; }
   FERRY_DEVICE ExpertSplit split() const { return {call_.experts, ranks()}; }
-  FERRY_DEVICE uint32_t remote_ranks() const { return ranks() - fabric().local_ranks(); }
+  FERRY_DEVICE uint32_t remote_ranks() const { return ranks() - network().local_ranks(); }
 
-  FERRY_DEVICE Owner owner_at(uint32_t turn) const {
-    const uint32_t* words = reinterpret_cast<uint32_t*>(at<Owner>(all_.plan.owners) + turn);
+  FERRY_DEVICE ReturnRange return_range(uint32_t order) const {
+    const uint32_t* words =
+        reinterpret_cast<uint32_t*>(at<ReturnRange>(all_.plan.return_ranges) + order);
     return {__ldcg(words), __ldcg(words + 1), __ldcg(words + 2)};
   }
 
@@ -53,7 +54,7 @@ class Combiner {
 
   FERRY_DEVICE bool puts_rows(uint32_t expert_rank) const {
     const Range experts = split().of(expert_rank);
-    return fabric().entry(expert_rank).node != all_.internode.node &&
+    return network().rank_info(expert_rank).node != all_.internode.node &&
            expert_begin(experts.end) > expert_begin(experts.begin);
   }
 
@@ -67,7 +68,7 @@ class Combiner {
   }
 
   FERRY_DEVICE bool send() const {
-    InternodeState& state = fabric().state();
+    InternodeState& state = network().state();
     if (blockIdx.x == 0) {
       relay_.send_call_header([](uint32_t, uint32_t) { return CALL_HEADER_BYTES; });
 #pragma unroll 1
@@ -81,7 +82,7 @@ class Combiner {
     uint64_t batches = __ldcg(&state.batches);
     bool ok = threadIdx.x != 0 || await_free(buffer);
     if (warp < call_.movers) Mover::prepare(loaded_ + warp);
-    Mover mover(fabric().call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
+    Mover mover(network().call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
                 loaded_ + warp);
     for (Range batch = {0, 0}; __syncthreads_and(ok);) {
       batch = {batch.end, batch_end(batch.end, rows)};
@@ -95,16 +96,17 @@ class Combiner {
   /// Asking NVSHMEM what has left visits each of its queues, and is seldom needed: once a call's
   /// slot may be used again, all ranks have received that call.
   FERRY_DEVICE bool await_free(uint32_t buffer) const {
-    const uint64_t until = __ldcg(&fabric().state().outgoing_until[buffer]);
-    return (nvshmem::kIsTheLink && until <= fabric().call.epoch) || fabric().await_completed(until);
+    const uint64_t until = __ldcg(&network().state().outgoing_until[buffer]);
+    return (nvshmem::kIsTheLink && until <= network().call.epoch) ||
+           network().await_completed(until);
   }
 
   /// Where the batch that begins at `begin` ends. The rows for this node go with the last.
   FERRY_DEVICE uint32_t batch_end(uint32_t begin, uint32_t rows) const {
     const uint64_t limit = uint64_t{begin} + all_.batch_rows;
     if (limit >= rows) return rows;
-    const uint32_t turn = __ldcg(&at<Return>(args_.plan.returns)[limit - 1].origin);
-    return turn + 1 >= remote_ranks() ? rows : owner_at(turn + 1).begin;
+    const uint32_t order = __ldcg(&at<Return>(args_.plan.returns)[limit - 1].origin);
+    return order + 1 >= remote_ranks() ? rows : return_range(order + 1).begin;
   }
 
   FERRY_DEVICE void push(Mover& mover, Range batch, uint32_t buffer) const {
@@ -118,28 +120,28 @@ class Combiner {
       const uint2 entry = __ldcg(at<uint2>(args_.plan.returns) + index);
       mover.load(at<char>(args_.input) + uint64_t{entry.x} * args_.row_bytes + offset, bytes,
                  ptx::evict_first());
-      const uint32_t turn = entry.y, rank = at<uint32_t>(all_.internode.turns)[turn];
-      const Owner owner = owner_at(turn);
+      const uint32_t order = entry.y, rank = at<uint32_t>(all_.internode.peer_order)[order];
+      const ReturnRange range = return_range(order);
       const uint64_t first = all_.internode.outgoing_offset +
                              buffer * all_.internode.outgoing_bytes +
-                             uint64_t{owner.begin - batch.begin} * args_.staged_bytes;
-      const bool is_remote = turn < remote_ranks();
-      char* to = is_remote ? fabric().wire(first)
-                           : relay_.returned_rows(fabric().entry(rank).local_rank) +
-                                 uint64_t{owner.first_returned} * args_.staged_bytes;
-      to += uint64_t{index - owner.begin} * args_.staged_bytes + offset;
+                             uint64_t{range.begin - batch.begin} * args_.staged_bytes;
+      const bool is_remote = order < remote_ranks();
+      char* to = is_remote ? network().wire(first)
+                           : relay_.returned_rows(network().rank_info(rank).local_rank) +
+                                 uint64_t{range.first_at_source} * args_.staged_bytes;
+      to += uint64_t{index - range.begin} * args_.staged_bytes + offset;
       mover.await_load();
       mover.store(lane_index() == 0 ? to : nullptr, bytes, ptx::evict_normal());
       if (!is_remote) continue;
       // Whoever stores an owner's last piece puts them all.
       mover.drain();
-      fabric().put_each({0, 1}, [&](uint32_t) {
-        const uint32_t last = owner.rows * chunks.value - 1;
+      network().put_each({0, 1}, [&](uint32_t) {
+        const uint32_t last = range.rows * chunks.value - 1;
         ptx::fence_device();
-        if (atomicInc(&fabric().state().owner_chunks[turn], last) != last) return Put{};
+        if (atomicInc(&network().state().stored_chunks[order], last) != last) return Put{};
         ptx::fence_device();
-        return Put{rank, first, returned_offset(owner.first_returned),
-                   uint64_t{owner.rows} * args_.staged_bytes, signal_of(fabric().rank())};
+        return Put{rank, first, returned_offset(range.first_at_source),
+                   uint64_t{range.rows} * args_.staged_bytes, signal_of(network().rank())};
       });
     }
     mover.drain();
@@ -147,24 +149,24 @@ class Combiner {
 
   /// A barrier of the grid, which also waits for the link to have sent the batch.
   FERRY_DEVICE bool await_empty_buffer(uint64_t batches) const {
-    InternodeState& state = fabric().state();
+    InternodeState& state = network().state();
     const bool is_last = is_last_block(&state.blocks_batched);
-    if (is_last && threadIdx.x == 0 && fabric().await_completed(__ldcg(&state.commands))) {
+    if (is_last && threadIdx.x == 0 && network().await_completed(__ldcg(&state.commands))) {
       ptx::add_release_device(&state.batches, 1);
     }
     __syncwarp();
-    return warp_index() != 0 || await_block(fabric().call, [&] {
+    return warp_index() != 0 || await_block(network().call, [&] {
              return ptx::load_acquire_device(&state.batches) >= batches;
            });
   }
 
   FERRY_DEVICE void finish_send(uint32_t buffer) const {
-    InternodeState& state = fabric().state();
+    InternodeState& state = network().state();
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
     if (!is_last_block(&state.blocks_sent)) return;
     if (threadIdx.x == 0) {
       state.outgoing_until[buffer] =
-          nvshmem::kIsTheLink ? fabric().call.epoch + call_.slots : __ldcg(&state.commands);
+          nvshmem::kIsTheLink ? network().call.epoch + call_.slots : __ldcg(&state.commands);
       add(&state.combines, 1);
     }
     relay_.record_send();
@@ -172,10 +174,10 @@ class Combiner {
 
   FERRY_DEVICE bool await_rows(uint32_t expert_rank) const {
     if (!puts_rows(expert_rank)) return true;
-    const uint64_t due = __ldcg(&fabric().state().returns_due[relay_.slot()][expert_rank]);
+    const uint64_t due = __ldcg(&network().state().returns_due[relay_.slot()][expert_rank]);
     const uint64_t before = relay_.waited();
-    const bool ok = fabric().await(
-        expert_rank, [&] { return fabric().has_arrived(signal_of(expert_rank), due); });
+    const bool ok = network().await(
+        expert_rank, [&] { return network().has_arrived(signal_of(expert_rank), due); });
     if (call_.wait_ns && blockIdx.x == 0) {
       add(at<uint64_t>(call_.wait_ns) + expert_rank, max(relay_.waited(), before) - before);
     }
@@ -211,10 +213,10 @@ class Combiner {
       return nullptr;
     }
     const uint32_t expert = route >> 16, index = expert_begin(expert) + (route & 0xffff);
-    if (fabric().entry(split().rank_of(expert)).node != all_.internode.node) {
-      return fabric().wire(returned_offset(index));
+    if (network().rank_info(split().rank_of(expert)).node != all_.internode.node) {
+      return network().wire(returned_offset(index));
     }
-    return relay_.returned_rows(fabric().local_rank()) + uint64_t{index} * args_.staged_bytes;
+    return relay_.returned_rows(network().local_rank()) + uint64_t{index} * args_.staged_bytes;
   }
 
   const InternodeLowLatencyCombineArgs& all_;
@@ -223,7 +225,7 @@ class Combiner {
   const Relay relay_;
   char* buffers_;
   uint64_t* loaded_;
-  Sum::CallSignature* terms_;
+  Sum::Terms* terms_;
 };
 
 }  // namespace

@@ -9,12 +9,12 @@ namespace {
 struct Source {
   char* message;
   uint32_t tokens;
-  uint32_t turn;
+  uint32_t order;
   /// Where its rows for this rank begin among all of its own, and how many they are.
-  uint32_t first_returned;
+  uint32_t first_at_source;
   uint32_t rows;
   /// Where they begin in `LowLatencyPlanView::returns`.
-  uint32_t first_return;
+  uint32_t returns_begin;
 };
 static_assert(sizeof(Source) + sizeof(uint32_t) <= PEER_STATE_BYTES);
 
@@ -27,7 +27,7 @@ class Dispatcher {
     loaded_ = shared.take<uint64_t>(call_.movers);
     records_ = shared.take<char*>(Packer::kWarps * kWarpSize);
     sources_ = shared.take<Source>(ranks());
-    by_turn_ = shared.take<uint32_t>(ranks());
+    peer_order_ = shared.take<uint32_t>(ranks());
     table_ = shared.take<uint32_t>(0);
   }
 
@@ -39,8 +39,8 @@ class Dispatcher {
 #pragma unroll 1
     for (uint32_t source = threadIdx.x; source < ranks(); source += blockDim.x) {
       sources_[source] = {.message = relay_.message_of(source),
-                          .turn = fabric().entry(source).turn};
-      by_turn_[sources_[source].turn] = source;
+                          .order = network().rank_info(source).order};
+      peer_order_[sources_[source].order] = source;
     }
     if (warp_index() < call_.movers) Mover::prepare(loaded_ + warp_index());
     if (!relay_.await_messages()) return;
@@ -51,13 +51,13 @@ class Dispatcher {
   }
 
  private:
-  FERRY_DEVICE const Fabric& fabric() const { return relay_.fabric; }
+  FERRY_DEVICE const Network& network() const { return relay_.network; }
   FERRY_DEVICE uint32_t ranks() const { return call_.peers.ranks; }
   FERRY_DEVICE MessageLayout layout() const { return MessageLayout(args_); }
-  FERRY_DEVICE Range experts() const { return layout().split().of(fabric().rank()); }
+  FERRY_DEVICE Range experts() const { return layout().split().of(network().rank()); }
 
   FERRY_DEVICE const uint32_t* expert_begin(const Source& source) const {
-    return layout().expert_begin(source.message, fabric().local_rank());
+    return layout().expert_begin(source.message, network().local_rank());
   }
 
   FERRY_DEVICE void send() const {
@@ -67,10 +67,10 @@ class Dispatcher {
       Packer(args_, relay_, records_).run();
     }
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
-    if (!is_last_block(&fabric().state().blocks_sent)) return;
-    relay_.send_call_header([&](uint32_t node, uint32_t end) {
-      const uint32_t records = atomicExch(&fabric().state().node_records[node], 0);
-      if (end != NO_END) add(&fabric().call.self()->traffic.wire_rows, records);
+    if (!is_last_block(&network().state().blocks_sent)) return;
+    relay_.send_call_header([&](uint32_t node, uint32_t connection) {
+      const uint32_t records = atomicExch(&network().state().node_records[node], 0);
+      if (connection != NO_CONNECTION) add(&network().call.self()->traffic.wire_rows, records);
       return layout().record_offset(call_.tokens, records);
     });
     relay_.record_send();
@@ -84,7 +84,7 @@ class Dispatcher {
     for (uint32_t i = blockDim.x - 1 - threadIdx.x; i < count * ranks(); i += blockDim.x) {
       const uint32_t expert = i / args_.ranks, source = i - expert * ranks();
       const uint32_t* begin = expert_begin(sources_[source]) + expert;
-      table_[i] = fabric().call.is_masked(source) ? 0 : __ldcg(begin + 1) - __ldcg(begin);
+      table_[i] = network().call.is_masked(source) ? 0 : __ldcg(begin + 1) - __ldcg(begin);
     }
     return block_all_of(ranks(), [&](uint32_t rank) {
       Source& source = sources_[rank];
@@ -92,8 +92,8 @@ class Dispatcher {
       const uint32_t first = __ldcg(expert_begin(source));
       const uint32_t end = __ldcg(expert_begin(source) + count);
       const bool ok = relay_.agrees(rank, source.message);
-      source.tokens = tokens, source.first_returned = first;
-      source.rows = fabric().call.is_masked(rank) ? 0 : end - first;
+      source.tokens = tokens, source.first_at_source = first;
+      source.rows = network().call.is_masked(rank) ? 0 : end - first;
       return ok;
     });
   }
@@ -118,16 +118,17 @@ class Dispatcher {
     }
     if (warp_index() == warp_count() - 1) {
       const uint32_t rows = running_sum(
-          ranks(), [&](uint32_t turn) { return sources_[by_turn_[turn]].rows; },
-          [&](uint32_t turn, uint32_t before) {
-            Source& source = sources_[by_turn_[turn]];
-            source.first_return = before;
+          ranks(), [&](uint32_t order) { return sources_[peer_order_[order]].rows; },
+          [&](uint32_t order, uint32_t before) {
+            Source& source = sources_[peer_order_[order]];
+            source.returns_begin = before;
             if (reports) {
-              at<Owner>(all_.plan.owners)[turn] = {before, source.rows, source.first_returned};
+              at<ReturnRange>(all_.plan.return_ranges)[order] = {before, source.rows,
+                                                                 source.first_at_source};
             }
           });
       if (reports && lane_index() == 0) {
-        *at<PlanHeader>(args_.plan.header) = fabric().call.new_plan(rows);
+        *at<PlanHeader>(args_.plan.header) = network().call.new_plan(rows);
       }
     }
     __syncthreads();
@@ -141,13 +142,13 @@ class Dispatcher {
       if (sources_[peer].rows > 0) tokens = max(tokens, sources_[peer].tokens);
     }
     const uint32_t end = __reduce_max_sync(kAllLanes, tokens) * ranks(), warp = warp_index();
-    Mover mover(fabric().call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
+    Mover mover(network().call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
                 loaded_ + warp);
     ptx::fence_bulk_global();
 #pragma unroll 1
     for (uint32_t item = warp * gridDim.x + blockIdx.x; item < end;
          item += gridDim.x * call_.movers) {
-      const uint32_t token = item / args_.ranks, rank = by_turn_[item - token * ranks()];
+      const uint32_t token = item / args_.ranks, rank = peer_order_[item - token * ranks()];
       const Source& source = sources_[rank];
       if (token >= source.tokens || source.rows == 0) continue;
       const uint32_t* routes = layout().routes(source.message, token);
@@ -172,8 +173,8 @@ class Dispatcher {
     const uint32_t position = table_[expert * ranks() + rank] + number;
     const uint32_t capacity = ranks() * call_.max_tokens, row = expert * capacity + position;
     at<uint32_t>(args_.source_token)[row] = token;
-    const uint32_t index = __ldcg(expert_begin(source) + expert) - source.first_returned + number;
-    at<Return>(args_.plan.returns)[source.first_return + index] = {row, source.turn};
+    const uint32_t index = __ldcg(expert_begin(source) + expert) - source.first_at_source + number;
+    at<Return>(args_.plan.returns)[source.returns_begin + index] = {row, source.order};
     const uint64_t first_scale = uint64_t{expert} * args_.scale_columns * capacity + position;
     return {at<char>(args_.output) + uint64_t{row} * args_.row_bytes,
             at<uint32_t>(args_.output_scales) + first_scale, capacity};
@@ -187,7 +188,7 @@ class Dispatcher {
   uint64_t* loaded_;
   char** records_;
   Source* sources_;
-  uint32_t* by_turn_;
+  uint32_t* peer_order_;
   /// The router's counters, and then `[local experts][ranks]`.
   uint32_t* table_;
 };

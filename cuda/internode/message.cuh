@@ -48,11 +48,11 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
                                uint32_t* counters) {
   const LowLatencyDispatchArgs& args = all.base;
   const LowLatencyCall& call = args.call;
-  const Fabric& fabric = relay.fabric;
+  const Network& network = relay.network;
   const MessageLayout layout(args);
   // The first blocks have the most to pack, so the last ones route.
   const uint32_t first_node = gridDim.x - 1 - blockIdx.x;
-  if (first_node >= fabric.nodes()) return;
+  if (first_node >= network.nodes()) return;
   const IdTable ids = {args.topk_idx, args.id_bytes};
   const SlotReader reader(ids, call.topk, call.experts);
   Range tokens = {0, call.tokens};
@@ -66,7 +66,7 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
     const Range now = tokens;
     tokens.begin += reader.tokens_per_warp();
     const int64_t next = reader.id(tokens);
-    const Slot slot = reader.match(now, layout.unmasked(fabric.call, id), {0, call.experts});
+    const Slot slot = reader.match(now, layout.unmasked(network.call, id), {0, call.experts});
     id = next;
     const uint32_t position = take_number(slot, counters + slot.expert);
     if (!slot.exists) continue;
@@ -74,8 +74,8 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
     if (first_node == 0) at<uint32_t>(args.plan.slot_source)[slot.index] = route;
     if (slot.out_of_range) first_unrouted = min(first_unrouted, uint32_t(slot.index));
 #pragma unroll 1
-    for (uint32_t node = first_node; node < fabric.nodes(); node += gridDim.x) {
-      layout.routes(relay.outgoing(fabric.node(node).end), 0)[slot.index + slot.token] =
+    for (uint32_t node = first_node; node < network.nodes(); node += gridDim.x) {
+      layout.routes(relay.outgoing(network.node(node).connection), 0)[slot.index + slot.token] =
           slot.counts ? route : NO_ROUTE;
     }
   }
@@ -98,12 +98,12 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
   __syncwarp();
   const uint32_t width = layout.split().largest() + 1;
 #pragma unroll 1
-  for (uint32_t index = first_node; index < fabric.nodes(); index += gridDim.x) {
-    const NodeEntry node = fabric.node(index);
-    uint32_t* to = layout.expert_begin(relay.outgoing(node.end), 0);
+  for (uint32_t index = first_node; index < network.nodes(); index += gridDim.x) {
+    const NodeInfo node = network.node(index);
+    uint32_t* to = layout.expert_begin(relay.outgoing(node.connection), 0);
 #pragma unroll 4
     for (uint32_t i = lane_index(); i < node.size * width; i += kWarpSize) {
-      const Range experts = layout.split().of(fabric.listed(node.first + i / width));
+      const Range experts = layout.split().of(network.rank_by_node(node.first + i / width));
       to[i] = counters[min(experts.begin + i % width, experts.end)];
     }
   }
@@ -156,16 +156,17 @@ class Packer {
 
   /// Takes a record in the message of each node that the token goes to, in the lane of one slot.
   FERRY_DEVICE void place(uint32_t token) const {
-    const Fabric& fabric = relay_.fabric;
+    const Network& network = relay_.network;
     const MessageLayout layout(args_);
     const IdTable ids = {args_.topk_idx, args_.id_bytes};
     const uint64_t id = layout.unmasked(
-        fabric.call, lane_index() < call_.topk ? ids[token * call_.topk + lane_index()] : -1);
-    const uint32_t node = id < call_.experts ? fabric.entry(layout.split().rank_of(id)).node : ~0u;
+        network.call, lane_index() < call_.topk ? ids[token * call_.topk + lane_index()] : -1);
+    const uint32_t node =
+        id < call_.experts ? network.rank_info(layout.split().rank_of(id)).node : ~0u;
     char* record = nullptr;
     if (lowest_bit(__match_any_sync(kAllLanes, node)) == lane_index() && node != ~0u) {
-      const uint32_t index = atomicAdd(&fabric.state().node_records[node], 1);
-      char* message = relay_.outgoing(fabric.node(node).end);
+      const uint32_t index = atomicAdd(&network.state().node_records[node], 1);
+      char* message = relay_.outgoing(network.node(node).connection);
       layout.routes(message, token)[call_.topk] = index;
       record = message + layout.record_offset(call_.tokens, index);
     }

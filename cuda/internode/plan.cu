@@ -1,19 +1,20 @@
 // Makes a plan across nodes, or sends weights along one. A token's record is its routing, and the
 // head of a message tells each member of the node where its tokens go among the source's.
-#include "cuda/internode/outward.cuh"
+#include "cuda/internode/dispatch_rounds.cuh"
 
 namespace ferry {
 namespace {
 
-class Planner : public Outward<Planner> {
+class Planner : public DispatchRounds<Planner> {
  public:
   FERRY_DEVICE explicit Planner(const InternodePlanArgs& args)
-      : Outward(args.base.peers, args.base.signature, args.internode, args.rounds, args.base.plan),
+      : DispatchRounds(args.base.peers, args.base.signature, args.internode, args.rounds,
+                       args.base.plan),
         args_(args.base) {}
 
   FERRY_DEVICE void run() {
     if (!begin()) return;
-    const uint32_t tiles = (plan.tokens / TILE_TOKENS + 1) * fabric.ranks();
+    const uint32_t tiles = (plan.tokens / TILE_TOKENS + 1) * network.ranks();
     for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; plans() && i < tiles;
          i += gridDim.x * blockDim.x) {
       at<Tile>(plan.tiles)[i] = load_tile(at<Tile>(args_.tiles) + i);
@@ -26,10 +27,10 @@ class Planner : public Outward<Planner> {
 
   FERRY_DEVICE void describe(uint32_t round) const {
 #pragma unroll 2
-    for (uint32_t i = lane_index(); i < fabric.ranks() * rounds.words; i += kWarpSize) {
+    for (uint32_t i = lane_index(); i < network.ranks() * rounds.words; i += kWarpSize) {
       const uint32_t rank = i / rounds.words, word = i % rounds.words;
-      const RankEntry entry = fabric.entry(rank);
-      reinterpret_cast<Tile*>(outgoing(entry.node, round))[tile_index(entry.local_rank, word)] =
+      const RankInfo info = network.rank_info(rank);
+      reinterpret_cast<Tile*>(outgoing(info.node, round))[tile_index(info.local_rank, word)] =
           sent_to(args_.tiles, tokens_of(round, word), rank);
     }
   }
@@ -51,10 +52,10 @@ class Planner : public Outward<Planner> {
                            const Task& task) const {
     const Tile* tiles = reinterpret_cast<const Tile*>(message);
     const Tile records = load_tile(tiles + task.word);
-    const Tile held = load_tile(tiles + tile_index(fabric.local_rank(), task.word));
+    const Tile held = load_tile(tiles + tile_index(network.local_rank(), task.word));
     const uint32_t first_row = held_begin(plan, source);
     const Range tokens = tokens_of(round, task.word);
-    const Range experts = ExpertSplit(plan.experts, fabric.ranks()).of(fabric.rank());
+    const Range experts = ExpertSplit(plan.experts, network.ranks()).of(network.rank());
     if (held.bits == 0) return;
     for (uint32_t i = task.part * kWarpSize + lane_index(); i < tokens.size() * plan.topk;
          i += rounds.parts[STAGES - 1] * kWarpSize) {

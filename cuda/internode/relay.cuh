@@ -9,7 +9,7 @@
 #ifndef CUDA_INTERNODE_RELAY_CUH_
 #define CUDA_INTERNODE_RELAY_CUH_
 
-#include "cuda/internode/fabric.cuh"
+#include "cuda/internode/network.cuh"
 
 namespace ferry {
 
@@ -17,7 +17,7 @@ namespace ferry {
 class Relay {
  public:
   FERRY_DEVICE Relay(const LowLatencyCall& args, const Internode& internode)
-      : fabric(args.peers, args.signature, internode), args_(args) {}
+      : network(args.peers, args.signature, internode), args_(args) {}
 
   FERRY_DEVICE bool runs(Half half) const { return args_.halves & half; }
   FERRY_DEVICE uint32_t slot() const { return state().slot; }
@@ -29,90 +29,90 @@ class Relay {
   }
 
   /// This rank's message for a node.
-  FERRY_DEVICE char* outgoing(uint32_t end) const {
-    return end == NO_END ? lane(fabric.local_rank(), slot(), 0)
-                         : fabric.wire(end, wire_offset(slot()));
+  FERRY_DEVICE char* outgoing(uint32_t connection) const {
+    return connection == NO_CONNECTION ? source_slot_in(network.local_rank(), slot(), 0)
+                                       : network.wire(connection, wire_offset(slot()));
   }
 
   /// For a masked source it is this rank's own.
   FERRY_DEVICE char* message_of(uint32_t source) const {
-    const RankEntry entry = fabric.entry(source);
-    return lane(entry.forwarder, slot(), entry.lane);
+    const RankInfo info = network.rank_info(source);
+    return source_slot_in(info.forwarder, slot(), info.source_slot);
   }
 
   /// Where a combine's rows from this node go in the window of `local_rank`.
   FERRY_DEVICE char* returned_rows(uint32_t local_rank) const {
-    return lane(local_rank, slot(), fabric.internode.lanes);
+    return source_slot_in(local_rank, slot(), network.internode.source_slots);
   }
 
   /// Finishes and puts the messages, whose sizes `bytes_for(node, end)` gives.
   template <class Bytes>
   FERRY_DEVICE void send_call_header(Bytes bytes_for) const {
     // NVSHMEM takes a warp's puts one by one.
-    const uint32_t each = ceil_div(fabric.nodes(), INTERNODE_WARPS);
-    fabric.put_each(Range{0, fabric.nodes()}.run(warp_index(), each), [&](uint32_t node) {
-      const uint32_t end = fabric.node(node).end;
-      const uint64_t bytes = bytes_for(node, end);
-      *reinterpret_cast<CallHeader*>(outgoing(end)) = {signature(), args_.tokens, 0, bytes};
-      if (end == NO_END) return Put{};
-      return fabric.across(end, wire_offset(slot()), bytes, SIGNAL_MESSAGE + slot());
+    const uint32_t each = ceil_div(network.nodes(), INTERNODE_WARPS);
+    network.put_each(Range{0, network.nodes()}.run(warp_index(), each), [&](uint32_t node) {
+      const uint32_t connection = network.node(node).connection;
+      const uint64_t bytes = bytes_for(node, connection);
+      *reinterpret_cast<CallHeader*>(outgoing(connection)) = {signature(), args_.tokens, 0, bytes};
+      if (connection == NO_CONNECTION) return Put{};
+      return network.put_over(connection, wire_offset(slot()), bytes, SIGNAL_MESSAGE + slot());
     });
   }
 
   /// For the last block to finish the send half.
   FERRY_DEVICE void record_send() const {
     if (warp_index() != warp_count() - 1) return;
-    const uint64_t epoch = fabric.call.epoch;
+    const uint64_t epoch = network.call.epoch;
     if (lane_index() == 0)
       *at<SendReceipt>(args_.receipt) = {epoch, signature().values[FIELD_REFUSALS]};
     // No data depends on it.
 #pragma unroll 1
-    for (uint32_t local_rank = lane_index(); local_rank < fabric.local_ranks();
+    for (uint32_t local_rank = lane_index(); local_rank < network.local_ranks();
          local_rank += kWarpSize) {
-      if (fabric.call.is_local_rank_masked(local_rank)) continue;
-      ptx::store_relaxed(&fabric.state(local_rank).sent[fabric.local_rank()], epoch);
+      if (network.call.is_local_rank_masked(local_rank)) continue;
+      ptx::store_relaxed(&network.state(local_rank).sent[network.local_rank()], epoch);
     }
   }
 
   /// Lands the calls up to this one, and waits for the node to do the same.
   FERRY_DEVICE bool await_messages() const {
-    const uint64_t epoch = fabric.call.epoch;
+    const uint64_t epoch = network.call.epoch;
     const uint32_t local_rank = threadIdx.x;
     if (local_rank == 0) state().start = ptx::nanoseconds();
     __syncthreads();
 #pragma unroll 1
-    for (uint64_t earlier = state().landed + 1; earlier <= epoch; ++earlier) {
-      if (!land(earlier)) return false;
+    for (uint64_t earlier = state().forwarded + 1; earlier <= epoch; ++earlier) {
+      if (!forward(earlier)) return false;
     }
-    const InternodeState& own = fabric.state();
-    if (!__syncthreads_and(local_rank >= fabric.local_ranks() ||
-                           await_local_rank(local_rank, &own.landed[local_rank], epoch))) {
+    const InternodeState& own = network.state();
+    if (!__syncthreads_and(local_rank >= network.local_ranks() ||
+                           await_local_rank(local_rank, &own.forwarded[local_rank], epoch))) {
       return false;
     }
     if (blockIdx.x != 0) return true;
-    if (local_rank == 0) fabric.state().received[slot()] = epoch;
+    if (local_rank == 0) network.state().received[slot()] = epoch;
     if (args_.wait_ns) report_waits();
     return true;
   }
 
   /// One thread checks the terms of one source.
   FERRY_DEVICE bool agrees(uint32_t source, const char* message) const {
-    return fabric.call.agrees(source, signature(),
-                              reinterpret_cast<const CallHeader*>(message)->signature);
+    return network.call.agrees(source, signature(),
+                               reinterpret_cast<const CallHeader*>(message)->signature);
   }
 
   FERRY_DEVICE uint64_t waited() const {
     return max(ptx::nanoseconds(), state().start) - state().start;
   }
 
-  const Fabric fabric;
+  const Network network;
 
  private:
   /// What every message is taken to have before its size is known.
   static constexpr uint32_t kChunkBytes = 512, kEarlyChunks = 32;
 
   struct State {
-    uint64_t landed;
+    uint64_t forwarded;
     uint64_t start;
     uint32_t slot;
     CallSignature signature;
@@ -129,93 +129,96 @@ class Relay {
   }
 
   FERRY_DEVICE uint64_t wire_offset(uint32_t slot) const {
-    const Internode& internode = fabric.internode;
-    return 2 * internode.entry_bytes + WIRE_SLOTS * internode.slot_bytes +
+    const Internode& internode = network.internode;
+    return 2 * internode.entry_bytes + WIRE_SLOTS * internode.wire_slot_bytes +
            slot * internode.message_bytes;
   }
 
-  FERRY_DEVICE char* lane(uint32_t local_rank, uint32_t slot, uint32_t lane) const {
-    return fabric.window(local_rank, args_.slots_offset + slot * args_.slot_bytes +
-                                         lane * fabric.internode.message_bytes);
+  FERRY_DEVICE char* source_slot_in(uint32_t local_rank, uint32_t slot,
+                                    uint32_t source_slot) const {
+    return network.window(local_rank, args_.slots_offset + slot * args_.slot_bytes +
+                                          source_slot * network.internode.message_bytes);
   }
 
-  FERRY_DEVICE uint64_t* lane_waits(uint32_t local_rank, uint32_t slot) const {
-    return reinterpret_cast<uint64_t*>(lane(local_rank, slot, fabric.internode.lanes) +
-                                       fabric.internode.returns_bytes);
+  FERRY_DEVICE uint64_t* source_waits(uint32_t local_rank, uint32_t slot) const {
+    return reinterpret_cast<uint64_t*>(
+        source_slot_in(local_rank, slot, network.internode.source_slots) +
+        network.internode.returns_bytes);
   }
 
   /// The host enforces the order of the halves too, but cannot see what a graph replays.
   FERRY_DEVICE bool take_turn(Address plan_header) const {
-    const InternodeState& own = fabric.state();
+    const InternodeState& own = network.state();
     const SendReceipt& receipt = *at<SendReceipt>(args_.receipt);
     const bool sends = runs(HALF_SEND);
-    const uint64_t epoch = __ldcg(sends ? &own.sent[fabric.local_rank()] : &receipt.epoch) + sends;
-    const uint64_t landed = __ldcg(&own.landed[fabric.local_rank()]);
+    const uint64_t epoch = __ldcg(sends ? &own.sent[network.local_rank()] : &receipt.epoch) + sends;
+    const uint64_t forwarded = __ldcg(&own.forwarded[network.local_rank()]);
     const uint64_t received = __ldcg(&own.received[lane_index() % MAX_LOW_LATENCY_SLOTS]);
-    const uint32_t failed = __ldcg(&fabric.call.self()->failed);
-    CallSignature signature = fabric.call.full_signature(plan_header);
+    const uint32_t failed = __ldcg(&network.call.self()->failed);
+    CallSignature signature = network.call.full_signature(plan_header);
     if (!sends) signature.values[FIELD_REFUSALS] = __ldcg(&receipt.refusals);
     const uint32_t slot = slot_of(epoch), in_flight = args_.slots / 2;
     if (lane_index() == 0) {
-      Fabric::epoch() = epoch;
-      state() = {.landed = landed, .slot = slot, .signature = signature};
+      Network::epoch() = epoch;
+      state() = {.forwarded = forwarded, .slot = slot, .signature = signature};
     }
     __syncwarp();
     const bool out_of_turn = sends && lane_index() == wrap(slot + in_flight, args_.slots) &&
                              received + in_flight < epoch;
-    return !fabric.call.is_failure(failed) && fabric.call.may_follow(plan_header) &&
-           (!out_of_turn || fabric.call.fail(FAULT_OUT_OF_TURN, fabric.rank(), in_flight));
+    return !network.call.is_failure(failed) && network.call.may_follow(plan_header) &&
+           (!out_of_turn || network.call.fail(FAULT_OUT_OF_TURN, network.rank(), in_flight));
   }
 
   /// A member may refuse a later call between this one's halves.
   FERRY_DEVICE bool await_local_rank(uint32_t local_rank, const uint64_t* signal,
                                      uint64_t epoch) const {
-    return fabric.await(
-        fabric.rank_of(local_rank), [&] { return ptx::load_acquire(signal) >= epoch; },
+    return network.await(
+        network.rank_of(local_rank), [&] { return ptx::load_acquire(signal) >= epoch; },
         [&] {
-          return fabric.has_refused_more(local_rank, signature()) &&
-                 ptx::load_relaxed(&fabric.state().sent[local_rank]) < epoch;
+          return network.has_refused_more(local_rank, signature()) &&
+                 ptx::load_relaxed(&network.state().sent[local_rank]) < epoch;
         });
   }
 
-  FERRY_DEVICE bool land(uint64_t epoch) const {
-    const uint32_t slot = slot_of(epoch), sources = fabric.source_count();
-    const bool times = args_.wait_ns && blockIdx.x == 0 && epoch == fabric.call.epoch;
+  FERRY_DEVICE bool forward(uint64_t epoch) const {
+    const uint32_t slot = slot_of(epoch), sources = network.source_count();
+    const bool times = args_.wait_ns && blockIdx.x == 0 && epoch == network.call.epoch;
     const auto has_come = [&](uint32_t index) {
       if (index < sources) {
         const bool ok =
-            fabric.await_call_header(fabric.sources().begin + index, SIGNAL_MESSAGE + slot,
-                                     (epoch - 1) / args_.slots + 1, signature());
-        if (blockIdx.x == 0) lane_waits(fabric.local_rank(), slot)[1 + index] = waited();
+            network.await_call_header(network.sources().begin + index, SIGNAL_MESSAGE + slot,
+                                      (epoch - 1) / args_.slots + 1, signature());
+        if (blockIdx.x == 0) source_waits(network.local_rank(), slot)[1 + index] = waited();
         return ok;
       }
       // Each of the node's other ranks is timed by a warp of its own, as far as they go.
       const uint32_t local_rank = (index - sources) / kWarpSize;
-      if ((index - sources) % kWarpSize != kWarpSize - 1 || local_rank == fabric.local_rank())
+      if ((index - sources) % kWarpSize != kWarpSize - 1 || local_rank == network.local_rank())
         return true;
-      const bool ok = await_local_rank(local_rank, &fabric.state().sent[local_rank], epoch);
-      add(at<uint64_t>(args_.wait_ns) + fabric.rank_of(local_rank), waited());
+      const bool ok = await_local_rank(local_rank, &network.state().sent[local_rank], epoch);
+      add(at<uint64_t>(args_.wait_ns) + network.rank_of(local_rank), waited());
       return ok;
     };
-    if (!block_all_of(sources + (times ? fabric.local_ranks() * kWarpSize : 0), has_come))
+    if (!block_all_of(sources + (times ? network.local_ranks() * kWarpSize : 0), has_come))
       return false;
 
     // Each message gets an equal share of the warps, and at least one.
     const uint32_t warps = gridDim.x * warp_count(), team = max(1u, warps / max(1u, sources));
 #pragma unroll 1
     for (uint32_t i = warp_index() * gridDim.x + blockIdx.x; i < sources * team; i += warps) {
-      copy(lane(fabric.local_rank(), slot, 1 + i % sources),
-           fabric.wire(fabric.sources().begin + i % sources, wire_offset(slot)), i / sources, team);
+      copy(source_slot_in(network.local_rank(), slot, 1 + i % sources),
+           network.wire(network.sources().begin + i % sources, wire_offset(slot)), i / sources,
+           team);
     }
-    if (is_last_block(&fabric.state().blocks_landed[slot]) && warp_index() == 0) {
-      fabric.tell_local_ranks(&InternodeState::landed, epoch);
+    if (is_last_block(&network.state().blocks_forwarded[slot]) && warp_index() == 0) {
+      network.signal_node(&InternodeState::forwarded, epoch);
     }
     return true;
   }
 
   /// Warp `index` of `team` copies its share of a message. A small one takes a single trip.
   FERRY_DEVICE void copy(char* to, const char* from, uint32_t index, uint32_t team) const {
-    const uint64_t room = fabric.internode.message_bytes;
+    const uint64_t room = network.internode.message_bytes;
     const uint32_t early = min(team, kEarlyChunks) * kChunkBytes;
     const uint32_t offset = index * kChunkBytes + lane_index() * sizeof(uint4);
     const bool is_early = offset < early && offset < room;
@@ -233,11 +236,11 @@ class Relay {
   FERRY_DEVICE void report_waits() const {
     const uint64_t own = waited();
 #pragma unroll 1
-    for (uint32_t source = threadIdx.x; source < fabric.ranks(); source += blockDim.x) {
-      const RankEntry entry = fabric.entry(source);
-      if (entry.lane == 0) continue;
+    for (uint32_t source = threadIdx.x; source < network.ranks(); source += blockDim.x) {
+      const RankInfo info = network.rank_info(source);
+      if (info.source_slot == 0) continue;
       add(at<uint64_t>(args_.wait_ns) + source,
-          min(own, __ldcg(lane_waits(entry.forwarder, slot()) + entry.lane)));
+          min(own, __ldcg(source_waits(info.forwarder, slot()) + info.source_slot)));
     }
   }
 

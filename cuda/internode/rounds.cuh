@@ -8,7 +8,7 @@
 #define CUDA_INTERNODE_ROUNDS_CUH_
 
 #include "cuda/common/plan.cuh"
-#include "cuda/internode/fabric.cuh"
+#include "cuda/internode/network.cuh"
 
 namespace ferry {
 
@@ -33,21 +33,21 @@ class RoundBase {
  public:
   FERRY_DEVICE RoundBase(const Peers& peers, const CallSignature& signature,
                          const Internode& internode, const Rounds& rounds, const PlanView& plan)
-      : fabric(peers, signature, internode), rounds(rounds), plan(plan) {}
+      : network(peers, signature, internode), rounds(rounds), plan(plan) {}
 
   /// The block learns whether the entry kernel has succeeded.
   FERRY_DEVICE bool begin() const {
-    if (threadIdx.x == 0) Fabric::epoch() = fabric.state().entered[fabric.local_rank()];
-    return __syncthreads_and(threadIdx.x != 0 || !fabric.call.has_failed());
+    if (threadIdx.x == 0) Network::epoch() = network.state().entered[network.local_rank()];
+    return __syncthreads_and(threadIdx.x != 0 || !network.call.has_failed());
   }
 
-  FERRY_DEVICE Schedule& schedule() const { return fabric.state().schedule; }
+  FERRY_DEVICE Schedule& schedule() const { return network.state().schedule; }
   FERRY_DEVICE uint32_t round_count() const { return schedule().rounds; }
 
   /// Waits for other warps of this grid.
   template <class Word>
   FERRY_DEVICE bool await_count(const Word* count, Word value) const {
-    return await_block(fabric.call, [&] {
+    return await_block(network.call, [&] {
       if (ptx::load_acquire_device(count) >= value) return true;
       __nanosleep(100);
       return false;
@@ -65,8 +65,8 @@ class RoundBase {
   }
 
   /// Ranks begin with different peers.
-  FERRY_DEVICE uint32_t peer_at(uint32_t turn) const {
-    return wrap(fabric.rank() + 1 + turn, fabric.ranks());
+  FERRY_DEVICE uint32_t peer_at(uint32_t order) const {
+    return wrap(network.rank() + 1 + order, network.ranks());
   }
 
   FERRY_DEVICE Range tokens_of(uint32_t round, uint32_t word) const {
@@ -75,72 +75,77 @@ class RoundBase {
   }
 
   FERRY_DEVICE uint64_t slot_offset(uint32_t round) const {
-    return 2 * fabric.internode.entry_bytes + round % WIRE_SLOTS * fabric.internode.slot_bytes;
+    return 2 * network.internode.entry_bytes +
+           round % WIRE_SLOTS * network.internode.wire_slot_bytes;
   }
 
-  FERRY_DEVICE char* slot(uint32_t end, uint32_t round) const {
-    return fabric.wire(end, slot_offset(round));
+  FERRY_DEVICE char* wire_slot(uint32_t connection, uint32_t round) const {
+    return network.wire(connection, slot_offset(round));
   }
 
   /// In one thread: the put of the start of a round's slot.
-  FERRY_DEVICE Put put_of(uint32_t end, uint32_t round, uint64_t bytes) const {
-    return fabric.across(end, slot_offset(round), bytes, SIGNAL_ROUND + round % WIRE_SLOTS);
+  FERRY_DEVICE Put put_of(uint32_t connection, uint32_t round, uint64_t bytes) const {
+    return network.put_over(connection, slot_offset(round), bytes,
+                            SIGNAL_ROUND + round % WIRE_SLOTS);
   }
 
   /// Waits for the next put for the round's slot on each of `ends`.
-  FERRY_DEVICE bool await_slots(Range ends, uint32_t round) const {
-    uint64_t* awaited = &fabric.state().awaited[ends.begin != 0][round % WIRE_SLOTS];
+  FERRY_DEVICE bool await_wire_slots(Range connections, uint32_t round) const {
+    uint64_t* awaited = &network.state().awaited[connections.begin != 0][round % WIRE_SLOTS];
     const uint64_t count = __ldcg(awaited) + 1;
     __syncwarp();
     if (lane_index() == 0) *awaited = count;
-    return all_of(ends, [&](uint32_t end) {
-      const uint32_t signal = end * END_SIGNALS + SIGNAL_ROUND + round % WIRE_SLOTS;
-      return fabric.await(fabric.end(end).peer, [&] { return fabric.has_arrived(signal, count); });
+    return all_of(connections, [&](uint32_t connection) {
+      const uint32_t signal = connection * CONNECTION_SIGNALS + SIGNAL_ROUND + round % WIRE_SLOTS;
+      return network.await(network.connection(connection).peer,
+                           [&] { return network.has_arrived(signal, count); });
     });
   }
 
   /// Waits until the other ends have taken what was last in the round's slots.
-  FERRY_DEVICE bool await_free_slots(Range ends, uint32_t round) const {
-    return round < WIRE_SLOTS || await_slots(ends, round);
+  FERRY_DEVICE bool await_free_wire_slots(Range connections, uint32_t round) const {
+    return round < WIRE_SLOTS || await_wire_slots(connections, round);
   }
 
   /// The counterpart. The last rounds need no answer, since the next call's entry is one.
-  FERRY_DEVICE bool free_slots(Range ends, uint32_t round) const {
+  FERRY_DEVICE bool free_wire_slots(Range connections, uint32_t round) const {
     return round + WIRE_SLOTS >= round_count() ||
-           fabric.put_each(ends, [&](uint32_t end) { return put_of(end, round, 0); });
+           network.put_each(connections,
+                            [&](uint32_t connection) { return put_of(connection, round, 0); });
   }
 
   using Table = uint64_t (InternodeState::*)[MAX_NODE_RANKS];
 
   FERRY_DEVICE void announce(Table table, uint32_t count) const {
-    fabric.tell_local_ranks(table, fabric.call.epoch << 24 | count);
+    network.signal_node(table, network.call.epoch << 24 | count);
   }
 
   FERRY_DEVICE bool await_local_ranks(Table table, uint32_t count) const {
-    return all_of({0, fabric.local_ranks()}, [&](uint32_t local_rank) {
-      return await_signal(fabric.call, fabric.rank_of(local_rank),
-                          &(fabric.state().*table)[local_rank], fabric.call.epoch << 24 | count);
+    return all_of({0, network.local_ranks()}, [&](uint32_t local_rank) {
+      return await_signal(network.call, network.rank_of(local_rank),
+                          &(network.state().*table)[local_rank], network.call.epoch << 24 | count);
     });
   }
 
   /// The tiles, by word, that the opening of a stage leaves for its other tasks. Table 0 is by
   /// node, and table 1 by lane.
-  FERRY_DEVICE Tile* mask(uint32_t table, uint32_t round, uint32_t index) const {
-    const Internode& internode = fabric.internode;
-    return reinterpret_cast<Tile*>(fabric.window(fabric.local_rank(), internode.masks_offset)) +
-           ((table * WIRE_SLOTS + round % WIRE_SLOTS) * internode.masks + index) * MAX_ROUND_WORDS;
+  FERRY_DEVICE Tile* bitmap(uint32_t table, uint32_t round, uint32_t index) const {
+    const Internode& internode = network.internode;
+    return reinterpret_cast<Tile*>(network.window(network.local_rank(), internode.bitmaps_offset)) +
+           ((table * WIRE_SLOTS + round % WIRE_SLOTS) * internode.bitmaps + index) *
+               MAX_ROUND_WORDS;
   }
 
   /// In one thread.
-  FERRY_DEVICE uint32_t records_in(const Tile* mask) const {
-    const Tile last = load_tile(mask + rounds.words - 1);
+  FERRY_DEVICE uint32_t records_in(const Tile* bitmap) const {
+    const Tile last = load_tile(bitmap + rounds.words - 1);
     return last.before + __popc(last.bits);
   }
 
   /// Calls `use(index, word, tile)` in some lane for each word of `count` masks, which have
   /// `bits_of(index, word)`.
   template <class Bits, class Use>
-  FERRY_DEVICE void make_masks(uint32_t count, Bits bits_of, Use use) const {
+  FERRY_DEVICE void make_bitmaps(uint32_t count, Bits bits_of, Use use) const {
 #pragma unroll 1
     for (uint32_t i = lane_index(); i - lane_index() < count * rounds.words; i += kWarpSize) {
       const uint32_t index = i / rounds.words, word = i % rounds.words;
@@ -157,18 +162,18 @@ class RoundBase {
   /// In one thread: which of this rank's `tokens` go to `rank`, from bit 0.
   FERRY_DEVICE Tile sent_to(Address tiles, Range tokens, uint32_t rank) const {
     if (tokens.begin >= plan.tokens) return {};
-    const Tile tile = TileTable{tiles, fabric.ranks()}.tile(tokens.begin, rank);
+    const Tile tile = TileTable{tiles, network.ranks()}.tile(tokens.begin, rank);
     return {tile.bits >> tokens.begin % TILE_TOKENS & kAllLanes >> (kWarpSize - tokens.size()),
             position_in(tile, tokens.begin)};
   }
 
   /// The same for any rank of a node.
   FERRY_DEVICE uint32_t sent_to_node(Address tiles, Range tokens, uint32_t index) const {
-    const NodeEntry node = fabric.node(index);
+    const NodeInfo node = network.node(index);
     uint32_t bits = 0;
 #pragma unroll 4
     for (uint32_t local_rank = 0; local_rank < node.size; ++local_rank) {
-      bits |= sent_to(tiles, tokens, fabric.listed(node.first + local_rank)).bits;
+      bits |= sent_to(tiles, tokens, network.rank_by_node(node.first + local_rank)).bits;
     }
     return bits;
   }
@@ -192,7 +197,7 @@ class RoundBase {
     return {__reduce_or_sync(kAllLanes, bit), rows.begin};
   }
 
-  const Fabric fabric;
+  const Network network;
   const Rounds& rounds;
   const PlanView& plan;
 };
@@ -203,18 +208,18 @@ template <class Flow>
 FERRY_DEVICE void run_rounds(Flow& flow) {
   Schedule& schedule = flow.schedule();
   const uint32_t count = flow.round_count();
-  const uint32_t ends[STAGES] = {flow.tasks(0) + 2, flow.tasks(0) + flow.tasks(1) + 4,
-                                 flow.tasks(0) + flow.tasks(1) + flow.tasks(2) + 6};
+  const uint32_t stage_ends[STAGES] = {flow.tasks(0) + 2, flow.tasks(0) + flow.tasks(1) + 4,
+                                       flow.tasks(0) + flow.tasks(1) + flow.tasks(2) + 6};
   for (bool ok = count > 0; ok;) {
     uint64_t number = lane_index() == 0 ? add(&schedule.next_task, 1) : 0;
     number = __shfl_sync(kAllLanes, number, 0);
-    const uint32_t step = number / ends[2], place = number - uint64_t{step} * ends[2];
+    const uint32_t step = number / stage_ends[2], place = number - uint64_t{step} * stage_ends[2];
     if (step >= count + LAST_LAG) return;
-    const uint32_t stage = (place >= ends[0]) + (place >= ends[1]);
+    const uint32_t stage = (place >= stage_ends[0]) + (place >= stage_ends[1]);
     const uint32_t round = step - (stage == 0 ? 0 : stage == 1 ? Flow::kLag : LAST_LAG);
     if (round >= count) continue;
 
-    const uint32_t task = place - (stage == 0 ? 0 : stage == 1 ? ends[0] : ends[1]);
+    const uint32_t task = place - (stage == 0 ? 0 : stage == 1 ? stage_ends[0] : stage_ends[1]);
     const uint32_t tasks = flow.tasks(stage);
     uint64_t* finished = &schedule.finished_tasks[stage][round % WIRE_SLOTS];
     uint32_t* done = nullptr;

@@ -9,15 +9,15 @@ namespace ferry {
 /// The terms of one sum, in shared memory that is a warp's alone. All its lanes call each method.
 class Sum {
  public:
-  struct CallSignature {
+  struct Terms {
     /// A token has two biases besides its slots.
     static constexpr uint32_t kMost = MAX_TOPK + 2;
     const char* rows[kMost];
     float weights[kMost];
   };
-  static_assert(sizeof(CallSignature) == SUM_STATE_BYTES);
+  static_assert(sizeof(Terms) == SUM_STATE_BYTES);
 
-  FERRY_DEVICE explicit Sum(CallSignature& terms) : terms_(terms) { __syncwarp(); }
+  FERRY_DEVICE explicit Sum(Terms& terms) : terms_(terms) { __syncwarp(); }
 
   /// Adds the rows of the lanes that have one, in the lanes' order.
   FERRY_DEVICE void add(const char* row, float weight = 1) {
@@ -93,7 +93,7 @@ class Sum {
     }
   }
 
-  CallSignature& terms_;
+  Terms& terms_;
   uint32_t count_ = 0;
   uint32_t address_bits_ = 0;
 };

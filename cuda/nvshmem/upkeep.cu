@@ -9,7 +9,7 @@ FERRY_DEVICE uint64_t word_of(const TrialArgs& args, uint32_t rank, uint32_t ind
   return args.nonce + rank * TRIAL_WORDS + index;
 }
 
-FERRY_DEVICE TrialVerdict judge(const TrialArgs& args, uint32_t peer) {
+FERRY_DEVICE TrialResult judge(const TrialArgs& args, uint32_t peer) {
   TrialBox& box = at<TrialBox>(args.boxes)[peer];
   // If the timer is set back, the difference is huge, so the wait still ends.
   for (const uint64_t start = ptx::nanoseconds(); !nvshmem::has_arrived(&box.signal, 2);) {
@@ -34,13 +34,13 @@ extern "C" __global__ void __launch_bounds__(TRIAL_WARPS* kWarpSize, 1)
   if (threadIdx.x < TRIAL_WORDS) own.words[threadIdx.x] = word_of(args, args.rank, threadIdx.x);
   __syncthreads();
 
-  uint32_t* verdict = at<uint32_t>(args.verdicts) + peer;
-  const bool takes_part = peer < args.ranks && ptx::load_relaxed(verdict) != TRIAL_LEFT_OUT;
+  uint32_t* result = at<uint32_t>(args.results) + peer;
+  const bool takes_part = peer < args.ranks && ptx::load_relaxed(result) != TRIAL_LEFT_OUT;
   const int pe = takes_part ? at<int>(args.pes)[peer] : nvshmem::kNoPe;
   char* words = reinterpret_cast<char*>(own.words);
   nvshmem::put(pe, words, words, sizeof(own.words), &own.signal);
   nvshmem::put(pe, words, words, 0, &own.signal);
-  if (takes_part) ptx::store_release(verdict, judge(args, peer));
+  if (takes_part) ptx::store_release(result, judge(args, peer));
   __syncthreads();
   if (threadIdx.x == 0) nvshmem::flush();
 }

@@ -48,12 +48,12 @@ typedef struct Rounds {
 } Rounds;
 
 /// Where a holder has its shares for the tokens of one word of one owner.
-typedef struct Offer {
+typedef struct PartialSumList {
   /// In its window.
   uint64_t offset;
   uint32_t stride;
   uint32_t bits;
-} Offer;
+} PartialSumList;
 
 /// A message's tiles are followed by `[local_ranks][words]` more, with the tokens of each member of
 /// the node. A record is a token's weights and then its 16-bit ids.
@@ -83,12 +83,12 @@ typedef struct InternodeCombineArgs {
 } InternodeCombineArgs;
 
 /// The rows that a rank returns to one owner in a low-latency combine.
-typedef struct Owner {
+typedef struct ReturnRange {
   /// Where they are in `LowLatencyPlanView::returns`, and among the rows that the owner gets.
   uint32_t begin;
   uint32_t rows;
-  uint32_t first_returned;
-} Owner;
+  uint32_t first_at_source;
+} ReturnRange;
 
 /// What a low-latency dispatch leaves beside its `LowLatencyPlanView`. There, `slot_source` has
 /// `expert << 16 | position among this rank's tokens for it`, and `returns` is ordered by the
@@ -97,7 +97,7 @@ typedef struct InternodePlanView {
   /// `[experts + 1]` uint32: this rank's rows for earlier experts.
   Address expert_begin;
   /// `[ranks]` of `Owner`, by turn.
-  Address owners;
+  Address return_ranges;
 } InternodePlanView;
 
 /// A slot in the window has a message for each lane, the returned rows from this node, and the

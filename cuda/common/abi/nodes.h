@@ -16,13 +16,13 @@ enum InternodeGeometry {
   /// A round is packed, passed on by the forwarder, and taken.
   STAGES = 3,
   /// By how many rounds the later stages follow the first.
-  LAND_LAG = 2,
+  FORWARD_LAG = 2,
   REDUCE_LAG = 1,
   LAST_LAG = 3,
   /// A round's tokens are described in up to this many words of 32.
   MAX_ROUND_WORDS = 32,
   /// What one warp copies from the wire at a time.
-  LAND_BYTES = 16 << 10,
+  FORWARD_CHUNK_BYTES = 16 << 10,
   CALL_HEADER_BYTES = 128,
   RING_COMMANDS = 4096,
   /// The most warps in a block of a kernel that moves rows.
@@ -30,11 +30,11 @@ enum InternodeGeometry {
   /// Shared memory that a warp needs for the terms of a sum.
   SUM_STATE_BYTES = (MAX_TOPK + 2) * 12,
   /// In a `NodeEntry`, this rank's own node.
-  NO_END = 0xffff,
+  NO_CONNECTION = 0xffff,
 };
 
 /// The signals of an end. Each counts the puts that have arrived for it.
-enum EndSignal {
+enum ConnectionSignal {
   /// By slot: rounds, or word that the other end has taken one.
   SIGNAL_ROUND = 0,
   /// By the parity of a normal-mode call: its introduction.
@@ -42,7 +42,7 @@ enum EndSignal {
   SIGNAL_REFUSAL = SIGNAL_ENTRY + 2,
   /// By low-latency slot.
   SIGNAL_MESSAGE = 8,
-  END_SIGNALS = SIGNAL_MESSAGE + MAX_LOW_LATENCY_SLOTS,
+  CONNECTION_SIGNALS = SIGNAL_MESSAGE + MAX_LOW_LATENCY_SLOTS,
 };
 
 enum CommandTag {
@@ -73,30 +73,30 @@ typedef struct ProxyQueue {
 } ProxyQueue;
 
 /// A rank, as this rank sees it.
-typedef struct RankEntry {
+typedef struct RankInfo {
   uint32_t node;
   /// Its index in that node.
   uint32_t local_rank;
   /// The member of this node in whose window its messages are, and their lane there.
   uint32_t forwarder;
-  uint32_t lane;
+  uint32_t source_slot;
   /// Its place in `Internode::turns`.
-  uint32_t turn;
-} RankEntry;
+  uint32_t order;
+} RankInfo;
 
-typedef struct NodeEntry {
+typedef struct NodeInfo {
   /// Where its ranks begin in `Internode::local_ranks`.
   uint32_t first;
   uint32_t size;
   /// The end towards this rank's forwarder there.
-  uint32_t end;
-} NodeEntry;
+  uint32_t connection;
+} NodeInfo;
 
-typedef struct End {
+typedef struct Connection {
   uint32_t peer;
   /// The same connection's index on the peer.
-  uint32_t far_end;
-} End;
+  uint32_t index_on_peer;
+} Connection;
 
 /// How every message of a low-latency call begins, and every normal-mode call.
 typedef struct CallHeader {
@@ -113,19 +113,19 @@ typedef struct Internode {
   /// Tables of `RankEntry`, `NodeEntry` and `End`.
   Address ranks;
   Address nodes;
-  Address ends;
+  Address connections;
   /// `[ranks]` uint32: by node, and in the order in which this rank serves them, its own node last.
-  Address local_ranks;
-  Address turns;
+  Address ranks_by_node;
+  Address peer_order;
   Address proxy_queue;
   /// uint64 each: after the port, or on the GPU if GDRCopy or NVSHMEM raises them.
   Address signals;
   /// `[ranks]` int32: each rank's number in NVSHMEM, if that is the link. There is then no port.
   Address pes;
   Address wire;
-  uint64_t end_bytes;
+  uint64_t connection_bytes;
   uint64_t entry_bytes;
-  uint64_t slot_bytes;
+  uint64_t wire_slot_bytes;
   uint64_t message_bytes;
   /// The rows that a low-latency combine brings back: by slot, in wire memory at this offset.
   uint64_t returns_offset;
@@ -136,15 +136,15 @@ typedef struct Internode {
   /// In the window: `[2][lanes]` introductions, and `[2][WIRE_SLOTS][masks][MAX_ROUND_WORDS]`
   /// tiles.
   uint64_t entries_offset;
-  uint64_t masks_offset;
-  uint32_t masks;
+  uint64_t bitmaps_offset;
+  uint32_t bitmaps;
   uint32_t node;
   uint32_t node_count;
   /// Where this node's ranks begin in `local_ranks`.
-  uint32_t first_local_rank;
+  uint32_t node_begin;
   /// This rank's sources, and the most lanes and members that any rank and node have.
   uint32_t sources;
-  uint32_t lanes;
+  uint32_t source_slots;
   uint32_t max_node_size;
   /// The first of the `[slots][ranks]` signals that count returned rows' puts.
   uint32_t return_signals;
@@ -174,7 +174,7 @@ typedef struct InternodeState {
   uint64_t freed[MAX_NODE_RANKS];
   /// The low-latency calls that it has sent, and whose messages it has laid out.
   uint64_t sent[MAX_NODE_RANKS];
-  uint64_t landed[MAX_NODE_RANKS];
+  uint64_t forwarded[MAX_NODE_RANKS];
 
   // No peer touches the rest.
 
@@ -197,9 +197,9 @@ typedef struct InternodeState {
   // Counters that a call leaves at zero.
   uint32_t blocks_sent;
   uint32_t blocks_batched;
-  uint32_t blocks_landed[MAX_LOW_LATENCY_SLOTS];
+  uint32_t blocks_forwarded[MAX_LOW_LATENCY_SLOTS];
   uint32_t node_records[MAX_RANKS];
-  uint32_t owner_chunks[MAX_RANKS];
+  uint32_t stored_chunks[MAX_RANKS];
 } InternodeState;
 
 #endif  // CUDA_COMMON_ABI_NODES_H_

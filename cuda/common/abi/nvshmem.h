@@ -10,7 +10,7 @@ enum TrialGeometry {
 };
 
 /// What a rank makes of one peer's part in the trial.
-enum TrialVerdict {
+enum TrialResult {
   /// The two have no connection.
   TRIAL_LEFT_OUT,
   /// Its signal has not reached 2: one for a put with bytes, and one for a put without.
@@ -32,7 +32,7 @@ typedef struct TrialArgs {
   /// As in `Internode`.
   Address pes;
   /// `[ranks]` uint32 in host memory, which start as `TRIAL_LEFT_OUT` or `TRIAL_SILENT`.
-  Address verdicts;
+  Address results;
   /// The same on all ranks, and new in each trial.
   uint64_t nonce;
   uint64_t timeout_ns;

@@ -17,65 +17,68 @@ impl Directory {
     /// Of `rank`.
     pub fn new(topology: &Topology, rank: usize) -> Self {
         let (ranks, nodes, own) = (topology.ranks(), topology.nodes(), topology.node_of(rank));
-        let end_towards = |from: usize, to: usize| (to + nodes - from - 1) % nodes;
-        let local_ranks: Vec<usize> =
+        let connection_to = |from: usize, to: usize| (to + nodes - from - 1) % nodes;
+        let ranks_by_node: Vec<usize> =
             (0..nodes).flat_map(|node| topology.ranks_in(node)).copied().collect();
         // Ranks begin with different peers, each with those of its own rail.
         let rotated = |node: usize| {
-            let local_ranks = topology.ranks_in(node % nodes);
+            let node_ranks = topology.ranks_in(node % nodes);
             let first = topology.local_rank_of(rank) + usize::from(node % nodes == own);
-            local_ranks
-                .iter()
-                .cycle()
-                .skip(first % local_ranks.len())
-                .take(local_ranks.len())
-                .copied()
+            node_ranks.iter().cycle().skip(first % node_ranks.len()).take(node_ranks.len()).copied()
         };
-        let turns: Vec<usize> = (own + 1..=own + nodes).flat_map(rotated).collect();
+        let peer_order: Vec<usize> = (own + 1..=own + nodes).flat_map(rotated).collect();
 
-        let mut entries = vec![abi::RankEntry::default(); ranks];
-        let mut lanes = vec![0; topology.ranks_in(own).len()];
-        for (source, entry) in entries.iter_mut().enumerate() {
+        let mut rank_infos = vec![abi::RankInfo::default(); ranks];
+        let mut slots_taken = vec![0; topology.ranks_in(own).len()];
+        for (source, info) in rank_infos.iter_mut().enumerate() {
             // A masked rank's messages read as this rank's own.
             let stand_in = if topology.is_masked(source) { rank } else { source };
             let forwarder = topology.local_rank_of(topology.forwarder(stand_in, own));
             let is_remote = topology.node_of(stand_in) != own;
-            lanes[forwarder] += u32::from(is_remote);
-            entry.node = topology.node_of(source) as u32;
-            entry.local_rank = topology.local_rank_of(source) as u32;
-            entry.forwarder = forwarder as u32;
-            entry.lane = if is_remote { lanes[forwarder] } else { 0 };
+            slots_taken[forwarder] += u32::from(is_remote);
+            info.node = topology.node_of(source) as u32;
+            info.local_rank = topology.local_rank_of(source) as u32;
+            info.forwarder = forwarder as u32;
+            info.source_slot = if is_remote { slots_taken[forwarder] } else { 0 };
         }
-        (0..).zip(&turns).for_each(|(turn, &rank)| entries[rank].turn = turn);
+        (0..).zip(&peer_order).for_each(|(order, &rank)| rank_infos[rank].order = order);
 
         let mut first = 0;
-        let node_entries: Vec<abi::NodeEntry> = (0..nodes)
+        let node_infos: Vec<abi::NodeInfo> = (0..nodes)
             .map(|node| {
                 let size = topology.ranks_in(node).len() as u32;
                 first += size;
-                let end = if node == own { abi::NO_END } else { end_towards(own, node) as u32 };
-                abi::NodeEntry { first: first - size, size, end }
+                let connection =
+                    if node == own { abi::NO_CONNECTION } else { connection_to(own, node) as u32 };
+                abi::NodeInfo { first: first - size, size, connection }
             })
             .collect();
 
-        let end =
-            |peer: usize, far_end: usize| abi::End { peer: peer as u32, far_end: far_end as u32 };
-        let outward = topology.forwarders(rank).map(|peer| {
-            end(peer, nodes - 1 + topology.sources(peer).take_while(|&other| other < rank).count())
+        let connection = |peer: usize, index_on_peer: usize| abi::Connection {
+            peer: peer as u32,
+            index_on_peer: index_on_peer as u32,
+        };
+        let to_forwarders = topology.forwarders(rank).map(|peer| {
+            connection(
+                peer,
+                nodes - 1 + topology.sources(peer).take_while(|&other| other < rank).count(),
+            )
         });
-        let homeward =
-            topology.sources(rank).map(|peer| end(peer, end_towards(topology.node_of(peer), own)));
-        let ends: Vec<abi::End> = outward.chain(homeward).collect();
+        let to_sources = topology
+            .sources(rank)
+            .map(|peer| connection(peer, connection_to(topology.node_of(peer), own)));
+        let connections: Vec<abi::Connection> = to_forwarders.chain(to_sources).collect();
 
         let narrow = |ranks: Vec<usize>| ranks.into_iter().map(|rank| rank as u32).collect();
-        let (local_ranks, turns): (Vec<u32>, Vec<u32>) = (narrow(local_ranks), narrow(turns));
+        let (ranks_by_node, peer_order): (Vec<u32>, Vec<u32>) =
+            (narrow(ranks_by_node), narrow(peer_order));
         // The ends come last, since masking changes their number and must move no table.
         let tables = [
-            cast_slice(&entries),
-            cast_slice(&node_entries),
-            &local_ranks[..],
-            &turns,
-            cast_slice(&ends),
+            cast_slice(&rank_infos),
+            cast_slice(&node_infos),
+            &ranks_by_node[..],
+            &peer_order,
+            cast_slice(&connections),
         ];
         let mut end = 0;
         Self {
@@ -87,8 +90,8 @@ impl Directory {
             numbers: abi::Internode {
                 node: own as u32,
                 node_count: nodes as u32,
-                first_local_rank: node_entries[own].first,
-                sources: (ends.len() + 1 - nodes) as u32,
+                node_begin: node_infos[own].first,
+                sources: (connections.len() + 1 - nodes) as u32,
                 ..abi::zeroed()
             },
         }
@@ -96,9 +99,9 @@ impl Directory {
 
     /// The most that the tables of any rank take.
     pub(crate) fn most_bytes(topology: &Topology) -> usize {
-        topology.ranks() * (size_of::<abi::RankEntry>() + 8)
-            + topology.nodes() * size_of::<abi::NodeEntry>()
-            + (topology.nodes() + topology.lanes()) * size_of::<abi::End>()
+        topology.ranks() * (size_of::<abi::RankInfo>() + 8)
+            + topology.nodes() * size_of::<abi::NodeInfo>()
+            + (topology.nodes() + topology.source_slots()) * size_of::<abi::Connection>()
     }
 
     /// The tables.
@@ -108,17 +111,18 @@ impl Directory {
 
     /// `sizes` with this rank's part filled in, for a copy of the tables at `address`.
     pub fn describe(&self, address: Address, sizes: abi::Internode) -> abi::Internode {
-        let [ranks, nodes, local_ranks, turns, ends] = self.offsets.map(|offset| address + offset);
-        let abi::Internode { node, node_count, first_local_rank, sources, .. } = self.numbers;
+        let [ranks, nodes, ranks_by_node, peer_order, connections] =
+            self.offsets.map(|offset| address + offset);
+        let abi::Internode { node, node_count, node_begin, sources, .. } = self.numbers;
         abi::Internode {
             ranks,
             nodes,
-            ends,
-            local_ranks,
-            turns,
+            connections,
+            ranks_by_node,
+            peer_order,
             node,
             node_count,
-            first_local_rank,
+            node_begin,
             sources,
             ..sizes
         }

@@ -132,12 +132,12 @@ impl Topology {
 
     /// One more than the most sources that a rank can have: the first rank of the smallest node, or
     /// with masking its last survivor.
-    pub fn lanes(&self) -> usize {
-        let lanes = |size: usize| match self.masked {
+    pub fn source_slots(&self) -> usize {
+        let source_slots = |size: usize| match self.masked {
             None => self.local_ranks.iter().map(|node| node.len().div_ceil(size)).sum(),
             Some(_) => 1 + self.ranks() - size,
         };
-        self.local_ranks.iter().map(Vec::len).min().map_or(1, lanes)
+        self.local_ranks.iter().map(Vec::len).min().map_or(1, source_slots)
     }
 
     /// The ranks of other nodes that `rank` talks to in normal mode, in order.
@@ -174,7 +174,7 @@ mod tests {
             topology.rail(11),
             (3..1024).step_by(8).filter(|&rank| rank != 11).collect::<Vec<_>>()
         );
-        expect_eq!(topology.lanes(), 128);
+        expect_eq!(topology.source_slots(), 128);
     }
 
     #[gtest]
@@ -183,15 +183,15 @@ mod tests {
         let sources = [1, 2].map(|rank| topology.sources(rank).collect::<Vec<_>>());
         expect_eq!(sources, [vec![6, 7], vec![3, 5, 8]]);
         expect_eq!(topology.rail(1), [5, 6, 7]);
-        expect_eq!(topology.lanes(), 10);
+        expect_eq!(topology.source_slots(), 10);
     }
 
     #[gtest]
-    fn lanes_cover_the_busiest_forwarder() {
+    fn source_slots_cover_the_busiest_forwarder() {
         for sizes in [&[3, 4, 1][..], &[2, 7, 5], &[64, 1], &[4]] {
             let topology = Topology::of_sizes(sizes).unwrap();
             let most = (0..topology.ranks()).map(|rank| topology.sources(rank).count()).max();
-            expect_eq!(Some(topology.lanes() - 1), most, "{sizes:?}");
+            expect_eq!(Some(topology.source_slots() - 1), most, "{sizes:?}");
         }
     }
 }

@@ -30,37 +30,38 @@ pub struct WireLayout {
 impl WireLayout {
     /// The rounds of normal mode get `staging_bytes` of wire memory, as they do of the window.
     pub fn new(topology: &Topology, staging_bytes: usize, low_latency: LowLatencyWire) -> Self {
-        let (ranks, lanes) = (topology.ranks() as u64, topology.lanes() as u64);
-        let (nodes, local_ranks) = (topology.nodes() as u64, topology.max_node_size() as u64);
-        let (ends, masks) = (nodes + lanes - 2, nodes.max(lanes));
-        let (rounds, slots) = (u64::from(abi::WIRE_SLOTS), u64::from(low_latency.slots));
+        let (ranks, source_slots) = (topology.ranks() as u64, topology.source_slots() as u64);
+        let (nodes, max_node_size) = (topology.nodes() as u64, topology.max_node_size() as u64);
+        let (connections, bitmaps) = (nodes + source_slots - 2, nodes.max(source_slots));
+        let (wire_slots, slots) = (u64::from(abi::WIRE_SLOTS), u64::from(low_latency.slots));
 
-        let counts = local_ranks * (1 + u64::from(abi::MAX_EXPERTS).div_ceil(ranks));
+        let counts = max_node_size * (1 + u64::from(abi::MAX_EXPERTS).div_ceil(ranks));
         let entry_bytes = (u64::from(abi::CALL_HEADER_BYTES) + 4 * counts).next_multiple_of(128);
-        let slot_bytes = staging_bytes as u64 / (ends * rounds) / 128 * 128;
-        let end_bytes = 2 * entry_bytes + rounds * slot_bytes + slots * low_latency.message_bytes;
-        let outgoing_offset = ends * end_bytes + slots * low_latency.returns_bytes;
+        let wire_slot_bytes = staging_bytes as u64 / (connections * wire_slots) / 128 * 128;
+        let connection_bytes =
+            2 * entry_bytes + wire_slots * wire_slot_bytes + slots * low_latency.message_bytes;
+        let outgoing_offset = connections * connection_bytes + slots * low_latency.returns_bytes;
 
         let entries_offset = size_of::<abi::WindowHeader>().next_multiple_of(128) as u64;
-        let masks_offset = entries_offset + 2 * lanes * entry_bytes;
-        let tiles = 2 * rounds * masks * u64::from(abi::MAX_ROUND_WORDS);
-        let directory_offset = masks_offset as usize + tiles as usize * size_of::<abi::Tile>();
-        let return_signals = ends as u32 * abi::END_SIGNALS;
+        let bitmaps_offset = entries_offset + 2 * source_slots * entry_bytes;
+        let tiles = 2 * wire_slots * bitmaps * u64::from(abi::MAX_ROUND_WORDS);
+        let directory_offset = bitmaps_offset as usize + tiles as usize * size_of::<abi::Tile>();
+        let return_signals = connections as u32 * abi::CONNECTION_SIGNALS;
         Self {
             sizes: abi::Internode {
-                end_bytes,
+                connection_bytes,
                 entry_bytes,
-                slot_bytes,
+                wire_slot_bytes,
                 message_bytes: low_latency.message_bytes,
-                returns_offset: ends * end_bytes,
+                returns_offset: connections * connection_bytes,
                 returns_bytes: low_latency.returns_bytes,
                 outgoing_offset,
                 outgoing_bytes: low_latency.outgoing_bytes,
                 entries_offset,
-                masks_offset,
-                masks: masks as u32,
-                lanes: lanes as u32,
-                max_node_size: local_ranks as u32,
+                bitmaps_offset,
+                bitmaps: bitmaps as u32,
+                source_slots: source_slots as u32,
+                max_node_size: max_node_size as u32,
                 return_signals,
                 ..abi::zeroed()
             },

@@ -74,7 +74,9 @@ fn form(
             ("the bytes of low-latency staging", layout.low_latency.len().to_string()),
             (
                 "the bytes of wire memory and of a connection's part",
-                or_default(wire.map(|wire| format!("{} and {}", wire.bytes, wire.sizes.end_bytes))),
+                or_default(
+                    wire.map(|wire| format!("{} and {}", wire.bytes, wire.sizes.connection_bytes)),
+                ),
             ),
         ],
     )?;

@@ -60,8 +60,13 @@ impl Transport for AcrossNodes {
 
     fn plan(&self, context: &LaunchContext, base: abi::PlanArgs) -> Result<()> {
         let record_bytes = (6 * base.plan.topk).next_multiple_of(16);
-        let rounds =
-            rounds::outward(context, &self.0, &base.signature, record_bytes, self.0.max_node_size)?;
+        let rounds = rounds::for_dispatch(
+            context,
+            &self.0,
+            &base.signature,
+            record_bytes,
+            self.0.max_node_size,
+        )?;
         let counts = abi::InternodeEntryArgs {
             tiles: base.tiles,
             tokens_per_expert: base.tokens_per_expert,
@@ -84,7 +89,7 @@ impl Transport for AcrossNodes {
 
     fn dispatch(&self, context: &LaunchContext, mut base: abi::DispatchArgs) -> Result<()> {
         let record_bytes = staged_bytes(base.row_bytes, base.scale_columns);
-        let rounds = rounds::outward(context, &self.0, &base.signature, record_bytes, 0)?;
+        let rounds = rounds::for_dispatch(context, &self.0, &base.signature, record_bytes, 0)?;
         base.chunk_bytes = chunk_bytes(base.row_bytes, LARGEST_CHUNK);
         let warps = context.budget.buffers(base.chunk_bytes, 0, 0).min(abi::INTERNODE_WARPS);
         let shared_bytes = Budget::shared_bytes_for(warps, base.chunk_bytes, 0);
@@ -97,7 +102,7 @@ impl Transport for AcrossNodes {
     fn combine(&self, context: &LaunchContext, mut base: abi::CombineArgs) -> Result<()> {
         // A lent row has no room for its slot.
         base.input_offset = if base.sent_ids == 0 { base.input_offset } else { 0 };
-        let rounds = rounds::homeward(context, &self.0, &base)?;
+        let rounds = rounds::for_combine(context, &self.0, &base)?;
         self.enter(context, base.signature, base.plan, before(&rounds))?;
         let args = abi::InternodeCombineArgs { base, internode: self.0, rounds };
         context.launch(Kernel::InternodeCombine(args), grid(context))

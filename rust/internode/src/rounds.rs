@@ -29,14 +29,14 @@ fn choose(
         measure(abi::Rounds { record_bytes, tokens, words: tokens.div_ceil(32), ..abi::zeroed() })
     };
     let fits = |candidate: &Candidate| {
-        candidate.message_bytes <= internode.slot_bytes
+        candidate.message_bytes <= internode.wire_slot_bytes
             && candidate.staging_bytes <= available
             && (candidate.message_bytes <= LARGEST_MESSAGE || candidate.rounds.tokens == 1)
     };
     let sizes = (0..=(32 * abi::MAX_ROUND_WORDS).ilog2()).rev().map(|power| of_size(1 << power));
     sizes.into_iter().find(fits).map(|candidate| candidate.rounds).ok_or_else(|| {
         let (least, slots) =
-            (of_size(1), (internode.node_count + internode.lanes - 2) * WIRE_SLOTS);
+            (of_size(1), (internode.node_count + internode.source_slots - 2) * WIRE_SLOTS);
         let wire_bytes = least.message_bytes.next_multiple_of(128) * u64::from(slots);
         let what = operation_name(signature.values[abi::FIELD_OPERATION as usize]);
         Error::StagingTooSmall { what, needed: least.staging_bytes.max(wire_bytes), available }
@@ -56,7 +56,7 @@ fn sparseness(context: &LaunchContext, signature: &abi::CallSignature) -> u32 {
 }
 
 /// For messages whose heads have `more_tables` of tiles beside their own.
-pub fn outward(
+pub fn for_dispatch(
     context: &LaunchContext,
     internode: &abi::Internode,
     signature: &abi::CallSignature,
@@ -71,24 +71,25 @@ pub fn outward(
         Candidate {
             rounds: abi::Rounds { buffer_bytes, head_bytes, ..rounds },
             message_bytes: buffer_bytes,
-            staging_bytes: u64::from(INTERNODE_DISPATCH_BUFFERS * internode.lanes) * buffer_bytes,
+            staging_bytes: u64::from(INTERNODE_DISPATCH_BUFFERS * internode.source_slots)
+                * buffer_bytes,
         }
     })?;
     let parts = [parts(&rounds, 1), 0, parts(&rounds, sparseness(context, signature))];
     Ok(abi::Rounds { parts, ..rounds })
 }
 
-pub fn homeward(
+pub fn for_combine(
     context: &LaunchContext,
     internode: &abi::Internode,
     args: &abi::CombineArgs,
 ) -> Result<abi::Rounds> {
-    let slot_bytes = if args.sent_ids == 0 { 0 } else { 16 };
+    let tag_bytes = if args.sent_ids == 0 { 0 } else { 16 };
     let (ranks, record_bytes) =
-        (context.ranks() as u64, args.row_bytes.next_multiple_of(16) + slot_bytes);
+        (context.ranks() as u64, args.row_bytes.next_multiple_of(16) + tag_bytes);
     let rounds = choose(context, internode, &args.signature, record_bytes, |rounds| {
-        let offers = ranks * u64::from(rounds.words) * size_of::<abi::Offer>() as u64;
-        let head_bytes = offers.next_multiple_of(128);
+        let lists = ranks * u64::from(rounds.words) * size_of::<abi::PartialSumList>() as u64;
+        let head_bytes = lists.next_multiple_of(128);
         let message_bytes = u64::from(rounds.tokens) * u64::from(record_bytes);
         let buffer_bytes = (head_bytes + ranks * message_bytes).next_multiple_of(128);
         Candidate {
@@ -98,12 +99,12 @@ pub fn homeward(
                 + u64::from(WIRE_SLOTS) * message_bytes,
         }
     })?;
-    let offers = if args.input_offset == 0 {
+    let partials = if args.input_offset == 0 {
         parts(&rounds, sparseness(context, &args.signature))
     } else {
         1
     };
     // A sum loads several rows for each that it stores.
     let sums = (2 * parts(&rounds, 1)).min(rounds.tokens.min(32));
-    Ok(abi::Rounds { parts: [offers, sums, sums], ..rounds })
+    Ok(abi::Rounds { parts: [partials, sums, sums], ..rounds })
 }

@@ -37,7 +37,7 @@ pub fn room(
         returns_bytes: rows(shape.most_routes()),
         outgoing_bytes: rows(usual + per_owner),
     };
-    (topology.lanes() as u64 * (wire.message_bytes + 8) + wire.returns_bytes, wire)
+    (topology.source_slots() as u64 * (wire.message_bytes + 8) + wire.returns_bytes, wire)
 }
 
 /// The `routes_offset` of a dispatch that fits.
@@ -48,9 +48,13 @@ pub fn fit_dispatch(
     staged_bytes: u32,
 ) -> Result<u64> {
     let [routes, end] = message_offsets(shape, internode.max_node_size, staged_bytes);
-    let lanes = u64::from(internode.lanes);
+    let source_slots = u64::from(internode.source_slots);
     slots
-        .check_fit(crate::dispatch::WHAT, lanes * end, lanes * internode.message_bytes)
+        .check_fit(
+            crate::dispatch::WHAT,
+            source_slots * end,
+            source_slots * internode.message_bytes,
+        )
         .map(|()| routes)
 }
 

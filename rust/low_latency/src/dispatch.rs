@@ -161,7 +161,7 @@ impl LowLatencyPlan {
         let expert_begin = self.across.as_ref().map_or(0, |tables| context.table(tables));
         abi::InternodePlanView {
             expert_begin,
-            owners: expert_begin + 4 * u64::from(self.shape.experts + 1),
+            return_ranges: expert_begin + 4 * u64::from(self.shape.experts + 1),
         }
     }
 

@@ -29,7 +29,7 @@ pub fn try_out(
     let args = abi::TrialArgs {
         boxes,
         pes,
-        verdicts: memory.address(),
+        results: memory.address(),
         nonce: bootstrap.all_gather(&fastrand::u64(..))?[0],
         timeout_ns: patience.as_nanos() as u64,
         rank: bootstrap.rank() as u32,
@@ -38,22 +38,22 @@ pub fn try_out(
     let mut first = vec![abi::TRIAL_LEFT_OUT; ranks];
     peers.iter().for_each(|&peer| first[peer] = abi::TRIAL_SILENT);
     let trial = move || {
-        let verdicts = memory.address() as *mut u32;
+        let results = memory.address() as *mut u32;
         // SAFETY: the memory has a word for each rank, and this thread keeps it until the kernel has
         // ended. The host touches it only before and after.
-        let verdicts = unsafe {
-            verdicts.copy_from(first.as_ptr(), ranks);
+        let results = unsafe {
+            results.copy_from(first.as_ptr(), ranks);
             let ended = kernels.try_out(&args).and_then(|()| kernels.synchronize());
             ended.map_err(|error| format!("a trial transfer over NVSHMEM failed: {error}"))?;
-            slice::from_raw_parts(verdicts, ranks)
+            slice::from_raw_parts(results, ranks)
         };
-        judge(verdicts, patience)
+        judge(results, patience)
     };
     watch(bootstrap, "finish a trial transfer", patience + GRACE, trial)
 }
 
-fn judge(verdicts: &[u32], patience: Duration) -> Result<(), String> {
-    verdicts.iter().enumerate().try_for_each(|(peer, &verdict)| match verdict {
+fn judge(results: &[u32], patience: Duration) -> Result<(), String> {
+    results.iter().enumerate().try_for_each(|(peer, &result)| match result {
         abi::TRIAL_LEFT_OUT | abi::TRIAL_PASSED => Ok(()),
         abi::TRIAL_SILENT => Err(format!(
             "a trial transfer over NVSHMEM from rank {peer} did not arrive within {patience:?}"

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use ferry_core::abi::{self, Address, Offer};
+use ferry_core::abi::{self, Address, PartialSumList};
 
-use super::fabric::Fabric;
-use super::rounds::{FILLED, FREED, Mask, Rounds, SLOTS};
+use super::network::Network;
+use super::rounds::{Bitmap, FILLED, FREED, Rounds, SLOTS};
 use crate::call::Outcome;
 use crate::combine::partial_sum_terms;
 use crate::memory::{Memory, Place, Rows};
@@ -26,7 +26,7 @@ pub fn combine(memory: Memory, all: &abi::InternodeCombineArgs) -> Outcome {
     let held = held_rows(memory, plan, rounds.ranks()).collect();
     let mut combiner = Combiner { rounds, args, held, terms: Vec::new() };
     rounds.run(abi::REDUCE_LAG, |stage, round| match stage {
-        0 => combiner.offer(round),
+        0 => combiner.publish(round),
         1 => combiner.reduce(round),
         _ => combiner.finish(round),
     })?;
@@ -52,9 +52,9 @@ impl<'a> Combiner<'a> {
     }
 
     /// By word.
-    fn offers(&self, expert_rank: usize, round: usize, owner: usize) -> Address {
+    fn lists(&self, expert_rank: usize, round: usize, source: usize) -> Address {
         let buffer = self.args.peers.windows[expert_rank] + self.buffer_offset(round % BUFFERS);
-        buffer + (owner * self.rounds.words() * size_of::<Offer>()) as u64
+        buffer + (source * self.rounds.words() * size_of::<PartialSumList>()) as u64
     }
 
     /// The sums of this rank's own node for its own tokens.
@@ -63,8 +63,8 @@ impl<'a> Combiner<'a> {
         self.rounds.record(first, round % SLOTS * self.rounds.length())
     }
 
-    fn slot_in(&self, share: Address) -> Place<u32> {
-        self.rounds.memory.place(self.rounds.record(share, 1) - 16)
+    fn topk_slot_of(&self, partial: Address) -> Place<u32> {
+        self.rounds.memory.place(self.rounds.record(partial, 1) - 16)
     }
 
     fn add(&mut self, row: Address) {
@@ -82,29 +82,29 @@ impl<'a> Combiner<'a> {
         self.rounds.count_traffic(peer, written * bytes, read * bytes);
     }
 
-    fn offer(&mut self, round: usize) -> Outcome {
+    fn publish(&mut self, round: usize) -> Outcome {
         let (rounds, args, memory) = (self.rounds, self.args, self.rounds.memory);
         rounds.await_count(FREED, (round + 1).saturating_sub(BUFFERS))?;
         let staged = self.buffer_offset(round % BUFFERS) + rounds.sizes.head_bytes;
-        for owner in rounds.turns() {
-            let offers: &mut [Offer] =
-                memory.write(self.offers(rounds.local_rank(), round, owner), rounds.words());
-            offers.fill(Offer::default());
+        for source in rounds.turns() {
+            let lists: &mut [PartialSumList] =
+                memory.write(self.lists(rounds.local_rank(), round, source), rounds.words());
+            lists.fill(PartialSumList::default());
             let rows =
-                take_round(memory, &args.plan, &mut self.held[owner], round, rounds.length());
+                take_round(memory, &args.plan, &mut self.held[source], round, rounds.length());
             for (index, (held, token)) in rows.enumerate() {
                 let (offset, stride) = match args.input_offset {
                     0 => (
-                        rounds.record(staged, owner * rounds.length() + index),
+                        rounds.record(staged, source * rounds.length() + index),
                         rounds.sizes.record_bytes,
                     ),
                     lent => (lent + held as u64 * u64::from(args.row_bytes), args.row_bytes),
                 };
-                let offer = &mut offers[token / 32];
-                if offer.bits == 0 {
-                    *offer = Offer { offset, stride, bits: 0 };
+                let list = &mut lists[token / 32];
+                if list.bits == 0 {
+                    *list = PartialSumList { offset, stride, bits: 0 };
                 }
-                offer.bits |= 1 << (token % 32);
+                list.bits |= 1 << (token % 32);
                 if args.input_offset == 0 {
                     self.make_partial_sum(args.peers.windows[rounds.local_rank()] + offset, held);
                 }
@@ -124,7 +124,7 @@ impl<'a> Combiner<'a> {
         if args.sent_ids != 0 {
             let ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
             let last = (0..topk).rfind(|slot| ids.get(held * topk + slot) >= 0);
-            self.slot_in(to).set(last.unwrap_or(0) as u32);
+            self.topk_slot_of(to).set(last.unwrap_or(0) as u32);
         }
         self.terms.extend(partial_sum_terms(memory, args, held));
         self.store(to, Stores::Cached);
@@ -133,11 +133,15 @@ impl<'a> Combiner<'a> {
     fn reduce(&mut self, round: usize) -> Outcome {
         let rounds = self.rounds;
         rounds.await_count(FILLED, round + 1)?;
-        rounds.await_free_slots(rounds.sources(), round)?;
-        for end in rounds.sources() {
-            let records = self.reduce_for(rounds.peer_at(end), round, rounds.slot(end, round))?;
-            self.count_rows(rounds.peer_at(end), records, 0);
-            rounds.send_slot(end, round, rounds.record(0, records))?;
+        rounds.await_free_wire_slots(rounds.sources(), round)?;
+        for connection in rounds.sources() {
+            let records = self.reduce_for(
+                rounds.peer_at(connection),
+                round,
+                rounds.wire_slot(connection, round),
+            )?;
+            self.count_rows(rounds.peer_at(connection), records, 0);
+            rounds.put_wire_slot(connection, round, rounds.record(0, records))?;
         }
         self.reduce_for(rounds.rank(), round, self.own_message(round))?;
         rounds.announce(FREED, round + 1);
@@ -145,21 +149,22 @@ impl<'a> Combiner<'a> {
     }
 
     /// Returns the records of the message.
-    fn reduce_for(&mut self, owner: usize, round: usize, message: Address) -> Outcome<usize> {
+    fn reduce_for(&mut self, source: usize, round: usize, message: Address) -> Outcome<usize> {
         let rounds = self.rounds;
-        let offers: Vec<(usize, &[Offer])> = (rounds.present_local_ranks())
+        let lists: Vec<(usize, &[PartialSumList])> = (rounds.present_local_ranks())
             .map(|expert_rank| {
                 (
                     expert_rank,
-                    rounds.memory.read(self.offers(expert_rank, round, owner), rounds.words()),
+                    rounds.memory.read(self.lists(expert_rank, round, source), rounds.words()),
                 )
             })
             .collect();
-        let any = |word: usize| offers.iter().fold(0, |bits, (_, theirs)| bits | theirs[word].bits);
-        let mask = Mask::new((0..rounds.words()).map(any));
-        for (index, token) in mask.offsets().enumerate() {
-            for &(expert_rank, theirs) in &offers {
-                let (Offer { offset, stride, bits }, bit) = (theirs[token / 32], 1 << (token % 32));
+        let any = |word: usize| lists.iter().fold(0, |bits, (_, theirs)| bits | theirs[word].bits);
+        let bitmap = Bitmap::new((0..rounds.words()).map(any));
+        for (index, token) in bitmap.offsets().enumerate() {
+            for &(expert_rank, theirs) in &lists {
+                let (PartialSumList { offset, stride, bits }, bit) =
+                    (theirs[token / 32], 1 << (token % 32));
                 if bits & bit != 0 {
                     let earlier = u64::from((bits & (bit - 1)).count_ones());
                     self.add(
@@ -170,7 +175,9 @@ impl<'a> Combiner<'a> {
             }
             if self.args.sent_ids != 0 {
                 let mut terms = std::mem::take(&mut self.terms);
-                terms.sort_by_key(|(_, share)| self.slot_in(share.as_ptr() as Address).get());
+                terms.sort_by_key(|(_, partial)| {
+                    self.topk_slot_of(partial.as_ptr() as Address).get()
+                });
                 self.terms = terms;
             }
             self.store(rounds.record(message, index), Stores::Cached);
@@ -178,33 +185,34 @@ impl<'a> Combiner<'a> {
         rounds.check_waiting(
             rounds.present_local_ranks().map(|local_rank| (local_rank, rounds.rank_of(local_rank))),
         )?;
-        Ok(mask.len())
+        Ok(bitmap.len())
     }
 
     fn finish(&mut self, round: usize) -> Outcome {
         let (rounds, args) = (self.rounds, self.args);
-        rounds.await_slots(rounds.forwarders(), round)?;
-        let masks = rounds.sent_to_nodes(round);
+        rounds.await_wire_slots(rounds.forwarders(), round)?;
+        let bitmaps = rounds.sent_to_nodes(round);
         let rows = |address| Rows::new(rounds.memory, address, args.row_bytes);
         let stores = Stores::for_bytes(args.plan.tokens as usize * args.row_bytes as usize);
-        let nodes: Vec<usize> = (0..masks.len()).collect();
+        let nodes: Vec<usize> = (0..bitmaps.len()).collect();
         for offset in rounds.own_offsets(round) {
             let token = round * rounds.length() + offset;
             for bias in args.bias.into_iter().filter(|&bias| bias != 0) {
                 self.add(rows(bias).address_of(token));
             }
-            let node_of = |rank: usize| rounds.entries[rank].node as usize;
+            let node_of = |rank: usize| rounds.rank_infos[rank].node as usize;
             let by_slot =
                 (args.sent_ids != 0).then(|| in_slot_order(rounds.memory, args, token, node_of));
             for &node in by_slot.as_ref().unwrap_or(&nodes) {
-                let (node, mask) = (&rounds.nodes[node], &masks[node]);
-                let Some(index) = mask.position(offset) else { continue };
-                let message = Fabric::end_towards(node).map(|end| rounds.slot(end, round));
+                let (node, bitmap) = (&rounds.nodes[node], &bitmaps[node]);
+                let Some(index) = bitmap.position(offset) else { continue };
+                let message = Network::connection_to(node)
+                    .map(|connection| rounds.wire_slot(connection, round));
                 self.add(rounds.record(message.unwrap_or(self.own_message(round)), index));
             }
             self.store(rows(args.output).address_of(token), stores);
         }
         stores.finish();
-        rounds.free_slots(rounds.forwarders(), round)
+        rounds.free_wire_slots(rounds.forwarders(), round)
     }
 }

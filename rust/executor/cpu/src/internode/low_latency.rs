@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use ferry_core::EvenSplit;
-use ferry_core::abi::{self, Address, Owner};
+use ferry_core::abi::{self, Address, ReturnRange};
 
 use super::relay::Relay;
 use crate::call::Outcome;
@@ -102,7 +102,8 @@ impl Dispatcher<'_> {
         for (token, routes) in routes.chunks(self.topk + 1).enumerate() {
             let mut first = None;
             for route in routes.iter().filter(|&&route| route != abi::NO_ROUTE) {
-                let node = relay.entries[self.split.part_of((route >> 16) as usize)].node as usize;
+                let node =
+                    relay.rank_infos[self.split.part_of((route >> 16) as usize)].node as usize;
                 let record = &mut tables[node][token * (self.topk + 1) + self.topk];
                 if *record != abi::NO_ROUTE {
                     continue;
@@ -138,14 +139,18 @@ impl Dispatcher<'_> {
             begins(source)[local + 1] - begins(source)[local]
         });
         let returns: &mut [abi::Return] = memory.write(args.plan.returns, packed.rows);
-        let owners: &mut [Owner] = memory.write(self.all.plan.owners, relay.ranks());
+        let return_ranges: &mut [ReturnRange] =
+            memory.write(self.all.plan.return_ranges, relay.ranks());
         let mut begin = 0;
-        for (turn, owner) in owners.iter_mut().enumerate() {
-            let source = memory.entry::<u32>(relay.internode.turns, turn) as usize;
+        for (order, range) in return_ranges.iter_mut().enumerate() {
+            let source = memory.entry::<u32>(relay.internode.peer_order, order) as usize;
             let (message, begins) = (messages[source], begins(source));
-            *owner =
-                Owner { begin, rows: begins[experts.len()] - begins[0], first_returned: begins[0] };
-            if owner.rows == 0 {
+            *range = ReturnRange {
+                begin,
+                rows: begins[experts.len()] - begins[0],
+                first_at_source: begins[0],
+            };
+            if range.rows == 0 {
                 continue;
             }
             let tokens = memory.place::<abi::CallHeader>(message).get().tokens as usize;
@@ -158,10 +163,10 @@ impl Dispatcher<'_> {
                     let from = self.record(message, tokens, routes[self.topk] as usize);
                     let index = begins[(route >> 16) as usize] - begins[0] + (route & 0xffff);
                     let row = packed.store(route, source, token, from);
-                    returns[(begin + index) as usize] = abi::Return { row, origin: turn as u32 };
+                    returns[(begin + index) as usize] = abi::Return { row, origin: order as u32 };
                 }
             }
-            begin += owner.rows;
+            begin += range.rows;
         }
         packed.finish();
     }
@@ -202,7 +207,7 @@ struct Combiner<'a> {
 
 impl Combiner<'_> {
     fn is_remote(&self, rank: usize) -> bool {
-        self.relay.entries[rank].node != self.all.internode.node
+        self.relay.rank_infos[rank].node != self.all.internode.node
     }
 
     fn bytes_of(&self, rows: u32) -> u64 {
@@ -228,32 +233,33 @@ impl Combiner<'_> {
         let until = field!(state, InternodeState.outgoing_until).at(buffer as usize);
         relay.await_completed(until.get())?;
         let input = Rows::new(memory, args.input, args.row_bytes);
-        let owners = memory.read::<Owner>(self.all.plan.owners, relay.ranks());
+        let return_ranges = memory.read::<ReturnRange>(self.all.plan.return_ranges, relay.ranks());
         let mut batch_begin = 0;
-        for (owner, &rank) in owners.iter().zip(memory.read::<u32>(internode.turns, relay.ranks()))
+        for (range, &rank) in
+            return_ranges.iter().zip(memory.read::<u32>(internode.peer_order, relay.ranks()))
         {
-            let is_put = self.is_remote(rank as usize) && owner.rows > 0;
-            if is_put && owner.begin - batch_begin >= self.all.batch_rows {
+            let is_put = self.is_remote(rank as usize) && range.rows > 0;
+            if is_put && range.begin - batch_begin >= self.all.batch_rows {
                 relay.await_all_completed()?;
-                batch_begin = owner.begin;
+                batch_begin = range.begin;
             }
             let from = internode.outgoing_offset
                 + buffer * internode.outgoing_bytes
-                + self.bytes_of(owner.begin - batch_begin);
-            for index in 0..owner.rows {
+                + self.bytes_of(range.begin - batch_begin);
+            for index in 0..range.rows {
                 let to = if is_put {
                     internode.wire + from + self.bytes_of(index)
                 } else {
-                    let local_rank = relay.entries[rank as usize].local_rank as usize;
-                    relay.returned_rows(local_rank) + self.bytes_of(owner.first_returned + index)
+                    let local_rank = relay.rank_infos[rank as usize].local_rank as usize;
+                    relay.returned_rows(local_rank) + self.bytes_of(range.first_at_source + index)
                 };
                 let entry: abi::Return =
-                    memory.entry(args.plan.returns, (owner.begin + index) as usize);
+                    memory.entry(args.plan.returns, (range.begin + index) as usize);
                 relay.copy(to, input.address_of(entry.row as usize), args.row_bytes.into());
             }
             if is_put {
                 let (to, bytes) =
-                    (self.returned_offset(owner.first_returned), self.bytes_of(owner.rows));
+                    (self.returned_offset(range.first_at_source), self.bytes_of(range.rows));
                 relay.put(abi::Command {
                     from,
                     to,

@@ -6,25 +6,25 @@ use std::time::Instant;
 
 use ferry_core::abi::{self, Address, CallHeader};
 
-use super::fabric::{Fabric, Table};
+use super::network::{Network, Table};
 use crate::call::{Call, Outcome};
 use crate::low_latency::take_turn;
 use crate::memory::{Memory, Place, field};
 use crate::wait::Awaited;
 
 const SENT: Table = |state| field!(state, InternodeState.sent);
-const LANDED: Table = |state| field!(state, InternodeState.landed);
+const FORWARDED: Table = |state| field!(state, InternodeState.forwarded);
 
 pub struct Relay<'a> {
-    fabric: Fabric<'a>,
+    network: Network<'a>,
     args: &'a abi::LowLatencyCall,
 }
 
 impl<'a> Deref for Relay<'a> {
-    type Target = Fabric<'a>;
+    type Target = Network<'a>;
 
-    fn deref(&self) -> &Fabric<'a> {
-        &self.fabric
+    fn deref(&self) -> &Network<'a> {
+        &self.network
     }
 }
 
@@ -35,12 +35,12 @@ impl<'a> Relay<'a> {
         internode: &'a abi::Internode,
         plan_header: Address,
     ) -> Outcome<Self> {
-        let mut fabric =
-            Fabric::new(Call::new(memory, &args.peers, args.signature, plan_header)?, internode);
-        let sent = SENT(fabric.state()).at(fabric.local_rank()).get();
-        let received = field!(fabric.state(), InternodeState.received);
-        take_turn(&mut fabric.call, args, sent, received)?;
-        Ok(Self { fabric, args })
+        let mut network =
+            Network::new(Call::new(memory, &args.peers, args.signature, plan_header)?, internode);
+        let sent = SENT(network.state()).at(network.local_rank()).get();
+        let received = field!(network.state(), InternodeState.received);
+        take_turn(&mut network.call, args, sent, received)?;
+        Ok(Self { network, args })
     }
 
     pub fn runs(&self, half: u32) -> bool {
@@ -52,51 +52,54 @@ impl<'a> Relay<'a> {
     }
 
     /// This rank's message for a node.
-    pub fn outgoing(&self, node: &abi::NodeEntry) -> Address {
-        match Fabric::end_towards(node) {
-            Some(end) => self.wire(end, self.wire_offset(self.slot())),
-            None => self.lane(self.local_rank(), self.slot(), 0),
+    pub fn outgoing(&self, node: &abi::NodeInfo) -> Address {
+        match Network::connection_to(node) {
+            Some(connection) => self.wire(connection, self.wire_offset(self.slot())),
+            None => self.source_slot_in(self.local_rank(), self.slot(), 0),
         }
     }
 
     /// Where a combine's rows from this node go in the window of `local_rank`.
     pub fn returned_rows(&self, local_rank: usize) -> Address {
-        self.lane(local_rank, self.slot(), self.internode.lanes as usize)
+        self.source_slot_in(local_rank, self.slot(), self.internode.source_slots as usize)
     }
 
     /// Finishes and puts the message for a node.
-    pub fn send_call_header(&self, node: &abi::NodeEntry, bytes: u64) -> Outcome {
+    pub fn send_call_header(&self, node: &abi::NodeInfo, bytes: u64) -> Outcome {
         let call_header =
             CallHeader { signature: self.signature, tokens: self.args.tokens, reserved: 0, bytes };
         self.memory.place(self.outgoing(node)).set(call_header);
-        let Some(end) = Fabric::end_towards(node) else { return Ok(()) };
+        let Some(connection) = Network::connection_to(node) else { return Ok(()) };
         let signal = abi::SIGNAL_MESSAGE + self.slot() as u32;
-        self.send(end, self.wire_offset(self.slot()), bytes, signal, 0)
+        self.send(connection, self.wire_offset(self.slot()), bytes, signal, 0)
     }
 
     pub fn finish_send(&self) {
-        self.tell_local_ranks(SENT, self.epoch);
+        self.signal_node(SENT, self.epoch);
     }
 
     /// Lands the calls up to this one, and returns each source's message once the node has too.
     /// For a masked source that is this rank's own.
     pub fn await_messages(&self) -> Outcome<Vec<Address>> {
         let start = Instant::now();
-        let landed = LANDED(self.state()).at(self.local_rank()).get();
-        (landed + 1..=self.epoch).try_for_each(|epoch| self.land(epoch, start))?;
-        let all_landed = self.entries_of(LANDED, self.epoch);
-        self.await_all(all_landed, |rank| self.has_refused_to_send(rank, self.epoch))?;
+        let forwarded = FORWARDED(self.state()).at(self.local_rank()).get();
+        (forwarded + 1..=self.epoch).try_for_each(|epoch| self.forward(epoch, start))?;
+        let all_forwarded = self.node_signals(FORWARDED, self.epoch);
+        self.await_all(all_forwarded, |rank| self.has_refused_to_send(rank, self.epoch))?;
         let waited = start.elapsed().as_nanos() as u64;
-        let message = |(source, entry): (usize, &abi::RankEntry)| {
-            let (forwarder, lane) = (entry.forwarder as usize, entry.lane as usize);
-            let message = self.lane(forwarder, self.slot(), lane);
+        let message = |(source, info): (usize, &abi::RankInfo)| {
+            let (forwarder, source_slot) = (info.forwarder as usize, info.source_slot as usize);
+            let message = self.source_slot_in(forwarder, self.slot(), source_slot);
             self.agree(source, &self.memory.place::<CallHeader>(message).get().signature)?;
-            if lane > 0 {
-                self.charge(source, waited.min(self.lane_wait(forwarder, self.slot(), lane).get()));
+            if source_slot > 0 {
+                self.charge(
+                    source,
+                    waited.min(self.source_wait(forwarder, self.slot(), source_slot).get()),
+                );
             }
             Ok(message)
         };
-        self.entries.iter().enumerate().map(message).collect()
+        self.rank_infos.iter().enumerate().map(message).collect()
     }
 
     /// Adds to the time that the call has waited for `peer`, if the caller wants to know.
@@ -112,59 +115,60 @@ impl<'a> Relay<'a> {
 
     fn wire_offset(&self, slot: usize) -> u64 {
         let internode = self.internode;
-        let rounds = u64::from(abi::WIRE_SLOTS) * internode.slot_bytes;
+        let rounds = u64::from(abi::WIRE_SLOTS) * internode.wire_slot_bytes;
         2 * internode.entry_bytes + rounds + slot as u64 * internode.message_bytes
     }
 
-    fn lane(&self, local_rank: usize, slot: usize, lane: usize) -> Address {
+    fn source_slot_in(&self, local_rank: usize, slot: usize, source_slot: usize) -> Address {
         let start = self.args.slots_offset + slot as u64 * self.args.slot_bytes;
-        self.peers.windows[local_rank] + start + lane as u64 * self.internode.message_bytes
+        self.peers.windows[local_rank] + start + source_slot as u64 * self.internode.message_bytes
     }
 
-    fn lane_wait(&self, local_rank: usize, slot: usize, lane: usize) -> Place<u64> {
-        let first = self.lane(local_rank, slot, self.internode.lanes as usize)
+    fn source_wait(&self, local_rank: usize, slot: usize, source_slot: usize) -> Place<u64> {
+        let first = self.source_slot_in(local_rank, slot, self.internode.source_slots as usize)
             + self.internode.returns_bytes;
-        self.memory.place(first + 8 * lane as u64)
+        self.memory.place(first + 8 * source_slot as u64)
     }
 
     /// A member may refuse a later call between this one's halves.
     fn has_refused_to_send(&self, rank: usize, epoch: u64) -> bool {
-        let abi::RankEntry { lane, local_rank, .. } = self.entries[rank];
+        let abi::RankInfo { source_slot, local_rank, .. } = self.rank_infos[rank];
         self.has_refused(rank)
-            && (lane != 0
+            && (source_slot != 0
                 || SENT(self.state()).at(local_rank as usize).atomic().load(Acquire) < epoch)
     }
 
     /// Watches all at once, so that a late one is not charged to those after it.
-    fn land(&self, epoch: u64, start: Instant) -> Outcome {
+    fn forward(&self, epoch: u64, start: Instant) -> Outcome {
         let slot = self.slot_of(epoch);
         let count = (epoch - 1) / u64::from(self.args.slots) + 1;
         let messages = self.puts(self.sources(), abi::SIGNAL_MESSAGE + slot as u32, count);
         let is_timed = self.args.wait_ns != 0 && epoch == self.epoch;
         let mut late: Vec<Awaited> =
-            messages.chain(self.entries_of(SENT, epoch).filter(|_| is_timed)).collect();
+            messages.chain(self.node_signals(SENT, epoch).filter(|_| is_timed)).collect();
         while !late.is_empty() {
             let ranks: Vec<usize> = late.iter().map(|one| one.rank).collect();
             let has_refused = |rank| self.has_refused_to_send(rank, epoch);
             self.await_any(&ranks, || late.iter().any(Awaited::has_come), has_refused)?;
             let waited = start.elapsed().as_nanos() as u64;
             for one in late.extract_if(.., |one| one.has_come()) {
-                let lane = self.entries[one.rank].lane as usize;
-                if lane == 0 {
+                let source_slot = self.rank_infos[one.rank].source_slot as usize;
+                if source_slot == 0 {
                     self.charge(one.rank, waited);
                     continue;
                 }
-                let from = self.wire(self.sources().start + lane - 1, self.wire_offset(slot));
+                let from =
+                    self.wire(self.sources().start + source_slot - 1, self.wire_offset(slot));
                 let bytes = self.memory.place::<CallHeader>(from).get().bytes;
                 self.copy(
-                    self.lane(self.local_rank(), slot, lane),
+                    self.source_slot_in(self.local_rank(), slot, source_slot),
                     from,
                     bytes.min(self.internode.message_bytes),
                 );
-                self.lane_wait(self.local_rank(), slot, lane).set(waited);
+                self.source_wait(self.local_rank(), slot, source_slot).set(waited);
             }
         }
-        self.tell_local_ranks(LANDED, epoch);
+        self.signal_node(FORWARDED, epoch);
         Ok(())
     }
 }

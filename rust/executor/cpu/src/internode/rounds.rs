@@ -5,7 +5,7 @@ use std::ops::{Deref, Range};
 use ferry_core::abi::{self, Address, Tile};
 
 use super::entry::ENTERED;
-use super::fabric::{Fabric, Table};
+use super::network::{Network, Table};
 use crate::call::{Call, Outcome};
 use crate::memory::{Memory, field};
 use crate::routing::Tiles;
@@ -15,9 +15,9 @@ pub const FREED: Table = |state| field!(state, InternodeState.freed);
 pub const SLOTS: usize = abi::WIRE_SLOTS as usize;
 
 /// Which of a round's tokens are meant, by word.
-pub struct Mask<T>(pub T);
+pub struct Bitmap<T>(pub T);
 
-impl Mask<Vec<Tile>> {
+impl Bitmap<Vec<Tile>> {
     pub fn new(words: impl Iterator<Item = u32>) -> Self {
         let tile = |before: &mut u32, bits: u32| {
             *before += bits.count_ones();
@@ -27,7 +27,7 @@ impl Mask<Vec<Tile>> {
     }
 }
 
-impl<T: AsRef<[Tile]>> Mask<T> {
+impl<T: AsRef<[Tile]>> Bitmap<T> {
     /// How many come before the token at `offset` in the round, if that one is meant.
     pub fn position(&self, offset: usize) -> Option<usize> {
         let (Tile { bits, before }, bit) = (self.0.as_ref()[offset / 32], 1 << (offset % 32));
@@ -51,17 +51,17 @@ impl<T: AsRef<[Tile]>> Mask<T> {
 }
 
 pub struct Rounds<'a> {
-    fabric: Fabric<'a>,
+    network: Network<'a>,
     pub sizes: &'a abi::Rounds,
     pub count: usize,
     tiles: Tiles<'a>,
 }
 
 impl<'a> Deref for Rounds<'a> {
-    type Target = Fabric<'a>;
+    type Target = Network<'a>;
 
-    fn deref(&self) -> &Fabric<'a> {
-        &self.fabric
+    fn deref(&self) -> &Network<'a> {
+        &self.network
     }
 }
 
@@ -73,10 +73,15 @@ impl<'a> Rounds<'a> {
         (internode, sizes): (&'a abi::Internode, &'a abi::Rounds),
         (tiles, tokens): (Address, u32),
     ) -> Outcome<Self> {
-        let mut fabric = Fabric::new(Call::new(memory, peers, signature, 0)?, internode);
-        fabric.call.epoch = ENTERED(fabric.state()).at(fabric.local_rank()).get();
-        let count = field!(fabric.state(), InternodeState.schedule.rounds).get() as usize;
-        Ok(Self { tiles: Tiles::new(memory, tiles, tokens, fabric.ranks()), fabric, sizes, count })
+        let mut network = Network::new(Call::new(memory, peers, signature, 0)?, internode);
+        network.call.epoch = ENTERED(network.state()).at(network.local_rank()).get();
+        let count = field!(network.state(), InternodeState.schedule.rounds).get() as usize;
+        Ok(Self {
+            tiles: Tiles::new(memory, tiles, tokens, network.ranks()),
+            network,
+            sizes,
+            count,
+        })
     }
 
     /// Calls `stage(index, round)` for all of both. The middle stage follows the first by `lag`.
@@ -110,40 +115,42 @@ impl<'a> Rounds<'a> {
         first + index as u64 * u64::from(self.sizes.record_bytes)
     }
 
-    pub fn slot(&self, end: usize, round: usize) -> Address {
-        self.wire(end, self.slot_offset(round))
+    pub fn wire_slot(&self, connection: usize, round: usize) -> Address {
+        self.wire(connection, self.slot_offset(round))
     }
 
     /// Puts the start of a round's slot.
-    pub fn send_slot(&self, end: usize, round: usize, bytes: u64) -> Outcome {
-        self.send(end, self.slot_offset(round), bytes, Self::signal_of(round), 0)
+    pub fn put_wire_slot(&self, connection: usize, round: usize, bytes: u64) -> Outcome {
+        self.send(connection, self.slot_offset(round), bytes, Self::signal_of(round), 0)
     }
 
     /// Waits for the next put for the round's slot on each of `ends`.
-    pub fn await_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
-        let awaited = field!(self.state(), InternodeState.awaited).at(usize::from(ends.start != 0));
+    pub fn await_wire_slots(&self, connections: Range<usize>, round: usize) -> Outcome {
+        let awaited =
+            field!(self.state(), InternodeState.awaited).at(usize::from(connections.start != 0));
         let count = awaited.at(round % SLOTS).add(1);
-        self.await_all(self.puts(ends, Self::signal_of(round), count), |_| false)
+        self.await_all(self.puts(connections, Self::signal_of(round), count), |_| false)
     }
 
-    pub fn await_free_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
-        if round < SLOTS { Ok(()) } else { self.await_slots(ends, round) }
+    pub fn await_free_wire_slots(&self, connections: Range<usize>, round: usize) -> Outcome {
+        if round < SLOTS { Ok(()) } else { self.await_wire_slots(connections, round) }
     }
 
-    pub fn free_slots(&self, ends: Range<usize>, round: usize) -> Outcome {
-        ends.filter(|_| round + SLOTS < self.count)
-            .try_for_each(|end| self.send_slot(end, round, 0))
+    pub fn free_wire_slots(&self, connections: Range<usize>, round: usize) -> Outcome {
+        connections
+            .filter(|_| round + SLOTS < self.count)
+            .try_for_each(|connection| self.put_wire_slot(connection, round, 0))
     }
 
     pub fn announce(&self, table: Table, count: usize) {
-        self.tell_local_ranks(table, self.epoch << 24 | count as u64);
+        self.signal_node(table, self.epoch << 24 | count as u64);
     }
 
     pub fn await_count(&self, table: Table, count: usize) -> Outcome {
         if count == 0 {
             return Ok(());
         }
-        self.await_all(self.entries_of(table, self.epoch << 24 | count as u64), |_| false)
+        self.await_all(self.node_signals(table, self.epoch << 24 | count as u64), |_| false)
     }
 
     /// Which of this rank's tokens in one word of a round go to `rank`, from bit 0.
@@ -158,18 +165,18 @@ impl<'a> Rounds<'a> {
     }
 
     /// The same for any rank of each node.
-    pub fn sent_to_nodes(&self, round: usize) -> Vec<Mask<Vec<Tile>>> {
+    pub fn sent_to_nodes(&self, round: usize) -> Vec<Bitmap<Vec<Tile>>> {
         let bits = |node, word| {
             self.ranks_of(node).fold(0, |bits, rank| bits | self.sent_to(round, word, rank).bits)
         };
         self.nodes
             .iter()
-            .map(|node| Mask::new((0..self.words()).map(|word| bits(node, word))))
+            .map(|node| Bitmap::new((0..self.words()).map(|word| bits(node, word))))
             .collect()
     }
 
     fn slot_offset(&self, round: usize) -> u64 {
-        2 * self.internode.entry_bytes + (round % SLOTS) as u64 * self.internode.slot_bytes
+        2 * self.internode.entry_bytes + (round % SLOTS) as u64 * self.internode.wire_slot_bytes
     }
 
     fn signal_of(round: usize) -> u32 {

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use ferry_core::abi::{self, Address, Tile};
 
-use super::fabric::Fabric;
-use super::rounds::{FILLED, FREED, Mask, Rounds};
+use super::network::Network;
+use super::rounds::{Bitmap, FILLED, FREED, Rounds};
 use crate::call::Outcome;
 use crate::dispatch::zero_padding;
 use crate::memory::{Memory, field};
@@ -28,8 +28,8 @@ impl<'a> Message<'a> {
         self.address + (table * self.rounds.words() * size_of::<Tile>()) as u64
     }
 
-    fn mask(self, table: usize) -> Mask<&'a [Tile]> {
-        Mask(self.rounds.memory.read(self.tiles(table), self.rounds.words()))
+    fn bitmap(self, table: usize) -> Bitmap<&'a [Tile]> {
+        Bitmap(self.rounds.memory.read(self.tiles(table), self.rounds.words()))
     }
 
     fn record(self, index: usize) -> Address {
@@ -38,39 +38,44 @@ impl<'a> Message<'a> {
 
     /// The record of the token at `offset` in the round.
     fn record_of(self, offset: usize) -> Address {
-        self.record(self.mask(0).position(offset).expect("a held token has come to its node"))
+        self.record(self.bitmap(0).position(offset).expect("a held token has come to its node"))
     }
 
     fn bytes(self) -> u64 {
-        self.record(self.mask(0).len().min(self.rounds.length())) - self.address
+        self.record(self.bitmap(0).len().min(self.rounds.length())) - self.address
     }
 }
 
-trait Cargo {
+trait Payload {
     /// Adds to the head of a message for `node`.
-    fn describe(&self, _message: Message, _node: &abi::NodeEntry, _round: usize) {}
+    fn describe(&self, _message: Message, _node: &abi::NodeInfo, _round: usize) {}
     fn pack(&self, token: usize, record: Address);
     /// For each message that is put.
     fn count(&self, _peer: usize, _records: usize) {}
     fn gather(&mut self, message: Message, source: usize, round: usize);
 }
 
-fn staged<'a>(rounds: &'a Rounds, local_rank: usize, lane: usize, round: usize) -> Message<'a> {
-    let index = (round % BUFFERS * rounds.internode.lanes as usize + lane) as u64;
+fn staged<'a>(
+    rounds: &'a Rounds,
+    local_rank: usize,
+    source_slot: usize,
+    round: usize,
+) -> Message<'a> {
+    let index = (round % BUFFERS * rounds.internode.source_slots as usize + source_slot) as u64;
     let staging = rounds.peers.windows[local_rank] + u64::from(rounds.peers.staging_offset);
     Message { rounds, address: staging + index * rounds.sizes.buffer_bytes }
 }
 
-fn run(rounds: &Rounds, cargo: &mut impl Cargo) -> Outcome {
-    rounds.run(abi::LAND_LAG, |stage, round| match stage {
-        0 => pack(rounds, cargo, round),
-        1 => land(rounds, round),
+fn run(rounds: &Rounds, payload: &mut impl Payload) -> Outcome {
+    rounds.run(abi::FORWARD_LAG, |stage, round| match stage {
+        0 => pack(rounds, payload, round),
+        1 => forward(rounds, round),
         _ => {
             rounds.await_count(FILLED, round + 1)?;
             for source in rounds.turns() {
-                let abi::RankEntry { forwarder, lane, .. } = rounds.entries[source];
-                cargo.gather(
-                    staged(rounds, forwarder as usize, lane as usize, round),
+                let abi::RankInfo { forwarder, source_slot, .. } = rounds.rank_infos[source];
+                payload.gather(
+                    staged(rounds, forwarder as usize, source_slot as usize, round),
                     source,
                     round,
                 );
@@ -81,43 +86,43 @@ fn run(rounds: &Rounds, cargo: &mut impl Cargo) -> Outcome {
     })
 }
 
-fn pack(rounds: &Rounds, cargo: &impl Cargo, round: usize) -> Outcome {
+fn pack(rounds: &Rounds, payload: &impl Payload, round: usize) -> Outcome {
     rounds.await_count(FREED, (round + 1).saturating_sub(BUFFERS))?;
-    rounds.await_free_slots(rounds.forwarders(), round)?;
-    let masks = rounds.sent_to_nodes(round);
+    rounds.await_free_wire_slots(rounds.forwarders(), round)?;
+    let bitmaps = rounds.sent_to_nodes(round);
     // This rank's own node comes last, while the others' messages are on their way.
-    let nodes = rounds.nodes.iter().zip(&masks).cycle().skip(rounds.internode.node as usize + 1);
-    for (node, mask) in nodes.take(masks.len()) {
-        let end = Fabric::end_towards(node);
-        let message = match end {
-            Some(end) => Message { rounds, address: rounds.slot(end, round) },
+    let nodes = rounds.nodes.iter().zip(&bitmaps).cycle().skip(rounds.internode.node as usize + 1);
+    for (node, bitmap) in nodes.take(bitmaps.len()) {
+        let connection = Network::connection_to(node);
+        let message = match connection {
+            Some(connection) => Message { rounds, address: rounds.wire_slot(connection, round) },
             None => staged(rounds, rounds.local_rank(), 0, round),
         };
-        rounds.memory.write(message.tiles(0), rounds.words()).copy_from_slice(&mask.0);
-        cargo.describe(message, node, round);
-        for (index, offset) in mask.offsets().enumerate() {
-            cargo.pack(round * rounds.length() + offset, message.record(index));
+        rounds.memory.write(message.tiles(0), rounds.words()).copy_from_slice(&bitmap.0);
+        payload.describe(message, node, round);
+        for (index, offset) in bitmap.offsets().enumerate() {
+            payload.pack(round * rounds.length() + offset, message.record(index));
         }
-        if let Some(end) = end {
-            cargo.count(rounds.peer_at(end), mask.len());
-            rounds.send_slot(end, round, message.bytes())?;
+        if let Some(connection) = connection {
+            payload.count(rounds.peer_at(connection), bitmap.len());
+            rounds.put_wire_slot(connection, round, message.bytes())?;
         }
     }
     Ok(())
 }
 
-fn land(rounds: &Rounds, round: usize) -> Outcome {
-    rounds.await_slots(rounds.sources(), round)?;
-    for (lane, end) in (1..).zip(rounds.sources()) {
-        let from = Message { rounds, address: rounds.slot(end, round) };
+fn forward(rounds: &Rounds, round: usize) -> Outcome {
+    rounds.await_wire_slots(rounds.sources(), round)?;
+    for (source_slot, connection) in (1..).zip(rounds.sources()) {
+        let from = Message { rounds, address: rounds.wire_slot(connection, round) };
         rounds.copy(
-            staged(rounds, rounds.local_rank(), lane, round).address,
+            staged(rounds, rounds.local_rank(), source_slot, round).address,
             from.address,
             from.bytes(),
         );
     }
     rounds.announce(FILLED, round + 1);
-    rounds.free_slots(rounds.sources(), round)
+    rounds.free_wire_slots(rounds.sources(), round)
 }
 
 pub fn plan(memory: Memory, all: &abi::InternodePlanArgs) -> Outcome {
@@ -141,8 +146,8 @@ struct Routing<'a> {
     held: Vec<Range<usize>>,
 }
 
-impl Cargo for Routing<'_> {
-    fn describe(&self, message: Message, node: &abi::NodeEntry, round: usize) {
+impl Payload for Routing<'_> {
+    fn describe(&self, message: Message, node: &abi::NodeInfo, round: usize) {
         let rounds = self.rounds;
         for (table, rank) in (1..).zip(rounds.ranks_of(node)) {
             let tiles = rounds.memory.write(message.tiles(table), rounds.words()).iter_mut();
@@ -164,7 +169,7 @@ impl Cargo for Routing<'_> {
     fn gather(&mut self, message: Message, source: usize, round: usize) {
         let (rounds, topk) = (self.rounds, self.args.plan.topk as usize);
         for (offset, row) in
-            message.mask(1 + rounds.local_rank()).offsets().zip(&mut self.held[source])
+            message.bitmap(1 + rounds.local_rank()).offsets().zip(&mut self.held[source])
         {
             let (record, token) = (message.record_of(offset), round * rounds.length() + offset);
             let ids = rounds.memory.read(record + 4 * topk as u64, topk);
@@ -203,7 +208,7 @@ impl Tokens<'_> {
     }
 }
 
-impl Cargo for Tokens<'_> {
+impl Payload for Tokens<'_> {
     fn pack(&self, token: usize, record: Address) {
         let from = self.shape.in_matrix(self.args.input, self.args.input_scales, token);
         self.shape.copy(self.shape.staged(record), from, Stores::Cached);
@@ -226,7 +231,7 @@ impl Cargo for Tokens<'_> {
             }
         }
         self.stores.finish();
-        let forwarder = rounds.rank_of(rounds.entries[source].forwarder as usize);
+        let forwarder = rounds.rank_of(rounds.rank_infos[source].forwarder as usize);
         rounds.count_traffic(forwarder, 0, (before - self.held[source].len()) * self.token_bytes());
     }
 }

@@ -4,7 +4,7 @@ use std::ops::{Deref, Range};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use ferry_core::abi::{self, Address, End, InternodeState, NodeEntry, RankEntry};
+use ferry_core::abi::{self, Address, Connection, InternodeState, NodeInfo, RankInfo};
 
 use crate::call::{Call, Outcome};
 use crate::memory::{Place, field};
@@ -13,16 +13,16 @@ use crate::wait::Awaited;
 /// One of the tables by member of a `InternodeState`.
 pub type Table = fn(Place<InternodeState>) -> Place<[u64; abi::MAX_NODE_RANKS as usize]>;
 
-pub struct Fabric<'a> {
+pub struct Network<'a> {
     pub call: Call<'a>,
     pub internode: &'a abi::Internode,
-    pub entries: &'a [RankEntry],
-    pub nodes: &'a [NodeEntry],
-    pub ends: &'a [End],
-    local_ranks: &'a [u32],
+    pub rank_infos: &'a [RankInfo],
+    pub nodes: &'a [NodeInfo],
+    pub connections: &'a [Connection],
+    ranks_by_node: &'a [u32],
 }
 
-impl<'a> Deref for Fabric<'a> {
+impl<'a> Deref for Network<'a> {
     type Target = Call<'a>;
 
     fn deref(&self) -> &Call<'a> {
@@ -30,7 +30,7 @@ impl<'a> Deref for Fabric<'a> {
     }
 }
 
-impl<'a> Fabric<'a> {
+impl<'a> Network<'a> {
     pub fn new(call: Call<'a>, internode: &'a abi::Internode) -> Self {
         let (memory, nodes) = (call.memory, internode.node_count as usize);
         let sources = match call.peers.is_masking {
@@ -38,28 +38,28 @@ impl<'a> Fabric<'a> {
             _ => field!(call.own(), WindowHeader.membership.sources).get(),
         };
         Self {
-            entries: memory.read(internode.ranks, call.ranks()),
+            rank_infos: memory.read(internode.ranks, call.ranks()),
             nodes: memory.read(internode.nodes, nodes),
-            ends: memory.read(internode.ends, nodes - 1 + sources as usize),
-            local_ranks: memory.read(internode.local_ranks, call.ranks()),
+            connections: memory.read(internode.connections, nodes - 1 + sources as usize),
+            ranks_by_node: memory.read(internode.ranks_by_node, call.ranks()),
             call,
             internode,
         }
     }
 
-    pub fn ranks_of(&self, node: &NodeEntry) -> impl Iterator<Item = usize> + use<'a> {
-        self.local_ranks[node.first as usize..][..node.size as usize]
+    pub fn ranks_of(&self, node: &NodeInfo) -> impl Iterator<Item = usize> + use<'a> {
+        self.ranks_by_node[node.first as usize..][..node.size as usize]
             .iter()
             .map(|&rank| rank as usize)
     }
 
     pub fn rank_of(&self, local_rank: usize) -> usize {
-        self.local_ranks[self.internode.first_local_rank as usize + local_rank] as usize
+        self.ranks_by_node[self.internode.node_begin as usize + local_rank] as usize
     }
 
     /// The end towards the forwarder on `node`, unless that is this rank's own.
-    pub fn end_towards(node: &NodeEntry) -> Option<usize> {
-        (node.end != abi::NO_END).then_some(node.end as usize)
+    pub fn connection_to(node: &NodeInfo) -> Option<usize> {
+        (node.connection != abi::NO_CONNECTION).then_some(node.connection as usize)
     }
 
     pub fn forwarders(&self) -> Range<usize> {
@@ -68,11 +68,11 @@ impl<'a> Fabric<'a> {
 
     /// The end of lane 1 comes first.
     pub fn sources(&self) -> Range<usize> {
-        self.nodes.len() - 1..self.ends.len()
+        self.nodes.len() - 1..self.connections.len()
     }
 
-    pub fn peer_at(&self, end: usize) -> usize {
-        self.ends[end].peer as usize
+    pub fn peer_at(&self, connection: usize) -> usize {
+        self.connections[connection].peer as usize
     }
 
     pub fn state(&self) -> Place<InternodeState> {
@@ -80,8 +80,8 @@ impl<'a> Fabric<'a> {
     }
 
     /// `offset` is in the end's part of wire memory.
-    pub fn wire(&self, end: usize, offset: u64) -> Address {
-        self.internode.wire + end as u64 * self.internode.end_bytes + offset
+    pub fn wire(&self, connection: usize, offset: u64) -> Address {
+        self.internode.wire + connection as u64 * self.internode.connection_bytes + offset
     }
 
     pub fn copy(&self, to: Address, from: Address, bytes: u64) {
@@ -110,16 +110,23 @@ impl<'a> Fabric<'a> {
     }
 
     /// Puts bytes of an end to the same place of its other end, for one of its `EndSignal`s.
-    pub fn send(&self, end: usize, offset: u64, bytes: u64, signal: u32, tags: u32) -> Outcome {
-        let End { peer, far_end } = self.ends[end];
+    pub fn send(
+        &self,
+        connection: usize,
+        offset: u64,
+        bytes: u64,
+        signal: u32,
+        tags: u32,
+    ) -> Outcome {
+        let Connection { peer, index_on_peer } = self.connections[connection];
         if self.masked().has(peer as usize) {
             return Ok(());
         }
         self.put(abi::Command {
-            from: end as u64 * self.internode.end_bytes + offset,
-            to: u64::from(far_end) * self.internode.end_bytes + offset,
+            from: connection as u64 * self.internode.connection_bytes + offset,
+            to: u64::from(index_on_peer) * self.internode.connection_bytes + offset,
             bytes,
-            signal: far_end * abi::END_SIGNALS + signal,
+            signal: index_on_peer * abi::CONNECTION_SIGNALS + signal,
             tag: peer | tags,
         })
     }
@@ -138,36 +145,39 @@ impl<'a> Fabric<'a> {
         self.memory.place(self.internode.signals + 8 * u64::from(signal))
     }
 
-    pub fn end_signal(&self, end: usize, signal: u32) -> Place<u64> {
-        self.signal_place(end as u32 * abi::END_SIGNALS + signal)
+    pub fn connection_signal(&self, connection: usize, signal: u32) -> Place<u64> {
+        self.signal_place(connection as u32 * abi::CONNECTION_SIGNALS + signal)
     }
 
     /// Whether a source, or a rank of this node, has refused more calls than this one.
     pub fn has_refused(&self, rank: usize) -> bool {
-        let RankEntry { lane, local_rank, .. } = self.entries[rank];
-        if lane == 0 {
+        let RankInfo { source_slot, local_rank, .. } = self.rank_infos[rank];
+        if source_slot == 0 {
             return self.has_refused_more(local_rank as usize);
         }
-        let signal = self.end_signal(self.sources().start + lane as usize - 1, abi::SIGNAL_REFUSAL);
+        let signal = self.connection_signal(
+            self.sources().start + source_slot as usize - 1,
+            abi::SIGNAL_REFUSAL,
+        );
         signal.atomic().load(Acquire) > self.signature.values[abi::FIELD_REFUSALS as usize].into()
     }
 
     /// The puts for a signal of each of `ends`, up to the `value`th.
     pub fn puts(
         &self,
-        ends: Range<usize>,
+        connections: Range<usize>,
         signal: u32,
         value: u64,
     ) -> impl Iterator<Item = Awaited> + Clone {
-        ends.map(move |end| Awaited {
-            rank: self.peer_at(end),
-            signal: self.end_signal(end, signal),
+        connections.map(move |connection| Awaited {
+            rank: self.peer_at(connection),
+            signal: self.connection_signal(connection, signal),
             value,
         })
     }
 
     /// Each member's entry of a table.
-    pub fn entries_of(&self, table: Table, value: u64) -> impl Iterator<Item = Awaited> + Clone {
+    pub fn node_signals(&self, table: Table, value: u64) -> impl Iterator<Item = Awaited> + Clone {
         self.present_local_ranks().map(move |local_rank| Awaited {
             rank: self.rank_of(local_rank),
             signal: table(self.state()).at(local_rank),
@@ -176,7 +186,7 @@ impl<'a> Fabric<'a> {
     }
 
     /// Sets this member's entry of a table, in the whole node.
-    pub fn tell_local_ranks(&self, table: Table, value: u64) {
+    pub fn signal_node(&self, table: Table, value: u64) {
         for local_rank in self.present_local_ranks() {
             let state = field!(self.window(local_rank), WindowHeader.internode);
             self.signal(local_rank, table(state).at(self.local_rank()), value);

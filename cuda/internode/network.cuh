@@ -1,8 +1,8 @@
 // What a kernel needs to reach other nodes: the directory, puts, and waits for signals.
 //
 // Each kernel is compiled twice. One hands its puts to the proxy, and the other to NVSHMEM.
-#ifndef CUDA_INTERNODE_FABRIC_CUH_
-#define CUDA_INTERNODE_FABRIC_CUH_
+#ifndef CUDA_INTERNODE_NETWORK_CUH_
+#define CUDA_INTERNODE_NETWORK_CUH_
 
 #include "cuda/common/wait.cuh"
 #include "cuda/nvshmem/calls.cuh"
@@ -59,10 +59,10 @@ struct Put {
 };
 
 /// Each method is for one thread, unless it says otherwise.
-class Fabric {
+class Network {
  public:
-  FERRY_DEVICE Fabric(const Peers& peers, const CallSignature& signature,
-                      const Internode& internode)
+  FERRY_DEVICE Network(const Peers& peers, const CallSignature& signature,
+                       const Internode& internode)
       : call{peers, signature, epoch()}, internode(internode) {}
 
   /// The block's copy, for one thread to set.
@@ -77,14 +77,18 @@ class Fabric {
   FERRY_DEVICE uint32_t local_ranks() const { return call.peers.local_ranks; }
   FERRY_DEVICE uint32_t nodes() const { return internode.node_count; }
 
-  FERRY_DEVICE RankEntry entry(uint32_t rank) const { return at<RankEntry>(internode.ranks)[rank]; }
-  FERRY_DEVICE NodeEntry node(uint32_t node) const { return at<NodeEntry>(internode.nodes)[node]; }
-  FERRY_DEVICE End end(uint32_t end) const { return at<End>(internode.ends)[end]; }
-  FERRY_DEVICE uint32_t listed(uint32_t index) const {
-    return at<uint32_t>(internode.local_ranks)[index];
+  FERRY_DEVICE RankInfo rank_info(uint32_t rank) const {
+    return at<RankInfo>(internode.ranks)[rank];
+  }
+  FERRY_DEVICE NodeInfo node(uint32_t node) const { return at<NodeInfo>(internode.nodes)[node]; }
+  FERRY_DEVICE Connection connection(uint32_t connection) const {
+    return at<Connection>(internode.connections)[connection];
+  }
+  FERRY_DEVICE uint32_t rank_by_node(uint32_t index) const {
+    return at<uint32_t>(internode.ranks_by_node)[index];
   }
   FERRY_DEVICE uint32_t rank_of(uint32_t local_rank) const {
-    return listed(internode.first_local_rank + local_rank);
+    return rank_by_node(internode.node_begin + local_rank);
   }
 
   FERRY_DEVICE uint32_t source_count() const {
@@ -94,7 +98,9 @@ class Fabric {
   /// The ends towards forwarders, and those towards sources.
   FERRY_DEVICE Range forwarders() const { return {0, nodes() - 1}; }
   FERRY_DEVICE Range sources() const { return {nodes() - 1, nodes() - 1 + source_count()}; }
-  FERRY_DEVICE uint32_t end_of_lane(uint32_t lane) const { return nodes() - 2 + lane; }
+  FERRY_DEVICE uint32_t connection_of(uint32_t source_slot) const {
+    return nodes() - 2 + source_slot;
+  }
 
   FERRY_DEVICE InternodeState& state() const { return call.self()->internode; }
   FERRY_DEVICE InternodeState& state(uint32_t local_rank) const {
@@ -108,8 +114,8 @@ class Fabric {
   FERRY_DEVICE char* wire(uint64_t offset) const { return at<char>(internode.wire) + offset; }
 
   /// `offset` is in the end's part of wire memory.
-  FERRY_DEVICE char* wire(uint32_t end, uint64_t offset) const {
-    return wire(end * internode.end_bytes + offset);
+  FERRY_DEVICE char* wire(uint32_t connection, uint64_t offset) const {
+    return wire(connection * internode.connection_bytes + offset);
   }
 
   /// A warp posts `put_of(index)` for all of `range`, which its lanes share. A put publishes what
@@ -129,12 +135,13 @@ class Fabric {
   }
 
   /// Bytes of an end for the same place of its other end, and one of its `EndSignal`s.
-  FERRY_DEVICE Put across(uint32_t index, uint64_t offset, uint64_t bytes, uint32_t signal,
-                          uint32_t tags = 0) const {
-    const End far = end(index);
-    if (call.is_masked(far.peer)) return {};
-    return {far.peer | tags, index * internode.end_bytes + offset,
-            far.far_end * internode.end_bytes + offset, bytes, far.far_end * END_SIGNALS + signal};
+  FERRY_DEVICE Put put_over(uint32_t index, uint64_t offset, uint64_t bytes, uint32_t signal,
+                            uint32_t tags = 0) const {
+    const Connection target = connection(index);
+    if (call.is_masked(target.peer)) return {};
+    return {target.peer | tags, index * internode.connection_bytes + offset,
+            target.index_on_peer * internode.connection_bytes + offset, bytes,
+            target.index_on_peer * CONNECTION_SIGNALS + signal};
   }
 
   /// Waits until the first `count` commands have left. NVSHMEM counts none, and waits for all.
@@ -177,11 +184,11 @@ class Fabric {
   }
 
   /// Waits for the first put of a call from a source, which never comes if it refused the call.
-  FERRY_DEVICE bool await_call_header(uint32_t end, uint32_t signal, uint64_t count,
+  FERRY_DEVICE bool await_call_header(uint32_t connection, uint32_t signal, uint64_t count,
                                       const CallSignature& ours) const {
-    const uint32_t first = end * END_SIGNALS;
+    const uint32_t first = connection * CONNECTION_SIGNALS;
     return await(
-        this->end(end).peer, [&] { return has_arrived(first + signal, count); },
+        this->connection(connection).peer, [&] { return has_arrived(first + signal, count); },
         [&] { return has_arrived(first + SIGNAL_REFUSAL, ours.values[FIELD_REFUSALS] + 1ull); });
   }
 
@@ -190,8 +197,8 @@ class Fabric {
   }
 
   /// A warp sets this member's entry of one of `InternodeState`'s tables, in the whole node.
-  FERRY_DEVICE void tell_local_ranks(uint64_t (InternodeState::*table)[MAX_NODE_RANKS],
-                                     uint64_t value) const {
+  FERRY_DEVICE void signal_node(uint64_t (InternodeState::*table)[MAX_NODE_RANKS],
+                                uint64_t value) const {
     __syncwarp();
 #pragma unroll 1
     for (uint32_t other = lane_index(); other < local_ranks(); other += kWarpSize) {
@@ -236,4 +243,4 @@ class Fabric {
 
 }  // namespace ferry
 
-#endif  // CUDA_INTERNODE_FABRIC_CUH_
+#endif  // CUDA_INTERNODE_NETWORK_CUH_

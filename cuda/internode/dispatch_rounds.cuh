@@ -1,0 +1,150 @@
+// Rounds that carry something from each token's owner to its holders.
+//
+//   pack     The owner writes a token once for each node that it goes to, and puts one message
+//   each. land     The forwarder copies its sources' messages from the wire into its staging.
+//   gather   Each holder in the node takes its tokens from there.
+#ifndef CUDA_INTERNODE_DISPATCH_ROUNDS_CUH_
+#define CUDA_INTERNODE_DISPATCH_ROUNDS_CUH_
+
+#include "cuda/internode/rounds.cuh"
+
+namespace ferry {
+
+/// `Cargo` is the derived class. A warp calls its methods:
+///
+///   tiles()                          this rank's, by rank
+///   describe(round)                  adds to the heads of a round's messages
+///   pack(token, record)              stores a token to each lane's record, where that is not null
+///   gather(message, source, round, task)
+///   finish_task()                    completes its stores
+///   count(peer, records)             in one thread, for each message that is put
+template <class Payload>
+class DispatchRounds : public RoundBase {
+ public:
+  using RoundBase::RoundBase;
+  static constexpr uint32_t kLag = FORWARD_LAG;
+
+  FERRY_DEVICE uint32_t tasks(uint32_t stage) const {
+    if (stage == kForward) return network.source_count() * chunks();
+    return (stage == kPack ? 1 : network.ranks()) * rounds.words * rounds.parts[stage];
+  }
+
+  FERRY_DEVICE bool open(uint32_t stage, uint32_t round) {
+    if (stage == kGather) return await_local_ranks(&InternodeState::filled, round + 1);
+    if (stage == kForward) return open_forward(round);
+    if (round >= INTERNODE_DISPATCH_BUFFERS &&
+        !await_local_ranks(&InternodeState::freed, round + 1 - INTERNODE_DISPATCH_BUFFERS)) {
+      return false;
+    }
+    if (!await_free_wire_slots(network.forwarders(), round)) return false;
+    make_bitmaps(
+        network.nodes(),
+        [&](uint32_t node, uint32_t word) {
+          return sent_to_node(payload().tiles(), tokens_of(round, word), node);
+        },
+        [&](uint32_t node, uint32_t word, Tile tile) {
+          bitmap(0, round, node)[word] = reinterpret_cast<Tile*>(outgoing(node, round))[word] =
+              tile;
+        });
+    payload().describe(round);
+    return true;
+  }
+
+  FERRY_DEVICE void work(uint32_t stage, uint32_t round, uint32_t task) {
+    if (stage == kForward) return forward(round, task);
+    if (stage == kPack) {
+      pack(round, split(task, 1));
+    } else {
+      const Task part = split(task, network.ranks());
+      const uint32_t source = peer_at(part.index);
+      if (network.call.is_masked(source)) return;
+      const RankInfo info = network.rank_info(source);
+      payload().gather(staged(info.forwarder, info.source_slot, round), source, round, part);
+    }
+    payload().finish_task();
+  }
+
+  FERRY_DEVICE bool close(uint32_t stage, uint32_t round) {
+    if (stage == kPack) {
+      return network.put_each({0, network.nodes()}, [&](uint32_t node) {
+        const uint32_t connection = network.node(node).connection,
+                       records = records_in(bitmap(0, round, node));
+        if (connection == NO_CONNECTION) return Put{};
+        payload().count(network.connection(connection).peer, records);
+        return put_of(connection, round, record_offset(records));
+      });
+    }
+    announce(stage == kForward ? &InternodeState::filled : &InternodeState::freed, round + 1);
+    return stage == kGather || free_wire_slots(network.sources(), round);
+  }
+
+ protected:
+  FERRY_DEVICE uint64_t record_offset(uint32_t index) const {
+    return rounds.head_bytes + uint64_t{index} * rounds.record_bytes;
+  }
+
+  /// This rank's message for a node.
+  FERRY_DEVICE char* outgoing(uint32_t node, uint32_t round) const {
+    const uint32_t connection = network.node(node).connection;
+    return connection == NO_CONNECTION ? staged(network.local_rank(), 0, round)
+                                       : wire_slot(connection, round);
+  }
+
+ private:
+  static constexpr uint32_t kPack = 0, kForward = 1, kGather = 2;
+
+  FERRY_DEVICE Payload& payload() { return static_cast<Payload&>(*this); }
+  FERRY_DEVICE uint32_t chunks() const {
+    return (rounds.buffer_bytes - 1) / FORWARD_CHUNK_BYTES + 1;
+  }
+
+  FERRY_DEVICE char* staged(uint32_t local_rank, uint32_t source_slot, uint32_t round) const {
+    const uint32_t index =
+        round % INTERNODE_DISPATCH_BUFFERS * network.internode.source_slots + source_slot;
+    return network.window(local_rank,
+                          network.call.peers.staging_offset + index * rounds.buffer_bytes);
+  }
+
+  FERRY_DEVICE void pack(uint32_t round, const Task& task) {
+    const uint32_t first = tokens_of(round, task.word).begin;
+    for (uint32_t node = lane_index(); node - lane_index() < network.nodes(); node += kWarpSize) {
+      const bool exists = node < network.nodes();
+      const Tile tile = exists ? load_tile(bitmap(0, round, node) + task.word) : Tile{};
+      char* message = exists ? outgoing(node, round) : nullptr;
+      for_each_bit(__reduce_or_sync(kAllLanes, tile.bits), task.part, rounds.parts[kPack],
+                   [&](uint32_t offset, uint32_t) {
+                     char* record = message + record_offset(position_in(tile, offset));
+                     payload().pack(first + offset, goes_there(tile, offset) ? record : nullptr);
+                   });
+    }
+  }
+
+  /// Packing the round has made sure that its staging is free, and has filled this rank's own lane.
+  FERRY_DEVICE bool open_forward(uint32_t round) const {
+    if (!await_closed(kPack, round + 1) || !await_wire_slots(network.sources(), round))
+      return false;
+    return all_of({1, 1 + network.source_count()}, [&](uint32_t source_slot) {
+      const auto* tiles =
+          reinterpret_cast<const uint2*>(wire_slot(network.connection_of(source_slot), round));
+      const uint2 last = __ldcg(tiles + rounds.words - 1);
+      bitmap(1, round, source_slot)[rounds.words - 1] = {last.x, last.y};
+      return true;
+    });
+  }
+
+  FERRY_DEVICE void forward(uint32_t round, uint32_t task) const {
+    const uint32_t chunk = task / network.source_count();
+    const uint32_t source_slot = 1 + task - chunk * network.source_count();
+    const uint64_t offset = uint64_t{chunk} * FORWARD_CHUNK_BYTES;
+    const uint64_t bytes =
+        record_offset(min(records_in(bitmap(1, round, source_slot)), rounds.tokens));
+    if (offset >= bytes) return;
+    copy_from_wire(staged(network.local_rank(), source_slot, round) + offset,
+                   wire_slot(network.connection_of(source_slot), round) + offset,
+                   min(bytes - offset, uint64_t{FORWARD_CHUNK_BYTES}));
+  }
+};
+
+}  // namespace ferry
+
+#endif  // CUDA_INTERNODE_DISPATCH_ROUNDS_CUH_
