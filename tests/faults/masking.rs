@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use ferry::interop::{GroupExt, fault_injection};
 use ferry::{DType, Error, Group, Link, PlanOptions, Rendezvous};
 use ferry_scenarios::cluster::Tour;
 use ferry_scenarios::layer::{self, Layer};
@@ -233,7 +234,7 @@ fn the_survivors_and_a_replacement_form_a_new_group(executor: Executor) -> Resul
         let rank = ticket.rank();
         let mut old = Group::join(&device, ticket, &options)?;
         if rank == 1 {
-            old.killer()();
+            fault_injection::killer(&old)();
             device = executor.device(rank)?;
         } else {
             ensure!(failure(&mut old, Group::barrier)?.ends_with("needs rank 1, which has died"));

@@ -4,6 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use ferry::interop::fault_injection;
 use ferry::{DType, Device, Error, Group, Link};
 use ferry_test_support::{Executor, in_parallel, rng};
 use googletest::prelude::{expect_that, gt, gtest};
@@ -93,7 +94,7 @@ impl Schedule {
                 let mut outcome = Ok(());
                 match own.take_if(|fault| fault.1 == step).map(|fault| fault.2) {
                     Some(Fault::Die(micros)) => {
-                        let kill = group.killer();
+                        let kill = fault_injection::killer(group);
                         scope.spawn(move || (thread::sleep(Duration::from_micros(micros)), kill()));
                         is_doomed = true;
                     }

@@ -161,8 +161,7 @@ impl Control {
         self.channel.announce(true);
     }
 
-    /// Makes the peers take this rank for dead, if they are threads, and this rank them.
-    #[doc(hidden)]
+    /// For fault injection among threads: the peers take this rank for dead, and it takes them so.
     pub fn vanish(&self) {
         self.channel.transport.say(&self.channel.watched, &Departure::Died);
         for &peer in &self.channel.watched {

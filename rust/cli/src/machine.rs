@@ -52,8 +52,10 @@ pub struct Hardware {
 impl Hardware {
     fn of(Rank { group, bootstrap }: &mut Rank) -> Result<Self> {
         let device = group.device();
-        let uuids: BTreeSet<String> =
-            bootstrap.all_gather(&device.capabilities().uuid.to_string())?.into_iter().collect();
+        let uuids: BTreeSet<String> = bootstrap
+            .all_gather(&ferry::interop::capabilities(device).uuid.to_string())?
+            .into_iter()
+            .collect();
         let is_gpu = device.kind() == ferry::DeviceKind::Cuda;
         Ok(Self {
             device: device.kind().to_string(),

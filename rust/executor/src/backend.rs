@@ -155,7 +155,7 @@ pub trait Backend: Send {
 
     /// # Safety
     ///
-    /// As for `Device::move_to_stream`.
+    /// As for `interop::move_to_stream`.
     unsafe fn move_to(&mut self, _stream: *mut std::ffi::c_void) -> Result<()> {
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::backend::{Backend, Capabilities, Mark, Region, Work};
 use crate::capture_guard::Turnstile;
 use crate::cuda::Cuda;
 use crate::cuda::driver::{self, Context};
-use crate::hosting::Allocator;
+use crate::interop::Allocator;
 use crate::pool::{ALIGNMENT, Block, Pool};
 use crate::{cpu, lock};
 
@@ -251,8 +251,7 @@ impl Device {
     }
 
     /// What its kernels are sized by.
-    #[doc(hidden)]
-    pub fn capabilities(&self) -> &Capabilities {
+    pub(crate) fn capabilities(&self) -> &Capabilities {
         &self.0.capabilities
     }
 

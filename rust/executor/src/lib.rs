@@ -11,7 +11,7 @@ mod cpu;
 mod cuda;
 mod device;
 mod graph;
-mod hosting;
+pub mod interop;
 mod launch;
 mod pool;
 mod probe;

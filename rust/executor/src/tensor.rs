@@ -195,9 +195,13 @@ impl Tensor {
         }
     }
 
+    /// A second tensor over the same memory.
+    pub(crate) fn alias(&self) -> Self {
+        Self { device: self.device.clone(), block: self.block.clone(), ..*self }
+    }
+
     /// The addresses from the first element to the end of the last.
-    #[doc(hidden)]
-    pub fn extent(&self) -> Range<Address> {
+    pub(crate) fn extent(&self) -> Range<Address> {
         let last =
             |axis: usize| self.shape[axis].checked_sub(1).map(|last| last * self.strides[axis]);
         let elements = last(0).zip(last(1)).map_or(0, |(row, column)| row + column + 1);

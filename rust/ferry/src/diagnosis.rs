@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, Topology};
-use ferry_executor::Device;
+use ferry_executor::{Device, interop};
 use ferry_link::Link;
 
 use crate::budget::Hardware;
@@ -19,7 +19,8 @@ impl GroupOptions {
 
     /// The nodes that the ranks of `bootstrap` would form. All call it together.
     pub fn discover_nodes(bootstrap: &mut Bootstrap, device: &Device) -> Result<Topology> {
-        let own = Hardware::of(device.capabilities(), bootstrap.places()[bootstrap.rank()].host);
+        let own =
+            Hardware::of(interop::capabilities(device), bootstrap.places()[bootstrap.rank()].host);
         let hardware = bootstrap.all_gather(&own)?;
         nodes::discover(bootstrap, device, &hardware)
     }

@@ -9,9 +9,8 @@ use ferry_core::{DType, EvenSplit, Result};
 use ferry_executor::{CaptureGuard, Device, LaunchContext, Tensor};
 use ferry_link::Link;
 
-use crate::GroupOptions;
-use crate::low_latency::Sequence;
-use crate::options::check_sms;
+use crate::in_flight::Sequence;
+use crate::options::{GroupOptions, check_sms};
 use crate::rank_state::RankState;
 use crate::setup;
 
@@ -108,18 +107,10 @@ impl Group {
     /// input of a combine. In every other way it is like one from [`Device::empty`], and if the
     /// arena is full it is one. Results are the same either way.
     pub fn lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
-        match self.try_lend(rows, columns, dtype)? {
+        match self.state.try_lend(rows, columns, dtype)? {
             Some(tensor) => Ok(tensor),
             None => self.device().empty(rows, columns, dtype),
         }
-    }
-
-    /// [`Group::lend`], or `None` if the arena is full.
-    #[doc(hidden)]
-    pub fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
-        // A late peer may still be writing to the outputs of a call that has failed.
-        let lent = self.state.window.lend(rows, columns, dtype)?;
-        Ok(lent.filter(|_| !self.state.health.has_failed()))
     }
 
     /// Whether `tensor` lies in this group's arena.

@@ -15,14 +15,15 @@ mod budget;
 mod diagnosis;
 mod group;
 mod health;
-mod hosting;
+mod in_flight;
+#[doc(hidden)]
+pub mod interop;
 mod low_latency;
 mod nodes;
 mod normal;
 mod options;
 mod rank_state;
 mod recovery;
-mod sabotage;
 mod setup;
 mod verdict;
 
@@ -36,5 +37,5 @@ pub use ferry_low_latency::{
 };
 pub use group::{Group, Traffic};
 pub use half::{bf16, f16};
-pub use low_latency::InFlight;
+pub use in_flight::InFlight;
 pub use options::{ClusterBytes, GroupOptions};

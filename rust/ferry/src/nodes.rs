@@ -2,7 +2,7 @@
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, Topology};
-use ferry_executor::{Device, Probe};
+use ferry_executor::{Device, Probe, interop};
 
 use crate::budget::Hardware;
 
@@ -24,7 +24,7 @@ pub fn discover(
             .settings()
             .shared("P2P_DISABLE", Some("DISABLE_P2P"))
             .is_some_and(|setting| setting.is_on());
-        let known = &device.capabilities().unreachable;
+        let known = &interop::capabilities(device).unreachable;
         let circle: Vec<usize> =
             (0..places.len()).filter(|&peer| places[peer] == places[rank]).collect();
         let mut own = Vec::new();

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferry_bootstrap::Control;
-use ferry_core::{Result, Topology};
-use ferry_executor::{Budget, LaunchContext, Window};
+use ferry_core::{DType, Result, Topology};
+use ferry_executor::{Budget, LaunchContext, Tensor, Window, interop};
 use ferry_layout::{NodeMap, Transport};
 use ferry_link::{Connected, Flusher, Observer, Proxy};
 use ferry_low_latency::Slots;
@@ -50,10 +50,17 @@ impl RankState {
         LaunchContext { window: &self.window, budget: Budget { sms, ..self.budget } }
     }
 
+    /// A tensor in the arena, or `None` if the arena is full or the rank has failed.
+    pub fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
+        // A late peer may still be writing to the outputs of a call that has failed.
+        let lent = self.window.lend(rows, columns, dtype)?;
+        Ok(lent.filter(|_| !self.health.has_failed()))
+    }
+
     /// An interrupt makes the queued calls give up.
     pub fn await_device(&self) -> Result<()> {
         let device = self.window.device();
-        if device.is_interrupted_before_idle() {
+        if interop::is_interrupted_before_idle(device) {
             self.window.status().abort();
         }
         device.synchronize()

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
-use ferry_executor::{Device, DeviceKind, Identity, Window};
+use ferry_executor::{Device, DeviceKind, Identity, Window, interop};
 use ferry_internode::AcrossNodes;
 use ferry_intranode::OneNode;
 use ferry_layout::{NodeMap, Transport};
@@ -59,7 +59,7 @@ fn form(
         ],
     )?;
     let hardware = bootstrap
-        .all_gather(&Hardware::of(device.capabilities(), bootstrap.places()[rank].host))?;
+        .all_gather(&Hardware::of(interop::capabilities(device), bootstrap.places()[rank].host))?;
     let topology = options.applied_to(nodes::discover(bootstrap, device, &hardware)?);
     let without_arena = options.clone().arena_bytes(0);
     let options =

@@ -11,7 +11,8 @@ use crate::plan::Plan;
 pub struct CombineOptions<'a> {
     weights: Option<&'a Tensor>,
     biases: Vec<&'a Tensor>,
-    by_slot: bool,
+    /// Set by [`interop::in_slot_order`](crate::interop::in_slot_order).
+    pub(crate) by_slot: bool,
 }
 
 impl<'a> CombineOptions<'a> {
@@ -25,13 +26,6 @@ impl<'a> CombineOptions<'a> {
     pub fn bias(mut self, bias: &'a Tensor) -> Self {
         self.biases.push(bias);
         self
-    }
-
-    /// For `deep_ep`: adds the ranks' partial sums, and the nodes', in the order of the last slot
-    /// that each serves.
-    #[doc(hidden)]
-    pub fn in_slot_order(self, by_slot: bool) -> Self {
-        Self { by_slot, ..self }
     }
 }
 

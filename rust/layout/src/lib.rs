@@ -14,6 +14,7 @@
 mod combine;
 mod dispatch;
 mod expand;
+pub mod interop;
 mod layout;
 mod plan;
 mod planning;

@@ -78,12 +78,6 @@ impl Plan {
         self.counts.as_deref()
     }
 
-    /// For `deep_ep`: see `abi::PlanView::slot_row`.
-    #[doc(hidden)]
-    pub fn slot_row(&self) -> Option<&Tensor> {
-        self.slot_row.as_ref()
-    }
-
     pub(crate) fn sent_ids(&self) -> Result<&Tensor> {
         self.sent_ids.as_deref().ok_or_else(|| Error::invalid("the plan", NEEDS_IDS))
     }

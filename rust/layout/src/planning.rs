@@ -30,7 +30,8 @@ pub struct PlanOptions<'a> {
     weights: Option<&'a Tensor>,
     alignment: Option<usize>,
     max_rows: Option<usize>,
-    keeps_weights: bool,
+    /// Set by [`interop::keep_weights`](crate::interop::keep_weights).
+    pub(crate) keeps_weights: bool,
 }
 
 impl<'a> PlanOptions<'a> {
@@ -53,12 +54,6 @@ impl<'a> PlanOptions<'a> {
     /// expert.
     pub fn max_rows(self, rows: usize) -> Self {
         Self { max_rows: Some(rows), ..self }
-    }
-
-    /// For `deep_ep`: with a row per rank, the weights of other ranks' slots are not zeroed.
-    #[doc(hidden)]
-    pub fn keep_weights(self, keeps_weights: bool) -> Self {
-        Self { keeps_weights, ..self }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use ferry_core::abi::{self, HALF_RECEIVE, HALF_SEND};
 use ferry_core::{DType, Error, Kernel, Result, chunk_bytes};
-use ferry_executor::{Budget, Grid, LaunchContext, Provenance, Tensor};
+use ferry_executor::{Budget, Grid, LaunchContext, Provenance, Tensor, interop};
 
 use crate::slots::Shape;
 use crate::{Slots, across};
@@ -12,54 +12,84 @@ const RUN_BYTES: u32 = 512;
 /// Small enough that three warps in four can have a buffer. More are no faster.
 const LARGEST_CHUNK: u32 = 7168;
 
-/// A checked call, none of which is queued yet, or only its send half.
+/// A dispatch or combine that has been checked, and of which nothing is queued yet.
 pub struct Call<'a, T> {
-    pub(crate) kernel: Kernel,
-    pub(crate) grid: Grid,
-    /// What the receive half uses, besides the tables in `result`.
+    pub(crate) launch: Launch,
+    /// The tensors that the receive half uses, besides the tables in `result`.
     pub(crate) tensors: Vec<&'a Tensor>,
     pub(crate) result: T,
+    /// Marks the tables in `result` as used by the work that is queued next.
     pub(crate) keep_result: fn(&T, &LaunchContext),
-    pub(crate) receipt: Tensor,
-    pub(crate) provenance: Provenance,
+}
+
+/// A call whose send half is queued. It borrows nothing: it shares the ownership of the tensors that
+/// its receive half will use.
+pub struct SentCall<T> {
+    launch: Launch,
+    tensors: Vec<Tensor>,
+    result: T,
+    keep_result: fn(&T, &LaunchContext),
 }
 
 impl<T> Call<'_, T> {
     /// Queues both halves.
     pub fn run(mut self, context: &LaunchContext) -> Result<T> {
-        // In one kernel, blocks that wait keep their SMs from blocks that have yet to send. That
-        // saves a launch, and is safe unless other kernels hold half of the GPU until it ends.
-        if 2 * self.grid.blocks as usize <= context.window.capabilities().sms {
-            self.launch(context, HALF_SEND | HALF_RECEIVE)?;
+        // One kernel for both halves saves a launch. But its blocks that wait for peers keep their
+        // SMs from its blocks that have yet to send, so it is used only for grids of at most half
+        // of the GPU. That is safe unless other kernels hold the other half until this one ends.
+        if 2 * self.launch.grid.blocks as usize <= context.window.capabilities().sms {
+            self.launch.queue(context, HALF_SEND | HALF_RECEIVE)?;
         } else {
-            self.launch(context, HALF_SEND)?;
-            self.launch(context, HALF_RECEIVE)?;
+            self.launch.queue(context, HALF_SEND)?;
+            self.launch.queue(context, HALF_RECEIVE)?;
         }
         Ok(self.result)
     }
 
     /// Queues the send half.
-    pub fn send(&mut self, context: &LaunchContext) -> Result<()> {
-        self.launch(context, HALF_SEND)
+    pub fn send(self, context: &LaunchContext) -> Result<SentCall<T>> {
+        let Self { mut launch, tensors, result, keep_result } = self;
+        launch.queue(context, HALF_SEND)?;
+        let tensors = tensors.into_iter().map(interop::alias).collect();
+        Ok(SentCall { launch, tensors, result, keep_result })
     }
+}
 
-    /// Queues the receive half, after [`Call::send`].
+impl<T> SentCall<T> {
+    /// Queues the receive half.
     pub fn receive(mut self, context: &LaunchContext) -> Result<T> {
-        self.provenance.check_membership("the send half", context)?;
-        if !self.provenance.is_current(context) {
+        self.launch.provenance.check_membership("the send half", context)?;
+        if !self.launch.provenance.is_current(context) {
             let problem = "a graph must capture both halves of a call, or neither";
             return Err(Error::invalid("receive", problem));
         }
-        // This half may run beside the stream even if the other did not.
+        // This half may be captured or overlapped with the main stream even if the send half was
+        // not, so the device must be told again which memory it uses.
         for tensor in &self.tensors {
             context.table(tensor);
         }
         (self.keep_result)(&self.result, context);
-        self.launch(context, HALF_RECEIVE)?;
+        self.launch.queue(context, HALF_RECEIVE)?;
         Ok(self.result)
     }
+}
 
-    fn launch(&mut self, context: &LaunchContext, halves: u32) -> Result<()> {
+/// The kernel of a call, which is launched once for both halves or once for each.
+pub(crate) struct Launch {
+    kernel: Kernel,
+    grid: Grid,
+    /// The `abi::SendReceipt` that the send half leaves for the receive half.
+    receipt: Tensor,
+    provenance: Provenance,
+}
+
+impl Launch {
+    pub fn new(context: &LaunchContext, kernel: Kernel, grid: Grid) -> Result<Self> {
+        let receipt = context.device().empty(size_of::<abi::SendReceipt>(), 1, DType::U8)?;
+        Ok(Self { kernel, grid, receipt, provenance: context.provenance() })
+    }
+
+    fn queue(&mut self, context: &LaunchContext, halves: u32) -> Result<()> {
         let call = match &mut self.kernel {
             Kernel::LowLatencyDispatch(args) => &mut args.call,
             Kernel::LowLatencyCombine(args) => &mut args.call,
@@ -148,8 +178,4 @@ impl Common<'_> {
             Budget::shared_bytes_for(movers, chunk_bytes, shape.ranks) + self.table_bytes;
         Ok((call, Grid { blocks, warps, shared_bytes }))
     }
-}
-
-pub(crate) fn new_receipt(context: &LaunchContext) -> Result<Tensor> {
-    context.device().empty(size_of::<abi::SendReceipt>(), 1, DType::U8)
 }

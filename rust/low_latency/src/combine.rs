@@ -1,9 +1,9 @@
 //! The weighted sum of rows in the packed layout.
 
 use ferry_core::{DType, Kernel, Result, abi, check_hidden};
-use ferry_executor::{LaunchContext, Tensor};
+use ferry_executor::{LaunchContext, Tensor, interop};
 
-use crate::call::{Common, new_receipt};
+use crate::call::{Common, Launch};
 use crate::{Call, LowLatencyPlan, Slots, across};
 
 pub(crate) const WHAT: &str = "this low-latency combine";
@@ -134,17 +134,14 @@ pub fn combine<'o>(
     };
     let always = plan.tables().chain([weights, output]);
     Ok(Call {
-        kernel,
-        grid,
+        launch: Launch::new(context, kernel, grid)?,
         tensors: always.chain(topk_idx).chain(wait_ns).collect(),
         result: (),
         keep_result: |(), _| {},
-        receipt: new_receipt(context)?,
-        provenance: context.provenance(),
     })
 }
 
 fn overlap(first: &Tensor, second: &Tensor) -> bool {
-    let (first, second) = (first.extent(), second.extent());
+    let (first, second) = (interop::extent(first), interop::extent(second));
     first.start < second.end && second.start < first.end
 }

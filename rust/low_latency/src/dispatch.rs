@@ -6,7 +6,7 @@ use ferry_core::{
 };
 use ferry_executor::{LaunchContext, Provenance, Tensor};
 
-use crate::call::{Common, new_receipt};
+use crate::call::{Common, Launch};
 use crate::slots::{Shape, check_max_tokens};
 use crate::{Call, Slots, across};
 
@@ -105,13 +105,17 @@ impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
     pub fn wait_ns(self, wait_ns: &'o mut Tensor) -> Self {
         Self { wait_ns: Some(wait_ns), ..self }
     }
+}
 
-    /// For `deep_ep`: the plan's `rows_per_expert`, `source_token` and `source_range`, which no
-    /// kernel reads.
-    #[doc(hidden)]
-    pub fn tables(self, tables: [Tensor; 3]) -> Self {
-        Self { tables: Some(tables), ..self }
-    }
+/// Makes a dispatch write its plan's `rows_per_expert`, `source_token` and `source_range` to these
+/// tensors, which `deep_ep` returns to its caller. No kernel reads them, so the caller may edit them.
+///
+/// It is a function rather than a method so that it stays out of the public API.
+pub fn with_plan_tables<'i, 'o>(
+    request: LowLatencyDispatch<'i, 'o>,
+    tables: [Tensor; 3],
+) -> LowLatencyDispatch<'i, 'o> {
+    LowLatencyDispatch { tables: Some(tables), ..request }
 }
 
 /// What a low-latency dispatch delivered. It serves any number of combines.
@@ -306,24 +310,22 @@ pub fn dispatch<'o>(
         ..args
     };
     let optional = [request.scales.map(|(_, scales)| scales), request.expert_load, request.wait_ns];
+    let kernel = internode.map_or(Kernel::LowLatencyDispatch(args), |&internode| {
+        let plan = plan.internode_view(context);
+        Kernel::InternodeLowLatencyDispatch(abi::InternodeLowLatencyDispatchArgs {
+            base: args,
+            internode,
+            plan,
+        })
+    });
     Ok(Call {
-        kernel: internode.map_or(Kernel::LowLatencyDispatch(args), |&internode| {
-            let plan = plan.internode_view(context);
-            Kernel::InternodeLowLatencyDispatch(abi::InternodeLowLatencyDispatchArgs {
-                base: args,
-                internode,
-                plan,
-            })
-        }),
-        grid,
+        launch: Launch::new(context, kernel, grid)?,
         tensors: optional.into_iter().flatten().chain([output]).collect(),
         result: plan,
         keep_result: |plan, context| {
             plan.tables().for_each(|table| _ = context.table(table));
             plan.outputs(context);
         },
-        receipt: new_receipt(context)?,
-        provenance: context.provenance(),
     })
 }
 

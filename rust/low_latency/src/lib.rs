@@ -10,7 +10,7 @@ mod combine;
 mod dispatch;
 mod slots;
 
-pub use call::Call;
+pub use call::{Call, SentCall};
 pub use combine::{LowLatencyCombine, combine};
-pub use dispatch::{Cast, LowLatencyDispatch, LowLatencyPlan, dispatch};
+pub use dispatch::{Cast, LowLatencyDispatch, LowLatencyPlan, dispatch, with_plan_tables};
 pub use slots::{LowLatencyOptions, Slots};

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
@@ -42,6 +42,11 @@ class NativeGroup:
     def is_lent(self, tensor: Tensor) -> bool: ...
     def close(self, patience: float) -> None: ...
 
+class Padding:
+    UNTOUCHED: ClassVar[Padding]
+    ZERO_GAPS: ClassVar[Padding]
+    ZERO_ALL: ClassVar[Padding]
+
 class Plan:
     tokens: int
     topk: int
@@ -72,7 +77,7 @@ class Plan:
         input: Tensor,
         output: Tensor,
         scales: tuple[Tensor, Tensor] | None,
-        padding: int,
+        padding: Padding,
     ) -> None: ...
     def combine(
         self,
@@ -85,26 +90,41 @@ class Plan:
     ) -> None: ...
     def move_weights(self, site: Site, input: Tensor, output: Tensor, is_back: bool) -> None: ...
 
-class Step:
-    def __init__(
-        self,
-        native: NativeGroup,
-        site: Site,
-        input: Tensor,
-        topk_idx: Tensor,
-        shape: tuple[int, int],
-        outputs: tuple[Tensor, Tensor | None, int],
-        tables: tuple[Tensor, Tensor, Tensor],
-        statistics: tuple[Tensor | None, Tensor | None],
-        is_split: bool,
-    ) -> None: ...
+class Cast:
+    FP8: ClassVar[Cast]
+    FP8_POWER_OF_TWO: ClassVar[Cast]
+    FP8_UE8M0: ClassVar[Cast]
+
+class InFlight:
+    def receive(self, site: Site) -> None: ...
+
+class LowLatencyPlan:
     def combine(
         self,
         site: Site,
-        inputs: tuple[Tensor, Tensor, Tensor],
+        input: Tensor,
+        topk_idx: Tensor,
+        weights: Tensor,
+        *,
         output: Tensor,
         wait_ns: Tensor | None,
         is_split: bool,
-    ) -> Step: ...
-    def plan_only(self) -> Step: ...
-    def receive(self, site: Site) -> None: ...
+    ) -> InFlight | None: ...
+
+def low_latency_dispatch(
+    group: NativeGroup,
+    site: Site,
+    input: Tensor,
+    topk_idx: Tensor,
+    *,
+    max_tokens: int,
+    experts: int,
+    output: Tensor,
+    cast: tuple[Cast, Tensor] | None,
+    rows_per_expert: Tensor,
+    source_token: Tensor,
+    source_range: Tensor,
+    expert_load: Tensor | None,
+    wait_ns: Tensor | None,
+    is_split: bool,
+) -> tuple[LowLatencyPlan, InFlight | None]: ...

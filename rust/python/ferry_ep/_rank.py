@@ -17,7 +17,9 @@ from ferry_ep.errors import ArgumentError, FerryError
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 # What dispatch does with rows that hold no token.
-UNTOUCHED, ZERO_GAPS, ZERO_ALL = range(3)
+UNTOUCHED = _native.Padding.UNTOUCHED
+ZERO_GAPS = _native.Padding.ZERO_GAPS
+ZERO_ALL = _native.Padding.ZERO_ALL
 
 _open: "weakref.WeakSet[Rank]" = weakref.WeakSet()
 
@@ -100,7 +102,7 @@ class Rank:
         scales: torch.Tensor | None = None,
         *,
         lends: bool,
-        padding: int = UNTOUCHED,
+        padding: _native.Padding = UNTOUCHED,
         scale_strides: Sequence[int] | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Small outputs are not lent, since that would take longer than the copy that it saves."""

@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, process, thread};
 
+use ferry::interop::{self, GroupExt};
 use ferry::{DType, Error, Group};
 use ferry_core::abi;
 use pyo3::exceptions::PyRuntimeWarning;
@@ -80,7 +81,7 @@ impl NativeGroup {
     ) -> PyResult<T> {
         self.with_group(py, |group| {
             // SAFETY: as where the device was made.
-            unsafe { group.device().move_to_stream(stream as _)? };
+            unsafe { interop::move_to_stream(group.device(), stream as _)? };
             group.set_sms(if sms == 0 { self.sms } else { sms.min(abi::MAX_CHANNELS as usize) })?;
             work(group)
         })
@@ -136,7 +137,7 @@ impl NativeGroup {
         let _ = signals::wait(py, || {
             let Some(group) = &mut *self.lock() else { return };
             // SAFETY: as where the device was made.
-            if unsafe { group.device().move_to_stream(site.0 as _) }.is_ok() {
+            if unsafe { interop::move_to_stream(group.device(), site.0 as _) }.is_ok() {
                 group.refuse();
             }
         });
@@ -197,7 +198,7 @@ impl NativeGroup {
             loop {
                 let is_late = Instant::now() >= end;
                 match self.group.try_lock() {
-                    Ok(mut group) if is_late || self.reader.device.is_idle() => {
+                    Ok(mut group) if is_late || interop::is_idle(&self.reader.device) => {
                         return drop(group.take());
                     }
                     _ if is_late => return,

@@ -4,6 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use ferry::interop::{self, GroupExt};
 use ferry::{Device, Error, Group, GroupOptions, LowLatencyOptions, Rendezvous};
 use ferry_core::interrupt;
 use pyo3::prelude::*;
@@ -98,7 +99,7 @@ pub fn join(
         })
     };
     // SAFETY: torch aligns to 512, and reuses a graph's memory only in that graph's order.
-    unsafe { group.device().allocate_in_captures(Arc::new(borrow)) };
+    unsafe { interop::allocate_in_captures(group.device(), Arc::new(borrow)) };
     let reader = Reader::new(py, group.device().clone(), gpu.map(|(ordinal, _)| ordinal))?;
     Ok(NativeGroup::new(group, reader))
 }

@@ -38,11 +38,15 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     signals::watch();
     module.add_class::<group::NativeGroup>()?;
     module.add_class::<normal::Plan>()?;
-    module.add_class::<low_latency::Step>()?;
+    module.add_class::<normal::Padding>()?;
+    module.add_class::<low_latency::Cast>()?;
+    module.add_class::<low_latency::LowLatencyPlan>()?;
+    module.add_class::<low_latency::InFlight>()?;
     module.add_class::<arena::Block>()?;
     module.add_function(wrap_pyfunction!(join::join, module)?)?;
     module.add_function(wrap_pyfunction!(join::this_host, module)?)?;
     module.add_function(wrap_pyfunction!(join::offer_address, module)?)?;
+    module.add_function(wrap_pyfunction!(low_latency::low_latency_dispatch, module)?)?;
     module.add_function(wrap_pyfunction!(arena::private_stream, module)?)?;
     module.add("SEGMENT_FUNCTIONS", arena::segment_functions())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))

@@ -1,10 +1,14 @@
 //! The calls of low-latency mode.
+//!
+//! Host time counts on this path. Arguments are keywords of plain functions and methods, which Python
+//! passes without building a tuple or a dictionary, as it would for a constructor.
+#![forbid(unsafe_code)]
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
-use ferry::{
-    Cast, Error, Group, InFlight, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Tensor,
-};
+use ferry::interop::{self, GroupExt, OwnedInFlight};
+use ferry::{Error, Group, LowLatencyCombine, LowLatencyDispatch};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::errors::invalid;
@@ -12,189 +16,200 @@ use crate::group::{NativeGroup, Site};
 use crate::signals;
 use crate::tensors::Object;
 
-type SharedPlan = Arc<OnceLock<LowLatencyPlan>>;
-
-#[allow(clippy::large_enum_variant, reason = "a box would cost host time")]
-enum Half {
-    Dispatch(InFlight<'static, LowLatencyPlan>),
-    Combine(InFlight<'static, ()>),
+/// [`ferry::Cast`] for Python.
+#[pyclass(frozen, from_py_object, module = "ferry_ep._native")]
+#[derive(Clone, Copy)]
+pub enum Cast {
+    #[pyo3(name = "FP8")]
+    Fp8,
+    #[pyo3(name = "FP8_POWER_OF_TWO")]
+    Fp8PowerOfTwo,
+    #[pyo3(name = "FP8_UE8M0")]
+    Fp8Ue8m0,
 }
 
-/// A call that is not received yet. Its fields are dropped in this order, which receives it.
-struct Unreceived {
-    half: Half,
-    _borrowed: (Box<Outputs>, SharedPlan),
-    /// The memory behind those.
-    _objects: Vec<Py<PyAny>>,
+impl From<Cast> for ferry::Cast {
+    fn from(cast: Cast) -> Self {
+        match cast {
+            Cast::Fp8 => Self::Fp8,
+            Cast::Fp8PowerOfTwo => Self::Fp8PowerOfTwo,
+            Cast::Fp8Ue8m0 => Self::Fp8Ue8m0,
+        }
+    }
 }
 
-/// What a receive half uses.
-struct Outputs {
-    rows: Tensor,
-    /// A dispatch's scales and each expert's load, or a combine's weights and ids.
-    others: [Option<Tensor>; 2],
-    wait_ns: Option<Tensor>,
-}
-
-/// A low-latency call, and the plan that it makes or follows.
-#[pyclass(frozen, module = "ferry_ep._native")]
-pub struct Step {
-    unreceived: Mutex<Option<Unreceived>>,
-    plan: SharedPlan,
-    native: Py<NativeGroup>,
-}
-
-/// # Safety
+/// What a low-latency dispatch delivered, for combines to follow.
 ///
-/// The result must not be used once the owner of `value` has dropped it.
-unsafe fn unbounded<T>(value: *mut T) -> &'static mut T {
-    // SAFETY: the caller's promise.
-    unsafe { &mut *value }
+/// It refers to no torch tensor, so a tensor may refer to it without making a cycle.
+#[pyclass(frozen, module = "ferry_ep._native")]
+pub struct LowLatencyPlan {
+    /// Empty until the receive half of the dispatch is queued.
+    plan: OnceLock<ferry::LowLatencyPlan>,
+    group: Py<NativeGroup>,
+}
+
+/// Queues a dispatch, or with `is_split` only its send half, which is then returned beside the plan.
+///
+/// `cast` has the cast and the tensor for its scales. `rows_per_expert`, `source_token` and
+/// `source_range` receive the tables of [`ferry::LowLatencyPlan`] with those names.
+#[pyfunction]
+#[pyo3(signature = (
+    group, site, input, topk_idx, *, max_tokens, experts, output, cast, rows_per_expert,
+    source_token, source_range, expert_load, wait_ns, is_split
+))]
+#[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
+pub fn low_latency_dispatch<'py>(
+    group: &Bound<'py, NativeGroup>,
+    site: Site,
+    input: &Object<'py>,
+    topk_idx: &Object<'py>,
+    max_tokens: usize,
+    experts: usize,
+    output: &Object<'py>,
+    cast: Option<(Cast, Object<'py>)>,
+    rows_per_expert: &Object<'py>,
+    source_token: &Object<'py>,
+    source_range: &Object<'py>,
+    expert_load: Option<&Object<'py>>,
+    wait_ns: Option<&Object<'py>>,
+    is_split: bool,
+) -> PyResult<(Py<LowLatencyPlan>, Option<InFlight>)> {
+    let (py, native) = (group.py(), group.get());
+    let reader = &native.reader;
+    let (x, ids) = (reader.read("x", input)?, reader.read("topk_idx", topk_idx)?);
+    let tables = [
+        reader.read("a table", rows_per_expert)?,
+        reader.read("a table", source_token)?,
+        reader.read("a table", source_range)?,
+    ];
+    let mut rows = reader.read("the output", output)?;
+    let mut scaling = match &cast {
+        Some((cast, scales)) => Some((*cast, reader.packed_scales("the scales", scales)?)),
+        None => None,
+    };
+    let mut loads = reader.optional("cumulative_local_expert_recv_stats", expert_load)?;
+    let mut waits = reader.optional("dispatch_wait_recv_cost_stats", wait_ns)?;
+
+    let mut request = LowLatencyDispatch::new(&x, &ids, experts, &mut rows).max_tokens(max_tokens);
+    if let Some((cast, scales)) = &mut scaling {
+        request = request.cast((*cast).into(), scales);
+    }
+    if let Some(loads) = &mut loads {
+        request = request.expert_load(loads);
+    }
+    if let Some(waits) = &mut waits {
+        request = request.wait_ns(waits);
+    }
+    let request = interop::with_plan_tables(request, tables);
+
+    let new_plan = |plan| Py::new(py, LowLatencyPlan { plan, group: group.clone().unbind() });
+    if !is_split {
+        let plan = native.call(py, site, |group| group.low_latency_dispatch(request))?;
+        return Ok((new_plan(plan.into())?, None));
+    }
+    let plan = new_plan(OnceLock::new())?;
+    let call = native.call(py, site, |group| group.send_dispatch_owned(request))?;
+    let scales = cast.as_ref().map(|(_, scales)| scales);
+    let used = [output, rows_per_expert, source_token, source_range];
+    let used = used.into_iter().chain(scales).chain(expert_load).chain(wait_ns);
+    let in_flight = InFlight::new(plan.clone_ref(py), Sent::Dispatch(call), used);
+    Ok((plan, Some(in_flight)))
 }
 
 #[pymethods]
-impl Step {
-    /// `shape` has the most tokens and the experts. `outputs` has the rows, their scales, and the
-    /// place of a [`Cast`] among its kinds.
-    #[new]
-    #[allow(clippy::too_many_arguments, reason = "a class for them would cost host time")]
-    fn dispatch(
-        native: Bound<'_, NativeGroup>,
+impl LowLatencyPlan {
+    /// Queues a combine, or with `is_split` only its send half, which is then returned.
+    #[pyo3(signature = (site, input, topk_idx, weights, *, output, wait_ns, is_split))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn combine<'py>(
+        this: &Bound<'py, Self>,
         site: Site,
-        input: Object,
-        topk_idx: Object,
-        shape: (usize, usize),
-        outputs: (Object, Option<Object>, u8),
-        tables: (Object, Object, Object),
-        statistics: (Option<Object>, Option<Object>),
+        input: &Object<'py>,
+        topk_idx: &Object<'py>,
+        weights: &Object<'py>,
+        output: &Object<'py>,
+        wait_ns: Option<&Object<'py>>,
         is_split: bool,
-    ) -> PyResult<Self> {
-        let ((max_tokens, experts), (rows, scales, cast)) = (shape, outputs);
-        let ((counts, tokens, ranges), (load, wait_ns)) = (tables, statistics);
-        let (py, reader) = (native.py(), &native.get().reader);
-        let (x, ids) = (reader.read("x", &input)?, reader.read("topk_idx", &topk_idx)?);
-        let tables = [
-            reader.read("a table", &counts)?,
-            reader.read("a table", &tokens)?,
-            reader.read("a table", &ranges)?,
-        ];
-        let mut outputs = Box::new(Outputs {
-            rows: reader.read("the output", &rows)?,
-            others: [
-                scales
-                    .as_ref()
-                    .map(|scales| reader.packed_scales("the scales", scales))
-                    .transpose()?,
-                reader.optional("cumulative_local_expert_recv_stats", load.as_ref())?,
-            ],
-            wait_ns: reader.optional("dispatch_wait_recv_cost_stats", wait_ns.as_ref())?,
-        });
-        // SAFETY: the box outlives the call, or goes into `Unreceived` behind it.
-        let Outputs { rows: output, others: [output_scales, loads], wait_ns: waits } =
-            unsafe { unbounded(&raw mut *outputs) };
-        let cast = [Cast::Fp8, Cast::Fp8PowerOfTwo, Cast::Fp8Ue8m0][usize::from(cast.min(2))];
-        let request = LowLatencyDispatch::new(&x, &ids, experts, output)
-            .max_tokens(max_tokens)
-            .tables(tables);
-        let request =
-            output_scales.iter_mut().fold(request, |request, scales| request.cast(cast, scales));
-        let request = loads.iter_mut().fold(request, LowLatencyDispatch::expert_load);
-        let request = waits.iter_mut().fold(request, LowLatencyDispatch::wait_ns);
-        let plan = SharedPlan::default();
-        let half = native.get().call(py, site, |group| match is_split {
-            true => group.send_dispatch(request).map(|call| Some(Half::Dispatch(call))),
-            false => group.low_latency_dispatch(request).map(|made| plan.set(made).ok().and(None)),
-        })?;
-        let objects = [Some(rows), scales, Some(counts), Some(tokens), Some(ranges), load, wait_ns];
-        Ok(Self::new(native.unbind(), plan, half, outputs, objects))
-    }
+    ) -> PyResult<Option<InFlight>> {
+        let (py, Self { plan, group }) = (this.py(), this.get());
+        let (native, reader) = (group.get(), &group.get().reader);
+        let plan =
+            plan.get().ok_or_else(|| invalid("the handle", "its dispatch's hook has not run"))?;
+        let (x, mut sums) = (reader.read("x", input)?, reader.read("out", output)?);
+        let factors = reader.read("topk_weights", weights)?;
+        let ids = reader.read("topk_idx", topk_idx)?;
+        let mut waits = reader.optional("combine_wait_recv_cost_stats", wait_ns)?;
 
-    fn combine(
-        &self,
-        site: Site,
-        inputs: (Object, Object, Object),
-        output: Object,
-        wait_ns: Option<Object>,
-        is_split: bool,
-    ) -> PyResult<Self> {
-        let (input, topk_idx, weights) = inputs;
-        let (py, native) = (input.py(), self.native.get());
-        let plan = self
-            .plan
-            .get()
-            .ok_or_else(|| invalid("the handle", "its dispatch's hook has not run"))?;
-        let x = native.reader.read("x", &input)?;
-        let mut outputs = Box::new(Outputs {
-            rows: native.reader.read("out", &output)?,
-            others: [
-                Some(native.reader.read("topk_weights", &weights)?),
-                Some(native.reader.read("topk_idx", &topk_idx)?),
-            ],
-            wait_ns: native.reader.optional("combine_wait_recv_cost_stats", wait_ns.as_ref())?,
-        });
-        // SAFETY: the box and the shared plan outlive the call, or go into `Unreceived` behind it.
-        let (borrowed, plan) =
-            unsafe { (unbounded(&raw mut *outputs), &*std::ptr::from_ref(plan)) };
-        let Outputs { rows, others: [Some(by_slot), Some(ids)], wait_ns: waits } = borrowed else {
-            unreachable!("both are set above")
-        };
-        let request = LowLatencyCombine::new(plan, &x, by_slot, rows).topk_idx(ids);
-        let request = waits.iter_mut().fold(request, LowLatencyCombine::wait_ns);
-        let half = native.call(py, site, |group| match is_split {
-            true => group.send_combine(request).map(|call| Some(Half::Combine(call))),
-            false => group.low_latency_combine(request).map(|()| None),
-        })?;
-        let objects = [Some(topk_idx), Some(weights), Some(output), wait_ns];
-        Ok(Self::new(self.native.clone_ref(py), self.plan.clone(), half, outputs, objects))
-    }
-
-    /// For the handle's tensors to hold. The call itself holds them, and would never be dropped.
-    fn plan_only(&self, py: Python<'_>) -> Self {
-        Self {
-            unreceived: Mutex::default(),
-            plan: self.plan.clone(),
-            native: self.native.clone_ref(py),
+        let mut request = LowLatencyCombine::new(plan, &x, &factors, &mut sums).topk_idx(&ids);
+        if let Some(waits) = &mut waits {
+            request = request.wait_ns(waits);
         }
-    }
-
-    fn receive(&self, py: Python<'_>, site: Site) -> PyResult<()> {
-        let call = self.take();
-        let finish = |_: &mut Group| {
-            let Unreceived { half, _borrowed, _objects } =
-                call.ok_or_else(|| Error::invalid("the hook", "it has run already"))?;
-            match half {
-                Half::Dispatch(call) => call.receive().map(|plan| _ = self.plan.set(plan))?,
-                Half::Combine(call) => call.receive()?,
-            }
-            Ok(_objects)
-        };
-        self.native.get().call(py, site, finish).map(drop)
+        if !is_split {
+            return native
+                .call(py, site, |group| group.low_latency_combine(request))
+                .map(|()| None);
+        }
+        let call = native.call(py, site, |group| group.send_combine_owned(request))?;
+        let used = [topk_idx, weights, output].into_iter().chain(wait_ns);
+        Ok(Some(InFlight::new(this.clone().unbind(), Sent::Combine(call), used)))
     }
 }
 
-impl Step {
-    fn new<'py>(
-        native: Py<NativeGroup>,
-        plan: SharedPlan,
-        half: Option<Half>,
-        outputs: Box<Outputs>,
-        objects: impl IntoIterator<Item = Option<Object<'py>>>,
+/// A low-latency call whose send half is queued. Dropping it queues the receive half.
+#[pyclass(frozen, module = "ferry_ep._native")]
+pub struct InFlight {
+    /// `None` once received.
+    unreceived: Mutex<Option<Unreceived>>,
+    /// The plan that this dispatch fills, or that this combine follows.
+    plan: Py<LowLatencyPlan>,
+}
+
+/// The fields are dropped in this order, so the receive half is queued before torch frees its tensors.
+struct Unreceived {
+    call: Sent,
+    /// The torch tensors whose memory the receive half uses.
+    tensors: Vec<Py<PyAny>>,
+}
+
+#[allow(clippy::large_enum_variant, reason = "a box would cost host time")]
+enum Sent {
+    Dispatch(OwnedInFlight<ferry::LowLatencyPlan>),
+    Combine(OwnedInFlight<()>),
+}
+
+impl InFlight {
+    fn new<'a, 'py: 'a>(
+        plan: Py<LowLatencyPlan>,
+        call: Sent,
+        tensors: impl Iterator<Item = &'a Object<'py>>,
     ) -> Self {
-        let unreceived = half.map(|half| Unreceived {
-            half,
-            _borrowed: (outputs, plan.clone()),
-            _objects: objects.into_iter().flatten().map(Bound::unbind).collect(),
-        });
-        Self { unreceived: Mutex::new(unreceived), plan, native }
-    }
-
-    fn take(&self) -> Option<Unreceived> {
-        self.unreceived.lock().unwrap_or_else(PoisonError::into_inner).take()
+        let tensors = tensors.map(|tensor| tensor.clone().unbind()).collect();
+        Self { unreceived: Mutex::new(Some(Unreceived { call, tensors })), plan }
     }
 }
 
-impl Drop for Step {
+#[pymethods]
+impl InFlight {
+    /// Queues the receive half.
+    fn receive(&self, py: Python<'_>, site: Site) -> PyResult<()> {
+        let LowLatencyPlan { plan, group } = self.plan.get();
+        let unreceived = self.unreceived.lock().take();
+        let receive = |_: &mut Group| {
+            let Unreceived { call, tensors } =
+                unreceived.ok_or_else(|| Error::invalid("the hook", "it has run already"))?;
+            match call {
+                Sent::Dispatch(call) => _ = plan.set(call.receive()?),
+                Sent::Combine(call) => call.receive()?,
+            }
+            // They are returned so that they are released with the GIL held.
+            Ok(tensors)
+        };
+        group.get().call(py, site, receive).map(drop)
+    }
+}
+
+impl Drop for InFlight {
     fn drop(&mut self) {
-        self.take().into_iter().for_each(signals::release);
+        self.unreceived.get_mut().take().into_iter().for_each(signals::release);
     }
 }

@@ -1,6 +1,7 @@
 //! The calls of normal mode.
 
-use ferry::{CombineOptions, DispatchOptions, Group, Padding, PlanOptions};
+use ferry::interop::{self, GroupExt};
+use ferry::{CombineOptions, DispatchOptions, Group, PlanOptions};
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
@@ -15,6 +16,25 @@ pub struct Plan {
     tokens: usize,
     #[pyo3(get)]
     topk: usize,
+}
+
+/// [`ferry::Padding`] for Python.
+#[pyclass(frozen, from_py_object, module = "ferry_ep._native", rename_all = "SCREAMING_SNAKE_CASE")]
+#[derive(Clone, Copy)]
+pub enum Padding {
+    Untouched,
+    ZeroGaps,
+    ZeroAll,
+}
+
+impl From<Padding> for ferry::Padding {
+    fn from(padding: Padding) -> Self {
+        match padding {
+            Padding::Untouched => Self::Untouched,
+            Padding::ZeroGaps => Self::ZeroGaps,
+            Padding::ZeroAll => Self::ZeroAll,
+        }
+    }
 }
 
 /// One of a plan's tables, or a view of one, which is made only if it is asked for.
@@ -50,7 +70,7 @@ impl Plan {
             ])
         });
         let given = given.transpose()?;
-        let options = PlanOptions::default().keep_weights(keeps_weights);
+        let options = interop::keep_weights(PlanOptions::default(), keeps_weights);
         let options = weights.iter().fold(options, PlanOptions::weights);
         let options = alignment.into_iter().fold(options, PlanOptions::per_expert);
         let options = max_rows.into_iter().fold(options, PlanOptions::max_rows);
@@ -112,7 +132,7 @@ impl Plan {
                 "expert_begin" => Some(Table::Part(bounds_from(0)?)),
                 "expert_end" => Some(Table::Part(bounds_from(1)?)),
                 "weights" => plan.weights().map(Table::Whole),
-                "slot_row" => plan.slot_row().map(Table::Whole),
+                "slot_row" => interop::slot_row(plan).map(Table::Whole),
                 _ => None,
             };
             Ok((
@@ -129,14 +149,13 @@ impl Plan {
         })
     }
 
-    /// `padding` is 0 to leave it, 1 to zero the gaps, and 2 to zero the tail too.
     fn dispatch(
         &self,
         site: Site,
         input: &Object,
         output: &Object,
         scales: Option<(Object, Object)>,
-        padding: u8,
+        padding: Padding,
     ) -> PyResult<()> {
         let (py, native) = (input.py(), self.native.get());
         let read = |name, tensor: &Object| native.reader.read(name, tensor);
@@ -145,9 +164,7 @@ impl Plan {
             PyResult::Ok((read("the scales", &input)?, read("the output's scales", &output)?))
         });
         let mut scales = scales.transpose()?;
-        let padding =
-            [Padding::Untouched, Padding::ZeroGaps, Padding::ZeroAll][usize::from(padding.min(2))];
-        let options = DispatchOptions::default().padding(padding);
+        let options = DispatchOptions::default().padding(padding.into());
         let options = scales
             .iter_mut()
             .fold(options, |options, (input, output)| options.scales(input, output));
@@ -169,7 +186,7 @@ impl Plan {
         let weights = native.reader.optional("the weights", weights)?;
         let biases =
             biases.iter().map(|bias| read("a bias", bias)).collect::<PyResult<Vec<_>>>()?;
-        let options = CombineOptions::default().in_slot_order(by_slot);
+        let options = interop::in_slot_order(CombineOptions::default(), by_slot);
         let options = biases
             .iter()
             .fold(weights.iter().fold(options, CombineOptions::weights), CombineOptions::bias);

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use bytemuck::{Pod, cast_slice};
+use ferry::interop::GroupExt;
 use ferry::{DType, Group, Tensor};
 
 pub const POISON: u8 = 0xa5;

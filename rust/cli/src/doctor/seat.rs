@@ -96,7 +96,8 @@ pub fn take(
         let mut findings = wishes.refusals.clone();
         let (device, device_choice) = match open(local_rank) {
             Ok(device) if device.kind() == DeviceKind::Cuda => {
-                let address = device.capabilities().pci_address.clone().unwrap_or_default();
+                let address =
+                    ferry::interop::capabilities(&device).pci_address.clone().unwrap_or_default();
                 let value = format!("GPU {} {} at {address}", local_rank % gpus, device.name());
                 let why =
                     format!("local ranks go round the visible GPUs, of which there are {gpus}");

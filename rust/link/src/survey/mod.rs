@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use ferry_bootstrap::{Bootstrap, Settings};
 use ferry_core::{Error, Result, Topology};
-use ferry_executor::{Device, DeviceKind, Gpu, WireMemory};
+use ferry_executor::{Device, DeviceKind, Gpu, WireMemory, interop};
 
 pub use self::facts::{Choice, Finding, Inventory, Pair, Status, Update};
 use self::host::Host;
@@ -60,7 +60,7 @@ pub struct Survey<'a> {
 /// What a rank can tell that has met no others.
 pub fn alone(brief: &Brief, local_rank: usize) -> (Inventory, Vec<Finding>) {
     let (settings, gpu) =
-        (Settings::from_env(), brief.device.capabilities().pci_address.as_deref());
+        (Settings::from_env(), interop::capabilities(brief.device).pci_address.as_deref());
     let station = Station::new(Path::new(SYSFS), &settings, gpu, local_rank);
     let unmet = || Choice::none("the ranks have not met");
     let (port, gid) = (station.port(), station.gid(None, &[]));
@@ -116,7 +116,8 @@ impl<'a> Survey<'a> {
         topology: &'a Topology,
         brief: Brief<'a>,
     ) -> Result<(Self, Inventory, Vec<Finding>)> {
-        let (rank, gpu) = (bootstrap.rank(), brief.device.capabilities().pci_address.as_deref());
+        let (rank, gpu) =
+            (bootstrap.rank(), interop::capabilities(brief.device).pci_address.as_deref());
         let doorbell =
             Doorbell::new().map_err(|error| Error::Setup { rank, cause: error.to_string() })?;
         let (station, any_has_port) = Station::among(bootstrap, Path::new(SYSFS), gpu)?;

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::Error;
-use ferry_executor::{DeviceKind, WireMemory};
+use ferry_executor::{DeviceKind, WireMemory, interop};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -118,7 +118,7 @@ pub(crate) fn open(
 
 /// Whether the rank has a GPU that its adapter is to read and write.
 fn is_near(sysfs: &Sysfs, options: &Options, port: &Port, request: &Request) -> bool {
-    let gpu = request.device.capabilities().pci_address.as_deref();
+    let gpu = interop::capabilities(request.device).pci_address.as_deref();
     let is_near = choice::is_near(sysfs, options, gpu, port);
     let is_gpu = request.device.kind() == DeviceKind::Cuda;
     if is_gpu && !is_near && options.gpu_direct_within > 0 {
@@ -168,7 +168,7 @@ fn choose_port(
     request: &Request,
 ) -> Result<Port, Refusal> {
     let (neighbours, local_rank) = choice::neighbours(bootstrap);
-    let gpu = request.device.capabilities().pci_address.as_deref();
+    let gpu = interop::capabilities(request.device).pci_address.as_deref();
     let best = best_ports(sysfs, options, gpu, local_rank).and_then(|best| library().map(|_| best));
     let best = all(bootstrap, best)?;
     Ok(spread(neighbours.iter().map(|&other| &best[other]))[local_rank].clone())

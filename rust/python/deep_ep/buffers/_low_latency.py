@@ -10,9 +10,11 @@ from torch import Tensor
 from deep_ep._checks import Rows, UsageError, refuse_extensions
 from deep_ep._sizes import low_latency_hint
 from deep_ep._streams import follow
+from deep_ep.buffers._attach import attach_plan, attached_plan
 from deep_ep.buffers._base import Base
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
+from ferry_ep._native import Cast
 from ferry_ep._rank import collective, matrix
 from ferry_ep._torch import current_stream
 
@@ -64,43 +66,48 @@ class LowLatency(Base):
                 f"the most tokens, {tokens}, and the experts, {num_experts}, must be positive"
             )
         experts, rows = len(rank.local_experts(num_experts)), ranks * tokens
-        dtype, scales, cast = x.dtype, None, 0
+        dtype, scales, cast = x.dtype, None, None
         if use_fp8:
             if use_ue8m0 and not round_scale:
                 raise UsageError("use_ue8m0 needs round_scale")
-            dtype, cast = torch.float8_e4m3fn, 2 if use_ue8m0 else int(round_scale)
-            columns, kind = (
-                (-(-hidden // 512), torch.int32)
-                if use_ue8m0
-                else (-(-hidden // 128), torch.float32)
-            )
-            scales = allocate((experts, rows, columns), (rows * columns, 1, rows), kind)
+            if use_ue8m0:
+                kind, columns, scale_type = Cast.FP8_UE8M0, -(-hidden // 512), torch.int32
+            else:
+                kind = Cast.FP8_POWER_OF_TWO if round_scale else Cast.FP8
+                columns, scale_type = -(-hidden // 128), torch.float32
+            scales = allocate((experts, rows, columns), (rows * columns, 1, rows), scale_type)
+            dtype, cast = torch.float8_e4m3fn, (kind, scales)
         output = allocate((experts, rows, hidden), (rows * hidden, hidden, 1), dtype)
         counts = allocate((experts,), (1,), torch.int32)
         sources = allocate((experts, rows), (rows, 1), torch.int32)
         ranges = allocate((experts, ranks), (ranks, 1), torch.int64)
-        statistics = (cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
+        load, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
 
         site = self._begin(async_finish, return_recv_hook)
-        step = _native.Step(
+        plan, in_flight = _native.low_latency_dispatch(
             rank.native,
             site,
             x,
             topk_idx,
-            (tokens, num_experts),
-            (output, scales, cast),
-            (counts, sources, ranges),
-            statistics,
-            bool(return_recv_hook),
+            max_tokens=tokens,
+            experts=num_experts,
+            output=output,
+            cast=cast,
+            rows_per_expert=counts,
+            source_token=sources,
+            source_range=ranges,
+            expert_load=load,
+            wait_ns=waits,
+            is_split=bool(return_recv_hook),
         )
-        sources._step, sources._rank = step.plan_only(), rank  # type: ignore[attr-defined]
+        attach_plan(sources, plan, rank)
         handle = (sources, ranges, tokens, hidden, num_experts)
         event = (
-            self._event((x, topk_idx, output, scales, counts, handle, statistics))
+            self._event((x, topk_idx, output, scales, counts, handle, load, waits))
             if async_finish
             else EventOverlap()
         )
-        hook = functools.partial(self._receive, step, site) if return_recv_hook else None
+        hook = None if in_flight is None else functools.partial(self._receive, in_flight, site)
         return output if scales is None else (output, scales), counts, handle, event, hook
 
     @collective
@@ -121,8 +128,8 @@ class LowLatency(Base):
         """Returns each token's weighted sum. With `use_logfmt`, rows still travel whole."""
         if extensions:
             refuse_extensions("low_latency_combine", extensions)
-        dispatch: _native.Step | None = getattr(handle[0], "_step", None)
-        if dispatch is None:
+        plan = attached_plan(handle[0], _native.LowLatencyPlan)
+        if plan is None:
             raise UsageError("handle: it is not from low_latency_dispatch")
         if zero_copy:
             if self._combine_buffer is None:
@@ -135,14 +142,23 @@ class LowLatency(Base):
             out = self._rank.empty(topk_idx.shape[0], x.shape[-1], x.dtype)
 
         site = self._begin(async_finish, return_recv_hook)
-        inputs, waits = (x, topk_idx, topk_weights), combine_wait_recv_cost_stats
-        step = dispatch.combine(site, inputs, out, waits, bool(return_recv_hook))
-        event = self._event((inputs, out, waits, handle)) if async_finish else EventOverlap()
-        return (
-            out,
-            event,
-            functools.partial(self._receive, step, site) if return_recv_hook else None,
+        waits = combine_wait_recv_cost_stats
+        in_flight = plan.combine(
+            site,
+            x,
+            topk_idx,
+            topk_weights,
+            output=out,
+            wait_ns=waits,
+            is_split=bool(return_recv_hook),
         )
+        event = (
+            self._event((x, topk_idx, topk_weights, out, waits, handle))
+            if async_finish
+            else EventOverlap()
+        )
+        hook = None if in_flight is None else functools.partial(self._receive, in_flight, site)
+        return out, event, hook
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """What the next combine with `zero_copy` reads. Peers read it in place if it is lent."""
@@ -153,9 +169,9 @@ class LowLatency(Base):
         self._combine_buffer = tensor.view(experts, rows, hidden)
         return self._combine_buffer
 
-    def _receive(self, step: _native.Step, site: "_native.Site") -> None:
+    def _receive(self, in_flight: _native.InFlight, site: "_native.Site") -> None:
         """As a method, so that a hook keeps its buffer open."""
-        step.receive(site)
+        in_flight.receive(site)
 
     def _begin(self, is_async: bool, is_split: bool) -> "_native.Site":
         gpu = self._rank.gpu

@@ -8,6 +8,7 @@ from torch import Tensor
 from deep_ep import _sizes
 from deep_ep._checks import Bias, NoGroupError, Rows, UsageError, biases, require, split_scales
 from deep_ep._sizes import Config
+from deep_ep.buffers._attach import attach_plan, attached_plan
 from deep_ep.buffers._low_latency import LowLatency
 from deep_ep.buffers._masks import Masks
 from deep_ep.utils.event import EventHandle, EventOverlap
@@ -261,11 +262,8 @@ def _check_marks(in_rank: Tensor) -> None:
 
 
 def _new_handle(rank: Rank, plan: _native.Plan, ends: Tensor, in_rank: Tensor) -> Handle:
-    """Entries that describe DeepEP's queues are `None`. The plan rides on one that is not.
-
-    So does its group, since Megatron-LM replaces a buffer between the two passes.
-    """
-    ends._plan, ends._rank = plan, rank  # type: ignore[attr-defined]
+    """A handle in DeepEP's form. The entries that describe DeepEP's queues are `None`."""
+    attach_plan(ends, plan, rank)
     if ends.ndim == 2:
         return ends, None, None, None, in_rank, None
     return in_rank, None, None, None, None, None, ends, None, None, None
@@ -273,9 +271,7 @@ def _new_handle(rank: Rank, plan: _native.Plan, ends: Tensor, in_rank: Tensor) -
 
 def _plan_of(handle: Handle) -> _native.Plan:
     is_whole = isinstance(handle, tuple | list) and len(handle) in (6, 10)
-    plan: _native.Plan | None = (
-        getattr(handle[0 if len(handle) == 6 else 6], "_plan", None) if is_whole else None
-    )
+    plan = attached_plan(handle[0 if len(handle) == 6 else 6], _native.Plan) if is_whole else None
     if plan is None:
         raise UsageError("handle: it is not from a normal-mode dispatch")
     return plan

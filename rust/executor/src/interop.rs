@@ -1,0 +1,113 @@
+//! What Ferry's other crates need of [`Device`] and [`Tensor`] beyond their public methods, mostly
+//! to run inside a framework that has its own streams, graphs and signals. These are functions
+//! rather than methods so that they stay out of the public API.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ferry_core::abi::Address;
+use ferry_core::{Result, interrupt};
+
+use crate::backend::{Capabilities, Region};
+use crate::pool::{ALIGNMENT, Block, Pool};
+use crate::{Device, Tensor};
+
+/// Returns the address of so many bytes, and what keeps them allocated.
+pub type Allocator = dyn Fn(usize) -> Result<(Address, Box<dyn Send + Sync>)> + Send + Sync;
+
+struct Borrowed {
+    address: Address,
+    bytes: usize,
+    _owner: Box<dyn Send + Sync>,
+}
+
+impl Region for Borrowed {
+    fn address(&self) -> Address {
+        self.address
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+/// The hardware limits by which the kernels of `device` are sized.
+pub fn capabilities(device: &Device) -> &Capabilities {
+    device.capabilities()
+}
+
+/// The addresses from the first element of `tensor` to the end of its last.
+pub fn extent(tensor: &Tensor) -> Range<Address> {
+    tensor.extent()
+}
+
+/// A second tensor over the same memory, which keeps that memory allocated as the first does.
+pub fn alias(tensor: &Tensor) -> Tensor {
+    tensor.alias()
+}
+
+/// Moves a device made by [`Device::cuda_on_stream`] to another stream. If both streams are in the
+/// same capture, or neither is in one, the new stream first waits for the old.
+///
+/// # Safety
+///
+/// `stream` must meet the conditions of [`Device::cuda_on_stream`].
+pub unsafe fn move_to_stream(device: &Device, stream: *mut c_void) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { device.queue().backend.move_to(stream) }
+}
+
+/// Makes `device` take its tensors from `allocator` whenever the framework captures its stream.
+///
+/// # Safety
+///
+/// The allocator's memory must be aligned to 256 bytes. In every replay of the captured graph, it
+/// must stay valid until the last work that uses it has ended.
+pub unsafe fn allocate_in_captures(device: &Device, allocator: Arc<Allocator>) {
+    device.queue().allocator = Some(allocator);
+}
+
+/// Whether all work queued on `device` has ended. During a capture the answer is no.
+pub fn is_idle(device: &Device) -> bool {
+    let queue = device.queue();
+    !queue.backend.is_capturing() && queue.backend.is_idle()
+}
+
+/// Waits until `device` is idle or the host program is interrupted, and says whether it was
+/// interrupted. If the program does not watch for interrupts, this returns `false` at once.
+pub fn is_interrupted_before_idle(device: &Device) -> bool {
+    if !interrupt::is_watched() || device.queue().backend.is_capturing() {
+        return false;
+    }
+    let (start, mut due) = (Instant::now(), interrupt::INTERVAL);
+    while !device.queue().backend.is_idle() {
+        let waited = start.elapsed();
+        if waited >= due {
+            if interrupt::is_requested(waited) {
+                return true;
+            }
+            due = waited + interrupt::INTERVAL;
+        }
+        if waited > 10 * interrupt::INTERVAL {
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+    false
+}
+
+impl Device {
+    pub(crate) fn borrow_in_capture(&self, bytes: usize) -> Option<Result<Block>> {
+        let allocator = {
+            let queue = self.queue();
+            queue.allocator.clone().filter(|_| queue.backend.is_capturing())?
+        };
+        let bytes = bytes.max(1).next_multiple_of(ALIGNMENT as usize);
+        Some(allocator(bytes).map(|(address, _owner)| {
+            let pool = Pool::new(Arc::new(Borrowed { address, bytes, _owner }), 0..bytes);
+            pool.take(bytes).expect("the region was made for it").borrowed()
+        }))
+    }
+}

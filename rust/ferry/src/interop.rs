@@ -1,0 +1,129 @@
+//! What Ferry's own Python packages, command and tests need beyond the public API. Any release may
+//! change it.
+
+pub mod fault_injection;
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+
+use ferry_core::{DType, Result, check_limit};
+pub use ferry_executor::interop::{allocate_in_captures, capabilities, is_idle, move_to_stream};
+use ferry_executor::{CaptureGuard, Tensor};
+pub use ferry_layout::interop::{in_slot_order, keep_weights, slot_row};
+use ferry_layout::{CallerTables, Layout};
+pub use ferry_low_latency::with_plan_tables;
+use ferry_low_latency::{LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, combine, dispatch};
+
+use crate::group::Group;
+pub use crate::in_flight::OwnedInFlight;
+
+/// More methods of [`Group`].
+pub trait GroupExt {
+    /// Computes a layout into the caller's tensors, which have the shapes of a [`Layout`]'s: the
+    /// tokens per rank, the tokens per expert, and each token's ranks.
+    fn count_tokens(&mut self, topk_idx: &Tensor, outputs: [&mut Tensor; 3]) -> Result<()>;
+
+    /// A layout that routes by the caller's tokens per expert and each token's ranks. `topk_idx`
+    /// travels with the tokens, but does not decide where they go.
+    fn given_layout(&mut self, topk_idx: &Tensor, given: [&Tensor; 2]) -> Result<Layout>;
+
+    /// [`Group::send_dispatch`], with a result that borrows nothing.
+    fn send_dispatch_owned(
+        &mut self,
+        request: LowLatencyDispatch,
+    ) -> Result<OwnedInFlight<LowLatencyPlan>>;
+
+    /// [`Group::send_combine`], with a result that borrows nothing.
+    fn send_combine_owned(&mut self, request: LowLatencyCombine) -> Result<OwnedInFlight<()>>;
+
+    /// Lets queued calls run on after the group is dropped, instead of aborting them. A garbage
+    /// collector may drop a group while their results are still wanted.
+    fn outlast_drop(&self);
+
+    /// The size of the arena.
+    fn arena_bytes(&self) -> usize;
+
+    /// [`Group::lend`], but `None` where that would return an ordinary tensor.
+    fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>>;
+
+    /// Tells the peers that this rank will not make its next call.
+    fn refuse(&mut self);
+
+    /// Whether any rank is known to have failed.
+    fn has_failed(&self) -> bool;
+
+    /// Whether a method has returned the group's failure already.
+    fn has_reported(&self) -> bool;
+
+    /// Whether a peer has begun a recovery, and is waiting for this rank to join it.
+    fn is_awaited(&self) -> bool;
+
+    /// [`Group::recover`], which also masks `ranks` or unmasks them. A rank is unmasked only if all
+    /// ranks ask for that, itself included.
+    fn set_masked(&mut self, ranks: &[usize], is_masked: bool) -> Result<()>;
+}
+
+impl GroupExt for Group {
+    fn count_tokens(&mut self, topk_idx: &Tensor, outputs: [&mut Tensor; 3]) -> Result<()> {
+        let outputs = outputs.map(|output| &*output);
+        self.layout_with(topk_idx, outputs[1].rows(), CallerTables::Written(outputs)).map(drop)
+    }
+
+    fn given_layout(&mut self, topk_idx: &Tensor, given: [&Tensor; 2]) -> Result<Layout> {
+        self.layout_with(topk_idx, given[0].rows(), CallerTables::Given(given))
+    }
+
+    fn send_dispatch_owned(
+        &mut self,
+        request: LowLatencyDispatch,
+    ) -> Result<OwnedInFlight<LowLatencyPlan>> {
+        self.send(|context, slots| dispatch(context, slots, request))
+    }
+
+    fn send_combine_owned(&mut self, request: LowLatencyCombine) -> Result<OwnedInFlight<()>> {
+        self.send(|context, slots| combine(context, slots, request, true))
+    }
+
+    fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
+        self.state.try_lend(rows, columns, dtype)
+    }
+
+    fn outlast_drop(&self) {
+        self.state.window.be_patient();
+    }
+
+    fn arena_bytes(&self) -> usize {
+        self.state.window.layout().arena.len()
+    }
+
+    fn refuse(&mut self) {
+        let _guard = CaptureGuard::take(self.device());
+        // A recovery that fails leaves its error for the next call.
+        let _ = self.recover_if_due();
+        self.state.refuse();
+    }
+
+    fn has_failed(&self) -> bool {
+        self.state.health.has_failed() || self.state.health.has_peer_failed()
+    }
+
+    fn has_reported(&self) -> bool {
+        self.state.is_reported.load(Ordering::Relaxed)
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.state.threads.control.is_recovery_due()
+    }
+
+    fn set_masked(&mut self, ranks: &[usize], is_masked: bool) -> Result<()> {
+        for &rank in ranks {
+            check_limit("the rank to mask", rank, 0, self.ranks() as u32 - 1)?;
+        }
+        let revise = |masked: &mut BTreeSet<usize>| {
+            masked.retain(|rank| !ranks.contains(rank));
+            masked.extend(ranks.iter().filter(|_| is_masked));
+            !is_masked
+        };
+        self.regroup(u64::MAX, revise).map(drop)
+    }
+}
