@@ -1,9 +1,23 @@
 // What the host, the kernels and the ranks of a group agree on: limits, the layout of a window, and
-// each kernel's arguments. Rust reads this file through bindgen, and the CPU executor runs the same
-// arguments as the GPU does.
+// each kernel's arguments. Rust reads this file through bindgen, and the CPU executor takes the
+// same arguments as the GPU does.
 //
 // It is plain C, and no struct has hidden padding. An address of 0 means "absent". Tensors are
 // row-major and dense unless strides are given.
+//
+// These headers and the kernels use a few words in a fixed sense:
+//
+// - A token's *source rank* is the rank that it belongs to. Its *expert ranks* are those that have
+//   at least one of its top-k experts. Dispatch goes from the first to the second, combine back.
+// - A *window* is the memory of a rank that all ranks of its node map. See `abi/window.h`.
+// - A tensor is *lent* if it lies in a window, where peers read or write it in place (zero-copy).
+//   Any other tensor is *staged*: its rows pass through a buffer in a window.
+// - A rank's *held* tokens or rows are those that it receives in a dispatch.
+// - A *channel* is one block of a kernel, which works with the same block of every peer.
+// - An *epoch* is the number of a call, from 1. Signals carry it, so they need no reset.
+// - A *masked* rank has been dropped from the group, which goes on without it.
+// - A *top-k slot* is one of a token's `topk` choices of expert. A *ring slot* holds one chunk of a
+//   row in a normal-mode combine. A *low-latency slot* holds the data of one low-latency call.
 #ifndef CUDA_COMMON_ABI_H_
 #define CUDA_COMMON_ABI_H_
 

@@ -9,7 +9,7 @@
 
 namespace ferry {
 
-/// One lane's part of a block of `SCALE_BLOCK` channels, after the cast.
+/// One lane's part of a block of `SCALE_BLOCK` elements, after the cast.
 template <class Type>
 struct Quantized {
   static constexpr uint32_t kCount = Floats<Type>::kCount;
@@ -19,7 +19,7 @@ struct Quantized {
   uint32_t words[kCount / 4];
   float scale;
 
-  /// The whole warp calls it, each lane with its vector.
+  /// The whole warp constructs it together, each lane with its 16 bytes of the input.
   FERRY_DEVICE Quantized(uint4 vector, bool power_of_two) {
     constexpr float kLargest = 448;
     Floats<Type> floats = Floats<Type>::widen(vector);
@@ -55,21 +55,21 @@ struct Quantized {
   /// Stores the lane's part, which came from `offset` of the input's row, with its block's scale.
   FERRY_DEVICE void store(const RowPlace& to, uint32_t offset, uint32_t hidden,
                           uint32_t cast) const {
-    const uint32_t channel = offset / (4 / Type::kPerWord), block = channel / SCALE_BLOCK;
-    if (channel >= hidden) return;
+    const uint32_t column = offset / (4 / Type::kPerWord), block = column / SCALE_BLOCK;
+    if (column >= hidden) return;
     if constexpr (kCount == 8) {
-      *reinterpret_cast<uint2*>(to.row + channel) = {words[0], words[1]};
+      *reinterpret_cast<uint2*>(to.row + column) = {words[0], words[1]};
     } else {
-      *reinterpret_cast<uint32_t*>(to.row + channel) = words[0];
+      *reinterpret_cast<uint32_t*>(to.row + column) = words[0];
     }
-    if (channel % SCALE_BLOCK != 0) return;
+    if (column % SCALE_BLOCK != 0) return;
     if (cast != CAST_FP8_UE8M0) {
       to.scales[block] = __float_as_uint(scale);
       return;
     }
     uint8_t* exponents = reinterpret_cast<uint8_t*>(to.scales);
     exponents[block] = __float_as_uint(scale) >> 23;
-    if (channel + SCALE_BLOCK < hidden) return;
+    if (column + SCALE_BLOCK < hidden) return;
 #pragma unroll 1
     for (uint32_t spare = block + 1; spare % 4 != 0; ++spare) exponents[spare] = 0;
   }

@@ -1,5 +1,5 @@
-// The row mover behind scatter and gather: a warp that loads a row into shared memory once and
-// stores it to any number of places.
+// Copying rows. A *mover* is a warp that loads a row into shared memory once, and stores it to up
+// to 32 destinations, one for each lane.
 //
 // It uses TMA wherever an address and a size are multiples of 16, and plain copies elsewhere.
 #ifndef CUDA_COMMON_MOVER_CUH_
@@ -18,6 +18,7 @@ FERRY_DEVICE void with_widest_word(uint64_t bits, Work work) {
   work(uint8_t{});
 }
 
+/// A number that is a multiple of a power of two only if both the address and the size are.
 FERRY_DEVICE uint64_t alignment_bits(const void* pointer, uint32_t bytes) {
   return reinterpret_cast<uint64_t>(pointer) | bytes;
 }
@@ -51,9 +52,9 @@ FERRY_DEVICE void zero_bytes(char* to, uint32_t bytes) {
   });
 }
 
-/// A warp starts to fill `buffer` without TMA, and holds the phase of `barrier` open until the
-/// bytes are there. An arrival must follow, after a `__syncwarp`. `copy` does the work of
-/// `copy_in`.
+/// A warp starts to fill `buffer` without TMA, and keeps the current phase of `barrier` from
+/// completing until the bytes are there. The caller must then `__syncwarp` and arrive at the
+/// barrier. `copy`, which works like `copy_in`, is used where `cp.async` is not.
 template <class Copy>
 FERRY_DEVICE void hold_plain_load(char* buffer, const char* from, uint32_t bytes, uint64_t* barrier,
                                   Copy copy) {
@@ -69,7 +70,7 @@ FERRY_DEVICE void hold_plain_load(char* buffer, const char* from, uint32_t bytes
   ptx::fence_bulk_shared();
 }
 
-/// The same with that arrival, from lane 0.
+/// `hold_plain_load`, followed by the arrival of lane 0.
 FERRY_DEVICE void start_plain_load(char* buffer, const char* from, uint32_t bytes,
                                    uint64_t* barrier) {
   hold_plain_load(buffer, from, bytes, barrier, copy_in);
@@ -96,7 +97,7 @@ FERRY_DEVICE RowPlace staged_row(char* token, uint32_t row_bytes) {
   return {token, reinterpret_cast<uint32_t*>(token + ceil_div(row_bytes, 16) * 16)};
 }
 
-/// The first few of some columns of a row's scales, in a warp's registers.
+/// Loads the first 64 of a range of a row's scales into a warp's registers.
 class ScaleRun {
  public:
   FERRY_DEVICE ScaleRun(const RowPlace& from, Range columns) : columns_(columns) {
@@ -106,9 +107,10 @@ class ScaleRun {
     }
   }
 
+  /// The columns that did not fit.
   FERRY_DEVICE Range rest() const { return {columns_.begin + kPerLane * kWarpSize, columns_.end}; }
 
-  /// Stores them to every lane's `to`. Returns whether columns remain.
+  /// Stores the scales to the `to` of every lane that has one. Returns whether columns remain.
   FERRY_DEVICE bool store(const RowPlace& to) const {
     if (columns_.size() == 0) return false;
     for (uint32_t lanes = __ballot_sync(kAllLanes, to.row != nullptr); lanes; lanes &= lanes - 1) {
@@ -133,19 +135,20 @@ class ScaleRun {
   uint32_t words_[kPerLane] = {};
 };
 
-/// All lanes of a warp call each method together.
+/// A warp with one buffer in shared memory, through which it copies rows a chunk at a time. All
+/// lanes call each method together.
 class Mover {
  public:
   FERRY_DEVICE Mover(const Call& call, char* buffer, uint32_t buffer_bytes, uint64_t* barrier)
       : call_(call), buffer_(buffer), buffer_bytes_(buffer_bytes), barrier_(barrier) {}
 
-  /// A warp makes a barrier ready for its mover.
+  /// Initialises the mbarrier on which a mover waits for its loads.
   FERRY_DEVICE static void prepare(uint64_t* barrier) {
     if (lane_index() == 0) ptx::barrier_init(barrier, 1);
     __syncwarp();
   }
 
-  /// Starts to load a piece, once the stores of the last one have left the buffer.
+  /// Starts to load a chunk, once the stores of the last one have left the buffer.
   FERRY_DEVICE void load(const char* from, uint32_t bytes, ptx::Policy policy) {
     ptx::bulk_wait_read();
     __syncwarp();
@@ -163,7 +166,7 @@ class Mover {
     parity_ ^= 1;
   }
 
-  /// Starts to store the piece to the `to` of every lane in which that is not null.
+  /// Starts to store the chunk to the `to` of every lane in which that is not null.
   FERRY_DEVICE void store(char* to, uint32_t bytes, ptx::Policy policy) {
 #if FERRY_HAS_TMA
     if (to && alignment_bits(to, bytes) % 16 == 0) {
@@ -177,8 +180,8 @@ class Mover {
     }
   }
 
-  /// Moves a whole row and its scales to the `RowPlace` that `destination()` gives in each lane.
-  /// That is asked for only once the loads are under way.
+  /// Copies a whole row and its scales to the `RowPlace` that `destination()` gives in each lane.
+  /// It calls `destination` only after it has started the first loads, so the two overlap.
   template <class Destination>
   FERRY_DEVICE void move(const RowPlace& from, Destination destination, uint32_t row_bytes,
                          uint32_t scale_columns, ptx::Policy load_policy,

@@ -1,4 +1,5 @@
-// Filling and reading a plan's tables, which are the same on one node and on several.
+// Filling and reading a plan's tables, for the intranode and the internode kernels. A *held* token
+// is one that this rank receives; see `PlanView`.
 #ifndef CUDA_COMMON_PLAN_CUH_
 #define CUDA_COMMON_PLAN_CUH_
 
@@ -16,8 +17,9 @@ FERRY_DEVICE uint32_t held_begin(const PlanView& plan, uint32_t source) {
   return source == 0 ? 0 : __ldcg(at<uint32_t>(plan.source_end) + source - 1);
 }
 
-/// A warp records that `rows` tokens are held, with `counts` for each of the local `experts`: in
-/// the status block for `OP_COUNT`, and in the plan for `OP_PLAN`.
+/// A warp records that this rank receives `rows` tokens, and `counts[i]` of them for local expert
+/// `i` of `experts`. `OP_COUNT` writes to the status block, and `OP_PLAN` to the plan. Returns
+/// false, with a fault, if the experts' padded rows do not fit the output.
 FERRY_DEVICE bool record_totals(const Call& call, const PlanView& plan, const uint32_t* counts,
                                 uint32_t experts, uint32_t rows) {
   const uint64_t expert_rows = running_sum(
@@ -45,7 +47,8 @@ FERRY_DEVICE bool record_totals(const Call& call, const PlanView& plan, const ui
          call.fail(FAULT_OVERFLOW, call.peers.rank, plan.output_rows, expert_rows);
 }
 
-/// Records one slot of a held row. `OP_DISPATCH_WEIGHTS` uses the weight alone.
+/// Records one top-k slot of held token `row`, which is `token` on its source rank.
+/// `OP_DISPATCH_WEIGHTS` uses only the weight.
 FERRY_DEVICE void hold(const PlanArgs& args, uint32_t row, uint32_t slot, uint32_t token,
                        int32_t local_expert, float weight) {
   const uint64_t index = uint64_t{row} * args.plan.topk + slot;
@@ -75,14 +78,16 @@ FERRY_DEVICE void fill_rest(const PlanArgs& args, uint32_t rows) {
   }
 }
 
-/// The row of the caller's tensors that this lane's slot of a held token has. Negative for none.
+/// The rows that a held token has in dispatch's output and combine's input, one to a lane. With a
+/// row per expert, lane `k` gets that of top-k slot `k`. Otherwise lane 0 gets the only one. A lane
+/// without a row gets a negative number.
 FERRY_DEVICE int32_t output_index(const PlanView& plan, uint32_t held) {
   if (!plan.slot_row) return lane_index() == 0 ? static_cast<int32_t>(held) : -1;
   if (lane_index() >= plan.topk) return -1;
   return at<int32_t>(plan.slot_row)[uint64_t{held} * plan.topk + lane_index()];
 }
 
-/// The rank that this lane's slot of one of the rank's own tokens goes to, or `NO_ROUTE`.
+/// In lane `k`, the expert rank of top-k slot `k` of one of this rank's own tokens, or `NO_ROUTE`.
 FERRY_DEVICE uint32_t expert_rank_of_slot(const CombineArgs& args, uint32_t token) {
   const PlanView& plan = args.plan;
   if (lane_index() >= plan.topk) return NO_ROUTE;
@@ -90,12 +95,13 @@ FERRY_DEVICE uint32_t expert_rank_of_slot(const CombineArgs& args, uint32_t toke
   return id == NO_EXPERT ? NO_ROUTE : ExpertSplit(plan.experts, args.peers.ranks).rank_of(id);
 }
 
-/// Whether this lane is the last that has its `place`, and that is not `NO_ROUTE`.
+/// Whether this is the last lane, and so the last top-k slot, that goes to `place`: a rank or a
+/// node. False for `NO_ROUTE`.
 FERRY_DEVICE bool is_last_slot(uint32_t place) {
   return __match_any_sync(kAllLanes, place) >> lane_index() == 1 && place != NO_ROUTE;
 }
 
-/// What `CombineWeightsArgs::input` has for slot `index` of the held tokens.
+/// What `CombineWeightsArgs::input` has for top-k slot `index` of the held tokens.
 FERRY_DEVICE float slot_value(const PlanView& plan, Address input, uint64_t index) {
   if (!plan.slot_row) return __ldg(at<float>(input) + index);
   const int32_t row = __ldg(at<int32_t>(plan.slot_row) + index);

@@ -45,7 +45,7 @@ FERRY_DEVICE uint64_t load_acquire(const uint64_t* word) {
   return value;
 }
 
-/// Two neighbouring signals, aligned to 8, in one trip.
+/// Loads two neighbouring signals, aligned to 8 bytes, with one access.
 FERRY_DEVICE uint2 load_acquire_pair(const uint32_t* words) {
   uint2 pair;
   asm volatile("ld.acquire.sys.global.v2.u32 {%0, %1}, [%2];"
@@ -97,7 +97,8 @@ FERRY_DEVICE void add_release_device(uint64_t* word, uint64_t value) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-/// Unlike plain loads, several of these stay together ahead of their uses.
+/// A volatile load, so that the compiler issues several back to back instead of moving each down to
+/// its use.
 FERRY_DEVICE uint4 load_shared(const void* pointer) {
   uint4 vector;
   asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -128,7 +129,7 @@ FERRY_DEVICE void or_release_shared(uint32_t* word, uint32_t bits) {
                : "memory");
 }
 
-/// Counts from 0 to `last` and round again. Returns the old value.
+/// Increments `word`, which wraps to 0 after `last`. Returns the old value.
 FERRY_DEVICE uint32_t increment_shared(uint32_t* word, uint32_t last) {
   uint32_t old;
   asm volatile("atom.acq_rel.cta.shared.inc.u32 %0, [%1], %2;"
@@ -138,17 +139,18 @@ FERRY_DEVICE uint32_t increment_shared(uint32_t* word, uint32_t last) {
   return old;
 }
 
-/// A kernel that is launched to overlap with the one before it must call this before it touches
-/// global memory, and must not read what kernels write with `__ldg`, which may be moved ahead of
-/// it.
+/// With programmatic dependent launch, a kernel may start before the one before it has ended. It
+/// must call this before it touches global memory. It must not use `__ldg` on anything that kernels
+/// write, since the compiler may move such a load above this call.
 FERRY_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-/// Lets such a kernel begin, and take SMs, once every block of this one has called this or ended.
-/// So no wait may follow it for a peer that may still need those SMs.
+/// Lets the next kernel start, and take SMs, once every block of this one has called this or ended.
+/// A peer on the same GPU may need those SMs, so the caller must not wait afterwards for a peer's
+/// kernel that may not have started.
 FERRY_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -199,7 +201,7 @@ FERRY_DEVICE bool barrier_passed(uint64_t* barrier, uint32_t parity) {
   return passed;
 }
 
-/// The same, but the warp may sleep for a moment until it has.
+/// Like `barrier_passed`, but the hardware may suspend the warp for a moment to wait for the phase.
 FERRY_DEVICE bool barrier_passes(uint64_t* barrier, uint32_t parity) {
 #if FERRY_HAS_TMA
   uint32_t passed;
@@ -253,13 +255,13 @@ FERRY_DEVICE void discard_line(const void* line) {
                "l"(static_cast<uint64_t>(policy))                                                 \
                : "memory")
 
-/// Arrives at `barrier`, whose phase then also waits for the copy.
+/// Starts a TMA load and arrives at `barrier`, whose phase then also waits for the copy.
 FERRY_DEVICE void bulk_load(void* shared, const void* global, uint32_t bytes, uint64_t* barrier,
                             Policy policy) {
   FERRY_BULK_LOAD("mbarrier.arrive.expect_tx.shared.b64 _, ");
 }
 
-/// The same without the arrival, so that several copies can share a phase.
+/// Like `bulk_load` without the arrival, so that several copies can complete in one phase.
 FERRY_DEVICE void bulk_load_held(void* shared, const void* global, uint32_t bytes,
                                  uint64_t* barrier, Policy policy) {
   FERRY_BULK_LOAD("mbarrier.expect_tx.shared.b64 ");

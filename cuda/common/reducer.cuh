@@ -1,7 +1,8 @@
-// Reducers, which sum pieces of rows through shared memory. In a `Pipeline` one warp loads them and
-// a few others add. A `LoneReducer` is one warp that does both.
+// Reducers, which sum chunks of rows through shared memory for combine.
 //
-// The loader decides what is summed and where it goes, and passes that along with each piece.
+// A `Pipeline` has one loader warp and a few adder warps. For short chunks the hand-off between
+// them dominates, so in a `SingleWarpReducer` one warp does both jobs. Either way the loader
+// decides what is summed and where the sum goes, and describes each term with a `Summand`.
 #ifndef CUDA_COMMON_REDUCER_CUH_
 #define CUDA_COMMON_REDUCER_CUH_
 
@@ -10,16 +11,17 @@
 
 namespace ferry {
 
-/// A bit in shared memory that a reducer sets for another warp.
-class Notice {
+/// Refers to a bit in shared memory, which a reducer sets to tell another warp that it is done with
+/// a chunk. It is packed into one register, and refers to nothing by default.
+class DoneFlag {
  public:
-  Notice() = default;
-  FERRY_DEVICE Notice(uint32_t* word, uint32_t bit)
+  DoneFlag() = default;
+  FERRY_DEVICE DoneFlag(uint32_t* word, uint32_t bit)
       : packed_(ptx::shared_address(word) << 6 | 32 | bit % 32) {}
 
   FERRY_DEVICE explicit operator bool() const { return packed_; }
 
-  FERRY_DEVICE void give() const {
+  FERRY_DEVICE void set() const {
     auto* word = static_cast<uint32_t*>(__cvta_shared_to_generic(packed_ >> 6));
     ptx::or_release_shared(word, 1u << packed_ % 32);
   }
@@ -33,17 +35,18 @@ struct alignas(8) Summand {
   /// Where the sum goes if this is its last term, else null.
   char* output = nullptr;
   float weight = 1;
-  /// The size of the piece. 0 ends the pipeline.
+  /// The size of the chunk. 0 ends the pipeline.
   uint16_t bytes = 0;
   /// Without a row the term is zero.
   bool has_row = false;
-  /// Given once the row has left its source.
-  Notice loaded;
-  /// Given once the sum is stored.
-  Notice stored;
+  /// Set once the row is in shared memory, so that its source may be overwritten.
+  DoneFlag loaded;
+  /// Set once the sum is stored. Only the last term of a partial sum has it.
+  DoneFlag stored;
 };
 
-/// What goes with one buffer of a pipeline.
+/// The state of one buffer of a pipeline. The loader's copy completes the mbarrier `full`, and the
+/// adders complete `empty`.
 struct Stage {
   uint64_t full;
   uint64_t empty;
@@ -52,32 +55,32 @@ struct Stage {
 };
 static_assert(sizeof(Stage) == BUFFER_STATE_BYTES);
 
-/// One warp's part of the sum of a piece: `kVectors` vectors a lane, `step` bytes apart from
-/// `first`.
+/// The registers in which one warp sums its part of a chunk. A lane has `kVectors` vectors, the
+/// first at byte `first` of the chunk and the others `step` bytes apart.
 template <class Type, uint32_t kVectors>
-class PartialSum {
+class Accumulator {
  public:
-  FERRY_DEVICE PartialSum(uint32_t first, uint32_t step) : first_(first), step_(step) {}
+  FERRY_DEVICE Accumulator(uint32_t first, uint32_t step) : first_(first), step_(step) {}
 
-  /// Adds a piece of `bytes`, and reads no vector that begins after `last`.
+  /// Adds a chunk of `bytes`, and reads no vector that begins after `last`.
   FERRY_DEVICE void add(float weight, const char* from, uint32_t bytes, uint32_t last) {
     const auto add_vectors = [&](uint32_t begin, uint32_t end) {
       uint4 vectors[kVectors];
 #pragma unroll
       for (uint32_t i = begin; i < end; ++i) {
-        // What is summed past the end of the piece is never stored.
+        // What is summed past the end of the chunk is never stored.
         vectors[i] = ptx::load_shared(from + min(first_ + i * step_, last));
       }
 #pragma unroll
       for (uint32_t i = begin; i < end; ++i) sums_[i].add(weight, vectors[i]);
     };
-    // A short piece is spared the arithmetic on vectors that it does not have.
+    // For a short chunk, skip the arithmetic on the vectors that lie past its end.
     constexpr uint32_t kShort = 4;
     add_vectors(0, kShort);
     if (bytes > kShort * step_) add_vectors(kShort, kVectors);
   }
 
-  /// A share is read again soon, by another reducer.
+  /// A partial sum stays in L2, since another reducer will soon read it. A result is streamed out.
   FERRY_DEVICE void store(char* to, uint32_t bytes, bool is_partial_sum) const {
     const bool aligned = alignment_bits(to, bytes) % kVectorBytes == 0;
 #pragma unroll
@@ -101,7 +104,8 @@ class PartialSum {
   Floats<Type> sums_[kVectors];
 };
 
-/// One warp's end of a pipeline.
+/// One warp's handle on a pipeline: a circular queue of `count` buffers in shared memory. The
+/// loader calls `push` and `close`, and each adder calls `add`.
 class Pipeline {
  public:
   FERRY_DEVICE Pipeline(const Call& call, Stage* stages, char* buffers, uint32_t count,
@@ -115,24 +119,27 @@ class Pipeline {
     stage.adders_done = 0;
   }
 
-  /// The loader adds a term for each lane that `has` one, in the lanes' order. A term's `row` is
-  /// loaded once `is_there()`, and ignored unless `summand.has_row`.
-  template <class IsThere>
+  /// The loader queues a term for each lane that `has` one, in the order of the lanes. It loads a
+  /// term's `row` once `has_arrived()` holds in that lane, and ignores it unless `summand.has_row`.
+  /// Returns false if a wait gave up.
+  template <class HasArrived>
   FERRY_DEVICE bool push(bool has, const Summand& summand, const char* row, ptx::Policy policy,
-                         IsThere is_there) {
+                         HasArrived has_arrived) {
     for (uint32_t left = __ballot_sync(kAllLanes, has); left;) {
       if (!await_barrier(call_, &stages_[index_].empty, parity_ ^ 1)) return false;
       const uint32_t ahead = __popc(left & bits_below(lane_index()));
       const uint32_t index = wrap(index_ + min(ahead, count_ - 1), count_);
       Stage& stage = stages_[index];
+      // The lanes go in order, up to the first whose buffer is still in use or whose row is
+      // missing.
       uint32_t going;
       const auto some_go = [&] {
         const bool can = has && ahead < count_ &&
                          ptx::barrier_passed(&stage.empty, parity_ ^ (index >= index_)) &&
-                         is_there();
-        const uint32_t held = left & ~__ballot_sync(kAllLanes, can);
-        if ((going = left & (held - 1) & ~held)) return true;
-        __nanosleep(kNap);
+                         has_arrived();
+        const uint32_t blocked = left & ~__ballot_sync(kAllLanes, can);
+        if ((going = left & (blocked - 1) & ~blocked)) return true;
+        __nanosleep(kBackoffNs);
         return false;
       };
       if (!await_block(call_, some_go)) return false;
@@ -157,34 +164,36 @@ class Pipeline {
     }
   }
 
-  /// The life of adder `adder` of `adders`. Returns false if it gave up.
+  /// The main loop of adder `adder` of `adders`, until the pipeline ends. Returns false if a wait
+  /// gave up.
   template <class Type>
   FERRY_DEVICE bool add(uint32_t adder, uint32_t adders) {
     const uint32_t first = adder * kWarpBytes + lane_index() * kVectorBytes;
     const uint32_t step = adders * kWarpBytes;
     while (true) {
-      PartialSum<Type, ADDER_BYTES / kWarpBytes> sum(first, step);
+      Accumulator<Type, ADDER_BYTES / kWarpBytes> sum(first, step);
       Summand summand;
       while (true) {
         Stage& stage = stages_[index_];
         if (!await_barrier(call_, &stage.full, parity_)) return false;
         summand = stage.summand;
         if (summand.bytes == 0) return true;
-        if (first == 0 && summand.loaded) summand.loaded.give();
+        if (first == 0 && summand.loaded) summand.loaded.set();
         if (summand.has_row) {
           sum.add(summand.weight, buffer(index_), summand.bytes, bytes_ - kVectorBytes);
         }
         if (summand.output) break;
         release();
       }
-      // A stage's count of finished adders serves one sum at a time, so that sum keeps the stage.
+      // The last adder to store its part sets `stored`. The adders count themselves in the stage,
+      // so such a sum releases its last stage only after the store.
       if (!summand.stored) release();
       sum.store(summand.output, summand.bytes, bool{summand.stored});
       if (summand.stored) {
         __syncwarp();
         if (lane_index() == 0 &&
             ptx::increment_shared(&stages_[index_].adders_done, adders - 1) == adders - 1) {
-          summand.stored.give();
+          summand.stored.set();
         }
         release();
       }
@@ -194,7 +203,8 @@ class Pipeline {
  private:
   FERRY_DEVICE char* buffer(uint32_t index) const { return buffers_ + index * bytes_; }
 
-  /// Each lane that `loads` has its own stage. The warp takes in turn those that TMA cannot.
+  /// Each lane that `loads` starts a TMA load into its own stage. The whole warp then copies, one
+  /// after another, the rows that TMA cannot.
   FERRY_DEVICE void start_loads(bool loads, uint32_t index, const char* row, uint32_t bytes,
                                 ptx::Policy policy) const {
 #if FERRY_HAS_TMA
@@ -205,8 +215,9 @@ class Pipeline {
 #endif
     for (uint32_t lanes = __ballot_sync(kAllLanes, loads); lanes; lanes &= lanes - 1) {
       __syncwarp();
-      const uint32_t its = __shfl_sync(kAllLanes, index, lowest_bit(lanes));
-      start_plain_load(buffer(its), from_lane(row, lowest_bit(lanes)), bytes, &stages_[its].full);
+      const uint32_t lane_stage = __shfl_sync(kAllLanes, index, lowest_bit(lanes));
+      start_plain_load(buffer(lane_stage), from_lane(row, lowest_bit(lanes)), bytes,
+                       &stages_[lane_stage].full);
     }
   }
 
@@ -229,36 +240,38 @@ class Pipeline {
   uint32_t parity_ = 0;
 };
 
-/// For short pieces, whose terms take longer to hand from warp to warp than to load or add. Its
-/// loads share one barrier, since a hundred busy barriers halve an SM's speed.
+/// A reducer in which one warp both loads and adds. It suits short chunks, which take longer to
+/// hand from warp to warp than to load or add. All of its loads use one mbarrier, since a hundred
+/// busy mbarriers halve an SM's speed.
 ///
-/// The sum leaves it few registers. So it reads up to `LONE_BYTES` from each buffer, whatever their
-/// size, and is slow if a row is not aligned.
+/// The sum takes most of its registers. To save the rest, it checks no bounds and so reads up to
+/// `SINGLE_WARP_BYTES` from a buffer of any size, and it has only a slow path for unaligned rows.
 template <class Type>
-class LoneReducer {
+class SingleWarpReducer {
  public:
-  FERRY_DEVICE LoneReducer(const Call& call, uint64_t* barrier, char* buffers, uint32_t count,
-                           uint32_t buffer_bytes)
+  FERRY_DEVICE SingleWarpReducer(const Call& call, uint64_t* barrier, char* buffers, uint32_t count,
+                                 uint32_t buffer_bytes)
       : call_(call), barrier_(barrier), buffers_(buffers), count_(count), bytes_(buffer_bytes) {}
 
-  /// As `Pipeline::push`, but the terms are a whole sum, which is stored when it returns. A piece
-  /// that is longer than a buffer is summed in parts.
-  template <class IsThere>
+  /// Like `Pipeline::push`, but the terms must be a whole sum, which has been stored when this
+  /// returns. A chunk that is longer than a buffer is summed in parts.
+  template <class HasArrived>
   FERRY_DEVICE bool push(bool has, const Summand& summand, const char* row, ptx::Policy policy,
-                         IsThere is_there) {
+                         HasArrived has_arrived) {
     const bool loads = has && summand.has_row;
-    const auto all_are_there = [&] {
-      if (__all_sync(kAllLanes, !loads || is_there())) return true;
-      __nanosleep(kNap);
+    const auto all_have_arrived = [&] {
+      if (__all_sync(kAllLanes, !loads || has_arrived())) return true;
+      __nanosleep(kBackoffNs);
       return false;
     };
-    if (!await_block(call_, all_are_there)) return false;
+    if (!await_block(call_, all_have_arrived)) return false;
 
     const uint32_t last = lowest_bit(__ballot_sync(kAllLanes, summand.output != nullptr));
     char* output = from_lane(summand.output, last);
     for (uint32_t rest = summand.bytes;; rest -= bytes_, row += bytes_, output += bytes_) {
       const uint32_t bytes = min(rest, bytes_);
-      PartialSum<Type, LONE_BYTES / kWarpBytes> sum(lane_index() * kVectorBytes, kWarpBytes);
+      Accumulator<Type, SINGLE_WARP_BYTES / kWarpBytes> sum(lane_index() * kVectorBytes,
+                                                            kWarpBytes);
       for (uint32_t left = __ballot_sync(kAllLanes, loads); left;) {
         const uint32_t ahead = __popc(left & bits_below(lane_index()));
         load((left >> lane_index() & 1) && ahead < count_, ahead, row, bytes, policy);
@@ -269,19 +282,20 @@ class LoneReducer {
         }
         __syncwarp();
       }
-      if (rest <= bytes_ && summand.loaded) summand.loaded.give();
+      if (rest <= bytes_ && summand.loaded) summand.loaded.set();
       sum.store(output, bytes, __any_sync(kAllLanes, bool{summand.stored}));
       if (rest <= bytes_) break;
     }
     __syncwarp();
-    if (summand.stored) summand.stored.give();
+    if (summand.stored) summand.stored.set();
     return true;
   }
 
  private:
   FERRY_DEVICE char* buffer(uint32_t index) const { return buffers_ + index * bytes_; }
 
-  /// Each lane that `loads` fills a buffer. The warp takes in turn those that TMA cannot.
+  /// Each lane that `loads` fills buffer `index`, and the warp waits for all of them. The whole
+  /// warp copies, one after another, the rows that TMA cannot.
   FERRY_DEVICE void load(bool loads, uint32_t index, const char* row, uint32_t bytes,
                          ptx::Policy policy) {
 #if FERRY_HAS_TMA
@@ -293,7 +307,7 @@ class LoneReducer {
     for (uint32_t lanes = __ballot_sync(kAllLanes, loads); lanes; lanes &= lanes - 1) {
       __syncwarp();
       char* to = buffer(__shfl_sync(kAllLanes, index, lowest_bit(lanes)));
-      hold_plain_load(to, from_lane(row, lowest_bit(lanes)), bytes, barrier_, copy_halves);
+      hold_plain_load(to, from_lane(row, lowest_bit(lanes)), bytes, barrier_, copy_16_bit_words);
     }
     __syncwarp();
     if (lane_index() == 0) ptx::barrier_arrive(barrier_);
@@ -301,7 +315,7 @@ class LoneReducer {
     parity_ ^= 1;
   }
 
-  FERRY_DEVICE static void copy_halves(char* to, const char* from, uint32_t bytes) {
+  FERRY_DEVICE static void copy_16_bit_words(char* to, const char* from, uint32_t bytes) {
 #pragma unroll 1
     for (uint32_t base = 0; base < bytes / 2; base += kWarpSize) {
       if (const uint32_t index = base + lane_index(); index < bytes / 2) {

@@ -1,4 +1,5 @@
 // Reading tables of top-k ids, a few tokens to a warp, and numbering each expert's tokens in order.
+// In this file a slot is always a top-k slot.
 #ifndef CUDA_COMMON_ROUTING_CUH_
 #define CUDA_COMMON_ROUTING_CUH_
 
@@ -40,29 +41,30 @@ FERRY_DEVICE ExpertSplit split_of(const LowLatencyDispatchArgs& args) {
   return {args.call.experts, args.ranks.value, args.experts_each};
 }
 
-/// What one lane knows of one slot of one token.
+/// One top-k slot of one token, as `SlotReader` gives it to one lane.
 struct Slot {
   /// Whether the lane has a slot at all.
   bool exists;
   uint32_t token;
-  /// Its place in the table.
+  /// Its flat index in the `[tokens][topk]` table.
   uint64_t index;
+  /// Whether the id is in range, and whether it is neither that nor -1.
   bool names_expert;
   bool out_of_range;
-  /// The id if it names an expert that is wanted, else `NO_EXPERT`.
+  /// The id if it is among the `wanted` experts of `SlotReader::match`, else `NO_EXPERT`.
   uint32_t expert;
   /// The first slot of the token that names the same expert.
   uint32_t first_slot;
   /// Whether the slot names an expert that no earlier slot of the token does.
   bool counts;
-  /// The lanes that name the same expert, and those that have earlier tokens.
+  /// Masks of lanes: those that name the same expert, and those that have earlier tokens.
   uint32_t same_expert;
   uint32_t earlier_tokens;
 
   FERRY_DEVICE bool is_routed() const { return expert != NO_EXPERT; }
 };
 
-/// Deals the slots of as many whole tokens as fit to the lanes of a warp.
+/// Reads top-k ids with one slot in each lane, for as many whole tokens as fit in a warp.
 class SlotReader {
  public:
   FERRY_DEVICE SlotReader(IdTable ids, uint32_t topk, uint32_t experts)
@@ -77,8 +79,8 @@ class SlotReader {
   /// This lane's id among the tokens at the start of `tokens`, or -1.
   FERRY_DEVICE int64_t id(Range tokens) const { return exists(tokens) ? ids_[index(tokens)] : -1; }
 
-  /// The warp makes sense of those ids. Slots that name none of `wanted` count as unrouted, which
-  /// makes the matching faster.
+  /// The warp compares the lanes' ids to fill in their `Slot`s. An id outside `wanted` counts as
+  /// unrouted, which makes the comparison faster.
   FERRY_DEVICE Slot match(Range tokens, int64_t id, Range wanted) const {
     Slot slot = {.exists = exists(tokens), .token = tokens.begin + token_, .index = index(tokens)};
     slot.names_expert = static_cast<uint64_t>(id) < experts_;
@@ -116,24 +118,25 @@ class SlotReader {
   uint32_t token_;
 };
 
-/// Numbers each expert's tokens in order, as a warp reads them. `counter` is the lane's expert's,
-/// in shared memory that is the warp's alone. A slot without an expert gets -1.
+/// Returns the position of the slot's token among its expert's tokens, or -1 if it has no expert.
+/// `counter` has that expert's tokens so far, and is advanced. It must be in shared memory that
+/// only this warp uses.
 FERRY_DEVICE int32_t take_number(const Slot& slot, uint32_t* counter) {
-  const uint32_t rivals = slot.same_expert & __ballot_sync(kAllLanes, slot.counts);
+  const uint32_t same_counter = slot.same_expert & __ballot_sync(kAllLanes, slot.counts);
   int32_t number = -1;
-  if (slot.is_routed()) number = *counter + __popc(rivals & slot.earlier_tokens);
+  if (slot.is_routed()) number = *counter + __popc(same_counter & slot.earlier_tokens);
   __syncwarp();
-  if (lane_index() == lowest_bit(rivals)) *counter = number + __popc(rivals);
+  if (lane_index() == lowest_bit(same_counter)) *counter = number + __popc(same_counter);
   __syncwarp();
   return number;
 }
 
-/// Whether `token` goes to the rank of its tile.
+/// Whether `token`, which is one of the tile's, goes to the rank that the tile describes.
 FERRY_DEVICE bool goes_there(Tile tile, uint32_t token) {
   return tile.bits >> token % TILE_TOKENS & 1;
 }
 
-/// How many tokens before `token` go to the rank of its tile.
+/// How many tokens before `token` go to that rank.
 FERRY_DEVICE uint32_t position_in(Tile tile, uint32_t token) {
   return tile.before + __popc(tile.bits & bits_below(token % TILE_TOKENS));
 }

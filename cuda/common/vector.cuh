@@ -1,4 +1,5 @@
-// Sixteen bytes of a row, as they are loaded, widened to float32, summed and stored.
+// A *vector* is the 16 bytes of a row that one lane handles at a time. This file loads vectors,
+// widens them to float32, sums them and stores them.
 #ifndef CUDA_COMMON_VECTOR_CUH_
 #define CUDA_COMMON_VECTOR_CUH_
 

@@ -1,7 +1,10 @@
 // Bounded waits, and how a kernel reports why it gave up.
 //
-// After a rank's first fault every wait in its kernels fails, they signal nothing more, and later
-// kernels return at once. Peers learn of it through the control channel.
+// No kernel traps or waits for ever. It records the rank's first fault in the status block and
+// returns. From then on every wait in the rank's kernels fails, they signal nothing more, and later
+// kernels return at once. The host tells the peers over its control sockets.
+//
+// A function here that returns `bool` for success returns false once the rank has a fault.
 #ifndef CUDA_COMMON_WAIT_CUH_
 #define CUDA_COMMON_WAIT_CUH_
 
@@ -9,13 +12,18 @@
 
 namespace ferry {
 
+// Some kernels are also built without the checks for masked ranks, for groups that mask none.
 #ifdef FERRY_WITHOUT_MASKING
 constexpr bool kMayMask = false;
 #else
 constexpr bool kMayMask = true;
 #endif
 
-/// The call that a kernel is part of.
+// A mismatch is reported in the field with the lowest index. `SignatureField` says why these must
+// keep their places.
+static_assert(FIELD_REFUSALS == 0 && FIELD_OPERATION == 1 && FIELD_PLAN == SIGNATURE_FIELDS - 1);
+
+/// The collective call that a kernel is part of: its peers, its signature and its faults.
 struct Call {
   const Peers& peers;
   const CallSignature& signature;
@@ -30,15 +38,16 @@ struct Call {
   FERRY_DEVICE Status* status() const { return at<Status>(peers.status); }
   FERRY_DEVICE bool has_failed() const { return is_failure(ptx::load_relaxed(&self()->failed)); }
 
-  /// For this rank's `WindowHeader::failed`.
+  /// Interprets a value of this rank's `WindowHeader::failed`. If a peer set it, because the group
+  /// has masked this rank, this also tells the host.
   FERRY_DEVICE bool is_failure(uint32_t failed) const {
     if (is_masking() && failed == FENCED) [[unlikely]]
       ptx::store_relaxed(&status()->fault.kind, uint32_t{FAULT_MASKED});
     return failed;
   }
 
-  /// A peer that has failed no longer waits for this rank, and may have reused its lent tensors.
-  /// It must not be masked.
+  /// Whether a peer has a fault. If so it no longer waits for this rank, and may have reused its
+  /// lent (zero-copy) tensors. Do not ask this about a masked peer.
   FERRY_DEVICE bool has_failed(uint32_t local_rank) const {
     return ptx::load_relaxed(&window(local_rank)->failed);
   }
@@ -83,13 +92,14 @@ struct Call {
     return false;
   }
 
-  /// Records the first term on which `peer` differs. Returns false.
+  /// Records the fault for a `field` of the signature in which `peer` differs. Returns false.
   FERRY_DEVICE bool disagree(uint32_t peer, uint32_t field, uint32_t ours, uint32_t theirs) const {
     if (field != FIELD_REFUSALS) return fail(FAULT_MISMATCH, peer, ours, theirs, field);
     return fail(FAULT_PEER_REFUSED, theirs > ours ? peer : peers.rank);
   }
 
-  /// Whether the terms that `peer` has written are `ours`. If not, that is recorded.
+  /// Whether the signature that `peer` has written equals `ours`. If not, this records a fault for
+  /// the first field that differs.
   FERRY_DEVICE bool agrees(uint32_t peer, const CallSignature& ours,
                            const CallSignature& theirs) const {
     uint32_t field = SIGNATURE_FIELDS, our_value = 0, their_value = 0;
@@ -103,7 +113,7 @@ struct Call {
     return field == SIGNATURE_FIELDS || disagree(peer, field, our_value, their_value);
   }
 
-  /// The call's terms, with those that only the device knows. `plan_header` may be 0.
+  /// The call's signature, with the fields that only the device knows. `plan_header` may be 0.
   FERRY_DEVICE CallSignature full_signature(Address plan_header) const {
     CallSignature all = signature;
     all.values[FIELD_REFUSALS] = __ldcg(&self()->refusals[peers.local_rank]);
@@ -115,8 +125,8 @@ struct Call {
     return {static_cast<uint32_t>(epoch), rows, is_masking() ? restarts() : 0};
   }
 
-  /// Whether the plan, if there is one, was made for the present membership. If not, that is
-  /// recorded.
+  /// Whether the plan, if there is one, was made for the present membership. If not, this records a
+  /// fault.
   FERRY_DEVICE bool may_follow(Address plan_header) const {
     return !is_masking() || !plan_header ||
            __ldcg(&at<PlanHeader>(plan_header)->restarts) == restarts() ||
@@ -133,8 +143,8 @@ struct Call {
   }
 };
 
-/// One thread's patience with one wait. Polls are cheap; only every so often does it read the
-/// clock and the status block, which is in host memory.
+/// The timeout of one thread's spin loop. To keep polls cheap, it reads the clock and the status
+/// block, which is in host memory, only once in `kPollsPerCheck` polls.
 class SpinTimeout {
  public:
   /// Call after each poll that found `peer`'s signal missing. False means "give up".
@@ -142,36 +152,39 @@ class SpinTimeout {
     if (++polls_ % kPollsPerCheck != 0) [[likely]]
       return true;
     if (call.has_failed()) return false;
-    // A peer may signal and then leave, so a verdict counts only after another poll. One place
-    // records all, since each is a copy of that code in the middle of a kernel's hot path.
-    if (verdict_ != FAULT_NONE) return call.fail(verdict_, peer);
+    // A peer may signal and then leave, so a fault is recorded only if the signal is still missing
+    // at the next check. All kinds go through this one `fail`, since each call of it is inlined
+    // into the kernel's hot path.
+    if (pending_fault_ != FAULT_NONE) return call.fail(pending_fault_, peer);
     const uint64_t time = waited();
     if (time > WAIT_REPORT_NS) call.report_wait(peer);
-    if (time > call.peers.timeout_ns) verdict_ = FAULT_TIMEOUT;
-    if (ptx::load_acquire(&call.status()->gone[peer])) verdict_ = FAULT_PEER_GONE;
-    if (ptx::load_relaxed(&call.status()->abort)) verdict_ = FAULT_ABORTED;
+    if (time > call.peers.timeout_ns) pending_fault_ = FAULT_TIMEOUT;
+    if (ptx::load_acquire(&call.status()->gone[peer])) pending_fault_ = FAULT_PEER_GONE;
+    if (ptx::load_relaxed(&call.status()->abort)) pending_fault_ = FAULT_ABORTED;
     return true;
   }
 
-  /// The same for a peer's first signal of a call, which never comes if it refused the call.
+  /// Like `waits_for_peer`, for a peer's first signal of a call, which never comes if the peer
+  /// refused the call.
   FERRY_DEVICE bool waits_for_entry(const Call& call, uint32_t peer, const CallSignature& ours) {
     if (!waits_for_peer(call, peer)) return false;
     if (polls_ % kPollsPerCheck == 0 &&
         ptx::load_acquire(&call.self()->refusals[peer]) > ours.values[FIELD_REFUSALS]) {
-      verdict_ = FAULT_PEER_REFUSED;
+      pending_fault_ = FAULT_PEER_REFUSED;
     }
     return true;
   }
 
-  /// The same for another warp of this block. That warp may itself be waiting for a peer, and
-  /// knows better whom to blame, so this deadline is later.
+  /// Like `waits_for_peer`, for another warp of this block. That warp may itself be waiting for a
+  /// peer, whom its fault would name, so this deadline is later.
   FERRY_DEVICE bool waits_for_block(const Call& call) {
     if (++polls_ % kPollsPerCheck != 0) [[likely]]
       return true;
     return !call.has_failed() && within_block_deadline(call);
   }
 
-  /// The same for a copy into shared memory, which must be waited for even after a fault.
+  /// Like `waits_for_block`, for a copy into shared memory. It goes on waiting after a fault, since
+  /// the block must not end while the copy is under way.
   FERRY_DEVICE bool waits_for_copy(const Call& call) {
     return ++polls_ % kPollsPerCheck != 0 || within_block_deadline(call);
   }
@@ -193,7 +206,7 @@ class SpinTimeout {
   }
 
   uint32_t polls_ = 0;
-  FaultKind verdict_ = FAULT_NONE;
+  FaultKind pending_fault_ = FAULT_NONE;
   uint64_t since_ = 0;
 };
 
@@ -208,7 +221,7 @@ FERRY_DEVICE bool await_signal(const Call& call, uint32_t peer, const uint64_t* 
 }
 
 /// Nanoseconds between polls of shared memory, which leaves the issue slots to working warps.
-constexpr uint32_t kNap = 40;
+constexpr uint32_t kBackoffNs = 40;
 
 /// Waits, as a whole warp, until `ready()` holds in every lane.
 template <class Ready>

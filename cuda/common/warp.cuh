@@ -81,8 +81,8 @@ FERRY_DEVICE auto running_sum(uint32_t count, Value value_of, Use use) {
   return total;
 }
 
-/// Whether all other blocks have come here before. If so, this one sees what they wrote.
-/// `arrived` is 0 before and after.
+/// Whether this is the last block of the grid to get here. If so, it sees what the others wrote.
+/// The counter `arrived` must be 0 at the launch, and is 0 again afterwards.
 FERRY_DEVICE bool is_last_block(uint32_t* arrived) {
   __syncthreads();
   if (gridDim.x == 1) return true;
@@ -107,7 +107,7 @@ struct Range {
     return {begin + size() * index / parts, begin + size() * (index + 1) / parts};
   }
 
-  /// Run `index` of those of `length` items. It is empty past the end.
+  /// Cuts the range into runs of `length` items, and returns run `index`. It is empty past the end.
   FERRY_DEVICE Range run(uint32_t index, uint32_t length) const {
     return {begin + min(size(), index * length), begin + min(size(), (index + 1) * length)};
   }
@@ -137,13 +137,14 @@ class ExpertSplit {
   uint32_t remainder_;
 };
 
-/// Deals out a block's dynamic shared memory, the most strictly aligned parts first.
+/// Allocates from a block's dynamic shared memory. It adds no padding, so take the most strictly
+/// aligned parts first.
 class SharedMemory {
  public:
   template <class T>
   FERRY_DEVICE T* take(uint32_t count) {
 #ifdef __CUDACC_RDC__
-    // nvlink gives it no more, whatever is asked for. Bulk copies need no more.
+    // The device linker aligns this to 16 bytes at most, which is enough for bulk copies.
     extern __shared__ __align__(16) char dynamic_shared[];
 #else
     extern __shared__ __align__(128) char dynamic_shared[];

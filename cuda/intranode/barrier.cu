@@ -1,4 +1,5 @@
-// A call that moves nothing.
+// A barrier of all ranks of one node: a call that exchanges its descriptors, takes the closing
+// step, and moves no data. See `channel.cuh`.
 #include "cuda/intranode/channel.cuh"
 
 namespace ferry {

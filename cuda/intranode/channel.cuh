@@ -1,8 +1,15 @@
-// A channel: one block, which works with the block of the same index on every rank of the node and
-// with no other block of its own rank.
+// How every normal-mode call on one node begins and ends. A *channel* is one block, which works
+// with the block of the same index on every rank of the node, and with no other block of its own
+// rank.
 //
-// A call begins with an exchange of descriptors and ends with a step that all ranks take. Between
-// calls, therefore, no peer touches this rank's staging, its mailboxes' contents or a lent tensor.
+// 1. `enter`: the channel writes a `Descriptor` into its mailbox in each peer's window, and
+//    publishes it by a release store of the call's epoch. It then waits for each peer's descriptor,
+//    and checks that the call signatures agree.
+// 2. The kernel moves its data. It may use `take_step`, a barrier of this channel on all ranks.
+// 3. After its last access to a peer's memory, the kernel takes one more step.
+//
+// So between calls no peer touches this rank's staging, the contents of its mailboxes, or its lent
+// tensors: those in its window, which peers access in place (zero-copy).
 #ifndef CUDA_INTRANODE_CHANNEL_CUH_
 #define CUDA_INTRANODE_CHANNEL_CUH_
 
@@ -10,7 +17,7 @@
 
 namespace ferry {
 
-/// This channel's share of a rank's tokens.
+/// The tokens that this channel takes, of a rank that has `tokens`.
 FERRY_DEVICE Range channel_tokens(uint32_t tokens) {
   return Range{0, tokens}.part(blockIdx.x, gridDim.x);
 }
@@ -33,29 +40,32 @@ class Channel {
   FERRY_DEVICE uint32_t rank() const { return call.peers.rank; }
   FERRY_DEVICE uint32_t ranks() const { return call.peers.ranks; }
 
-  /// The peer that comes `turn`th for this channel. Starting points differ, which keeps all links
-  /// busy at once.
-  FERRY_DEVICE uint32_t peer_at(uint32_t turn) const { return wrap(rank() + 1 + turn, ranks()); }
+  /// The peer that this rank serves at position `order`. Each rank starts with the one after it and
+  /// ends with itself, so that the ranks do not all use the NVLink of the same peer at once.
+  FERRY_DEVICE uint32_t peer_at(uint32_t order) const { return wrap(rank() + 1 + order, ranks()); }
 
+  /// The mailbox that `peer` writes in this rank's window.
   FERRY_DEVICE Mailbox& inbox(uint32_t peer) const {
     return call.self()->mailboxes[blockIdx.x][peer];
   }
 
+  /// The mailbox that this rank writes in the window of `peer`.
   FERRY_DEVICE Mailbox& outbox(uint32_t peer) const {
     return call.window(peer)->mailboxes[blockIdx.x][rank()];
   }
 
-  /// Entry `index` of this channel's `count` entries of `bytes` in the staging of `owner`.
-  FERRY_DEVICE char* staging(uint32_t owner, uint32_t index, uint32_t count, uint32_t bytes) const {
-    return at<char>(call.peers.windows[owner]) + call.peers.staging_offset +
+  /// Entry `index` of this channel's `count` entries of `bytes` in the staging of `rank`.
+  FERRY_DEVICE char* staging(uint32_t rank, uint32_t index, uint32_t count, uint32_t bytes) const {
+    return at<char>(call.peers.windows[rank]) + call.peers.staging_offset +
            (uint64_t{blockIdx.x} * count + index) * bytes;
   }
 
-  /// The block begins the call. For each peer, this rank included, the thread of that index calls
-  /// `describe(peer, ours)` and, if the terms agree, `meet(peer, ours, theirs)`. What the block
-  /// wrote before its last barrier is published with the descriptor.
-  template <class Describe, class Meet>
-  FERRY_DEVICE bool enter(Address plan_header, Describe describe, Meet meet) const {
+  /// The block begins the call, and returns false after a fault. Thread `peer` deals with that
+  /// peer, this rank included: it calls `describe(peer, ours)` to fill in the descriptor that it
+  /// sends and, if the signatures agree, `on_peer(peer, ours, theirs)`. Sending the descriptor also
+  /// publishes what the block wrote before its last `__syncthreads`.
+  template <class Describe, class OnPeer>
+  FERRY_DEVICE bool enter(Address plan_header, Describe describe, OnPeer on_peer) const {
     uint64_t* epochs = call.self()->epochs;
     bool ok = true;
     if (const uint32_t peer = threadIdx.x; peer < ranks()) {
@@ -75,7 +85,7 @@ class Channel {
         ok = await_entry(peer, ours.signature) &&
              call.agrees(peer, ours.signature, in.descriptor.signature);
       }
-      if (ok) meet(peer, ours, in.descriptor);
+      if (ok) on_peer(peer, ours, in.descriptor);
     }
     ok = __syncthreads_and(ok);
 #pragma unroll 1
@@ -88,6 +98,7 @@ class Channel {
     return ok;
   }
 
+  /// Tells `peer` that this channel has reached `step`, and publishes what it wrote before.
   FERRY_DEVICE void announce(uint32_t peer, uint32_t step) const {
     if (!call.is_masked(peer)) ptx::store_release(&outbox(peer).step, signal(step));
   }
@@ -96,7 +107,8 @@ class Channel {
     return await_signal(call, peer, &inbox(peer).step, signal(step));
   }
 
-  /// A barrier of this channel on all ranks, unless a thread is not `ok`. Steps count from 1.
+  /// A barrier of this channel on all ranks. Steps count from 1 in each call. If any thread is not
+  /// `ok`, the block signals nothing and returns false.
   FERRY_DEVICE bool take_step(uint32_t step, bool ok = true) const {
     if (!__syncthreads_and(ok)) return false;
     if (threadIdx.x < ranks()) {
@@ -106,8 +118,9 @@ class Channel {
     return __syncthreads_and(ok);
   }
 
-  /// The block checks that no peer has given up the call, unless a thread is not `ok`. It must do
-  /// so before it writes to lent tensors, and after it has read from them.
+  /// Whether every thread is `ok` and no peer has given up the call. A peer that has may have
+  /// reused its lent tensors, so the block must check this before it writes to them, and after it
+  /// has read from them.
   FERRY_DEVICE bool peers_are_waiting(bool ok = true) const {
     if (!__syncthreads_and(ok)) return false;
     const uint32_t peer = threadIdx.x;

@@ -1,12 +1,23 @@
-// Combine. A token's owner sums one share from each holder, in rank order. It reads a share in
-// place if the holder's rows are lent, and otherwise from the holder's ring.
+// Normal-mode combine on one node. `channel.cuh` describes how a call begins and ends.
 //
-// The warps of a block are:
+// A token's source rank adds one partial sum from each of the token's expert ranks, in the order
+// that `CombineArgs` defines. A partial sum gets there in one of two ways:
 //
-//   token reducers   sum the shares of this rank's tokens
-//   share reducers   sum and weigh this rank's rows for a token into its owner's ring
-//   pushers          copy rows that are shares as they stand into their owners' rings
-//   two more         keep the rings' signals
+// - If the expert rank's rows are lent (in its window, so zero-copy) and need no sum or weight, the
+//   source rank reads them in place. The expert rank's descriptor publishes them, and the closing
+//   step keeps it from changing them too early. A rank also reads its own such rows in place, lent
+//   or not.
+// - Otherwise the expert rank writes the partial sum, a chunk at a time, into a ring in the source
+//   rank's staging. `rings.cuh` has the signals that publish a chunk and free its ring slot.
+//
+// Every rank plays both parts at once, so the warps of a block have roles:
+//
+//   token reducers      add the partial sums of this rank's tokens, and store the results
+//   partial reducers    weigh and add this rank's rows for a token, into its source rank's ring
+//   pushers             copy rows that are partial sums already into their source ranks' rings
+//   signalling warps    two warps that send and poll the rings' counts
+//
+// `rust/intranode/src/roles.rs` chooses how many warps each role gets.
 #include <type_traits>
 
 #include "cuda/intranode/rings.cuh"
@@ -14,10 +25,9 @@
 namespace ferry {
 namespace {
 
-/// For rows that need no wait, and are read only this once.
+/// Queues terms from this rank's own tensors, which need no wait and are read only once.
 template <class Reducer>
-FERRY_DEVICE bool push_at_hand(Reducer& reducer, bool has, const Summand& summand,
-                               const char* row) {
+FERRY_DEVICE bool push_local(Reducer& reducer, bool has, const Summand& summand, const char* row) {
   return reducer.push(has, summand, row, ptx::evict_first(), [] { return true; });
 }
 
@@ -26,17 +36,22 @@ class Combiner {
   FERRY_DEVICE explicit Combiner(const CombineArgs& args)
       : args_(args), plan_(args.plan), channel_(args.peers, args.signature) {
     SharedMemory shared;
-    buffers_ = shared.take<char>(pusher_offset(args.pushers) + (args.adders == 0 ? LONE_BYTES : 0));
+    buffers_ =
+        shared.take<char>(pusher_offset(args.pushers) + (args.adders == 0 ? SINGLE_WARP_BYTES : 0));
     stages_ = shared.take<Stage>(reducer_stages() + args.pushers);
     states_ = shared.take<PeerRings>(channel_.ranks());
   }
 
   FERRY_DEVICE void run() const {
+    // Initialise the reducers' mbarriers, which can overlap with the previous kernel.
     for (uint32_t stage = threadIdx.x; stage < reducer_stages(); stage += blockDim.x) {
       Pipeline::prepare(stages_[stage], max(args_.adders, 1u));
     }
     ptx::await_previous_kernel();
-    if (enter() && channel_.peers_are_waiting(play_role())) channel_.take_step(1);
+
+    // Exchange descriptors, which say whose rows are lent. Then each warp runs its role. Check that
+    // no peer gave up while its rows were read, and wait until none still reads this rank's.
+    if (enter() && channel_.peers_are_waiting(run_role())) channel_.take_step(1);
   }
 
  private:
@@ -66,7 +81,7 @@ class Combiner {
       ours.held_begin = held_begin(plan_, peer);
       ours.rows_offset = args_.input_offset;
     };
-    const auto meet = [&](uint32_t peer, const Descriptor& ours, const Descriptor& theirs) {
+    const auto on_peer = [&](uint32_t peer, const Descriptor& ours, const Descriptor& theirs) {
       const bool own_rows = peer == channel_.rank() && args_.partial_reducers == 0;
       const bool reads = own_rows || theirs.rows_offset, pushes = !own_rows && !ours.rows_offset;
       const uint32_t rows_in = ours.sent_end - ours.sent_begin;
@@ -76,24 +91,27 @@ class Combiner {
                        .first_position = ours.sent_begin,
                        .expected = reads ? 0 : rows_in * chunks().value,
                        .first_row = ours.held_begin + theirs.sent_begin,
-                       .owed = rows_out * chunks().value,
+                       .to_send = rows_out * chunks().value,
                        .allowed = min(rows_out * chunks().value, rings().depth())};
       channel_.call.count_traffic(peer, uint64_t{rows_out} * args_.row_bytes,
                                   reads ? uint64_t{rows_in} * args_.row_bytes : 0);
     };
-    return channel_.enter(plan_.header, describe, meet);
+    return channel_.enter(plan_.header, describe, on_peer);
   }
 
-  FERRY_DEVICE bool play_role() const {
-    const uint32_t warp = warp_index(), team = 1 + args_.adders;
+  /// Runs this warp's role to its end. Returns false if a wait gave up.
+  FERRY_DEVICE bool run_role() const {
+    const uint32_t warp = warp_index(), reducer_warps = 1 + args_.adders;
     const bool has_rings = largest_over_peers(
-        channel_, [&](uint32_t peer) { return states_[peer].expected | states_[peer].owed; });
+        channel_, [&](uint32_t peer) { return states_[peer].expected | states_[peer].to_send; });
     if (has_rings && warp == COMBINE_WARPS - 1) return rings().watch_peers();
-    // With lent rows every warp may be in a reducer. If a peer's are not lent, the last gives way.
-    const uint32_t token_reducers = min(args_.token_reducers, (COMBINE_WARPS - has_rings) / team);
+    // If this rank's rows are lent, the host may have put every warp in a reducer. Should a peer's
+    // not be lent, the last reducer is dropped to free the warp that watches the rings.
+    const uint32_t token_reducers =
+        min(args_.token_reducers, (COMBINE_WARPS - has_rings) / reducer_warps);
     const uint32_t reducers = token_reducers + args_.partial_reducers;
 
-    if (warp < reducers * team) {
+    if (warp < reducers * reducer_warps) {
       // Neighbouring warps run on different schedulers, so this spreads the adders evenly.
       const uint32_t index = warp % reducers, role = warp / reducers, first = index * args_.stages;
       char* buffers = buffers_ + first * args_.stage_bytes;
@@ -103,8 +121,8 @@ class Combiner {
       };
       if (args_.adders == 0) {
         return with_real_type(args_.element_type, [&]<class Type>(Type) {
-          LoneReducer<Type> reducer(channel_.call, &stages_[first].full, buffers, args_.stages,
-                                    args_.stage_bytes);
+          SingleWarpReducer<Type> reducer(channel_.call, &stages_[first].full, buffers,
+                                          args_.stages, args_.stage_bytes);
           return load(reducer);
         });
       }
@@ -118,21 +136,22 @@ class Combiner {
       pipeline.close();
       return ok;
     }
-    if (const uint32_t pusher = warp - reducers * team; pusher < args_.pushers) {
+    if (const uint32_t pusher = warp - reducers * reducer_warps; pusher < args_.pushers) {
       return push_rows(pusher);
     }
     return warp != COMBINE_WARPS - 2 || rings().announce_stores();
   }
 
-  /// Reducers take the pieces of this channel's tokens in turn. Lane `l` follows the holders `l`
-  /// and `l + 32`.
+  /// The main loop of the loader of token reducer `index`. The reducers take the chunks of this
+  /// channel's tokens round-robin. Lane `l` keeps the tiles of expert ranks `l` and `l + 32`.
   template <class Reducer>
   FERRY_DEVICE bool load_tokens(Reducer& reducer, uint32_t index, uint32_t reducers,
                                 bool has_rings) const {
-    // Pushed pieces are held in L2 until this load lets go of them, and the other rows make way.
-    // Without pushers, that policy only slows the loads down.
-    const bool makes_way = has_rings && args_.partial_reducers == 0;
-    const ptx::Policy policy = makes_way ? ptx::evict_first() : ptx::evict_normal();
+    // Pushers store with `evict_last`, so their chunks would linger in L2 unless they are loaded
+    // with `evict_first`, which also keeps other rows from displacing them. Without pushers, that
+    // policy only slows the loads down.
+    const bool evicts_first = has_rings && args_.partial_reducers == 0;
+    const ptx::Policy policy = evicts_first ? ptx::evict_first() : ptx::evict_normal();
     const Range tokens = channel_tokens(plan_.tokens);
     const TileTable table = {plan_.tiles, channel_.ranks()};
     const uint32_t lane = lane_index(), chunks = this->chunks().value;
@@ -149,22 +168,25 @@ class Combiner {
       Summand summand = {.bytes = static_cast<uint16_t>(bytes_from(offset)), .has_row = true};
       if (std::is_same_v<Reducer, Pipeline> && (args_.bias[0] | args_.bias[1])) {
         const Address bias = lane == 0 ? args_.bias[0] : lane == 1 ? args_.bias[1] : 0;
-        if (!push_at_hand(reducer, bias, summand, place(bias, token, offset))) return false;
+        if (!push_local(reducer, bias, summand, place(bias, token, offset))) return false;
       }
 
+      // Give each lane one term: an expert rank, and the token's position among the rows sent
+      // there.
       const uint32_t expert_rank = expert_rank_of_lane(token, low, high);
       const uint32_t low_position = __shfl_sync(kAllLanes, position_in(low, token), expert_rank);
       const uint32_t high_position = __shfl_sync(kAllLanes, position_in(high, token), expert_rank);
       const uint32_t position = expert_rank < kWarpSize ? low_position : high_position;
       summand.has_row = expert_rank != NO_ROUTE;
-      // A token without holders has one term, of zeros.
+      // A token that went nowhere has one term, of zeros.
       const uint32_t terms = max(__ballot_sync(kAllLanes, summand.has_row), 1u);
       if (terms >> lane == 1) summand.output = place(args_.output, token, offset);
 
+      // Queue the terms, from the expert rank's ring or from its rows in place.
       PeerRings& state = states_[summand.has_row ? expert_rank : 0];
       const uint32_t sequence = (position - state.first_position) * chunks + chunk;
       const bool in_ring = summand.has_row && !state.rows;
-      if (in_ring) summand.loaded = state.consumed.notice(sequence);
+      if (in_ring) summand.loaded = state.consumed.flag(sequence);
       const char* row = in_ring ? rings().slot(channel_.rank(), expert_rank, sequence)
                                 : place(reinterpret_cast<Address>(state.rows), position, offset);
       if (!reducer.push(terms >> lane & 1, summand, row, policy,
@@ -175,7 +197,8 @@ class Combiner {
     return true;
   }
 
-  /// Deals a token's holders to the lanes in the order of their terms. The rest get `NO_ROUTE`.
+  /// Gives each of a token's expert ranks to one lane, in the order in which their partial sums are
+  /// added. The other lanes get `NO_ROUTE`.
   FERRY_DEVICE uint32_t expert_rank_of_lane(uint32_t token, Tile low, Tile high) const {
     const uint32_t lane = lane_index();
     if (args_.sent_ids) {
@@ -190,28 +213,30 @@ class Combiner {
     return bit < kWarpSize ? bit + (is_low ? 0 : kWarpSize) : NO_ROUTE;
   }
 
-  /// Lane `k` follows slot `k` of the held token.
+  /// The main loop of the loader of a partial reducer. It claims one chunk of a held token at a
+  /// time, and lane `k` queues the row of top-k slot `k`.
   template <class Reducer>
   FERRY_DEVICE bool load_partial_sums(Reducer& reducer, uint32_t index) const {
     bool ok = true;
     for (Claim claim = {channel_.peer_at(index % channel_.ranks())};
-         (claim = rings().await_claim(wrap(claim.owner + 1, channel_.ranks()), 1, ok));) {
-      PeerRings& state = states_[claim.owner];
+         (claim = rings().await_claim(wrap(claim.source + 1, channel_.ranks()), 1, ok));) {
+      PeerRings& state = states_[claim.source];
       const uint32_t held = state.first_row + claim.chunk / chunks();
       const uint32_t offset = claim.chunk % chunks() * args_.chunk_bytes;
       const int32_t row = output_index(plan_, held);
       Summand summand = {.bytes = static_cast<uint16_t>(bytes_from(offset)), .has_row = true};
       if (row >= 0 && args_.weights) summand.weight = at<float>(args_.weights)[row];
       if (__ballot_sync(kAllLanes, row >= 0) >> lane_index() == 1) {
-        summand.output = rings().slot(claim.owner, channel_.rank(), claim.chunk);
-        summand.stored = state.stored.notice(claim.chunk);
+        summand.output = rings().slot(claim.source, channel_.rank(), claim.chunk);
+        summand.stored = state.stored.flag(claim.chunk);
       }
-      if (!push_at_hand(reducer, row >= 0, summand, place(args_.input, row, offset))) return false;
+      if (!push_local(reducer, row >= 0, summand, place(args_.input, row, offset))) return false;
     }
     return ok;
   }
 
-  /// The next pieces, if any can be claimed, load while the store of the last ones completes.
+  /// The main loop of a pusher. It starts to load its next chunks, if it can claim any, before it
+  /// waits for the store of the last ones.
   FERRY_DEVICE bool push_rows(uint32_t pusher) const {
     const uint32_t most = args_.pushed_chunks;
     uint64_t* loaded = &stages_[reducer_stages() + pusher].full;
@@ -225,20 +250,20 @@ class Combiner {
       const uint32_t offset = claim.chunk % chunks() * args_.chunk_bytes;
       const uint32_t bytes = claim.count * bytes_from(offset);
       if (claim) {
-        const uint32_t row = states_[claim.owner].first_row + claim.chunk / chunks();
+        const uint32_t row = states_[claim.source].first_row + claim.chunk / chunks();
         mover.load(place(args_.input, row, offset), bytes, ptx::evict_first());
       }
       if (sent) {
         mover.drain();
-        if (lane_index() == 0) states_[sent.owner].stored.finish(sent.chunk, sent.count);
+        if (lane_index() == 0) states_[sent.source].stored.finish(sent.chunk, sent.count);
       } else if (!claim) {
         return ok;
       }
       if ((sent = claim)) {
-        char* slot = rings().slot(claim.owner, channel_.rank(), claim.chunk);
+        char* slot = rings().slot(claim.source, channel_.rank(), claim.chunk);
         mover.await_load();
         mover.store(lane_index() == 0 ? slot : nullptr, bytes, ptx::evict_last());
-        first = wrap(claim.owner + 1, channel_.ranks());
+        first = wrap(claim.source + 1, channel_.ranks());
       }
     }
   }

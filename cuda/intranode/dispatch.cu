@@ -1,17 +1,28 @@
-// Dispatch. Each token is loaded once, and stored straight to its final row on every rank whose
-// output is lent. For the other ranks it is staged once, and they gather it.
+// Normal-mode dispatch on one node. `channel.cuh` describes how a call begins and ends.
 //
-// Staging goes in rounds that are small enough to stay in L2. A mover's loop is
+// The source rank loads each token once, and *scatters* it. If an expert rank's output is lent (in
+// its window, so zero-copy), the source stores the token straight to its final row there, and the
+// closing step publishes it. The source does the same for its own output, unless that has a row per
+// expert. For all other expert ranks it stores one copy in its own staging, from which they
+// *gather* it into their outputs.
+//
+// Staging goes in rounds that are small enough to stay in L2. Every warp but the last is a mover,
+// whose loop is
 //
 //   wait until every rank has scattered round r - 1;  scatter round r;  gather round r - 1
 //
-// so a rank that has scattered round r has gathered round r - 2, and three buffers suffice. One
-// warp signals for all movers, which spares them the system-wide fence.
+// A rank that has scattered round r - 1 has thus gathered round r - 3. So round r may overwrite
+// that round, and three buffers suffice. If every output is lent, there are no rounds.
+//
+// The last warp signals for all movers, which spares them the system-wide fence. Once they have
+// scattered round r, it announces step r + 1 to the peers, waits for theirs, and releases the
+// movers.
 #include "cuda/intranode/channel.cuh"
 
 namespace ferry {
 namespace {
 
+/// What this channel knows of one peer, as an expert rank and as a source rank.
 struct Peer {
   /// Where this rank's first row goes in the peer's output. Null if the peer gathers.
   RowPlace output;
@@ -22,11 +33,12 @@ struct Peer {
   uint32_t held_begin;
   /// By round, modulo 4: how many of the peer's rows come before the end of that round.
   uint32_t round_end[4];
-  /// Whether the peer's output is the caller's own memory.
+  /// Whether the peer's output is outside its window, so that it must gather.
   bool is_staged;
 };
 static_assert(sizeof(Peer) <= PEER_STATE_BYTES);
 
+/// The mbarriers between the movers and the signalling warp. Each has one phase for each round.
 struct RoundBarriers {
   /// Every mover here has scattered the round.
   uint64_t scattered;
@@ -50,13 +62,21 @@ class Dispatcher {
       ptx::barrier_init(&barriers_.ready, 1);
     }
     ptx::await_previous_kernel();
+
+    // Exchange descriptors, which say where each rank's output is and whether it is lent.
     if (!enter() || !channel_.peers_are_waiting()) return;
+
+    // Count the rounds. Every rank gets the same number.
     const bool in_rounds = largest_over_peers(
         channel_, [&](uint32_t peer) -> uint32_t { return peers_[peer].is_staged; });
     const uint32_t tokens =
         largest_over_peers(channel_, [&](uint32_t peer) { return peers_[peer].tokens.size(); });
     const uint32_t rounds = in_rounds ? ceil_div(tokens, args_.round_tokens) : 0;
+
+    // Scatter and gather.
     const bool ok = warp_index() == movers() ? signal_rounds(rounds) : move_rows(rounds);
+
+    // Publish the stores to lent outputs, and wait until the peers have gathered from the staging.
     channel_.take_step(rounds + 1, ok);
   }
 
@@ -84,7 +104,7 @@ class Dispatcher {
       ours.rows_offset = args_.output_offset;
       ours.scales_offset = args_.output_scales_offset;
     };
-    const auto meet = [&](uint32_t rank, const Descriptor& ours, const Descriptor& theirs) {
+    const auto on_peer = [&](uint32_t rank, const Descriptor& ours, const Descriptor& theirs) {
       Peer peer = {.scale_row_stride = theirs.scale_row_stride,
                    .tokens = channel_tokens(theirs.tokens),
                    .held_begin = ours.held_begin,
@@ -105,50 +125,53 @@ class Dispatcher {
           rank, peer.is_staged ? 0 : (ours.sent_end - ours.sent_begin) * bytes,
           ours.rows_offset ? 0 : (theirs.sent_end - theirs.sent_begin) * bytes);
     };
-    return channel_.enter(plan_.header, describe, meet);
+    return channel_.enter(plan_.header, describe, on_peer);
   }
 
-  /// Where a round ends is told a round ahead, which takes its load out of the movers' wait.
+  /// The main loop of the signalling warp. It tells each peer where its rows of a round end one
+  /// round early, so that the movers do not have to wait for the load of that number.
   FERRY_DEVICE bool signal_rounds(uint32_t rounds) const {
     const auto for_each_peer = [&](auto work) {
       for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) work(peer);
     };
-    const auto tell_end = [&](uint32_t round) {
+    const auto send_round_end = [&](uint32_t round) {
       const uint32_t end = channel_tokens(plan_.tokens).run(round, args_.round_tokens).end;
       for_each_peer([&](uint32_t peer) {
         if (channel_.call.is_masked(peer)) return;
         channel_.outbox(peer).round_end[round % 4] = tiles().position(end, peer);
       });
     };
-    const auto learn_end = [&](uint32_t round) {
+    const auto read_round_end = [&](uint32_t round) {
       for_each_peer([&](uint32_t peer) {
         peers_[peer].round_end[round % 4] = __ldcg(&channel_.inbox(peer).round_end[round % 4]);
       });
     };
-    if (rounds > 0) tell_end(0);
+    if (rounds > 0) send_round_end(0);
     for (uint32_t round = 0; round < rounds; ++round) {
-      tell_end(round + 1);
+      send_round_end(round + 1);
       if (!await_barrier(channel_.call, &barriers_.scattered, round % 2)) return false;
       for_each_peer([&](uint32_t peer) { channel_.announce(peer, round + 1); });
       bool ok = true;
       for_each_peer([&](uint32_t peer) { ok = ok && channel_.await_step(peer, round + 1); });
-      if (round == 0) learn_end(0);
+      if (round == 0) read_round_end(0);
       ptx::fence_bulk_global();
       if (!__all_sync(kAllLanes, ok)) return false;
       __syncwarp();
       if (lane_index() == 0) ptx::barrier_arrive(&barriers_.ready);
-      learn_end(round + 1);
+      read_round_end(round + 1);
     }
     return true;
   }
 
+  /// The main loop of a mover.
   FERRY_DEVICE bool move_rows(uint32_t rounds) const {
     const uint32_t warp = warp_index();
     Mover::prepare(loaded_ + warp);
     Mover mover(channel_.call, buffers_ + warp * args_.chunk_bytes, args_.chunk_bytes,
                 loaded_ + warp);
     const Range tokens = channel_tokens(plan_.tokens);
-    // Movers take rows in turn across all rounds. This many rows come before this mover's next.
+    // Movers take rows round-robin, and carry on across rounds. This many rows come before this
+    // mover's next.
     uint32_t skip = warp;
     bool ok = true;
     for (uint32_t round = 0; round <= rounds; ++round) {
@@ -176,8 +199,9 @@ class Dispatcher {
     return ok;
   }
 
-  /// A token has at most 32 destinations, so each gets a lane. The ranks that gather share one.
-  /// The row loads while `is_ready()` waits.
+  /// Stores a token to all of its destinations. There are at most 32, so each gets a lane, and the
+  /// staged copy counts as one. `offset` is the token's index in its round. The row starts to load
+  /// before `is_ready()` waits for the peers.
   template <class IsReady>
   FERRY_DEVICE void scatter(Mover& mover, uint32_t token, uint32_t round, uint32_t offset,
                             bool in_rounds, IsReady is_ready) const {
@@ -197,7 +221,7 @@ class Dispatcher {
       const uint32_t lanes = __ballot_sync(kAllLanes, direct);
       bool takes = direct;
       if (base > 0) {
-        // The n-th lane that is still free takes the n-th of these.
+        // With over 32 ranks, the n-th lane without a destination takes the n-th of this pass.
         const uint32_t from = __fns(lanes, 0, __popc(~taken & bits_below(lane_index())) + 1);
         takes = !to.row && from < kWarpSize;
         rank = __shfl_sync(kAllLanes, rank, from);
@@ -211,7 +235,8 @@ class Dispatcher {
       }
       taken = __ballot_sync(kAllLanes, to.row != nullptr);
     }
-    // Outputs make way for staging in L2. Without any, that policy only slows the stores down.
+    // With staging, outputs are evicted first so that it stays in L2. Without staging, that policy
+    // only slows the stores down.
     ptx::Policy policy = in_rounds ? ptx::evict_first() : ptx::evict_normal();
     if (__any_sync(kAllLanes, stages)) {
       if (lane_index() == lowest_bit(~taken)) {
@@ -227,11 +252,12 @@ class Dispatcher {
         ptx::evict_first(), policy);
   }
 
-  /// Takes this mover's share of a round's rows. Channels begin with different sources.
+  /// Copies this mover's part of a round's rows from the source ranks' staging to the output.
+  /// Channels begin with different sources, to spread the reads.
   FERRY_DEVICE void gather(Mover& mover, uint32_t round, uint32_t& skip) const {
     const uint32_t start = blockIdx.x % channel_.ranks();
-    for (uint32_t turn = 0; turn < channel_.ranks(); ++turn) {
-      const uint32_t source = channel_.peer_at(wrap(start + turn, channel_.ranks()));
+    for (uint32_t order = 0; order < channel_.ranks(); ++order) {
+      const uint32_t source = channel_.peer_at(wrap(start + order, channel_.ranks()));
       if (source == channel_.rank() && !plan_.slot_row) continue;
       const Peer& peer = peers_[source];
       const Range rows = {peer.round_end[(round - 1) % 4], peer.round_end[round % 4]};

@@ -1,4 +1,14 @@
-// Makes a plan: each rank stages its routing, and every peer picks out the rows that it will hold.
+// Makes a plan on one node: each rank learns which tokens it will receive, and in which rows. The
+// same kernel serves `OP_COUNT` and `OP_DISPATCH_WEIGHTS`, which skip parts of it; see `PlanArgs`.
+//
+// Each rank writes only its own memory, apart from signals. It copies its routing (tiles, top-k ids
+// and weights) into its staging, and its tokens per expert into its window's header. Its
+// descriptors publish both, and tell each peer how many tokens to expect. Each rank then reads
+// every peer's staging, and picks out the tokens that come to it.
+//
+// Routing that does not fit the staging goes in rounds, with two steps between them: after the
+// first nobody reads the old round, and the second publishes the new one. A closing step keeps the
+// next call from overwriting what a peer still reads.
 #include "cuda/intranode/channel.cuh"
 
 namespace ferry {
@@ -6,14 +16,17 @@ namespace {
 
 constexpr uint32_t kWarps = 32, kThreads = kWarps * kWarpSize;
 
+/// What this channel knows of one source rank.
 struct Source {
   /// This channel's tokens on the source.
   Range tokens;
+  /// How many of all its tokens come to this rank, and where they begin among the held rows.
   uint32_t rows;
   uint32_t held_begin;
 };
 
-/// One round of one channel's routing in a window. `geometry::plan` on the host has its size.
+/// One round of one channel's routing in a window. `plan` in `rust/intranode/src/geometry.rs` must
+/// agree on its size.
 struct Staged {
   Tile* tiles;
   float* weights;
@@ -28,11 +41,14 @@ class Planner {
   FERRY_DEVICE void run() const {
     ptx::await_previous_kernel();
     if (__syncthreads_or(threadIdx.x == 0 && channel_.call.has_failed())) return;
+
+    // Stage the first round and the experts' counts, and publish them with the descriptors.
     if (!is(OP_COUNT)) stage(0);
     if (!is(OP_DISPATCH_WEIGHTS) && blockIdx.x == 0) publish_expert_counts();
     __syncthreads();
     if (!enter()) return;
 
+    // Add up what this rank receives, by source rank and by local expert.
     __shared__ uint32_t counts[MAX_EXPERTS];
     const bool has_totals = !is(OP_DISPATCH_WEIGHTS) && blockIdx.x == 0;
     if (has_totals) sum_experts(counts);
@@ -43,6 +59,8 @@ class Planner {
     }
     const bool ok = !has_totals || warp_index() != kWarps - 1 ||
                     record_totals(channel_.call, plan_, counts, experts().size(), rows);
+
+    // Round by round, record the tokens that come to this rank.
     uint32_t step = 0;
     if (!is(OP_COUNT)) {
       const uint32_t tokens =
@@ -57,6 +75,8 @@ class Planner {
       }
       fill_rest(args_, rows);
     }
+
+    // Wait until every peer has finished reading this rank's window.
     channel_.take_step(++step, ok);
   }
 
@@ -78,6 +98,8 @@ class Planner {
     return {first, weights, reinterpret_cast<uint16_t*>(weights + slots)};
   }
 
+  /// Copies one round of this channel's routing into this rank's staging. `OP_PLAN` also keeps the
+  /// tiles in the plan.
   FERRY_DEVICE void stage(uint32_t round) const {
     const Range tokens = channel_tokens(plan_.tokens).run(round, args_.round_tokens);
     const Staged to = staged(channel_.rank());
@@ -155,7 +177,8 @@ class Planner {
     }
   }
 
-  /// A warp takes a run of one source's slots at a time.
+  /// Reads one round from every source rank's staging, and records the tokens that come to this
+  /// rank. A warp takes a run of one source's top-k slots at a time.
   FERRY_DEVICE void pick(uint32_t round, uint32_t most_tokens) const {
     constexpr uint32_t kInFlight = 4, kRun = kInFlight * kWarpSize;
     const Range experts = this->experts();

@@ -1,12 +1,17 @@
-// The rings through which combine returns rows that its owner cannot read in place.
+// The ring buffers through which combine returns the partial sums that a source rank cannot read in
+// place. In this file a slot is always a ring slot.
 //
-// Each channel has a ring for every holder, in the owner's staging. Piece `n` of a call goes to
-// slot `n % depth`. Many warps fill and empty a ring, in any order, and set a bit in shared memory
-// for each piece. Two warps turn those bits into counts for the peer, so only they touch signals in
+// A source rank's staging has a ring for each channel and expert rank. The expert rank writes chunk
+// `n` of a call to slot `n % depth`, and raises `Mailbox::filled` in the source's window. The
+// source loads the chunk, and raises `Mailbox::freed` in the expert rank's window, which may then
+// reuse the slot.
+//
+// Many warps fill and empty a ring, in any order, and set a bit in shared memory for each chunk.
+// Two signalling warps turn those bits into the counts for the peer. So only they touch signals in
 // global memory, and one fence publishes the stores of all.
 //
-// A piece is claimed only once its slot is free. No warp therefore waits while it holds something
-// that another needs, and the rings cannot deadlock at any depth.
+// A warp claims a chunk only once its slot is free. No warp therefore waits while it holds
+// something that another needs, and the rings cannot deadlock at any depth.
 #ifndef CUDA_INTRANODE_RINGS_CUH_
 #define CUDA_INTRANODE_RINGS_CUH_
 
@@ -15,20 +20,22 @@
 
 namespace ferry {
 
-/// Pieces that finish out of order, at most 32 apart, and how many have finished without a gap.
+/// Tracks chunks that finish out of order, at most 32 apart. All chunks before `count` have
+/// finished, and bit `n % 32` of `bits` is set if a later chunk `n` has.
 struct Progress {
   uint32_t bits;
   uint32_t count;
 
-  FERRY_DEVICE Notice notice(uint32_t chunk) { return Notice(&bits, chunk); }
+  FERRY_DEVICE DoneFlag flag(uint32_t chunk) { return DoneFlag(&bits, chunk); }
 
-  /// Finishes that many consecutive pieces.
+  /// Marks `chunks` consecutive chunks as finished.
   FERRY_DEVICE void finish(uint32_t first, uint32_t chunks) {
     const uint32_t run = ~0u >> (32 - chunks);
     ptx::or_release_shared(&bits, __funnelshift_l(run, run, first));
   }
 
-  /// Takes the bits that extend `count`. Only one thread does so.
+  /// Extends `count` over the finished chunks that follow it, and returns whether there were any.
+  /// Only one thread may call it.
   FERRY_DEVICE bool advance() {
     const uint32_t set = ptx::load_acquire_shared(&bits);
     const uint32_t ahead = __funnelshift_r(set, set, count);
@@ -40,33 +47,39 @@ struct Progress {
   }
 };
 
-/// A channel's dealings with one peer in combine. Counts are in pieces.
+/// The state, in shared memory, of a channel's two rings with one peer: one in each direction.
+/// Counts are in chunks.
 struct PeerRings {
-  /// The peer as a holder: its rows for this rank if they can be read in place, else null.
+  /// The peer as an expert rank: its rows for this rank if they can be read in place, else null.
   const char* rows;
   /// How many of those rows belong to earlier channels.
   uint32_t first_position;
+  /// The chunks that it will put into its ring here, those that it has, and those loaded from
+  /// there.
   uint32_t expected;
   uint32_t arrived;
   Progress consumed;
 
-  /// The peer as an owner: the first of its rows that this channel returns.
+  /// The peer as a source rank: the first held row that this channel returns to it.
   uint32_t first_row;
-  uint32_t owed;
+  /// The chunks to return in all, how many of them the ring has had room for so far, those that
+  /// warps have claimed, and those that they have stored.
+  uint32_t to_send;
   uint32_t allowed;
   uint32_t claimed;
   Progress stored;
 };
 static_assert(sizeof(PeerRings) <= PEER_STATE_BYTES);
 
-/// Pieces in consecutive slots that a warp has taken on itself to return.
+/// The `count` chunks from `chunk` on, in consecutive slots, that one warp has claimed and must
+/// return to `source`. It is false if the warp got none.
 struct Claim {
   static constexpr uint32_t kNobody = MAX_NODE_RANKS;
-  uint32_t owner = kNobody;
+  uint32_t source = kNobody;
   uint32_t chunk = 0;
   uint32_t count = 0;
 
-  FERRY_DEVICE explicit operator bool() const { return owner != kNobody; }
+  FERRY_DEVICE explicit operator bool() const { return source != kNobody; }
 };
 
 class Rings {
@@ -76,17 +89,19 @@ class Rings {
 
   FERRY_DEVICE uint32_t depth() const { return args_.ring_depth.value; }
 
-  FERRY_DEVICE char* slot(uint32_t owner, uint32_t expert_rank, uint32_t chunk) const {
-    return channel_.staging(owner, expert_rank * depth() + slot_index(chunk),
+  /// The slot for `chunk` in the ring from `expert_rank` to `source`.
+  FERRY_DEVICE char* slot(uint32_t source, uint32_t expert_rank, uint32_t chunk) const {
+    return channel_.staging(source, expert_rank * depth() + slot_index(chunk),
                             channel_.ranks() * depth(), args_.chunk_bytes);
   }
 
-  /// The warp claims up to `most` pieces whose slots are free, looking at `first` first.
+  /// The warp claims up to `most` chunks whose slots are free. It tries the source ranks in order,
+  /// starting at `first`.
   FERRY_DEVICE Claim try_claim(uint32_t first, uint32_t most) const {
     for (uint32_t base = 0; base < channel_.ranks(); base += kWarpSize) {
       const bool looks = base + lane_index() < channel_.ranks();
-      const uint32_t owner = looks ? wrap(first + base + lane_index(), channel_.ranks()) : 0;
-      PeerRings& state = states_[owner];
+      const uint32_t source = looks ? wrap(first + base + lane_index(), channel_.ranks()) : 0;
+      PeerRings& state = states_[source];
       const uint32_t chunk = ptx::load_acquire_shared(&state.claimed);
       const uint32_t allowed = looks ? ptx::load_acquire_shared(&state.allowed) : 0;
       for (uint32_t lanes = __ballot_sync(kAllLanes, chunk < allowed); lanes; lanes &= lanes - 1) {
@@ -96,25 +111,27 @@ class Rings {
             lane_index() == lane && atomicCAS(&state.claimed, chunk, chunk + count) == chunk;
         if (__any_sync(kAllLanes, won)) {
           __syncwarp();
-          const auto its = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, lane); };
-          return {its(owner), its(chunk), its(count)};
+          const auto of_winner = [&](uint32_t value) {
+            return __shfl_sync(kAllLanes, value, lane);
+          };
+          return {of_winner(source), of_winner(chunk), of_winner(count)};
         }
       }
     }
     return {};
   }
 
-  /// The warp waits for a claim. It gets none once all are taken, or if it gives up and clears
-  /// `ok`.
+  /// The warp waits for a claim. It gets none if all chunks are claimed, or if the wait gives up,
+  /// which clears `ok`.
   FERRY_DEVICE Claim await_claim(uint32_t first, uint32_t most, bool& ok) const {
     Claim claim;
     ok = await_block(channel_.call, [&] {
       if ((claim = try_claim(first, most))) return true;
       const auto unclaimed = [](PeerRings& state) {
-        return ptx::load_acquire_shared(&state.claimed) < state.owed;
+        return ptx::load_acquire_shared(&state.claimed) < state.to_send;
       };
       if (!any_peer(unclaimed)) return true;
-      __nanosleep(kNap);
+      __nanosleep(kBackoffNs);
       return false;
     });
     return claim;
@@ -124,31 +141,32 @@ class Rings {
     return ptx::load_acquire_shared(&states_[expert_rank].arrived) > chunk;
   }
 
-  /// The life of the warp that tells owners of stored pieces.
+  /// The main loop of the signalling warp that tells source ranks which chunks are stored.
   FERRY_DEVICE bool announce_stores() const {
-    while (any_peer([](PeerRings& state) { return state.stored.count < state.owed; })) {
+    while (any_peer([](PeerRings& state) { return state.stored.count < state.to_send; })) {
       uint32_t advanced = 0;
       const bool ok = await_block(channel_.call, [&] {
-        for (uint32_t owner = lane_index(); owner < channel_.ranks(); owner += kWarpSize) {
-          advanced |= states_[owner].stored.advance() << owner / kWarpSize;
+        for (uint32_t source = lane_index(); source < channel_.ranks(); source += kWarpSize) {
+          advanced |= states_[source].stored.advance() << source / kWarpSize;
         }
         if (__any_sync(kAllLanes, advanced)) return true;
-        __nanosleep(kNap);
+        __nanosleep(kBackoffNs);
         return false;
       });
       if (!ok) return false;
       ptx::fence_system();
-      for (uint32_t owner = lane_index(); advanced; owner += kWarpSize, advanced >>= 1) {
+      for (uint32_t source = lane_index(); advanced; source += kWarpSize, advanced >>= 1) {
         if (advanced & 1) {
-          ptx::store_relaxed(&channel_.outbox(owner).filled, states_[owner].stored.count);
+          ptx::store_relaxed(&channel_.outbox(source).filled, states_[source].stored.count);
         }
       }
     }
     return true;
   }
 
-  /// The life of the warp that watches the peers' counts and tells holders of free slots. Once
-  /// every piece has arrived, no holder needs to hear of any.
+  /// The main loop of the other signalling warp, which polls the peers' counts and tells expert
+  /// ranks which slots are free. It may end before the last chunks are loaded: once all have
+  /// arrived, no expert rank needs another slot.
   FERRY_DEVICE bool watch_peers() const {
     constexpr uint32_t kPerLane = MAX_NODE_RANKS / kWarpSize;
     for (SpinTimeout spin[kPerLane];;) {
@@ -159,13 +177,14 @@ class Rings {
         if (peer >= channel_.ranks()) break;
         moved |= exchange_counts(peer);
         const PeerRings& state = states_[peer];
-        if (state.arrived == state.expected && state.allowed == state.owed) continue;
+        if (state.arrived == state.expected && state.allowed == state.to_send) continue;
         is_done = false;
         waits &= spin[i].waits_for_peer(channel_.call, peer);
       }
       if (!__all_sync(kAllLanes, waits)) return false;
       if (__all_sync(kAllLanes, is_done)) return true;
-      // A ring may be idle only because the reducers are busy with another.
+      // A ring may be idle only because the reducers are busy with another, so progress on any ring
+      // restarts every timeout.
       if (__any_sync(kAllLanes, moved)) {
 #pragma unroll
         for (SpinTimeout& each : spin) each = {};
@@ -176,14 +195,15 @@ class Rings {
  private:
   FERRY_DEVICE uint32_t slot_index(uint32_t chunk) const { return chunk % args_.ring_depth; }
 
-  /// Returns whether the peer's counts have changed.
+  /// Sends `peer` the count of freed slots, and copies its counts into shared memory. Returns
+  /// whether they have changed.
   FERRY_DEVICE bool exchange_counts(uint32_t peer) const {
     PeerRings& state = states_[peer];
-    // A consumed piece is in shared memory, so freeing its slot needs no fence.
+    // A consumed chunk is in shared memory, so freeing its slot needs no fence.
     if (state.consumed.advance())
       ptx::store_relaxed(&channel_.outbox(peer).freed, state.consumed.count);
     const uint2 counts = ptx::load_acquire_pair(&channel_.inbox(peer).filled);
-    const uint32_t arrived = counts.x, allowed = min(state.owed, counts.y + depth());
+    const uint32_t arrived = counts.x, allowed = min(state.to_send, counts.y + depth());
     if (arrived == state.arrived && allowed == state.allowed) return false;
     ptx::fence_bulk_global();
     ptx::store_release_shared(&state.arrived, arrived);
@@ -191,10 +211,10 @@ class Rings {
     return true;
   }
 
-  template <class Holds>
-  FERRY_DEVICE bool any_peer(Holds holds) const {
+  template <class Predicate>
+  FERRY_DEVICE bool any_peer(Predicate predicate) const {
     return largest_over_peers(channel_,
-                              [&](uint32_t peer) -> uint32_t { return holds(states_[peer]); });
+                              [&](uint32_t peer) -> uint32_t { return predicate(states_[peer]); });
   }
 
   const Channel& channel_;

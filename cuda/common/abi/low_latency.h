@@ -1,90 +1,108 @@
-// Low-latency mode. Call `epoch` uses slot `epoch % slots` of every window.
+// The arguments of low-latency mode's kernels.
+//
+// Every window has `slots` low-latency slots, and the call with a given epoch uses slot
+// `epoch % slots` of each. A call has a send half and a receive half, which run in one launch or in
+// two. `cuda/low_latency/exchange.cuh` has the protocol.
 #ifndef CUDA_COMMON_ABI_LOW_LATENCY_H_
 #define CUDA_COMMON_ABI_LOW_LATENCY_H_
 
 #include "cuda/common/abi/normal.h"
 
+/// In a table of routes, a top-k slot that goes nowhere.
 enum Route { NO_ROUTE = 0xffffffffu };
 
+/// The bits of `LowLatencyCall::halves`.
 enum Half {
   HALF_SEND = 1,
   HALF_RECEIVE = 2,
 };
 
-/// For each block of `SCALE_BLOCK` channels, in float32: `amax` is the largest finite magnitude,
-/// and at least 1e-4. A finite `x` becomes `e4m3(x * m)`, rounded to nearest even and saturating;
-/// NaN and Inf become 0x7f.
+/// How a low-latency dispatch quantises its rows.
+///
+/// Each block of `SCALE_BLOCK` elements gets one scale. In float32, `amax` is the block's largest
+/// finite magnitude, and at least 1e-4. A finite `x` becomes `e4m3(x * m)`, rounded to nearest even
+/// and saturating. NaN and Inf become 0x7f.
 enum Cast {
   /// Rows and their scales, if any, travel as they are.
-  CAST_NONE,
+  CAST_NONE = 0,
   /// `m = 448 / amax`, and the scale is `amax * float32(1 / 448)`.
-  CAST_FP8,
+  CAST_FP8 = 1,
   /// That scale is rounded up to `2^p`, and `m = 2^-p`.
-  CAST_FP8_POWER_OF_TWO,
+  CAST_FP8_POWER_OF_TWO = 2,
   /// The same, stored as bytes `p + 127`, four to a word from the low end. Spare bytes are 0.
-  CAST_FP8_UE8M0,
+  CAST_FP8_UE8M0 = 3,
 };
 
-/// What a send half that runs alone leaves for its receive half.
+/// What a send half that is launched alone leaves in device memory for its receive half.
 typedef struct SendReceipt {
   uint64_t epoch;
-  /// The rank may refuse a later call before it receives this one.
+  /// `FIELD_REFUSALS` as it was sent. The rank may refuse a later call before it receives this one.
   uint32_t refusals;
   uint32_t reserved;
 } SendReceipt;
 
+/// The arguments that low-latency dispatch and combine have in common.
 typedef struct LowLatencyCall {
   Peers peers;
   CallSignature signature;
+  /// Where the first low-latency slot is in each window, and the size of each.
   uint64_t slots_offset;
   uint64_t slot_bytes;
-  /// `[ranks]` int64, optional: gains the nanoseconds that the receive half waits for each peer.
+  /// `[ranks]` int64, optional: the receive half adds the nanoseconds that it waits for each peer.
   Address wait_ns;
   /// A `SendReceipt`.
   Address receipt;
-  /// The runs of 512 bytes in a row that is staged or summed, and how many of those of all tokens
-  /// each warp takes.
+  /// Dispatch stages, and combine sums, in *runs* of 512 bytes: 16 for each lane of a warp. These
+  /// are the runs in a row, and how many consecutive runs of the whole tensor each warp takes.
   Divisor runs_per_row;
   uint32_t runs_per_warp;
-  /// The size of such a row.
+  /// The size of the rows that are so divided: dispatch's input before the cast, or combine's
+  /// output.
   uint32_t vector_bytes;
-  /// Twice the calls that may be in flight.
+  /// The number of low-latency slots, which is twice the calls that may be in flight.
   uint32_t slots;
   /// The `Half`s to run.
   uint32_t halves;
+  /// This rank's tokens, and the most that any rank may have.
   uint32_t tokens;
   uint32_t max_tokens;
   uint32_t topk;
   uint32_t experts;
-  /// A row moves in pieces of this size, a multiple of 128.
+  /// A row moves in chunks of this size, a multiple of 128.
   uint32_t chunk_bytes;
-  /// Warps that move rows, each with one buffer.
+  /// The warps of a block that copy rows, each through one buffer of `chunk_bytes`.
   uint32_t movers;
 } LowLatencyCall;
 
-/// A packed row, and the slot that it answers.
+/// Where combine must return one row of dispatch's output: to which top-k slot of which token.
 typedef struct Return {
   /// `local expert * ranks * max_tokens + position`.
   uint32_t row;
-  /// `source rank << 26 | source token * topk + first slot`.
+  /// `source rank << 26 | source token * topk + the first top-k slot that names the expert`.
   uint32_t origin;
 } Return;
 
-/// What a low-latency dispatch leaves for its combines.
+/// The tables that a low-latency dispatch fills and its combines follow. It is DeepEP's handle.
 typedef struct LowLatencyPlanView {
-  /// `[tokens][topk]` uint32, from the send half: `rank << 8 | first slot that names the same
-  /// expert`, or `NO_ROUTE`.
+  /// `[tokens][topk]` uint32, written by the send half: where combine finds the row of each top-k
+  /// slot of this rank's tokens. An entry is `expert rank << 8 | first`, where `first` is the
+  /// token's first top-k slot that names the same expert, or else `NO_ROUTE`.
   Address slot_source;
+  /// A `PlanHeader`, written by the receive half.
   Address header;
-  /// A `Return` for each row received, in any order, and how many it has room for.
+  /// Written by the receive half: a `Return` for each row received, in any order. The table has
+  /// room for `most_returns`.
   Address returns;
   uint64_t most_returns;
 } LowLatencyPlanView;
 
-/// The slot holds, from its start: `ranks * (most local experts + 1)` counts of 4 bytes; at
-/// `routes_offset`, `[ranks][max_tokens][topk]` routes of 8; at `staged_offset`, this rank's own
-/// `max_tokens` staged tokens. Each source writes its part of the first two, and receivers read the
-/// third.
+/// The arguments of a low-latency dispatch. On one node, its low-latency slot holds:
+///
+/// - At the start, `ranks * (most local experts + 1)` counts of 4 bytes. Each source rank writes
+///   how many rows it has for this rank, and for each of its experts.
+/// - At `routes_offset`, `[ranks][max_tokens][topk]` routes of 8 bytes. Each source rank writes
+///   which of its tokens go to which of those experts.
+/// - At `staged_offset`, this rank's own `max_tokens` staged tokens, which their expert ranks read.
 typedef struct LowLatencyDispatchArgs {
   LowLatencyCall call;
   LowLatencyPlanView plan;
@@ -98,28 +116,30 @@ typedef struct LowLatencyDispatchArgs {
   Address output_scales;
   /// `[local experts]` int32.
   Address rows_per_expert;
-  /// `[local experts]` int32, optional: gains `rows_per_expert`.
+  /// `[local experts]` int32, optional: the kernel adds `rows_per_expert` to it.
   Address expert_load;
-  /// `[local experts][ranks * max_tokens]` int32: each row's token on its source.
+  /// `[local experts][ranks * max_tokens]` int32: the index of each row's token on its source rank.
   Address source_token;
   /// `[local experts][ranks]` int64: `first row << 32 | rows` of each source.
   Address source_range;
   uint64_t routes_offset;
   uint64_t staged_offset;
-  /// Unless this is 0, sources also write `[most local experts][ranks][max_tokens]` uint16 there:
-  /// the token of each of their rows.
+  /// Unless this is 0, source ranks also write `[most local experts][ranks][max_tokens]` uint16 at
+  /// this offset of the low-latency slot: the token of each of their rows. With these lists the
+  /// receiver can copy scales in the order of its output, which is faster for many tokens.
   uint64_t lists_offset;
   uint32_t hidden;
   uint32_t input_type;
   uint32_t cast;
   uint32_t id_bytes;
-  /// Of a row as it travels and arrives.
+  /// The size of a row as it travels and arrives, after any cast.
   uint32_t row_bytes;
   uint32_t scale_columns;
-  /// A staged token: its row, padded to 16 bytes, then its scales, padded to 128.
+  /// The size of a staged token: its row, padded to 16 bytes, then its scales, padded to 128.
   uint32_t staged_bytes;
-  /// A block's first `routers` warps route, each `router_tokens` of the tokens, and the others
-  /// stage. A router has `2 * (most local experts + 2)` words of shared memory.
+  /// In the send half, a block's first `routers` warps write the routes, each for `router_tokens`
+  /// of the tokens, and the other warps stage rows. A router needs `2 * (most local experts + 2)`
+  /// words of shared memory.
   uint32_t routers;
   uint32_t router_tokens;
   /// `experts / ranks`.
@@ -127,21 +147,24 @@ typedef struct LowLatencyDispatchArgs {
   Divisor ranks;
 } LowLatencyDispatchArgs;
 
-/// A token's result is `round(0 + fma(weight, row) over its routed slots in slot order)`, rounded
-/// as in `CombineArgs`. The slot holds uint32 `rows[max_tokens][topk]`, in which ranks that lend
-/// name their rows, and at `staged_offset` the `[max_tokens][topk]` rows that the others push.
+/// The arguments of a low-latency combine. A token's result is `round(0 + fma(weight, row) over its
+/// routed top-k slots in order)`, rounded as in `CombineArgs`.
+///
+/// On one node, its low-latency slot holds two tables of `[max_tokens][topk]`, for this rank's
+/// tokens. At the start are uint32 row indices, written by expert ranks whose rows are read in
+/// place. At `staged_offset` are the rows themselves, written by the other expert ranks.
 typedef struct LowLatencyCombineArgs {
   LowLatencyCall call;
   LowLatencyPlanView plan;
-  /// Rows in the layout that dispatch gave. Only the send half uses them, unless they are lent or
-  /// kept.
+  /// The experts' outputs, in the layout that dispatch gave. Only the send half reads them, unless
+  /// `input_offset` or `keeps_own_rows` is set.
   Address input;
-  /// Where `input` is in this window if peers may read straight from it, else 0. The receive half
-  /// then ends only when they have.
+  /// Where `input` is in this rank's window if it is lent (zero-copy), else 0. Peers read lent rows
+  /// in place, so the receive half ends only when they have.
   uint64_t input_offset;
   /// Receive half: `[tokens][topk]` float32.
   Address weights;
-  /// `[tokens][topk]` ids, optional: a slot that is negative here is left out.
+  /// `[tokens][topk]` ids, optional: a top-k slot that is negative here is left out of the sum.
   Address topk_idx;
   /// `[tokens]` rows.
   Address output;
@@ -151,7 +174,8 @@ typedef struct LowLatencyCombineArgs {
   uint32_t staged_bytes;
   uint32_t element_type;
   uint32_t id_bytes;
-  /// Whether the receive half may read the rank's rows for its own tokens from `input`.
+  /// Whether the rows for this rank's own tokens stay in `input`, for the receive half to read
+  /// there, even if it is not lent.
   uint32_t keeps_own_rows;
   uint32_t reserved;
   Divisor chunks_per_row;

@@ -6,10 +6,11 @@
 
 enum CopyGeometry {
   COPY_WARPS = 8,
-  /// What a block moves in one turn.
+  /// The bytes that a block moves in one iteration of its loop.
   COPY_BLOCK_BYTES = COPY_WARPS * 32 * 16,
 };
 
+/// The arguments of `cuda/memory/copy.cu`, which does the work of `memcpy` or `memset`.
 typedef struct CopyArgs {
   Address to;
   /// If absent, every byte becomes `fill`.

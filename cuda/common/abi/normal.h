@@ -1,16 +1,19 @@
-// Normal mode. Channel `c` of `n` takes tokens `[c * T / n, (c + 1) * T / n)` of each rank.
+// The arguments of normal mode's kernels. Of a rank's `T` tokens, channel `c` of `n` takes
+// `[c * T / n, (c + 1) * T / n)`.
 #ifndef CUDA_COMMON_ABI_NORMAL_H_
 #define CUDA_COMMON_ABI_NORMAL_H_
 
 #include "cuda/common/abi/plan.h"
 
+/// The arguments of a barrier of all ranks.
 typedef struct BarrierArgs {
   Peers peers;
   CallSignature signature;
 } BarrierArgs;
 
-/// Takes the place of a call, in either mode, whose arguments this rank refused. It tells the peers
-/// and waits for nobody. If every rank refuses, the group goes on.
+/// The arguments of the kernel that runs in place of a call, in either mode, whose arguments this
+/// rank refused. It tells the peers, so that they do not wait for the timeout, and waits for
+/// nobody. If every rank refuses the call, the group goes on.
 typedef struct RefuseArgs {
   Peers peers;
 } RefuseArgs;
@@ -22,6 +25,7 @@ typedef struct Scales {
   uint32_t column_stride;
 } Scales;
 
+/// What dispatch does with the rows of its output that receive no token.
 enum Padding {
   PADDING_UNTOUCHED,
   /// Zero the rows and scales between one expert's last row and the next one's first.
@@ -30,6 +34,7 @@ enum Padding {
   PADDING_ZERO_ALL,
 };
 
+/// The arguments of dispatch, which copies each token's row and scales to its expert ranks.
 typedef struct DispatchArgs {
   Peers peers;
   CallSignature signature;
@@ -39,24 +44,30 @@ typedef struct DispatchArgs {
   Address output;
   Scales input_scales;
   Scales output_scales;
-  /// Where the outputs are in this window if peers may write them, else 0.
+  /// Where `output` and its scales are in this rank's window if they are lent (zero-copy), so that
+  /// peers may write them. Otherwise 0.
   uint64_t output_offset;
   uint64_t output_scales_offset;
   uint32_t row_bytes;
   uint32_t scale_columns;
-  /// A staged token: its row, padded to 16 bytes, then its scales, padded to 128.
+  /// The size of a staged token: its row, padded to 16 bytes, then its scales, padded to 128.
   uint32_t staged_bytes;
-  /// Tokens of one channel in one of its `DISPATCH_BUFFERS`.
+  /// The tokens that a channel stages in one round, into one of its `DISPATCH_BUFFERS`.
   uint32_t round_tokens;
-  /// A row moves in pieces of this size, a multiple of 128.
+  /// A row moves in chunks of this size, a multiple of 128.
   uint32_t chunk_bytes;
+  /// A `Padding`.
   uint32_t padding;
 } DispatchArgs;
 
-/// A token's result is `round(0 + bias 0 + bias 1 + the share of each rank in rank order)`, summed
-/// in float32 and rounded to nearest even. A rank's share is its row. With a row per expert or with
-/// weights it is `round(0 + fma(weight, row) over its rows in slot order)` instead. A NaN comes out
-/// with the sign bit clear and every other bit set.
+/// The arguments of combine, which sums the experts' outputs on each token's source rank.
+///
+/// Each expert rank contributes one *partial sum* for a token. Normally that is simply its row.
+/// With a row per expert or with weights, it is `round(0 + fma(weight, row) over its rows in top-k
+/// slot order)`. The result is `round(0 + bias 0 + bias 1 + the partial sums in rank order)`.
+///
+/// Sums are in float32 and round to nearest even. A NaN comes out with the sign bit clear and every
+/// other bit set.
 typedef struct CombineArgs {
   Peers peers;
   CallSignature signature;
@@ -68,42 +79,52 @@ typedef struct CombineArgs {
   Address weights;
   /// `[tokens]` rows each, optional.
   Address bias[2];
-  /// Optional: the layout's `ids`. With them, shares and nodes' sums are not added by rank, but by
-  /// the last slot that each serves. The plan's `held_ids` come with them.
+  /// Optional, and given together: `LayoutArgs::ids` and `PlanArgs::held_ids`. With them, partial
+  /// sums (and, across nodes, the sums of nodes) are not added in rank order, but in the order of
+  /// the last top-k slot that each serves.
   Address sent_ids;
   Address held_ids;
-  /// Where `input` is in this window if peers may read their shares straight from it, else 0.
+  /// Where `input` is in this rank's window if it is lent (zero-copy) and its rows are the partial
+  /// sums, so that peers may read them in place. Otherwise 0.
   uint64_t input_offset;
   uint32_t row_bytes;
   uint32_t element_type;
   Divisor chunks_per_row;
+  /// The slots of each ring. `cuda/intranode/rings.cuh` describes the rings.
   Divisor ring_depth;
-  /// A row moves in pieces of this size, a multiple of 128. A ring slot holds one.
+  /// A row moves in chunks of this size, a multiple of 128. A ring slot holds one chunk.
   uint32_t chunk_bytes;
-  /// How a block's warps and buffers are dealt. A reducer is a loading warp, `adders` adding warps
-  /// and `stages` buffers of `stage_bytes`, which hold a piece. Without adders the loader adds. It
-  /// then takes no bias, its buffers hold at most `LONE_BYTES` of a piece, and that much shared
-  /// memory must be spare. `partial_reducers` of them make shares and `token_reducers` make
-  /// results. A pusher is a warp with `pushed_chunks` buffers, for shares that need no sum. It has
-  /// several only if a piece is exactly a row.
+  /// The fields from here to `pushed_chunks` divide a block's warps and shared memory among the
+  /// roles that `cuda/intranode/combine.cu` describes.
+  ///
+  /// A reducer is one loader warp and this many adder warps. With 0, the loader also adds. It then
+  /// takes no bias, `stage_bytes` is at most `SINGLE_WARP_BYTES`, and the block needs that much
+  /// spare shared memory, since the loader reads past the end of a shorter buffer.
   uint32_t adders;
+  /// The buffers of each reducer, and their size. With adders, a buffer holds a whole chunk.
   uint32_t stages;
   uint32_t stage_bytes;
+  /// Reducers that make the results for this rank's tokens.
   uint32_t token_reducers;
+  /// Reducers that make partial sums. 0 if the input's rows are the partial sums already.
   uint32_t partial_reducers;
+  /// Warps that copy such rows to their source ranks.
   uint32_t pushers;
+  /// The chunks that a pusher's buffer holds. It is more than 1 only if a chunk is exactly a row.
   uint32_t pushed_chunks;
+  /// The size of an entry of `held_ids`.
   uint32_t id_bytes;
   uint32_t reserved;
 } CombineArgs;
 
-/// Brings one float32 per slot back: `output[t][k] = 0 + each expert_rank's value, in rank order`.
+/// The arguments of the kernel that combines one float32 for each top-k slot, such as the gradient
+/// of the weights: `output[t][k] = 0 + each expert rank's value, in rank order`.
 typedef struct CombineWeightsArgs {
   Peers peers;
   CallSignature signature;
   PlanView plan;
-  /// `[output_rows][topk]`. With a row per expert `[output_rows]`: a slot's value is its row's on
-  /// the rank that has its expert, and 0 on the others.
+  /// `[output_rows][topk]`. With a row per expert it is `[output_rows]`: a top-k slot then has its
+  /// row's value on the rank that has its expert, and 0 on the others.
   Address input;
   /// `[tokens][topk]`.
   Address output;

@@ -1,4 +1,4 @@
-// Limits, element types, and the terms that the ranks of a call agree on.
+// Limits, element types, and the call signature: what all ranks of a call must agree on.
 #ifndef CUDA_COMMON_ABI_SIGNATURE_H_
 #define CUDA_COMMON_ABI_SIGNATURE_H_
 
@@ -7,6 +7,7 @@
 /// An address in the executor's memory.
 typedef uint64_t Address;
 
+/// The largest sizes that the tables in a window and the packed words have room for.
 enum Limit {
   MAX_NODE_RANKS = 64,
   MAX_RANKS = 1024,
@@ -22,33 +23,38 @@ enum Limit {
   MAX_LOW_LATENCY_SLOTS = 2 * MAX_CALLS_IN_FLIGHT,
 };
 
+/// Sizes that both the kernels and the host code that launches them depend on.
 enum Geometry {
   /// Tokens that one `Tile` describes.
   TILE_TOKENS = 32,
-  /// Tokens that a block of the layout kernel takes at a time.
+  /// The tokens in a span, which is what a block of the layout kernel takes at a time.
   LAYOUT_SPAN_TOKENS = 128,
   /// Rounds of a staged dispatch that are in the window at once.
   DISPATCH_BUFFERS = 3,
-  /// The most warps in a block of the dispatch kernel, and those in one of the others.
+  /// The most warps in a block of normal mode's dispatch.
   DISPATCH_WARPS = 24,
+  /// The warps in a block of normal mode's combine.
   COMBINE_WARPS = 24,
+  /// The warps in a block of a low-latency kernel on one node.
   LOW_LATENCY_WARPS = 32,
-  /// From this many tokens of a rank, a low-latency dispatch moves scales apart from their rows.
+  /// Once any rank has this many tokens, a low-latency dispatch has separate warps copy the scales.
+  /// See `LowLatencyDispatchArgs::lists_offset`.
   LISTED_TOKENS = 24,
-  /// The bytes of a row that one adding warp holds in its registers.
+  /// The bytes of a row whose sum one adder warp of combine keeps in its registers.
   ADDER_BYTES = 7 * 512,
-  /// The same for a warp that loads them too.
-  LONE_BYTES = 6 * 512,
+  /// The same for a single-warp reducer, which also loads the rows and so has fewer to spare.
+  SINGLE_WARP_BYTES = 6 * 512,
   /// Shared memory that a block needs for itself, for each peer and for each row buffer.
   BLOCK_STATE_BYTES = 256,
   PEER_STATE_BYTES = 64,
   BUFFER_STATE_BYTES = 48,
-  /// Channels of a row that share one FP8 scale.
+  /// Consecutive elements of a row that have one FP8 scale.
   SCALE_BLOCK = 128,
-  /// In a table of 16-bit expert ids, a slot that goes nowhere.
+  /// In a table of 16-bit expert ids, a top-k slot that goes nowhere.
   NO_EXPERT = 0xffff,
 };
 
+/// The element type of a tensor. These are the values of Rust's `DType`.
 enum ElementType {
   TYPE_BF16 = 1,
   TYPE_F16,
@@ -63,6 +69,7 @@ enum ElementType {
   TYPE_I64,
 };
 
+/// The kind of a collective call. Its value must fit the 4 bits that `Status::waiting` has for it.
 enum Operation {
   OP_BARRIER = 1,
   OP_COUNT,
@@ -81,30 +88,38 @@ enum OperationMode {
   LOW_LATENCY_OPERATIONS = 1 << OP_LOW_LATENCY_DISPATCH | 1 << OP_LOW_LATENCY_COMBINE,
 };
 
-/// What the ranks of a call must agree on. The first term that differs is the one reported.
+/// The indices into `CallSignature::values`.
+///
+/// An index is also a priority: if several fields differ between two ranks, the fault names the one
+/// with the lowest index, since the others are often its consequence. Ranks that have refused
+/// different calls are not in the same call, the other fields mean different things in different
+/// operations, and ranks that differ in anything tend to differ in their plans too.
+/// `cuda/common/wait.cuh` asserts those three places.
 enum SignatureField {
   /// Calls that the rank has refused so far. The kernel fills it in.
-  FIELD_REFUSALS,
-  FIELD_OPERATION,
-  FIELD_CHANNELS,
-  FIELD_EXPERTS,
-  FIELD_TOPK,
-  FIELD_TYPE,
-  FIELD_HIDDEN,
-  FIELD_SCALES,
-  /// 0 for a row per rank, else the alignment of each expert's rows.
-  FIELD_ALIGNMENT,
-  FIELD_WEIGHTED,
-  FIELD_MAX_TOKENS,
+  FIELD_REFUSALS = 0,
+  FIELD_OPERATION = 1,
+  FIELD_CHANNELS = 2,
+  FIELD_EXPERTS = 3,
+  FIELD_TOPK = 4,
+  FIELD_TYPE = 5,
+  FIELD_HIDDEN = 6,
+  FIELD_SCALES = 7,
+  /// 0 if a token gets one row on each of its expert ranks. If it gets one for each expert, the
+  /// alignment of each expert's rows.
+  FIELD_ALIGNMENT = 8,
+  FIELD_WEIGHTED = 9,
+  FIELD_MAX_TOKENS = 10,
   /// A low-latency dispatch's `Cast`, whether a low-latency combine is split, or whether a combine
   /// sums in slot order.
-  FIELD_VARIANT,
+  FIELD_VARIANT = 11,
   /// `PlanHeader::id`. The kernel fills it in.
-  FIELD_PLAN,
-  SIGNATURE_FIELDS,
+  FIELD_PLAN = 12,
+  SIGNATURE_FIELDS = 13,
 };
 
-/// A number that a kernel divides by, without the hundred cycles that a division takes.
+/// A divisor with its reciprocal, so that a kernel can multiply instead of spending a hundred
+/// cycles on a division.
 typedef struct Divisor {
   /// `ceil(2^63 / value)`.
   uint64_t multiplier;
@@ -112,6 +127,8 @@ typedef struct Divisor {
   uint32_t reserved;
 } Divisor;
 
+/// The operation and shapes of a call, indexed by `SignatureField`. Ranks exchange their signatures
+/// as a call begins, and stop with a fault if they differ.
 typedef struct CallSignature {
   uint32_t values[SIGNATURE_FIELDS];
   uint32_t reserved;

@@ -1,9 +1,11 @@
-// Status: host memory that a rank's kernels and its host both see.
+// The status block: host memory through which a rank's kernels and its host talk while the kernels
+// run.
 #ifndef CUDA_COMMON_ABI_STATUS_H_
 #define CUDA_COMMON_ABI_STATUS_H_
 
 #include "cuda/common/abi/signature.h"
 
+/// Why a kernel gave up. The comments refer to the fields of `Fault`.
 enum FaultKind {
   FAULT_NONE,
   /// `peer` did not answer in time.
@@ -14,21 +16,21 @@ enum FaultKind {
   FAULT_PEER_GONE,
   /// `peer`, which may be this rank, refused its arguments to a call that another rank made.
   FAULT_PEER_REFUSED,
-  /// `term` is `ours` here and `theirs` on `peer`.
+  /// The signature's `field` is `ours` here and `theirs` on `peer`.
   FAULT_MISMATCH,
   /// `theirs` rows arrive, and there is room for `ours`.
   FAULT_OVERFLOW,
-  /// A low-latency half ran out of turn, with `ours` calls allowed in flight.
+  /// A low-latency call was sent while the limit of `ours` calls were in flight, or received twice.
   FAULT_OUT_OF_TURN,
   /// The call's tables were made for an earlier membership.
   FAULT_STALE,
   /// The other ranks have masked this one. No other field of the fault counts.
   FAULT_MASKED,
-  /// A wait inside a block ran out.
+  /// A wait for another warp of the same block, or for a copy, timed out.
   FAULT_STALLED,
 };
 
-/// Why a rank stopped. Written once, `kind` last.
+/// Why a rank stopped. A kernel writes it once, and `kind` last, since the host polls that.
 typedef struct Fault {
   uint32_t kind;
   uint32_t peer;
@@ -40,8 +42,9 @@ typedef struct Fault {
   uint64_t theirs;
 } Fault;
 
-/// An expert id that is neither -1 nor in range. A kernel fills this in only while `pending` is 0,
-/// and sets `pending` last; the host clears it.
+/// A report of an expert id that is neither -1 nor in range: top-k slot `slot` of `token` has
+/// `value`. A kernel fills this in only while `pending` is 0, and sets `pending` last. The host
+/// clears it.
 typedef struct Unrouted {
   uint32_t pending;
   uint32_t token;
@@ -50,8 +53,9 @@ typedef struct Unrouted {
   int64_t value;
 } Unrouted;
 
-/// `Status::waiting` has, from the top: 32 bits of the call's epoch, 16 bits of the calls that the
-/// rank has begun in the other mode, the operation in 4, and the peer in 12.
+/// The packing of `Status::waiting`. From the top it has 32 bits of the call's epoch, 16 bits of
+/// the number of calls that the rank has begun in the other mode, 4 bits of `Operation`, and 12
+/// bits of the rank that it waits for.
 enum WaitReport {
   WAIT_CALL_SHIFT = 32,
   WAIT_OTHER_CALLS_SHIFT = 16,
@@ -60,20 +64,24 @@ enum WaitReport {
   WAIT_REPORT_NS = 50000000,
 };
 
+/// A rank's status block. The host uses it to end waits, and kernels use it to report faults and
+/// counts.
 typedef struct Status {
   /// Set by the host: give up every wait.
   uint32_t abort;
   uint32_t reserved;
-  /// Written again and again by a long wait for a peer. The host clears it.
+  /// A kernel that has long waited for a peer keeps writing a `WaitReport` here, from which the
+  /// host finds the cause of a stall. The host clears it.
   uint64_t waiting;
-  /// Set by the host: this peer will write no more signals.
+  /// By rank, set by the host: that peer has left, and will write no more signals.
   uint32_t gone[MAX_RANKS];
   Fault fault;
   Unrouted unrouted;
-  /// What the last `OP_COUNT` found: rows at one per token, and rows at one per expert, padded.
+  /// What the last `OP_COUNT` found: the rows that this rank would receive with one row per token,
+  /// and with one row per token and expert, padding included.
   uint64_t rank_rows;
   uint64_t expert_rows;
-  /// And the rows of each local expert, without padding.
+  /// From the same call: the rows of each local expert, without padding.
   uint32_t rows_per_expert[MAX_EXPERTS];
 } Status;
 

@@ -1,55 +1,63 @@
-// The window: a `WindowHeader`, staging, the low-latency slots and the arena. It starts as zeros.
+// A window is the memory of a rank that all ranks of its node map. It starts as zeros, and has four
+// parts: a `WindowHeader` with the signals, the staging buffers of normal mode, the low-latency
+// slots, and the arena from which lent (zero-copy) tensors are allocated.
 #ifndef CUDA_COMMON_ABI_WINDOW_H_
 #define CUDA_COMMON_ABI_WINDOW_H_
 
 #include "cuda/common/abi/nodes.h"
 
-/// What one channel of a rank tells the same channel of one peer as a normal-mode call begins.
+/// The call header of normal mode on one node: what one channel of the sender tells the same
+/// channel of one peer as a call begins.
 typedef struct Descriptor {
   CallSignature signature;
-  /// The sender's tokens.
+  /// How many tokens the sender has.
   uint32_t tokens;
-  /// How many of them go to the peer, and which of those belong to this channel.
+  /// How many of them go to the peer. Of those, this channel has `sent_begin..sent_end`.
   uint32_t sent_rows;
   uint32_t sent_begin;
   uint32_t sent_end;
   /// Where the peer's tokens begin among the rows that the sender holds.
   uint32_t held_begin;
+  /// In a dispatch, the strides of the sender's output scales.
   uint32_t scale_row_stride;
   uint32_t scale_column_stride;
   uint32_t reserved;
-  /// Where in the sender's window its lent tensors are, or 0 for "staged".
+  /// Where in the sender's window its lent rows and scales are: a dispatch's output, or a combine's
+  /// input. 0 if they are not lent, and must be staged.
   uint64_t rows_offset;
   uint64_t scales_offset;
 } Descriptor;
 
-/// What one channel receives from one peer. Only that peer writes it.
+/// The signals that one channel receives from one peer in normal mode. Only that peer writes them.
 typedef struct Mailbox {
   Descriptor descriptor;
-  /// The call that `descriptor` belongs to.
+  /// The call that `descriptor` belongs to. A release store to it publishes the descriptor.
   uint64_t epoch;
-  /// The peer's progress: `epoch << 24 | steps`.
+  /// The last barrier that the peer has reached: `epoch << 24 | step`, with steps counted from 1.
   uint64_t step;
-  /// By round of a staged dispatch, modulo 4: `sent_end` as far as that round.
+  /// In a staged dispatch, by round modulo 4: how many of the peer's tokens go to this rank, from
+  /// its first token to the end of that round.
   uint32_t round_end[4];
-  /// Pieces that the peer has put into its ring in this window, and taken from this rank's ring in
-  /// its own. Both start from 0 with each descriptor.
+  /// In a combine: the chunks that the peer has put into its ring in this window, and those that it
+  /// has taken from this rank's ring in its own window. Both restart from 0 with each descriptor.
   uint32_t filled;
   uint32_t freed;
 } Mailbox;
 
-/// The words with which a rank introduces a low-latency call: its terms, then these.
+/// The indices into a low-latency call header, which begins with the fields of the call signature.
 enum HeaderWord {
+  /// How many tokens the sender has.
   WORD_TOKENS = SIGNATURE_FIELDS,
-  /// The halves of where in its window its lent rows are, or 0 if it pushes them.
+  /// In a combine, the offset of the sender's lent rows in its window, or 0 if it copies them.
   WORD_ROWS_OFFSET_LOW,
   WORD_ROWS_OFFSET_HIGH,
   NUM_WORDS,
 };
 
-/// What a low-latency slot receives from one peer, besides data.
+/// The signals that one peer sends for one low-latency slot. Only that peer writes them.
 typedef struct LowLatencyMailbox {
-  /// `epoch << 32 | word`. Each says by itself that it is current, so none needs a fence.
+  /// By `HeaderWord`: `epoch << 32 | word`. A reader can tell of each entry whether it is current,
+  /// so the writer needs no fence.
   uint64_t call_header[NUM_WORDS];
   /// By block: the last call whose send half that block has finished.
   uint64_t sent[MAX_CHANNELS];
@@ -64,7 +72,8 @@ typedef struct LayoutScratch {
   uint32_t tokens_per_expert[MAX_EXPERTS];
 } LayoutScratch;
 
-/// Bytes of rows and scales that this rank's normal-mode calls have moved, by peer.
+/// Statistics for the host: the bytes of rows and scales that this rank's normal-mode calls have
+/// written to and read from each peer.
 typedef struct Traffic {
   uint64_t written[MAX_RANKS];
   uint64_t read[MAX_RANKS];
@@ -75,24 +84,31 @@ typedef struct Traffic {
 /// In `WindowHeader::failed`: written by a peer that has masked the rank, to stop its kernels.
 enum Fence { FENCED = 2 };
 
-/// Who has been masked. Only the host writes it, while no kernel runs, and it then clears the rest
-/// of the header too. Nothing goes to a masked rank, every wait for it succeeds, and its mailboxes
-/// stay zeros.
+/// Which ranks are masked, that is, dropped from the group. Nothing goes to a masked rank, every
+/// wait for it succeeds, and its mailboxes stay zeros.
+///
+/// Only the host writes this, while no kernel runs, and it then clears the rest of the header too.
 typedef struct Membership {
-  /// Stands in for `Internode::sources`, which a recorded call cannot change.
+  /// Overrides `Internode::sources`, since a captured CUDA graph keeps its old arguments.
   uint32_t sources;
-  /// How often it has changed.
+  /// How often the membership has changed.
   uint32_t restarts;
+  /// Nonzero for a masked rank: by rank in the group, and by local rank in this node.
   uint8_t masked[MAX_RANKS];
   uint8_t masked_local_ranks[MAX_NODE_RANKS];
 } Membership;
 
+/// The start of every window: the signals that peers write, then the state that the rank's kernels
+/// keep from one call to the next.
 typedef struct WindowHeader {
+  /// By channel and sender.
   Mailbox mailboxes[MAX_CHANNELS][MAX_NODE_RANKS];
+  /// By low-latency slot and sender.
   LowLatencyMailbox low_latency[MAX_LOW_LATENCY_SLOTS][MAX_NODE_RANKS];
-  /// By block and peer: the last low-latency call in which it finished reading lent rows.
+  /// By block and peer: the last low-latency combine in which that block of the peer has finished
+  /// reading this rank's lent rows.
   uint64_t low_latency_read[MAX_CHANNELS][MAX_NODE_RANKS];
-  /// By member, this one included: the calls that it has refused.
+  /// By local rank, this one included: how many calls it has refused. See `RefuseArgs`.
   uint32_t refusals[MAX_NODE_RANKS];
   /// This rank's tokens per expert, for the peers to read while a plan is made.
   uint32_t tokens_per_expert[MAX_EXPERTS];
@@ -104,29 +120,32 @@ typedef struct WindowHeader {
 
   // No peer touches the rest.
 
-  /// The normal-mode calls begun. Every block has its own copy, and keeps those of absent blocks up
-  /// to date.
+  /// By block: how many normal-mode calls this rank has begun. Each block reads only its own copy,
+  /// so blocks need not synchronise. A smaller grid also updates the copies of the blocks that it
+  /// lacks.
   uint64_t epochs[MAX_CHANNELS];
-  /// The same for low-latency calls, and the last of those received in each slot.
+  /// The same for the low-latency calls that it has sent.
   uint64_t low_latency_epochs[MAX_CHANNELS];
+  /// By block and low-latency slot: the last call whose receive half has begun.
   uint64_t low_latency_received[MAX_CHANNELS][MAX_LOW_LATENCY_SLOTS];
   Membership membership;
   LayoutScratch layout;
-  /// Last, since a new membership leaves it as it is.
+  /// This must come last, since a change of membership clears the header only up to here.
   Traffic traffic;
 } WindowHeader;
 
 /// A rank's view of its node. Every kernel that talks to peers takes one.
 typedef struct Peers {
-  /// By member.
+  /// The address of each window of the node, by local rank.
   Address windows[MAX_NODE_RANKS];
   /// This rank's `Status`.
   Address status;
+  /// How long a kernel waits for a peer before it records `FAULT_TIMEOUT`.
   uint64_t timeout_ns;
   /// Where normal-mode staging lies in each window. It is free whenever a call begins.
   uint64_t staging_bytes;
   uint32_t staging_offset;
-  /// Whether `WindowHeader::membership` counts.
+  /// Whether the group may mask ranks. If not, kernels ignore `WindowHeader::membership`.
   uint32_t is_masking;
   uint32_t rank;
   uint32_t ranks;

@@ -1,7 +1,8 @@
-//! Sizes each kernel for a call.
+//! Chooses each kernel's grid, and the sizes of its rounds, chunks and rings.
 //!
-//! The channels, and how staging is divided, follow only from what all ranks agree on. How a block
-//! deals its own warps and buffers may differ between ranks.
+//! Peers address each other's staging, so the number of channels and the division of the staging
+//! depend only on values that all ranks agree on. How a block uses its own warps and shared memory
+//! may differ between ranks.
 
 use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, DISPATCH_BUFFERS};
 use ferry_core::{Error, Result, chunk_bytes, staged_bytes};
@@ -9,14 +10,15 @@ use ferry_executor::{Budget, Grid};
 
 use crate::roles;
 
+/// The grid of the kernels that only signal.
 pub const ONE_THREAD_PER_PEER: Grid =
     Grid { blocks: 1, warps: abi::MAX_NODE_RANKS / 32, shared_bytes: 0 };
 
-/// Whole rows move fastest. This is one of 7168 BF16 values, and takes four adders.
+/// Rows move fastest in one chunk. This fits a row of 7168 BF16 values, and takes four adder warps.
 const LARGEST_CHUNK: u32 = 4 * ADDER_BYTES;
 /// With less staging than this for each ring, a call uses fewer channels.
 const SMALLEST_CHUNK: u32 = 1024;
-/// With more cache than this for each block, there are few blocks for the memory's bandwidth.
+/// With more L2 than this for each block, there are too few blocks to saturate the memory.
 const ROOMY_CACHE: u32 = 512 << 10;
 
 /// Divides the staging among as many channels as the budget allows and as get `least` bytes each.
@@ -42,7 +44,8 @@ fn at_most_all_tokens(tokens: u64) -> u32 {
 }
 
 pub fn plan(budget: &Budget, args: &mut abi::PlanArgs) -> Result<Grid> {
-    // A round has two more rows of tiles than its tokens fill, and is padded to 128 bytes.
+    // This follows `Planner::staged` in the kernel. A round need not begin or end with a tile, so
+    // it has two more rows of tiles than its tokens fill. It is padded to 128 bytes.
     let row_of_tiles = args.peers.ranks * size_of::<abi::Tile>() as u32;
     let fixed = 2 * row_of_tiles + 128;
     let per_token = 6 * args.plan.topk + row_of_tiles.div_ceil(abi::TILE_TOKENS);
@@ -58,13 +61,15 @@ pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
     args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
     let per_token = DISPATCH_BUFFERS * args.staged_bytes;
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, per_token)?;
-    // Rounds that fill only half of the cache are never written back. Tokens with few holders need
-    // all of it, to have work enough while a round's signals go there and back.
+    // Staged rows are never written back to memory if they fill only half of the cache. With a
+    // small top-k they get up to all of it, so that a round has enough work to hide its signals'
+    // round trip.
     let cache = budget.cache_bytes / blocks;
-    let share = cache / (args.plan.topk + 3).min(8) * 4;
-    // A few SMs are bound by their own stores, and lose more to signals than to write-backs.
-    let share = if cache > ROOMY_CACHE { share / 2 * 3 } else { share };
-    let cached = (share / per_token).max(2);
+    let staged_cache = cache / (args.plan.topk + 3).min(8) * 4;
+    // A few SMs are limited by their own stores, and lose more to signals than to write-backs, so
+    // they take larger rounds.
+    let staged_cache = if cache > ROOMY_CACHE { staged_cache / 2 * 3 } else { staged_cache };
+    let cached = (staged_cache / per_token).max(2);
     args.round_tokens = at_most_all_tokens((bytes / u64::from(per_token)).min(cached.into()));
 
     args.chunk_bytes = chunk_bytes(args.row_bytes, LARGEST_CHUNK);
@@ -78,10 +83,11 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, ranks * SMALLEST_CHUNK)?;
     let ring_bytes = (bytes / u64::from(ranks)).min(1 << 30) as u32;
     let rings = (ranks - u32::from(!has_partial_sums)).max(1);
-    // An owner waits for the emptiest of its rings, so a few need less depth than many.
+    // `room` is the cache for one ring. A source rank waits for the emptiest of its rings, so a few
+    // rings need less depth than many.
     let room = budget.cache_bytes / 8 * (rings + 3).min(8) / (blocks * rings);
-    // Smaller pieces let shallow rings fit the cache. They also make for more reducers, and shares
-    // need two kinds.
+    // Halving the chunks lets shallow rings fit the cache. It also makes for more reducers, which
+    // helps if both token reducers and partial reducers are needed.
     let halves = has_partial_sums || room < 2 * args.row_bytes.min(LARGEST_CHUNK);
     let largest = if halves { LARGEST_CHUNK / 2 } else { LARGEST_CHUNK };
     let chunk = chunk_bytes(args.row_bytes, largest.min(ring_bytes / 128 * 128));
@@ -90,7 +96,7 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
     args.chunks_per_row = abi::Divisor::new(args.row_bytes.div_ceil(chunk));
     let depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / chunk);
     args.ring_depth = abi::Divisor::new(depth);
-    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes: roles::deal(budget, args) })
+    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes: roles::assign(budget, args) })
 }
 
 pub fn combine_weights(budget: &Budget, args: &mut abi::CombineWeightsArgs) -> Result<Grid> {

@@ -1,4 +1,5 @@
-//! Normal mode inside one node. Each call is one kernel, whose protocol is described in
+//! Normal mode on one node. `ferry_layout` checks a call's arguments, and this crate sizes and
+//! launches its kernel. Each call is one kernel, whose protocol is at the top of its file in
 //! `cuda/intranode`.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
@@ -39,7 +40,7 @@ impl Transport for OneNode {
 
     fn combine(&self, context: &LaunchContext, mut args: abi::CombineArgs) -> Result<()> {
         let grid = geometry::combine(&context.budget, &mut args)?;
-        // A ring counts its pieces in 32 bits.
+        // A ring counts its chunks in 32 bits.
         let most_tokens = i32::MAX as u32 / args.chunks_per_row.value;
         check_limit(
             "the number of tokens of this size",

@@ -1,58 +1,64 @@
-//! Deals the warps and buffers of a block of combine. The ranks need not do so alike.
+//! Divides the warps and shared memory of a block of combine among the roles that
+//! `cuda/intranode/combine.cu` describes. Each rank may choose differently.
 
-use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, LONE_BYTES};
+use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, SINGLE_WARP_BYTES};
 use ferry_core::chunk_bytes;
 use ferry_executor::Budget;
 
 const MOST_PUSHERS: u32 = 8;
 const MOST_STAGES: u32 = 16;
-/// More loads under way, each on its own barrier, slow an SM: 60 by an eighth, and 110 by half.
+/// The most loads that a block's pipelines have in flight. Each has its own mbarrier, and more of
+/// those slow an SM down: 60 by an eighth, and 110 by half.
 const MOST_LOADS: u32 = 48;
-/// The warps that keep the rings' signals.
-const RING_WARPS: u32 = 2;
+/// The warps that send and poll the rings' counts.
+const SIGNALLING_WARPS: u32 = 2;
 
-/// Whether a holder's rows need a sum or a weight before they return.
+/// Whether this rank must weigh or add its rows before it returns them to their source ranks.
 pub fn has_partial_sums(args: &abi::CombineArgs) -> bool {
     args.plan.slot_row != 0 || args.weights != 0
 }
 
-/// Needs the call's pieces and rings in `args`. Returns the block's shared memory.
-pub fn deal(budget: &Budget, args: &mut abi::CombineArgs) -> u32 {
+/// Fills in the roles in `args`, whose chunk size and ring depth must be set already. Returns the
+/// bytes of shared memory that a block needs.
+pub fn assign(budget: &Budget, args: &mut abi::CombineArgs) -> u32 {
     let (ranks, chunk) = (args.peers.ranks, args.chunk_bytes);
     let mut warps = COMBINE_WARPS;
     if has_partial_sums(args) {
-        warps -= RING_WARPS;
+        warps -= SIGNALLING_WARPS;
     } else if args.input_offset == 0 && ranks > 1 {
         let buffers = budget.buffers(chunk, ranks, 0) / 2;
         args.pushers = MOST_PUSHERS.min(buffers);
         // Short rows lie back to back at both ends, so one copy takes several.
         let together = if chunk == args.row_bytes { args.ring_depth.value / 2 } else { 1 };
         args.pushed_chunks = together.min(buffers / args.pushers).max(1);
-        warps -= RING_WARPS + args.pushers;
+        warps -= SIGNALLING_WARPS + args.pushers;
     }
     let pushed = Budget::shared_bytes_for(args.pushers * args.pushed_chunks, chunk, 0);
 
-    let is_lone = suits_lone_reducers(args);
-    args.adders = if is_lone { 0 } else { chunk.div_ceil(ADDER_BYTES) };
-    args.stage_bytes = if is_lone { chunk_bytes(chunk, LONE_BYTES) } else { chunk };
-    // A lone reducer reads past the end of its last buffer.
-    let other = pushed + if is_lone { LONE_BYTES } else { 0 };
+    let is_single_warp = suits_single_warp_reducers(args);
+    args.adders = if is_single_warp { 0 } else { chunk.div_ceil(ADDER_BYTES) };
+    args.stage_bytes = if is_single_warp { chunk_bytes(chunk, SINGLE_WARP_BYTES) } else { chunk };
+    // A single-warp reducer reads past the end of its last buffer.
+    let other = pushed + if is_single_warp { SINGLE_WARP_BYTES } else { 0 };
     let buffers = budget.buffers(args.stage_bytes, ranks, other);
     let reducers = (warps / (1 + args.adders)).min(buffers / 2);
-    // A token has more rows than shares, and finding them takes longer.
+    // Partial reducers get two thirds, since there are more rows to add than partial sums, and
+    // finding them takes longer.
     args.token_reducers = if has_partial_sums(args) { reducers.div_ceil(3) } else { reducers };
     args.partial_reducers = reducers - args.token_reducers;
-    let loads = if is_lone { buffers } else { buffers.min(MOST_LOADS) };
+    let loads = if is_single_warp { buffers } else { buffers.min(MOST_LOADS) };
     args.stages = (loads / reducers).min(MOST_STAGES);
     Budget::shared_bytes_for(reducers * args.stages, args.stage_bytes, ranks) + other
 }
 
-/// A lone reducer does less work for each term than a pipeline, which tells with short pieces. But
-/// it frees no slot until it has read all of a sum, so it needs deeper rings: the more so with many
-/// terms, or with a piece that it takes in parts. The limits are where the two are equally fast on
-/// an H100.
-fn suits_lone_reducers(args: &abi::CombineArgs) -> bool {
-    let parts = args.chunk_bytes.div_ceil(LONE_BYTES);
+/// Whether one warp should both load and add, instead of a pipeline of a loader and adders.
+///
+/// A single warp saves the hand-off of each term, which dominates for short chunks. But it frees no
+/// ring slot until it has read all terms of a sum, so it needs deeper rings, especially if there
+/// are many terms or if it must take a chunk in several parts. The limits are where the two kinds
+/// are equally fast on an H100.
+fn suits_single_warp_reducers(args: &abi::CombineArgs) -> bool {
+    let parts = args.chunk_bytes.div_ceil(SINGLE_WARP_BYTES);
     let depth_for_parts = if parts > 1 { 8 } else { 1 };
     let (most_parts, least_depth) = match args.plan.topk {
         _ if has_partial_sums(args) => (2, depth_for_parts),
@@ -72,7 +78,7 @@ mod tests {
 
     const HOPPER: Budget = Budget { sms: 4, shared_bytes: 227 << 10, cache_bytes: 25 << 20 };
 
-    /// Top-8 from the caller's memory, with rows of one piece.
+    /// A top-8 combine whose input is not lent, and whose rows are one chunk each.
     fn call(ranks: u32, chunk: u32, depth: u32) -> abi::CombineArgs {
         let mut args: abi::CombineArgs = abi::zeroed();
         (args.peers.ranks, args.plan.topk, args.input) = (ranks, 8, 4096);
@@ -95,19 +101,20 @@ mod tests {
     }
 
     fn check_fit(budget: &Budget, mut args: abi::CombineArgs) {
-        let shared_bytes = deal(budget, &mut args);
+        let shared_bytes = assign(budget, &mut args);
         assert_that!(shared_bytes + abi::BLOCK_STATE_BYTES, le(budget.shared_bytes));
         let reducers = args.token_reducers + args.partial_reducers;
-        let keepers = if args.pushers + args.partial_reducers > 0 { RING_WARPS } else { 0 };
-        assert_that!(reducers * (1 + args.adders) + args.pushers + keepers, le(COMBINE_WARPS));
+        let signalling =
+            if args.pushers + args.partial_reducers > 0 { SIGNALLING_WARPS } else { 0 };
+        assert_that!(reducers * (1 + args.adders) + args.pushers + signalling, le(COMBINE_WARPS));
         assert_that!((args.token_reducers, args.stages), (ge(1), ge(2)));
         assert_that!(args.partial_reducers > 0, eq(has_partial_sums(&args)));
-        let held = if args.adders == 0 { LONE_BYTES } else { args.adders * ADDER_BYTES };
+        let held = if args.adders == 0 { SINGLE_WARP_BYTES } else { args.adders * ADDER_BYTES };
         assert_that!(args.stage_bytes, le(held));
     }
 
     #[gtest]
-    fn every_deal_fits_its_block() {
+    fn every_assignment_fits_its_block() {
         for budget in [99, 163, 227].map(|kib| Budget { shared_bytes: kib << 10, ..HOPPER }) {
             for chunk in (128..=4 * ADDER_BYTES).step_by(128) {
                 for (ranks, depth) in [(1, 32), (2, 1), (8, 12), (8, 32), (64, 2), (64, 32)] {
@@ -121,22 +128,22 @@ mod tests {
     }
 
     #[gtest]
-    fn loaders_add_only_short_aligned_chunks_in_deep_rings() {
-        let dealt = |mut args| {
-            deal(&HOPPER, &mut args);
+    fn single_warps_reduce_only_short_aligned_chunks_in_deep_rings() {
+        let assigned = |mut args| {
+            assign(&HOPPER, &mut args);
             (args.adders, args.stage_bytes)
         };
-        expect_eq!(dealt(call(8, 2048, 24)), (0, 2048));
-        expect_eq!(dealt(call(8, 2048, 23)), (1, 2048));
-        expect_eq!(dealt(top(2, call(8, 8192, 8))), (0, 2816));
-        expect_eq!(dealt(top(1, call(8, 5120, 2))), (0, 2560));
-        expect_eq!(dealt(lent(call(8, 4096, 2))), (0, 2048));
-        expect_eq!(dealt(lent(call(8, 6272, 32))), (2, 6272));
-        expect_eq!(dealt(weighted(call(8, 3072, 2))), (0, 3072));
-        expect_eq!(dealt(weighted(call(8, 4096, 8))), (0, 2048));
-        expect_eq!(dealt(weighted(call(8, 4096, 7))), (2, 4096));
-        expect_eq!(dealt(abi::CombineArgs { input: 4104, ..call(8, 2048, 32) }), (1, 2048));
-        expect_eq!(dealt(abi::CombineArgs { output: 4104, ..call(8, 2048, 32) }), (1, 2048));
-        expect_eq!(dealt(abi::CombineArgs { bias: [0, 4096], ..call(8, 2048, 32) }), (1, 2048));
+        expect_eq!(assigned(call(8, 2048, 24)), (0, 2048));
+        expect_eq!(assigned(call(8, 2048, 23)), (1, 2048));
+        expect_eq!(assigned(top(2, call(8, 8192, 8))), (0, 2816));
+        expect_eq!(assigned(top(1, call(8, 5120, 2))), (0, 2560));
+        expect_eq!(assigned(lent(call(8, 4096, 2))), (0, 2048));
+        expect_eq!(assigned(lent(call(8, 6272, 32))), (2, 6272));
+        expect_eq!(assigned(weighted(call(8, 3072, 2))), (0, 3072));
+        expect_eq!(assigned(weighted(call(8, 4096, 8))), (0, 2048));
+        expect_eq!(assigned(weighted(call(8, 4096, 7))), (2, 4096));
+        expect_eq!(assigned(abi::CombineArgs { input: 4104, ..call(8, 2048, 32) }), (1, 2048));
+        expect_eq!(assigned(abi::CombineArgs { output: 4104, ..call(8, 2048, 32) }), (1, 2048));
+        expect_eq!(assigned(abi::CombineArgs { bias: [0, 4096], ..call(8, 2048, 32) }), (1, 2048));
     }
 }
