@@ -1,12 +1,18 @@
-// Gives each held token a row with each of its local experts. It talks to no peer, and each phase
-// is a launch of its own on the same grid, so no block waits for another.
+// Completes a plan that has a row per expert: it gives each held (received) token an output row for
+// each of its local experts. It talks to no peer.
+//
+// Each warp takes a run of the held tokens. `EXPAND_COUNT` writes each block's rows for each
+// expert. `EXPAND_PLACE` adds up those of the earlier blocks and warps, and numbers its own rows
+// from there. `EXPAND_WEIGHTS` then writes each row's weight. Each phase is a launch of its own on
+// the same grid, so the stream orders them and no block waits for another.
 #include "cuda/common/routing.cuh"
 
 namespace ferry {
 namespace {
 
-/// Each warp counts its own run of rows for every expert. The counts become each warp's first rows.
+/// `EXPAND_COUNT` and `EXPAND_PLACE`.
 FERRY_DEVICE void number_rows(const ExpandArgs& args, const SlotReader& reader, Range run) {
+  // Each warp counts the rows of its run for every expert.
   const uint32_t experts = args.local_experts, warps = warp_count();
   uint32_t* counters = SharedMemory().take<uint32_t>(warps * experts);
   uint32_t* own = counters + warp_index() * experts;
@@ -17,6 +23,8 @@ FERRY_DEVICE void number_rows(const ExpandArgs& args, const SlotReader& reader, 
   });
   __syncthreads();
 
+  // Sum those over the warps. Either store the block's total, or turn each count into its warp's
+  // first row.
   uint32_t* block_counts = at<uint32_t>(args.block_counts);
   for (uint32_t expert = warp_index(); expert < experts; expert += warps) {
     uint32_t* counter = counters + lane_index() * experts + expert;
@@ -36,6 +44,7 @@ FERRY_DEVICE void number_rows(const ExpandArgs& args, const SlotReader& reader, 
   if (args.phase == EXPAND_COUNT) return;
   __syncthreads();
 
+  // Number the rows.
   reader.for_each(run, [&](const Slot& slot) {
     const int32_t row = take_number(slot, own + slot.expert);
     if (!slot.exists) return;
@@ -43,6 +52,8 @@ FERRY_DEVICE void number_rows(const ExpandArgs& args, const SlotReader& reader, 
   });
 }
 
+/// `EXPAND_WEIGHTS`. The first top-k slot that names an expert adds the weights of those that
+/// repeat it.
 FERRY_DEVICE void weigh_rows(const ExpandArgs& args, const SlotReader& reader, Range run) {
   reader.for_each(run, [&](const Slot& slot) {
     if (!slot.counts) return;

@@ -1,5 +1,12 @@
-// Counts one rank's tokens per rank, node and expert, and finds each token's place among those that
-// go to a rank. No block waits for another: the one that finishes last completes the sums.
+// Computes a rank's layout from its top-k ids: how many tokens go to each rank, node and expert,
+// and each token's position among those that go to a rank. It talks to no peer.
+//
+// Blocks take spans of `LAYOUT_SPAN_TOKENS` tokens. For each span a block sets a bit in shared
+// memory for every token and rank that it goes to, and writes those out as `Tile::bits`. It adds
+// its counts to the window's `LayoutScratch` with atomics.
+//
+// No block waits for another. The last to finish copies the counts to the outputs, leaves the
+// scratch at zero for the next launch, and computes `Tile::before`.
 #include "cuda/common/routing.cuh"
 
 namespace ferry {
@@ -7,10 +14,11 @@ namespace {
 
 constexpr uint32_t kSpanTiles = LAYOUT_SPAN_TOKENS / TILE_TOKENS;
 
+/// A block's shared memory.
 struct Tables {
-  /// `[experts]`, for all of the block's chunks.
+  /// `[experts]`, for all of the block's spans.
   uint32_t* tokens_per_expert;
-  /// `[kSpanTiles][ranks]` and `[kSpanTiles][nodes]`: a bit for each token of the chunk.
+  /// `[kSpanTiles][ranks]` and `[kSpanTiles][nodes]`: a bit for each token of the span.
   uint32_t* rank_bits;
   uint32_t* node_bits;
 };
@@ -19,7 +27,7 @@ FERRY_DEVICE bool is_masked(const LayoutArgs& args, uint32_t rank) {
   return args.masked && __ldg(at<uint8_t>(args.masked) + rank);
 }
 
-/// `offset` is the token's in its chunk.
+/// Records that the token at `offset` in its span goes to `rank`, and so to its node.
 FERRY_DEVICE void mark(const LayoutArgs& args, const Tables& tables, uint32_t offset,
                        uint32_t rank) {
   const uint32_t node = args.nodes == 1 ? 0 : __ldg(at<uint32_t>(args.node_of_rank) + rank);
@@ -28,6 +36,7 @@ FERRY_DEVICE void mark(const LayoutArgs& args, const Tables& tables, uint32_t of
   atomicOr(&tables.node_bits[tile * args.nodes + node], bit);
 }
 
+/// Reads a span's ids into `tables`, and writes their 16-bit copy.
 FERRY_DEVICE void mark_span(const LayoutArgs& args, const Tables& tables, Range span) {
   const SlotReader reader({args.topk_idx, args.id_bytes}, args.topk, args.experts);
   const ExpertSplit split(args.experts, args.ranks);
@@ -35,12 +44,12 @@ FERRY_DEVICE void mark_span(const LayoutArgs& args, const Tables& tables, Range 
   for (uint32_t token = span.begin + warp_index() * step; token < span.end;
        token += warp_count() * step) {
     const Slot slot = reader.read({token, span.end});
-    const bool is_lost = slot.is_routed() && is_masked(args, split.rank_of(slot.expert));
-    if (slot.exists) at<uint16_t>(args.ids)[slot.index] = is_lost ? NO_EXPERT : slot.expert;
+    const bool goes_to_masked = slot.is_routed() && is_masked(args, split.rank_of(slot.expert));
+    if (slot.exists) at<uint16_t>(args.ids)[slot.index] = goes_to_masked ? NO_EXPERT : slot.expert;
     if (slot.out_of_range) {
       atomicMax(&at<LayoutScratch>(args.scratch)->first_unrouted, ~uint32_t(slot.index));
     }
-    if (!slot.counts || is_lost || args.given_ranks) continue;
+    if (!slot.counts || goes_to_masked || args.given_ranks) continue;
     atomicAdd(&tables.tokens_per_expert[slot.expert], 1);
     mark(args, tables, slot.token - span.begin, split.rank_of(slot.expert));
   }
@@ -52,6 +61,7 @@ FERRY_DEVICE void mark_span(const LayoutArgs& args, const Tables& tables, Range 
   }
 }
 
+/// Writes a span's bits to the outputs, and adds its tokens per node to the scratch.
 FERRY_DEVICE void store_span(const LayoutArgs& args, const Tables& tables, Range span) {
   const uint32_t first_tile = span.begin / TILE_TOKENS;
   const uint32_t tiles = min(kSpanTiles, args.tokens / TILE_TOKENS + 1 - first_tile);
@@ -98,9 +108,10 @@ FERRY_DEVICE void sum_tiles(const LayoutArgs& args, uint32_t rank) {
   if (lane_index() == 0) at<uint32_t>(args.tokens_per_rank)[rank] = total;
 }
 
+/// The last block's work.
 FERRY_DEVICE void finish(const LayoutArgs& args) {
   LayoutScratch& scratch = *at<LayoutScratch>(args.scratch);
-  // The first warps sum tiles, so the last threads begin here.
+  // The counts go to the last threads, since the first warps have the most tiles to sum.
   const uint32_t thread = blockDim.x - 1 - threadIdx.x;
   for (uint32_t i = thread; i <= args.experts + args.nodes; i += blockDim.x) {
     if (i < args.experts) {
@@ -128,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
                          shared.take<uint32_t>(kSpanTiles * args.nodes)};
   for (uint32_t i = threadIdx.x; i < args.experts; i += blockDim.x) tables.tokens_per_expert[i] = 0;
 
-  // The chunk that begins at the end has no tokens, but it has the last tile.
+  // Mark and store this block's spans. A span that begins at the end has no tokens, but it has the
+  // last tile.
   for (uint32_t begin = blockIdx.x * LAYOUT_SPAN_TOKENS; begin <= args.tokens;
        begin += gridDim.x * LAYOUT_SPAN_TOKENS) {
     const Range span = {begin, min(args.tokens, begin + LAYOUT_SPAN_TOKENS)};
@@ -141,6 +153,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     store_span(args, tables, span);
     __syncthreads();
   }
+
+  // Add this block's tokens per expert to the scratch. The last block completes the outputs.
   for (uint32_t i = threadIdx.x; i < args.experts; i += blockDim.x) {
     if (const uint32_t tokens = tables.tokens_per_expert[i]) {
       atomicAdd(&scratch.tokens_per_expert[i], tokens);

@@ -1,5 +1,16 @@
-// Low-latency combine. The send half pushes each row into its owner's slot, or, if the owner can
-// read it in place, only says which row it is. The receive half is the weighted sum.
+// Low-latency combine on one node. `exchange.cuh` has the signals that order the two halves, and
+// says when a low-latency slot may be reused.
+//
+// Send half: the expert rank goes through the `Return`s that dispatch recorded, and copies each row
+// into the low-latency slot of its token's source rank, at `[token][top-k slot]`. If its rows are
+// lent (in its window, so zero-copy), it writes only each row's index there, and its call header
+// says where the rows are.
+//
+// Receive half: once all ranks have sent, the source rank sums each token's rows with their
+// weights, reading them from its own low-latency slot or from the expert ranks' lent rows.
+//
+// The caller may overwrite lent rows as soon as the kernel ends. So each block tells every rank
+// that lends when it has finished reading, and such a rank waits to hear that from all peers.
 #include "cuda/common/mover.cuh"
 #include "cuda/common/routing.cuh"
 #include "cuda/common/vector.cuh"
@@ -19,7 +30,7 @@ class Combiner {
   }
 
   FERRY_DEVICE void run() const {
-    // Loads that need no peer begin before the waits that they can hide behind.
+    // Start the loads that need no peer, so that they overlap with the waits below.
     uint32_t rows = 0;
     Return first = {};
     if (exchange_.runs(HALF_SEND)) {
@@ -29,18 +40,25 @@ class Combiner {
     }
     const Range runs = own_runs();
     Choice choice = runs.size() > 0 ? choice_of(runs.begin / runs_per_row()) : Choice{};
+
+    // Send: write the rows or their indices to their source ranks, and signal every rank.
     if (!exchange_.begin()) return;
     if (exchange_.runs(HALF_SEND)) {
       if (args_.input_offset) {
-        name_rows(rows, first);
+        send_row_indices(rows, first);
       } else if (warp_index() < call_.movers) {
         push_rows(rows, first);
       }
       exchange_.finish_send(args_.input_offset);
     }
+
+    // Wait until every rank has sent.
     if (!exchange_.runs(HALF_RECEIVE) || !exchange_.await_senders(senders_)) return;
-    // The readers that a lender still waits for have their SMs, or are on other GPUs.
+    // A rank that lends still has to wait for its readers. That is safe, since their kernels
+    // already have their SMs, or are on other GPUs.
     ptx::admit_next_kernel();
+
+    // Sum the rows of this rank's tokens.
     if (runs.size() > 0)
       with_real_type(args_.element_type, [&]<class Type>(Type) {
         if ((args_.output | args_.row_bytes) % kVectorBytes == 0) {
@@ -49,7 +67,9 @@ class Combiner {
           sum_tokens<Type, false>(runs, choice);
         }
       });
-    release_lenders();
+
+    // Give lent rows back to the ranks that lent them.
+    finish_lent_reads();
   }
 
  private:
@@ -60,32 +80,34 @@ class Combiner {
     return spread_warp_index() * kWarpSize + lane_index();
   }
 
-  /// Past the rows received, the result means nothing.
+  /// It may be called before the number of rows is known. Past that number, the result is garbage.
   FERRY_DEVICE Return load_return(uint32_t index) const {
     if (index >= args_.plan.most_returns) return {};
     const uint2 words = __ldcg(at<uint2>(args_.plan.returns) + index);
     return {words.x, words.y};
   }
 
-  FERRY_DEVICE static uint32_t owner_of(Return entry) { return entry.origin >> 26; }
-  FERRY_DEVICE static uint32_t slot_of(Return entry) { return entry.origin & bits_below(26); }
+  FERRY_DEVICE static uint32_t source_of(Return entry) { return entry.origin >> 26; }
+  /// `token * topk + top-k slot`, on the source rank.
+  FERRY_DEVICE static uint32_t topk_slot_of(Return entry) { return entry.origin & bits_below(26); }
 
-  FERRY_DEVICE uint32_t* named_rows(uint32_t owner) const {
-    return reinterpret_cast<uint32_t*>(exchange_.slot(owner));
+  /// By top-k slot of the tokens of `source`: the index of a row that is read in place.
+  FERRY_DEVICE uint32_t* row_indices(uint32_t source) const {
+    return reinterpret_cast<uint32_t*>(exchange_.slot(source));
   }
 
-  FERRY_DEVICE char* pushed_row(uint32_t owner, uint32_t slot) const {
-    return exchange_.slot(owner) + args_.staged_offset + uint64_t{slot} * args_.staged_bytes;
+  FERRY_DEVICE char* pushed_row(uint32_t source, uint32_t topk_slot) const {
+    return exchange_.slot(source) + args_.staged_offset + uint64_t{topk_slot} * args_.staged_bytes;
   }
 
   /// Whether the rows between this rank and `peer` are read in place, even if they are not lent.
-  FERRY_DEVICE bool stays(uint32_t peer) const {
+  FERRY_DEVICE bool keeps_rows_for(uint32_t peer) const {
     return args_.keeps_own_rows && peer == exchange_.rank();
   }
 
-  FERRY_DEVICE void name_rows(uint32_t rows, Return entry) const {
+  FERRY_DEVICE void send_row_indices(uint32_t rows, Return entry) const {
     for (uint32_t i = spread_thread_index(); i < rows;) {
-      named_rows(owner_of(entry))[slot_of(entry)] = entry.row;
+      row_indices(source_of(entry))[topk_slot_of(entry)] = entry.row;
       if ((i += gridDim.x * blockDim.x) < rows) entry = load_return(i);
     }
   }
@@ -101,8 +123,8 @@ class Combiner {
     for (; item < end; item += movers) {
       const Return entry = next;
       if (item + movers < end) next = load_return((item + movers) / chunks());
-      if (stays(owner_of(entry))) {
-        named_rows(exchange_.rank())[slot_of(entry)] = entry.row;
+      if (keeps_rows_for(source_of(entry))) {
+        row_indices(exchange_.rank())[topk_slot_of(entry)] = entry.row;
         continue;
       }
       const uint32_t offset = item % chunks() * call_.chunk_bytes;
@@ -110,7 +132,7 @@ class Combiner {
       mover.load(at<char>(args_.input) + uint64_t{entry.row} * args_.row_bytes + offset, bytes,
                  ptx::evict_first());
       mover.await_load();
-      char* to = pushed_row(owner_of(entry), slot_of(entry)) + offset;
+      char* to = pushed_row(source_of(entry), topk_slot_of(entry)) + offset;
       mover.store(lane_index() == 0 ? to : nullptr, bytes, ptx::evict_normal());
     }
     mover.drain();
@@ -123,9 +145,10 @@ class Combiner {
                                                              call_.runs_per_warp);
   }
 
-  /// What this rank knows of the slot of a token that has this lane's index.
+  /// In lane `k`, top-k slot `k` of one of this rank's tokens. `route` is its entry of
+  /// `LowLatencyPlanView::slot_source`.
   struct Choice {
-    uint32_t source = NO_ROUTE;
+    uint32_t route = NO_ROUTE;
     float weight = 0;
     bool left_out = false;
   };
@@ -138,21 +161,22 @@ class Combiner {
             args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[index] < 0};
   }
 
-  /// Null if the slot is left out.
+  /// Where the row for a top-k slot is. Null if the slot is left out of the sum.
   FERRY_DEVICE const char* row_of(uint32_t token, const Choice& choice) const {
-    if (choice.source == NO_ROUTE || choice.left_out) return nullptr;
-    const uint32_t expert_rank = choice.source >> 8,
-                   slot = token * call_.topk + (choice.source & 0xff);
+    if (choice.route == NO_ROUTE || choice.left_out) return nullptr;
+    const uint32_t expert_rank = choice.route >> 8,
+                   topk_slot = token * call_.topk + (choice.route & 0xff);
     const uint64_t lent = senders_[expert_rank].rows_offset();
-    if (!lent && !stays(expert_rank)) return pushed_row(exchange_.rank(), slot);
-    const uint64_t row = __ldcg(named_rows(exchange_.rank()) + slot);
+    if (!lent && !keeps_rows_for(expert_rank)) return pushed_row(exchange_.rank(), topk_slot);
+    const uint64_t row = __ldcg(row_indices(exchange_.rank()) + topk_slot);
     return at<char>(lent ? call_.peers.windows[expert_rank] + lent : args_.input) +
            row * args_.row_bytes;
   }
 
-  /// `choice` is that of the first token. Rows that are lent begin on a multiple of 16 bytes.
+  /// Sums the runs in `own`. `choice` is that of their first token. Lent rows need no check of
+  /// their alignment, since they begin on a multiple of 16 bytes.
   ///
-  /// The more general `Sum` of the kernels across nodes takes 0.4 µs longer here.
+  /// This does not use the more general `Sum` of the internode kernels, which takes 0.4 µs longer.
   template <class Type, bool kAligned>
   FERRY_DEVICE void sum_tokens(Range own, Choice choice) const {
     constexpr uint32_t kInFlight = kAligned ? 8 : 1;
@@ -184,15 +208,16 @@ class Combiner {
           sum.add(__shfl_sync(kAllLanes, weight, first + i), vectors[i]);
         }
       }
-      if (kAligned) forget(own_row, run);
+      if (kAligned) discard(own_row, run);
       char* to = at<char>(args_.output) + uint64_t{token} * args_.row_bytes + offset;
       if (inside && kAligned) __stcs(reinterpret_cast<uint4*>(to), sum.narrow());
       if (inside && !kAligned) store_ragged(to, sum.narrow(), args_.row_bytes - offset);
     }
   }
 
-  /// Spares L2 the write-back of a run of each lane's row, if that was pushed and has been summed.
-  FERRY_DEVICE void forget(const char* row, uint32_t run) const {
+  /// Drops a summed run of each lane's row from L2, which saves its write-back. It does so only for
+  /// a row that was pushed into the low-latency slot, since nobody reads that again.
+  FERRY_DEVICE void discard(const char* row, uint32_t run) const {
     __syncwarp();
     const bool was_pushed = uint64_t(row - exchange_.slot(exchange_.rank())) < call_.slot_bytes;
     if (!was_pushed || args_.row_bytes % kWarpBytes != 0) return;
@@ -204,7 +229,7 @@ class Combiner {
 
   /// A rank that lends may change its rows after this kernel, so each of its blocks waits until the
   /// same block of every peer has read them.
-  FERRY_DEVICE void release_lenders() const {
+  FERRY_DEVICE void finish_lent_reads() const {
     __syncthreads();
     const uint32_t peer = threadIdx.x;
     if (peer >= exchange_.ranks() || peer == exchange_.rank()) return;

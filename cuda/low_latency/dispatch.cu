@@ -1,6 +1,14 @@
-// Low-latency dispatch. The send half stages each token once, cast to FP8 if asked, and tells every
-// rank which of its experts want which tokens, in what order. The receive half fetches each token
-// once, and stores it to each of its experts behind the rows of the earlier sources.
+// Low-latency dispatch on one node. `exchange.cuh` has the signals that order the two halves, and
+// says when a low-latency slot may be reused. `slot.cuh` has the slot's layout.
+//
+// Send half (`send.cuh`): the source rank stages each token once in its own low-latency slot, cast
+// to FP8 if asked. Into every rank's slot it writes how many rows it has for each of that rank's
+// experts, and a route for each top-k slot: the expert, and the position among those rows.
+//
+// Receive half: once all ranks have sent, the expert rank has every count, and so knows the final
+// row of every token. It reads each token once from its source rank's slot, and stores it for each
+// local expert that it goes to, behind the rows of the lower source ranks. For each row it records
+// a `Return`, which tells combine where the row came from.
 #include "cuda/low_latency/send.cuh"
 
 namespace ferry {
@@ -29,14 +37,20 @@ class Dispatcher {
   }
 
   FERRY_DEVICE void run() const {
+    // Send: stage the rows, write the routes, and signal every rank.
     if (!(exchange_.runs(HALF_SEND) ? send() : exchange_.begin())) return;
     if (!exchange_.runs(HALF_RECEIVE)) return;
+
+    // Wait until every rank has sent.
     const uint32_t warp = warp_index(), warps = gridDim.x * warp_count();
     if (warp < call_.movers) Mover::prepare(loaded_ + warp);
     if (!exchange_.await_senders(senders_)) return;
     ptx::admit_next_kernel();
-    // The first warps have the most to move, so the last ones count.
-    report(warps - 1 - spread_warp_index(), warps);
+
+    // Write the counts. The last warps do that, since the first have the most rows to move.
+    write_counts(warps - 1 - spread_warp_index(), warps);
+
+    // Copy the rows from their source ranks to the output.
     if (warp < call_.movers) {
       gather();
     } else if (moves_scales_apart(most_tokens())) {
@@ -46,7 +60,7 @@ class Dispatcher {
 
  private:
   FERRY_DEVICE uint32_t ranks() const { return exchange_.ranks(); }
-  FERRY_DEVICE DispatchSlot slot(uint32_t owner) const { return {args_, exchange_, owner}; }
+  FERRY_DEVICE DispatchSlot slot(uint32_t rank) const { return {args_, exchange_, rank}; }
 
   FERRY_DEVICE bool send() const {
     // The first blocks have the most to stage, so the last ones route.
@@ -68,23 +82,26 @@ class Dispatcher {
     return true;
   }
 
-  /// The rows of the sources that come before `turn`, which starts at the rank after this one. A
-  /// combine pushes in that order, so that no two ranks begin with the same owner.
-  FERRY_DEVICE uint32_t rows_before(uint32_t turn) const {
+  /// How many rows come from the sources before position `order` of `source_at`. The `Return`s are
+  /// in that order, and combine follows it, so no two ranks begin by pushing to the same rank.
+  FERRY_DEVICE uint32_t rows_before(uint32_t order) const {
     uint32_t rows = 0;
 #pragma unroll 1
-    for (uint32_t earlier = lane_index(); earlier < turn; earlier += kWarpSize) {
+    for (uint32_t earlier = lane_index(); earlier < order; earlier += kWarpSize) {
       rows += slot(exchange_.rank()).totals()[source_at(earlier)];
     }
     return __reduce_add_sync(kAllLanes, rows);
   }
 
-  FERRY_DEVICE uint32_t source_at(uint32_t turn) const {
-    return wrap(exchange_.rank() + 1 + turn, ranks());
+  /// The source ranks in the order in which this rank takes them: from the next rank round to
+  /// itself.
+  FERRY_DEVICE uint32_t source_at(uint32_t order) const {
+    return wrap(exchange_.rank() + 1 + order, ranks());
   }
 
-  /// Warp `index` of `count` writes its share of the counts that the caller sees.
-  FERRY_DEVICE void report(uint32_t index, uint32_t count) const {
+  /// Warp `index` of `count` writes its part of the counts that the caller sees, and of the plan's
+  /// header.
+  FERRY_DEVICE void write_counts(uint32_t index, uint32_t count) const {
     const uint32_t experts = split_of(args_).of(exchange_.rank()).size();
 #pragma unroll 1
     for (uint32_t expert = index; expert <= experts; expert += count) {
@@ -106,17 +123,18 @@ class Dispatcher {
     }
   }
 
-  /// Consecutive items are the same token of different sources.
+  /// A mover's unit of work: one token of the source rank `source_at(order)`. Consecutive items are
+  /// the same token of different sources.
   struct Item {
     uint32_t token;
-    uint32_t turn;
-    /// Of the slot that has this lane's index.
+    uint32_t order;
+    /// In lane `k`, the route of top-k slot `k`.
     SlotRoute route;
   };
 
   FERRY_DEVICE Item load_item(uint32_t index) const {
     Item item = {index / args_.ranks, index % args_.ranks};
-    const uint32_t source = source_at(item.turn);
+    const uint32_t source = source_at(item.order);
     if (item.token < senders_[source].tokens() && lane_index() < call_.topk) {
       item.route = slot(exchange_.rank()).routes(source)[item.token * call_.topk + lane_index()];
     }
@@ -132,12 +150,14 @@ class Dispatcher {
     return __reduce_max_sync(kAllLanes, tokens);
   }
 
-  /// A mover would store each scale of a row to a sector of its own. In a large step it is faster
-  /// that the other warps store them, with neighbouring rows in their lanes.
+  /// Whether the warps that are not movers copy the scales. The output's scales are column-major,
+  /// so a mover stores each scale of its row to a different sector. With many tokens it is faster
+  /// to give neighbouring rows to the lanes of a warp, whose stores then coalesce.
   FERRY_DEVICE bool moves_scales_apart(uint32_t tokens) const {
     return args_.lists_offset && tokens >= LISTED_TOKENS;
   }
 
+  /// The main loop of a mover.
   FERRY_DEVICE void gather() const {
     if (spread_warp_index() >= call_.max_tokens * ranks()) return;
     const uint32_t tokens = most_tokens(), end = tokens * ranks();
@@ -154,23 +174,23 @@ class Dispatcher {
       if (index + movers < end) next = load_item(index + movers);
       if (__all_sync(kAllLanes, item.route.row == NO_ROUTE)) continue;
       mover.move(
-          slot(source_at(item.turn)).staged(item.token), [&] { return accept(item); },
+          slot(source_at(item.order)).staged(item.token), [&] { return record_row(item); },
           args_.row_bytes, scale_columns, ptx::evict_normal(), ptx::evict_first());
     }
     // The end of the kernel completes the stores, but they must have left shared memory.
     ptx::bulk_wait_read();
   }
 
-  /// Records the row of this lane's slot, if it has one, and returns where it goes.
-  FERRY_DEVICE RowPlace accept(const Item& item) const {
+  /// If this lane's top-k slot has a row here, records its source and returns where it goes.
+  FERRY_DEVICE RowPlace record_row(const Item& item) const {
     const bool has_row = item.route.row != NO_ROUTE;
-    const uint32_t source = source_at(item.turn), expert = item.route.row >> 16;
+    const uint32_t source = source_at(item.order), expert = item.route.row >> 16;
     uint32_t position = item.route.row & 0xffff;
 #pragma unroll 8
     for (uint32_t earlier = 0; earlier < source; ++earlier) {
       if (has_row) position += slot(exchange_.rank()).counts(expert)[earlier];
     }
-    const uint32_t index = rows_before(item.turn) + item.route.index;
+    const uint32_t index = rows_before(item.order) + item.route.index;
     if (!has_row) return {};
 
     const uint32_t row = expert * capacity() + position;
@@ -188,18 +208,20 @@ class Dispatcher {
            position;
   }
 
-  /// The warps that share an expert take its rows in turn, one in each lane.
+  /// Copies the scales apart from the rows. The warps that work on one expert take its rows
+  /// round-robin, one in each lane.
   FERRY_DEVICE void gather_scales() const {
     const uint32_t experts = split_of(args_).of(exchange_.rank()).size();
     const uint32_t warps = gridDim.x * (warp_count() - call_.movers);
-    const uint32_t sharers = max(warps / max(experts, 1u), 1u);
+    const uint32_t warps_per_expert = max(warps / max(experts, 1u), 1u);
     const DispatchSlot own = slot(exchange_.rank());
 #pragma unroll 1
-    for (uint32_t i = spread_warp_index() - gridDim.x * call_.movers; i < experts * sharers;
-         i += warps) {
+    for (uint32_t i = spread_warp_index() - gridDim.x * call_.movers;
+         i < experts * warps_per_expert; i += warps) {
       const uint32_t expert = i % experts;
 #pragma unroll 1
-      for (uint32_t row = i / experts * kWarpSize + lane_index();; row += sharers * kWarpSize) {
+      for (uint32_t row = i / experts * kWarpSize + lane_index();;
+           row += warps_per_expert * kWarpSize) {
         uint32_t source = 0, position = row;
 #pragma unroll 4
         for (uint32_t peer = 0, end = 0; peer < ranks(); ++peer) {
@@ -214,7 +236,7 @@ class Dispatcher {
     }
   }
 
-  /// A thread copies one row's. A staged token's scales are padded to whole vectors.
+  /// One thread copies one row's scales. It can load whole vectors, since staged scales are padded.
   FERRY_DEVICE void copy_scales(uint32_t* to, const uint32_t* from) const {
     constexpr uint32_t kVectors = 4;
 #pragma unroll 1

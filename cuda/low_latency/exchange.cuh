@@ -1,9 +1,15 @@
-// The signals of a low-latency call. A send half writes into a slot and raises a flag for each
-// block on every rank; a receive half waits for all of them.
+// The signals of a low-latency call on one node, which dispatch and combine have in common. In this
+// file a slot is always a low-latency slot: the part of every window that one call uses.
 //
-// A send half never waits. With F calls in flight there are 2F slots: call n is sent only after
-// call n - F was received here, which took every peer's send of n - F, which followed that peer's
-// receive of n - 2F. So nobody still reads the slot that call n overwrites.
+// The send half writes its data into the slot. Block 0 also writes the call header, which has the
+// call signature, into every rank's mailbox. Each block then publishes its writes by a release
+// store of the call's epoch to its own flag in those mailboxes. In the receive half, every block
+// checks every rank's header, and waits for all of that rank's flags.
+//
+// A send half never waits, and no signal frees a slot. Instead there are 2F slots for F calls in
+// flight. A rank sends call n only after it has received call n - F. That needed every peer's send
+// of n - F, which came after that peer's receive of n - 2F. So nobody still reads the slot that
+// call n overwrites.
 #ifndef CUDA_LOW_LATENCY_EXCHANGE_CUH_
 #define CUDA_LOW_LATENCY_EXCHANGE_CUH_
 
@@ -11,7 +17,7 @@
 
 namespace ferry {
 
-/// What a receive half learns of a peer.
+/// A peer's call header, by `HeaderWord`, as the receive half keeps it in shared memory.
 struct Sender {
   uint32_t words[NUM_WORDS];
 
@@ -23,9 +29,12 @@ struct Sender {
 };
 static_assert(sizeof(Sender) <= PEER_STATE_BYTES);
 
-/// A step of decoding is a few microseconds, in which every instruction and every trip to L2 shows.
-/// So the block's last warp, the keeper, reads the call's state while the others begin their loads,
-/// and a warp handles a mailbox with one word in each lane.
+/// One block's side of a low-latency call. A kernel calls `begin`, then `finish_send` after its
+/// send half, and `await_senders` before its receive half.
+///
+/// A call takes only a few microseconds, in which every instruction and every trip to L2 shows. So
+/// the block's last warp, the *control warp*, loads the call's state while the others begin their
+/// own loads, and a warp reads or writes a call header with one word in each lane.
 class Exchange {
  public:
   /// `plan_header` is that of the plan that the call follows, or 0. No global memory may be touched
@@ -33,31 +42,34 @@ class Exchange {
   FERRY_DEVICE Exchange(const LowLatencyCall& args, Address plan_header)
       : call{args.peers, args.signature, state().epoch}, args_(args) {
     ptx::await_previous_kernel();
-    if (is_keeper()) ok_ = take_turn(plan_header);
+    if (is_control_warp()) ok_ = load_call_state(plan_header);
   }
 
   FERRY_DEVICE uint32_t rank() const { return args_.peers.rank; }
   FERRY_DEVICE uint32_t ranks() const { return args_.peers.ranks; }
   FERRY_DEVICE bool runs(Half half) const { return args_.halves & half; }
 
-  /// Every thread calls it once, from anywhere, before it uses the slot.
+  /// Waits for the control warp to load the call's state, and returns false if the call must not
+  /// run. Every thread calls it once before it uses the slot. Warps may do so from different
+  /// places.
   FERRY_DEVICE bool begin() const {
     if (!ptx::block_all(ok_)) return false;
-    if (is_keeper()) record_turn();
+    if (is_control_warp()) record_call();
     return true;
   }
 
-  /// This call's slot in the window of `owner`.
-  FERRY_DEVICE char* slot(uint32_t owner) const {
-    return at<char>(args_.peers.windows[owner]) + state().slot_offset;
+  /// This call's slot in the window of `rank`.
+  FERRY_DEVICE char* slot(uint32_t rank) const {
+    return at<char>(args_.peers.windows[rank]) + state().slot_offset;
   }
 
-  /// The block ends its send half, and publishes what it wrote.
+  /// The block ends its send half, and publishes what it wrote. `rows_offset` goes into the call
+  /// header; see `WORD_ROWS_OFFSET_LOW`.
   FERRY_DEVICE void finish_send(uint64_t rows_offset) const {
-    if (is_keeper() && blockIdx.x == 0) send_call_header(rows_offset);
+    if (is_control_warp() && blockIdx.x == 0) send_call_header(rows_offset);
     if (!runs(HALF_RECEIVE)) ptx::admit_next_kernel();
     __syncthreads();
-    if (!is_keeper()) return;
+    if (!is_control_warp()) return;
 #pragma unroll 1
     for (uint32_t peer = lane_index(); peer < ranks(); peer += kWarpSize) {
       if (call.is_masked(peer)) continue;
@@ -65,14 +77,15 @@ class Exchange {
     }
   }
 
-  /// The block waits for every block of every rank to finish its send half.
+  /// The block waits for every block of every rank to finish its send half, and copies their call
+  /// headers to `senders`. Warp `w` waits for ranks `w` and `w + LOW_LATENCY_WARPS`.
   FERRY_DEVICE bool await_senders(Sender* senders) const {
     const bool times = args_.wait_ns && blockIdx.x == 0;
     const uint64_t start = times ? ptx::nanoseconds() : 0;
     static_assert(2 * LOW_LATENCY_WARPS >= MAX_NODE_RANKS);
     const uint32_t warp = warp_index();
     const uint32_t peers = (warp < ranks()) + (warp + LOW_LATENCY_WARPS < ranks());
-    uint32_t peer = times && peers == 2 ? first_to_come(warp, warp + LOW_LATENCY_WARPS) : warp;
+    uint32_t peer = times && peers == 2 ? first_to_arrive(warp, warp + LOW_LATENCY_WARPS) : warp;
     bool ok = true;
 #pragma unroll 1
     for (uint32_t left = peers; ok && left > 0; --left, peer ^= LOW_LATENCY_WARPS) {
@@ -88,6 +101,7 @@ class Exchange {
   const Call call;
 
  private:
+  /// What the control warp finds out for the block.
   struct State {
     uint64_t epoch;
     uint64_t slot_offset;
@@ -101,14 +115,16 @@ class Exchange {
     return state;
   }
 
-  FERRY_DEVICE static bool is_keeper() { return warp_index() == warp_count() - 1; }
+  FERRY_DEVICE static bool is_control_warp() { return warp_index() == warp_count() - 1; }
 
-  FERRY_DEVICE LowLatencyMailbox& mailbox(uint32_t owner, uint32_t sender) const {
-    return call.window(owner)->low_latency[state().slot][sender];
+  FERRY_DEVICE LowLatencyMailbox& mailbox(uint32_t receiver, uint32_t sender) const {
+    return call.window(receiver)->low_latency[state().slot][sender];
   }
 
-  /// The host enforces the order of the halves too, but cannot see what a graph replays.
-  FERRY_DEVICE bool take_turn(Address plan_header) const {
+  /// Finds the call's epoch, slot and full signature. It also checks that a send does not exceed
+  /// the calls in flight, and that a receive is not repeated. The host checks that too, but cannot
+  /// see what a CUDA graph replays.
+  FERRY_DEVICE bool load_call_state(Address plan_header) const {
     const WindowHeader& self = *call.self();
     const SendReceipt& receipt = *at<SendReceipt>(args_.receipt);
     const uint32_t lane = lane_index(), slots = args_.slots;
@@ -132,14 +148,16 @@ class Exchange {
     }
     __syncwarp();
     const uint32_t in_flight = slots / 2;
-    const bool out_of_turn =
+    const bool out_of_order =
         sends ? lane == wrap(slot + in_flight, slots) && received + in_flight < epoch
               : lane == slot && received >= epoch;
     return !call.is_failure(failed) && call.may_follow(plan_header) &&
-           (!out_of_turn || call.fail(FAULT_OUT_OF_TURN, rank(), in_flight));
+           (!out_of_order || call.fail(FAULT_OUT_OF_TURN, rank(), in_flight));
   }
 
-  FERRY_DEVICE void record_turn() const {
+  /// Records in the window that these halves have run. A send half that runs alone leaves a
+  /// receipt.
+  FERRY_DEVICE void record_call() const {
     WindowHeader& self = *call.self();
 #pragma unroll 1
     for (uint32_t block = blockIdx.x + lane_index() * gridDim.x; block < MAX_CHANNELS;
@@ -166,22 +184,24 @@ class Exchange {
     }
   }
 
-  /// Keeps a late peer from being charged to a punctual one. If neither comes, it is `peer`.
-  FERRY_DEVICE uint32_t first_to_come(uint32_t peer, uint32_t other) const {
-    const auto has_come = [&](uint32_t sender) {
+  /// Returns whichever of two peers signals first, or `peer` if neither does. A warp waits for that
+  /// one first, so that `wait_ns` does not charge a late peer's delay to a punctual one.
+  FERRY_DEVICE uint32_t first_to_arrive(uint32_t peer, uint32_t other) const {
+    const auto has_arrived = [&](uint32_t sender) {
       return call.is_masked(sender) ||
              __any_sync(kAllLanes,
                         ptx::load_relaxed(&mailbox(rank(), sender).sent[0]) >= call.epoch);
     };
-    for (SpinTimeout spin; !has_come(other);) {
-      if (has_come(peer) ||
+    for (SpinTimeout spin; !has_arrived(other);) {
+      if (has_arrived(peer) ||
           !__all_sync(kAllLanes, spin.waits_for_entry(call, peer, state().signature)))
         return peer;
     }
     return other;
   }
 
-  /// The introduction comes first, since it says whether the peer has the same blocks at all.
+  /// The warp waits for one peer. It checks the call header before it waits for the flags, since a
+  /// peer with a different signature may not have the same number of blocks.
   FERRY_DEVICE bool await_sender(uint32_t peer, Sender& sender) const {
     const LowLatencyMailbox& in = mailbox(rank(), peer);
     const CallSignature& signature = state().signature;
@@ -212,8 +232,8 @@ class Exchange {
   bool ok_ = true;
 };
 
-/// This warp's index in the grid, when consecutive indices lie in different
-/// blocks. Little work then spreads over all SMs.
+/// This warp's index in the grid, numbered so that consecutive indices lie in different blocks. A
+/// small amount of work then still spreads over all SMs.
 FERRY_DEVICE uint32_t spread_warp_index() { return warp_index() * gridDim.x + blockIdx.x; }
 
 }  // namespace ferry

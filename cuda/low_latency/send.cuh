@@ -1,6 +1,8 @@
-// The two kinds of warp in the send half of a low-latency dispatch.
+// The two kinds of warp in the send half of a low-latency dispatch: routers write the tables of the
+// expert ranks' low-latency slots, and stagers copy the rows into this rank's own. A `Slot` is a
+// top-k slot, and a `DispatchSlot` is a low-latency slot.
 //
-// Each begins its loads when it is constructed, which is before the block knows the call's slot.
+// Each warp begins its loads when it is constructed, so that they overlap with `Exchange::begin`.
 #ifndef CUDA_LOW_LATENCY_SEND_CUH_
 #define CUDA_LOW_LATENCY_SEND_CUH_
 
@@ -10,8 +12,9 @@
 
 namespace ferry {
 
-/// A block's routers together tell one rank at a time which of its experts want which tokens, and
-/// in what order. Each has a run of the tokens, and first counts it for the routers after it.
+/// A block's routers together tell one peer at a time which tokens go to which of its experts, and
+/// at which positions. Each router has a run of the tokens. It first counts its run, so that the
+/// later routers know where their positions begin.
 class Router {
  public:
   /// `tables` is the shared memory of all routers.
@@ -25,15 +28,19 @@ class Router {
     load(run_.begin);
   }
 
+  /// Writes this rank's routes and counts into the window of `peer`. All of the block's routers
+  /// call it together.
   FERRY_DEVICE void route(const Exchange& exchange, uint32_t peer) {
     const Range experts = split_of(args_).of(peer);
     if (exchange.call.is_masked(peer)) [[unlikely]]
-      return stand_in(exchange, peer, experts);
+      return route_masked(exchange, peer, experts);
     const DispatchSlot theirs(args_, exchange, peer);
     const bool is_own = peer == exchange.rank();
+    // Find the first position that this router's run has with each of the peer's experts.
     uint32_t* next = tally(args_.routers + index_);
-    start(experts, next);
+    count_earlier(experts, next);
 
+    // Write the route of each top-k slot, and note in the plan where combine will find its row.
     uint32_t total = next[kTotal], first_unrouted = ~next[kUnrouted];
     for_each(experts, [&](const Slot& slot) {
       const uint32_t local = slot.expert - experts.begin;
@@ -55,6 +62,7 @@ class Router {
     });
     if (index_ != args_.routers - 1) return;
 
+    // The last router now has the counts of all tokens.
 #pragma unroll 1
     for (uint32_t i = lane_index(); i < experts.size(); i += kWarpSize) {
       theirs.counts(i)[exchange.rank()] = next[kExperts + i];
@@ -68,15 +76,17 @@ class Router {
   }
 
  private:
+  /// How many loads of ids a lane has in flight.
   static constexpr uint32_t kAhead = 4;
-  /// A tally has all rows, the complement of the first slot out of range or 0, and each expert's.
+  /// A tally is a table of words in shared memory: the rows for all of the peer's experts, the
+  /// complement of the index of the first id out of range (or 0), and then each expert's rows.
   static constexpr uint32_t kTotal = 0, kUnrouted = 1, kExperts = 2;
 
   FERRY_DEVICE IdTable ids() const { return {args_.topk_idx, args_.id_bytes}; }
   FERRY_DEVICE uint32_t* tally(uint32_t index) const { return tables_ + index * width_; }
 
-  /// For a masked rank: no slot goes to it, and it has no rows for this one.
-  FERRY_DEVICE void stand_in(const Exchange& exchange, uint32_t peer, Range experts) const {
+  /// No top-k slot goes to a masked rank. Nor will it write its counts here, so this zeroes them.
+  FERRY_DEVICE void route_masked(const Exchange& exchange, uint32_t peer, Range experts) const {
     const uint32_t topk = args_.call.topk;
 #pragma unroll 1
     for (uint32_t i = run_.begin * topk + lane_index(); i < run_.end * topk; i += kWarpSize) {
@@ -95,7 +105,7 @@ class Router {
   }
 
   /// Fills `before` with the tally of the earlier routers' tokens.
-  FERRY_DEVICE void start(Range experts, uint32_t* before) {
+  FERRY_DEVICE void count_earlier(Range experts, uint32_t* before) {
     const uint32_t words = kExperts + experts.size();
     if (index_ != args_.routers - 1) {
       uint32_t* own = tally(index_);
@@ -119,7 +129,7 @@ class Router {
       }
       before[i] = sum;
     }
-    // The next rank's count overwrites the tallies.
+    // Wait until all have read the tallies, which the count for the next peer overwrites.
     ptx::sync_first_warps(args_.routers);
   }
 
@@ -130,7 +140,7 @@ class Router {
     }
   }
 
-  /// Visits the run's slots in order, and leaves its first ids loaded again.
+  /// Visits the run's top-k slots in order, and leaves its first ids loaded for the next pass.
   template <class Visit>
   FERRY_DEVICE void for_each(Range experts, Visit visit) {
     const uint32_t step = reader_.tokens_per_warp(), batch = kAhead * step;
@@ -158,7 +168,8 @@ class Router {
   int64_t ids_[kAhead];
 };
 
-/// Copies or casts its share of the input into the slot: consecutive runs of `kWarpBytes`.
+/// A warp that copies or casts its part of the input into this rank's low-latency slot. Its part is
+/// some consecutive runs of `kWarpBytes`, which may span several tokens.
 class Stager {
  public:
   /// This is warp `index` of `count`.
@@ -197,7 +208,7 @@ class Stager {
     if ((cursor.offset += kWarpBytes) >= args_.call.vector_bytes) cursor = {cursor.token + 1, 0};
   }
 
-  /// A vector is zeros past the end of its row.
+  /// Loads the next `kInFlight` runs into registers. A vector past the end of its row is zeros.
   FERRY_DEVICE void load() {
     const uint32_t bytes = args_.call.vector_bytes;
     const auto load_all = [&](auto load_vector) {

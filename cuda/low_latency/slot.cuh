@@ -1,4 +1,4 @@
-// What a low-latency dispatch keeps in its slot.
+// The tables and staged tokens that a low-latency dispatch keeps in its low-latency slot.
 #ifndef CUDA_LOW_LATENCY_SLOT_CUH_
 #define CUDA_LOW_LATENCY_SLOT_CUH_
 
@@ -7,25 +7,26 @@
 
 namespace ferry {
 
-/// What a source tells a rank of one slot of one token.
+/// What a source rank tells an expert rank about one top-k slot of one token.
 struct alignas(8) SlotRoute {
   /// `local expert << 16 | position among the source's rows for that expert`, or `NO_ROUTE`.
   uint32_t row = NO_ROUTE;
-  /// Its position among all of the source's rows for the rank.
+  /// The row's position among all of the source's rows for that expert rank.
   uint32_t index = 0;
 };
 
-/// The slot in one rank's window.
+/// This call's low-latency slot in the window of `rank`. Source ranks write the tables, and `rank`
+/// itself writes the staged tokens.
 class DispatchSlot {
  public:
   FERRY_DEVICE DispatchSlot(const LowLatencyDispatchArgs& args, const Exchange& exchange,
-                            uint32_t owner)
-      : args_(args), start_(exchange.slot(owner)) {}
+                            uint32_t rank)
+      : args_(args), start_(exchange.slot(rank)) {}
 
-  /// By source: its rows for the owner.
+  /// By source rank: how many rows it has for this rank.
   FERRY_DEVICE uint32_t* totals() const { return reinterpret_cast<uint32_t*>(start_); }
 
-  /// By source: its rows for one of the owner's experts.
+  /// By source rank: how many rows it has for one local expert.
   FERRY_DEVICE uint32_t* counts(uint32_t expert) const {
     return totals() + (expert + 1) * args_.call.peers.ranks;
   }
@@ -36,13 +37,13 @@ class DispatchSlot {
            source * args_.call.max_tokens * args_.call.topk;
   }
 
-  /// The tokens of the source's rows for one of the owner's experts.
+  /// The token of each of the source's rows for one local expert.
   FERRY_DEVICE uint16_t* list(uint32_t expert, uint32_t source) const {
     return reinterpret_cast<uint16_t*>(start_ + args_.lists_offset) +
            (expert * args_.call.peers.ranks + source) * args_.call.max_tokens;
   }
 
-  /// One of the owner's own tokens.
+  /// One of this rank's own tokens.
   FERRY_DEVICE RowPlace staged(uint32_t token) const {
     return staged_row(start_ + args_.staged_offset + uint64_t{token} * args_.staged_bytes,
                       args_.row_bytes);

@@ -1,5 +1,7 @@
-// Fills or copies bytes. The driver's own kernels for that are loaded on first use, which waits for
-// the whole GPU, and so perhaps for a kernel that is waiting for this rank.
+// Fills or copies bytes, in place of the driver's `memset` and `memcpy`.
+//
+// The driver loads its own kernels for those on first use, and loading waits for the whole GPU.
+// That deadlocks if a peer's kernel on the same GPU is waiting for this rank.
 #include "cuda/common/mover.cuh"
 
 namespace ferry {
