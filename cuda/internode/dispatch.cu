@@ -1,4 +1,10 @@
-// Dispatch across nodes. A token's record is its row and its scales.
+// Normal-mode dispatch across nodes. dispatch_rounds.cuh has the protocol.
+//
+// A token's record is its row and its scales. The source rank loads the row once, and stores it
+// into the message for each node that it goes to. An expert rank looks up in its plan which tokens
+// of a message are its own, loads each once from the forwarder's window, and stores it to its
+// output row, or to one for each of its experts. Only the rank itself writes its output, lent or
+// not.
 #include "cuda/internode/dispatch_rounds.cuh"
 
 namespace ferry {
@@ -14,7 +20,11 @@ class Dispatcher : public DispatchRounds<Dispatcher> {
 
   FERRY_DEVICE void run() {
     if (!begin()) return;
+
+    // Zero the output rows that no token will fill.
     zero_padding(args_, warp_count());
+
+    // Move the rows.
     run_rounds(*this);
   }
 
@@ -28,8 +38,11 @@ class Dispatcher : public DispatchRounds<Dispatcher> {
         ptx::evict_first(), ptx::evict_normal());
   }
 
+  /// Copies this task's part of the rank's tokens in one word of a message to the output.
   FERRY_DEVICE void gather(char* message, uint32_t source, uint32_t round, const Task& task) {
     const Tile records = load_tile(reinterpret_cast<const Tile*>(message) + task.word);
+    // The rank's tokens are among the node's, so a part past those has no work and skips the
+    // search.
     if (task.part >= __popc(records.bits)) return;
     const Tile held = held_from(source, tokens_of(round, task.word));
     if (task.part == 0 && lane_index() == 0) {
@@ -70,6 +83,7 @@ class Dispatcher : public DispatchRounds<Dispatcher> {
 
 extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
     ferry_internode_dispatch(const __grid_constant__ InternodeDispatchArgs args) {
+  // Each warp moves rows through a buffer of its own in shared memory.
   SharedMemory shared;
   char* buffers = shared.take<char>(warp_count() * args.base.chunk_bytes);
   uint64_t* loaded = shared.take<uint64_t>(warp_count()) + warp_index();

@@ -1,8 +1,18 @@
-// Begins a normal-mode call. Each rank introduces it to its forwarders, which lay the introductions
-// out for their nodes, so that every rank sees those of all.
+// The first kernel of every normal-mode call across nodes: an all-gather of call headers, which is
+// also a barrier. It runs as one block.
 //
-// Nobody gets past this before everybody has come, and so has finished the last call. All slots and
-// staging are therefore free. A rank can be one call ahead of another, hence the two parities.
+// 1. Each rank writes an *entry message* for every node: its `CallHeader`, and for a count or a
+//    plan the number of its tokens that go to each rank and expert there. It puts these to its
+//    forwarders with `SIGNAL_ENTRY`, and writes the one for its own node into source slot 0.
+// 2. Each rank waits for its sources' messages, copies them into its source slots, and raises
+//    `entered` in every window of its node.
+// 3. Once the whole node has raised `entered`, a rank can read every rank's message from the
+//    forwarders' windows. It checks that all make the same call, and adds up the counts.
+//
+// No rank gets past this kernel before every rank has begun it, and so has finished the previous
+// call. The kernel that follows may therefore overwrite all wire slots and staging. A rank can
+// enter the next call while another still reads this call's messages, so calls alternate between
+// two sets of buffers and signals.
 #include "cuda/common/plan.cuh"
 #include "cuda/internode/network.cuh"
 
@@ -19,6 +29,8 @@ class Entry {
   FERRY_DEVICE void run() const {
     __shared__ uint32_t most_tokens;
     const Call& call = network_.call;
+
+    // Number the call, and complete its signature.
     if (threadIdx.x == 0) {
       Network::epoch() = network_.state().entered[network_.local_rank()] + 1;
       signature() = call.full_signature(has_counts() ? 0 : plan_.header);
@@ -26,8 +38,11 @@ class Entry {
       most_tokens = 0;
     }
     if (__syncthreads_or(threadIdx.x == 0 && call.has_failed())) return;
+
+    // Exchange entry messages with all ranks.
     if (!__syncthreads_and(send_call_header()) || !forward_headers()) return;
 
+    // Check every rank's call, with a thread for each.
     static_assert(kThreads >= MAX_RANKS);
     bool ok = true;
     if (const uint32_t source = threadIdx.x; source < network_.ranks()) {
@@ -37,6 +52,8 @@ class Entry {
                                   : call.agrees(source, signature(), theirs->signature);
     }
     if (!__syncthreads_and(ok)) return;
+
+    // Prepare for the next kernel. All ranks run as many rounds as the largest batch needs.
     if (threadIdx.x == 0 && args_.round_tokens) {
       network_.state().schedule = {.rounds = ceil_div(most_tokens, args_.round_tokens)};
     }
@@ -57,13 +74,14 @@ class Entry {
   FERRY_DEVICE uint32_t parity() const { return network_.call.epoch % 2; }
   FERRY_DEVICE uint64_t wire_offset() const { return parity() * args_.internode.entry_bytes; }
 
-  /// With all counts, for a node of this size.
+  /// The size of an entry message, with its counts, for a node of `local_ranks` ranks.
   FERRY_DEVICE uint32_t bytes_for(uint32_t local_ranks) const {
     const uint32_t words =
         has_counts() ? args_.internode.max_node_size + local_ranks * split().largest() : 0;
     return CALL_HEADER_BYTES + ceil_div(words, 4) * 16;
   }
 
+  /// Where an entry message of this call lies in the window of `local_rank`.
   FERRY_DEVICE char* source_slot_in(uint32_t local_rank, uint32_t source_slot) const {
     const Internode& internode = args_.internode;
     return network_.window(
@@ -76,12 +94,15 @@ class Entry {
     return source_slot_in(info.forwarder, info.source_slot);
   }
 
+  /// Fails the call if its layout or plan sends tokens to the masked `rank`, which means that it
+  /// was made before that rank was masked.
   FERRY_DEVICE bool sends_nothing_to(uint32_t rank) const {
     const TileTable tiles = {has_counts() ? args_.tiles : plan_.tiles, network_.ranks()};
     return !tiles.tiles || tiles.position(plan_.tokens, rank) == 0 ||
            network_.call.fail(FAULT_STALE, rank);
   }
 
+  /// Writes and puts the entry messages, with a warp for each node.
   FERRY_DEVICE bool send_call_header() const {
     bool ok = true;
     for (uint32_t index = warp_index(); index < network_.nodes(); index += warp_count()) {
@@ -99,6 +120,7 @@ class Entry {
     return ok;
   }
 
+  /// A warp writes how many of this rank's tokens go to each rank and each expert of `node`.
   FERRY_DEVICE void write_counts(uint32_t* to, const NodeInfo& node) const {
     const TileTable tiles = {args_.tiles, network_.ranks()};
     for (uint32_t local_rank = lane_index(); local_rank < node.size; local_rank += kWarpSize) {
@@ -113,7 +135,10 @@ class Entry {
     }
   }
 
-  /// If the terms differ, what follows them is not looked at, so its size is this rank's own.
+  /// Copies the sources' messages into the window, and waits for the node's other ranks to do so.
+  ///
+  /// The size that is copied follows from this rank's own call. If a source makes another call, its
+  /// signature shows that, and nothing after the header is used.
   FERRY_DEVICE bool forward_headers() const {
     const uint64_t epoch = network_.call.epoch;
     const uint32_t thread = threadIdx.x;
@@ -139,6 +164,8 @@ class Entry {
                                  [&] { return network_.has_refused_more(thread, signature()); }));
   }
 
+  /// Adds up the rows that this rank will receive, by source rank and by local expert, and records
+  /// them in the plan or, for `OP_COUNT`, in the status block.
   FERRY_DEVICE void add_counts() const {
     __shared__ uint32_t counts[MAX_EXPERTS], source_rows[MAX_RANKS];
     const uint32_t experts = split().of(network_.rank()).size();

@@ -1,8 +1,18 @@
-// Low-latency combine across nodes. Rows return one by one, since the sum is rounded only once: to
-// an owner of this node into its slot, and to any other in one put.
+// Low-latency combine across nodes. A token's sum is rounded only once, so no forwarder may add
+// rows up: each row goes straight from its expert rank to its source rank.
 //
-// The outgoing buffer holds twice a rank's even share. A rank with more sends in batches, and waits
-// between them for its link, but for no peer.
+// The send half stores the rows for a rank of its own node into that rank's low-latency slot. It
+// collects those for any other rank in an outgoing buffer in wire memory, and sends them in one
+// put, which raises the signal of this expert rank among `Internode::return_signals`. The messages
+// of relay.cuh carry only the call header. They still order the stores within the node, and make
+// the low-latency slots safe to reuse.
+//
+// The receive half waits for the messages, and for a put from each remote rank to which it
+// dispatched a token. It then sums each token's rows with their weights.
+//
+// Combines alternate between two outgoing buffers, and reuse one once its puts have completed. A
+// buffer holds twice the rows that a rank gets under an even load. A rank with more sends them in
+// batches, and waits between those for its link, but never for a peer.
 #include "cuda/common/mover.cuh"
 #include "cuda/common/routing.cuh"
 #include "cuda/internode/relay.cuh"
@@ -24,14 +34,20 @@ class Combiner {
   FERRY_DEVICE void run() const {
     ptx::await_previous_kernel();
     if (!relay_.begin(args_.plan.header)) return;
+
+    // The send half: return the rows to their source ranks.
     if (relay_.runs(HALF_SEND) && !send()) return;
+
+    // The receive half: wait for the call headers, and then for the rows.
     if (!relay_.runs(HALF_RECEIVE) || !relay_.await_messages()) return;
     const auto agrees = [&](uint32_t rank) { return relay_.agrees(rank, relay_.message_of(rank)); };
-    // Without the same plan, no rows may be coming.
+    // The signatures are checked first, since a rank with another plan may never send its rows.
     if (!block_all_of(ranks(), agrees) ||
         !block_all_of(ranks(), [&](uint32_t expert_rank) { return await_rows(expert_rank); })) {
       return;
     }
+
+    // Sum each token's rows.
     ptx::admit_next_kernel();
     sum_tokens();
   }
@@ -52,12 +68,14 @@ class Combiner {
     return __ldcg(at<uint32_t>(all_.plan.expert_begin) + expert);
   }
 
+  /// Whether `expert_rank` is on another node and has rows to return to this rank.
   FERRY_DEVICE bool puts_rows(uint32_t expert_rank) const {
     const Range experts = split().of(expert_rank);
     return network().rank_info(expert_rank).node != all_.internode.node &&
            expert_begin(experts.end) > expert_begin(experts.begin);
   }
 
+  /// Where row `index` of those that return to a rank lies in that rank's wire memory.
   FERRY_DEVICE uint64_t returned_offset(uint32_t index) const {
     return all_.internode.returns_offset + relay_.slot() * all_.internode.returns_bytes +
            uint64_t{index} * args_.staged_bytes;
@@ -69,6 +87,7 @@ class Combiner {
 
   FERRY_DEVICE bool send() const {
     InternodeState& state = network().state();
+    // The first block sends the call headers, and notes which ranks owe this one a put.
     if (blockIdx.x == 0) {
       relay_.send_call_header([](uint32_t, uint32_t) { return CALL_HEADER_BYTES; });
 #pragma unroll 1
@@ -77,6 +96,8 @@ class Combiner {
         if (puts_rows(expert_rank)) add(&state.returns_due[relay_.slot()][expert_rank], 1);
       }
     }
+
+    // All blocks send the rows, a batch at a time, once the outgoing buffer is free.
     const uint32_t buffer = __ldcg(&state.combines) % 2, warp = warp_index();
     const uint32_t rows = __ldcg(&at<PlanHeader>(args_.plan.header)->rows);
     uint64_t batches = __ldcg(&state.batches);
@@ -93,15 +114,18 @@ class Combiner {
     return false;
   }
 
-  /// Asking NVSHMEM what has left visits each of its queues, and is seldom needed: once a call's
-  /// slot may be used again, all ranks have received that call.
+  /// Waits until the last puts from an outgoing buffer have completed.
+  ///
+  /// With NVSHMEM that takes a flush, which visits each of its queues. It is seldom needed: by the
+  /// time that a call's low-latency slot comes round again, all ranks have received that call.
   FERRY_DEVICE bool await_free(uint32_t buffer) const {
     const uint64_t until = __ldcg(&network().state().outgoing_until[buffer]);
     return (nvshmem::kIsTheLink && until <= network().call.epoch) ||
            network().await_completed(until);
   }
 
-  /// Where the batch that begins at `begin` ends. The rows for this node go with the last.
+  /// Where the batch that begins at row `begin` ends. Batches end between source ranks. The rows
+  /// for this node come last and need no outgoing buffer, so they all join the last batch.
   FERRY_DEVICE uint32_t batch_end(uint32_t begin, uint32_t rows) const {
     const uint64_t limit = uint64_t{begin} + all_.batch_rows;
     if (limit >= rows) return rows;
@@ -109,6 +133,8 @@ class Combiner {
     return order + 1 >= remote_ranks() ? rows : return_range(order + 1).begin;
   }
 
+  /// Copies the rows of a batch to the outgoing buffer or to this node's windows, a chunk at a
+  /// time.
   FERRY_DEVICE void push(Mover& mover, Range batch, uint32_t buffer) const {
     const Divisor& chunks = args_.chunks_per_row;
 #pragma unroll 1
@@ -133,7 +159,7 @@ class Combiner {
       mover.await_load();
       mover.store(lane_index() == 0 ? to : nullptr, bytes, ptx::evict_normal());
       if (!is_remote) continue;
-      // Whoever stores an owner's last piece puts them all.
+      // The warp that stores the last chunk for a source rank puts all of that rank's rows.
       mover.drain();
       network().put_each({0, 1}, [&](uint32_t) {
         const uint32_t last = range.rows * chunks.value - 1;
@@ -147,7 +173,7 @@ class Combiner {
     mover.drain();
   }
 
-  /// A barrier of the grid, which also waits for the link to have sent the batch.
+  /// A barrier of the grid between batches, which also waits for the batch's puts to complete.
   FERRY_DEVICE bool await_empty_buffer(uint64_t batches) const {
     InternodeState& state = network().state();
     const bool is_last = is_last_block(&state.blocks_batched);
@@ -160,6 +186,7 @@ class Combiner {
            });
   }
 
+  /// The last block to get here records when the outgoing buffer will be free.
   FERRY_DEVICE void finish_send(uint32_t buffer) const {
     InternodeState& state = network().state();
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
@@ -172,6 +199,7 @@ class Combiner {
     relay_.record_send();
   }
 
+  /// One thread waits for the put of `expert_rank`, if one is due.
   FERRY_DEVICE bool await_rows(uint32_t expert_rank) const {
     if (!puts_rows(expert_rank)) return true;
     const uint64_t due = __ldcg(&network().state().returns_due[relay_.slot()][expert_rank]);
@@ -184,7 +212,8 @@ class Combiner {
     return ok;
   }
 
-  /// Each warp sums consecutive runs of `kWarpBytes`, so that it seldom changes token.
+  /// Each warp sums consecutive runs of `kWarpBytes` of the output, so that it seldom has to look
+  /// up another token's rows.
   FERRY_DEVICE void sum_tokens() const {
     const uint32_t runs = call_.runs_per_row.value;
     Range own = Range{0, call_.tokens * runs}.run(warp_index() * gridDim.x + blockIdx.x,
@@ -205,7 +234,8 @@ class Combiner {
     }
   }
 
-  /// Null if the slot is left out.
+  /// The row that came back for a top-k slot, which is an index into `[tokens][topk]`. Null if the
+  /// slot is unrouted, or the caller's `topk_idx` leaves it out.
   FERRY_DEVICE const char* row_of(uint32_t slot) const {
     const uint32_t route = __ldcg(at<uint32_t>(args_.plan.slot_source) + slot);
     if (route == NO_ROUTE ||

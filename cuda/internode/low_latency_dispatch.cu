@@ -1,19 +1,29 @@
-// Low-latency dispatch across nodes. A message has the source's routes and counts along with the
-// tokens, so no data waits for a count. The receive half fetches each token from its forwarder
-// once, and stores it to each of its experts behind the rows of the earlier sources.
+// Low-latency dispatch across nodes. relay.cuh says how the messages travel, which signals order
+// them, and when their memory is reused.
+//
+// The send half writes one message for each node: the rank's counts and routes, and each token that
+// goes there, once. The counts travel with the tokens, so no data waits for a count. The last block
+// to finish puts the messages.
+//
+// The receive half forwards its sources' messages, and then reads every rank's counts. They say
+// where each source rank's rows begin in each local expert's output. It loads each of its tokens
+// once from the forwarder's window, and stores it to each local expert that the token names. It
+// also records in the plan where a combine must return each row.
 #include "cuda/internode/message.cuh"
 
 namespace ferry {
 namespace {
 
+/// What a receive half knows of one source rank, in shared memory.
 struct Source {
   char* message;
   uint32_t tokens;
+  /// The rank's index in `Internode::peer_order`.
   uint32_t order;
-  /// Where its rows for this rank begin among all of its own, and how many they are.
+  /// As in `ReturnRange`.
   uint32_t first_at_source;
   uint32_t rows;
-  /// Where they begin in `LowLatencyPlanView::returns`.
+  /// Where the rank's rows begin in `LowLatencyPlanView::returns`.
   uint32_t returns_begin;
 };
 static_assert(sizeof(Source) + sizeof(uint32_t) <= PEER_STATE_BYTES);
@@ -34,8 +44,12 @@ class Dispatcher {
   FERRY_DEVICE void run() const {
     ptx::await_previous_kernel();
     if (!relay_.begin(0)) return;
+
+    // The send half: write and put the messages.
     if (relay_.runs(HALF_SEND)) send();
     if (!relay_.runs(HALF_RECEIVE)) return;
+
+    // The receive half: prepare while the messages travel, and then wait for them.
 #pragma unroll 1
     for (uint32_t source = threadIdx.x; source < ranks(); source += blockDim.x) {
       sources_[source] = {.message = relay_.message_of(source),
@@ -45,8 +59,12 @@ class Dispatcher {
     if (warp_index() < call_.movers) Mover::prepare(loaded_ + warp_index());
     if (!relay_.await_messages()) return;
     ptx::admit_next_kernel();
+
+    // Work out from the counts where each source rank's rows go.
     if (!read_counts()) return;
     place_rows();
+
+    // Copy the rows to the output.
     if (warp_index() < call_.movers) gather();
   }
 
@@ -61,12 +79,15 @@ class Dispatcher {
   }
 
   FERRY_DEVICE void send() const {
+    // The last warp writes the routes, while the others pack the tokens.
     if (warp_index() == Packer::kWarps) {
       write_routes(all_, relay_, table_);
     } else {
       Packer(args_, relay_, records_).run();
     }
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
+
+    // The last block to get here knows the messages' sizes, and puts them.
     if (!is_last_block(&network().state().blocks_sent)) return;
     relay_.send_call_header([&](uint32_t node, uint32_t connection) {
       const uint32_t records = atomicExch(&network().state().node_records[node], 0);
@@ -76,10 +97,11 @@ class Dispatcher {
     relay_.record_send();
   }
 
-  /// Fills `table_` with each local expert's rows from each source.
+  /// Fills `table_` with the number of rows that each local expert gets from each source rank, and
+  /// checks that all ranks make the same call.
   FERRY_DEVICE bool read_counts() const {
     const uint32_t count = experts().size();
-    // The first threads check terms, so the last ones begin here.
+    // The first threads check the signatures below, so this loop begins with the last ones.
 #pragma unroll 1
     for (uint32_t i = blockDim.x - 1 - threadIdx.x; i < count * ranks(); i += blockDim.x) {
       const uint32_t expert = i / args_.ranks, source = i - expert * ranks();
@@ -98,7 +120,8 @@ class Dispatcher {
     });
   }
 
-  /// Turns those into each source's first row. The first block also tells the caller and the plan.
+  /// Turns the counts in `table_` into each source rank's first row, by a prefix sum for each
+  /// expert. The first block also writes the caller's counts, and the plan's `ReturnRange`s.
   FERRY_DEVICE void place_rows() const {
     const uint32_t count = experts().size();
     const bool reports = blockIdx.x == 0;
@@ -134,7 +157,8 @@ class Dispatcher {
     __syncthreads();
   }
 
-  /// Consecutive items are the same token of different sources.
+  /// Copies this rank's tokens from the messages to the output. An item is one token of one source
+  /// rank. The rank varies fastest, so that the loads spread over the forwarders.
   FERRY_DEVICE void gather() const {
     uint32_t tokens = 0;
 #pragma unroll 1
@@ -161,11 +185,13 @@ class Dispatcher {
           [&] { return accept(rank, token, route); }, args_.row_bytes, args_.scale_columns,
           ptx::evict_normal(), ptx::evict_first());
     }
-    // The end of the kernel completes the stores, but they must have left shared memory.
+    // The end of the kernel completes the bulk stores, but they must have read shared memory by
+    // then.
     ptx::bulk_wait_read();
   }
 
-  /// Records the row of this lane's slot, if it has one here, and returns where it goes.
+  /// If this lane's top-k slot names a local expert, records its row in `source_token` and in the
+  /// plan, and returns where the row goes.
   FERRY_DEVICE RowPlace accept(uint32_t rank, uint32_t token, uint32_t route) const {
     if (!experts().contains(route >> 16)) return {};
     const Source& source = sources_[rank];
@@ -189,7 +215,8 @@ class Dispatcher {
   char** records_;
   Source* sources_;
   uint32_t* peer_order_;
-  /// The router's counters, and then `[local experts][ranks]`.
+  /// In the send half, the counters of `write_routes`. In the receive half, `[local
+  /// experts][ranks]`.
   uint32_t* table_;
 };
 

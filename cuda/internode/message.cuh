@@ -1,4 +1,5 @@
-// The message of a low-latency dispatch, and the warps of the send half that write it.
+// The message of a low-latency dispatch across nodes, and the warps of the send half that write it.
+// cuda/common/abi/internode.h draws the message.
 #ifndef CUDA_INTERNODE_MESSAGE_CUH_
 #define CUDA_INTERNODE_MESSAGE_CUH_
 
@@ -8,25 +9,27 @@
 
 namespace ferry {
 
-/// Where things lie in any message of a call.
+/// Computes the addresses within any message of one call.
 class MessageLayout {
  public:
   FERRY_DEVICE explicit MessageLayout(const LowLatencyDispatchArgs& args) : args_(args) {}
 
   FERRY_DEVICE ExpertSplit split() const { return split_of(args_); }
 
-  /// For each of the member's experts, and one more.
+  /// The part of the sender's `expert_begin` for the experts of `local_rank`, with one more entry
+  /// for the end of the last.
   FERRY_DEVICE uint32_t* expert_begin(char* message, uint32_t local_rank) const {
     return reinterpret_cast<uint32_t*>(message + CALL_HEADER_BYTES) +
            local_rank * (split().largest() + 1);
   }
 
-  /// For each of the token's slots, and then its record.
+  /// The token's route for each top-k slot, followed by the index of its record.
   FERRY_DEVICE uint32_t* routes(char* message, uint32_t token) const {
     return reinterpret_cast<uint32_t*>(message + args_.routes_offset) +
            token * (args_.call.topk + 1);
   }
 
+  /// Where a record begins in a message whose sender has `tokens` tokens.
   FERRY_DEVICE uint64_t record_offset(uint32_t tokens, uint32_t record) const {
     return args_.routes_offset + ceil_div(tokens * (args_.call.topk + 1), 32) * 128 +
            uint64_t{record} * args_.staged_bytes;
@@ -42,15 +45,18 @@ class MessageLayout {
   const LowLatencyDispatchArgs& args_;
 };
 
-/// One warp of a block numbers each expert's tokens, and tells some of the nodes. `counters` has a
-/// word of shared memory for each expert, and one more.
+/// One warp of each block writes the routes and `expert_begin` into the messages for some of the
+/// nodes. Each such warp reads the whole routing, so that none waits for another. The one that has
+/// node 0 also fills the plan's tables.
+///
+/// `counters` is shared memory, with a word for each expert and one more.
 FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const Relay& relay,
                                uint32_t* counters) {
   const LowLatencyDispatchArgs& args = all.base;
   const LowLatencyCall& call = args.call;
   const Network& network = relay.network;
   const MessageLayout layout(args);
-  // The first blocks have the most to pack, so the last ones route.
+  // The first blocks have the most tokens to pack, so the nodes are dealt from the last block down.
   const uint32_t first_node = gridDim.x - 1 - blockIdx.x;
   if (first_node >= network.nodes()) return;
   const IdTable ids = {args.topk_idx, args.id_bytes};
@@ -60,6 +66,7 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
   for (uint32_t i = lane_index(); i <= call.experts; i += kWarpSize) counters[i] = 0;
   __syncwarp();
 
+  // Number each expert's tokens in order, and write the routes.
   uint32_t first_unrouted = ~0u;
 #pragma unroll 1
   while (tokens.begin < tokens.end) {
@@ -84,7 +91,7 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
     report_unrouted(call.peers.status, ids, first_unrouted, call.topk, call.experts);
   }
 
-  // Each lane sums a run of the experts.
+  // Turn the counts into `expert_begin` by a prefix sum, in which each lane has a run of experts.
   const Range own = Range{0, call.experts + 1}.run(lane_index(), call.experts / kWarpSize + 1);
   uint32_t rows = 0;
   for (uint32_t expert = own.begin; expert < own.end; ++expert) rows += counters[expert];
@@ -96,6 +103,8 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
     rows += count;
   }
   __syncwarp();
+
+  // Give each node the entries for its own experts.
   const uint32_t width = layout.split().largest() + 1;
 #pragma unroll 1
   for (uint32_t index = first_node; index < network.nodes(); index += gridDim.x) {
@@ -109,15 +118,18 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
   }
 }
 
-/// The block's other warps copy or cast its share of the tokens, once for each node.
+/// All warps of a block but the routing one. They load each of the block's tokens once, cast it if
+/// asked, and store it into the message for each node that it goes to.
 class Packer {
  public:
   static constexpr uint32_t kWarps = INTERNODE_WARPS - 1;
 
-  /// `records` is shared memory for `kWarpSize` pointers of each of `kWarps` tokens.
+  /// `records` is shared memory for `[kWarps][kWarpSize]` pointers to the tokens' records.
   FERRY_DEVICE Packer(const LowLatencyDispatchArgs& args, const Relay& relay, char** records)
       : args_(args), call_(args.call), relay_(relay), records_(records) {}
 
+  /// Packs `kWarps` tokens at a time. First a warp for each token allocates its records. Then all
+  /// warps divide the *items*, each `kWarpBytes` of one row, and load one item ahead.
   FERRY_DEVICE void run() const {
     const Range own = Range{0, call_.tokens}.run(blockIdx.x, ceil_div(call_.tokens, gridDim.x));
     const uint32_t runs = call_.runs_per_row.value;
@@ -144,7 +156,7 @@ class Packer {
     return (item - token * call_.runs_per_row.value) * kWarpBytes + lane_index() * kVectorBytes;
   }
 
-  /// A vector is zeros past the end of its row.
+  /// Loads this lane's vector of an item. Whatever lies past the end of the row reads as zeros.
   FERRY_DEVICE uint4 load(uint32_t first, uint32_t item, uint32_t items) const {
     const uint32_t bytes = call_.vector_bytes;
     const uint32_t token = item / call_.runs_per_row, offset = offset_of(item, token);
@@ -154,7 +166,8 @@ class Packer {
                                                      : load_ragged<uint8_t>(from, bytes - offset);
   }
 
-  /// Takes a record in the message of each node that the token goes to, in the lane of one slot.
+  /// Allocates a record in the message for each node that `token` goes to. A lane stands for a
+  /// top-k slot, and the first lane that names a node keeps that node's record in `records_`.
   FERRY_DEVICE void place(uint32_t token) const {
     const Network& network = relay_.network;
     const MessageLayout layout(args_);
@@ -173,7 +186,7 @@ class Packer {
     records_[warp_index() * kWarpSize + lane_index()] = record;
   }
 
-  /// Calls `use(place)` in the whole warp, for the record of each lane that has one.
+  /// The whole warp calls `use(place)` once for each lane whose `record` is not null.
   template <class Use>
   FERRY_DEVICE void for_each(char* record, Use use) const {
 #pragma unroll 1
@@ -195,6 +208,7 @@ class Packer {
     });
   }
 
+  /// Copies the scales of a token that the caller has already quantised.
   FERRY_DEVICE void copy_scales(uint32_t token) const {
     const RowPlace from = row_of(0, 0, args_.input_scales, token);
     const RowPlace to = staged_row(records_[threadIdx.x], args_.row_bytes);

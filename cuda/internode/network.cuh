@@ -1,6 +1,9 @@
-// What a kernel needs to reach other nodes: the directory, puts, and waits for signals.
+// What a kernel needs to reach other nodes: the directory of ranks, puts, and waits for signals.
+// cuda/common/abi/nodes.h defines the terms and draws the memory.
 //
-// Each kernel is compiled twice. One hands its puts to the proxy, and the other to NVSHMEM.
+// A put copies bytes from this rank's wire memory to a peer's, and then adds one to a signal there.
+// Puts may arrive in any order. Each kernel is compiled twice: one build writes its puts into the
+// `ProxyQueue` for a host thread to post, and the other posts them itself through NVSHMEM.
 #ifndef CUDA_INTERNODE_NETWORK_CUH_
 #define CUDA_INTERNODE_NETWORK_CUH_
 
@@ -27,8 +30,9 @@ FERRY_DEVICE void copy_from_wire(char* to, const char* from, uint32_t bytes) {
   }
 }
 
-/// Whether `holds(index)` for all of `range`, which the lanes of a warp share. They end at the
-/// first that does not, and each sees afterwards what the others have acquired.
+/// Whether `holds(index)` is true for every index of `range`. The lanes of a warp divide the
+/// indices, and each stops at its first failure. Afterwards every lane sees what the others
+/// acquired.
 template <class Holds>
 FERRY_DEVICE bool all_of(Range range, Holds holds) {
   bool ok = true;
@@ -39,7 +43,7 @@ FERRY_DEVICE bool all_of(Range range, Holds holds) {
   return __all_sync(kAllLanes, ok);
 }
 
-/// The same for the threads of a block.
+/// Like `all_of`, but the threads of a block divide the indices below `count`.
 template <class Holds>
 FERRY_DEVICE bool block_all_of(uint32_t count, Holds holds) {
   bool ok = true;
@@ -48,24 +52,25 @@ FERRY_DEVICE bool block_all_of(uint32_t count, Holds holds) {
   return __syncthreads_and(ok);
 }
 
-/// A `Command` before it is posted. By default it is none.
+/// A `Command` that has not been posted yet. `Put{}` stands for no put at all.
 struct Put {
   static constexpr uint32_t kNobody = ~0u;
 
-  /// It may have `TAG_IN_ORDER`.
+  /// The receiver's rank, which may be combined with `TAG_IN_ORDER`.
   uint32_t peer = kNobody;
   uint64_t from, to, bytes;
   uint32_t signal;
 };
 
-/// Each method is for one thread, unless it says otherwise.
+/// A kernel's access to the other nodes. One thread calls each method, unless it says otherwise. A
+/// method that waits returns false if the call has failed.
 class Network {
  public:
   FERRY_DEVICE Network(const Peers& peers, const CallSignature& signature,
                        const Internode& internode)
       : call{peers, signature, epoch()}, internode(internode) {}
 
-  /// The block's copy, for one thread to set.
+  /// The call's epoch, in shared memory. One thread of each block sets it as the kernel begins.
   FERRY_DEVICE static uint64_t& epoch() {
     __shared__ uint64_t epoch;
     return epoch;
@@ -91,13 +96,15 @@ class Network {
     return rank_by_node(internode.node_begin + local_rank);
   }
 
+  /// How many sources this rank forwards for. Masking a rank can change that.
   FERRY_DEVICE uint32_t source_count() const {
     return call.is_masking() ? __ldg(&call.self()->membership.sources) : internode.sources;
   }
 
-  /// The ends towards forwarders, and those towards sources.
+  /// The connections to this rank's forwarders, and those to its sources.
   FERRY_DEVICE Range forwarders() const { return {0, nodes() - 1}; }
   FERRY_DEVICE Range sources() const { return {nodes() - 1, nodes() - 1 + source_count()}; }
+  /// The connection to the source that has `source_slot`, which must not be 0.
   FERRY_DEVICE uint32_t connection_of(uint32_t source_slot) const {
     return nodes() - 2 + source_slot;
   }
@@ -113,13 +120,13 @@ class Network {
 
   FERRY_DEVICE char* wire(uint64_t offset) const { return at<char>(internode.wire) + offset; }
 
-  /// `offset` is in the end's part of wire memory.
+  /// `offset` is relative to the connection's part of wire memory.
   FERRY_DEVICE char* wire(uint32_t connection, uint64_t offset) const {
     return wire(connection * internode.connection_bytes + offset);
   }
 
-  /// A warp posts `put_of(index)` for all of `range`, which its lanes share. A put publishes what
-  /// its lane has written or acquired.
+  /// A warp posts `put_of(index)` for every index of `range`, which its lanes divide. A put
+  /// publishes what its lane has written or acquired.
   template <class Describe>
   FERRY_DEVICE bool put_each(Range range, Describe put_of) const {
     if constexpr (nvshmem::kIsTheLink) {
@@ -134,7 +141,8 @@ class Network {
     }
   }
 
-  /// Bytes of an end for the same place of its other end, and one of its `EndSignal`s.
+  /// Describes a put of `bytes` at `offset` of connection `index` to the same offset on the peer.
+  /// `signal` is a `ConnectionSignal`. Nothing is put to a masked peer.
   FERRY_DEVICE Put put_over(uint32_t index, uint64_t offset, uint64_t bytes, uint32_t signal,
                             uint32_t tags = 0) const {
     const Connection target = connection(index);
@@ -144,7 +152,8 @@ class Network {
             target.index_on_peer * CONNECTION_SIGNALS + signal};
   }
 
-  /// Waits until the first `count` commands have left. NVSHMEM counts none, and waits for all.
+  /// Waits until the first `count` commands have completed, so that their bytes may be overwritten.
+  /// NVSHMEM does not count puts, so there this waits for all of them.
   FERRY_DEVICE bool await_completed(uint64_t count) const {
     if constexpr (nvshmem::kIsTheLink) return nvshmem::flush(), true;
     uint64_t completed = ptx::load_acquire_device(&state().completed);
@@ -155,14 +164,14 @@ class Network {
     return ok;
   }
 
-  /// Whether `count` puts have come for `signal`. If so, their bytes can be read.
+  /// Whether `count` puts have arrived for `signal`. If so, their bytes can be read.
   FERRY_DEVICE bool has_arrived(uint32_t signal, uint64_t count) const {
     uint64_t* word = at<uint64_t>(internode.signals) + signal;
     return ptx::load_acquire(word) >= count &&
            (!nvshmem::kIsTheLink || nvshmem::has_arrived(word, count));
   }
 
-  /// Waits for `peer` to make `ready()` true. `has_refused()` says that it never will.
+  /// Waits for `peer` to make `ready()` true. Fails if `has_refused()` shows that it never will.
   template <class Ready, class Refused>
   FERRY_DEVICE bool await(uint32_t peer, Ready ready, Refused has_refused) const {
     constexpr uint32_t kPollsPerCheck = 256;
@@ -170,7 +179,8 @@ class Network {
     bool refused = false;
     uint32_t polls = 0;
     for (SpinTimeout spin; !ready();) {
-      // A peer may signal and then refuse its next call, so that counts only after another poll.
+      // The peer may have signalled this call and then refused its next one. So a refusal counts
+      // only if the signal is still missing in the poll after it.
       if (refused) return call.fail(FAULT_PEER_REFUSED, peer);
       if (!spin.waits_for_peer(call, peer)) return false;
       refused = ++polls % kPollsPerCheck == 0 && has_refused();
@@ -183,7 +193,7 @@ class Network {
     return await(peer, ready, [] { return false; });
   }
 
-  /// Waits for the first put of a call from a source, which never comes if it refused the call.
+  /// Waits for a source's first put of a call, which never comes if the source refused the call.
   FERRY_DEVICE bool await_call_header(uint32_t connection, uint32_t signal, uint64_t count,
                                       const CallSignature& ours) const {
     const uint32_t first = connection * CONNECTION_SIGNALS;
@@ -192,11 +202,13 @@ class Network {
         [&] { return has_arrived(first + SIGNAL_REFUSAL, ours.values[FIELD_REFUSALS] + 1ull); });
   }
 
+  /// Whether a rank of this node has refused more calls than this rank had when it began the call.
   FERRY_DEVICE bool has_refused_more(uint32_t local_rank, const CallSignature& ours) const {
     return ptx::load_acquire(&call.self()->refusals[local_rank]) > ours.values[FIELD_REFUSALS];
   }
 
-  /// A warp sets this member's entry of one of `InternodeState`'s tables, in the whole node.
+  /// A warp sets this rank's entry of a table of `InternodeState` in every window of the node, and
+  /// so publishes what the warp has written or acquired.
   FERRY_DEVICE void signal_node(uint64_t (InternodeState::*table)[MAX_NODE_RANKS],
                                 uint64_t value) const {
     __syncwarp();
@@ -213,6 +225,8 @@ class Network {
  private:
   FERRY_DEVICE ProxyQueue& proxy_queue() const { return *at<ProxyQueue>(internode.proxy_queue); }
 
+  /// Claims the ring's next entry, waits until it is free, and writes the command with its tag
+  /// last.
   FERRY_DEVICE bool post_to_proxy(const Put& put) const {
     if (put.peer == Put::kNobody) return true;
     const uint64_t completed = ptx::load_relaxed(&state().completed);
@@ -228,7 +242,7 @@ class Network {
     return true;
   }
 
-  /// For a whole warp.
+  /// The whole warp calls this, each lane with its own put or none.
   FERRY_DEVICE void post_to_nvshmem(const Put& put) const {
     const bool exists = put.peer != Put::kNobody;
     if (!__any_sync(kAllLanes, exists)) return;

@@ -1,5 +1,12 @@
-// Makes a plan across nodes, or sends weights along one. A token's record is its routing, and the
-// head of a message tells each member of the node where its tokens go among the source's.
+// Makes a plan across nodes (`OP_PLAN`), or sends top-k weights along one (`OP_DISPATCH_WEIGHTS`).
+//
+// This is a dispatch in which a token's record is its routing, its weights and expert ids, instead
+// of its row. dispatch_rounds.cuh has the protocol. The entry kernel has already told each rank how
+// many rows it gets from each source rank.
+//
+// A receiver has no plan yet that says which tokens are its own. So the head of a message also has
+// a bitmap for each rank of the node, with the tokens that go to that rank and their positions
+// among all that the source rank sends it.
 #include "cuda/internode/dispatch_rounds.cuh"
 
 namespace ferry {
@@ -14,17 +21,22 @@ class Planner : public DispatchRounds<Planner> {
 
   FERRY_DEVICE void run() {
     if (!begin()) return;
+
+    // Copy the layout's tiles into the plan, and mark the rows past the last received one as empty.
     const uint32_t tiles = (plan.tokens / TILE_TOKENS + 1) * network.ranks();
     for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; plans() && i < tiles;
          i += gridDim.x * blockDim.x) {
       at<Tile>(plan.tiles)[i] = load_tile(at<Tile>(args_.tiles) + i);
     }
     fill_rest(args_, at<PlanHeader>(plan.header)->rows);
+
+    // Exchange the routing.
     run_rounds(*this);
   }
 
   FERRY_DEVICE Address tiles() const { return args_.tiles; }
 
+  /// Writes each rank's bitmap into the head of the message for its node.
   FERRY_DEVICE void describe(uint32_t round) const {
 #pragma unroll 2
     for (uint32_t i = lane_index(); i < network.ranks() * rounds.words; i += kWarpSize) {
@@ -35,6 +47,7 @@ class Planner : public DispatchRounds<Planner> {
     }
   }
 
+  /// Stores the token's weights and ids to each record, with a lane for each top-k slot.
   FERRY_DEVICE void pack(uint32_t token, char* record) const {
     const uint32_t slot = lane_index(), index = token * plan.topk + slot;
     const bool exists = slot < plan.topk;
@@ -48,6 +61,7 @@ class Planner : public DispatchRounds<Planner> {
     }
   }
 
+  /// Fills the plan's tables for this rank's tokens in one word of a message.
   FERRY_DEVICE void gather(const char* message, uint32_t source, uint32_t round,
                            const Task& task) const {
     const Tile* tiles = reinterpret_cast<const Tile*>(message);
@@ -75,6 +89,7 @@ class Planner : public DispatchRounds<Planner> {
  private:
   FERRY_DEVICE bool plans() const { return is(args_.signature, OP_PLAN); }
 
+  /// Where a word of the bitmap of `local_rank` is in a message's head. The node's bitmap is first.
   FERRY_DEVICE uint32_t tile_index(uint32_t local_rank, uint32_t word) const {
     return (1 + local_rank) * rounds.words + word;
   }

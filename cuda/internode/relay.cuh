@@ -1,11 +1,22 @@
-// The messages of a low-latency call across nodes.
+// The exchange of messages in a low-latency call across nodes, which dispatch and combine share. In
+// this file a plain "slot" is a low-latency slot: call `epoch` uses number `epoch % slots`.
 //
-// A send half writes one message for each node, and puts them without a wait. A receive half first
-// *lands* those of the rank's sources: it copies them from the wire into its slot, and tells its
-// node. Calls land in order, so the ranks of a node may receive them in different orders.
+// 1. The send half writes one message for each node, and waits for no peer. It puts those for other
+//    nodes to its forwarders with `SIGNAL_MESSAGE`, and writes the one for its own node into source
+//    slot 0 of its window.
+// 2. The receive half first forwards: it waits for its sources' messages, copies them from wire
+//    memory into its source slots, and raises `forwarded` in its node. That signal also publishes
+//    what the send half wrote into the node's windows.
+// 3. Once the whole node has raised `forwarded`, a rank can read every rank's message from the
+//    forwarders' windows.
 //
-// Every rank gets a message of every rank in every call, so the slots are safe to reuse for the
-// reason that `cuda/low_latency/exchange.cuh` gives. The grid takes at most half of the GPU.
+// The ranks of a node may receive their calls in flight in different orders. So a receive half
+// first forwards any earlier call that has not been forwarded, for which a neighbour may be
+// waiting.
+//
+// Every rank gets a message from every rank in every call, so a slot is safe to reuse for the same
+// reason as on one node, which cuda/low_latency/exchange.cuh gives. The blocks wait for each other,
+// so all must be resident at once. The grid takes at most half of the GPU.
 #ifndef CUDA_INTERNODE_RELAY_CUH_
 #define CUDA_INTERNODE_RELAY_CUH_
 
@@ -13,7 +24,8 @@
 
 namespace ferry {
 
-/// The whole block calls each method, unless it only finds a place.
+/// One block's part in that exchange. All of its threads call each method, but for those that only
+/// compute an address, and those that say otherwise.
 class Relay {
  public:
   FERRY_DEVICE Relay(const LowLatencyCall& args, const Internode& internode)
@@ -23,32 +35,34 @@ class Relay {
   FERRY_DEVICE uint32_t slot() const { return state().slot; }
   FERRY_DEVICE const CallSignature& signature() const { return state().signature; }
 
-  /// Reads the call's state. The last block to finish a step changes it, so all read the same.
+  /// Finds the call's epoch and slot, and returns whether the call may go on. The counters that it
+  /// reads change only after every block has come this far, so all blocks find the same.
   FERRY_DEVICE bool begin(Address plan_header) const {
     return __syncthreads_and(warp_index() != 0 || take_turn(plan_header));
   }
 
-  /// This rank's message for a node.
+  /// Where this rank writes its message for the node that `connection` leads to.
   FERRY_DEVICE char* outgoing(uint32_t connection) const {
     return connection == NO_CONNECTION ? source_slot_in(network.local_rank(), slot(), 0)
                                        : network.wire(connection, wire_offset(slot()));
   }
 
-  /// For a masked source it is this rank's own.
+  /// Where the forwarded message of `source` is. For a masked rank it is this rank's own message.
   FERRY_DEVICE char* message_of(uint32_t source) const {
     const RankInfo info = network.rank_info(source);
     return source_slot_in(info.forwarder, slot(), info.source_slot);
   }
 
-  /// Where a combine's rows from this node go in the window of `local_rank`.
+  /// Where the ranks of this node store the rows that a combine returns to `local_rank`.
   FERRY_DEVICE char* returned_rows(uint32_t local_rank) const {
     return source_slot_in(local_rank, slot(), network.internode.source_slots);
   }
 
-  /// Finishes and puts the messages, whose sizes `bytes_for(node, end)` gives.
+  /// Writes the header of each node's message, and puts the message. One thread calls
+  /// `bytes_for(node, connection)` for its size.
   template <class Bytes>
   FERRY_DEVICE void send_call_header(Bytes bytes_for) const {
-    // NVSHMEM takes a warp's puts one by one.
+    // NVSHMEM posts a warp's puts one after another, so the nodes are spread over the warps.
     const uint32_t each = ceil_div(network.nodes(), INTERNODE_WARPS);
     network.put_each(Range{0, network.nodes()}.run(warp_index(), each), [&](uint32_t node) {
       const uint32_t connection = network.node(node).connection;
@@ -59,13 +73,14 @@ class Relay {
     });
   }
 
-  /// For the last block to finish the send half.
+  /// Records that the call has been sent. Only the last block to finish the send half calls it.
   FERRY_DEVICE void record_send() const {
     if (warp_index() != warp_count() - 1) return;
     const uint64_t epoch = network.call.epoch;
     if (lane_index() == 0)
       *at<SendReceipt>(args_.receipt) = {epoch, signature().values[FIELD_REFUSALS]};
-    // No data depends on it.
+    // `sent` publishes no data, so a relaxed store will do. Peers only time their waits by it, and
+    // tell by it which call was refused.
 #pragma unroll 1
     for (uint32_t local_rank = lane_index(); local_rank < network.local_ranks();
          local_rank += kWarpSize) {
@@ -74,7 +89,7 @@ class Relay {
     }
   }
 
-  /// Lands the calls up to this one, and waits for the node to do the same.
+  /// Forwards all calls up to this one, and waits for the node's other ranks to do the same.
   FERRY_DEVICE bool await_messages() const {
     const uint64_t epoch = network.call.epoch;
     const uint32_t local_rank = threadIdx.x;
@@ -95,12 +110,13 @@ class Relay {
     return true;
   }
 
-  /// One thread checks the terms of one source.
+  /// One thread checks that `source` makes the same call as this rank.
   FERRY_DEVICE bool agrees(uint32_t source, const char* message) const {
     return network.call.agrees(source, signature(),
                                reinterpret_cast<const CallHeader*>(message)->signature);
   }
 
+  /// The nanoseconds since the block began to wait for messages.
   FERRY_DEVICE uint64_t waited() const {
     return max(ptx::nanoseconds(), state().start) - state().start;
   }
@@ -108,11 +124,14 @@ class Relay {
   const Network network;
 
  private:
-  /// What every message is taken to have before its size is known.
+  /// `copy` fetches up to `kEarlyChunks` chunks of a message before it knows the message's size.
   static constexpr uint32_t kChunkBytes = 512, kEarlyChunks = 32;
 
+  /// What the block knows of the call, in shared memory.
   struct State {
+    /// The last call that this rank had forwarded when the kernel began.
     uint64_t forwarded;
+    /// When the block began to wait for messages, in nanoseconds.
     uint64_t start;
     uint32_t slot;
     CallSignature signature;
@@ -140,6 +159,7 @@ class Relay {
                                           source_slot * network.internode.message_bytes);
   }
 
+  /// By source slot: the nanoseconds that `local_rank` waited for that source's message.
   FERRY_DEVICE uint64_t* source_waits(uint32_t local_rank, uint32_t slot) const {
     return reinterpret_cast<uint64_t*>(
         source_slot_in(local_rank, slot, network.internode.source_slots) +
@@ -169,7 +189,8 @@ class Relay {
            (!out_of_turn || network.call.fail(FAULT_OUT_OF_TURN, network.rank(), in_flight));
   }
 
-  /// A member may refuse a later call between this one's halves.
+  /// Waits for a signal from a rank of this node. That rank may refuse a later call between the
+  /// halves of this one, so a refusal counts only if it has not sent this call.
   FERRY_DEVICE bool await_local_rank(uint32_t local_rank, const uint64_t* signal,
                                      uint64_t epoch) const {
     return network.await(
@@ -180,9 +201,13 @@ class Relay {
         });
   }
 
+  /// Copies the sources' messages of call `epoch` into the window. The last block to finish tells
+  /// the node.
   FERRY_DEVICE bool forward(uint64_t epoch) const {
     const uint32_t slot = slot_of(epoch), sources = network.source_count();
     const bool times = args_.wait_ns && blockIdx.x == 0 && epoch == network.call.epoch;
+
+    // Wait for the messages, with a thread for each source.
     const auto has_come = [&](uint32_t index) {
       if (index < sources) {
         const bool ok =
@@ -191,7 +216,8 @@ class Relay {
         if (blockIdx.x == 0) source_waits(network.local_rank(), slot)[1 + index] = waited();
         return ok;
       }
-      // Each of the node's other ranks is timed by a warp of its own, as far as they go.
+      // For `wait_ns`, time the send half of each other rank of the node. Each gets a warp of its
+      // own while there are enough, so that the wait for one does not hold up another.
       const uint32_t local_rank = (index - sources) / kWarpSize;
       if ((index - sources) % kWarpSize != kWarpSize - 1 || local_rank == network.local_rank())
         return true;
@@ -202,7 +228,7 @@ class Relay {
     if (!block_all_of(sources + (times ? network.local_ranks() * kWarpSize : 0), has_come))
       return false;
 
-    // Each message gets an equal share of the warps, and at least one.
+    // Copy them. Each message gets an equal team of the grid's warps, and at least one.
     const uint32_t warps = gridDim.x * warp_count(), team = max(1u, warps / max(1u, sources));
 #pragma unroll 1
     for (uint32_t i = warp_index() * gridDim.x + blockIdx.x; i < sources * team; i += warps) {
@@ -216,7 +242,8 @@ class Relay {
     return true;
   }
 
-  /// Warp `index` of `team` copies its share of a message. A small one takes a single trip.
+  /// Warp `index` of `team` copies its part of a message. It loads its first chunk together with
+  /// the message's size, so that a small message takes a single round trip to memory.
   FERRY_DEVICE void copy(char* to, const char* from, uint32_t index, uint32_t team) const {
     const uint64_t room = network.internode.message_bytes;
     const uint32_t early = min(team, kEarlyChunks) * kChunkBytes;
@@ -232,7 +259,8 @@ class Relay {
     }
   }
 
-  /// A rank of another node is charged what its forwarder here waited, if this rank did too.
+  /// Adds to `wait_ns` for each rank of another node: the time that its forwarder in this node
+  /// waited for it, but no more than this rank itself waited.
   FERRY_DEVICE void report_waits() const {
     const uint64_t own = waited();
 #pragma unroll 1

@@ -1,9 +1,22 @@
-// The rounds of a normal-mode call, as one list of tasks that all warps of the grid take in order.
+// The scheduler of normal mode across nodes, which plan, dispatch and combine share.
 //
-// Step `t` of the list has each of three stages for the round `t - lag`. A stage is a task that
-// opens it, which alone waits for peers; the tasks that move rows; and one that closes it, which
-// alone signals. A task waits only for tasks that are earlier in the list, here or on a peer. So
-// any number of warps makes progress, down to the CPU's one, and the stages overlap by themselves.
+// A batch may be larger than the buffers, so it moves in *rounds* of a fixed number of tokens of
+// each rank. A round passes through three *stages*: on the sender, the forwarder and the receiver.
+// Every rank plays all three roles. A stage of a round consists of:
+//
+//   one opening task   waits until the stage's input has arrived and its output buffer is free
+//   the work tasks     move the rows, and wait only for the opening task
+//   one closing task   waits for the work tasks, and then signals or puts to the peers
+//
+// All tasks form one list, from which the warps of the grid claim the next with an atomic add. Step
+// `t` of the list has the first stage of round `t`, the second of round `t - kLag`, and the third
+// of round `t - LAST_LAG`. The lags give a message time to cross the network.
+//
+// A task waits only for tasks that are earlier in the list, on this rank or on a peer. So any
+// number of warps makes progress, down to the CPU executor's one thread, and the stages overlap
+// without a warp being dedicated to any.
+//
+// A set of a round's tokens is a *bitmap*: one `Tile` for each *word* of 32 tokens.
 #ifndef CUDA_INTERNODE_ROUNDS_CUH_
 #define CUDA_INTERNODE_ROUNDS_CUH_
 
@@ -12,7 +25,8 @@
 
 namespace ferry {
 
-/// Calls `use(offset, index)` for this part's share of the set bits, where `index` counts them.
+/// Calls `use(offset, index)` for every `parts`th set bit, from number `part`. `offset` is the
+/// bit's position, and `index` the number of set bits below it. `parts` is a power of two.
 template <class Use>
 FERRY_DEVICE void for_each_bit(uint32_t bits, uint32_t part, uint32_t parts, Use use) {
 #pragma unroll 1
@@ -21,21 +35,26 @@ FERRY_DEVICE void for_each_bit(uint32_t bits, uint32_t part, uint32_t parts, Use
   }
 }
 
-/// A task that moves rows: one part of one word of a rank, a lane or this rank's own tokens.
+/// What a work task covers: one part of the tokens in one word of a round.
 struct Task {
+  /// Whose tokens they are. Depending on the stage, it counts source ranks or source slots.
   uint32_t index;
   uint32_t word;
   uint32_t part;
 };
 
-/// What both directions share. A whole warp calls each method.
+/// The addresses, waits and bitmaps that dispatch and combine share. A whole warp calls each
+/// method, unless it says otherwise.
 class RoundBase {
  public:
+  /// The two tables of `bitmap`.
+  static constexpr uint32_t kByNode = 0, kBySourceSlot = 1;
+
   FERRY_DEVICE RoundBase(const Peers& peers, const CallSignature& signature,
                          const Internode& internode, const Rounds& rounds, const PlanView& plan)
       : network(peers, signature, internode), rounds(rounds), plan(plan) {}
 
-  /// The block learns whether the entry kernel has succeeded.
+  /// The whole block takes over the entry kernel's epoch, and learns whether that kernel succeeded.
   FERRY_DEVICE bool begin() const {
     if (threadIdx.x == 0) Network::epoch() = network.state().entered[network.local_rank()];
     return __syncthreads_and(threadIdx.x != 0 || !network.call.has_failed());
@@ -44,7 +63,7 @@ class RoundBase {
   FERRY_DEVICE Schedule& schedule() const { return network.state().schedule; }
   FERRY_DEVICE uint32_t round_count() const { return schedule().rounds; }
 
-  /// Waits for other warps of this grid.
+  /// Waits until other warps of this grid have raised `count` to `value`.
   template <class Word>
   FERRY_DEVICE bool await_count(const Word* count, Word value) const {
     return await_block(network.call, [&] {
@@ -54,42 +73,47 @@ class RoundBase {
     });
   }
 
+  /// Waits until this rank has closed `stage` for the first `count` rounds.
   FERRY_DEVICE bool await_closed(uint32_t stage, uint32_t count) const {
     return await_count(&schedule().closed[stage], count);
   }
 
-  /// Consecutive tasks have different indices, of which there are `count`.
+  /// Decodes the number of a work task. `Task::index` has `count` values and varies fastest, so
+  /// that warps which run at the same time serve different peers.
   FERRY_DEVICE Task split(uint32_t task, uint32_t count) const {
     const uint32_t rest = task / count;
     return {task - rest * count, rest % rounds.words, rest / rounds.words};
   }
 
-  /// Ranks begin with different peers.
+  /// The peer that this rank serves as number `order`. It begins with the next rank, so that ranks
+  /// do not all begin with the same peer.
   FERRY_DEVICE uint32_t peer_at(uint32_t order) const {
     return wrap(network.rank() + 1 + order, network.ranks());
   }
 
+  /// The tokens that one word of a round stands for. They may lie past the end of a rank's batch.
   FERRY_DEVICE Range tokens_of(uint32_t round, uint32_t word) const {
     const uint32_t first = round * rounds.tokens + word * kWarpSize;
     return {first, first + min(rounds.tokens, kWarpSize)};
   }
 
-  FERRY_DEVICE uint64_t slot_offset(uint32_t round) const {
+  FERRY_DEVICE uint64_t wire_slot_offset(uint32_t round) const {
     return 2 * network.internode.entry_bytes +
            round % WIRE_SLOTS * network.internode.wire_slot_bytes;
   }
 
   FERRY_DEVICE char* wire_slot(uint32_t connection, uint32_t round) const {
-    return network.wire(connection, slot_offset(round));
+    return network.wire(connection, wire_slot_offset(round));
   }
 
-  /// In one thread: the put of the start of a round's slot.
+  /// In one thread: describes the put of the first `bytes` of the round's wire slot.
   FERRY_DEVICE Put put_of(uint32_t connection, uint32_t round, uint64_t bytes) const {
-    return network.put_over(connection, slot_offset(round), bytes,
+    return network.put_over(connection, wire_slot_offset(round), bytes,
                             SIGNAL_ROUND + round % WIRE_SLOTS);
   }
 
-  /// Waits for the next put for the round's slot on each of `ends`.
+  /// Waits for one more put for the round's wire slot on each of `connections`, which are all those
+  /// to forwarders or all those to sources. The put is a message or an acknowledgement.
   FERRY_DEVICE bool await_wire_slots(Range connections, uint32_t round) const {
     uint64_t* awaited = &network.state().awaited[connections.begin != 0][round % WIRE_SLOTS];
     const uint64_t count = __ldcg(awaited) + 1;
@@ -102,12 +126,13 @@ class RoundBase {
     });
   }
 
-  /// Waits until the other ends have taken what was last in the round's slots.
+  /// Waits until the peers have acknowledged the previous messages in the round's wire slots.
   FERRY_DEVICE bool await_free_wire_slots(Range connections, uint32_t round) const {
     return round < WIRE_SLOTS || await_wire_slots(connections, round);
   }
 
-  /// The counterpart. The last rounds need no answer, since the next call's entry is one.
+  /// Acknowledges the round's messages with empty puts. The last `WIRE_SLOTS` rounds need none:
+  /// only the next call reuses their wire slots, and its entry kernel is a barrier.
   FERRY_DEVICE bool free_wire_slots(Range connections, uint32_t round) const {
     return round + WIRE_SLOTS >= round_count() ||
            network.put_each(connections,
@@ -116,10 +141,12 @@ class RoundBase {
 
   using Table = uint64_t (InternodeState::*)[MAX_NODE_RANKS];
 
+  /// Tells the node that this rank has filled or freed the first `count` rounds.
   FERRY_DEVICE void announce(Table table, uint32_t count) const {
     network.signal_node(table, network.call.epoch << 24 | count);
   }
 
+  /// Waits until every rank of the node has announced `count` rounds.
   FERRY_DEVICE bool await_local_ranks(Table table, uint32_t count) const {
     return all_of({0, network.local_ranks()}, [&](uint32_t local_rank) {
       return await_signal(network.call, network.rank_of(local_rank),
@@ -127,8 +154,9 @@ class RoundBase {
     });
   }
 
-  /// The tiles, by word, that the opening of a stage leaves for its other tasks. Table 0 is by
-  /// node, and table 1 by lane.
+  /// A bitmap in this rank's window, which an opening task leaves for the stage's other tasks. In
+  /// the table `kByNode`, it has this rank's tokens that go to node `index`. In `kBySourceSlot`, it
+  /// has the tokens of that source slot's rank that come to this node.
   FERRY_DEVICE Tile* bitmap(uint32_t table, uint32_t round, uint32_t index) const {
     const Internode& internode = network.internode;
     return reinterpret_cast<Tile*>(network.window(network.local_rank(), internode.bitmaps_offset)) +
@@ -136,14 +164,14 @@ class RoundBase {
                MAX_ROUND_WORDS;
   }
 
-  /// In one thread.
+  /// In one thread: the number of tokens in a bitmap, from its last word alone.
   FERRY_DEVICE uint32_t records_in(const Tile* bitmap) const {
     const Tile last = load_tile(bitmap + rounds.words - 1);
     return last.before + __popc(last.bits);
   }
 
-  /// Calls `use(index, word, tile)` in some lane for each word of `count` masks, which have
-  /// `bits_of(index, word)`.
+  /// Builds `count` bitmaps from their `bits_of(index, word)`, with a prefix sum for
+  /// `Tile::before`. One lane calls `use(index, word, tile)` for each word.
   template <class Bits, class Use>
   FERRY_DEVICE void make_bitmaps(uint32_t count, Bits bits_of, Use use) const {
 #pragma unroll 1
@@ -159,7 +187,8 @@ class RoundBase {
     }
   }
 
-  /// In one thread: which of this rank's `tokens` go to `rank`, from bit 0.
+  /// In one thread: which of this rank's `tokens` go to `rank`, with the first token as bit 0, and
+  /// how many earlier tokens go there.
   FERRY_DEVICE Tile sent_to(Address tiles, Range tokens, uint32_t rank) const {
     if (tokens.begin >= plan.tokens) return {};
     const Tile tile = TileTable{tiles, network.ranks()}.tile(tokens.begin, rank);
@@ -167,7 +196,7 @@ class RoundBase {
             position_in(tile, tokens.begin)};
   }
 
-  /// The same for any rank of a node.
+  /// In one thread: which of this rank's `tokens` go to any rank of node `index`.
   FERRY_DEVICE uint32_t sent_to_node(Address tiles, Range tokens, uint32_t index) const {
     const NodeInfo node = network.node(index);
     uint32_t bits = 0;
@@ -178,11 +207,12 @@ class RoundBase {
     return bits;
   }
 
-  /// Which of the `tokens` of `source` this rank holds, and the first one's row.
+  /// Which of the `tokens` of `source` this rank receives, and the first one's index among all
+  /// tokens that it receives.
   FERRY_DEVICE Tile held_from(uint32_t source, Range tokens) const {
     const uint32_t* source_token = at<uint32_t>(plan.source_token);
     const uint32_t end = held_begin(plan, source + 1);
-    // Each pass leaves a 32nd of the rows in which the first one may be.
+    // The rows are sorted by token. Search for the first one 32 ways at a time, a lane for each.
     Range rows = {held_begin(plan, source), end};
     while (rows.size() > 0) {
       const uint32_t step = ceil_div(rows.size(), kWarpSize);
@@ -202,21 +232,31 @@ class RoundBase {
   const PlanView& plan;
 };
 
-/// The life of a warp. `Flow` has the middle stage's `kLag`, and `tasks`, `open`, `work` and
-/// `close` for each stage.
+/// Claims and runs tasks until the list ends or the call fails. Every warp of the grid calls it.
+///
+/// `Flow` derives from `RoundBase`, and supplies:
+///
+///   kLag                       the rounds by which the second stage trails the first
+///   tasks(stage)               the number of work tasks in a round
+///   open(stage, round)         the opening task, which returns false on failure
+///   work(stage, round, task)   one work task
+///   close(stage, round)        the closing task, which returns false on failure
 template <class Flow>
 FERRY_DEVICE void run_rounds(Flow& flow) {
   Schedule& schedule = flow.schedule();
   const uint32_t count = flow.round_count();
+  // Where each stage's tasks end within a step, counting its opening and closing tasks.
   const uint32_t stage_ends[STAGES] = {flow.tasks(0) + 2, flow.tasks(0) + flow.tasks(1) + 4,
                                        flow.tasks(0) + flow.tasks(1) + flow.tasks(2) + 6};
   for (bool ok = count > 0; ok;) {
+    // Claim the next task, and find its stage and round.
     uint64_t number = lane_index() == 0 ? add(&schedule.next_task, 1) : 0;
     number = __shfl_sync(kAllLanes, number, 0);
     const uint32_t step = number / stage_ends[2], place = number - uint64_t{step} * stage_ends[2];
     if (step >= count + LAST_LAG) return;
     const uint32_t stage = (place >= stage_ends[0]) + (place >= stage_ends[1]);
     const uint32_t round = step - (stage == 0 ? 0 : stage == 1 ? Flow::kLag : LAST_LAG);
+    // Near both ends of the list some stages have no round. One before round 0 wraps around.
     if (round >= count) continue;
 
     const uint32_t task = place - (stage == 0 ? 0 : stage == 1 ? stage_ends[0] : stage_ends[1]);
@@ -224,7 +264,8 @@ FERRY_DEVICE void run_rounds(Flow& flow) {
     uint64_t* finished = &schedule.finished_tasks[stage][round % WIRE_SLOTS];
     uint32_t* done = nullptr;
     if (task == 0) {
-      // A round's masks and its count of tasks take the place of an earlier round's.
+      // Open the stage. Rounds open in order, and each reuses the bitmaps and the counter of
+      // finished tasks of the round `WIRE_SLOTS` before it.
       ok = flow.await_count(&schedule.opened[stage], round) &&
            (round < WIRE_SLOTS || flow.await_closed(stage, round + 1 - WIRE_SLOTS)) &&
            flow.open(stage, round);
@@ -232,10 +273,12 @@ FERRY_DEVICE void run_rounds(Flow& flow) {
     } else if (!(ok = flow.await_count(&schedule.opened[stage], round + 1))) {
       return;
     } else if (task <= tasks) {
+      // Move rows.
       flow.work(stage, round, task - 1);
       __syncwarp();
       if (lane_index() == 0) ptx::add_release_device(finished, 1);
     } else {
+      // Close the stage. Rounds close in order too, since the signals count them.
       ok = flow.await_count(finished, uint64_t{round / WIRE_SLOTS + 1} * tasks) &&
            flow.await_closed(stage, round) && flow.close(stage, round);
       done = &schedule.closed[stage];

@@ -1,4 +1,5 @@
-// A warp's sum of rows that may lie anywhere, wire memory included.
+// The weighted sum of rows that both internode combines use. A warp reads the rows with plain
+// loads, so they may lie anywhere, wire memory included.
 #ifndef CUDA_INTERNODE_SUM_CUH_
 #define CUDA_INTERNODE_SUM_CUH_
 
@@ -6,11 +7,12 @@
 
 namespace ferry {
 
-/// The terms of one sum, in shared memory that is a warp's alone. All its lanes call each method.
+/// Collects the terms of one sum, and then computes it. All lanes of a warp call each method.
 class Sum {
  public:
+  /// The list of terms, in shared memory that only this warp uses.
   struct Terms {
-    /// A token has two biases besides its slots.
+    /// A token has at most a term for each top-k slot, and two biases.
     static constexpr uint32_t kMost = MAX_TOPK + 2;
     const char* rows[kMost];
     float weights[kMost];
@@ -19,7 +21,7 @@ class Sum {
 
   FERRY_DEVICE explicit Sum(Terms& terms) : terms_(terms) { __syncwarp(); }
 
-  /// Adds the rows of the lanes that have one, in the lanes' order.
+  /// Appends a term for each lane whose `row` is not null, in lane order.
   FERRY_DEVICE void add(const char* row, float weight = 1) {
     const uint32_t lanes = __ballot_sync(kAllLanes, row != nullptr);
     const uint32_t index = count_ + __popc(lanes & bits_below(lane_index()));
@@ -28,8 +30,9 @@ class Sum {
     address_bits_ |= __reduce_or_sync(kAllLanes, reinterpret_cast<Address>(row) % kVectorBytes);
   }
 
-  /// Stores these `bytes` of `round(0 + fma(weight, row) over the signature)`. They begin on a
-  /// multiple of 16. A lane loads `kRuns` vectors of `kTerms` terms at once.
+  /// Stores the range `bytes` of the row `round(0 + fma(weight, row) over the terms in order)`. The
+  /// range begins on a multiple of 16. A lane keeps `kRuns` vectors of each of `kTerms` terms in
+  /// flight.
   template <uint32_t kRuns, uint32_t kTerms>
   FERRY_DEVICE void store(char* to, Range bytes, uint32_t element_type) const {
     __syncwarp();
@@ -95,6 +98,7 @@ class Sum {
 
   Terms& terms_;
   uint32_t count_ = 0;
+  /// The low bits of all rows' addresses, ORed together. It is 0 if they are all aligned.
   uint32_t address_bits_ = 0;
 };
 

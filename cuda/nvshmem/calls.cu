@@ -1,4 +1,4 @@
-// Compiled for each version of NVSHMEM, against its public API alone.
+// Implements calls.cuh. It is compiled for each version of NVSHMEM, and uses only the public API.
 #include <nvshmem.h>
 
 #include "cuda/common/warp.cuh"
@@ -7,14 +7,15 @@
 namespace ferry::nvshmem {
 
 __device__ void put(int pe, char* to, const char* from, uint64_t bytes, uint64_t* signal) {
-  // NVSHMEM fences only within the GPU, if at all, and the reader is an adapter or another GPU.
+  // The data is read by a NIC or by another GPU, but NVSHMEM fences only within this GPU, if at
+  // all.
   __syncwarp();
   ptx::fence_system();
   if (pe != kNoPe && bytes == 0) nvshmemx_signal_op(signal, 1, NVSHMEM_SIGNAL_ADD, pe);
 
-  // Bytes take the warp's call and not the thread's, for two reasons. To a peer that it maps,
-  // NVSHMEM copies with the calling threads. And with IBGDA, a thread's put that spans two
-  // registrations may take another queue pair than its signal.
+  // A put with data uses NVSHMEM's call for a warp, not that for a thread, for two reasons. To a
+  // peer whose memory it maps, NVSHMEM copies with the calling threads. And with IBGDA, a thread's
+  // put that spans two memory registrations may take another queue pair than its signal.
   for (uint32_t lanes = __ballot_sync(kAllLanes, pe != kNoPe && bytes > 0); lanes;
        lanes &= lanes - 1) {
     const uint32_t lane = lowest_bit(lanes);
@@ -24,7 +25,8 @@ __device__ void put(int pe, char* to, const char* from, uint64_t bytes, uint64_t
   }
 }
 
-// Unlike a plain load, it flushes an adapter's writes on a GPU that does not order them.
+// Unlike a plain load, NVSHMEM's test also flushes the NIC's writes on a GPU that does not order
+// them.
 __device__ bool has_arrived(uint64_t* signal, uint64_t count) {
   return nvshmem_uint64_test(signal, NVSHMEM_CMP_GE, count);
 }

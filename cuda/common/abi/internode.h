@@ -1,68 +1,103 @@
-// The kernels of a group of several nodes. Each takes the arguments of its one-node counterpart as
-// `base`, and ignores those that size that kernel.
+// The arguments of the kernels for a group of several nodes, and the layouts of their messages.
+// nodes.h defines the terms, and draws the wire memory in which the messages travel. Most kernels
+// take the arguments of their one-node counterpart as `base`, and ignore the fields that size that
+// counterpart's work.
+//
+// An entry message, with which every normal-mode call begins:
+//
+//   CallHeader, in CALL_HEADER_BYTES
+//   uint32 [max_node_size]                   tokens for each rank of the node   } for `OP_COUNT`
+//   uint32 [node size][most local experts]   tokens for each of their experts   } and `OP_PLAN`
+//
+// A normal-mode dispatch or plan, with the sizes of `Rounds`. Staging has
+// `[INTERNODE_DISPATCH_BUFFERS][source_slots]` messages of `buffer_bytes`, and a message is:
+//
+//   Tile [words]              which tokens of the round have a record
+//   Tile [node size][words]   in a plan only: which of them go to each rank of the node
+//   at `head_bytes`:          the records, in token order
+//
+// A normal-mode combine. A message is its records alone, in token order. Staging has:
+//
+//   [INTERNODE_COMBINE_BUFFERS] x buffer_bytes:
+//     PartialSumList [ranks][words]
+//     at `head_bytes`: [ranks][tokens] records, the staged partial sums for each source rank
+//   [WIRE_SLOTS][tokens] records: this node's sums for the rank's own tokens
+//
+// A low-latency slot of the window:
+//
+//   [source_slots] x message_bytes   the forwarded messages
+//   returns_bytes                    the rows that a combine receives from this node
+//   uint64 [source_slots]            the nanoseconds that each message was waited for
+//
+// The message of a low-latency dispatch. That of a combine is the header alone.
+//
+//   CallHeader, in CALL_HEADER_BYTES
+//   uint32 [node size][most local experts + 1]   each rank's part of the sender's `expert_begin`
+//   at `routes_offset`: uint32 [tokens][topk + 1]   a token's routes, and the index of its record
+//   at the next multiple of 128: a record of `staged_bytes` for each token that goes to the node
+//
+// There, a route is the entry of `slot_source` (see `InternodePlanView`) for the first top-k slot
+// that names an expert, and `NO_ROUTE` for any other slot.
 #ifndef CUDA_COMMON_ABI_INTERNODE_H_
 #define CUDA_COMMON_ABI_INTERNODE_H_
 
 #include "cuda/common/abi/low_latency.h"
 
-/// Begins any normal-mode call, and is the whole of `OP_BARRIER` and `OP_COUNT`.
-///
-/// For `OP_COUNT` and `OP_PLAN` an introduction is followed by uint32 counts for the node that gets
-/// it: tokens by member, `[max_node_size]`, and by expert, `[local_ranks][most local experts]`.
+/// The entry kernel begins every normal-mode call, and is all there is to `OP_BARRIER` and
+/// `OP_COUNT`.
 typedef struct InternodeEntryArgs {
   Peers peers;
   CallSignature signature;
   Internode internode;
   PlanView plan;
+  /// From the layout, for `OP_COUNT` and `OP_PLAN`.
   Address tiles;
   Address tokens_per_expert;
-  /// Of the kernel that follows, or 0.
+  /// The `Rounds::tokens` of the kernel that follows, or 0 if none does.
   uint32_t round_tokens;
   uint32_t reserved;
 } InternodeEntryArgs;
 
+/// The counterpart of `RefuseArgs`.
 typedef struct InternodeRefuseArgs {
   Peers peers;
   Internode internode;
 } InternodeRefuseArgs;
 
-/// Round `r` has the tokens from `r * tokens` of every rank.
-///
-/// An outward message has a `Tile` for each word, which says which tokens it holds, and from
-/// `head_bytes` a record for each. Staging has `[INTERNODE_DISPATCH_BUFFERS][lanes]` of them.
-///
-/// A homeward message has the records alone. Staging has `INTERNODE_COMBINE_BUFFERS` buffers, each
-/// with
-/// `[ranks][words]` of `Offer` and from `head_bytes` `[ranks][tokens]` records, and then
-/// `WIRE_SLOTS` messages from this rank's own node.
+/// How a normal-mode call is cut into rounds. Round `r` has `tokens` tokens of every rank, from
+/// token `r * tokens` on. What a message carries for one token is a *record*.
 typedef struct Rounds {
-  /// Of an outward message, or of a homeward buffer.
+  /// The size of a full message in a dispatch or plan, and of a staging buffer in a combine.
   uint64_t buffer_bytes;
+  /// Where the records begin in that.
   uint64_t head_bytes;
   uint32_t record_bytes;
-  /// A power of two, and the words of up to 32 that they fill.
+  /// A power of two.
   uint32_t tokens;
+  /// The words of a bitmap of those tokens: `tokens / 32`, rounded up.
   uint32_t words;
-  /// By stage: the tasks that share one word. Ranks may differ in these.
+  /// By stage: among how many tasks the tokens of one word are divided. Ranks may differ in this.
   uint32_t parts[STAGES];
 } Rounds;
 
-/// Where a holder has its shares for the tokens of one word of one owner.
+/// Where an expert rank has its partial sums for the tokens in one word of one source rank.
 typedef struct PartialSumList {
-  /// In its window.
+  /// The first one's offset in the expert rank's window: in staging, or in a lent input.
   uint64_t offset;
+  /// The bytes from one to the next.
   uint32_t stride;
+  /// Which tokens of the word have one.
   uint32_t bits;
 } PartialSumList;
 
-/// A message's tiles are followed by `[local_ranks][words]` more, with the tokens of each member of
-/// the node. A record is a token's weights and then its 16-bit ids.
+/// A record is a token's float32 weights, and then its 16-bit expert ids.
 typedef struct InternodePlanArgs {
   PlanArgs base;
   Internode internode;
   Rounds rounds;
 } InternodePlanArgs;
 
+/// A record is a token's row, padded to 16 bytes, and then its scales.
 typedef struct InternodeDispatchArgs {
   DispatchArgs base;
   Internode internode;
@@ -70,54 +105,56 @@ typedef struct InternodeDispatchArgs {
 } InternodeDispatchArgs;
 
 /// A token's result is `round(0 + bias 0 + bias 1 + the sum of each node in node order)`. A node's
-/// sum is `round(0 + the share of each of its ranks in rank order)`.
+/// sum is `round(0 + the partial sum of each of its ranks in rank order)`.
 ///
-/// To sum in slot order, a share is staged, and the last 16 bytes of its record begin with its
-/// slot.
+/// A record is a row, padded to 16 bytes. With `base.sent_ids`, sums go in top-k slot order
+/// instead. Partial sums are then always staged, and a record has 16 more bytes, which begin with
+/// the last top-k slot that the partial sum serves.
 ///
-/// `OP_COMBINE_WEIGHTS` has rows of `topk` float32, which are shares as `CombineWeightsArgs` says.
+/// For `OP_COMBINE_WEIGHTS` a row is `topk` float32, whose values `CombineWeightsArgs` defines.
 typedef struct InternodeCombineArgs {
   CombineArgs base;
   Internode internode;
   Rounds rounds;
 } InternodeCombineArgs;
 
-/// The rows that a rank returns to one owner in a low-latency combine.
+/// The rows that an expert rank returns to one source rank in a low-latency combine.
 typedef struct ReturnRange {
-  /// Where they are in `LowLatencyPlanView::returns`, and among the rows that the owner gets.
+  /// Where they begin in the expert rank's `LowLatencyPlanView::returns`.
   uint32_t begin;
   uint32_t rows;
+  /// Where they begin among all rows that the source rank gets back.
   uint32_t first_at_source;
 } ReturnRange;
 
-/// What a low-latency dispatch leaves beside its `LowLatencyPlanView`. There, `slot_source` has
-/// `expert << 16 | position among this rank's tokens for it`, and `returns` is ordered by the
-/// owner's turn, which is also its `origin`. An owner gets its rows by expert and then by token.
+/// What a low-latency dispatch across nodes leaves for its combines, besides `LowLatencyPlanView`.
+/// Two tables of that view differ from those on one node:
+///
+/// - `slot_source` has `expert << 16 | position among this rank's tokens for that expert`.
+/// - `returns` is sorted by the source rank's index in `Internode::peer_order`, and `origin` is
+///   that index.
+///
+/// A source rank gets its rows back sorted by expert, and then by token.
 typedef struct InternodePlanView {
-  /// `[experts + 1]` uint32: this rank's rows for earlier experts.
+  /// `[experts + 1]` uint32: how many rows this rank sent to earlier experts.
   Address expert_begin;
-  /// `[ranks]` of `Owner`, by turn.
+  /// `[ranks]` of `ReturnRange`, in the order of `Internode::peer_order`.
   Address return_ranges;
 } InternodePlanView;
 
-/// A slot in the window has a message for each lane, the returned rows from this node, and the
-/// nanoseconds that each lane's message was waited for.
-///
-/// After its introduction a message has `[local_ranks][most local experts + 1]` of `expert_begin`.
-/// From `base.routes_offset` it has `[tokens][topk + 1]` words: `slot_source` for the first slot
-/// that names each expert, and the token's record. The records follow on a multiple of 128.
+/// The top of this file draws the message, which begins its routes at `base.routes_offset`.
 typedef struct InternodeLowLatencyDispatchArgs {
   LowLatencyDispatchArgs base;
   Internode internode;
   InternodePlanView plan;
 } InternodeLowLatencyDispatchArgs;
 
-/// A message is its introduction alone. Rows go straight to their owners, in one put each.
+/// Rows bypass the forwarders: all rows for one source rank go to it in a single put.
 typedef struct InternodeLowLatencyCombineArgs {
   LowLatencyCombineArgs base;
   Internode internode;
   InternodePlanView plan;
-  /// A batch of outgoing rows ends with the owner that brings it to this many.
+  /// A batch of outgoing rows ends after the source rank whose rows bring it to this many.
   uint32_t batch_rows;
   uint32_t reserved;
 } InternodeLowLatencyCombineArgs;

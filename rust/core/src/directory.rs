@@ -1,26 +1,31 @@
 //! The tables through which a rank's kernels find the ranks of other nodes.
+//! `cuda/common/abi/nodes.h` defines them.
 
 use bytemuck::cast_slice;
 
 use crate::Topology;
 use crate::abi::{self, Address};
 
-/// The tables of an `abi::Internode`, end to end.
+/// One rank's copy of the five tables that an `abi::Internode` points to, in one block of memory.
+/// The executor writes it into the rank's window.
 pub struct Directory {
     words: Vec<u32>,
-    /// Of the five tables, in bytes.
+    /// Where each table begins, in bytes.
     offsets: [Address; 5],
+    /// The fields of `abi::Internode` that are numbers and differ from rank to rank.
     numbers: abi::Internode,
 }
 
 impl Directory {
-    /// Of `rank`.
+    /// Builds the tables of `rank`.
     pub fn new(topology: &Topology, rank: usize) -> Self {
         let (ranks, nodes, own) = (topology.ranks(), topology.nodes(), topology.node_of(rank));
+        // A rank's connections to its forwarders begin with the node after its own.
         let connection_to = |from: usize, to: usize| (to + nodes - from - 1) % nodes;
         let ranks_by_node: Vec<usize> =
             (0..nodes).flat_map(|node| topology.ranks_in(node)).copied().collect();
-        // Ranks begin with different peers, each with those of its own rail.
+        // So that ranks do not all begin with the same peer, each begins a node with the rank on
+        // its own rail, and its own node with the rank after itself.
         let rotated = |node: usize| {
             let node_ranks = topology.ranks_in(node % nodes);
             let first = topology.local_rank_of(rank) + usize::from(node % nodes == own);
@@ -31,7 +36,8 @@ impl Directory {
         let mut rank_infos = vec![abi::RankInfo::default(); ranks];
         let mut slots_taken = vec![0; topology.ranks_in(own).len()];
         for (source, info) in rank_infos.iter_mut().enumerate() {
-            // A masked rank's messages read as this rank's own.
+            // A masked rank sends nothing. Its entry points to this rank's own message, which is
+            // always there and has the right signature.
             let stand_in = if topology.is_masked(source) { rank } else { source };
             let forwarder = topology.local_rank_of(topology.forwarder(stand_in, own));
             let is_remote = topology.node_of(stand_in) != own;
@@ -72,7 +78,7 @@ impl Directory {
         let narrow = |ranks: Vec<usize>| ranks.into_iter().map(|rank| rank as u32).collect();
         let (ranks_by_node, peer_order): (Vec<u32>, Vec<u32>) =
             (narrow(ranks_by_node), narrow(peer_order));
-        // The ends come last, since masking changes their number and must move no table.
+        // The connections come last, since masking changes their number and must move no table.
         let tables = [
             cast_slice(&rank_infos),
             cast_slice(&node_infos),
@@ -97,19 +103,20 @@ impl Directory {
         }
     }
 
-    /// The most that the tables of any rank take.
+    /// The most bytes that the tables of any rank take.
     pub(crate) fn most_bytes(topology: &Topology) -> usize {
         topology.ranks() * (size_of::<abi::RankInfo>() + 8)
             + topology.nodes() * size_of::<abi::NodeInfo>()
             + (topology.nodes() + topology.source_slots()) * size_of::<abi::Connection>()
     }
 
-    /// The tables.
+    /// The tables, as they are to be copied to the device.
     pub fn bytes(&self) -> &[u8] {
         cast_slice(&self.words)
     }
 
-    /// `sizes` with this rank's part filled in, for a copy of the tables at `address`.
+    /// Completes `sizes`, which is `WireLayout::sizes`, with this rank's numbers and with the
+    /// addresses of its tables, given that they have been copied to `address`.
     pub fn describe(&self, address: Address, sizes: abi::Internode) -> abi::Internode {
         let [ranks, nodes, ranks_by_node, peer_order, connections] =
             self.offsets.map(|offset| address + offset);

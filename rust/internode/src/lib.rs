@@ -1,5 +1,7 @@
-//! Normal mode across nodes. Every call is an entry, in which the ranks meet, and then its rounds.
-//! The protocols are in `cuda/internode`.
+//! Normal mode across nodes: sizes the kernels of each call, and queues them.
+//!
+//! A call is two kernels. In the entry kernel all ranks exchange call headers, and the second
+//! kernel moves the data in rounds. The protocols are in `cuda/internode`.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
@@ -9,33 +11,35 @@ use ferry_core::{Kernel, Result, abi, chunk_bytes, staged_bytes};
 use ferry_executor::{Budget, Grid, LaunchContext};
 use ferry_layout::Transport;
 
-/// A buffer of half a row of 7168 BF16 values lets every warp have one.
+/// The most bytes of a row that a warp moves at once. At this size, half a row of 7168 BF16 values,
+/// shared memory has room for a buffer for every warp.
 const LARGEST_CHUNK: u32 = 7168;
 
-/// The carrier of a group of several nodes.
+/// The `Transport` of a group of several nodes.
 pub struct AcrossNodes(pub abi::Internode);
 
 impl AcrossNodes {
-    /// `rest` has what only a plan needs.
+    /// Queues the entry kernel. `extra` has the arguments that only some calls give.
     fn enter(
         &self,
         context: &LaunchContext,
         signature: abi::CallSignature,
         plan: abi::PlanView,
-        rest: abi::InternodeEntryArgs,
+        extra: abi::InternodeEntryArgs,
     ) -> Result<()> {
         let args = abi::InternodeEntryArgs {
             peers: *context.window.peers(),
             signature,
             internode: self.0,
             plan,
-            ..rest
+            ..extra
         };
         context.launch(Kernel::InternodeEntry(args), Grid { blocks: 1, warps: 32, shared_bytes: 0 })
     }
 }
 
-fn before(rounds: &abi::Rounds) -> abi::InternodeEntryArgs {
+/// The arguments with which the entry kernel prepares for a kernel that runs `rounds`.
+fn entry_for(rounds: &abi::Rounds) -> abi::InternodeEntryArgs {
     abi::InternodeEntryArgs { round_tokens: rounds.tokens, ..abi::zeroed() }
 }
 
@@ -59,6 +63,7 @@ impl Transport for AcrossNodes {
     }
 
     fn plan(&self, context: &LaunchContext, base: abi::PlanArgs) -> Result<()> {
+        // A record has a 4-byte weight and a 2-byte expert id for each top-k slot.
         let record_bytes = (6 * base.plan.topk).next_multiple_of(16);
         let rounds = rounds::for_dispatch(
             context,
@@ -93,17 +98,18 @@ impl Transport for AcrossNodes {
         base.chunk_bytes = chunk_bytes(base.row_bytes, LARGEST_CHUNK);
         let warps = context.budget.buffers(base.chunk_bytes, 0, 0).min(abi::INTERNODE_WARPS);
         let shared_bytes = Budget::shared_bytes_for(warps, base.chunk_bytes, 0);
-        self.enter(context, base.signature, base.plan, before(&rounds))?;
+        self.enter(context, base.signature, base.plan, entry_for(&rounds))?;
         let args = abi::InternodeDispatchArgs { base, internode: self.0, rounds };
         context
             .launch(Kernel::InternodeDispatch(args), Grid { warps, shared_bytes, ..grid(context) })
     }
 
     fn combine(&self, context: &LaunchContext, mut base: abi::CombineArgs) -> Result<()> {
-        // A lent row has no room for its slot.
+        // To be summed in top-k slot order, a row must name its slot. A lent row has no room for
+        // that, so it is staged like any other.
         base.input_offset = if base.sent_ids == 0 { base.input_offset } else { 0 };
         let rounds = rounds::for_combine(context, &self.0, &base)?;
-        self.enter(context, base.signature, base.plan, before(&rounds))?;
+        self.enter(context, base.signature, base.plan, entry_for(&rounds))?;
         let args = abi::InternodeCombineArgs { base, internode: self.0, rounds };
         context.launch(Kernel::InternodeCombine(args), grid(context))
     }

@@ -1,22 +1,27 @@
-//! Sizes a call's rounds. All but the parts follow only from what the ranks agree on.
+//! Chooses the size of a call's rounds. `cuda/common/abi/internode.h` draws the layouts.
+//!
+//! All ranks must choose alike, so the size follows only from what they have agreed on. Only
+//! `Rounds::parts`, which divides a rank's own work, may differ.
 
 use ferry_core::abi::{self, INTERNODE_COMBINE_BUFFERS, INTERNODE_DISPATCH_BUFFERS, WIRE_SLOTS};
 use ferry_core::{Error, Result, operation_name};
 use ferry_executor::LaunchContext;
 
-/// A put of this size takes the fastest links 20 µs. Larger ones only delay the first and the last.
+/// The largest message, unless one token needs more. A put of this size takes the fastest links 20
+/// µs. Larger ones only make the pipeline of rounds slower to fill and to drain.
 const LARGEST_MESSAGE: u64 = 1 << 20;
-/// About what a warp moves in one task.
+/// About how many bytes a warp should move in one task.
 const TASK_BYTES: u32 = 32 << 10;
 
-/// A size of round, with the bytes that it takes of a wire slot and of staging.
+/// A possible size of round, with the bytes that it needs of a wire slot and of staging.
 struct Candidate {
     rounds: abi::Rounds,
     message_bytes: u64,
     staging_bytes: u64,
 }
 
-/// The largest round that fits.
+/// Finds the largest round that fits a wire slot and staging. `measure` lays out a round of a given
+/// size.
 fn choose(
     context: &LaunchContext,
     internode: &abi::Internode,
@@ -43,28 +48,29 @@ fn choose(
     })
 }
 
-/// The parts of a word that give each about `TASK_BYTES`, if one in `sparseness` of its tokens has
-/// work. A small record takes as long as one of 4 KiB.
+/// Among how many tasks to divide a word of 32 tokens, so that each moves about `TASK_BYTES` if one
+/// token in `sparseness` has work. A small record counts as 4 KiB, since it takes as long.
 fn parts(rounds: &abi::Rounds, sparseness: u32) -> u32 {
     let per_task = (TASK_BYTES / rounds.record_bytes).clamp(1, 8) * sparseness;
     (rounds.tokens.min(32) / per_task).max(1).next_power_of_two()
 }
 
-/// A rank holds about one token in this many.
+/// A rank receives about one in this many of a source rank's tokens.
 fn sparseness(context: &LaunchContext, signature: &abi::CallSignature) -> u32 {
     (context.ranks() as u32 / signature.values[abi::FIELD_TOPK as usize]).max(1)
 }
 
-/// For messages whose heads have `more_tables` of tiles beside their own.
+/// The rounds of a dispatch or a plan. The head of a message has `extra_bitmaps` besides the one
+/// that says which tokens it holds.
 pub fn for_dispatch(
     context: &LaunchContext,
     internode: &abi::Internode,
     signature: &abi::CallSignature,
     record_bytes: u32,
-    more_tables: u32,
+    extra_bitmaps: u32,
 ) -> Result<abi::Rounds> {
     let rounds = choose(context, internode, signature, record_bytes, |rounds| {
-        let tiles = (1 + more_tables) * rounds.words * size_of::<abi::Tile>() as u32;
+        let tiles = (1 + extra_bitmaps) * rounds.words * size_of::<abi::Tile>() as u32;
         let head_bytes = u64::from(tiles.next_multiple_of(128));
         let records = u64::from(rounds.tokens) * u64::from(record_bytes);
         let buffer_bytes = (head_bytes + records).next_multiple_of(128);
@@ -79,6 +85,7 @@ pub fn for_dispatch(
     Ok(abi::Rounds { parts, ..rounds })
 }
 
+/// The rounds of a combine.
 pub fn for_combine(
     context: &LaunchContext,
     internode: &abi::Internode,
@@ -104,7 +111,7 @@ pub fn for_combine(
     } else {
         1
     };
-    // A sum loads several rows for each that it stores.
+    // A sum loads several rows for each that it stores, so its tasks get half as many tokens.
     let sums = (2 * parts(&rounds, 1)).min(rounds.tokens.min(32));
     Ok(abi::Rounds { parts: [partials, sums, sums], ..rounds })
 }

@@ -1,11 +1,15 @@
-//! The twin of `cuda/internode/combine.cu`.
+//! The twin of `cuda/internode/combine.cu`, with its stages publish, reduce and finish.
+//!
+//! The sums have the same terms in the same order, and so the same bits. Where the kernel searches
+//! the plan for a round's rows, the twin keeps a cursor for each source rank. It also puts each
+//! source's message as soon as that is summed, and not all at the end of the stage.
 
 use std::ops::Range;
 
 use ferry_core::abi::{self, Address, PartialSumList};
 
 use super::network::Network;
-use super::rounds::{Bitmap, FILLED, FREED, Rounds, SLOTS};
+use super::rounds::{Bitmap, FILLED, FREED, Rounds, WIRE_SLOTS};
 use crate::call::Outcome;
 use crate::combine::partial_sum_terms;
 use crate::memory::{Memory, Place, Rows};
@@ -30,15 +34,17 @@ pub fn combine(memory: Memory, all: &abi::InternodeCombineArgs) -> Outcome {
         1 => combiner.reduce(round),
         _ => combiner.finish(round),
     })?;
-    // The caller may change a lent input as soon as this returns.
-    rounds.await_count(FREED, if args.input_offset == 0 { 0 } else { rounds.count })
+    // The caller may overwrite a lent input as soon as this returns, so wait until the node has
+    // read it.
+    rounds.await_local_ranks(FREED, if args.input_offset == 0 { 0 } else { rounds.count })
 }
 
 struct Combiner<'a> {
     rounds: &'a Rounds<'a>,
     args: &'a abi::CombineArgs,
-    /// Each owner's rows that are still to return.
+    /// By source rank: the rows that are still to be returned.
     held: Vec<Range<usize>>,
+    /// The weights and rows of the sum that is being collected.
     terms: Vec<(f32, &'a [u8])>,
 }
 
@@ -51,18 +57,19 @@ impl<'a> Combiner<'a> {
         u64::from(self.args.peers.staging_offset) + buffer as u64 * self.rounds.sizes.buffer_bytes
     }
 
-    /// By word.
+    /// Where local rank `expert_rank` has its `PartialSumList`s for `source`, one for each word.
     fn lists(&self, expert_rank: usize, round: usize, source: usize) -> Address {
         let buffer = self.args.peers.windows[expert_rank] + self.buffer_offset(round % BUFFERS);
         buffer + (source * self.rounds.words() * size_of::<PartialSumList>()) as u64
     }
 
-    /// The sums of this rank's own node for its own tokens.
+    /// Where this rank keeps its own node's sums for its own tokens.
     fn own_message(&self, round: usize) -> Address {
         let first = self.args.peers.windows[self.rounds.local_rank()] + self.buffer_offset(BUFFERS);
-        self.rounds.record(first, round % SLOTS * self.rounds.length())
+        self.rounds.record(first, round % WIRE_SLOTS * self.rounds.round_tokens())
     }
 
+    /// Where a staged partial sum names the last top-k slot that it serves.
     fn topk_slot_of(&self, partial: Address) -> Place<u32> {
         self.rounds.memory.place(self.rounds.record(partial, 1) - 16)
     }
@@ -82,20 +89,26 @@ impl<'a> Combiner<'a> {
         self.rounds.count_traffic(peer, written * bytes, read * bytes);
     }
 
+    /// Lists this rank's partial sums for each source rank, and stages them unless they are lent.
     fn publish(&mut self, round: usize) -> Outcome {
         let (rounds, args, memory) = (self.rounds, self.args, self.rounds.memory);
-        rounds.await_count(FREED, (round + 1).saturating_sub(BUFFERS))?;
+        rounds.await_local_ranks(FREED, (round + 1).saturating_sub(BUFFERS))?;
         let staged = self.buffer_offset(round % BUFFERS) + rounds.sizes.head_bytes;
         for source in rounds.turns() {
             let lists: &mut [PartialSumList] =
                 memory.write(self.lists(rounds.local_rank(), round, source), rounds.words());
             lists.fill(PartialSumList::default());
-            let rows =
-                take_round(memory, &args.plan, &mut self.held[source], round, rounds.length());
+            let rows = take_round(
+                memory,
+                &args.plan,
+                &mut self.held[source],
+                round,
+                rounds.round_tokens(),
+            );
             for (index, (held, token)) in rows.enumerate() {
                 let (offset, stride) = match args.input_offset {
                     0 => (
-                        rounds.record(staged, source * rounds.length() + index),
+                        rounds.record(staged, source * rounds.round_tokens() + index),
                         rounds.sizes.record_bytes,
                     ),
                     lent => (lent + held as u64 * u64::from(args.row_bytes), args.row_bytes),
@@ -130,9 +143,10 @@ impl<'a> Combiner<'a> {
         self.store(to, Stores::Cached);
     }
 
+    /// Sums the node's partial sums for each of this rank's sources, and then for itself.
     fn reduce(&mut self, round: usize) -> Outcome {
         let rounds = self.rounds;
-        rounds.await_count(FILLED, round + 1)?;
+        rounds.await_local_ranks(FILLED, round + 1)?;
         rounds.await_free_wire_slots(rounds.sources(), round)?;
         for connection in rounds.sources() {
             let records = self.reduce_for(
@@ -148,7 +162,7 @@ impl<'a> Combiner<'a> {
         Ok(())
     }
 
-    /// Returns the records of the message.
+    /// Writes the node's sums for the tokens of `source` to `message`, and returns their number.
     fn reduce_for(&mut self, source: usize, round: usize, message: Address) -> Outcome<usize> {
         let rounds = self.rounds;
         let lists: Vec<(usize, &[PartialSumList])> = (rounds.present_local_ranks())
@@ -188,6 +202,7 @@ impl<'a> Combiner<'a> {
         Ok(bitmap.len())
     }
 
+    /// Sums each token's biases and its row from each node into the output.
     fn finish(&mut self, round: usize) -> Outcome {
         let (rounds, args) = (self.rounds, self.args);
         rounds.await_wire_slots(rounds.forwarders(), round)?;
@@ -196,7 +211,7 @@ impl<'a> Combiner<'a> {
         let stores = Stores::for_bytes(args.plan.tokens as usize * args.row_bytes as usize);
         let nodes: Vec<usize> = (0..bitmaps.len()).collect();
         for offset in rounds.own_offsets(round) {
-            let token = round * rounds.length() + offset;
+            let token = round * rounds.round_tokens() + offset;
             for bias in args.bias.into_iter().filter(|&bias| bias != 0) {
                 self.add(rows(bias).address_of(token));
             }

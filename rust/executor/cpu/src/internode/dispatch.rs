@@ -1,4 +1,8 @@
-//! The twins of `cuda/internode/outward.cuh`, `plan.cu` and `dispatch.cu`.
+//! The twins of `cuda/internode/dispatch_rounds.cuh`, `plan.cu` and `dispatch.cu`.
+//!
+//! The kernels load a token once and store it to all of its messages. Here the messages are packed
+//! one after another, and each is put as soon as it is complete. And where the kernels search the
+//! plan for a round's rows, the twins keep a cursor for each source rank.
 
 use std::ops::Range;
 
@@ -15,7 +19,7 @@ use crate::rows::{RowShape, Stores};
 
 const BUFFERS: usize = abi::INTERNODE_DISPATCH_BUFFERS as usize;
 
-/// One round of one rank's tokens for one node.
+/// The message with one round of one rank's tokens for one node.
 #[derive(Clone, Copy)]
 struct Message<'a> {
     rounds: &'a Rounds<'a>,
@@ -23,7 +27,8 @@ struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// Table 0 says which tokens it holds. A plan's message has one more for each member.
+    /// Where a bitmap lies in the head. Bitmap 0 has the tokens with a record. In a plan's message,
+    /// bitmap `1 + i` has those that go to local rank `i`.
     fn tiles(self, table: usize) -> Address {
         self.address + (table * self.rounds.words() * size_of::<Tile>()) as u64
     }
@@ -42,19 +47,23 @@ impl<'a> Message<'a> {
     }
 
     fn bytes(self) -> u64 {
-        self.record(self.bitmap(0).len().min(self.rounds.length())) - self.address
+        self.record(self.bitmap(0).len().min(self.rounds.round_tokens())) - self.address
     }
 }
 
+/// What a record holds: a token's routing in a plan, and its row in a dispatch.
 trait Payload {
-    /// Adds to the head of a message for `node`.
+    /// Writes whatever else the head of the message for `node` has.
     fn describe(&self, _message: Message, _node: &abi::NodeInfo, _round: usize) {}
+    /// Writes the record of one of this rank's tokens.
     fn pack(&self, token: usize, record: Address);
-    /// For each message that is put.
+    /// Accounts for a message that is put.
     fn count(&self, _peer: usize, _records: usize) {}
+    /// Reads this rank's tokens from a staged message.
     fn gather(&mut self, message: Message, source: usize, round: usize);
 }
 
+/// The round's message in a source slot of the staging of `local_rank`.
 fn staged<'a>(
     rounds: &'a Rounds,
     local_rank: usize,
@@ -66,12 +75,13 @@ fn staged<'a>(
     Message { rounds, address: staging + index * rounds.sizes.buffer_bytes }
 }
 
+/// Runs the three stages: pack, forward and gather.
 fn run(rounds: &Rounds, payload: &mut impl Payload) -> Outcome {
     rounds.run(abi::FORWARD_LAG, |stage, round| match stage {
         0 => pack(rounds, payload, round),
         1 => forward(rounds, round),
         _ => {
-            rounds.await_count(FILLED, round + 1)?;
+            rounds.await_local_ranks(FILLED, round + 1)?;
             for source in rounds.turns() {
                 let abi::RankInfo { forwarder, source_slot, .. } = rounds.rank_infos[source];
                 payload.gather(
@@ -87,10 +97,10 @@ fn run(rounds: &Rounds, payload: &mut impl Payload) -> Outcome {
 }
 
 fn pack(rounds: &Rounds, payload: &impl Payload, round: usize) -> Outcome {
-    rounds.await_count(FREED, (round + 1).saturating_sub(BUFFERS))?;
+    rounds.await_local_ranks(FREED, (round + 1).saturating_sub(BUFFERS))?;
     rounds.await_free_wire_slots(rounds.forwarders(), round)?;
     let bitmaps = rounds.sent_to_nodes(round);
-    // This rank's own node comes last, while the others' messages are on their way.
+    // This rank's own node comes last, so that it is packed while the other messages travel.
     let nodes = rounds.nodes.iter().zip(&bitmaps).cycle().skip(rounds.internode.node as usize + 1);
     for (node, bitmap) in nodes.take(bitmaps.len()) {
         let connection = Network::connection_to(node);
@@ -101,7 +111,7 @@ fn pack(rounds: &Rounds, payload: &impl Payload, round: usize) -> Outcome {
         rounds.memory.write(message.tiles(0), rounds.words()).copy_from_slice(&bitmap.0);
         payload.describe(message, node, round);
         for (index, offset) in bitmap.offsets().enumerate() {
-            payload.pack(round * rounds.length() + offset, message.record(index));
+            payload.pack(round * rounds.round_tokens() + offset, message.record(index));
         }
         if let Some(connection) = connection {
             payload.count(rounds.peer_at(connection), bitmap.len());
@@ -125,6 +135,7 @@ fn forward(rounds: &Rounds, round: usize) -> Outcome {
     rounds.free_wire_slots(rounds.sources(), round)
 }
 
+/// The twin of `plan.cu`.
 pub fn plan(memory: Memory, all: &abi::InternodePlanArgs) -> Outcome {
     let args = &all.base;
     let rounds = Rounds::begin(
@@ -139,10 +150,12 @@ pub fn plan(memory: Memory, all: &abi::InternodePlanArgs) -> Outcome {
     run(&rounds, &mut Routing { rounds: &rounds, args, planner, held })
 }
 
+/// The payload of a plan: each token's weights and expert ids.
 struct Routing<'a> {
     rounds: &'a Rounds<'a>,
     args: &'a abi::PlanArgs,
     planner: Planner<'a>,
+    /// By source rank: the plan's rows that are still to be filled.
     held: Vec<Range<usize>>,
 }
 
@@ -171,13 +184,15 @@ impl Payload for Routing<'_> {
         for (offset, row) in
             message.bitmap(1 + rounds.local_rank()).offsets().zip(&mut self.held[source])
         {
-            let (record, token) = (message.record_of(offset), round * rounds.length() + offset);
+            let (record, token) =
+                (message.record_of(offset), round * rounds.round_tokens() + offset);
             let ids = rounds.memory.read(record + 4 * topk as u64, topk);
             self.planner.hold(row, token as i32, ids, rounds.memory.read(record, topk));
         }
     }
 }
 
+/// The twin of `dispatch.cu`.
 pub fn dispatch(memory: Memory, all: &abi::InternodeDispatchArgs) -> Outcome {
     let (args, plan) = (&all.base, &all.base.plan);
     let rounds = Rounds::begin(
@@ -193,12 +208,13 @@ pub fn dispatch(memory: Memory, all: &abi::InternodeDispatchArgs) -> Outcome {
     run(&rounds, &mut Tokens { rounds: &rounds, args, shape, stores, held })
 }
 
+/// The payload of a dispatch: each token's row and scales.
 struct Tokens<'a> {
     rounds: &'a Rounds<'a>,
     args: &'a abi::DispatchArgs,
     shape: RowShape,
     stores: Stores,
-    /// Each source's rows that are still to come.
+    /// By source rank: the rows that are still to come.
     held: Vec<Range<usize>>,
 }
 
@@ -222,9 +238,13 @@ impl Payload for Tokens<'_> {
     fn gather(&mut self, message: Message, source: usize, round: usize) {
         let (rounds, args, shape) = (self.rounds, self.args, self.shape);
         let before = self.held[source].len();
-        for (held, offset) in
-            take_round(shape.memory, &args.plan, &mut self.held[source], round, rounds.length())
-        {
+        for (held, offset) in take_round(
+            shape.memory,
+            &args.plan,
+            &mut self.held[source],
+            round,
+            rounds.round_tokens(),
+        ) {
             for row in rows_of(shape.memory, &args.plan, held) {
                 let to = shape.in_matrix(args.output, args.output_scales, row);
                 shape.copy(to, shape.staged(message.record_of(offset)), self.stores);

@@ -1,4 +1,7 @@
 //! The twins of `cuda/internode/entry.cu` and `refuse.cu`.
+//!
+//! The entry leaves only the number of rounds in the `Schedule`, since a single thread needs no
+//! task counters. If no kernel follows, it waits for its puts to complete.
 
 use ferry_core::EvenSplit;
 use ferry_core::abi::{self, Address, CallHeader};
@@ -11,6 +14,7 @@ use crate::routing::Tiles;
 
 pub const ENTERED: Table = |state| field!(state, InternodeState.entered);
 
+/// Tells the node and the forwarders that this rank has refused a call.
 pub fn refuse(memory: Memory, args: &abi::InternodeRefuseArgs) -> Outcome {
     let network = Network::new(
         Call::new(memory, &args.peers, abi::CallSignature::default(), 0)?,
@@ -22,6 +26,7 @@ pub fn refuse(memory: Memory, args: &abi::InternodeRefuseArgs) -> Outcome {
     })
 }
 
+/// Exchanges entry messages with all ranks, checks their calls, and adds up their counts.
 pub fn enter(memory: Memory, args: &abi::InternodeEntryArgs) -> Outcome {
     let (plan, operation) = (&args.plan, args.signature.values[abi::FIELD_OPERATION as usize]);
     let has_counts = [abi::OP_COUNT, abi::OP_PLAN].contains(&operation);
@@ -83,6 +88,7 @@ impl Entry<'_> {
         u64::from(self.parity()) * self.args.internode.entry_bytes
     }
 
+    /// Where an entry message of this call lies in the window of `local_rank`.
     fn source_slot_in(&self, local_rank: usize, source_slot: usize) -> Address {
         let internode = &self.args.internode;
         let index = u64::from(self.parity() * internode.source_slots) + source_slot as u64;
@@ -91,6 +97,7 @@ impl Entry<'_> {
             + index * internode.entry_bytes
     }
 
+    /// Where the counts for the experts of `local_rank` begin among the counts of a message.
     fn first_expert_count(&self, local_rank: usize) -> usize {
         self.args.internode.max_node_size as usize + local_rank * self.split.largest()
     }
@@ -100,6 +107,7 @@ impl Entry<'_> {
         u64::from(abi::CALL_HEADER_BYTES) + 4 * words as u64
     }
 
+    /// Fails the call if its layout or plan sends tokens to the masked `rank`.
     fn check_nothing_goes_to(&self, rank: usize) -> Outcome {
         let (network, plan) = (self.network, &self.args.plan);
         let address = if self.has_counts { self.args.tiles } else { plan.tiles };
@@ -153,6 +161,7 @@ impl Entry<'_> {
         }
     }
 
+    /// Copies the sources' messages into the window, and waits for the node to do the same.
     fn forward_headers(&self) -> Outcome {
         let network = self.network;
         let signal = abi::SIGNAL_ENTRY + self.parity();

@@ -1,4 +1,9 @@
-//! The twins of `cuda/internode/low_latency_dispatch.cu` and `low_latency_combine.cu`.
+//! The twins of `cuda/internode/low_latency_dispatch.cu`, with `message.cuh`, and of
+//! `low_latency_combine.cu`.
+//!
+//! A dispatch message has its records in token order, where the kernel's are in any order. A
+//! combine copies and puts the rows of one source rank at a time, and counts the puts that it is
+//! due as it waits for them, not in the send half. Both end by waiting for their puts to complete.
 
 use std::time::Instant;
 
@@ -38,6 +43,7 @@ struct Dispatcher<'a> {
 }
 
 impl Dispatcher<'_> {
+    /// Where a message has the sender's `expert_begin` for the experts of `local_rank`.
     fn expert_begin(&self, message: Address, local_rank: usize) -> Address {
         message
             + u64::from(abi::CALL_HEADER_BYTES)
@@ -53,7 +59,8 @@ impl Dispatcher<'_> {
         shape_of(self.relay.memory, self.args).staged(message + self.record_offset(tokens, record))
     }
 
-    /// Fills in the plan's part, and returns the routes as a message has them.
+    /// Fills the plan's `slot_source` and `expert_begin`, and returns the routes as a message has
+    /// them.
     fn route(&self) -> Vec<u32> {
         let (args, call, memory) = (self.args, &self.args.call, self.relay.memory);
         let slot_source: &mut [u32] =
@@ -77,6 +84,7 @@ impl Dispatcher<'_> {
         routes
     }
 
+    /// Writes and puts the message for each node.
     fn send(&self) -> Outcome {
         let (relay, memory, tokens) =
             (self.relay, self.relay.memory, self.args.call.tokens as usize);
@@ -125,6 +133,8 @@ impl Dispatcher<'_> {
         })
     }
 
+    /// Copies this rank's tokens from the messages to the output, and records in the plan where a
+    /// combine must return each row.
     fn receive(&self, messages: &[Address]) {
         let (relay, args, memory) = (self.relay, self.args, self.relay.memory);
         let experts = self.split.range(relay.rank());
@@ -214,6 +224,7 @@ impl Combiner<'_> {
         u64::from(rows) * u64::from(self.all.base.staged_bytes)
     }
 
+    /// Where row `index` of those that return to a rank lies in that rank's wire memory.
     fn returned_offset(&self, index: u32) -> u64 {
         let internode = &self.all.internode;
         internode.returns_offset
@@ -226,6 +237,7 @@ impl Combiner<'_> {
             + (self.relay.slot() * self.relay.ranks() + expert_rank) as u32
     }
 
+    /// Returns the rows: into the windows of this node, and in one put to each other source rank.
     fn push_rows(&self) -> Outcome {
         let (relay, args, internode) = (self.relay, &self.all.base, &self.all.internode);
         let (memory, state) = (relay.memory, relay.state());
@@ -273,6 +285,7 @@ impl Combiner<'_> {
         Ok(())
     }
 
+    /// Waits for the put of each remote rank to which this rank dispatched a token.
     fn await_rows(&self) -> Outcome {
         let relay = self.relay;
         let due = field!(relay.state(), InternodeState.returns_due).at(relay.slot());
@@ -284,12 +297,13 @@ impl Combiner<'_> {
                     relay.signal_place(self.signal_of(expert_rank)),
                     due.at(expert_rank).add(1),
                 )?;
-                relay.charge(expert_rank, start.elapsed().as_nanos() as u64);
+                relay.add_wait(expert_rank, start.elapsed().as_nanos() as u64);
             }
         }
         Ok(())
     }
 
+    /// The row that came back for an entry of `slot_source`.
     fn row_of(&self, route: u32) -> Address {
         let expert = (route >> 16) as usize;
         let index = self.expert_begin[expert] + (route & 0xffff);

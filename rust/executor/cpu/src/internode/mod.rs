@@ -1,4 +1,7 @@
-//! The twins of the kernels in `cuda/internode`, which explains the protocols.
+//! The CPU twins of the kernels in `cuda/internode`, where the protocols are explained.
+//!
+//! A twin uses the same memory layouts, messages and signals as its kernel, but one thread does the
+//! work of the whole grid. Each module says how else it differs.
 
 mod combine;
 mod dispatch;

@@ -1,4 +1,7 @@
-//! The twin of `cuda/internode/fabric.cuh`.
+//! The twin of `cuda/internode/network.cuh`: the directory of ranks, puts, and signals.
+//!
+//! Puts always go through the proxy, since NVSHMEM needs a GPU. Unlike a GPU, a CPU rank can wake
+//! the proxy, so it rings the doorbell if that is asleep.
 
 use std::ops::{Deref, Range};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -10,9 +13,10 @@ use crate::call::{Call, Outcome};
 use crate::memory::{Place, field};
 use crate::wait::Awaited;
 
-/// One of the tables by member of a `InternodeState`.
+/// Selects one of the tables of `InternodeState` that have a signal for each local rank.
 pub type Table = fn(Place<InternodeState>) -> Place<[u64; abi::MAX_NODE_RANKS as usize]>;
 
+/// A call's access to the other nodes.
 pub struct Network<'a> {
     pub call: Call<'a>,
     pub internode: &'a abi::Internode,
@@ -57,16 +61,17 @@ impl<'a> Network<'a> {
         self.ranks_by_node[self.internode.node_begin as usize + local_rank] as usize
     }
 
-    /// The end towards the forwarder on `node`, unless that is this rank's own.
+    /// The connection to this rank's forwarder on `node`, unless that is its own node.
     pub fn connection_to(node: &NodeInfo) -> Option<usize> {
         (node.connection != abi::NO_CONNECTION).then_some(node.connection as usize)
     }
 
+    /// The connections to this rank's forwarders.
     pub fn forwarders(&self) -> Range<usize> {
         0..self.nodes.len() - 1
     }
 
-    /// The end of lane 1 comes first.
+    /// The connections to this rank's sources, in the order of their source slots, from slot 1.
     pub fn sources(&self) -> Range<usize> {
         self.nodes.len() - 1..self.connections.len()
     }
@@ -79,7 +84,7 @@ impl<'a> Network<'a> {
         field!(self.own(), WindowHeader.internode)
     }
 
-    /// `offset` is in the end's part of wire memory.
+    /// `offset` is relative to the connection's part of wire memory.
     pub fn wire(&self, connection: usize, offset: u64) -> Address {
         self.internode.wire + connection as u64 * self.internode.connection_bytes + offset
     }
@@ -89,7 +94,8 @@ impl<'a> Network<'a> {
         self.memory.write::<u8>(to, bytes).copy_from_slice(self.memory.read(from, bytes));
     }
 
-    /// Posts a put. `command.tag` has the peer and the tags.
+    /// Posts a put. `command.tag` has the peer's rank and perhaps `TAG_IN_ORDER`; this adds the
+    /// lap.
     pub fn put(&self, command: abi::Command) -> Outcome {
         let (proxy_queue, ring) = (self.proxy_queue(), u64::from(abi::RING_COMMANDS));
         let number = field!(self.state(), InternodeState.commands).add(1) - 1;
@@ -101,7 +107,7 @@ impl<'a> Network<'a> {
         field!(entry, Command.signal).set(command.signal);
         let lap = (number / ring + 1) as u32;
         field!(entry, Command.tag).atomic().store(lap << abi::TAG_LAP_SHIFT | command.tag, Release);
-        // The proxy sees the command, or this rank sees that it sleeps.
+        // With this fence, either the proxy sees the command or this rank sees that it sleeps.
         fence(SeqCst);
         if field!(proxy_queue, ProxyQueue.sleeping).atomic().swap(0, Relaxed) != 0 {
             self.memory.ring(self.internode.doorbell);
@@ -109,7 +115,8 @@ impl<'a> Network<'a> {
         Ok(())
     }
 
-    /// Puts bytes of an end to the same place of its other end, for one of its `EndSignal`s.
+    /// Puts `bytes` at `offset` of a connection to the same offset on the peer. `signal` is a
+    /// `ConnectionSignal`. Nothing is put to a masked peer.
     pub fn send(
         &self,
         connection: usize,
@@ -131,12 +138,14 @@ impl<'a> Network<'a> {
         })
     }
 
-    /// Waits until the first `count` commands have left.
+    /// Waits until the first `count` commands have completed, so that their bytes may be
+    /// overwritten.
     pub fn await_completed(&self, count: u64) -> Outcome {
         self.await_signal(self.rank(), field!(self.proxy_queue(), ProxyQueue.completed), count)
     }
 
-    /// A call on the CPU returns once it is done, and the program may then exit.
+    /// Waits until all commands have completed. A call on the CPU ends with this, because the
+    /// program may exit as soon as the call returns, and the peers still need the puts.
     pub fn await_all_completed(&self) -> Outcome {
         self.await_completed(field!(self.state(), InternodeState.commands).get())
     }
@@ -149,7 +158,7 @@ impl<'a> Network<'a> {
         self.signal_place(connection as u32 * abi::CONNECTION_SIGNALS + signal)
     }
 
-    /// Whether a source, or a rank of this node, has refused more calls than this one.
+    /// Whether `rank`, a source or a rank of this node, has refused more calls than this rank.
     pub fn has_refused(&self, rank: usize) -> bool {
         let RankInfo { source_slot, local_rank, .. } = self.rank_infos[rank];
         if source_slot == 0 {
@@ -162,7 +171,7 @@ impl<'a> Network<'a> {
         signal.atomic().load(Acquire) > self.signature.values[abi::FIELD_REFUSALS as usize].into()
     }
 
-    /// The puts for a signal of each of `ends`, up to the `value`th.
+    /// What to wait for until `value` puts have arrived for `signal` on each of `connections`.
     pub fn puts(
         &self,
         connections: Range<usize>,
@@ -176,7 +185,8 @@ impl<'a> Network<'a> {
         })
     }
 
-    /// Each member's entry of a table.
+    /// What to wait for until every unmasked rank of the node has raised its entry of `table` to
+    /// `value`.
     pub fn node_signals(&self, table: Table, value: u64) -> impl Iterator<Item = Awaited> + Clone {
         self.present_local_ranks().map(move |local_rank| Awaited {
             rank: self.rank_of(local_rank),
@@ -185,7 +195,7 @@ impl<'a> Network<'a> {
         })
     }
 
-    /// Sets this member's entry of a table, in the whole node.
+    /// Sets this rank's entry of `table` in every window of the node.
     pub fn signal_node(&self, table: Table, value: u64) {
         for local_rank in self.present_local_ranks() {
             let state = field!(self.window(local_rank), WindowHeader.internode);

@@ -1,4 +1,7 @@
-//! The twin of `cuda/internode/relay.cuh`.
+//! The twin of `cuda/internode/relay.cuh`: the exchange of messages in a low-latency call.
+//!
+//! The kernel waits for all of its sources' messages before it copies any. The twin copies each as
+//! it arrives, and checks the signatures itself. A plain "slot" here is a low-latency slot.
 
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Acquire;
@@ -29,6 +32,7 @@ impl<'a> Deref for Relay<'a> {
 }
 
 impl<'a> Relay<'a> {
+    /// Finds the call's epoch, and checks that the call may go on.
     pub fn begin(
         memory: Memory,
         args: &'a abi::LowLatencyCall,
@@ -51,7 +55,7 @@ impl<'a> Relay<'a> {
         self.slot_of(self.epoch)
     }
 
-    /// This rank's message for a node.
+    /// Where this rank writes its message for `node`.
     pub fn outgoing(&self, node: &abi::NodeInfo) -> Address {
         match Network::connection_to(node) {
             Some(connection) => self.wire(connection, self.wire_offset(self.slot())),
@@ -59,12 +63,12 @@ impl<'a> Relay<'a> {
         }
     }
 
-    /// Where a combine's rows from this node go in the window of `local_rank`.
+    /// Where the ranks of this node store the rows that a combine returns to `local_rank`.
     pub fn returned_rows(&self, local_rank: usize) -> Address {
         self.source_slot_in(local_rank, self.slot(), self.internode.source_slots as usize)
     }
 
-    /// Finishes and puts the message for a node.
+    /// Writes the header of the message for `node`, and puts the message.
     pub fn send_call_header(&self, node: &abi::NodeInfo, bytes: u64) -> Outcome {
         let call_header =
             CallHeader { signature: self.signature, tokens: self.args.tokens, reserved: 0, bytes };
@@ -78,8 +82,8 @@ impl<'a> Relay<'a> {
         self.signal_node(SENT, self.epoch);
     }
 
-    /// Lands the calls up to this one, and returns each source's message once the node has too.
-    /// For a masked source that is this rank's own.
+    /// Forwards all calls up to this one, waits for the node to do the same, and returns where each
+    /// rank's message is. For a masked rank that is this rank's own message.
     pub fn await_messages(&self) -> Outcome<Vec<Address>> {
         let start = Instant::now();
         let forwarded = FORWARDED(self.state()).at(self.local_rank()).get();
@@ -92,7 +96,7 @@ impl<'a> Relay<'a> {
             let message = self.source_slot_in(forwarder, self.slot(), source_slot);
             self.agree(source, &self.memory.place::<CallHeader>(message).get().signature)?;
             if source_slot > 0 {
-                self.charge(
+                self.add_wait(
                     source,
                     waited.min(self.source_wait(forwarder, self.slot(), source_slot).get()),
                 );
@@ -102,8 +106,8 @@ impl<'a> Relay<'a> {
         self.rank_infos.iter().enumerate().map(message).collect()
     }
 
-    /// Adds to the time that the call has waited for `peer`, if the caller wants to know.
-    pub fn charge(&self, peer: usize, nanoseconds: u64) {
+    /// Adds to the time that the call has waited for `peer`, if the caller asked for those times.
+    pub fn add_wait(&self, peer: usize, nanoseconds: u64) {
         if self.args.wait_ns != 0 {
             self.memory.place(self.args.wait_ns + 8 * peer as u64).add(nanoseconds as usize);
         }
@@ -124,13 +128,15 @@ impl<'a> Relay<'a> {
         self.peers.windows[local_rank] + start + source_slot as u64 * self.internode.message_bytes
     }
 
+    /// The nanoseconds that `local_rank` waited for the message in a source slot.
     fn source_wait(&self, local_rank: usize, slot: usize, source_slot: usize) -> Place<u64> {
         let first = self.source_slot_in(local_rank, slot, self.internode.source_slots as usize)
             + self.internode.returns_bytes;
         self.memory.place(first + 8 * source_slot as u64)
     }
 
-    /// A member may refuse a later call between this one's halves.
+    /// Whether `rank` refused call `epoch`. A rank of this node may refuse a later call between the
+    /// halves of this one, so its refusal counts only if it has not sent this call.
     fn has_refused_to_send(&self, rank: usize, epoch: u64) -> bool {
         let abi::RankInfo { source_slot, local_rank, .. } = self.rank_infos[rank];
         self.has_refused(rank)
@@ -138,7 +144,8 @@ impl<'a> Relay<'a> {
                 || SENT(self.state()).at(local_rank as usize).atomic().load(Acquire) < epoch)
     }
 
-    /// Watches all at once, so that a late one is not charged to those after it.
+    /// Copies the sources' messages of call `epoch` into the window, and tells the node. It watches
+    /// all sources at once, so that the wait for a late one is not counted against those after it.
     fn forward(&self, epoch: u64, start: Instant) -> Outcome {
         let slot = self.slot_of(epoch);
         let count = (epoch - 1) / u64::from(self.args.slots) + 1;
@@ -154,7 +161,7 @@ impl<'a> Relay<'a> {
             for one in late.extract_if(.., |one| one.has_come()) {
                 let source_slot = self.rank_infos[one.rank].source_slot as usize;
                 if source_slot == 0 {
-                    self.charge(one.rank, waited);
+                    self.add_wait(one.rank, waited);
                     continue;
                 }
                 let from =

@@ -1,4 +1,7 @@
-//! The twin of `cuda/internode/rounds.cuh`. One thread takes the tasks in the list's order.
+//! The twin of `cuda/internode/rounds.cuh`: the rounds of a normal-mode call.
+//!
+//! One thread runs the stages in the order of the kernel's task list, each as a whole. So there are
+//! no tasks to claim, and bitmaps are local values instead of tables in the window.
 
 use std::ops::{Deref, Range};
 
@@ -12,9 +15,9 @@ use crate::routing::Tiles;
 
 pub const FILLED: Table = |state| field!(state, InternodeState.filled);
 pub const FREED: Table = |state| field!(state, InternodeState.freed);
-pub const SLOTS: usize = abi::WIRE_SLOTS as usize;
+pub const WIRE_SLOTS: usize = abi::WIRE_SLOTS as usize;
 
-/// Which of a round's tokens are meant, by word.
+/// A set of a round's tokens, with one `Tile` for each word of 32.
 pub struct Bitmap<T>(pub T);
 
 impl Bitmap<Vec<Tile>> {
@@ -28,7 +31,7 @@ impl Bitmap<Vec<Tile>> {
 }
 
 impl<T: AsRef<[Tile]>> Bitmap<T> {
-    /// How many come before the token at `offset` in the round, if that one is meant.
+    /// If the token at `offset` in the round is in the set, how many of the set come before it.
     pub fn position(&self, offset: usize) -> Option<usize> {
         let (Tile { bits, before }, bit) = (self.0.as_ref()[offset / 32], 1 << (offset % 32));
         (bits & bit != 0).then(|| (before + (bits & (bit - 1)).count_ones()) as usize)
@@ -38,7 +41,7 @@ impl<T: AsRef<[Tile]>> Bitmap<T> {
         self.0.as_ref().last().map_or(0, |last| (last.before + last.bits.count_ones()) as usize)
     }
 
-    /// The offsets of the tokens, in order.
+    /// The offsets in the round of the set's tokens, in order.
     pub fn offsets(&self) -> impl Iterator<Item = usize> {
         let of_word = |(word, tile): (usize, &Tile)| {
             let rest =
@@ -50,9 +53,11 @@ impl<T: AsRef<[Tile]>> Bitmap<T> {
     }
 }
 
+/// The addresses and waits that dispatch and combine share.
 pub struct Rounds<'a> {
     network: Network<'a>,
     pub sizes: &'a abi::Rounds,
+    /// The number of rounds, from the entry kernel.
     pub count: usize,
     tiles: Tiles<'a>,
 }
@@ -66,7 +71,8 @@ impl<'a> Deref for Rounds<'a> {
 }
 
 impl<'a> Rounds<'a> {
-    /// Fails if the entry kernel has. `tiles` are for `tokens` tokens.
+    /// Takes over from the entry kernel, and fails if that has failed. `tiles` say which of this
+    /// rank's `tokens` tokens go to each rank.
     pub fn begin(
         memory: Memory,
         (peers, signature): (&'a abi::Peers, abi::CallSignature),
@@ -84,7 +90,8 @@ impl<'a> Rounds<'a> {
         })
     }
 
-    /// Calls `stage(index, round)` for all of both. The middle stage follows the first by `lag`.
+    /// Calls `stage(index, round)` for each of the three stages of each round. The second stage
+    /// trails the first by `lag` rounds.
     pub fn run(&self, lag: u32, mut stage: impl FnMut(usize, usize) -> Outcome) -> Outcome {
         for step in 0..self.count + abi::LAST_LAG as usize {
             for (index, lag) in [0, lag, abi::LAST_LAG].into_iter().enumerate() {
@@ -98,7 +105,8 @@ impl<'a> Rounds<'a> {
         self.await_all_completed()
     }
 
-    pub fn length(&self) -> usize {
+    /// The tokens of each rank in one round.
+    pub fn round_tokens(&self) -> usize {
         self.sizes.tokens as usize
     }
 
@@ -108,7 +116,7 @@ impl<'a> Rounds<'a> {
 
     /// This rank's tokens of a round, as offsets in it.
     pub fn own_offsets(&self, round: usize) -> Range<usize> {
-        0..self.tiles.tokens.saturating_sub(round * self.length()).min(self.length())
+        0..self.tiles.tokens.saturating_sub(round * self.round_tokens()).min(self.round_tokens())
     }
 
     pub fn record(&self, first: Address, index: usize) -> Address {
@@ -116,55 +124,61 @@ impl<'a> Rounds<'a> {
     }
 
     pub fn wire_slot(&self, connection: usize, round: usize) -> Address {
-        self.wire(connection, self.slot_offset(round))
+        self.wire(connection, self.wire_slot_offset(round))
     }
 
-    /// Puts the start of a round's slot.
+    /// Puts the first `bytes` of the round's wire slot.
     pub fn put_wire_slot(&self, connection: usize, round: usize, bytes: u64) -> Outcome {
-        self.send(connection, self.slot_offset(round), bytes, Self::signal_of(round), 0)
+        self.send(connection, self.wire_slot_offset(round), bytes, Self::signal_of(round), 0)
     }
 
-    /// Waits for the next put for the round's slot on each of `ends`.
+    /// Waits for one more put for the round's wire slot on each of `connections`: a message or an
+    /// acknowledgement.
     pub fn await_wire_slots(&self, connections: Range<usize>, round: usize) -> Outcome {
         let awaited =
             field!(self.state(), InternodeState.awaited).at(usize::from(connections.start != 0));
-        let count = awaited.at(round % SLOTS).add(1);
+        let count = awaited.at(round % WIRE_SLOTS).add(1);
         self.await_all(self.puts(connections, Self::signal_of(round), count), |_| false)
     }
 
+    /// Waits until the peers have acknowledged the previous messages in the round's wire slots.
     pub fn await_free_wire_slots(&self, connections: Range<usize>, round: usize) -> Outcome {
-        if round < SLOTS { Ok(()) } else { self.await_wire_slots(connections, round) }
+        if round < WIRE_SLOTS { Ok(()) } else { self.await_wire_slots(connections, round) }
     }
 
+    /// Acknowledges the round's messages, if this call will reuse their wire slots.
     pub fn free_wire_slots(&self, connections: Range<usize>, round: usize) -> Outcome {
         connections
-            .filter(|_| round + SLOTS < self.count)
+            .filter(|_| round + WIRE_SLOTS < self.count)
             .try_for_each(|connection| self.put_wire_slot(connection, round, 0))
     }
 
+    /// Tells the node that this rank has filled or freed the first `count` rounds.
     pub fn announce(&self, table: Table, count: usize) {
         self.signal_node(table, self.epoch << 24 | count as u64);
     }
 
-    pub fn await_count(&self, table: Table, count: usize) -> Outcome {
+    /// Waits until every rank of the node has announced `count` rounds.
+    pub fn await_local_ranks(&self, table: Table, count: usize) -> Outcome {
         if count == 0 {
             return Ok(());
         }
         self.await_all(self.node_signals(table, self.epoch << 24 | count as u64), |_| false)
     }
 
-    /// Which of this rank's tokens in one word of a round go to `rank`, from bit 0.
+    /// Which of this rank's tokens in one word of a round go to `rank`, with the word's first token
+    /// as bit 0.
     pub fn sent_to(&self, round: usize, word: usize, rank: usize) -> Tile {
-        let first = round * self.length() + 32 * word;
+        let first = round * self.round_tokens() + 32 * word;
         if first >= self.tiles.tokens {
             return Tile::default();
         }
         let bits = self.tiles.all[first / 32 * self.ranks() + rank].bits >> (first % 32);
         let before = self.tiles.before(first, rank) as u32;
-        Tile { bits: bits & u32::MAX >> (32 - self.length().min(32)), before }
+        Tile { bits: bits & u32::MAX >> (32 - self.round_tokens().min(32)), before }
     }
 
-    /// The same for any rank of each node.
+    /// For each node: which of this rank's tokens in a round go to any of its ranks.
     pub fn sent_to_nodes(&self, round: usize) -> Vec<Bitmap<Vec<Tile>>> {
         let bits = |node, word| {
             self.ranks_of(node).fold(0, |bits, rank| bits | self.sent_to(round, word, rank).bits)
@@ -175,11 +189,12 @@ impl<'a> Rounds<'a> {
             .collect()
     }
 
-    fn slot_offset(&self, round: usize) -> u64 {
-        2 * self.internode.entry_bytes + (round % SLOTS) as u64 * self.internode.wire_slot_bytes
+    fn wire_slot_offset(&self, round: usize) -> u64 {
+        2 * self.internode.entry_bytes
+            + (round % WIRE_SLOTS) as u64 * self.internode.wire_slot_bytes
     }
 
     fn signal_of(round: usize) -> u32 {
-        abi::SIGNAL_ROUND + (round % SLOTS) as u32
+        abi::SIGNAL_ROUND + (round % WIRE_SLOTS) as u32
     }
 }
