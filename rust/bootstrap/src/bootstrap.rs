@@ -5,25 +5,27 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, thread};
+use std::{fmt, io, thread};
 
 use ferry_core::{Blame, Error, Result, Topology, check_ranks};
 use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::control::{Control, Watcher, watched_by};
 use crate::deadline::Deadline;
 use crate::error::SetupError;
 use crate::handshake::{Credentials, Identity, VERSION, new_nonce};
 use crate::host::{Place, allow_descriptors};
+use crate::init_method::InitMethod;
 use crate::interface;
-use crate::rendezvous::{Rendezvous, Venue};
+use crate::messenger::{Departure, Messenger, peers_of};
+use crate::rendezvous::Rendezvous;
 use crate::settings::Settings;
 use crate::sockets::acceptor::{self, Invitation};
-use crate::sockets::{Connection, Mesh, address};
+use crate::sockets::address;
+use crate::sockets::connection::Connection;
+use crate::sockets::mesh::Mesh;
 use crate::step::Step;
-use crate::transport::{Departure, Transport, peers_of};
 
 /// The ranks of a group while they set it up.
 ///
@@ -43,8 +45,8 @@ pub struct Bootstrap {
     /// This end of a connection of the rendezvous, if that is over TCP.
     reached_at: Option<IpAddr>,
     /// `None` once the meeting has ended.
-    transport: Option<Arc<dyn Transport>>,
-    /// Over TCP, `transport` joins each rank only to rank 0, and this to the ranks in its place.
+    messenger: Option<Arc<dyn Messenger>>,
+    /// Over TCP, `messenger` joins each rank only to rank 0, and this to the ranks in its place.
     neighbours: Option<Mesh>,
 }
 
@@ -72,10 +74,10 @@ impl Bootstrap {
             present: (0..ranks).collect(),
             blame: None,
             reached_at: None,
-            transport: None,
+            messenger: None,
             neighbours: None,
         };
-        match bootstrap.arrive(rendezvous.into_venue(), Place::here(node)) {
+        match bootstrap.arrive(rendezvous.into_init_method(), Place::here(node)) {
             Ok(()) => Ok(bootstrap),
             Err(error) => Err(bootstrap.give_up(error)),
         }
@@ -144,8 +146,8 @@ impl Bootstrap {
             let step = bootstrap.step("exchange descriptors");
             // Below, a rank waits only for two others and could not tell who is really missing.
             step.all_gather(&())?;
-            let transport = bootstrap.neighbours.as_ref().map_or(step.transport, |mesh| mesh);
-            Step { transport, ..step }.exchange_fds(circle, fd, take)
+            let messenger = bootstrap.neighbours.as_ref().map_or(step.messenger, |mesh| mesh);
+            Step { messenger, ..step }.exchange_fds(circle, fd, take)
         })
     }
 
@@ -176,33 +178,34 @@ impl Bootstrap {
         blame
     }
 
-    /// Ends the set-up, unless it has failed on any rank, and starts the control channel's thread.
-    pub fn into_control(
+    /// Ends the set-up, unless it has failed on any rank, and gives `start` a messenger that reaches
+    /// all of `watched`. If `start` fails, the peers are told so.
+    pub(crate) fn hand_over<T>(
         mut self,
         topology: &Topology,
-        watcher: Arc<dyn Watcher>,
-    ) -> Result<Control> {
-        let more = self.attempt(|bootstrap| {
-            let mut more = Connections::new();
+        mut watched: Vec<usize>,
+        start: impl FnOnce(&Self, Arc<dyn Messenger>) -> io::Result<T>,
+    ) -> Result<T> {
+        let remote = self.attempt(|bootstrap| {
+            let mut remote = Connections::new();
             if let Some(mesh) = bootstrap.neighbours.as_ref().filter(|_| topology.nodes() > 1) {
-                let mut far = watched_by(bootstrap.rank(), topology);
-                far.retain(|peer| !mesh.connections.contains_key(peer));
-                more = bootstrap.call(&far)?;
-                more.values().for_each(address::give_up_on_silence);
+                watched.retain(|peer| !mesh.connections.contains_key(peer));
+                remote = bootstrap.call(&watched)?;
+                remote.values().for_each(address::give_up_on_silence);
             }
-            bootstrap.step("finish the set-up").all_gather(&()).map(|_| more)
+            bootstrap.step("finish the set-up").all_gather(&()).map(|_| remote)
         })?;
-        let transport: Arc<dyn Transport> = match self.neighbours.take() {
+        let messenger: Arc<dyn Messenger> = match self.neighbours.take() {
             Some(mut mesh) => {
-                mesh.connections.extend(more);
+                mesh.connections.extend(remote);
                 Arc::new(mesh)
             }
-            None => self.transport.clone().expect("the meeting has not ended"),
+            None => self.messenger.clone().expect("the meeting has not ended"),
         };
-        match Control::start(self.successor(0, None, Vec::new()), topology, transport, watcher) {
-            Ok(control) => {
-                self.transport = None;
-                Ok(control)
+        match start(&self, messenger) {
+            Ok(started) => {
+                self.messenger = None;
+                Ok(started)
             }
             Err(error) => Err(self.give_up(error.into())),
         }
@@ -212,7 +215,7 @@ impl Bootstrap {
     pub(crate) fn successor(
         &self,
         round: u64,
-        transport: Option<Arc<dyn Transport>>,
+        messenger: Option<Arc<dyn Messenger>>,
         present: Vec<usize>,
     ) -> Self {
         Self {
@@ -222,7 +225,7 @@ impl Bootstrap {
             places: self.places.clone(),
             present,
             blame: None,
-            transport,
+            messenger,
             neighbours: None,
             ..*self
         }
@@ -235,30 +238,30 @@ impl Bootstrap {
     /// Ends a recovery's meeting, unless it has failed on any rank.
     pub(crate) fn finish(&mut self) -> Result<()> {
         self.attempt(|bootstrap| bootstrap.step("finish the recovery").all_gather(&()))?;
-        self.transport = None;
+        self.messenger = None;
         Ok(())
     }
 
-    fn arrive(&mut self, venue: Venue, place: Place) -> Result<(), SetupError> {
+    fn arrive(&mut self, method: InitMethod, place: Place) -> Result<(), SetupError> {
         let (rank, ranks) = (self.rank(), self.identity.ranks);
         let deadline = Deadline::after(self.timeout);
-        let is_over_tcp = matches!(venue, Venue::Hosts { .. });
+        let is_over_tcp = matches!(method, InitMethod::Hosts { .. });
         // Until the ranks have said where they are.
         self.places = vec![place.clone(); if is_over_tcp { 0 } else { ranks }];
         // Ranks that are threads share one limit.
         allow_descriptors(
-            ranks * if matches!(venue, Venue::Threads { .. }) { ranks + 4 } else { 4 },
+            ranks * if matches!(method, InitMethod::Threads { .. }) { ranks + 4 } else { 4 },
         );
-        self.transport = Some(match venue {
-            Venue::Threads { endpoint, secret } => {
+        self.messenger = Some(match method {
+            InitMethod::Threads { endpoint, secret } => {
                 self.secret = secret;
                 Arc::new(endpoint)
             }
-            Venue::Processes { name, secret } => {
+            InitMethod::Processes { name, secret } => {
                 (self.name, self.secret) = (name, secret);
                 Arc::new(Mesh::new(self.meet_on_this_host(peers_of(rank, ranks), deadline)?)?)
             }
-            Venue::Hosts { address, secret } => {
+            InitMethod::Hosts { address, secret } => {
                 (self.name, self.secret) = ("ferry".to_owned(), secret);
                 Arc::new(Mesh::new(self.meet_at(&address, deadline)?)?)
             }
@@ -370,7 +373,7 @@ impl Bootstrap {
         let credentials =
             Credentials { name: &self.name, secret: &self.secret, identity: self.identity };
         let watch =
-            || match self.transport.as_ref().map_or(Ok(None), |transport| transport.departure())? {
+            || match self.messenger.as_ref().map_or(Ok(None), |messenger| messenger.departure())? {
                 Some((peer, farewell)) => Err(SetupError::left(peer, farewell)),
                 None => Ok(()),
             };
@@ -382,14 +385,14 @@ impl Bootstrap {
             rank: self.rank(),
             ranks: self.identity.ranks,
             present: &self.present,
-            transport: self.transport.as_deref().expect("the meeting has not ended"),
+            messenger: self.messenger.as_deref().expect("the meeting has not ended"),
             deadline: Deadline::after(self.timeout),
             purpose,
         }
     }
 
     fn attempt<T>(&mut self, work: impl FnOnce(&Self) -> Result<T, SetupError>) -> Result<T> {
-        if self.transport.is_none() {
+        if self.messenger.is_none() {
             let cause = "an earlier step of the set-up has failed".to_owned();
             return Err(Error::Setup { rank: self.rank(), cause });
         }
@@ -404,8 +407,8 @@ impl Bootstrap {
 
     fn leave(&mut self, farewell: Departure) {
         let peers = || peers_of(self.identity.rank, self.identity.ranks).collect::<Vec<_>>();
-        if let Some(transport) = self.transport.take() {
-            transport.say(&peers(), &farewell);
+        if let Some(messenger) = self.messenger.take() {
+            messenger.say(&peers(), &farewell);
         }
         if let Some(mesh) = self.neighbours.take() {
             mesh.say(&peers(), &farewell);

@@ -5,24 +5,25 @@
 //! forwarder may be lost.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fmt, io, mem};
 
-use ferry_core::{Blame, Cause, Topology};
+use ferry_core::{Blame, Cause, Result, Topology};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use crate::Bootstrap;
 use crate::ballot::Proposal;
+use crate::bootstrap::Bootstrap;
 use crate::inquiry::Remark;
-use crate::transport::{Departure, Message, Transport, lock, peers_of};
+use crate::messenger::{Departure, Message, Messenger, peers_of};
 
 /// How often the watcher is asked for news. A GPU cannot wake a thread.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The data path's side of the control channel. No method may block, or use the [`Control`].
+/// The data path's side of the control channel. No method may bor use the [`Control`].
 pub trait Watcher: Send + Sync {
     /// Called once for each peer that leaves, and again only after a recovery.
     fn peer_left(&self, rank: usize, departure: Departure);
@@ -103,7 +104,7 @@ pub(crate) struct Channel {
     /// For a recovery to follow.
     pub(crate) first_bootstrap: Bootstrap,
     watched: Vec<usize>,
-    pub(crate) transport: Arc<dyn Transport>,
+    pub(crate) messenger: Arc<dyn Messenger>,
     watcher: Arc<dyn Watcher>,
     state: Mutex<State>,
     pub(crate) changed: Condvar,
@@ -120,7 +121,7 @@ pub struct Control {
 }
 
 /// In order.
-pub(crate) fn watched_by(rank: usize, topology: &Topology) -> Vec<usize> {
+fn watched_by(rank: usize, topology: &Topology) -> Vec<usize> {
     let rail = topology.rail(rank);
     let is_near = |peer: &usize| {
         topology.node_of(*peer) == topology.node_of(rank) || rail.binary_search(peer).is_ok()
@@ -128,11 +129,21 @@ pub(crate) fn watched_by(rank: usize, topology: &Topology) -> Vec<usize> {
     peers_of(rank, topology.ranks()).filter(|peer| topology.is_masking() || is_near(peer)).collect()
 }
 
+impl Bootstrap {
+    /// Ends the set-up, unless it has failed on any rank, and starts the control channel's thread.
+    pub fn into_control(self, topology: &Topology, watcher: Arc<dyn Watcher>) -> Result<Control> {
+        let watched = watched_by(self.rank(), topology);
+        self.hand_over(topology, watched, |bootstrap, messenger| {
+            Control::start(bootstrap.successor(0, None, Vec::new()), topology, messenger, watcher)
+        })
+    }
+}
+
 impl Control {
-    pub(crate) fn start(
+    fn start(
         first_bootstrap: Bootstrap,
         topology: &Topology,
-        transport: Arc<dyn Transport>,
+        messenger: Arc<dyn Messenger>,
         watcher: Arc<dyn Watcher>,
     ) -> io::Result<Self> {
         let rank = first_bootstrap.rank();
@@ -143,7 +154,7 @@ impl Control {
             topology: topology.clone(),
             first_bootstrap,
             watched,
-            transport,
+            messenger,
             watcher,
             state: Mutex::new(State { round: Some(0), peers, ..State::default() }),
             changed: Condvar::new(),
@@ -163,7 +174,7 @@ impl Control {
 
     /// For fault injection among threads: the peers take this rank for dead, and it takes them so.
     pub fn vanish(&self) {
-        self.channel.transport.say(&self.channel.watched, &Departure::Died);
+        self.channel.messenger.say(&self.channel.watched, &Departure::Died);
         for &peer in &self.channel.watched {
             let _ = self.channel.handle(peer, Message::Left(Departure::Died), &mut Vec::new());
         }
@@ -179,25 +190,25 @@ impl fmt::Debug for Control {
 impl Drop for Control {
     fn drop(&mut self) {
         self.channel.stopping.store(true, Ordering::Release);
-        self.channel.transport.interrupt();
+        self.channel.messenger.interrupt();
         if let Some(thread) = self.thread.take() {
             // A watcher's panic has been printed, and raising it again in a drop could abort.
             let _ = thread.join();
         }
         self.announce();
-        self.channel.transport.say(&self.channel.watched, &Departure::Closed);
+        self.channel.messenger.say(&self.channel.watched, &Departure::Closed);
     }
 }
 
 impl Channel {
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+        self.state.lock()
     }
 
     /// A peer that it cannot reach finds that out by itself.
     pub(crate) fn tell(&self, peers: impl IntoIterator<Item = usize>, note: &Note) {
         let message = Message::Note(serde_json::to_vec(note).expect("a note is plain data").into());
-        peers.into_iter().for_each(|peer| _ = self.transport.send(peer, &message));
+        peers.into_iter().for_each(|peer| _ = self.messenger.send(peer, &message));
     }
 
     pub(crate) fn tell_all(&self, note: &Note) {
@@ -253,7 +264,7 @@ impl Channel {
                     self.route(to, &Note::Remark { round, from: self.rank, to, remark });
                 }
             }
-            let messages = self.transport.receive(&present, POLL_INTERVAL);
+            let messages = self.messenger.receive(&present, POLL_INTERVAL);
             let handle = |(peer, message)| self.handle(peer, message, &mut present);
             if let Err(error) =
                 messages.and_then(|messages| messages.into_iter().try_for_each(handle))
@@ -316,7 +327,7 @@ impl Channel {
         let cause = format!("its control channel failed: {error}");
         let departure = Departure::failed(self.rank, &cause);
         self.state().breakdown = Some(cause);
-        self.transport.say(present, &departure);
+        self.messenger.say(present, &departure);
         for &peer in present {
             // This cannot fail.
             let _ = self.handle(peer, Message::Left(departure.clone()), &mut Vec::new());

@@ -5,7 +5,7 @@ use std::io;
 use ferry_core::{Blame, Cause, Error, Scene, interrupt};
 
 use crate::deadline::Deadline;
-use crate::transport::Departure;
+use crate::messenger::Departure;
 
 pub(crate) enum SetupError {
     /// This rank is the first to know.

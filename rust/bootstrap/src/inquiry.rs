@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ferry_core::{Blame, Cause, abi, operation_name};
 use serde::{Deserialize, Serialize};
 
-use crate::deadline::Reminder;
+use crate::reminder::Reminder;
 
 /// How long a rank waits before it asks, and between two questions.
 const ASK_INTERVAL: Duration = Duration::from_millis(150);

@@ -2,7 +2,7 @@
 
 use ferry_core::{Error, Result, abi};
 
-use crate::rendezvous::Venue;
+use crate::init_method::InitMethod;
 use crate::settings::Settings;
 
 /// The variables of one launcher.
@@ -40,20 +40,23 @@ const LAUNCHERS: [Launcher; 4] = [
         local_ranks: "MPI_LOCALNRANKS",
         job: &[],
     },
-    Launcher {
-        rank: "SLURM_PROCID",
-        ranks: "SLURM_STEP_NUM_TASKS",
-        local_rank: "SLURM_LOCALID",
-        local_ranks: "SLURM_STEP_NUM_NODES",
-        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-    },
+    SLURM,
 ];
+
+/// A batch script has Slurm's rank too, but only a job step has `SLURM_STEP_NUM_TASKS`.
+const SLURM: Launcher = Launcher {
+    rank: "SLURM_PROCID",
+    ranks: "SLURM_STEP_NUM_TASKS",
+    local_rank: "SLURM_LOCALID",
+    local_ranks: "SLURM_STEP_NUM_NODES",
+    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+};
 
 pub(crate) struct Launch {
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
     pub(crate) local_rank: usize,
-    pub(crate) venue: Venue,
+    pub(crate) method: InitMethod,
 }
 
 /// `None` if no launcher has started this process.
@@ -66,7 +69,7 @@ pub(crate) fn detect(settings: &Settings) -> Result<Option<Launch>> {
     let ranks = ranks.number(1, abi::MAX_RANKS.into())?;
     let rank = rank.number(0, ranks - 1)?;
     // Under srun, MPICH's variables come without local ones, and Slurm's have those.
-    let slurm = &LAUNCHERS[3];
+    let slurm = &SLURM;
     let local =
         [launcher, slurm].into_iter().find(|launcher| settings.get(launcher.local_rank).is_some());
     let local = local.filter(|local| {
@@ -82,15 +85,15 @@ pub(crate) fn detect(settings: &Settings) -> Result<Option<Launch>> {
     };
 
     let secret = settings.get("FERRY_SECRET").map(|secret| secret.value.clone());
-    let venue = if (on_one_host || ranks == 1) && settings.get("FERRY_RENDEZVOUS").is_none() {
+    let method = if (on_one_host || ranks == 1) && settings.get("FERRY_RENDEZVOUS").is_none() {
         // Only the user's own processes can come, so a secret is optional.
         let name = job_name(local.unwrap_or(launcher), settings);
-        Venue::Processes { name, secret: secret.unwrap_or_default() }
+        InitMethod::Processes { name, secret: secret.unwrap_or_default() }
     } else {
         let problem = "it is not set; ranks that meet over the network prove it to each other, so \
                        give all the same random value, such as that of `openssl rand -hex 16`";
         let address = address(settings)?;
-        Venue::Hosts {
+        InitMethod::Hosts {
             address,
             secret: secret.ok_or_else(|| Error::invalid("FERRY_SECRET", problem))?,
         }
@@ -99,7 +102,7 @@ pub(crate) fn detect(settings: &Settings) -> Result<Option<Launch>> {
         rank: rank as usize,
         ranks: ranks as usize,
         local_rank: local_rank as usize,
-        venue,
+        method,
     }))
 }
 
@@ -142,8 +145,8 @@ mod tests {
         let settings =
             Settings::new(variables.split_whitespace().filter_map(|word| word.split_once('=')));
         let describe = |launch: Launch| {
-            let (Venue::Processes { name: place, .. } | Venue::Hosts { address: place, .. }) =
-                launch.venue
+            let (InitMethod::Processes { name: place, .. }
+            | InitMethod::Hosts { address: place, .. }) = launch.method
             else {
                 unreachable!()
             };

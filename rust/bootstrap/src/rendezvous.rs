@@ -5,10 +5,11 @@ use std::fmt;
 use ferry_core::Result;
 
 use crate::handshake::new_nonce;
+use crate::init_method::InitMethod;
 use crate::launcher::{self, Launch};
+use crate::messenger::Departure;
 use crate::settings::Settings;
 use crate::threads::Endpoint;
-use crate::transport::Departure;
 
 /// One rank's ticket into one group: which rank it is, and how it finds the others.
 ///
@@ -19,13 +20,7 @@ pub struct Rendezvous {
     local_rank: usize,
     pub(crate) node: Option<String>,
     /// `None` once used.
-    venue: Option<Venue>,
-}
-
-pub(crate) enum Venue {
-    Threads { endpoint: Endpoint, secret: String },
-    Processes { name: String, secret: String },
-    Hosts { address: String, secret: String },
+    method: Option<InitMethod>,
 }
 
 impl Rendezvous {
@@ -35,10 +30,10 @@ impl Rendezvous {
     pub fn threads(ranks: usize) -> Vec<Rendezvous> {
         // Threads that play several nodes have sockets too.
         let secret = format!("{:x?}", new_nonce().expect("Linux has random numbers"));
-        let venue = |endpoint| Venue::Threads { endpoint, secret: secret.clone() };
+        let method = |endpoint| InitMethod::Threads { endpoint, secret: secret.clone() };
         Endpoint::group(ranks)
             .enumerate()
-            .map(|(rank, endpoint)| Self::new(rank, ranks, venue(endpoint)))
+            .map(|(rank, endpoint)| Self::new(rank, ranks, method(endpoint)))
             .collect()
     }
 
@@ -52,8 +47,8 @@ impl Rendezvous {
     ///
     /// The arguments are checked when the ticket is used.
     pub fn processes(name: &str, secret: &str, rank: usize, ranks: usize) -> Rendezvous {
-        let venue = Venue::Processes { name: name.to_owned(), secret: secret.to_owned() };
-        Self::new(rank, ranks, venue)
+        let method = InitMethod::Processes { name: name.to_owned(), secret: secret.to_owned() };
+        Self::new(rank, ranks, method)
     }
 
     /// The ticket of `rank` in a group of `ranks` processes on any hosts, which may start in any
@@ -68,7 +63,7 @@ impl Rendezvous {
         Self::new(
             rank,
             ranks,
-            Venue::Hosts { address: address.to_owned(), secret: secret.to_owned() },
+            InitMethod::Hosts { address: address.to_owned(), secret: secret.to_owned() },
         )
     }
 
@@ -78,12 +73,12 @@ impl Rendezvous {
     /// `MASTER_ADDR` and the port after `MASTER_PORT`. Its groups must form one after the other.
     pub fn from_env() -> Result<Option<Rendezvous>> {
         Ok(launcher::detect(&Settings::from_env())?.map(
-            |Launch { rank, ranks, local_rank, venue }| Self {
+            |Launch { rank, ranks, local_rank, method }| Self {
                 rank,
                 ranks,
                 local_rank,
                 node: None,
-                venue: Some(venue),
+                method: Some(method),
             },
         ))
     }
@@ -111,19 +106,19 @@ impl Rendezvous {
         self.ranks
     }
 
-    fn new(rank: usize, ranks: usize, venue: Venue) -> Self {
-        Self { rank, ranks, local_rank: rank, node: None, venue: Some(venue) }
+    fn new(rank: usize, ranks: usize, method: InitMethod) -> Self {
+        Self { rank, ranks, local_rank: rank, node: None, method: Some(method) }
     }
 
-    pub(crate) fn into_venue(mut self) -> Venue {
-        self.venue.take().expect("a ticket is used once")
+    pub(crate) fn into_init_method(mut self) -> InitMethod {
+        self.method.take().expect("a ticket is used once")
     }
 }
 
 impl fmt::Debug for Rendezvous {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Rendezvous");
-        if let Some(Venue::Processes { name, .. }) = &self.venue {
+        if let Some(InitMethod::Processes { name, .. }) = &self.method {
             fields.field("name", name);
         }
         fields.field("rank", &self.rank).field("ranks", &self.ranks).finish_non_exhaustive()
@@ -132,7 +127,7 @@ impl fmt::Debug for Rendezvous {
 
 impl Drop for Rendezvous {
     fn drop(&mut self) {
-        if let Some(Venue::Threads { endpoint, .. }) = &self.venue {
+        if let Some(InitMethod::Threads { endpoint, .. }) = &self.method {
             let cause = if std::thread::panicking() {
                 "it panicked before it joined"
             } else {

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_core::{Blame, Cause, Error, Result, interrupt};
 
-use crate::Bootstrap;
 use crate::ballot::{Ballot, Proposal, Standing, Voter};
+use crate::bootstrap::Bootstrap;
 use crate::control::{Channel, Control, Note, Peer, State};
-use crate::deadline::{Deadline, Reminder};
-use crate::transport::{Departure, Message, Transport};
+use crate::deadline::Deadline;
+use crate::messenger::{Departure, Message, Messenger};
+use crate::reminder::Reminder;
 
 /// What a rank brings to a recovery.
 #[derive(Clone, Debug, Default)]
@@ -45,7 +46,7 @@ impl Control {
         let channel = &*self.channel;
         let (own, step) = channel.vote(wish)?;
         let present = (0..channel.topology.ranks()).filter(|rank| !own.masked.contains(rank));
-        let transport = Arc::new(Relay { channel: self.channel.clone(), own: own.clone() });
+        let messenger = Arc::new(Relay { channel: self.channel.clone(), own: own.clone() });
         let state = channel.state();
         let is_alive = |rank: &usize| {
             state.peers.get(rank).is_some_and(|peer| peer.left != Some(Departure::Died))
@@ -55,7 +56,7 @@ impl Control {
             round: own.round,
             bootstrap: channel.first_bootstrap.successor(
                 own.round,
-                Some(transport),
+                Some(messenger),
                 present.collect(),
             ),
             alive: own.masked.iter().copied().filter(is_alive).collect(),
@@ -77,7 +78,7 @@ impl Control {
     /// Tells the peers that this rank cannot take part again, so that they mask it at once.
     pub fn retire(&self, error: &Error) {
         let peers: Vec<usize> = self.channel.state().peers.keys().copied().collect();
-        self.channel.transport.say(&peers, &Departure::Failed(Blame::of(self.channel.rank, error)));
+        self.channel.messenger.say(&peers, &Departure::Failed(Blame::of(self.channel.rank, error)));
     }
 }
 
@@ -157,8 +158,8 @@ impl Channel {
                 deadline = Deadline::after(timeout);
                 continue;
             }
-            let waited = self.changed.wait_timeout(state, interrupt::INTERVAL);
-            drop(waited.unwrap_or_else(PoisonError::into_inner));
+            self.changed.wait_for(&mut state, interrupt::INTERVAL);
+            drop(state);
             if interrupt::is_requested(deadline.elapsed()) {
                 return Err(Error::Aborted { rank, operation: "recovery", call: 0 });
             }
@@ -197,9 +198,9 @@ impl Relay {
     }
 }
 
-impl Transport for Relay {
+impl Messenger for Relay {
     fn send(&self, peer: usize, message: &Message) -> io::Result<()> {
-        self.channel.transport.send(peer, message)
+        self.channel.messenger.send(peer, message)
     }
 
     fn sending_to(&self) -> Vec<usize> {
@@ -218,7 +219,7 @@ impl Transport for Relay {
             }));
             messages.is_empty()
         };
-        drop(self.channel.changed.wait_timeout_while(self.channel.state(), timeout, has_none));
+        self.channel.changed.wait_while_for(&mut self.channel.state(), has_none, timeout);
         Ok(messages)
     }
 

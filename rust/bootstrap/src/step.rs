@@ -10,9 +10,10 @@ use ferry_core::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::deadline::{Deadline, Reminder};
+use crate::deadline::Deadline;
 use crate::error::SetupError;
-use crate::transport::{MAX_VALUE_BYTES, Message, Transport};
+use crate::messenger::{MAX_VALUE_BYTES, Message, Messenger};
+use crate::reminder::Reminder;
 
 /// How much longer a rank waits than one that knows better who is missing.
 const HEAD_START: Duration = Duration::from_secs(1);
@@ -35,7 +36,7 @@ pub(crate) struct Step<'a> {
     pub(crate) ranks: usize,
     /// Those that take part, in order.
     pub(crate) present: &'a [usize],
-    pub(crate) transport: &'a dyn Transport,
+    pub(crate) messenger: &'a dyn Messenger,
     pub(crate) deadline: Deadline,
     pub(crate) purpose: &'static str,
 }
@@ -94,10 +95,10 @@ impl Step<'_> {
                     .extended(HEAD_START * stage as u32 / (2 * circle.len()) as u32),
                 ..*self
             };
-            self.transport.send(to, &own)?;
+            self.messenger.send(to, &own)?;
             let theirs = at(2 * distance - 2).receive(vec![from], &own, Role::Peer)?.remove(0);
             if let (_, Message::Descriptor(theirs)) = theirs {
-                self.transport.send(from, &Message::Receipt)?;
+                self.messenger.send(from, &Message::Receipt)?;
                 take(from, theirs.as_fd()).map_err(SetupError::Caller)?;
             }
             // Linux counts all of a user's descriptors in flight against one process's limit.
@@ -122,13 +123,13 @@ impl Step<'_> {
         // A rank that is still in the last step may be about to say who holds it up.
         let patient = Self { deadline: self.deadline.extended(HEAD_START), ..*self };
         if self.rank != root {
-            self.transport.send(root, &message)?;
+            self.messenger.send(root, &message)?;
             return Ok(bytes(patient.receive(vec![root], &message, Role::Member)?.remove(0)).1);
         }
         let theirs = patient.receive(others.to_vec(), &message, Role::Root)?.into_iter().map(bytes);
         let answers = answer(&[(root, own)].into_iter().chain(theirs).collect::<Vec<_>>())?;
         for &peer in others {
-            self.transport.send(peer, &Message::Value(check_size(answers[peer].clone())?))?;
+            self.messenger.send(peer, &Message::Value(check_size(answers[peer].clone())?))?;
         }
         self.receive(Vec::new(), &message, Role::Peer)?;
         Ok(answers[root].clone())
@@ -146,7 +147,7 @@ impl Step<'_> {
         let mut received = Vec::with_capacity(awaited.len());
         let (mut expired, mut is_root_waiting) = (false, false);
         loop {
-            let late = if awaited.is_empty() { &self.transport.sending_to() } else { &awaited };
+            let late = if awaited.is_empty() { &self.messenger.sending_to() } else { &awaited };
             if late.is_empty() {
                 received.sort_by_key(|(peer, _)| *peer);
                 return Ok(received);
@@ -161,14 +162,14 @@ impl Step<'_> {
             // Read first, so that what arrived in time counts even if this thread runs late.
             expired = deadline.is_over();
             let messages =
-                self.transport.receive(&awaited, deadline.remaining().min(WATCH_INTERVAL))?;
+                self.messenger.receive(&awaited, deadline.remaining().min(WATCH_INTERVAL))?;
             if role == Role::Root && messages.is_empty() && !awaited.is_empty() {
-                if let Some((peer, departure)) = self.transport.departure()? {
+                if let Some((peer, departure)) = self.messenger.departure()? {
                     return Err(SetupError::left(peer, departure));
                 }
                 if !mem::replace(&mut is_root_waiting, true) {
                     let mut others = self.present[1..].iter();
-                    others.try_for_each(|&peer| self.transport.send(peer, &Message::Receipt))?;
+                    others.try_for_each(|&peer| self.messenger.send(peer, &Message::Receipt))?;
                 }
             }
             for (peer, message) in messages {

@@ -1,4 +1,4 @@
-//! Meetings and control channels at every venue. Ranks that use sockets are threads here.
+//! Meetings and control channels at every method. Ranks that use sockets are threads here.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -15,7 +15,13 @@ use googletest::prelude::*;
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::net::{self, AddressFamily, SendFlags, SocketType};
 
-use crate::{Bootstrap, Departure, Remark, Rendezvous, Watcher, sockets};
+use crate::bootstrap::Bootstrap;
+use crate::control::Watcher;
+use crate::host::Place;
+use crate::inquiry::Remark;
+use crate::messenger::Departure;
+use crate::rendezvous::Rendezvous;
+use crate::sockets;
 
 const PATIENT: Duration = Duration::from_secs(60);
 
@@ -32,7 +38,7 @@ fn free_address(host: &str) -> String {
     candidates.take(1000).find(|address| TcpListener::bind(address).is_ok()).unwrap()
 }
 
-fn every_venue(ranks: usize) -> [Vec<Rendezvous>; 4] {
+fn every_init_method(ranks: usize) -> [Vec<Rendezvous>; 4] {
     let name = unique_name();
     let sockets = (0..ranks).map(|rank| Rendezvous::processes(&name, "secret", rank, ranks));
     let [v4, v6] = ["localhost", "[::1]"].map(free_address).map(|address| {
@@ -61,7 +67,7 @@ fn run<T: Send>(
 
 #[gtest]
 fn every_rank_gets_every_value_and_descriptor() {
-    for tickets in every_venue(5) {
+    for tickets in every_init_method(5) {
         let results = run(tickets, PATIENT, |rank, mut bootstrap| {
             // Larger than a socket's buffer.
             let values = bootstrap.all_gather(&rank.to_string().repeat(300_000))?;
@@ -84,7 +90,7 @@ fn every_rank_gets_every_value_and_descriptor() {
 
 #[gtest]
 fn a_rank_that_fails_gives_its_cause_to_all() {
-    for tickets in every_venue(3) {
+    for tickets in every_init_method(3) {
         let open = Barrier::new(3);
         let results = run(tickets, PATIENT, |rank, mut bootstrap| {
             open.wait();
@@ -94,7 +100,7 @@ fn a_rank_that_fails_gives_its_cause_to_all() {
             bootstrap.fail("no memory");
             Ok(())
         });
-        let host = crate::Place::here(None).name;
+        let host = Place::here(None).name;
         let told =
             Err(format!("set-up (call 0) needs rank 1 on {host}, which has failed: no memory"));
         expect_eq!(results, [told.clone(), Ok(()), told]);
@@ -103,7 +109,7 @@ fn a_rank_that_fails_gives_its_cause_to_all() {
 
 #[gtest]
 fn a_rank_that_never_comes_is_named() {
-    for mut tickets in every_venue(2) {
+    for mut tickets in every_init_method(2) {
         let _absent = tickets.pop();
         let results = run(tickets, Duration::from_millis(100), |_, _| Ok(()));
         expect_that!(results[0], err(contains_substring("(call 0): rank 1 did not join")));
@@ -165,7 +171,7 @@ thread_local!(static IS_INTERRUPTED: Cell<bool> = const { Cell::new(false) });
 fn an_interrupt_ends_the_wait_for_a_step_and_for_a_connection() {
     interrupt::watch(|| IS_INTERRUPTED.get());
     IS_INTERRUPTED.set(true);
-    for mut tickets in every_venue(2) {
+    for mut tickets in every_init_method(2) {
         let outcome = Bootstrap::open(tickets.remove(0), PATIENT).map(drop);
         expect_eq!(outcome, Err(Error::Aborted { rank: 0, operation: "set-up", call: 0 }));
     }
@@ -221,7 +227,7 @@ fn what_is_wrong_with_a_rendezvous_is_named() {
 
 #[gtest]
 fn ranks_connect_to_the_peers_that_they_name() {
-    for tickets in every_venue(4) {
+    for tickets in every_init_method(4) {
         let results = run(tickets, PATIENT, |rank, mut bootstrap| {
             let mut streams = bootstrap.connect(&[(rank + 1) % 4, (rank + 3) % 4])?;
             streams.iter().for_each(|(_, stream)| { stream }.write_all(&[rank as u8]).unwrap());
@@ -259,7 +265,7 @@ impl Watcher for Recorder {
 #[gtest]
 fn the_control_channel_says_how_each_peer_left() {
     let topology = Topology::of_sizes(&[2, 2]).unwrap();
-    for tickets in every_venue(4) {
+    for tickets in every_init_method(4) {
         let played = tickets.into_iter().map(|ticket| {
             let node = topology.node_of(ticket.rank());
             ticket.on_node(&node.to_string())

@@ -1,13 +1,20 @@
-//! The transport between threads: a mailbox per rank, and no descriptors.
+//! The messenger between threads: a mailbox per rank, and no descriptors.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::transport::{Departure, Message, Transport, lock, peers_of};
+use crate::messenger::{Departure, Message, Messenger, peers_of};
 
+const NOT_POISONED: &str = "nothing panics while it holds a mailbox's lock";
+
+/// The messages that one rank has not read yet.
+///
+/// It uses the standard library's locks, because the control channel's thread sleeps here for as
+/// long as its group lives. parking_lot keeps its sleepers in one table for the whole process, and
+/// a forked child would inherit an entry there for a thread that it does not have.
 #[derive(Default)]
 struct Mailbox {
     contents: Mutex<Contents>,
@@ -24,8 +31,12 @@ struct Contents {
 }
 
 impl Mailbox {
+    fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().expect(NOT_POISONED)
+    }
+
     fn post(&self, sender: usize, message: Message) {
-        let mut contents = lock(&self.contents);
+        let mut contents = self.contents();
         if !contents.closed {
             contents.queues.entry(sender).or_default().push_back(message);
             self.changed.notify_one();
@@ -55,7 +66,7 @@ impl Endpoint {
     }
 }
 
-impl Transport for Endpoint {
+impl Messenger for Endpoint {
     fn send(&self, peer: usize, message: &Message) -> io::Result<()> {
         self.mailboxes[peer].post(self.rank, message.clone());
         Ok(())
@@ -70,10 +81,10 @@ impl Transport for Endpoint {
         let is_asked = |peer: &usize| peers.binary_search(peer).is_ok();
         let (mut contents, _) = mailbox
             .changed
-            .wait_timeout_while(lock(&mailbox.contents), timeout, |contents| {
+            .wait_timeout_while(mailbox.contents(), timeout, |contents| {
                 !contents.interrupted && !contents.queues.keys().any(is_asked)
             })
-            .unwrap_or_else(PoisonError::into_inner);
+            .expect(NOT_POISONED);
         let mut messages = Vec::new();
         contents.queues.retain(|peer, queue| {
             messages.extend(queue.pop_front_if(|_| is_asked(peer)).map(|message| (*peer, message)));
@@ -83,7 +94,7 @@ impl Transport for Endpoint {
     }
 
     fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
-        let contents = lock(&self.mailboxes[self.rank].contents);
+        let contents = self.mailboxes[self.rank].contents();
         Ok(contents.queues.iter().find_map(|(&peer, queue)| match queue.back()? {
             Message::Left(farewell) => Some((peer, farewell.clone())),
             _ => None,
@@ -92,7 +103,7 @@ impl Transport for Endpoint {
 
     fn interrupt(&self) {
         let mailbox = &self.mailboxes[self.rank];
-        lock(&mailbox.contents).interrupted = true;
+        mailbox.contents().interrupted = true;
         mailbox.changed.notify_one();
     }
 
@@ -107,8 +118,7 @@ impl Transport for Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         // Unread descriptors must not stay open for as long as the slowest peer lives.
-        *lock(&self.mailboxes[self.rank].contents) =
-            Contents { closed: true, ..Contents::default() };
+        *self.mailboxes[self.rank].contents() = Contents { closed: true, ..Contents::default() };
         // Like the end of a socket's stream.
         if !*self.has_spoken.get_mut() {
             self.say_to_all(&Departure::Died);

@@ -16,11 +16,12 @@ use rustix::process::geteuid;
 
 use super::address::{FLAGS, local_address, new_socket};
 use super::connection::Connection;
-use super::{departure_among, poll};
-use crate::deadline::{Deadline, Reminder};
+use super::mesh::{departure_among, poll};
+use crate::deadline::Deadline;
 use crate::error::SetupError;
 use crate::handshake::{Credentials, Handshake, Role, Verdict, new_nonce};
-use crate::transport::Departure;
+use crate::messenger::Departure;
+use crate::reminder::Reminder;
 
 /// Unproven connections that are kept beyond one per caller. Past that the oldest is dropped; if it
 /// was a rank's, that rank calls again.

@@ -7,8 +7,9 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -16,7 +17,7 @@ use rustix::net::{
 };
 
 use super::forks;
-use crate::transport::{Departure, MAX_VALUE_BYTES, Message, lock};
+use crate::messenger::{Departure, MAX_VALUE_BYTES, Message};
 
 const HEADER_BYTES: usize = 5;
 
@@ -63,7 +64,7 @@ impl Connection {
     }
 
     pub(super) fn send(&self, message: &Message) -> io::Result<()> {
-        lock(&self.outgoing).extend(Frame::encode(message));
+        self.outgoing.lock().extend(Frame::encode(message));
         self.flush()
     }
 
@@ -73,12 +74,12 @@ impl Connection {
     }
 
     pub(super) fn is_sending(&self) -> bool {
-        !lock(&self.outgoing).is_empty()
+        !self.outgoing.lock().is_empty()
     }
 
     /// Writes as much as the socket takes.
     pub(super) fn flush(&self) -> io::Result<()> {
-        let mut outgoing = lock(&self.outgoing);
+        let mut outgoing = self.outgoing.lock();
         while let Some(frame) = outgoing.front_mut() {
             match frame.write(self.as_fd()) {
                 Ok(true) => drop(outgoing.pop_front()),
@@ -94,7 +95,7 @@ impl Connection {
 
     /// The next message, if all of it has arrived.
     pub(super) fn receive(&self, peer: usize) -> io::Result<Option<Message>> {
-        let mut incoming = lock(&self.incoming);
+        let mut incoming = self.incoming.lock();
         loop {
             let mut length = HEADER_BYTES;
             if let Some(&[kind, a, b, c, d]) = incoming.bytes[..incoming.filled].first_chunk() {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_core::{Blame, Cause};
@@ -65,7 +65,7 @@ impl Departure {
 ///
 /// Messages are taken only from the peers that the caller asks for, one at a time. So a departure
 /// is never seen before what the peer sent ahead of it, and is not lost while nobody asks.
-pub(crate) trait Transport: Send + Sync {
+pub(crate) trait Messenger: Send + Sync {
     /// Queues a message without waiting. Sending to a peer that has left does nothing.
     fn send(&self, peer: usize, message: &Message) -> io::Result<()>;
 
@@ -88,9 +88,4 @@ pub(crate) trait Transport: Send + Sync {
 
 pub(crate) fn peers_of(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
     (0..ranks).filter(move |&peer| peer != rank)
-}
-
-/// Ignores poison: a rank that panics must still be able to tell its peers.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

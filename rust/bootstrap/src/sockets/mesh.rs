@@ -1,0 +1,109 @@
+//! A [`Messenger`] over one socket for each peer.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
+use rustix::io::Errno;
+
+use super::connection::Connection;
+use crate::messenger::{Departure, Message, Messenger};
+
+/// Connections to some of a group's ranks.
+pub(crate) struct Mesh {
+    pub(crate) connections: BTreeMap<usize, Connection>,
+    interrupted: OwnedFd,
+}
+
+impl Mesh {
+    pub(crate) fn new(connections: BTreeMap<usize, Connection>) -> io::Result<Self> {
+        let interrupted = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { connections, interrupted })
+    }
+}
+
+impl Messenger for Mesh {
+    fn send(&self, peer: usize, message: &Message) -> io::Result<()> {
+        self.connections.get(&peer).ok_or(io::ErrorKind::NotConnected)?.send(message)
+    }
+
+    fn sending_to(&self) -> Vec<usize> {
+        self.connections
+            .iter()
+            .filter(|(_, connection)| connection.is_sending())
+            .map(|(peer, _)| *peer)
+            .collect()
+    }
+
+    fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
+        // A socket that nobody asks about stays out, or its hang-up would end every wait.
+        let mut watched = Vec::new();
+        let mut fds = Vec::new();
+        for (peer, connection) in &self.connections {
+            let mut interest = PollFlags::empty();
+            interest.set(PollFlags::IN, peers.binary_search(peer).is_ok());
+            interest.set(PollFlags::OUT, connection.is_sending());
+            if !interest.is_empty() {
+                watched.push((*peer, connection, interest));
+                fds.push(PollFd::new(connection, interest));
+            }
+        }
+        fds.push(PollFd::new(&self.interrupted, PollFlags::IN));
+        poll(&mut fds, timeout)?;
+
+        let mut messages = Vec::new();
+        for ((peer, connection, interest), fd) in watched.into_iter().zip(&fds) {
+            if fd.revents().is_empty() {
+                continue;
+            }
+            connection.flush()?;
+            if interest.contains(PollFlags::IN) {
+                messages.extend(connection.receive(peer)?.map(|message| (peer, message)));
+            }
+        }
+        Ok(messages)
+    }
+
+    fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
+        departure_among(&self.connections)
+    }
+
+    fn interrupt(&self) {
+        // Fails only if the counter is full, and then it is readable anyway.
+        let _ = rustix::io::write(&self.interrupted, &1u64.to_ne_bytes());
+    }
+
+    fn say(&self, peers: &[usize], farewell: &Departure) {
+        for connection in peers.iter().filter_map(|peer| self.connections.get(peer)) {
+            connection.say(farewell);
+        }
+    }
+}
+
+/// The farewell of the first peer that has hung up.
+pub(super) fn departure_among(
+    connections: &BTreeMap<usize, Connection>,
+) -> io::Result<Option<(usize, Departure)>> {
+    let mut fds: Vec<_> =
+        connections.values().map(|fd| PollFd::new(fd, PollFlags::RDHUP)).collect();
+    poll(&mut fds, Duration::ZERO)?;
+    let hung_up = connections.iter().zip(&fds).find(|(_, fd)| !fd.revents().is_empty());
+    let Some(((&peer, connection), _)) = hung_up else { return Ok(None) };
+    while let Some(message) = connection.receive(peer)? {
+        if let Message::Left(farewell) = message {
+            return Ok(Some((peer, farewell)));
+        }
+    }
+    Ok(Some((peer, Departure::Died)))
+}
+
+/// May return early with nothing ready: on a signal, or when the timeout is very long.
+pub(super) fn poll(fds: &mut [PollFd<'_>], timeout: Duration) -> io::Result<()> {
+    let timeout = Timespec::try_from(timeout.min(Duration::from_secs(3600)));
+    match rustix::event::poll(fds, Some(&timeout.expect("an hour fits"))) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
