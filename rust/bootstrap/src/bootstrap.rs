@@ -21,32 +21,35 @@ use crate::interface;
 use crate::messenger::{Departure, Messenger, peers_of};
 use crate::rendezvous::Rendezvous;
 use crate::settings::Settings;
-use crate::sockets::acceptor::{self, Invitation};
+use crate::sockets::acceptor::{self, ConnectRequest};
 use crate::sockets::address;
 use crate::sockets::connection::Connection;
 use crate::sockets::mesh::Mesh;
 use crate::step::Step;
 
-/// The ranks of a group while they set it up.
+/// One rank's connections to its peers while they set up a group.
 ///
-/// A step that fails ends the meeting and tells the peers why. So does dropping it.
+/// Every rank must call the collective methods in the same order. A step that fails ends the set-up
+/// and tells the peers why, and so does dropping the bootstrap.
 pub struct Bootstrap {
     identity: Identity,
     timeout: Duration,
     secret: String,
-    /// Tells this group's later connections from those of any other with the same secret.
+    /// Every handshake covers this name, which tells the group's later connections from those of
+    /// another group with the same secret.
     name: String,
     settings: Settings,
     places: Vec<Place>,
-    /// All ranks, unless it is a recovery's.
+    /// The ranks that take part: all of them, or in a recovery those that are not masked.
     present: Vec<usize>,
-    /// Who has ended it, if a step has failed.
+    /// The rank at fault, once a step has failed.
     blame: Option<Blame>,
-    /// This end of a connection of the rendezvous, if that is over TCP.
-    reached_at: Option<IpAddr>,
-    /// `None` once the meeting has ended.
+    /// This rank's own IP address on its connection to the rendezvous, if that is over TCP.
+    rendezvous_ip: Option<IpAddr>,
+    /// Carries the collective steps. It is `None` once the set-up has ended.
     messenger: Option<Arc<dyn Messenger>>,
-    /// Over TCP, `messenger` joins each rank only to rank 0, and this to the ranks in its place.
+    /// Unix sockets to the ranks that have the same [`Place`]. They exist only after a rendezvous
+    /// over TCP, where `messenger` connects each rank to rank 0 alone.
     neighbours: Option<Mesh>,
 }
 
@@ -73,11 +76,11 @@ impl Bootstrap {
             places: Vec::new(),
             present: (0..ranks).collect(),
             blame: None,
-            reached_at: None,
+            rendezvous_ip: None,
             messenger: None,
             neighbours: None,
         };
-        match bootstrap.arrive(rendezvous.into_init_method(), Place::here(node)) {
+        match bootstrap.join(rendezvous.into_init_method(), Place::here(node)) {
             Ok(()) => Ok(bootstrap),
             Err(error) => Err(bootstrap.give_up(error)),
         }
@@ -98,25 +101,28 @@ impl Bootstrap {
         self.places.iter().map(|place| place.name.clone()).collect()
     }
 
-    /// The ranks that take part, in order. In a step's result, the others have the first one's value.
+    /// The ranks that take part, in order. A recovery leaves out the masked ranks, and
+    /// [`Bootstrap::all_gather`] fills their entries with the value of the first rank that takes
+    /// part.
     pub fn present(&self) -> &[usize] {
         &self.present
     }
 
-    /// The same on all ranks of this meeting, and on no others.
+    /// A name that is the same on all ranks of this set-up, and differs from that of any other.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The variables of this rank's process.
+    /// The environment variables and NCCL settings of this rank's process.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// Where this rank takes TCP connections, and the variable or the rule that says so.
+    /// The address at which this rank accepts TCP connections, and the variable or the rule that
+    /// chose it.
     pub fn address(&self) -> Result<(IpAddr, String)> {
         let is_one_host = self.places.iter().all(|place| place.host == self.places[0].host);
-        interface::explain(&self.settings, &interface::list(), self.reached_at, is_one_host)
+        interface::explain(&self.settings, &interface::list(), self.rendezvous_ip, is_one_host)
     }
 
     /// Returns everyone's value by rank, this rank's included.
@@ -124,7 +130,8 @@ impl Bootstrap {
         self.attempt(|bootstrap| bootstrap.step("exchange values").all_gather(value))
     }
 
-    /// Gives each peer its value, and returns those for this rank, with their senders, in order.
+    /// An all-to-all: sends each value to the rank that it is paired with. Returns the values that
+    /// were sent to this rank, each with its sender, ordered by sender.
     pub fn exchange<T: Serialize + DeserializeOwned>(
         &mut self,
         values: &[(usize, T)],
@@ -132,31 +139,34 @@ impl Bootstrap {
         self.attempt(|bootstrap| bootstrap.step("exchange values").exchange(values))
     }
 
-    /// Gives `fd` to the others of `circle`, and calls `take(rank, fd)` with each one's. Every rank
-    /// is in one circle, of ranks in its own place.
+    /// Sends `fd` to the other ranks of `subgroup`, and calls `take(rank, fd)` with the descriptor
+    /// of each. All ranks call this together. Each is in exactly one subgroup, whose ranks have the
+    /// same [`Place`].
     ///
     /// A peer's descriptor is closed when `take` returns, so few are open at once.
     pub fn exchange_fds(
         &mut self,
-        circle: &[usize],
+        subgroup: &[usize],
         fd: BorrowedFd<'_>,
         take: impl FnMut(usize, BorrowedFd<'_>) -> Result<()>,
     ) -> Result<()> {
         self.attempt(|bootstrap| {
             let step = bootstrap.step("exchange descriptors");
-            // Below, a rank waits only for two others and could not tell who is really missing.
+            // In the exchange, a rank waits only for two others at a time and could not tell who is
+            // really missing. This barrier names that rank first.
             step.all_gather(&())?;
             let messenger = bootstrap.neighbours.as_ref().map_or(step.messenger, |mesh| mesh);
-            Step { messenger, ..step }.exchange_fds(circle, fd, take)
+            Step { messenger, ..step }.exchange_fds(subgroup, fd, take)
         })
     }
 
-    /// Makes a non-blocking TCP connection to each of `peers`, whose own lists have this rank. All
-    /// ranks call it together. Nothing listens afterwards.
+    /// Makes a non-blocking TCP connection to each of `peers`. All ranks call this together, and
+    /// each of `peers` must list this rank too. No socket is left listening.
     pub fn connect(&mut self, peers: &[usize]) -> Result<Vec<(usize, TcpStream)>> {
         self.attempt(|bootstrap| {
             let connections = bootstrap.call(peers)?;
-            // A rank that goes on may write, which one that is still here would take for a farewell.
+            // A rank that returns may write to its streams at once. Without this barrier, a peer
+            // that is still connecting could read those bytes as a departure message.
             bootstrap.step("connect").all_gather(&())?;
             let stream =
                 |(peer, connection): (usize, Connection)| (peer, connection.into_socket().into());
@@ -171,7 +181,7 @@ impl Bootstrap {
         self.leave(Departure::failed(self.rank(), cause));
     }
 
-    /// The same for an error of Ferry's. Returns who is at fault.
+    /// Like [`Bootstrap::fail`], for one of Ferry's own errors. Returns who is at fault.
     pub fn fail_with(mut self, error: &Error) -> Blame {
         let blame = self.blame.take().unwrap_or_else(|| Blame::of(self.rank(), error));
         self.leave(Departure::Failed(blame.clone()));
@@ -200,7 +210,7 @@ impl Bootstrap {
                 mesh.connections.extend(remote);
                 Arc::new(mesh)
             }
-            None => self.messenger.clone().expect("the meeting has not ended"),
+            None => self.messenger.clone().expect("the set-up has not ended"),
         };
         match start(&self, messenger) {
             Ok(started) => {
@@ -211,7 +221,7 @@ impl Bootstrap {
         }
     }
 
-    /// A later meeting of some of the same ranks, with the same settings.
+    /// A bootstrap for a recovery, among some of the same ranks and with the same settings.
     pub(crate) fn successor(
         &self,
         round: u64,
@@ -235,20 +245,22 @@ impl Bootstrap {
         self.timeout
     }
 
-    /// Ends a recovery's meeting, unless it has failed on any rank.
+    /// Ends the bootstrap of a recovery, unless it has failed on any rank.
     pub(crate) fn finish(&mut self) -> Result<()> {
         self.attempt(|bootstrap| bootstrap.step("finish the recovery").all_gather(&()))?;
         self.messenger = None;
         Ok(())
     }
 
-    fn arrive(&mut self, method: InitMethod, place: Place) -> Result<(), SetupError> {
+    /// Connects to the peers, and learns where each of them runs.
+    fn join(&mut self, method: InitMethod, place: Place) -> Result<(), SetupError> {
         let (rank, ranks) = (self.rank(), self.identity.ranks);
         let deadline = Deadline::after(self.timeout);
         let is_over_tcp = matches!(method, InitMethod::Hosts { .. });
-        // Until the ranks have said where they are.
+        // Errors name a peer's host. Until the ranks have exchanged their places, that is known
+        // only if all are on this host.
         self.places = vec![place.clone(); if is_over_tcp { 0 } else { ranks }];
-        // Ranks that are threads share one limit.
+        // Ranks that are threads share one process's limit of open files.
         allow_descriptors(
             ranks * if matches!(method, InitMethod::Threads { .. }) { ranks + 4 } else { 4 },
         );
@@ -259,11 +271,11 @@ impl Bootstrap {
             }
             InitMethod::Processes { name, secret } => {
                 (self.name, self.secret) = (name, secret);
-                Arc::new(Mesh::new(self.meet_on_this_host(peers_of(rank, ranks), deadline)?)?)
+                Arc::new(Mesh::new(self.connect_on_this_host(peers_of(rank, ranks), deadline)?)?)
             }
             InitMethod::Hosts { address, secret } => {
                 (self.name, self.secret) = ("ferry".to_owned(), secret);
-                Arc::new(Mesh::new(self.meet_at(&address, deadline)?)?)
+                Arc::new(Mesh::new(self.connect_through_root(&address, deadline)?)?)
             }
         });
         // A process has stopped listening when it gets here. So whoever passes this step can use
@@ -274,23 +286,24 @@ impl Bootstrap {
             true => self.step("gather the others, whom its log names"),
             false => Step { deadline, ..self.step("join") },
         };
-        let all = step.all_gather(&(place, nonce, self.reached_at))?;
+        let all = step.all_gather(&(place, nonce, self.rendezvous_ip))?;
         self.name = format!("{:016x}", all[0].1);
-        // Rank 0's host may know its own name by a loopback address, and then only rank 0 has seen
-        // the address by which the others know it.
+        // Rank 0's host name may resolve to a loopback address on that host. The other ranks there
+        // then reach rank 0 over the loopback, and only rank 0 has seen the address by which remote
+        // ranks know the host. So prefer any rank's address that is not a loopback.
         let on_host = all.iter().filter(|other| other.0.host == all[rank].0.host);
-        let known = self.reached_at.into_iter().chain(on_host.filter_map(|other| other.2));
-        self.reached_at = known.min_by_key(IpAddr::is_loopback);
+        let known = self.rendezvous_ip.into_iter().chain(on_host.filter_map(|other| other.2));
+        self.rendezvous_ip = known.min_by_key(IpAddr::is_loopback);
         self.places = all.into_iter().map(|(place, ..)| place).collect();
         if is_over_tcp {
             let near = peers_of(rank, ranks).filter(|&peer| self.places[peer] == self.places[rank]);
             self.neighbours =
-                Some(Mesh::new(self.meet_on_this_host(near, Deadline::after(self.timeout))?)?);
+                Some(Mesh::new(self.connect_on_this_host(near, Deadline::after(self.timeout))?)?);
         }
         Ok(())
     }
 
-    fn meet_on_this_host(
+    fn connect_on_this_host(
         &self,
         peers: impl Iterator<Item = usize>,
         deadline: Deadline,
@@ -307,41 +320,46 @@ impl Bootstrap {
                 })
             })?;
         let purpose = format!("join the group {name:?} of {} ranks", self.identity.ranks);
-        let mut invitation =
-            Invitation { listener: Some(listener), purpose, ..Invitation::default() };
+        let mut request =
+            ConnectRequest { listener: Some(listener), purpose, ..ConnectRequest::default() };
         for peer in peers {
             if peer < rank {
-                invitation.callees.insert(peer, vec![address::on_this_host(name, peer)?]);
+                request.callees.insert(peer, vec![address::on_this_host(name, peer)?]);
             } else {
-                invitation.callers.insert(peer);
+                request.callers.insert(peer);
             }
         }
-        self.invite(invitation, deadline)
+        self.connect_all(request, deadline)
     }
 
-    fn meet_at(&mut self, address: &str, deadline: Deadline) -> Result<Connections, SetupError> {
+    /// Connects every other rank to rank 0, which listens at `address`.
+    fn connect_through_root(
+        &mut self,
+        address: &str,
+        deadline: Deadline,
+    ) -> Result<Connections, SetupError> {
         if self.secret.is_empty() {
             return Err(SetupError::Here(
                 "ranks that meet over the network need a secret".to_owned(),
             ));
         }
         let purpose = format!("join the group of {} ranks at {address}", self.identity.ranks);
-        let mut invitation = Invitation { purpose, ..Invitation::default() };
+        let mut request = ConnectRequest { purpose, ..ConnectRequest::default() };
         if self.rank() == 0 {
-            invitation.listener = Some(address::host_rendezvous(address, deadline)?);
-            invitation.callers = (1..self.identity.ranks).collect();
+            request.listener = Some(address::host_rendezvous(address, deadline)?);
+            request.callers = (1..self.identity.ranks).collect();
         } else {
             let addresses = address::resolve(address, deadline)?;
-            invitation.callees.insert(0, addresses.into_iter().map(Into::into).collect());
+            request.callees.insert(0, addresses.into_iter().map(Into::into).collect());
         }
-        let connections = self.invite(invitation, deadline)?;
+        let connections = self.connect_all(request, deadline)?;
         let own =
             connections.values().filter_map(address::local_address).map(|address| address.ip());
-        self.reached_at = own.min_by_key(IpAddr::is_loopback);
+        self.rendezvous_ip = own.min_by_key(IpAddr::is_loopback);
         Ok(connections)
     }
 
-    /// Ranks call the lower of `peers` over TCP.
+    /// Connects to each of `peers` over TCP. Of each pair, the higher rank connects to the lower.
     fn call(&self, peers: &[usize]) -> Result<Connections, SetupError> {
         let (rank, step) = (self.rank(), self.step("connect"));
         let own = SocketAddr::new(self.address().map_err(SetupError::Caller)?.0, 0);
@@ -351,7 +369,7 @@ impl Bootstrap {
         let own = address::local_address(&listener).unwrap_or(own);
         tracing::debug!(rank, address = %own, peers = peers.len(), "listening");
         let addresses = step.all_gather(&own)?;
-        let invitation = Invitation {
+        let request = ConnectRequest {
             listener: Some(listener),
             callers: peers.iter().copied().filter(|&peer| peer > rank).collect(),
             callees: peers
@@ -362,22 +380,22 @@ impl Bootstrap {
             are_listening: true,
             purpose: format!("connect with its address, {own}"),
         };
-        self.invite(invitation, Deadline::after(self.timeout))
+        self.connect_all(request, Deadline::after(self.timeout))
     }
 
-    fn invite(
+    fn connect_all(
         &self,
-        invitation: Invitation,
+        request: ConnectRequest,
         deadline: Deadline,
     ) -> Result<Connections, SetupError> {
         let credentials =
             Credentials { name: &self.name, secret: &self.secret, identity: self.identity };
         let watch =
             || match self.messenger.as_ref().map_or(Ok(None), |messenger| messenger.departure())? {
-                Some((peer, farewell)) => Err(SetupError::left(peer, farewell)),
+                Some((peer, departure)) => Err(SetupError::left(peer, departure)),
                 None => Ok(()),
             };
-        acceptor::connect(credentials, invitation, deadline, &watch)
+        acceptor::connect(credentials, request, deadline, &watch)
     }
 
     fn step(&self, purpose: &'static str) -> Step<'_> {
@@ -385,12 +403,13 @@ impl Bootstrap {
             rank: self.rank(),
             ranks: self.identity.ranks,
             present: &self.present,
-            messenger: self.messenger.as_deref().expect("the meeting has not ended"),
+            messenger: self.messenger.as_deref().expect("the set-up has not ended"),
             deadline: Deadline::after(self.timeout),
             purpose,
         }
     }
 
+    /// Runs a step, and ends the set-up on all ranks if it fails.
     fn attempt<T>(&mut self, work: impl FnOnce(&Self) -> Result<T, SetupError>) -> Result<T> {
         if self.messenger.is_none() {
             let cause = "an earlier step of the set-up has failed".to_owned();
@@ -405,20 +424,23 @@ impl Bootstrap {
         error.into_error(self.rank(), &self.hosts())
     }
 
-    fn leave(&mut self, farewell: Departure) {
+    fn leave(&mut self, departure: Departure) {
         let peers = || peers_of(self.identity.rank, self.identity.ranks).collect::<Vec<_>>();
         if let Some(messenger) = self.messenger.take() {
-            messenger.say(&peers(), &farewell);
+            messenger.send_departure(&peers(), &departure);
         }
         if let Some(mesh) = self.neighbours.take() {
-            mesh.say(&peers(), &farewell);
+            mesh.send_departure(&peers(), &departure);
         }
     }
 }
 
 impl fmt::Debug for Bootstrap {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Meeting").field("identity", &self.identity).finish_non_exhaustive()
+        formatter
+            .debug_struct("Bootstrap")
+            .field("identity", &self.identity)
+            .finish_non_exhaustive()
     }
 }
 

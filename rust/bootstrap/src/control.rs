@@ -1,8 +1,9 @@
 //! The control channel of a running group: who has left, and why.
 //!
-//! A rank watches the ranks of its node and of its rail. It passes word of a source's leaving on to
-//! its node, so every rank hears of every other, once. With masking it watches all, since any
-//! forwarder may be lost.
+//! Each rank watches, and so has a connection to, the ranks of its node and of its rail. When a
+//! remote rank leaves, its forwarder on each node tells the rest of that node, so every rank hears
+//! of every other exactly once. With masking on, any forwarder may be lost, so each rank watches
+//! all others.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -20,88 +21,86 @@ use crate::bootstrap::Bootstrap;
 use crate::inquiry::Remark;
 use crate::messenger::{Departure, Message, Messenger, peers_of};
 
-/// How often the watcher is asked for news. A GPU cannot wake a thread.
+/// How often the thread polls the watcher. It must poll, because a kernel cannot wake a thread.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The data path's side of the control channel. No method may bor use the [`Control`].
+/// What the control channel's thread reports to, and asks about the state of the rank's kernels. No
+/// method may block, or use the [`Control`].
 pub trait Watcher: Send + Sync {
     /// Called once for each peer that leaves, and again only after a recovery.
     fn peer_left(&self, rank: usize, departure: Departure);
 
-    /// Polled about every 20 ms. The first is announced to all peers. If `is_last`, it will not be
-    /// asked again.
+    /// Whether this rank has failed, and who is at fault. It is polled about every 20 ms, and the
+    /// first failure is announced to all peers. `is_last` says that it will not be polled again.
     fn failure(&self, is_last: bool) -> Option<Blame>;
 
     /// Called with the first failure that this rank hears of, which may be anywhere in the group.
     fn alarm(&self, blame: Blame);
 
-    /// Takes a peer's remark.
+    /// Takes a message from the [`Inquiry`](crate::Inquiry) of `peer`.
     fn hear(&self, peer: usize, remark: Remark);
 
-    /// Polled as often, for remarks and whom they are for.
+    /// The messages that this rank's inquiry wants sent, each with its destination. It is polled as
+    /// often as `failure`.
     fn remarks(&self) -> Vec<(usize, Remark)>;
 }
 
-/// A round is a membership. The first is 0.
+/// A message of the control channel. Rounds number the group's memberships: the first is 0, and
+/// each recovery begins a later one.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Note {
     /// The sender makes no more calls in this round.
-    Stopped {
-        round: u64,
-        blame: Blame,
-    },
+    Stopped { round: u64, blame: Blame },
     /// The first failure that the sender has heard of.
     Alarm(Blame),
-    /// One of the sender's sources has left.
-    Hearsay {
-        rank: usize,
-        departure: Departure,
-    },
-    Remark {
-        round: u64,
-        from: usize,
-        to: usize,
-        remark: Remark,
-    },
-    /// What the sender wants for a recovery, if anything. Its meeting's messages follow.
+    /// A remote rank whose forwarder the sender is has left.
+    Hearsay { rank: usize, departure: Departure },
+    /// A message between two inquiries, which a forwarder may have to pass on.
+    Remark { round: u64, from: usize, to: usize, remark: Remark },
+    /// The membership that the sender proposes for a recovery, if any. The messages of that
+    /// recovery's bootstrap follow.
     Proposal(Option<Proposal>),
-    /// The sender has left that meeting.
+    /// The sender has left the bootstrap of that recovery.
     Abandoned(Departure),
 }
 
 /// What is known of a watched peer.
 #[derive(Default)]
 pub(crate) struct Peer {
-    /// The end of its connection.
+    /// How the peer has left, once its connection has ended.
     pub(crate) left: Option<Departure>,
+    /// The round in which the peer last stopped making calls, and who was at fault.
     stopped: Option<(u64, Blame)>,
     pub(crate) proposal: Option<Proposal>,
+    /// The peer's messages for the bootstrap of `proposal`.
     pub(crate) inbox: VecDeque<Message>,
-    /// Of an earlier meeting, which this rank may have yet to finish.
+    /// Its messages for an earlier proposal's bootstrap, which this rank may have yet to finish.
     pub(crate) unread: Option<(Proposal, VecDeque<Message>)>,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// `None` during a recovery, and for a rank that is masked.
+    /// The current round. It is `None` during a recovery, and once this rank is masked.
     pub(crate) round: Option<u64>,
-    /// The last that this rank has proposed.
+    /// The last round that this rank has agreed on.
     pub(crate) last_round: u64,
     pub(crate) masked: BTreeSet<usize>,
     pub(crate) peers: BTreeMap<usize, Peer>,
-    /// In this round: the ranks whose leaving the watcher knows of, and whether the peers know of
-    /// its failure, and it of theirs.
+    /// The ranks whose departure the watcher has been told of in this round.
     pub(crate) reported: BTreeSet<usize>,
+    /// Whether the peers have been told of this rank's failure in this round.
     pub(crate) has_announced: bool,
+    /// Whether the watcher's `alarm` has been called in this round.
     pub(crate) is_alarmed: bool,
     /// Why the channel itself has failed.
     pub(crate) breakdown: Option<String>,
 }
 
+/// What a [`Control`] shares with its thread.
 pub(crate) struct Channel {
     pub(crate) rank: usize,
     pub(crate) topology: Topology,
-    /// For a recovery to follow.
+    /// The settings of the first set-up, from which each recovery makes its bootstrap.
     pub(crate) first_bootstrap: Bootstrap,
     watched: Vec<usize>,
     pub(crate) messenger: Arc<dyn Messenger>,
@@ -113,14 +112,14 @@ pub(crate) struct Channel {
 
 /// One rank's end of the control channel, and the thread that serves it.
 ///
-/// Dropping it announces the watcher's failure if there is one, and says goodbye. That never waits
-/// for a peer, and the watcher is not called afterwards.
+/// Dropping it announces the watcher's failure if there is one, and tells the peers that this rank
+/// has closed. That never waits for a peer, and the watcher is not called afterwards.
 pub struct Control {
     pub(crate) channel: Arc<Channel>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// In order.
+/// The peers that `rank` watches, sorted.
 fn watched_by(rank: usize, topology: &Topology) -> Vec<usize> {
     let rail = topology.rail(rank);
     let is_near = |peer: &usize| {
@@ -174,7 +173,7 @@ impl Control {
 
     /// For fault injection among threads: the peers take this rank for dead, and it takes them so.
     pub fn vanish(&self) {
-        self.channel.messenger.say(&self.channel.watched, &Departure::Died);
+        self.channel.messenger.send_departure(&self.channel.watched, &Departure::Died);
         for &peer in &self.channel.watched {
             let _ = self.channel.handle(peer, Message::Left(Departure::Died), &mut Vec::new());
         }
@@ -196,7 +195,7 @@ impl Drop for Control {
             let _ = thread.join();
         }
         self.announce();
-        self.channel.messenger.say(&self.channel.watched, &Departure::Closed);
+        self.channel.messenger.send_departure(&self.channel.watched, &Departure::Closed);
     }
 }
 
@@ -205,7 +204,8 @@ impl Channel {
         self.state.lock()
     }
 
-    /// A peer that it cannot reach finds that out by itself.
+    /// Sends `note` to `peers`. Errors are ignored, because a peer that cannot be reached sees its
+    /// own connection fail.
     pub(crate) fn tell(&self, peers: impl IntoIterator<Item = usize>, note: &Note) {
         let message = Message::Note(serde_json::to_vec(note).expect("a note is plain data").into());
         peers.into_iter().for_each(|peer| _ = self.messenger.send(peer, &message));
@@ -215,7 +215,8 @@ impl Channel {
         self.tell(self.watched.iter().copied(), note);
     }
 
-    /// Tells the watcher, if `peer` has left this round.
+    /// If `peer` has left the current round, tells the watcher, and as the peer's forwarder also
+    /// the rest of this node. It does so once in a round.
     pub(crate) fn review(&self, state: &mut State, peer: usize) {
         let Some(round) = state.round.filter(|_| !state.masked.contains(&peer)) else { return };
         let Peer { left, stopped, proposal, .. } = &state.peers[&peer];
@@ -235,9 +236,9 @@ impl Channel {
         }
         let node = self.topology.node_of(self.rank);
         if !self.topology.is_masking() && self.topology.forwarder(peer, node) == self.rank {
-            let members = self.topology.ranks_in(node).iter().copied();
+            let node_ranks = self.topology.ranks_in(node).iter().copied();
             let hearsay = Note::Hearsay { rank: peer, departure: departure.clone() };
-            self.tell(members.filter(|&member| member != self.rank), &hearsay);
+            self.tell(node_ranks.filter(|&rank| rank != self.rank), &hearsay);
         }
         if let Departure::Failed(blame) = &departure {
             self.raise_alarm(state, blame.clone());
@@ -245,7 +246,8 @@ impl Channel {
         self.watcher.peer_left(peer, departure);
     }
 
-    /// Every rank passes it on once, so it gets round forwarders that are stopped or gone.
+    /// Tells the watcher of the first failure in the group. Every rank passes the alarm on once, so
+    /// it spreads even if some forwarders are stopped or gone.
     fn raise_alarm(&self, state: &mut State, blame: Blame) {
         if !mem::replace(&mut state.is_alarmed, true) {
             if !self.topology.is_masking() {
@@ -315,7 +317,7 @@ impl Channel {
                 }
                 note @ Note::Remark { to, .. } => self.tell([to], &note),
             },
-            of_a_meeting => known.inbox.push_back(of_a_meeting),
+            of_a_recovery => known.inbox.push_back(of_a_recovery),
         }
         self.review(state, peer);
         self.changed.notify_all();
@@ -327,9 +329,9 @@ impl Channel {
         let cause = format!("its control channel failed: {error}");
         let departure = Departure::failed(self.rank, &cause);
         self.state().breakdown = Some(cause);
-        self.messenger.say(present, &departure);
+        self.messenger.send_departure(present, &departure);
         for &peer in present {
-            // This cannot fail.
+            // Handling a departure cannot fail.
             let _ = self.handle(peer, Message::Left(departure.clone()), &mut Vec::new());
         }
     }

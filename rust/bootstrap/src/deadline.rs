@@ -3,14 +3,17 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+/// A longer gap between two calls of `is_over` means that the process was stopped.
 const STALL: Duration = Duration::from_secs(1);
 
-/// A start and a length rather than an instant, so that no timeout can overflow the clock.
+/// The end of a wait. It is kept as a start and a length, so that no timeout can overflow the
+/// clock.
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline {
     start: Instant,
     timeout: Duration,
-    /// On top of the timeout, for a peer that knows better to speak first.
+    /// Extra time after the timeout, so that a peer that knows better who is missing can report
+    /// first.
     grace: Duration,
     /// When `is_over` was last asked.
     looked: Duration,
@@ -41,8 +44,8 @@ impl Deadline {
         self.remaining().is_zero()
     }
 
-    /// The same for a loop that asks several times a second. If it has not, its process was stopped,
-    /// and gets the time to read what has come meanwhile.
+    /// Like `has_passed`, for a loop that asks several times a second. After a longer gap the
+    /// process must have been stopped, so it gets extra time to read what has arrived meanwhile.
     pub(crate) fn is_over(&mut self) -> bool {
         let now = self.elapsed();
         if now - mem::replace(&mut self.looked, now) > STALL {

@@ -8,15 +8,15 @@ use crate::deadline::Deadline;
 use crate::messenger::Departure;
 
 pub(crate) enum SetupError {
-    /// This rank is the first to know.
+    /// This rank found the failure itself, with this cause.
     Here(String),
-    /// The caller's own part of a step failed.
+    /// Code outside this crate failed during a step, or interrupted it.
     Caller(Error),
     /// Another rank is at fault.
     Elsewhere(Blame),
 }
 
-/// As in "ranks 1, 2".
+/// Lists ranks for a message, as in "ranks 1, 2".
 pub(crate) fn name_ranks(ranks: &[usize]) -> String {
     const MOST: usize = 32;
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };

@@ -1,4 +1,5 @@
-//! How the two ends of a new connection prove the group's secret, apart from any socket.
+//! How the two ends of a new connection prove that they know the group's secret. This module does
+//! no I/O on sockets.
 //!
 //! ```text
 //! caller                        listener
@@ -31,6 +32,7 @@ pub(crate) fn new_nonce() -> std::io::Result<Nonce> {
     Ok(nonce)
 }
 
+/// What a rank says of itself in its hello.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Identity {
     pub(crate) version: u64,
@@ -79,8 +81,9 @@ pub(crate) enum Role {
     Listener,
 }
 
+/// How a handshake has ended.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum Outcome {
     Proven(Identity),
     /// The other end claimed this rank, and has another secret.
     WrongSecret(usize),
@@ -88,6 +91,8 @@ pub(crate) enum Verdict {
     Stranger,
 }
 
+/// One end of a handshake. Its user sends what `take_output` returns, and passes what it receives
+/// to `feed`.
 pub(crate) struct Handshake<'a> {
     credentials: Credentials<'a>,
     role: Role,
@@ -111,7 +116,7 @@ impl<'a> Handshake<'a> {
         self.role != Role::Listener && self.received.len() >= HELLO_BYTES
     }
 
-    /// The bytes to send now. There may be some after a verdict too.
+    /// The bytes to send now. There may be some even after `feed` has returned an outcome.
     pub(crate) fn take_output(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.output)
     }
@@ -122,28 +127,29 @@ impl<'a> Handshake<'a> {
         if length < HELLO_BYTES { HELLO_BYTES - length } else { HELLO_BYTES + PROOF_BYTES - length }
     }
 
-    pub(crate) fn feed(&mut self, bytes: &[u8]) -> Option<Verdict> {
+    pub(crate) fn feed(&mut self, bytes: &[u8]) -> Option<Outcome> {
         self.received.extend_from_slice(bytes);
         let (hello, proof) = self.received.split_at_checked(HELLO_BYTES)?;
-        let Some(peer) = Identity::from_hello(hello) else { return Some(Verdict::Stranger) };
+        let Some(peer) = Identity::from_hello(hello) else { return Some(Outcome::Stranger) };
         match (self.role, proof.len()) {
-            // A proof given to the wrong rank could be passed on to it by whoever answered.
-            (Role::Caller { callee }, _) if peer.rank != callee => Some(Verdict::Stranger),
+            // If another rank answered, it could pass a proof on to the real callee, so it gets
+            // none.
+            (Role::Caller { callee }, _) if peer.rank != callee => Some(Outcome::Stranger),
             (Role::Caller { .. }, 0) => {
                 self.output.extend(self.mac(b'C').finalize().into_bytes());
                 None
             }
             (Role::Caller { .. }, PROOF_BYTES) => Some(match self.mac(b'L').verify_slice(proof) {
-                Ok(()) => Verdict::Proven(peer),
-                Err(_) => Verdict::WrongSecret(peer.rank),
+                Ok(()) => Outcome::Proven(peer),
+                Err(_) => Outcome::WrongSecret(peer.rank),
             }),
             (Role::Listener, PROOF_BYTES) => {
                 if self.mac(b'C').verify_slice(proof).is_err() {
                     self.output.extend([0; PROOF_BYTES]);
-                    return Some(Verdict::WrongSecret(peer.rank));
+                    return Some(Outcome::WrongSecret(peer.rank));
                 }
                 self.output.extend(self.mac(b'L').finalize().into_bytes());
-                Some(Verdict::Proven(peer))
+                Some(Outcome::Proven(peer))
             }
             _ => None,
         }
@@ -181,7 +187,7 @@ mod tests {
         end(2, Role::Caller { callee: 0 }, secret, 1)
     }
 
-    fn deliver(bytes: &[u8], to: &mut Handshake) -> Option<Verdict> {
+    fn deliver(bytes: &[u8], to: &mut Handshake) -> Option<Outcome> {
         bytes.iter().find_map(|&byte| to.feed(&[byte]))
     }
 
@@ -195,10 +201,10 @@ mod tests {
     fn both_ends_learn_who_the_other_is() {
         let (mut caller, mut listener) = (caller("s"), end(0, Role::Listener, "s", 2));
         let sent = call(&mut caller, &mut listener);
-        expect_eq!(deliver(&sent, &mut listener), Some(Verdict::Proven(identity(2))));
+        expect_eq!(deliver(&sent, &mut listener), Some(Outcome::Proven(identity(2))));
         expect_eq!(
             deliver(&listener.take_output(), &mut caller),
-            Some(Verdict::Proven(identity(0)))
+            Some(Outcome::Proven(identity(0)))
         );
     }
 
@@ -206,31 +212,31 @@ mod tests {
     fn a_caller_with_another_secret_gets_no_proof() {
         let (mut caller, mut listener) = (caller("other"), end(0, Role::Listener, "s", 2));
         let sent = call(&mut caller, &mut listener);
-        expect_eq!(deliver(&sent, &mut listener), Some(Verdict::WrongSecret(2)));
+        expect_eq!(deliver(&sent, &mut listener), Some(Outcome::WrongSecret(2)));
         let reply = listener.take_output();
         expect_eq!(reply, [0; PROOF_BYTES]);
-        expect_eq!(deliver(&reply, &mut caller), Some(Verdict::WrongSecret(0)));
+        expect_eq!(deliver(&reply, &mut caller), Some(Outcome::WrongSecret(0)));
     }
 
     #[gtest]
     fn a_proof_holds_for_one_connection_only() {
         let sent = call(&mut caller("s"), &mut end(0, Role::Listener, "s", 2));
         let mut next = end(0, Role::Listener, "s", 3);
-        expect_eq!(deliver(&sent, &mut next), Some(Verdict::WrongSecret(2)));
+        expect_eq!(deliver(&sent, &mut next), Some(Outcome::WrongSecret(2)));
     }
 
     #[gtest]
     fn a_caller_refuses_an_echo_of_its_own_proof() {
         let mut caller = caller("s");
         let sent = call(&mut caller, &mut end(0, Role::Listener, "s", 2));
-        expect_eq!(deliver(&sent[HELLO_BYTES..], &mut caller), Some(Verdict::WrongSecret(0)));
+        expect_eq!(deliver(&sent[HELLO_BYTES..], &mut caller), Some(Outcome::WrongSecret(0)));
     }
 
     #[gtest]
     fn a_caller_proves_nothing_to_a_rank_it_did_not_call() {
         let mut caller = caller("s");
         let hello = end(1, Role::Listener, "s", 2).take_output();
-        expect_eq!(deliver(&hello, &mut caller), Some(Verdict::Stranger));
+        expect_eq!(deliver(&hello, &mut caller), Some(Outcome::Stranger));
         expect_eq!(caller.take_output().len(), HELLO_BYTES);
     }
 
@@ -240,9 +246,9 @@ mod tests {
         for index in 0..sent.len() {
             let mut changed = sent.clone();
             changed[index] ^= 1;
-            let verdict = deliver(&changed, &mut end(0, Role::Listener, "s", 2));
-            let refused = matches!(verdict, Some(Verdict::Stranger | Verdict::WrongSecret(_)));
-            expect_true!(refused, "byte {index}: {verdict:?}");
+            let outcome = deliver(&changed, &mut end(0, Role::Listener, "s", 2));
+            let refused = matches!(outcome, Some(Outcome::Stranger | Outcome::WrongSecret(_)));
+            expect_true!(refused, "byte {index}: {outcome:?}");
         }
     }
 }

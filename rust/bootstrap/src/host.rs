@@ -13,7 +13,8 @@ pub struct Place {
     pub host: u64,
     /// The host's name, for messages.
     pub name: String,
-    /// Set where one host plays several nodes.
+    /// The id from `FERRY_NODE_ID`, `NCCL_HOSTID` or `Rendezvous::on_node`, which splits one host
+    /// into several nodes.
     pub(crate) node: Option<String>,
 }
 
@@ -35,7 +36,7 @@ pub(crate) fn allow_descriptors(count: usize) {
     // At the limit, even the listing fails.
     let open = fs::read_dir("/proc/self/fd").map_or(u64::MAX, |entries| entries.count() as u64);
     if limit.current.is_some_and(|current| current.saturating_sub(open) < count as u64 + 512) {
-        // If this fails, opening one says so.
+        // If this fails, the error comes when a descriptor is opened.
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     }
 }

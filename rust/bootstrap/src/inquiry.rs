@@ -52,8 +52,8 @@ impl Wait {
     }
 }
 
-/// How a rank holds up a call, from the least to the most certain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// How a rank holds up a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Absence {
     /// It waits too, and has not found out for whom.
     Waiting,
@@ -64,6 +64,15 @@ pub enum Absence {
 }
 
 impl Absence {
+    /// Higher for stronger evidence that the rank is the one at fault.
+    fn certainty(self) -> u8 {
+        match self {
+            Self::Waiting => 0,
+            Self::Late => 1,
+            Self::Silent => 2,
+        }
+    }
+
     /// For an error or a warning.
     pub fn describe(self) -> &'static str {
         match self {
@@ -98,7 +107,7 @@ struct Lead {
     asked: Option<Instant>,
     is_unanswered: bool,
     /// For how long it may be unanswered before it is repeated. A peer in a recovery drops it.
-    patience: Duration,
+    repeat_after: Duration,
     suspect: Option<Suspect>,
 }
 
@@ -142,7 +151,7 @@ impl Inquiry {
                 seen: now,
                 asked: None,
                 is_unanswered: false,
-                patience: SILENCE,
+                repeat_after: SILENCE,
                 suspect: None,
             };
             case.leads.entry(wait.peer).or_insert(new).seen = now;
@@ -177,9 +186,10 @@ impl Inquiry {
         for (&peer, lead) in &mut case.leads {
             let waited = now - lead.asked.unwrap_or(case.since);
             if !lead.is_unanswered && waited >= ASK_INTERVAL {
-                (lead.asked, lead.is_unanswered, lead.patience) = (Some(now), true, SILENCE / 2);
-            } else if lead.is_unanswered && waited >= lead.patience {
-                lead.patience *= 2;
+                (lead.asked, lead.is_unanswered, lead.repeat_after) =
+                    (Some(now), true, SILENCE / 2);
+            } else if lead.is_unanswered && waited >= lead.repeat_after {
+                lead.repeat_after *= 2;
             } else {
                 continue;
             }
@@ -215,7 +225,7 @@ impl Inquiry {
             .iter()
             .rev()
             .filter_map(of_lead)
-            .max_by_key(|suspect| suspect.absence)
+            .max_by_key(|suspect| suspect.absence.certainty())
     }
 
     /// Whether a question is still open that may yet turn out to meet silence.

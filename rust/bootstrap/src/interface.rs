@@ -1,4 +1,4 @@
-//! The address at which a rank takes TCP connections from the ranks of other nodes.
+//! Chooses the address at which a rank accepts TCP connections from the ranks of other nodes.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -14,21 +14,22 @@ pub(crate) fn list() -> Vec<(String, IpAddr)> {
     interfaces.filter(is_up).map(|interface| (interface.name.clone(), interface.ip())).collect()
 }
 
-/// `reached_at` is this end of the connection to the rendezvous, which is known to work.
+/// Chooses among `interfaces`. `rendezvous_ip` is this rank's own address on its connection to the
+/// rendezvous, and so is known to work.
 pub(crate) fn choose(
     settings: &Settings,
     interfaces: &[(String, IpAddr)],
-    reached_at: Option<IpAddr>,
+    rendezvous_ip: Option<IpAddr>,
     is_one_host: bool,
 ) -> Result<IpAddr> {
-    explain(settings, interfaces, reached_at, is_one_host).map(|(address, _)| address)
+    explain(settings, interfaces, rendezvous_ip, is_one_host).map(|(address, _)| address)
 }
 
-/// The same, with the variable or the rule that chose it.
+/// Like [`choose`], but also returns the variable or the rule that decided.
 pub(crate) fn explain(
     settings: &Settings,
     interfaces: &[(String, IpAddr)],
-    reached_at: Option<IpAddr>,
+    rendezvous_ip: Option<IpAddr>,
     is_one_host: bool,
 ) -> Result<(IpAddr, String)> {
     let forced = settings.shared("SOCKET_FAMILY", Some("BOOTSTRAP_UID_SOCK_FAMILY"));
@@ -38,7 +39,7 @@ pub(crate) fn explain(
             && !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
     };
     // The ranks' families must match, and all have reached the rendezvous in its family.
-    let preferred = reached_at.map_or(Family::V4, Family::of);
+    let preferred = rendezvous_ip.map_or(Family::V4, Family::of);
     let best = |is_wanted: &dyn Fn(&str) -> bool, rank: &dyn Fn(&str) -> u8| {
         let candidates =
             interfaces.iter().filter(|(name, address)| is_wanted(name) && is_usable(address));
@@ -78,7 +79,7 @@ pub(crate) fn explain(
         _ if name.starts_with("virbr") => 4,
         _ => 1,
     };
-    (reached_at.filter(|address| !address.is_loopback() && is_usable(address)))
+    (rendezvous_ip.filter(|address| !address.is_loopback() && is_usable(address)))
         .map(because("the way to the rendezvous"))
         .or_else(|| best(&|_| true, &rank).map(because("the first of ib*, then of the others")))
         .ok_or_else(|| none("FERRY_SOCKET_IFNAME", "the defaults".to_owned()))
@@ -90,7 +91,7 @@ mod tests {
 
     use super::*;
 
-    fn chosen(variables: &[(&str, &str)], reached_at: &str, is_one_host: bool) -> String {
+    fn chosen(variables: &[(&str, &str)], rendezvous_ip: &str, is_one_host: bool) -> String {
         let interfaces = [
             ("lo", "127.0.0.1"),
             ("docker0", "172.17.0.1"),
@@ -103,7 +104,7 @@ mod tests {
         choose(
             &Settings::new(variables.to_vec()),
             &interfaces,
-            reached_at.parse().ok(),
+            rendezvous_ip.parse().ok(),
             is_one_host,
         )
         .map_or_else(|error| error.to_string(), |address| address.to_string())

@@ -1,4 +1,5 @@
-//! What torchrun, mpirun and srun tell a process, and where its job's ranks meet.
+//! Reads a process's rank and its job's rendezvous from the variables that torchrun, mpirun or srun
+//! sets.
 
 use ferry_core::{Error, Result, abi};
 
@@ -10,14 +11,14 @@ struct Launcher {
     rank: &'static str,
     ranks: &'static str,
     local_rank: &'static str,
-    /// Equal to the number of ranks, or for Slurm to 1, exactly if all are on one host.
+    /// A variable that says whether all ranks are on one host. If so it equals the number of ranks,
+    /// or for Slurm, which counts hosts, 1.
     local_ranks: &'static str,
-    /// Together they tell the job from any other on its host.
+    /// Variables that together tell the job from any other on its host.
     job: &'static [&'static str],
 }
 
-/// The innermost first: torchrun under srun leaves the variables of both. A batch script has
-/// Slurm's rank too, but only a step has its number of tasks.
+/// The innermost launcher comes first, because torchrun under srun leaves the variables of both.
 const LAUNCHERS: [Launcher; 4] = [
     Launcher {
         rank: "RANK",
@@ -52,6 +53,7 @@ const SLURM: Launcher = Launcher {
     job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
 };
 
+/// What a launcher has told this process.
 pub(crate) struct Launch {
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
@@ -68,7 +70,7 @@ pub(crate) fn detect(settings: &Settings) -> Result<Option<Launch>> {
     };
     let ranks = ranks.number(1, abi::MAX_RANKS.into())?;
     let rank = rank.number(0, ranks - 1)?;
-    // Under srun, MPICH's variables come without local ones, and Slurm's have those.
+    // Under srun, MPICH's variables lack the local rank, so it comes from Slurm's.
     let slurm = &SLURM;
     let local =
         [launcher, slurm].into_iter().find(|launcher| settings.get(launcher.local_rank).is_some());
@@ -86,7 +88,7 @@ pub(crate) fn detect(settings: &Settings) -> Result<Option<Launch>> {
 
     let secret = settings.get("FERRY_SECRET").map(|secret| secret.value.clone());
     let method = if (on_one_host || ranks == 1) && settings.get("FERRY_RENDEZVOUS").is_none() {
-        // Only the user's own processes can come, so a secret is optional.
+        // Only the user's own processes can connect, so a secret is optional.
         let name = job_name(local.unwrap_or(launcher), settings);
         InitMethod::Processes { name, secret: secret.unwrap_or_default() }
     } else {
@@ -106,7 +108,8 @@ pub(crate) fn detect(settings: &Settings) -> Result<Option<Launch>> {
     }))
 }
 
-/// Without a variable that names the job, its ranks are taken to have one parent.
+/// A name that the job's ranks share. If no variable names the job, they are assumed to have the
+/// same parent process.
 fn job_name(launcher: &Launcher, settings: &Settings) -> String {
     let values: Vec<&str> = launcher
         .job
@@ -120,7 +123,8 @@ fn job_name(launcher: &Launcher, settings: &Settings) -> String {
     format!("job {}", values.join(" "))
 }
 
-/// `MASTER_PORT` itself is taken by torch's store.
+/// Where rank 0 listens. By default that is the port after `MASTER_PORT`, which torch's store
+/// occupies.
 fn address(settings: &Settings) -> Result<String> {
     if let Some(setting) = settings.get("FERRY_RENDEZVOUS") {
         return Ok(setting.value.clone());

@@ -1,13 +1,17 @@
-//! How the ranks of a group meet, and the control channel beside the data path.
+//! How the ranks of a group find each other, and the control channel that runs beside the data
+//! path.
 //!
-//! A rank's [`Rendezvous`] opens a [`Bootstrap`], in which the ranks exchange values and descriptors
-//! in lockstep. The meeting then becomes a [`Control`], whose thread tells a [`Watcher`] when and
-//! why a peer leaves. An [`Inquiry`] over it finds the rank that holds up a call, and the survivors
-//! of a loss meet again in a [`Reunion`].
+//! A rank opens a [`Bootstrap`] from its [`Rendezvous`]. In the bootstrap, all ranks exchange
+//! values and file descriptors in collective steps, as in NCCL's. It then becomes a [`Control`],
+//! whose thread tells a [`Watcher`] when and why a peer leaves. Over the control channel, an
+//! [`Inquiry`] finds the rank that holds up a call, and after a rank is lost the survivors agree on
+//! a new membership in a [`Reunion`].
 //!
-//! Both are written against one messenger interface. Threads implement it in memory, and the
-//! processes of a host as a full mesh of Unix sockets. Ranks on several hosts meet at rank 0 over TCP,
-//! and keep connections only to their own node and their rail.
+//! The bootstrap and the control channel send their messages through one trait, `Messenger`. Ranks
+//! that are threads implement it in memory, and the processes of one host as a full mesh of Unix
+//! sockets. Ranks on several hosts first connect to rank 0 over TCP. Afterwards each keeps
+//! connections only to its own node and to its rail: the ranks of other nodes with which it
+//! exchanges tokens in normal mode.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs, unreachable_pub)]

@@ -1,4 +1,4 @@
-//! What a meeting and the control channel need from whatever carries their messages.
+//! The messages of the set-up and the control channel, and the trait for what carries them.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,13 +13,15 @@ pub(crate) const MAX_VALUE_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Message {
+    /// The JSON of a value in a collective step.
     Value(Arc<[u8]>),
     Descriptor(Arc<OwnedFd>),
-    /// The sender has received our descriptor.
-    Receipt,
-    /// The control channel's own.
+    /// Acknowledges a descriptor. From the root of a collective step, it says instead that the root
+    /// is alive and still waiting for other ranks.
+    Ack,
+    /// An encoded `Note` of the control channel.
     Note(Arc<[u8]>),
-    /// The last message from a peer. Whatever follows it means nothing.
+    /// The last message from a peer. Anything that follows it is ignored.
     Left(Departure),
 }
 
@@ -28,9 +30,9 @@ impl Message {
         match self {
             Self::Value(_) => "a value",
             Self::Descriptor(_) => "a descriptor",
-            Self::Receipt => "a receipt",
+            Self::Ack => "an acknowledgement",
             Self::Note(_) => "a note",
-            Self::Left(_) => "a farewell",
+            Self::Left(_) => "a departure",
         }
     }
 }
@@ -38,11 +40,11 @@ impl Message {
 /// How a peer has left.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Departure {
-    /// It said goodbye.
+    /// The peer closed its group.
     Closed,
-    /// Its connection ended without a word.
+    /// The peer's connection ended without a departure message.
     Died,
-    /// It has given up, perhaps for another's fault.
+    /// The peer gave up. The rank at fault may be another one.
     Failed(Blame),
 }
 
@@ -69,21 +71,24 @@ pub(crate) trait Messenger: Send + Sync {
     /// Queues a message without waiting. Sending to a peer that has left does nothing.
     fn send(&self, peer: usize, message: &Message) -> io::Result<()>;
 
-    /// The peers whose messages need further calls of `receive` to get under way.
+    /// The peers for which messages are still queued here. Only further calls of `receive` send
+    /// those.
     fn sending_to(&self) -> Vec<usize>;
 
-    /// Waits for the next message of any of `peers`, which are in order, and returns at most one
-    /// from each. May return nothing before the timeout.
+    /// Waits for the next message from any of `peers`, which must be sorted, and returns at most
+    /// one from each. It may return nothing before the timeout.
     fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>>;
 
-    /// A peer that has left, if any has, whatever it sent before. Only for a set-up, which that ends.
+    /// Finds a peer that has left, skipping whatever that peer sent before. Only the set-up may
+    /// call this, because there any departure is fatal and the skipped messages no longer matter.
     fn departure(&self) -> io::Result<Option<(usize, Departure)>>;
 
     /// Makes the current call of `receive`, and all later ones, return without waiting.
     fn interrupt(&self);
 
-    /// Sends a farewell without waiting. A peer whom it does not reach sees a death.
-    fn say(&self, peers: &[usize], farewell: &Departure);
+    /// Tells `peers`, without waiting, that this rank is leaving. A peer that the message does not
+    /// reach sees [`Departure::Died`].
+    fn send_departure(&self, peers: &[usize], departure: &Departure);
 }
 
 pub(crate) fn peers_of(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {

@@ -1,4 +1,5 @@
-//! For ranks that can tell each other where to meet, as those of a torch process group can.
+//! Choosing a rendezvous for ranks that can already talk to each other, as those of a torch process
+//! group can. Rank 0 offers an address, and the caller broadcasts it.
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 
@@ -8,12 +9,13 @@ use crate::host::Place;
 use crate::interface;
 use crate::settings::Settings;
 
-/// The same for processes that can meet by `Rendezvous::processes`.
+/// An id of this host. Processes with equal ids can form a group by `Rendezvous::processes`.
 pub fn this_host() -> u64 {
     Place::here(None).host
 }
 
-/// Where ranks on other hosts can reach this one, for `Rendezvous::hosts`. The port is free now.
+/// An address at which ranks on other hosts can reach this one, for `Rendezvous::hosts`. Its port
+/// is free now, but is not reserved.
 pub fn offer_address() -> Result<String> {
     let settings = Settings::from_env();
     let master = settings.get("MASTER_ADDR").map(|name| name.value.trim_matches(['[', ']']));
@@ -28,7 +30,8 @@ pub fn offer_address() -> Result<String> {
         rank: 0,
         cause: format!("it cannot listen at {own}: {error}"),
     })?;
-    // A host may know its own name by a loopback address, while the others know a better one.
+    // If `MASTER_ADDR` resolves to a loopback address here, other hosts may still resolve it to a
+    // reachable one, so offer the name.
     let is_name = |name: &&str| *name != "localhost" && name.parse::<std::net::IpAddr>().is_err();
     Ok(match master.filter(is_name).filter(|_| route.is_some_and(|own| own.is_loopback())) {
         Some(name) => format!("{name}:{}", free.port()),

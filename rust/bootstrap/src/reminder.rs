@@ -5,7 +5,8 @@ use std::time::Duration;
 use crate::deadline::Deadline;
 use crate::error::name_ranks;
 
-/// A wait is worth a warning after this long, or half of its timeout, and whenever it has doubled.
+/// The first warning comes after this long, or after half of the timeout if that is less. Another
+/// comes whenever the wait has doubled.
 const SLOW: Duration = Duration::from_secs(10);
 
 /// Says when a wait is due for a warning.
@@ -25,7 +26,7 @@ impl Reminder {
         is_due
     }
 
-    /// `what` continues the sentence "waited for ranks 1, 2 to".
+    /// Logs a warning if one is due. `what` continues the sentence "waited for ranks 1, 2 to".
     pub(crate) fn warn(&mut self, rank: usize, missing: &[usize], deadline: Deadline, what: &str) {
         if self.is_due(deadline.elapsed()) && !deadline.has_passed() {
             tracing::warn!(

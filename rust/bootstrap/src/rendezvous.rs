@@ -1,4 +1,4 @@
-//! A rank's ticket into a group.
+//! What a rank needs to join a group.
 
 use std::fmt;
 
@@ -11,9 +11,9 @@ use crate::messenger::Departure;
 use crate::settings::Settings;
 use crate::threads::Endpoint;
 
-/// One rank's ticket into one group: which rank it is, and how it finds the others.
+/// What one rank needs to join one group: which rank it is, and how it finds the others.
 ///
-/// A ticket is used once, and may be sent to the thread that uses it.
+/// A rendezvous is used once, and may be sent to the thread that uses it.
 pub struct Rendezvous {
     rank: usize,
     ranks: usize,
@@ -24,11 +24,11 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    /// The tickets, in rank order, for a group of `ranks` threads of this process.
+    /// A rendezvous for each rank, in order, of a group of `ranks` threads of this process.
     ///
     /// If one is dropped unused, the other ranks fail at once with an error that names its rank.
     pub fn threads(ranks: usize) -> Vec<Rendezvous> {
-        // Threads that play several nodes have sockets too.
+        // Threads that simulate several nodes connect by sockets too, and so need a secret.
         let secret = format!("{:x?}", new_nonce().expect("Linux has random numbers"));
         let method = |endpoint| InitMethod::Threads { endpoint, secret: secret.clone() };
         Endpoint::group(ranks)
@@ -37,28 +37,28 @@ impl Rendezvous {
             .collect()
     }
 
-    /// The ticket of `rank` in a group of `ranks` processes on this host, which may start in any
-    /// order.
+    /// The rendezvous of `rank` in a group of `ranks` processes on this host, which may start in
+    /// any order.
     ///
     /// All must pass the same `name`, `secret` and `ranks`, run as the same user, and share their
     /// network and process namespaces. Groups that form at the same time need different names; a
     /// name is free again as soon as any rank has joined. Ranks prove the secret to each other
     /// without sending it. Nothing is left in the file system, even by a process that is killed.
     ///
-    /// The arguments are checked when the ticket is used.
+    /// The arguments are checked when the rendezvous is used.
     pub fn processes(name: &str, secret: &str, rank: usize, ranks: usize) -> Rendezvous {
         let method = InitMethod::Processes { name: name.to_owned(), secret: secret.to_owned() };
         Self::new(rank, ranks, method)
     }
 
-    /// The ticket of `rank` in a group of `ranks` processes on any hosts, which may start in any
-    /// order.
+    /// The rendezvous of `rank` in a group of `ranks` processes on any hosts, which may start in
+    /// any order.
     ///
     /// `address` is `host:port` or `[IPv6 address]:port`, where rank 0 listens until all have come.
     /// Every connection between ranks proves `secret`, which must not be empty, without sending it.
     /// What follows is not encrypted.
     ///
-    /// The arguments are checked when the ticket is used.
+    /// The arguments are checked when the rendezvous is used.
     pub fn hosts(address: &str, secret: &str, rank: usize, ranks: usize) -> Rendezvous {
         Self::new(
             rank,
@@ -67,7 +67,7 @@ impl Rendezvous {
         )
     }
 
-    /// The ticket of this process, if torchrun, mpirun or srun has started it.
+    /// The rendezvous of this process, if torchrun, mpirun or srun has started it.
     ///
     /// A job on several hosts needs `FERRY_SECRET`. It meets at `FERRY_RENDEZVOUS`, or else at
     /// `MASTER_ADDR` and the port after `MASTER_PORT`. Its groups must form one after the other.
@@ -83,8 +83,8 @@ impl Rendezvous {
         ))
     }
 
-    /// Lets one host play several nodes: ranks share a node only if they have the same `id`. By
-    /// default it is `FERRY_NODE_ID`.
+    /// Lets one host simulate several nodes: ranks share a node only if they have the same `id`. By
+    /// default the id is `FERRY_NODE_ID`.
     #[must_use]
     pub fn on_node(mut self, id: &str) -> Rendezvous {
         self.node = Some(id.to_owned());
@@ -96,7 +96,7 @@ impl Rendezvous {
         self.local_rank
     }
 
-    /// The rank that this ticket admits.
+    /// The rank that joins with this rendezvous.
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -111,7 +111,7 @@ impl Rendezvous {
     }
 
     pub(crate) fn into_init_method(mut self) -> InitMethod {
-        self.method.take().expect("a ticket is used once")
+        self.method.take().expect("a rendezvous is used once")
     }
 }
 
@@ -133,7 +133,7 @@ impl Drop for Rendezvous {
             } else {
                 "its rendezvous was dropped unused"
             };
-            endpoint.say_to_all(&Departure::failed(self.rank, cause));
+            endpoint.send_departure_to_all(&Departure::failed(self.rank, cause));
         }
     }
 }

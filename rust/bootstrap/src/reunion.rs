@@ -78,7 +78,9 @@ impl Control {
     /// Tells the peers that this rank cannot take part again, so that they mask it at once.
     pub fn retire(&self, error: &Error) {
         let peers: Vec<usize> = self.channel.state().peers.keys().copied().collect();
-        self.channel.messenger.say(&peers, &Departure::Failed(Blame::of(self.channel.rank, error)));
+        self.channel
+            .messenger
+            .send_departure(&peers, &Departure::Failed(Blame::of(self.channel.rank, error)));
     }
 }
 
@@ -234,7 +236,7 @@ impl Messenger for Relay {
 
     fn interrupt(&self) {}
 
-    fn say(&self, peers: &[usize], departure: &Departure) {
+    fn send_departure(&self, peers: &[usize], departure: &Departure) {
         self.channel.tell(peers.iter().copied(), &Note::Abandoned(departure.clone()));
     }
 }

@@ -15,9 +15,9 @@ pub struct Settings(BTreeMap<String, Setting>);
 /// A variable that is set and not empty. It is displayed with where it came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Setting {
-    /// As it is spelt.
+    /// The variable's full name.
     pub name: String,
-    /// Without surrounding blanks.
+    /// Its value, without surrounding blanks.
     pub value: String,
     file: Option<PathBuf>,
 }
@@ -44,7 +44,7 @@ impl Setting {
         )
     }
 
-    /// The value, if it is `expected`.
+    /// Parses the value. `expected` describes a valid one, for the error.
     pub fn parse<T: FromStr>(&self, expected: &str) -> Result<T> {
         self.value.parse().map_err(|_| self.invalid(expected))
     }
@@ -59,7 +59,7 @@ impl Setting {
         number.ok().filter(|number| (min..=max).contains(number)).ok_or_else(expected)
     }
 
-    /// For a switch: anything but 0, or the word for it.
+    /// Reads the value as a switch: anything but `0`, `false`, `no` or `n` is on.
     pub fn is_on(&self) -> bool {
         !["0", "false", "no", "n"].contains(&&*self.value.to_lowercase())
     }
@@ -75,9 +75,7 @@ impl Setting {
 }
 
 /// An address family.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[allow(missing_docs)]
 pub enum Family {
     V4,
@@ -85,7 +83,7 @@ pub enum Family {
 }
 
 impl Family {
-    /// An IPv4 address that is mapped into IPv6 counts as IPv4.
+    /// The family of `address`. An IPv4 address that is mapped into IPv6 counts as IPv4.
     pub fn of(address: impl Into<std::net::IpAddr>) -> Self {
         if address.into().to_canonical().is_ipv4() { Self::V4 } else { Self::V6 }
     }
@@ -98,14 +96,15 @@ impl fmt::Display for Family {
 }
 
 impl Settings {
-    /// The environment, then `NCCL_CONF_FILE` or else `~/.nccl.conf`, then `/etc/nccl.conf`.
+    /// Reads the environment, then `NCCL_CONF_FILE` or else `~/.nccl.conf`, then `/etc/nccl.conf`.
+    /// The first value of a variable wins.
     pub fn from_env() -> Self {
         let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let settings = Self::new(env::vars_os().map(|(name, value)| (lossy(name), lossy(value))));
         settings.with_files(Path::new("/etc/nccl.conf"))
     }
 
-    /// These variables alone.
+    /// Settings with only these variables, and none from the environment or a file.
     pub fn new(variables: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Self {
         let mut settings = Self::default();
         for (name, value) in variables {
@@ -114,7 +113,7 @@ impl Settings {
         settings
     }
 
-    /// One variable.
+    /// The variable with exactly this name, if it is set.
     pub fn get(&self, name: &str) -> Option<&Setting> {
         self.0.get(name)
     }
@@ -167,7 +166,8 @@ pub struct NameList {
 }
 
 impl NameList {
-    /// Names are prefixes unless the list has `=`, or is NVSHMEM's list of adapters.
+    /// Parses a list by the rules of the library whose variable it is. Names are prefixes, unless
+    /// the list has `=` or is `NVSHMEM_HCA_LIST`.
     pub fn parse(setting: &Setting) -> Result<Self> {
         let text = setting.value.strip_prefix('^').unwrap_or(&setting.value);
         let entry = |entry: &str| {
@@ -185,7 +185,7 @@ impl NameList {
         })
     }
 
-    /// An interface has no port.
+    /// Whether the list selects this port of an adapter. For a network interface, `port` is `None`.
     pub fn admits(&self, name: &str, port: Option<u8>) -> bool {
         let matches = |(listed, listed_port): &(String, Option<u8>)| {
             (if self.is_exact { name == listed } else { name.starts_with(listed) })

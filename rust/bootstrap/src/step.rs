@@ -1,5 +1,5 @@
-//! One step of the set-up. Collective ones go through the root, the first rank that is not masked, so
-//! that only it needs a connection to every rank.
+//! One step of the set-up. Collective steps go through the root, which is the first rank that is
+//! not masked, so that only the root needs a connection to every rank.
 
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,34 +15,39 @@ use crate::error::SetupError;
 use crate::messenger::{MAX_VALUE_BYTES, Message, Messenger};
 use crate::reminder::Reminder;
 
-/// How much longer a rank waits than one that knows better who is missing.
-const HEAD_START: Duration = Duration::from_secs(1);
-/// How often the root looks for a death among those that it no longer waits for.
+/// Extra time that a rank waits, so that a peer that knows better who is missing times out first
+/// and reports that.
+const GRACE: Duration = Duration::from_secs(1);
+/// How often the root checks whether a rank whose value it already has received has died.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
-/// What a rank is to those that it waits for.
+/// The part that a rank has in a wait.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
+    /// It waits for one peer's descriptor or acknowledgement, or for its own messages to leave.
     Peer,
-    /// If it has to wait for some, it sends all a receipt, so that none takes it for the late one.
+    /// It gathers the others' values. If some are late, it sends every rank an `Ack`, so that none
+    /// takes the root for the late one.
     Root,
-    Member,
+    /// It waits for the root's answer.
+    NonRoot,
 }
 
-/// Its waits share a deadline.
+/// One rank's part in one step. All waits of the step share a deadline.
 #[derive(Clone, Copy)]
 pub(crate) struct Step<'a> {
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
-    /// Those that take part, in order.
+    /// The ranks that take part, in order.
     pub(crate) present: &'a [usize],
     pub(crate) messenger: &'a dyn Messenger,
     pub(crate) deadline: Deadline,
+    /// Continues the sentence "ranks 1, 2 did not".
     pub(crate) purpose: &'static str,
 }
 
 impl Step<'_> {
-    /// A masked rank seems to have the root's value.
+    /// Returns every rank's value. The entry of a masked rank is a copy of the root's.
     pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         value: &T,
@@ -54,7 +59,7 @@ impl Step<'_> {
         })?)
     }
 
-    /// Gives each peer its value, and returns those for this rank, with their senders, in order.
+    /// See `Bootstrap::exchange`.
     pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
         &self,
         values: &[(usize, T)],
@@ -75,40 +80,44 @@ impl Step<'_> {
         })?)
     }
 
-    /// `circle` has this rank, and all in it call this together.
+    /// See `Bootstrap::exchange_fds`. In pass `n`, each rank sends to the rank `n` places after it
+    /// in `subgroup`, and receives from the one `n` places before it.
     pub(crate) fn exchange_fds(
         &self,
-        circle: &[usize],
+        subgroup: &[usize],
         fd: BorrowedFd<'_>,
         mut take: impl FnMut(usize, BorrowedFd<'_>) -> Result<()>,
     ) -> Result<(), SetupError> {
         let own = Message::Descriptor(Arc::new(fd.try_clone_to_owned()?));
-        let place =
-            circle.iter().position(|&rank| rank == self.rank).expect("a rank is in its circle");
-        for distance in 1..circle.len() {
-            let to = circle[(place + distance) % circle.len()];
-            let from = circle[(place + circle.len() - distance) % circle.len()];
-            // Of the ranks that one holds up, the nearest is the least far on, and gives up first.
+        let index =
+            subgroup.iter().position(|&rank| rank == self.rank).expect("a rank is in its subgroup");
+        for distance in 1..subgroup.len() {
+            let to = subgroup[(index + distance) % subgroup.len()];
+            let from = subgroup[(index + subgroup.len() - distance) % subgroup.len()];
+            // A missing rank stalls its direct partner at an earlier stage than it stalls anyone
+            // else. Later stages wait longer, so that partner times out first and names the right
+            // rank.
             let at = |stage: usize| Self {
                 deadline: self
                     .deadline
-                    .extended(HEAD_START * stage as u32 / (2 * circle.len()) as u32),
+                    .extended(GRACE * stage as u32 / (2 * subgroup.len()) as u32),
                 ..*self
             };
             self.messenger.send(to, &own)?;
             let theirs = at(2 * distance - 2).receive(vec![from], &own, Role::Peer)?.remove(0);
             if let (_, Message::Descriptor(theirs)) = theirs {
-                self.messenger.send(from, &Message::Receipt)?;
+                self.messenger.send(from, &Message::Ack)?;
                 take(from, theirs.as_fd()).map_err(SetupError::Caller)?;
             }
-            // Linux counts all of a user's descriptors in flight against one process's limit.
-            // Receipts keep that to one a rank.
-            at(2 * distance - 1).receive(vec![to], &Message::Receipt, Role::Peer)?;
+            // Linux counts all of a user's descriptors in flight against one process's limit of
+            // open files. Waiting for the `Ack` keeps that count to one for each rank.
+            at(2 * distance - 1).receive(vec![to], &Message::Ack, Role::Peer)?;
         }
         Ok(())
     }
 
-    /// The root turns the values of those present into an answer for each rank.
+    /// Sends `own` to the root, where `answer` turns all ranks' values into an answer for each
+    /// rank. Returns this rank's answer.
     fn through_root(
         &self,
         own: Arc<[u8]>,
@@ -120,13 +129,14 @@ impl Step<'_> {
         };
         let (&root, others) = self.present.split_first().expect("this rank is present");
         let message = Message::Value(own.clone());
-        // A rank that is still in the last step may be about to say who holds it up.
-        let patient = Self { deadline: self.deadline.extended(HEAD_START), ..*self };
+        // A rank that is still in the previous step may be about to report who holds it up.
+        let with_grace = Self { deadline: self.deadline.extended(GRACE), ..*self };
         if self.rank != root {
             self.messenger.send(root, &message)?;
-            return Ok(bytes(patient.receive(vec![root], &message, Role::Member)?.remove(0)).1);
+            return Ok(bytes(with_grace.receive(vec![root], &message, Role::NonRoot)?.remove(0)).1);
         }
-        let theirs = patient.receive(others.to_vec(), &message, Role::Root)?.into_iter().map(bytes);
+        let theirs =
+            with_grace.receive(others.to_vec(), &message, Role::Root)?.into_iter().map(bytes);
         let answers = answer(&[(root, own)].into_iter().chain(theirs).collect::<Vec<_>>())?;
         for &peer in others {
             self.messenger.send(peer, &Message::Value(check_size(answers[peer].clone())?))?;
@@ -135,8 +145,9 @@ impl Step<'_> {
         Ok(answers[root].clone())
     }
 
-    /// Waits for a message like `expected` from each of `awaited`, which are in order, and until
-    /// ours are on their way: no peer may have to wait for what this rank does between steps.
+    /// Waits for a message of the same kind as `expected` from each of `awaited`, which must be
+    /// sorted. It also waits until this rank's own messages have left, because nothing sends them
+    /// between steps and a peer would be left waiting.
     fn receive(
         &self,
         mut awaited: Vec<usize>,
@@ -156,7 +167,7 @@ impl Step<'_> {
                 return Err(SetupError::timed_out(self.rank, late, deadline, self.purpose));
             }
             SetupError::check_interrupt(self.rank, deadline)?;
-            if role == Role::Root || role == Role::Member && !is_root_waiting {
+            if role == Role::Root || role == Role::NonRoot && !is_root_waiting {
                 reminder.warn(self.rank, late, deadline, self.purpose);
             }
             // Read first, so that what arrived in time counts even if this thread runs late.
@@ -169,15 +180,15 @@ impl Step<'_> {
                 }
                 if !mem::replace(&mut is_root_waiting, true) {
                     let mut others = self.present[1..].iter();
-                    others.try_for_each(|&peer| self.messenger.send(peer, &Message::Receipt))?;
+                    others.try_for_each(|&peer| self.messenger.send(peer, &Message::Ack))?;
                 }
             }
             for (peer, message) in messages {
-                if let Message::Left(farewell) = message {
-                    return Err(SetupError::left(peer, farewell));
+                if let Message::Left(departure) = message {
+                    return Err(SetupError::left(peer, departure));
                 }
-                if role == Role::Member && matches!(message, Message::Receipt) {
-                    deadline = Deadline::after(deadline.timeout()).extended(HEAD_START * 3 / 2);
+                if role == Role::NonRoot && matches!(message, Message::Ack) {
+                    deadline = Deadline::after(deadline.timeout()).extended(GRACE * 3 / 2);
                     (expired, is_root_waiting) = (false, true);
                     continue;
                 }

@@ -1,4 +1,5 @@
-//! Meetings and control channels at every method. Ranks that use sockets are threads here.
+//! Tests of the set-up and the control channel with each `InitMethod`. Even the ranks that use
+//! sockets are threads here.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -23,14 +24,14 @@ use crate::messenger::Departure;
 use crate::rendezvous::Rendezvous;
 use crate::sockets;
 
-const PATIENT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn unique_name() -> String {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     format!("test-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-/// Below the ports that the kernel hands out.
+/// An address with a free port, below those that the kernel hands out.
 fn free_address(host: &str) -> String {
     static NEXT: AtomicUsize = AtomicUsize::new(21000);
     let candidates =
@@ -49,15 +50,15 @@ fn every_init_method(ranks: usize) -> [Vec<Rendezvous>; 4] {
 
 /// Each rank's result, with errors as their messages.
 fn run<T: Send>(
-    tickets: impl IntoIterator<Item = Rendezvous>,
+    group: impl IntoIterator<Item = Rendezvous>,
     timeout: Duration,
     work: impl Fn(usize, Bootstrap) -> Outcome<T> + Sync,
 ) -> Vec<std::result::Result<T, String>> {
     thread::scope(|scope| {
-        let rank = |ticket: Rendezvous| {
-            scope.spawn(|| work(ticket.rank(), Bootstrap::open(ticket, timeout)?))
+        let rank = |rendezvous: Rendezvous| {
+            scope.spawn(|| work(rendezvous.rank(), Bootstrap::open(rendezvous, timeout)?))
         };
-        let threads: Vec<_> = tickets.into_iter().map(rank).collect();
+        let threads: Vec<_> = group.into_iter().map(rank).collect();
         threads
             .into_iter()
             .map(|thread| thread.join().unwrap().map_err(|error| error.to_string()))
@@ -67,8 +68,8 @@ fn run<T: Send>(
 
 #[gtest]
 fn every_rank_gets_every_value_and_descriptor() {
-    for tickets in every_init_method(5) {
-        let results = run(tickets, PATIENT, |rank, mut bootstrap| {
+    for group in every_init_method(5) {
+        let results = run(group, TIMEOUT, |rank, mut bootstrap| {
             // Larger than a socket's buffer.
             let values = bootstrap.all_gather(&rank.to_string().repeat(300_000))?;
             let file = File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap());
@@ -78,9 +79,9 @@ fn every_rank_gets_every_value_and_descriptor() {
                 sizes[peer] = fstat(fd).unwrap().st_size;
                 Ok(())
             })?;
-            let gifts = bootstrap.exchange(&[((rank + 1) % 5, rank), (2, 10 + rank)])?;
-            let are_whole = gifts.contains(&((rank + 4) % 5, (rank + 4) % 5))
-                && gifts.len() == if rank == 2 { 6 } else { 1 }
+            let received = bootstrap.exchange(&[((rank + 1) % 5, rank), (2, 10 + rank)])?;
+            let are_whole = received.contains(&((rank + 4) % 5, (rank + 4) % 5))
+                && received.len() == if rank == 2 { 6 } else { 1 }
                 && (0..5).all(|peer| values[peer] == peer.to_string().repeat(300_000));
             Ok((are_whole, sizes))
         });
@@ -90,9 +91,9 @@ fn every_rank_gets_every_value_and_descriptor() {
 
 #[gtest]
 fn a_rank_that_fails_gives_its_cause_to_all() {
-    for tickets in every_init_method(3) {
+    for group in every_init_method(3) {
         let open = Barrier::new(3);
-        let results = run(tickets, PATIENT, |rank, mut bootstrap| {
+        let results = run(group, TIMEOUT, |rank, mut bootstrap| {
             open.wait();
             if rank != 1 {
                 return bootstrap.all_gather(&rank).map(drop);
@@ -109,9 +110,9 @@ fn a_rank_that_fails_gives_its_cause_to_all() {
 
 #[gtest]
 fn a_rank_that_never_comes_is_named() {
-    for mut tickets in every_init_method(2) {
-        let _absent = tickets.pop();
-        let results = run(tickets, Duration::from_millis(100), |_, _| Ok(()));
+    for mut group in every_init_method(2) {
+        let _absent = group.pop();
+        let results = run(group, Duration::from_millis(100), |_, _| Ok(()));
         expect_that!(results[0], err(contains_substring("(call 0): rank 1 did not join")));
     }
 }
@@ -134,14 +135,14 @@ fn a_late_root_is_not_blamed_for_a_rank_that_never_comes() {
 fn ranks_with_different_counts_or_secrets_are_told() {
     let meet = |secret, ranks, timeout| {
         let name = unique_name();
-        let tickets = [
+        let group = [
             Rendezvous::processes(&name, "one", 0, 2),
             Rendezvous::processes(&name, secret, 1, ranks),
         ];
-        run(tickets, timeout, |_, _| Ok(()))
+        run(group, timeout, |_, _| Ok(()))
     };
     expect_that!(
-        meet("one", 3, PATIENT),
+        meet("one", 3, TIMEOUT),
         each(err(contains_substring("disagree on the number of ranks")))
     );
     expect_that!(
@@ -153,8 +154,8 @@ fn ranks_with_different_counts_or_secrets_are_told() {
 #[gtest]
 fn the_second_process_with_a_rank_is_told_so() {
     let address = free_address("localhost");
-    let tickets = [0, 1, 1].map(|rank| Rendezvous::hosts(&address, "secret", rank, 3));
-    let results = run(tickets, Duration::from_secs(3), |_, _| Ok(()));
+    let group = [0, 1, 1].map(|rank| Rendezvous::hosts(&address, "secret", rank, 3));
+    let results = run(group, Duration::from_secs(3), |_, _| Ok(()));
     expect_that!(results[0], err(ends_with("it turned away a second rank 1")));
     expect_that!(
         results[1..].to_vec(),
@@ -171,8 +172,8 @@ thread_local!(static IS_INTERRUPTED: Cell<bool> = const { Cell::new(false) });
 fn an_interrupt_ends_the_wait_for_a_step_and_for_a_connection() {
     interrupt::watch(|| IS_INTERRUPTED.get());
     IS_INTERRUPTED.set(true);
-    for mut tickets in every_init_method(2) {
-        let outcome = Bootstrap::open(tickets.remove(0), PATIENT).map(drop);
+    for mut group in every_init_method(2) {
+        let outcome = Bootstrap::open(group.remove(0), TIMEOUT).map(drop);
         expect_eq!(outcome, Err(Error::Aborted { rank: 0, operation: "set-up", call: 0 }));
     }
     IS_INTERRUPTED.set(false);
@@ -185,11 +186,11 @@ fn a_stranger_harms_nothing() {
     for target in [on_this_host, address.parse::<SocketAddr>().unwrap().into()] {
         let family = target.address_family();
         let join = |rank| {
-            let ticket = match family {
+            let rendezvous = match family {
                 AddressFamily::UNIX => Rendezvous::processes(&name, "secret", rank, 2),
                 _ => Rendezvous::hosts(&address, "secret", rank, 2),
             };
-            run([ticket], PATIENT, |_, mut bootstrap| bootstrap.all_gather(&rank))
+            run([rendezvous], TIMEOUT, |_, mut bootstrap| bootstrap.all_gather(&rank))
         };
         thread::scope(|scope| {
             let first = scope.spawn(|| join(0));
@@ -212,8 +213,8 @@ fn a_stranger_harms_nothing() {
 fn what_is_wrong_with_a_rendezvous_is_named() {
     let address = free_address("127.0.0.1");
     let alone = |address: &str, secret, rank| {
-        let ticket = Rendezvous::hosts(address, secret, rank, 2);
-        run([ticket], Duration::from_millis(300), |_, _| Ok(())).remove(0).unwrap_err()
+        let rendezvous = Rendezvous::hosts(address, secret, rank, 2);
+        run([rendezvous], Duration::from_millis(300), |_, _| Ok(())).remove(0).unwrap_err()
     };
     expect_that!(
         alone(&address, "s", 1),
@@ -227,8 +228,8 @@ fn what_is_wrong_with_a_rendezvous_is_named() {
 
 #[gtest]
 fn ranks_connect_to_the_peers_that_they_name() {
-    for tickets in every_init_method(4) {
-        let results = run(tickets, PATIENT, |rank, mut bootstrap| {
+    for group in every_init_method(4) {
+        let results = run(group, TIMEOUT, |rank, mut bootstrap| {
             let mut streams = bootstrap.connect(&[(rank + 1) % 4, (rank + 3) % 4])?;
             streams.iter().for_each(|(_, stream)| { stream }.write_all(&[rank as u8]).unwrap());
             Ok(streams.iter_mut().all(|(peer, stream)| {
@@ -265,12 +266,12 @@ impl Watcher for Recorder {
 #[gtest]
 fn the_control_channel_says_how_each_peer_left() {
     let topology = Topology::of_sizes(&[2, 2]).unwrap();
-    for tickets in every_init_method(4) {
-        let played = tickets.into_iter().map(|ticket| {
-            let node = topology.node_of(ticket.rank());
-            ticket.on_node(&node.to_string())
+    for group in every_init_method(4) {
+        let played = group.into_iter().map(|rendezvous| {
+            let node = topology.node_of(rendezvous.rank());
+            rendezvous.on_node(&node.to_string())
         });
-        let results = run(played, PATIENT, |rank, bootstrap| {
+        let results = run(played, TIMEOUT, |rank, bootstrap| {
             let (sender, departures) = mpsc::channel();
             let watcher = Arc::new(Recorder(sender, (rank == 3).then_some("it broke")));
             let _control = bootstrap.into_control(&topology, watcher)?;
@@ -278,7 +279,7 @@ fn the_control_channel_says_how_each_peer_left() {
             while rank == 0 && heard.len() < 3
                 || rank == 1 && !heard.iter().any(|(peer, _)| *peer == 3)
             {
-                heard.push(departures.recv_timeout(PATIENT).unwrap());
+                heard.push(departures.recv_timeout(TIMEOUT).unwrap());
             }
             heard.sort_by_key(|(peer, _)| *peer);
             Ok(heard)

@@ -1,4 +1,5 @@
-//! The messenger between threads: a mailbox per rank, and no descriptors.
+//! A [`Messenger`] for ranks that are threads of one process. Each rank has a mailbox, and no
+//! socket is needed.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -23,10 +24,10 @@ struct Mailbox {
 
 #[derive(Default)]
 struct Contents {
-    /// By sender. None of them is empty.
+    /// The unread messages, by sender. No queue is empty.
     queues: BTreeMap<usize, VecDeque<Message>>,
     interrupted: bool,
-    /// Whether the owner has left.
+    /// Whether the mailbox's rank has left, so that further messages are dropped.
     closed: bool,
 }
 
@@ -48,7 +49,7 @@ impl Mailbox {
 pub(crate) struct Endpoint {
     rank: usize,
     mailboxes: Arc<[Mailbox]>,
-    has_spoken: AtomicBool,
+    has_departed: AtomicBool,
 }
 
 impl Endpoint {
@@ -57,12 +58,15 @@ impl Endpoint {
         (0..ranks).map(move |rank| Self {
             rank,
             mailboxes: mailboxes.clone(),
-            has_spoken: false.into(),
+            has_departed: false.into(),
         })
     }
 
-    pub(crate) fn say_to_all(&self, farewell: &Departure) {
-        self.say(&peers_of(self.rank, self.mailboxes.len()).collect::<Vec<_>>(), farewell);
+    pub(crate) fn send_departure_to_all(&self, departure: &Departure) {
+        self.send_departure(
+            &peers_of(self.rank, self.mailboxes.len()).collect::<Vec<_>>(),
+            departure,
+        );
     }
 }
 
@@ -96,7 +100,7 @@ impl Messenger for Endpoint {
     fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
         let contents = self.mailboxes[self.rank].contents();
         Ok(contents.queues.iter().find_map(|(&peer, queue)| match queue.back()? {
-            Message::Left(farewell) => Some((peer, farewell.clone())),
+            Message::Left(departure) => Some((peer, departure.clone())),
             _ => None,
         }))
     }
@@ -107,10 +111,10 @@ impl Messenger for Endpoint {
         mailbox.changed.notify_one();
     }
 
-    fn say(&self, peers: &[usize], farewell: &Departure) {
-        self.has_spoken.store(true, Ordering::Relaxed);
+    fn send_departure(&self, peers: &[usize], departure: &Departure) {
+        self.has_departed.store(true, Ordering::Relaxed);
         for &peer in peers {
-            self.mailboxes[peer].post(self.rank, Message::Left(farewell.clone()));
+            self.mailboxes[peer].post(self.rank, Message::Left(departure.clone()));
         }
     }
 }
@@ -119,9 +123,10 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         // Unread descriptors must not stay open for as long as the slowest peer lives.
         *self.mailboxes[self.rank].contents() = Contents { closed: true, ..Contents::default() };
-        // Like the end of a socket's stream.
-        if !*self.has_spoken.get_mut() {
-            self.say_to_all(&Departure::Died);
+        // Leaving without a departure message counts as a death, as the end of a socket's stream
+        // does.
+        if !*self.has_departed.get_mut() {
+            self.send_departure_to_all(&Departure::Died);
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Makes connections whose other ends have proven the secret: a rank calls some peers, and is called
-//! by others.
+//! Makes a rank's connections to its peers, each of which must prove the group's secret. The rank
+//! connects to some peers, its callees, and accepts connections from others, its callers.
 //!
-//! One loop drives all handshakes without blocking on any, so a stranger delays nobody.
+//! One loop drives all handshakes without blocking on any, so a connection from an unrelated
+//! program delays nobody.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -19,29 +20,32 @@ use super::connection::Connection;
 use super::mesh::{departure_among, poll};
 use crate::deadline::Deadline;
 use crate::error::SetupError;
-use crate::handshake::{Credentials, Handshake, Role, Verdict, new_nonce};
+use crate::handshake::{Credentials, Handshake, Outcome, Role, new_nonce};
 use crate::messenger::Departure;
 use crate::reminder::Reminder;
 
-/// Unproven connections that are kept beyond one per caller. Past that the oldest is dropped; if it
-/// was a rank's, that rank calls again.
-const SPARE_GUESTS: usize = 32;
+/// How many connections may be in their handshake, beyond one for each rank. Past that the oldest
+/// inbound one is dropped; if it came from a rank, that rank connects again.
+const SPARE_CANDIDATES: usize = 32;
 
 const MIN_PAUSE: Duration = Duration::from_millis(1);
 const MAX_PAUSE: Duration = Duration::from_millis(50);
-/// How long calls may fail to a peer that is known to listen.
+/// How long attempts to connect may keep failing, if the peer is known to be listening.
 const UNREACHABLE_AFTER: Duration = Duration::from_secs(5);
-/// How long one call may go unanswered. Behind a firewall the kernel would try for two minutes.
-const RING_FOR: Duration = Duration::from_secs(4);
+/// How long one attempt to connect may go unanswered. Behind a firewall the kernel would try for
+/// two minutes.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// The connections that a rank is to have.
+/// The connections that [`connect`] is to make.
 #[derive(Default)]
-pub(crate) struct Invitation {
+pub(crate) struct ConnectRequest {
     pub(crate) listener: Option<OwnedFd>,
+    /// The ranks that connect to `listener`.
     pub(crate) callers: BTreeSet<usize>,
-    /// The addresses of each, which are tried in turn.
+    /// The ranks to connect to, each with its addresses, which are tried in turn.
     pub(crate) callees: BTreeMap<usize, Vec<SocketAddrAny>>,
-    /// Whether they listen already, so that a call which fails will not succeed later.
+    /// Whether the callees are listening already, so that a failure to connect is not worth a long
+    /// wait.
     pub(crate) are_listening: bool,
     /// Continues the sentence "waited for ranks 1, 2 to".
     pub(crate) purpose: String,
@@ -50,48 +54,53 @@ pub(crate) struct Invitation {
 /// Returns the connections by peer. `watch` says whether the set-up has failed elsewhere.
 pub(crate) fn connect(
     credentials: Credentials,
-    invitation: Invitation,
+    request: ConnectRequest,
     deadline: Deadline,
     watch: &dyn Fn() -> Result<(), SetupError>,
 ) -> Result<BTreeMap<usize, Connection>, SetupError> {
     let mut acceptor = Acceptor {
         credentials,
-        invitation,
+        request,
         deadline,
-        guests: Vec::new(),
+        candidates: Vec::new(),
         connections: BTreeMap::new(),
         failed_calls: BTreeMap::new(),
         turned_away: None,
     };
     let Err(error) = acceptor.wait_for_peers(watch) else { return Ok(acceptor.connections) };
-    // Closed first, so that a peer that tries again at once does not find this attempt.
-    drop(acceptor.invitation);
-    let farewell = Departure::Failed(error.blame(credentials.identity.rank));
-    acceptor.connections.values().for_each(|connection| connection.say(&farewell));
-    for guest in acceptor.guests.into_iter().filter(|guest| guest.handshake.has_sent_proof()) {
-        Connection::new(guest.socket).say(&farewell);
+    // The listener closes first, so that a peer that tries again at once does not reach this failed
+    // attempt.
+    drop(acceptor.request);
+    let departure = Departure::Failed(error.blame(credentials.identity.rank));
+    acceptor.connections.values().for_each(|connection| connection.send_departure(&departure));
+    for candidate in
+        acceptor.candidates.into_iter().filter(|candidate| candidate.handshake.has_sent_proof())
+    {
+        Connection::new(candidate.socket).send_departure(&departure);
     }
     Err(error)
 }
 
 struct Acceptor<'a> {
     credentials: Credentials<'a>,
-    invitation: Invitation,
+    request: ConnectRequest,
     deadline: Deadline,
-    /// Oldest first.
-    guests: Vec<Guest<'a>>,
+    /// The connections that are still in their handshake, oldest first.
+    candidates: Vec<Candidate<'a>>,
     connections: BTreeMap<usize, Connection>,
-    /// By callee: how many calls have failed, and why the last did.
+    /// By callee: how many attempts to connect have failed, and why the last did.
     failed_calls: BTreeMap<usize, (usize, String)>,
-    /// The last connection that was turned away, as a hint should a rank never come.
+    /// Describes the last connection that was rejected, as a hint in the error if a rank never
+    /// comes.
     turned_away: Option<String>,
 }
 
-/// A connection that has proven nothing yet.
-struct Guest<'a> {
+/// A connection whose handshake has not finished.
+struct Candidate<'a> {
     socket: OwnedFd,
     handshake: Handshake<'a>,
-    /// A TCP socket takes nothing until it is connected.
+    /// Handshake bytes that are yet to be sent, since a TCP socket takes none until it is
+    /// connected.
     unsent: Vec<u8>,
     connected_by: Deadline,
 }
@@ -99,12 +108,12 @@ struct Guest<'a> {
 enum Progress {
     Waiting,
     HungUp(String),
-    Done(Verdict),
+    Done(Outcome),
 }
 
 impl Acceptor<'_> {
     fn missing(&self) -> impl Iterator<Item = usize> {
-        let peers = self.invitation.callees.keys().chain(&self.invitation.callers);
+        let peers = self.request.callees.keys().chain(&self.request.callers);
         peers.copied().filter(|peer| !self.connections.contains_key(peer))
     }
 
@@ -123,30 +132,31 @@ impl Acceptor<'_> {
                 SetupError::check_interrupt(self.credentials.identity.rank, self.deadline)?;
                 let (rank, missing) =
                     (self.credentials.identity.rank, Vec::from_iter(self.missing()));
-                reminder.warn(rank, &missing, self.deadline, &self.invitation.purpose);
+                reminder.warn(rank, &missing, self.deadline, &self.request.purpose);
                 self.call()?;
-                // Nothing signals that an address has appeared. Ask less often as the wait grows.
+                // No event says that a callee has begun to listen, so retry, less often as the wait
+                // grows.
                 let pause = (self.deadline.elapsed() / 8).clamp(MIN_PAUSE, MAX_PAUSE);
                 next_calls = Deadline::after(pause);
             }
             self.wait(next_calls.remaining().min(self.deadline.remaining()))?;
             self.accept()?;
-            self.advance_guests()?;
+            self.advance_candidates()?;
         }
         Ok(())
     }
 
     fn call(&mut self) -> Result<(), SetupError> {
         let calling: BTreeSet<Role> =
-            self.guests.iter().map(|guest| guest.handshake.role()).collect();
+            self.candidates.iter().map(|candidate| candidate.handshake.role()).collect();
         let is_due = |&callee: &usize| {
             !calling.contains(&Role::Caller { callee }) && !self.connections.contains_key(&callee)
         };
-        let due: Vec<usize> = self.invitation.callees.keys().copied().filter(is_due).collect();
+        let due: Vec<usize> = self.request.callees.keys().copied().filter(is_due).collect();
         for callee in due {
             let failures = self.failed_calls.get(&callee).map_or(0, |(failures, _)| *failures);
             if failures > 2
-                && self.invitation.are_listening
+                && self.request.are_listening
                 && self.deadline.elapsed() > UNREACHABLE_AFTER
             {
                 let rank = self.credentials.identity.rank;
@@ -156,14 +166,14 @@ impl Acceptor<'_> {
                     self.failed_call(callee).unwrap_or_default()
                 )));
             }
-            let addresses = &self.invitation.callees[&callee];
+            let addresses = &self.request.callees[&callee];
             let address = &addresses[failures % addresses.len()];
             let connect = |socket| match net::connect(&socket, address) {
                 Err(Errno::INPROGRESS) => Ok(socket),
                 other => other.map(|()| socket),
             };
             match new_socket(address).and_then(connect) {
-                Ok(socket) => self.greet(socket, Role::Caller { callee })?,
+                Ok(socket) => self.begin_handshake(socket, Role::Caller { callee })?,
                 Err(error @ (Errno::MFILE | Errno::NFILE)) => {
                     return Err(io::Error::from(error).into());
                 }
@@ -178,11 +188,12 @@ impl Acceptor<'_> {
         (*failures, *last) = (*failures + 1, cause);
     }
 
-    /// What became of the last call over TCP, in words that follow the callee.
+    /// For an error: the callee's TCP address and why the last attempt failed, as words to follow
+    /// "rank N".
     fn failed_call(&self, callee: usize) -> Option<String> {
         let (failures, cause) =
             self.failed_calls.get(&callee).map_or((1, "no answer"), |last| (last.0, &last.1));
-        let addresses = self.invitation.callees.get(&callee)?;
+        let addresses = self.request.callees.get(&callee)?;
         let address =
             SocketAddr::try_from(addresses[(failures - 1) % addresses.len()].clone()).ok()?;
         Some(format!(" at {address}: {cause}"))
@@ -192,41 +203,42 @@ impl Acceptor<'_> {
     fn wait(&self, timeout: Duration) -> Result<(), SetupError> {
         // What a peer sends ahead stays in its socket; only a hang-up matters here.
         let peers = self.connections.values().map(|fd| PollFd::new(fd, PollFlags::RDHUP));
-        let guests = self.guests.iter().map(|guest| {
+        let candidates = self.candidates.iter().map(|candidate| {
             PollFd::new(
-                &guest.socket,
-                if guest.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT },
+                &candidate.socket,
+                if candidate.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT },
             )
         });
-        let listener = self.invitation.listener.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
-        poll(&mut peers.chain(guests).chain(listener).collect::<Vec<_>>(), timeout)?;
+        let listener = self.request.listener.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
+        poll(&mut peers.chain(candidates).chain(listener).collect::<Vec<_>>(), timeout)?;
         departure_among(&self.connections)?
-            .map_or(Ok(()), |(peer, farewell)| Err(SetupError::left(peer, farewell)))
+            .map_or(Ok(()), |(peer, departure)| Err(SetupError::left(peer, departure)))
     }
 
-    /// Takes a bounded number of calls, so that a flood cannot keep the loop from its deadline.
+    /// Accepts a bounded number of connections, so that a flood cannot keep the loop from its
+    /// deadline.
     fn accept(&mut self) -> io::Result<()> {
-        for _ in 0..SPARE_GUESTS {
-            let Some(listener) = &self.invitation.listener else { break };
+        for _ in 0..SPARE_CANDIDATES {
+            let Some(listener) = &self.request.listener else { break };
             match net::accept_with(listener, FLAGS) {
-                Ok(socket) => self.greet(socket, Role::Listener)?,
+                Ok(socket) => self.begin_handshake(socket, Role::Listener)?,
                 Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
                     return Err(error.into());
                 }
                 // Nobody is calling, or the call has failed already.
                 Err(_) => break,
             }
-            let is_inbound = |guest: &Guest| guest.handshake.role() == Role::Listener;
-            if self.guests.len() > self.credentials.identity.ranks + SPARE_GUESTS
-                && let Some(oldest) = self.guests.iter().position(is_inbound)
+            let is_inbound = |candidate: &Candidate| candidate.handshake.role() == Role::Listener;
+            if self.candidates.len() > self.credentials.identity.ranks + SPARE_CANDIDATES
+                && let Some(oldest) = self.candidates.iter().position(is_inbound)
             {
-                self.guests.remove(oldest);
+                self.candidates.remove(oldest);
             }
         }
         Ok(())
     }
 
-    fn greet(&mut self, socket: OwnedFd, role: Role) -> io::Result<()> {
+    fn begin_handshake(&mut self, socket: OwnedFd, role: Role) -> io::Result<()> {
         let is_own =
             || net::sockopt::socket_peercred(&socket).is_ok_and(|peer| peer.uid == geteuid());
         if local_address(&socket).is_none() && !is_own() {
@@ -234,42 +246,49 @@ impl Acceptor<'_> {
             return Ok(());
         }
         let mut handshake = Handshake::new(self.credentials, role, new_nonce()?);
-        self.guests.push(Guest {
+        self.candidates.push(Candidate {
             socket,
             unsent: handshake.take_output(),
             handshake,
-            connected_by: Deadline::after(RING_FOR),
+            connected_by: Deadline::after(CONNECT_TIMEOUT),
         });
         Ok(())
     }
 
-    fn advance_guests(&mut self) -> Result<(), SetupError> {
-        // Every guest is dealt with before a failure is reported, so that each proven one is told.
-        let mut outcome = Ok(());
-        for mut guest in mem::take(&mut self.guests) {
-            match (guest.advance(), guest.handshake.role()) {
-                (Progress::Waiting, _) => self.guests.push(guest),
+    fn advance_candidates(&mut self) -> Result<(), SetupError> {
+        // Every candidate is handled before a failure is returned, so that each peer that has
+        // finished its handshake is told of the failure.
+        let mut result = Ok(());
+        for mut candidate in mem::take(&mut self.candidates) {
+            match (candidate.advance(), candidate.handshake.role()) {
+                (Progress::Waiting, _) => self.candidates.push(candidate),
                 (Progress::HungUp(cause), Role::Caller { callee }) => {
                     self.note_failed_call(callee, cause)
                 }
                 (Progress::HungUp(_), Role::Listener) => {}
-                (Progress::Done(verdict), _) => outcome = outcome.and(self.judge(guest, verdict)),
+                (Progress::Done(outcome), _) => {
+                    result = result.and(self.admit_or_reject(candidate, outcome))
+                }
             }
         }
-        outcome
+        result
     }
 
-    fn judge(&mut self, guest: Guest<'_>, verdict: Verdict) -> Result<(), SetupError> {
+    fn admit_or_reject(
+        &mut self,
+        candidate: Candidate<'_>,
+        outcome: Outcome,
+    ) -> Result<(), SetupError> {
         let Credentials { name, identity: own, .. } = self.credentials;
-        let called = guest.handshake.role() != Role::Listener;
-        let turned_away = match verdict {
-            Verdict::Proven(peer) => {
+        let called = candidate.handshake.role() != Role::Listener;
+        let turned_away = match outcome {
+            Outcome::Proven(peer) => {
                 if let Some(cause) = own.disagreement(peer) {
                     return Err(SetupError::Here(cause));
                 }
-                let expected = called || self.invitation.callers.contains(&peer.rank);
+                let expected = called || self.request.callers.contains(&peer.rank);
                 if expected && !self.connections.contains_key(&peer.rank) {
-                    self.connections.insert(peer.rank, Connection::new(guest.socket));
+                    self.connections.insert(peer.rank, Connection::new(candidate.socket));
                     return Ok(());
                 }
                 if expected && !called {
@@ -277,24 +296,25 @@ impl Acceptor<'_> {
                         "rank {} is taken twice: another process has joined as that rank",
                         peer.rank
                     );
-                    Connection::new(guest.socket).say(&Departure::failed(peer.rank, &cause));
+                    Connection::new(candidate.socket)
+                        .send_departure(&Departure::failed(peer.rank, &cause));
                     self.turned_away = Some(format!("a second rank {}", peer.rank));
                     return Ok(());
                 }
                 format!("an unexpected call from rank {}", peer.rank)
             }
-            // The callee holds its rank's address, so the group cannot form. A caller holds
-            // nothing: it may be anyone, and the real rank may yet come.
-            Verdict::WrongSecret(peer) if called => {
+            // A callee with the wrong secret occupies its rank's address, so the group cannot form.
+            // A caller with the wrong secret may be anyone, and the real rank may yet come.
+            Outcome::WrongSecret(peer) if called => {
                 return Err(SetupError::Here(format!(
                     "ranks {} and {peer} of the group {name:?} have different secrets",
                     own.rank
                 )));
             }
-            Verdict::WrongSecret(peer) => format!("a rank {peer} with a different secret"),
-            Verdict::Stranger => "a connection that did not speak the protocol".to_owned(),
+            Outcome::WrongSecret(peer) => format!("a rank {peer} with a different secret"),
+            Outcome::Stranger => "a connection that did not speak the protocol".to_owned(),
         };
-        if let Role::Caller { callee } = guest.handshake.role() {
+        if let Role::Caller { callee } = candidate.handshake.role() {
             self.note_failed_call(callee, "another program answered".to_owned());
         }
         self.turned_away = Some(turned_away);
@@ -309,7 +329,7 @@ impl Acceptor<'_> {
         let hint = self.turned_away.as_ref().map(|whom| format!("; it turned away {whom}"));
         let what = format!(
             "{}{}{}",
-            self.invitation.purpose,
+            self.request.purpose,
             call.unwrap_or_default(),
             hint.unwrap_or_default()
         );
@@ -317,7 +337,7 @@ impl Acceptor<'_> {
     }
 }
 
-impl Guest<'_> {
+impl Candidate<'_> {
     fn advance(&mut self) -> Progress {
         if self.connected_by.has_passed() && net::getpeername(&self.socket) == Err(Errno::NOTCONN) {
             return Progress::HungUp("no answer".to_owned());
@@ -333,17 +353,18 @@ impl Guest<'_> {
                 Err(error) => return Progress::HungUp(error.to_string()),
                 Ok((count, _)) => count,
             };
-            let verdict = self.handshake.feed(&buffer[..count]);
+            let outcome = self.handshake.feed(&buffer[..count]);
             self.unsent.extend(self.handshake.take_output());
-            if let Some(verdict) = verdict {
+            if let Some(outcome) = outcome {
                 // A connected socket takes the rest at once, or the next read finds it closed.
                 let _ = self.write();
-                return Progress::Done(verdict);
+                return Progress::Done(outcome);
             }
         }
     }
 
-    /// If the other end has gone, reading tells, after whatever it had to say.
+    /// Sends what it can of `unsent`. A broken pipe is no error here, because reading reports it
+    /// after whatever the other end sent before it closed.
     fn write(&mut self) -> Result<(), Errno> {
         if self.unsent.is_empty() {
             return Ok(());

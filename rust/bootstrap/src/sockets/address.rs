@@ -1,4 +1,4 @@
-//! Where ranks listen.
+//! The addresses at which ranks listen, and the options of their sockets.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::OwnedFd;
@@ -18,14 +18,15 @@ use crate::error::SetupError;
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 4096;
 
-/// How long an address may stay taken before that is an error. A child that an earlier owner was
-/// just starting holds the address until it executes its program.
+/// How long an address may stay in use before that is an error. If the address's previous owner was
+/// just starting a child process, the child holds the socket until it calls `exec`.
 const BIND_GRACE: Duration = Duration::from_millis(250);
 
-/// An address in the abstract namespace, which vanishes with its socket.
+/// The Unix socket address of `rank` in the group `name`. It is in Linux's abstract namespace, so
+/// it vanishes with its socket.
 ///
-/// The secret, the rank count and the version stay out of it: ranks that disagree on those should
-/// meet, and be told.
+/// The address does not depend on the secret, the rank count or the version, because ranks that
+/// disagree on those should connect and get an error that says so.
 pub(crate) fn on_this_host(name: &str, rank: usize) -> io::Result<SocketAddrAny> {
     let user = geteuid().as_raw();
     let digest = Sha256::digest(format!("{user}/{name}"));
@@ -76,13 +77,13 @@ fn split(address: &str) -> Result<(&str, u16), SetupError> {
     Ok((host.trim_matches(['[', ']']), port))
 }
 
-/// The addresses of a rendezvous. A host's name may become known only as it starts.
+/// Resolves a rendezvous. It retries for a while, because a host may enter DNS only as it starts.
 pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAddr>, SetupError> {
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const DNS_TIMEOUT: Duration = Duration::from_secs(60);
     loop {
         match split(address)?.to_socket_addrs() {
             Ok(addresses) => return Ok(addresses.collect()),
-            Err(error) if deadline.has_passed() || deadline.elapsed() > PATIENCE => {
+            Err(error) if deadline.has_passed() || deadline.elapsed() > DNS_TIMEOUT => {
                 return Err(SetupError::Here(format!(
                     "the rendezvous {address} has no address: {error}"
                 )));
@@ -92,8 +93,9 @@ pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAdd
     }
 }
 
-/// Rank 0 listens on every interface, since others may know its name by another address than it
-/// does. Only a rendezvous that names the loopback stays on that.
+/// Opens rank 0's listener. It listens on every interface, since other hosts may resolve its name
+/// to another address than it does itself. If the rendezvous names the loopback, it listens only
+/// there.
 pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<OwnedFd, SetupError> {
     let (host, port) = split(address)?;
     let candidates =
@@ -122,9 +124,10 @@ pub(crate) fn local_address(socket: impl std::os::fd::AsFd) -> Option<SocketAddr
     Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
 }
 
-/// Keepalive notices a host that has vanished only while nothing waits to be acknowledged. This does
-/// so at other times, for a socket that never fills its peer's buffer.
+/// Makes a connection fail once sent data has gone unacknowledged for 30 s. Keepalive notices a
+/// vanished host only while no data is outstanding, and this covers the other times. It suits only
+/// a socket that never fills its peer's buffer, since that would count as silence too.
 pub(crate) fn give_up_on_silence(socket: impl std::os::fd::AsFd) {
-    // Without it, the group's timeout does.
+    // If this fails, the group's timeout still ends the wait.
     let _ = sockopt::set_tcp_user_timeout(socket, 30_000);
 }

@@ -23,13 +23,14 @@ const HEADER_BYTES: usize = 5;
 
 const VALUE: u8 = 2;
 const DESCRIPTOR: u8 = 3;
-const RECEIPT: u8 = 4;
+const ACK: u8 = 4;
 const CLOSED: u8 = 5;
 const FAILED: u8 = 6;
 const NOTE: u8 = 7;
 
+/// A connection to one peer, with the frames that are partly sent or partly received.
 pub(crate) struct Connection {
-    /// `None` once it is taken.
+    /// `None` once `into_socket` has taken it.
     socket: Option<OwnedFd>,
     outgoing: Mutex<VecDeque<Frame>>,
     incoming: Mutex<Incoming>,
@@ -57,7 +58,7 @@ impl Connection {
         Self { socket: Some(socket), outgoing: Mutex::default(), incoming: Mutex::default() }
     }
 
-    /// For a connection that has carried no message.
+    /// Gives up the socket for other use. The connection must not have carried a message.
     pub(crate) fn into_socket(mut self) -> OwnedFd {
         forks::release(self.as_fd());
         self.socket.take().expect("it is taken once")
@@ -68,9 +69,9 @@ impl Connection {
         self.flush()
     }
 
-    pub(super) fn say(&self, farewell: &Departure) {
+    pub(super) fn send_departure(&self, departure: &Departure) {
         // A rank that is leaving has nobody to report an error to, and its peer sees a death.
-        let _ = self.send(&Message::Left(farewell.clone()));
+        let _ = self.send(&Message::Left(departure.clone()));
     }
 
     pub(super) fn is_sending(&self) -> bool {
@@ -85,7 +86,7 @@ impl Connection {
                 Ok(true) => drop(outgoing.pop_front()),
                 Ok(false) | Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => break,
-                // The peer has left. Receiving says why, after all that it sent before.
+                // The peer has left. `receive` reports how, after all that the peer sent before.
                 Err(error) if is_lost(error) => outgoing.clear(),
                 Err(error) => return Err(error.into()),
             }
@@ -130,13 +131,15 @@ impl AsFd for Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         let Some(socket) = &self.socket else { return };
-        // Closing alone would not reach the peer while a child that is starting holds a copy.
+        // Closing alone would not reach the peer while a child process that has not yet called
+        // `exec` holds a copy of the socket.
         let _ = shutdown(socket, Shutdown::Both);
         forks::release(socket.as_fd());
     }
 }
 
-/// A TCP timeout reports the last ICMP error instead, if there was one, and that can be of many kinds.
+/// Whether `error` means that the peer is gone. The list is long because a TCP timeout is reported
+/// as the last ICMP error, if there was one.
 fn is_lost(error: Errno) -> bool {
     let of_socket = [Errno::PIPE, Errno::CONNRESET, Errno::CONNABORTED, Errno::TIMEDOUT];
     let of_route = [Errno::HOSTUNREACH, Errno::HOSTDOWN, Errno::NETUNREACH, Errno::NETDOWN];
@@ -147,19 +150,19 @@ fn is_lost(error: Errno) -> bool {
 
 fn is_well_formed(kind: u8, payload: usize) -> bool {
     match kind {
-        DESCRIPTOR | RECEIPT | CLOSED => payload == 0,
+        DESCRIPTOR | ACK | CLOSED => payload == 0,
         VALUE | NOTE | FAILED => payload <= MAX_VALUE_BYTES,
         _ => false,
     }
 }
 
 impl Frame {
-    /// A death has no frame: it is the end of the stream.
+    /// Returns `None` for a death, which has no frame: the peer sees it as the end of the stream.
     fn encode(message: &Message) -> Option<Self> {
         let (kind, payload, descriptor): (u8, Arc<[u8]>, _) = match message {
             Message::Value(bytes) => (VALUE, bytes.clone(), None),
             Message::Descriptor(fd) => (DESCRIPTOR, Arc::default(), Some(fd.clone())),
-            Message::Receipt => (RECEIPT, Arc::default(), None),
+            Message::Ack => (ACK, Arc::default(), None),
             Message::Left(Departure::Closed) => (CLOSED, Arc::default(), None),
             Message::Note(bytes) => (NOTE, bytes.clone(), None),
             Message::Left(Departure::Failed(blame)) => {
@@ -214,7 +217,7 @@ impl Incoming {
                      this process may be at its limit of open files (ulimit -n)"
                 ))
             })?)),
-            RECEIPT => Message::Receipt,
+            ACK => Message::Ack,
             CLOSED => Message::Left(Departure::Closed),
             NOTE => Message::Note(payload.into()),
             FAILED => Message::Left(Departure::Failed(serde_json::from_slice(payload)?)),

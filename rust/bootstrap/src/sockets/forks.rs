@@ -1,5 +1,9 @@
-//! Keeps connections out of forked children, such as a data loader's workers. A copy there would
-//! hide this process's death from its peers.
+//! Keeps connections out of forked children, such as a data loader's workers. Peers learn of this
+//! process's death when its sockets close, and a child's copy would keep them open.
+//!
+//! The fork handler runs in a child that has lost all other threads, and with them any lock that
+//! they held, those of parking_lot's global table included. So it uses only atomics and system
+//! calls.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -12,7 +16,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{DupFlags, dup3};
 
-/// A bit for each descriptor below Linux's usual limit. A child cannot take a lock.
+/// The descriptors to keep from children: a bit for each number below Linux's usual limit.
 static WITHHELD: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 
 type Handler = Option<unsafe extern "C" fn()>;
@@ -21,36 +25,38 @@ unsafe extern "C" {
     fn pthread_atfork(prepare: Handler, parent: Handler, child: Handler) -> c_int;
 }
 
-/// Until [`release`], which must come before the descriptor is closed.
+/// Keeps `fd` out of forked children until [`release`], which must come before `fd` is closed.
 pub(super) fn withhold(fd: BorrowedFd<'_>) {
     static REGISTERED: Once = Once::new();
     // SAFETY: the handler makes only system calls.
-    REGISTERED.call_once(|| _ = unsafe { pthread_atfork(None, None, Some(cover_all)) });
-    if let Some((word, bit)) = place_of(fd) {
+    REGISTERED.call_once(|| _ = unsafe { pthread_atfork(None, None, Some(replace_in_child)) });
+    if let Some((word, bit)) = bit_of(fd) {
         word.fetch_or(bit, SeqCst);
     }
 }
 
 pub(super) fn release(fd: BorrowedFd<'_>) {
-    if let Some((word, bit)) = place_of(fd) {
+    if let Some((word, bit)) = bit_of(fd) {
         word.fetch_and(!bit, SeqCst);
     }
 }
 
-fn place_of(fd: BorrowedFd<'_>) -> Option<(&'static AtomicU64, u64)> {
+fn bit_of(fd: BorrowedFd<'_>) -> Option<(&'static AtomicU64, u64)> {
     let number = fd.as_raw_fd() as usize;
     Some((WITHHELD.get(number / 64)?, 1 << (number % 64)))
 }
 
-/// The numbers stay taken, since the child still has the values that own them.
-unsafe extern "C" fn cover_all() {
-    let Ok(cover) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
+/// Replaces each withheld descriptor with a placeholder. Closing it instead would free its number
+/// for reuse, while the child still has the value that owns that number.
+unsafe extern "C" fn replace_in_child() {
+    let Ok(placeholder) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
     for (index, word) in WITHHELD.iter().enumerate().filter(|(_, word)| word.load(SeqCst) != 0) {
         let bits = word.swap(0, SeqCst);
         for number in (0..64).filter(|bit| bits >> bit & 1 != 0).map(|bit| 64 * index + bit) {
-            // SAFETY: it is open, this is the child's only thread, and it is not closed here.
+            // SAFETY: a withheld descriptor is open, this is the child's only thread, and
+            // `ManuallyDrop` keeps it from being closed here.
             let mut socket = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(number as c_int) });
-            let _ = dup3(&cover, &mut socket, DupFlags::CLOEXEC);
+            let _ = dup3(&placeholder, &mut socket, DupFlags::CLOEXEC);
         }
     }
 }

@@ -14,6 +14,7 @@ use crate::messenger::{Departure, Message, Messenger};
 /// Connections to some of a group's ranks.
 pub(crate) struct Mesh {
     pub(crate) connections: BTreeMap<usize, Connection>,
+    /// An eventfd that `interrupt` makes readable, which wakes `receive`.
     interrupted: OwnedFd,
 }
 
@@ -38,7 +39,8 @@ impl Messenger for Mesh {
     }
 
     fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
-        // A socket that nobody asks about stays out, or its hang-up would end every wait.
+        // A socket that the caller did not ask for is not polled, since its hang-up would end every
+        // wait at once.
         let mut watched = Vec::new();
         let mut fds = Vec::new();
         for (peer, connection) in &self.connections {
@@ -75,14 +77,14 @@ impl Messenger for Mesh {
         let _ = rustix::io::write(&self.interrupted, &1u64.to_ne_bytes());
     }
 
-    fn say(&self, peers: &[usize], farewell: &Departure) {
+    fn send_departure(&self, peers: &[usize], departure: &Departure) {
         for connection in peers.iter().filter_map(|peer| self.connections.get(peer)) {
-            connection.say(farewell);
+            connection.send_departure(departure);
         }
     }
 }
 
-/// The farewell of the first peer that has hung up.
+/// The first peer that has hung up, and how it left. Its earlier messages are discarded.
 pub(super) fn departure_among(
     connections: &BTreeMap<usize, Connection>,
 ) -> io::Result<Option<(usize, Departure)>> {
@@ -92,8 +94,8 @@ pub(super) fn departure_among(
     let hung_up = connections.iter().zip(&fds).find(|(_, fd)| !fd.revents().is_empty());
     let Some(((&peer, connection), _)) = hung_up else { return Ok(None) };
     while let Some(message) = connection.receive(peer)? {
-        if let Message::Left(farewell) = message {
-            return Ok(Some((peer, farewell)));
+        if let Message::Left(departure) = message {
+            return Ok(Some((peer, departure)));
         }
     }
     Ok(Some((peer, Departure::Died)))

@@ -1,4 +1,4 @@
-//! The messenger between processes: Unix sockets on a host, and TCP between hosts.
+//! Messages between processes: over Unix sockets on one host, and over TCP between hosts.
 
 pub(crate) mod acceptor;
 pub(crate) mod address;
