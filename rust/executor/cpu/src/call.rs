@@ -1,4 +1,5 @@
-//! A kernel's view of its call, and its faults, as in `cuda/common/wait.cuh`.
+//! The twin of `Call` in `cuda/common/wait.cuh`: a kernel's peers, its call signature and its
+//! faults. The waits are in [`crate::wait`].
 
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
@@ -6,14 +7,14 @@ use std::sync::atomic::fence;
 use ferry_core::abi::{self, Address, CallSignature, Fault, Peers};
 
 use crate::memory::{Memory, Place, field};
-use crate::wait::wake;
+use crate::wake::wake;
 
-/// The rank has a fault on record.
+/// The error of every twin. It carries nothing, since the fault is in the status block.
 pub struct Failed;
 
 pub type Outcome<T = ()> = Result<T, Failed>;
 
-/// A table of `abi::Membership`, or none.
+/// Which ranks are masked: a table of `abi::Membership`, or an empty one if the group masks none.
 #[derive(Clone, Copy)]
 pub struct Masked(pub &'static [u8]);
 
@@ -32,7 +33,8 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// Fails if the rank has failed before. `plan_header` may be 0.
+    /// Completes the signature with the fields that only a kernel knows. It fails if the rank has a
+    /// fault already, or if the plan is of an earlier membership. `plan_header` may be 0.
     pub fn new(
         memory: Memory,
         peers: &'a Peers,
@@ -76,10 +78,11 @@ impl<'a> Call<'a> {
         self.peers.local_ranks as usize
     }
 
-    /// All ranks that are not masked, from the one after this one round to this one.
-    pub fn turns(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+    /// All ranks that are not masked, in the order in which this rank serves them: from the next
+    /// rank round to itself.
+    pub fn present_ranks(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         let (rank, ranks, masked) = (self.rank(), self.ranks(), self.masked());
-        (1..=ranks).map(move |turn| (rank + turn) % ranks).filter(move |&peer| !masked.has(peer))
+        (1..=ranks).map(move |ahead| (rank + ahead) % ranks).filter(move |&peer| !masked.has(peer))
     }
 
     pub fn masked(&self) -> Masked {
@@ -87,7 +90,7 @@ impl<'a> Call<'a> {
         Masked(table.first(if self.peers.is_masking == 0 { 0 } else { self.ranks() }))
     }
 
-    /// Those of the node that are not masked.
+    /// The local ranks of this node that are not masked.
     pub fn present_local_ranks(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         let masked = field!(self.own(), WindowHeader.membership.masked_local_ranks);
         let masked =
@@ -111,6 +114,7 @@ impl<'a> Call<'a> {
         self.record(Fault { kind, peer: peer as u32, ours, theirs, ..Fault::default() })
     }
 
+    /// Fails unless `peer` has the same signature. The fault names the first field that differs.
     pub fn agree(&self, peer: usize, theirs: &CallSignature) -> Outcome {
         let mut pairs = (0..).zip(self.signature.values.into_iter().zip(theirs.values));
         match pairs.find(|(_, (ours, theirs))| ours != theirs) {
@@ -130,8 +134,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Fails if one of `local_ranks` has given up the call, and so may have reused its lent tensors.
-    /// Each comes with its rank.
+    /// Fails if a peer has given up the call, and so may have reused its lent (zero-copy) tensors.
+    /// `local_ranks` gives the local rank and the rank of each peer to check.
     pub fn check_waiting(&self, mut local_ranks: impl Iterator<Item = (usize, usize)>) -> Outcome {
         fence(SeqCst);
         let gone = local_ranks.find(|&(local_rank, _)| self.has_failed(local_rank));
@@ -144,7 +148,7 @@ impl<'a> Call<'a> {
         self.wake(peer);
     }
 
-    /// Follows every store to a signal of `local_rank`.
+    /// Call this after every store to a signal in the window of `local_rank`.
     pub fn wake(&self, local_rank: usize) {
         wake(self.window(local_rank), self.rank());
     }
@@ -160,11 +164,13 @@ impl<'a> Call<'a> {
         field!(self.window(local_rank), WindowHeader.failed).atomic().load(SeqCst) != 0
     }
 
+    /// Whether that peer has refused more calls than this rank had, and so will not join this one.
     pub fn has_refused_more(&self, local_rank: usize) -> bool {
         self.refusals(local_rank) > self.signature.values[abi::FIELD_REFUSALS as usize]
     }
 
-    /// Counts one more refusal of this rank's, in its whole node.
+    /// The twin of `cuda/intranode/refuse.cu`: raises this rank's count of refused calls in every
+    /// window of its node.
     pub fn refuse(&self) {
         let refusals = self.refusals(self.local_rank()) + 1;
         for local_rank in self.present_local_ranks() {

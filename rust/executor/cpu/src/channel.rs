@@ -1,4 +1,6 @@
-//! The beginning and the steps of a normal-mode call, as in `cuda/intranode/channel.cuh`.
+//! The twin of `cuda/intranode/channel.cuh`: how a normal-mode call begins, and its steps. It uses
+//! only the mailboxes of channel 0, and keeps the descriptors instead of passing them to a
+//! callback.
 
 use std::ops::Deref;
 
@@ -9,7 +11,7 @@ use crate::memory::{Memory, Place, field};
 use crate::routing::Tiles;
 use crate::wait::Awaited;
 
-/// A call that all ranks have entered on the same terms.
+/// A call that all ranks have entered with the same signature.
 pub struct Channel<'a> {
     call: Call<'a>,
     /// By peer: what this rank told it, and what it told this rank.
@@ -26,6 +28,8 @@ impl<'a> Deref for Channel<'a> {
 }
 
 impl<'a> Channel<'a> {
+    /// Sends each peer the descriptor that `describe` gives, waits for theirs, and checks the
+    /// signatures.
     pub fn enter(mut call: Call<'a>, describe: impl Fn(usize) -> Descriptor) -> Outcome<Self> {
         let epochs = field!(call.own(), WindowHeader.epochs).at(0);
         call.epoch = epochs.get() + 1;
@@ -33,7 +37,7 @@ impl<'a> Channel<'a> {
         let ours = (0..call.ranks())
             .map(|peer| Descriptor { signature: call.signature, ..describe(peer) });
         let mut channel = Self { ours: ours.collect(), theirs: Vec::new(), call };
-        for peer in channel.turns() {
+        for peer in channel.present_ranks() {
             let out = channel.outbox(peer);
             field!(out, Mailbox.descriptor).set(channel.ours[peer]);
             field!(out, Mailbox.filled).set(0);
@@ -78,7 +82,7 @@ impl<'a> Channel<'a> {
     }
 
     pub fn announce(&self, step: usize) {
-        for peer in self.turns() {
+        for peer in self.present_ranks() {
             self.signal(peer, field!(self.outbox(peer), Mailbox.step), self.step_value(step));
         }
     }
@@ -86,10 +90,10 @@ impl<'a> Channel<'a> {
     pub fn await_step(&self, step: usize) -> Outcome {
         let value = self.step_value(step);
         let of = |rank| Awaited { rank, signal: field!(self.inbox(rank), Mailbox.step), value };
-        self.await_all(self.turns().map(of), |_| false)
+        self.await_all(self.present_ranks().map(of), |_| false)
     }
 
-    /// A barrier. Steps count from 1.
+    /// A barrier of all ranks. Steps count from 1 in each call.
     pub fn take_step(&self, step: usize) -> Outcome {
         self.announce(step);
         self.await_step(step)
@@ -100,12 +104,12 @@ impl<'a> Channel<'a> {
     }
 }
 
-/// The start of the normal-mode staging of `owner`.
-pub fn staging(peers: &abi::Peers, owner: usize) -> Address {
-    peers.windows[owner] + u64::from(peers.staging_offset)
+/// The start of the normal-mode staging of `rank`.
+pub fn staging(peers: &abi::Peers, rank: usize) -> Address {
+    peers.windows[rank] + u64::from(peers.staging_offset)
 }
 
-/// `rest`, with what this rank sends to `peer`.
+/// The descriptor `rest`, completed with the tokens that this rank sends to `peer`.
 pub fn sent_to(tiles: &Tiles, peer: usize, rest: Descriptor) -> Descriptor {
     let rows = tiles.before(tiles.tokens, peer) as u32;
     Descriptor { tokens: tiles.tokens as u32, sent_rows: rows, sent_end: rows, ..rest }
@@ -116,6 +120,7 @@ pub fn round_of(tokens: u32, round: usize, length: usize) -> std::ops::Range<usi
     (tokens as usize).min(round * length)..(tokens as usize).min((round + 1) * length)
 }
 
+/// The twin of `cuda/intranode/barrier.cu`.
 pub fn barrier(memory: Memory, args: &abi::BarrierArgs) -> Outcome {
     let call = Call::new(memory, &args.peers, args.signature, 0)?;
     Channel::enter(call, |_| Descriptor::default())?.take_step(1)

@@ -1,4 +1,9 @@
-//! The twin of `cuda/intranode/dispatch.cu`, with the same rounds.
+//! The twin of `cuda/intranode/dispatch.cu`, with the same staging, rounds and steps.
+//!
+//! It writes rows straight into outputs that are lent (in a window, so zero-copy), and stages them
+//! for the other ranks. One thread does the work of the movers and of the signalling warp, and
+//! copies whole rows from memory to memory, so it reads a token once for each destination. It finds
+//! where a round ends in `source_token`, and does not use `Mailbox::round_end`.
 
 use std::ops::Range;
 
@@ -22,7 +27,7 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
     };
     let call = Call::new(memory, &args.peers, args.signature, plan.header)?;
     let channel = Channel::follow(call, plan, descriptor)?;
-    channel.check_waiting(channel.turns().map(|peer| (peer, peer)))?;
+    channel.check_waiting(channel.present_ranks().map(|peer| (peer, peer)))?;
     let mut held: Vec<_> = held_rows(memory, plan, channel.ranks()).collect();
     let most_rows = held.iter().map(Range::len).sum::<usize>().max(plan.tokens as usize);
     let dispatcher = Dispatcher {
@@ -33,7 +38,7 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
         stores: Stores::for_bytes(most_rows * args.row_bytes as usize),
     };
 
-    let in_rounds = channel.turns().any(|peer| channel.theirs[peer].rows_offset == 0);
+    let in_rounds = channel.present_ranks().any(|peer| channel.theirs[peer].rows_offset == 0);
     let rounds = if in_rounds { channel.rounds(args.round_tokens as usize) } else { 0 };
     if rounds == 0 {
         dispatcher.scatter(0..plan.tokens as usize, 0);
@@ -78,7 +83,8 @@ impl Dispatcher<'_> {
         self.shape.staged(staging(&args.peers, rank) + index as u64 * u64::from(args.staged_bytes))
     }
 
-    /// The final place of this rank's row at `position` on `peer`, unless the peer gathers.
+    /// Where the row at `position` of those for `peer` goes in that peer's output. `None` if the
+    /// peer gathers from the staging instead.
     fn direct(&self, peer: usize, position: usize) -> Option<RowPlace> {
         let (theirs, window) = (&self.channel.theirs[peer], self.args.peers.windows[peer]);
         let row = theirs.held_begin as usize + position;
@@ -98,7 +104,7 @@ impl Dispatcher<'_> {
         for (offset, token) in tokens.enumerate() {
             let from = self.shape.in_matrix(self.args.input, self.args.input_scales, token);
             let mut stages = false;
-            for peer in self.channel.turns() {
+            for peer in self.channel.present_ranks() {
                 let Some(position) = self.tiles.position(token, peer) else { continue };
                 match self.direct(peer, position) {
                     Some(to) => self.shape.copy(to, from, self.stores),
@@ -116,11 +122,12 @@ impl Dispatcher<'_> {
         self.stores.finish();
     }
 
-    /// `held` has each source's rows that are still to come.
+    /// Copies one round from the source ranks' staging to the output. `held` has, by source rank,
+    /// the held rows that are still to come.
     fn gather(&self, round: usize, held: &mut [Range<usize>]) {
         let (plan, memory) = (&self.args.plan, self.shape.memory);
         let length = self.args.round_tokens as usize;
-        for source in self.channel.turns() {
+        for source in self.channel.present_ranks() {
             if source == self.channel.rank() && !self.per_expert() {
                 continue;
             }
@@ -136,7 +143,7 @@ impl Dispatcher<'_> {
 
     fn count_traffic(&self) {
         let bytes = self.args.row_bytes as usize + 4 * self.args.scale_columns as usize;
-        for peer in self.channel.turns() {
+        for peer in self.channel.present_ranks() {
             let (ours, theirs) = (&self.channel.ours[peer], &self.channel.theirs[peer]);
             let written = if theirs.rows_offset != 0 { ours.sent_rows } else { 0 };
             let read = if ours.rows_offset == 0 { theirs.sent_rows } else { 0 };

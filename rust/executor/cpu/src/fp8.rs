@@ -1,4 +1,5 @@
-//! The cast to FP8 that `Cast` in the ABI defines.
+//! The cast to FP8 that `Cast` in the ABI defines. It gives the same bits as `cuda/common/fp8.cuh`,
+//! with the hardware's conversion done in software.
 
 use ferry_core::abi;
 use multiversion::multiversion;
@@ -37,11 +38,13 @@ pub fn cast_row(element_type: u32, cast: u32, row: &[u8], values: &mut [u8], sca
     }
 }
 
-/// To nearest even, saturating, and without branches.
+/// Converts to E4M3, rounding to nearest even and saturating. It has no branches, so that it
+/// vectorises.
 #[inline(always)]
 fn to_e4m3(value: f32) -> u8 {
     const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
-    // Its last place is worth the smallest subnormal, so adding it rounds to those.
+    // One unit in the last place of this float32 is E4M3's smallest subnormal, so adding it rounds
+    // a value to a multiple of that.
     const SUBNORMAL_BIAS: f32 = 16384.0;
     let magnitude = value.abs().to_bits().min(LARGEST.to_bits());
     let normal =

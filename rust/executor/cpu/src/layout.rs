@@ -1,4 +1,5 @@
-//! The twin of `cuda/layout/layout.cu`.
+//! The twin of `cuda/layout/layout.cu`. One thread counts straight into the outputs, so it needs
+//! neither spans nor the window's scratch.
 
 use ferry_core::{EvenSplit, abi};
 

@@ -1,10 +1,16 @@
-//! The CPU twins of the kernels in `cuda/`: the same arguments, protocols and bits, with one
-//! channel, on the calling thread.
+//! The kernels of the CPU executor. Each is the *twin* of a kernel in `cuda/`: it takes the same
+//! arguments, follows the same protocol between ranks, and gives the same bits. Read the CUDA file
+//! for the protocol, and `cuda/common/abi.h` for the words.
+//!
+//! A twin runs on the calling thread as a single channel, so it has no blocks, warps or shared
+//! memory. Where a GPU would poll for a peer's signal, it sleeps on a futex.
 
 mod call;
 mod channel;
 mod combine;
+mod combine_weights;
 mod dispatch;
+mod expand;
 mod fp8;
 mod internode;
 mod layout;
@@ -15,6 +21,7 @@ mod routing;
 mod rows;
 mod sum;
 mod wait;
+mod wake;
 
 use std::ptr;
 
@@ -40,12 +47,12 @@ pub unsafe fn run(kernel: &Kernel) {
         Kernel::Refuse(args) => {
             Call::new(memory, &args.peers, CallSignature::default(), 0).map(|call| call.refuse())
         }
-        Kernel::Expand(args) => return plan::expand(memory, args),
+        Kernel::Expand(args) => return expand::run(memory, args),
         Kernel::Barrier(args) => channel::barrier(memory, args),
         Kernel::Plan(args) => plan::run(memory, args),
         Kernel::Dispatch(args) => dispatch::run(memory, args),
-        Kernel::Combine(args) => combine::rows(memory, args),
-        Kernel::CombineWeights(args) => combine::weights(memory, args),
+        Kernel::Combine(args) => combine::run(memory, args),
+        Kernel::CombineWeights(args) => combine_weights::run(memory, args),
         Kernel::LowLatencyDispatch(args) => low_latency::dispatch(memory, args),
         Kernel::LowLatencyCombine(args) => low_latency::combine(memory, args),
         Kernel::InternodeEntry(args) => internode::enter(memory, args),
@@ -58,6 +65,8 @@ pub unsafe fn run(kernel: &Kernel) {
     };
 }
 
+/// The twin of `cuda/memory/copy.cu`.
+///
 /// # Safety
 ///
 /// The ranges that `args` names must be valid.
@@ -79,5 +88,5 @@ unsafe fn copy(args: &CopyArgs) {
 /// `window` must be valid for a `WindowHeader`.
 pub unsafe fn wake(window: Address, peer: usize) {
     // SAFETY: that is this function's own contract.
-    wait::wake(unsafe { Memory::trust() }.place(window), peer);
+    wake::wake(unsafe { Memory::trust() }.place(window), peer);
 }

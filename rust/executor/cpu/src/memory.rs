@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use bytemuck::Pod;
 use ferry_core::abi::Address;
 
-/// Stands for the promise made to [`crate::run`].
+/// Proof that the caller of [`crate::run`] has promised that the kernel's addresses are valid.
 ///
-/// Whoever holds one may touch what the kernel's arguments describe, when the protocol gives this
-/// rank the turn. Slices are kept only as long as that turn lasts.
+/// Code that has one may access what the kernel's arguments describe, but only while the protocol
+/// lets this rank: after the signal that publishes or frees that memory, and before the one that
+/// hands it on. It must not use a slice any longer than that.
 #[derive(Clone, Copy)]
 pub struct Memory(());
 
@@ -27,7 +28,7 @@ impl Memory {
         if count == 0 {
             return &[];
         }
-        // SAFETY: see the type. Nobody writes what this rank has the turn to read.
+        // SAFETY: see the type. Nobody writes memory while the protocol lets this rank read it.
         unsafe { slice::from_raw_parts(address as *const T, count) }
     }
 
@@ -35,7 +36,7 @@ impl Memory {
         if count == 0 {
             return &mut [];
         }
-        // SAFETY: see the type. Nobody else touches what this rank has the turn to write.
+        // SAFETY: see the type. Nobody else touches memory while the protocol lets this rank write.
         unsafe { slice::from_raw_parts_mut(address as *mut T, count) }
     }
 
@@ -57,7 +58,8 @@ impl Memory {
     }
 }
 
-/// A value in shared memory, parts of which other ranks may be writing.
+/// The typed address of a value in a window or the status block. It is not a reference, since other
+/// ranks may be writing parts of the value.
 #[derive(Clone, Copy)]
 pub struct Place<T> {
     memory: Memory,

@@ -1,4 +1,6 @@
-//! The twins of `cuda/intranode/plan.cu` and `expand.cu`.
+//! The twin of `cuda/intranode/plan.cu`, with the same staging, rounds and steps, and of the
+//! helpers in `cuda/common/plan.cuh`. One thread reads a source rank's tokens in order, so it
+//! counts rows as it goes, where the kernel takes their positions from the tiles.
 
 use std::ops::Range;
 
@@ -9,17 +11,16 @@ use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, sent_to, staging};
 use crate::memory::{Memory, field};
 use crate::routing::{Ids, Tiles, held_rows};
-use crate::sum::canonical;
 
 pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
     let (plan, ranks) = (&args.plan, args.peers.ranks as usize);
     let operation = args.signature.values[abi::FIELD_OPERATION as usize];
     let planner = Planner::new(memory, args);
-    let follows = planner.follows;
+    let weights_only = planner.weights_only;
     let call =
-        Call::new(memory, &args.peers, args.signature, if follows { plan.header } else { 0 })?;
+        Call::new(memory, &args.peers, args.signature, if weights_only { plan.header } else { 0 })?;
 
-    if !follows {
+    if !weights_only {
         let counts = memory.read(args.tokens_per_expert, plan.experts as usize);
         field!(call.own(), WindowHeader.tokens_per_expert)
             .first_mut(counts.len())
@@ -31,7 +32,7 @@ pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
     let tiles = Tiles::new(memory, args.tiles, plan.tokens, ranks);
     let channel = Channel::enter(call, |peer| sent_to(&tiles, peer, Descriptor::default()))?;
     let source_rows: Vec<u32> = channel.theirs.iter().map(|theirs| theirs.sent_rows).collect();
-    if !follows {
+    if !weights_only {
         record_totals(&channel, plan, &source_rows, planner.rows_per_expert(&channel))?;
     }
     if operation == abi::OP_COUNT {
@@ -47,7 +48,7 @@ pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
             channel.take_step(step + 2)?;
             step += 2;
         }
-        for source in channel.turns() {
+        for source in channel.present_ranks() {
             let tokens = round_of(channel.theirs[source].tokens, round, args.round_tokens as usize);
             planner.pick(source, tokens, &mut next_row[source]);
         }
@@ -100,12 +101,13 @@ pub fn record_totals(
     Ok(())
 }
 
+/// Fills a plan's tables by held token. The internode twin uses it too.
 pub struct Planner<'a> {
     memory: Memory,
     args: &'a abi::PlanArgs,
     experts: Range<usize>,
-    /// Whether the plan is finished, and only weights travel.
-    follows: bool,
+    /// Whether this is `OP_DISPATCH_WEIGHTS`: the plan is finished, and only weights travel.
+    weights_only: bool,
     topk: usize,
 }
 
@@ -116,7 +118,7 @@ impl<'a> Planner<'a> {
             memory,
             args,
             experts: split.range(args.peers.rank as usize),
-            follows: args.signature.values[abi::FIELD_OPERATION as usize]
+            weights_only: args.signature.values[abi::FIELD_OPERATION as usize]
                 == abi::OP_DISPATCH_WEIGHTS,
             topk: args.plan.topk as usize,
         }
@@ -125,7 +127,7 @@ impl<'a> Planner<'a> {
     /// Once the totals are known: copies the tiles, and marks the rows past the last as empty.
     pub fn prepare(&self) {
         let (memory, plan) = (self.memory, &self.args.plan);
-        if !self.follows {
+        if !self.weights_only {
             let tiles =
                 Tiles::new(memory, self.args.tiles, plan.tokens, self.args.peers.ranks as usize);
             memory.write(plan.tiles, tiles.all.len()).copy_from_slice(tiles.all);
@@ -170,11 +172,11 @@ impl<'a> Planner<'a> {
     fn rows_per_expert(&self, channel: &Channel) -> impl Iterator<Item = u32> {
         let counts = |peer| field!(channel.window(peer), WindowHeader.tokens_per_expert);
         let counts: Vec<&[u32]> =
-            channel.turns().map(|peer| counts(peer).first(self.experts.end)).collect();
+            channel.present_ranks().map(|peer| counts(peer).first(self.experts.end)).collect();
         self.experts.clone().map(move |expert| counts.iter().map(|counts| counts[expert]).sum())
     }
 
-    /// Takes the rows that this rank holds of one round of `source`.
+    /// Reads one round from the staging of `source`, and records the tokens that come to this rank.
     fn pick(&self, source: usize, tokens: Range<usize>, next_row: &mut usize) {
         let (memory, peers, topk) = (self.memory, &self.args.peers, self.topk);
         let (tiles, weights, ids) = self.staged(source);
@@ -193,15 +195,17 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Records that held token `row` is `token` on its source rank, with these top-k ids and
+    /// weights.
     pub fn hold(&self, row: usize, token: i32, ids: &[u16], weights: &[f32]) {
         let (memory, args) = (self.memory, self.args);
         let held_ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
-        if !self.follows {
+        if !self.weights_only {
             memory.place(args.plan.source_token + 4 * row as u64).set(token);
         }
         for slot in 0..self.topk {
             let (index, id) = (row * self.topk + slot, usize::from(ids[slot]));
-            if !self.follows {
+            if !self.weights_only {
                 let is_local = self.experts.contains(&id);
                 held_ids.set(index, if is_local { (id - self.experts.start) as i32 } else { -1 });
             }
@@ -212,47 +216,6 @@ impl<'a> Planner<'a> {
                     weights[slot]
                 };
                 memory.place(args.held_weights + 4 * index as u64).set(weight);
-            }
-        }
-    }
-}
-
-/// With one block there are no counts of earlier blocks to take.
-pub fn expand(memory: Memory, args: &abi::ExpandArgs) {
-    let plan = &args.plan;
-    if field!(memory.place(args.window), WindowHeader.failed).get() != 0
-        || args.phase == abi::EXPAND_COUNT
-    {
-        return;
-    }
-    let rows = memory.place::<abi::PlanHeader>(plan.header).get().rows;
-    let slots = rows as usize * plan.topk as usize;
-    let ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
-
-    if args.phase == abi::EXPAND_PLACE {
-        let slot_row: &mut [i32] = memory.write(plan.slot_row, slots);
-        let mut next = memory.read::<i32>(plan.expert_begin, args.local_experts as usize).to_vec();
-        ids.for_each(rows, plan.topk, args.local_experts, |slot| {
-            slot_row[slot.index] = match (slot.new_expert(), slot.expert) {
-                (Some(expert), _) => {
-                    next[expert] += 1;
-                    next[expert] - 1
-                }
-                (None, Some(expert)) => -2 - (next[expert] - 1),
-                (None, None) => -1,
-            };
-        });
-    } else {
-        let row_weights: &mut [f32] = memory.write(args.row_weights, plan.output_rows as usize);
-        let weights: &[f32] = memory.read(args.held_weights, slots);
-        for (&row, &weight) in memory.read::<i32>(plan.slot_row, slots).iter().zip(weights) {
-            match row {
-                -1 => {}
-                0.. => row_weights[row as usize] = weight,
-                _ => {
-                    let sum = &mut row_weights[(-2 - row) as usize];
-                    *sum = canonical(*sum + weight);
-                }
             }
         }
     }

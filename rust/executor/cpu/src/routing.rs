@@ -1,4 +1,6 @@
-//! Tables of ids and tiles, as in `cuda/common/routing.cuh`.
+//! Reading top-k ids, tiles and a plan's tables, like `cuda/common/routing.cuh` and `plan.cuh` but
+//! one entry at a time. In this file a slot is always a top-k slot, and a *held* token is one that
+//! this rank receives.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -50,11 +52,12 @@ impl Ids {
     }
 }
 
+/// One top-k slot of one token.
 #[derive(Clone, Copy)]
 pub struct Slot {
     pub token: usize,
     pub slot: usize,
-    /// Its place in the table.
+    /// Its flat index in the `[tokens][topk]` table.
     pub index: usize,
     pub id: i64,
     /// The id, if it is in range.
@@ -69,9 +72,13 @@ impl Slot {
         self.expert.filter(|_| self.first_slot == self.slot)
     }
 
-    /// An unused slot instead, if its expert `is_lost`.
-    pub fn unless(self, is_lost: impl Fn(usize) -> bool) -> Self {
-        if self.expert.is_some_and(is_lost) { Self { id: -1, expert: None, ..self } } else { self }
+    /// This slot, or an unused one if its expert `is_masked`.
+    pub fn unless(self, is_masked: impl Fn(usize) -> bool) -> Self {
+        if self.expert.is_some_and(is_masked) {
+            Self { id: -1, expert: None, ..self }
+        } else {
+            self
+        }
     }
 
     /// Tells the host if the id is out of range, unless it has yet to read an earlier report.
@@ -114,7 +121,7 @@ impl Tiles<'_> {
         (tile.before + (tile.bits & ((1 << (token % TILE_TOKENS)) - 1)).count_ones()) as usize
     }
 
-    /// The same, if `token` goes there too.
+    /// The position of `token` among those that go to `rank`, if it goes there.
     pub fn position(&self, token: usize, rank: usize) -> Option<usize> {
         let tile = self.all[token / TILE_TOKENS * self.ranks + rank];
         (tile.bits >> (token % TILE_TOKENS) & 1 != 0).then(|| self.before(token, rank))
@@ -170,8 +177,8 @@ pub fn slot_value(memory: Memory, plan: &abi::PlanView, input: Address, index: u
     }
 }
 
-/// Where the slots of one of the rank's own tokens go, given the `place` of each rank. Each place
-/// comes once, at its last slot.
+/// The places (ranks or nodes) that one of this rank's own tokens goes to, ordered by the last slot
+/// that goes to each. `place` maps an expert rank to its place.
 pub fn in_slot_order(
     memory: Memory,
     args: &abi::CombineArgs,

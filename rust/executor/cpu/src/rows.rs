@@ -1,4 +1,4 @@
-//! Copying a row with its scales.
+//! Copying a row with its scales, which on a GPU is the job of `cuda/common/mover.cuh`.
 
 use ferry_core::abi::{self, Address};
 
@@ -12,13 +12,13 @@ struct Line([u8; 64]);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stores {
     Cached,
-    /// Past the caches, which saves reading each line first. [`Stores::finish`] must follow
+    /// Non-temporal stores, which save reading each line first. [`Stores::finish`] must follow
     /// before anyone else touches the bytes.
     Streamed,
 }
 
 impl Stores {
-    /// For an output of this size.
+    /// The faster kind for an output of this size.
     pub fn for_bytes(bytes: usize) -> Self {
         if bytes > 8 << 20 { Self::Streamed } else { Self::Cached }
     }
@@ -67,7 +67,7 @@ pub fn read_ahead(bytes: &[u8]) {
     }
 }
 
-/// The same for a line that is about to be written, and that a peer's core has read last.
+/// Like [`read_ahead`], for a line that is about to be written, and that a peer's core read last.
 #[inline(always)]
 fn write_ahead(line: &Line) {
     #[cfg(target_arch = "x86_64")]

@@ -1,4 +1,5 @@
-//! Summing rows in float32, with SIMD that is chosen at run time.
+//! Summing rows in float32, with SIMD that is chosen at run time. It gives the same bits as the
+//! GPU's sums in `cuda/common/vector.cuh`.
 
 use std::array;
 
@@ -11,15 +12,15 @@ use multiversion::multiversion;
 use crate::rows::{Stores, read_ahead};
 
 /// Bytes of each row that are summed at a time. Their sums stay in registers.
-const CHUNK: usize = 128;
-const WORDS: usize = CHUNK / 4;
-/// Results are stored this many chunks at a time.
+const BLOCK: usize = 128;
+const WORDS: usize = BLOCK / 4;
+/// Results are stored this many blocks at a time.
 const BATCH: usize = 8;
 
-/// A chunk's values. Which is where is the type's own business.
+/// A block's values in float32, in an order that [`unpack`] and [`pack`] choose for each type.
 type Floats = [[f32; WORDS]; 2];
 
-/// A GPU's arithmetic gives only this NaN.
+/// Replaces any NaN by the only one that a GPU's arithmetic gives.
 #[inline(always)]
 pub fn canonical(value: f32) -> f32 {
     if value.is_nan() { f32::from_bits(0x7fff_ffff) } else { value }
@@ -43,7 +44,7 @@ pub fn widen(element_type: u32, from: &[u8], to: &mut [f32]) {
     }
 }
 
-/// `output = round(0 + fma(weight, row) over the signature in order)`.
+/// `output = round(0 + fma(weight, row) over the terms in order)`.
 #[multiversion(targets("x86_64+avx2+fma"))]
 pub fn sum(element_type: u32, terms: &[(f32, &[u8])], output: &mut [u8], stores: Stores) {
     match element_type {
@@ -57,8 +58,8 @@ pub fn sum(element_type: u32, terms: &[(f32, &[u8])], output: &mut [u8], stores:
 fn sum_as<const TYPE: u32>(terms: &[(f32, &[u8])], output: &mut [u8], stores: Stores) {
     let mut results = [[0; WORDS]; BATCH];
     let mut begin = 0;
-    for output in output.chunks_mut(BATCH * CHUNK) {
-        for result in &mut results[..output.len().div_ceil(CHUNK)] {
+    for output in output.chunks_mut(BATCH * BLOCK) {
+        for result in &mut results[..output.len().div_ceil(BLOCK)] {
             let mut sums: Floats = [[0.0; WORDS]; 2];
             for (weight, row) in terms {
                 read_ahead(&row[begin..]);
@@ -69,22 +70,22 @@ fn sum_as<const TYPE: u32>(terms: &[(f32, &[u8])], output: &mut [u8], stores: St
                 }
             }
             *result = pack::<TYPE>(sums);
-            begin += CHUNK;
+            begin += BLOCK;
         }
         stores.copy(output, &cast_slice(&results)[..output.len()]);
     }
 }
 
-/// The first chunk of `bytes`, padded with zeros.
+/// The first block of `bytes`, padded with zeros.
 #[inline(always)]
 fn words_of(bytes: &[u8]) -> [u32; WORDS] {
     #[cold]
-    fn padded(bytes: &[u8]) -> [u8; CHUNK] {
+    fn padded(bytes: &[u8]) -> [u8; BLOCK] {
         array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
     }
     let spare;
-    cast(*match bytes.first_chunk::<CHUNK>() {
-        Some(chunk) => chunk,
+    cast(*match bytes.first_chunk::<BLOCK>() {
+        Some(block) => block,
         None => {
             spare = padded(bytes);
             &spare
@@ -96,7 +97,7 @@ fn words_of(bytes: &[u8]) -> [u32; WORDS] {
 fn unpack<const TYPE: u32>(words: [u32; WORDS]) -> Floats {
     let mut floats = [[0.0; WORDS]; 2];
     match TYPE {
-        // Even and odd elements apart, which takes no shuffle.
+        // Keeping even and odd elements apart needs no shuffle.
         abi::TYPE_BF16 => {
             for (index, word) in words.into_iter().enumerate() {
                 floats[0][index] = f32::from_bits(word << 16);
@@ -111,7 +112,7 @@ fn unpack<const TYPE: u32>(words: [u32; WORDS]) -> Floats {
     floats
 }
 
-/// To nearest even.
+/// The inverse of [`unpack`], rounding to nearest even.
 #[inline(always)]
 fn pack<const TYPE: u32>(mut floats: Floats) -> [u32; WORDS] {
     let mut words = [0; WORDS];

@@ -1,4 +1,9 @@
-//! Bounded waits, as in `cuda/common/wait.cuh`. A wait for a masked rank succeeds.
+//! Bounded waits, which end for the same reasons as those of `cuda/common/wait.cuh`. A wait for a
+//! masked rank succeeds.
+//!
+//! Unlike a GPU, a rank spins only briefly, and then sleeps on a futex in its window until
+//! a peer wakes it. One thread also watches all peers, where a kernel has a thread for
+//! each.
 
 use std::num::NonZero;
 use std::sync::LazyLock;
@@ -12,14 +17,14 @@ use rustix::thread::futex::{self, Flags, Timespec};
 
 use crate::call::{Call, Outcome};
 use crate::memory::{Place, field};
+use crate::wake::ANY_PEER;
 
 /// How long a rank that has a core to itself spins before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
-/// How often a sleeping rank looks at the status block, whose writers do not wake it, and reports
-/// one of the peers that it waits for. It grows with the wait.
+/// The shortest and the longest sleep, which grows with the wait. Writers of the status block do
+/// not wake a rank, so it looks there after each sleep. It also reports one of the peers that it
+/// waits for.
 const NAP_NANOSECONDS: [i64; 2] = [10_000_000, 100_000_000];
-/// In `WindowHeader::sleeping`: any peer is to wake the rank. Otherwise it holds a peer plus one.
-const ANY_PEER: u32 = u32::MAX;
 
 static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
@@ -46,11 +51,11 @@ impl Call<'_> {
     /// Waits for each peer's first signal of this call, which never comes if it refused the call.
     pub fn await_entries(&self, signal: impl Fn(usize) -> Place<u64>) -> Outcome {
         let entry = |rank| Awaited { rank, signal: signal(rank), value: self.epoch };
-        self.await_all(self.turns().map(&entry), |peer| self.has_refused_more(peer))
+        self.await_all(self.present_ranks().map(&entry), |peer| self.has_refused_more(peer))
     }
 
-    /// Watches all at once, so that a slow peer does not hide a dead one. `has_refused(rank)` says
-    /// that one will never come.
+    /// Waits for all of `signals`. It watches them together, so that a slow peer does not hide a
+    /// dead one. `has_refused(rank)` says that the signal of that rank will never come.
     pub fn await_all(
         &self,
         signals: impl Iterator<Item = Awaited> + Clone,
@@ -76,7 +81,9 @@ impl Call<'_> {
         self.wait(ready, || peers.to_vec(), has_refused, peers.len() == 1)
     }
 
-    /// If `needs_first`, it cannot end before the first of `late` has signalled.
+    /// Waits until `ready()`. `late()` lists the peers that are still awaited. With `needs_first`
+    /// the wait cannot end before the first of them has signalled, so only that one need wake the
+    /// rank.
     fn wait(
         &self,
         ready: impl Fn() -> bool,
@@ -88,7 +95,8 @@ impl Call<'_> {
             return Ok(());
         }
         let start = Instant::now();
-        // One machine may play all nodes, and across nodes a rank has a proxy.
+        // Spin only if every thread can have a core. With several nodes, count all ranks, since
+        // they may be on one machine, and a proxy thread for each.
         let threads =
             if self.local_ranks() == self.ranks() { self.ranks() } else { 2 * self.ranks() };
         while threads <= *CORES && start.elapsed() < SPIN {
@@ -98,11 +106,11 @@ impl Call<'_> {
             hint::spin_loop();
         }
         let sleeping = field!(self.own(), WindowHeader.sleeping).atomic();
-        for turn in 0.. {
+        for attempt in 0.. {
             let peers = late();
             let Some(&first) = peers.first() else { break };
-            // A peer may signal and then leave, so the verdict counts only after another poll.
-            let verdict = self.verdict(&peers, &has_refused, start);
+            // A peer may signal and then leave, so the fault counts only after another poll.
+            let fault = self.pending_fault(&peers, &has_refused, start);
             let waker = if needs_first { first as u32 + 1 } else { ANY_PEER };
             sleeping.store(waker, Relaxed);
             fence(SeqCst);
@@ -112,23 +120,25 @@ impl Call<'_> {
             if late() != peers {
                 continue;
             }
-            if let Some((kind, peer)) = verdict {
+            if let Some((kind, peer)) = fault {
                 return Err(self.fail(kind, peer, 0, 0));
             }
             let waited = start.elapsed().as_nanos() as i64;
             if waited > abi::WAIT_REPORT_NS.into() {
-                self.report_wait(peers[turn % peers.len()]);
+                self.report_wait(peers[attempt % peers.len()]);
             }
             let [shortest, longest] = NAP_NANOSECONDS;
             let nap = Timespec { tv_sec: 0, tv_nsec: (waited / 2).clamp(shortest, longest) };
-            // Every way for it to return calls for another look.
+            // The result does not matter: after a wake-up, a timeout or an error, the loop looks
+            // again.
             let _ = futex::wait(sleeping, Flags::empty(), waker, Some(&nap));
         }
         sleeping.store(0, Relaxed);
         Ok(())
     }
 
-    fn verdict(
+    /// The kind of fault and the peer to name, if the wait for `peers` should give up.
+    fn pending_fault(
         &self,
         peers: &[usize],
         has_refused: impl Fn(usize) -> bool,
@@ -150,6 +160,7 @@ impl Call<'_> {
         }
     }
 
+    /// Tells the host whom the call is waiting for. See `abi::WaitReport`.
     fn report_wait(&self, peer: usize) {
         let (own, operation) = (self.own(), self.signature.values[abi::FIELD_OPERATION as usize]);
         let is_normal = !ferry_core::is_low_latency(operation);
@@ -164,17 +175,5 @@ impl Call<'_> {
             | peer as u32;
         let report = self.epoch << abi::WAIT_CALL_SHIFT | u64::from(low);
         field!(self.status(), Status.waiting).atomic().store(report, Relaxed);
-    }
-}
-
-/// Follows every store to a signal in `window` on behalf of `peer`.
-pub fn wake(window: Place<abi::WindowHeader>, peer: usize) {
-    let sleeping = field!(window, WindowHeader.sleeping).atomic();
-    // With the fence in `wait`: the sleeper sees the signal, or this thread sees that it sleeps.
-    fence(SeqCst);
-    if [ANY_PEER, peer as u32 + 1].contains(&sleeping.load(Relaxed)) {
-        sleeping.store(0, Relaxed);
-        // If this fails, the rank wakes by itself after a nap.
-        let _ = futex::wake(sleeping, Flags::empty(), 1);
     }
 }

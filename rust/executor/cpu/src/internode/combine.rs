@@ -94,7 +94,7 @@ impl<'a> Combiner<'a> {
         let (rounds, args, memory) = (self.rounds, self.args, self.rounds.memory);
         rounds.await_local_ranks(FREED, (round + 1).saturating_sub(BUFFERS))?;
         let staged = self.buffer_offset(round % BUFFERS) + rounds.sizes.head_bytes;
-        for source in rounds.turns() {
+        for source in rounds.present_ranks() {
             let lists: &mut [PartialSumList] =
                 memory.write(self.lists(rounds.local_rank(), round, source), rounds.words());
             lists.fill(PartialSumList::default());

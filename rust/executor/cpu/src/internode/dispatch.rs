@@ -82,7 +82,7 @@ fn run(rounds: &Rounds, payload: &mut impl Payload) -> Outcome {
         1 => forward(rounds, round),
         _ => {
             rounds.await_local_ranks(FILLED, round + 1)?;
-            for source in rounds.turns() {
+            for source in rounds.present_ranks() {
                 let abi::RankInfo { forwarder, source_slot, .. } = rounds.rank_infos[source];
                 payload.gather(
                     staged(rounds, forwarder as usize, source_slot as usize, round),

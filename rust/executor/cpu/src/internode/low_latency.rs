@@ -289,7 +289,8 @@ impl Combiner<'_> {
     fn await_rows(&self) -> Outcome {
         let relay = self.relay;
         let due = field!(relay.state(), InternodeState.returns_due).at(relay.slot());
-        for expert_rank in relay.turns().filter(|&expert_rank| self.is_remote(expert_rank)) {
+        for expert_rank in relay.present_ranks().filter(|&expert_rank| self.is_remote(expert_rank))
+        {
             let (experts, start) = (self.split.range(expert_rank), Instant::now());
             if self.expert_begin[experts.end] > self.expert_begin[experts.start] {
                 relay.await_signal(

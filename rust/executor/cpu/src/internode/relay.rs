@@ -11,7 +11,7 @@ use ferry_core::abi::{self, Address, CallHeader};
 
 use super::network::{Network, Table};
 use crate::call::{Call, Outcome};
-use crate::low_latency::take_turn;
+use crate::low_latency::begin_call;
 use crate::memory::{Memory, Place, field};
 use crate::wait::Awaited;
 
@@ -43,7 +43,7 @@ impl<'a> Relay<'a> {
             Network::new(Call::new(memory, &args.peers, args.signature, plan_header)?, internode);
         let sent = SENT(network.state()).at(network.local_rank()).get();
         let received = field!(network.state(), InternodeState.received);
-        take_turn(&mut network.call, args, sent, received)?;
+        begin_call(&mut network.call, args, sent, received)?;
         Ok(Self { network, args })
     }
 

@@ -1,8 +1,12 @@
 //! The twin of `cuda/low_latency/combine.cu`.
+//!
+//! It copies whole rows, not chunks. It ignores `keeps_own_rows`: unless the input is lent (in the
+//! window, so zero-copy), the rows for this rank's own tokens go through its low-latency slot like
+//! any others.
 
 use ferry_core::abi::{self, Address};
 
-use super::{Exchange, Sender};
+use super::exchange::{Exchange, Sender};
 use crate::call::Outcome;
 use crate::memory::{Memory, Place, Rows, field};
 use crate::routing::Ids;
@@ -20,18 +24,20 @@ pub fn run(memory: Memory, args: &Args) -> Outcome {
     }
     if exchange.runs(abi::HALF_RECEIVE) {
         let senders = exchange.await_senders()?;
-        sum_tokens(memory, args, |token, source| row_of(&exchange, args, &senders, token, source));
-        release_lenders(&exchange, args, &senders)?;
+        sum_tokens(memory, args, |token, route| row_of(&exchange, args, &senders, token, route));
+        finish_lent_reads(&exchange, args, &senders)?;
     }
     Ok(())
 }
 
-fn named_row(exchange: &Exchange, owner: usize, slot: usize) -> Place<u32> {
-    exchange.memory.place(exchange.slot(owner) + 4 * slot as u64)
+/// Where the index of a lent row goes in the window of `source`. `topk_slot` counts over all
+/// tokens.
+fn row_index(exchange: &Exchange, source: usize, topk_slot: usize) -> Place<u32> {
+    exchange.memory.place(exchange.slot(source) + 4 * topk_slot as u64)
 }
 
-fn pushed_row(exchange: &Exchange, args: &Args, owner: usize, slot: usize) -> Address {
-    exchange.slot(owner) + args.staged_offset + slot as u64 * u64::from(args.staged_bytes)
+fn pushed_row(exchange: &Exchange, args: &Args, source: usize, topk_slot: usize) -> Address {
+    exchange.slot(source) + args.staged_offset + topk_slot as u64 * u64::from(args.staged_bytes)
 }
 
 fn send(exchange: &Exchange, args: &Args) {
@@ -40,32 +46,34 @@ fn send(exchange: &Exchange, args: &Args) {
     let rows = memory.place::<abi::PlanHeader>(args.plan.header).get().rows as usize;
     let stores = Stores::for_bytes(rows * input.row_bytes);
     for entry in memory.read::<abi::Return>(args.plan.returns, rows) {
-        let (owner, slot) = ((entry.origin >> 26) as usize, (entry.origin % (1 << 26)) as usize);
+        let (source, topk_slot) =
+            ((entry.origin >> 26) as usize, (entry.origin % (1 << 26)) as usize);
         if args.input_offset == 0 {
-            let to = memory.write(pushed_row(exchange, args, owner, slot), input.row_bytes);
+            let to = memory.write(pushed_row(exchange, args, source, topk_slot), input.row_bytes);
             stores.copy(to, input.row(entry.row as usize));
         } else {
-            named_row(exchange, owner, slot).set(entry.row);
+            row_index(exchange, source, topk_slot).set(entry.row);
         }
     }
     stores.finish();
 }
 
-/// `row_of(token, source)` finds the row that an entry of `slot_source` stands for.
+/// Sums the rows of each of this rank's tokens. `row_of(token, route)` finds the row that an entry
+/// of `slot_source` stands for.
 pub fn sum_tokens(memory: Memory, args: &Args, row_of: impl Fn(usize, u32) -> Address) {
     let (tokens, topk) = (args.call.tokens as usize, args.call.topk as usize);
-    let sources: &[u32] = memory.read(args.plan.slot_source, tokens * topk);
+    let routes: &[u32] = memory.read(args.plan.slot_source, tokens * topk);
     let weights: &[f32] = memory.read(args.weights, tokens * topk);
     let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
     let output = Rows::new(memory, args.output, args.row_bytes);
     let counts = |&index: &usize| {
-        sources[index] != abi::NO_ROUTE && (args.topk_idx == 0 || ids.get(index) >= 0)
+        routes[index] != abi::NO_ROUTE && (args.topk_idx == 0 || ids.get(index) >= 0)
     };
     let mut terms = Vec::with_capacity(topk);
     for token in 0..tokens {
         terms.clear();
         terms.extend((token * topk..(token + 1) * topk).filter(counts).map(|index| {
-            (weights[index], memory.read(row_of(token, sources[index]), output.row_bytes))
+            (weights[index], memory.read(row_of(token, routes[index]), output.row_bytes))
         }));
         sum(args.element_type, &terms, output.row_mut(token), Stores::Cached);
     }
@@ -76,30 +84,32 @@ fn row_of(
     args: &Args,
     senders: &[Sender],
     token: usize,
-    source: u32,
+    route: u32,
 ) -> Address {
-    let (rank, expert_rank) = (exchange.rank(), (source >> 8) as usize);
-    let slot = token * args.call.topk as usize + (source & 0xff) as usize;
+    let (rank, expert_rank) = (exchange.rank(), (route >> 8) as usize);
+    let topk_slot = token * args.call.topk as usize + (route & 0xff) as usize;
     match senders[expert_rank].rows_offset {
-        0 => pushed_row(exchange, args, rank, slot),
+        0 => pushed_row(exchange, args, rank, topk_slot),
         offset => {
             Rows::new(exchange.memory, exchange.peers.windows[expert_rank] + offset, args.row_bytes)
-                .address_of(named_row(exchange, rank, slot).get() as usize)
+                .address_of(row_index(exchange, rank, topk_slot).get() as usize)
         }
     }
 }
 
-fn release_lenders(exchange: &Exchange, args: &Args, senders: &[Sender]) -> Outcome {
-    let read = |owner, reader| {
-        field!(exchange.window(owner), WindowHeader.low_latency_read).at(0).at(reader)
+/// Tells the ranks that lent their rows that this one has read them. If this rank lent its own, it
+/// waits to hear the same from all.
+fn finish_lent_reads(exchange: &Exchange, args: &Args, senders: &[Sender]) -> Outcome {
+    let read = |lender, reader| {
+        field!(exchange.window(lender), WindowHeader.low_latency_read).at(0).at(reader)
     };
     let rank = exchange.rank();
-    let lenders = || exchange.turns().filter(|&peer| senders[peer].rows_offset != 0);
+    let lenders = || exchange.present_ranks().filter(|&peer| senders[peer].rows_offset != 0);
     exchange.check_waiting(lenders().map(|peer| (peer, peer)))?;
     for lender in lenders() {
         exchange.signal(lender, read(lender, rank), exchange.epoch);
     }
-    let readers = exchange.turns().filter(|_| args.input_offset != 0);
+    let readers = exchange.present_ranks().filter(|_| args.input_offset != 0);
     let done = |reader| Awaited { rank: reader, signal: read(rank, reader), value: exchange.epoch };
     exchange.await_all(readers.map(done), |_| false)
 }

@@ -1,13 +1,15 @@
 //! The twin of `cuda/low_latency/dispatch.cu`.
 //!
-//! One thread sees all counts, so its tables are simpler: counts by source and then expert, and
-//! routes of one word, `local expert << 16 | position among the source's rows for that expert`.
+//! One thread receives all rows in order, so the tables in the low-latency slot are simpler. Counts
+//! are by source rank and then by expert, with no totals. A route is one word, `local expert << 16
+//! | position among the source's rows for that expert`. Scales always move with their rows, so
+//! there are no lists.
 
 use ferry_core::EvenSplit;
 use ferry_core::abi::{self, Address};
 
+use super::exchange::{Exchange, Sender};
 use super::packed::{Packed, shape_of, stage};
-use super::{Exchange, Sender};
 use crate::call::Outcome;
 use crate::memory::Memory;
 use crate::routing::Ids;
@@ -44,27 +46,29 @@ struct Dispatcher<'a> {
 }
 
 impl Dispatcher<'_> {
-    fn counts(&self, owner: usize, source: usize) -> Address {
-        self.exchange.slot(owner) + (4 * source * self.split.largest()) as u64
+    /// Where `source` writes its rows for each expert in the window of `rank`.
+    fn counts(&self, rank: usize, source: usize) -> Address {
+        self.exchange.slot(rank) + (4 * source * self.split.largest()) as u64
     }
 
-    fn routes(&self, owner: usize, source: usize) -> Address {
+    fn routes(&self, rank: usize, source: usize) -> Address {
         let slots = self.args.call.max_tokens as usize * self.topk;
-        self.exchange.slot(owner) + self.args.routes_offset + (4 * source * slots) as u64
+        self.exchange.slot(rank) + self.args.routes_offset + (4 * source * slots) as u64
     }
 
-    fn staged(&self, owner: usize, token: usize) -> RowPlace {
+    fn staged(&self, rank: usize, token: usize) -> RowPlace {
         let offset = self.args.staged_offset + token as u64 * u64::from(self.args.staged_bytes);
-        self.shape.staged(self.exchange.slot(owner) + offset)
+        self.shape.staged(self.exchange.slot(rank) + offset)
     }
 
+    /// Writes this rank's counts and routes into every rank's low-latency slot.
     fn route(&self) {
         let (args, call, memory) = (self.args, &self.args.call, self.shape.memory);
         let (rank, slots) = (self.exchange.rank(), call.tokens as usize * self.topk);
         let masked = self.exchange.masked();
         let tables = |peer| -> (&mut [u32], &mut [u32]) {
             if masked.has(peer) {
-                // It has no rows for this rank.
+                // A masked rank will not write its counts here, so zero them.
                 memory.write::<u32>(self.counts(rank, peer), self.split.largest()).fill(0);
                 return (&mut [], &mut []);
             }
@@ -99,7 +103,7 @@ impl Dispatcher<'_> {
         let packed = Packed::new(self.exchange, args, count);
         let returns: &mut [abi::Return] = memory.write(args.plan.returns, packed.rows);
         let mut next = returns.iter_mut();
-        for source in self.exchange.turns() {
+        for source in self.exchange.present_ranks() {
             let routes: &[u32] =
                 memory.read(self.routes(rank, source), senders[source].tokens * self.topk);
             let routed = routes.iter().enumerate().filter(|(_, route)| **route != abi::NO_ROUTE);

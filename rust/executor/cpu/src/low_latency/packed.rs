@@ -1,5 +1,5 @@
-//! The two ends of a low-latency dispatch, whatever lies between: staging a token, and the packed
-//! layout.
+//! The parts of a low-latency dispatch that are the same on one node and on several: staging a
+//! token, and writing the output, in which each expert's rows are packed together.
 
 use ferry_core::{EvenSplit, abi};
 
@@ -37,12 +37,13 @@ pub struct Packed<'a> {
     shape: RowShape,
     source_range: &'a [u64],
     stores: Stores,
-    /// Of all experts together.
+    /// The rows received for all local experts together.
     pub rows: usize,
 }
 
 impl<'a> Packed<'a> {
-    /// Writes the counts and the plan's header, given the rows of `count(source, local expert)`.
+    /// Writes the counts and the plan's header. `count(source, local expert)` gives the rows that
+    /// arrive.
     pub fn new(call: &Call, args: &'a Args, count: impl Fn(usize, usize) -> u32) -> Self {
         let (memory, ranks) = (call.memory, call.ranks());
         let experts = EvenSplit::new(args.call.experts as usize, ranks).range(call.rank()).len();
@@ -66,7 +67,8 @@ impl<'a> Packed<'a> {
         Self { args, shape: shape_of(memory, args), source_range, stores, rows: rows as usize }
     }
 
-    /// Stores a token for `local expert << 16 | position among the source's`, and returns its row.
+    /// Copies a token to the output, and returns its row. `route` is `local expert << 16 | position
+    /// among the source's rows for that expert`.
     pub fn store(&self, route: u32, source: usize, token: usize, from: RowPlace) -> u32 {
         let (args, expert) = (self.args, (route >> 16) as usize);
         let ranks = args.call.peers.ranks as usize;
