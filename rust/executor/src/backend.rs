@@ -1,6 +1,8 @@
 //! What the two executors have to provide.
 
 use std::any::Any;
+use std::fmt;
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +10,21 @@ use std::time::Duration;
 use ferry_core::abi::{self, Address};
 use ferry_core::{Kernel, Result};
 
-use crate::{DeviceKind, Gpu};
+/// The two executors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The calling thread, over shared memory.
+    Cpu,
+    /// An NVIDIA GPU.
+    Cuda,
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Cpu { "cpu" } else { "cuda" })
+    }
+}
 
 /// What kernels are sized by.
 #[derive(Clone, Debug)]
@@ -79,10 +95,17 @@ impl Work {
 
 /// Mapped memory, which goes when this is dropped.
 pub trait Region: Send + Sync {
-    fn address(&self) -> Address;
+    /// Where the memory is mapped. It may be larger than was asked for.
+    fn addresses(&self) -> Range<Address>;
 
-    /// At least what was asked for.
-    fn bytes(&self) -> usize;
+    fn address(&self) -> Address {
+        self.addresses().start
+    }
+
+    fn bytes(&self) -> usize {
+        let Range { start, end } = self.addresses();
+        (end - start) as usize
+    }
 }
 
 /// GPU memory that an RDMA adapter may use.
@@ -110,7 +133,7 @@ pub trait Mark: Any + Send {
 }
 
 /// A queue of work and its memory. The device's lock is held around every call.
-pub trait Backend: Send {
+pub trait Backend: Any + Send {
     /// With a descriptor, through which other processes can map it, if `shared`.
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)>;
 
@@ -123,10 +146,6 @@ pub trait Backend: Send {
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>>;
 
     fn memory_for_adapter(&self, bytes: usize) -> Result<Arc<dyn ForAdapter>>;
-
-    fn gpu(&self) -> Option<Gpu> {
-        None
-    }
 
     /// # Safety
     ///

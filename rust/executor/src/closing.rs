@@ -6,7 +6,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::backend::{Mark, Region};
-use crate::{Device, StatusBlock};
+use crate::device::Device;
+use crate::status::StatusBlock;
 
 /// How long calls that are still queued may take before they are aborted.
 const GRACE: Duration = Duration::from_secs(2);

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::num::NonZero;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,8 +14,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::DeviceKind;
-use crate::backend::{Backend, Capabilities, ForAdapter, Mark, Region, Replay, Work};
+use crate::backend::{Backend, Capabilities, DeviceKind, ForAdapter, Mark, Region, Replay, Work};
 
 #[derive(Default)]
 pub struct Cpu {
@@ -64,12 +64,8 @@ impl Mapping {
 }
 
 impl Region for Mapping {
-    fn address(&self) -> Address {
-        self.address
-    }
-
-    fn bytes(&self) -> usize {
-        self.bytes
+    fn addresses(&self) -> Range<Address> {
+        self.address..self.address + self.bytes as u64
     }
 }
 

@@ -1,40 +1,23 @@
 //! A rank's queue of work, and the memory of its ordinary tensors.
 
-use std::collections::HashMap;
+use std::any::Any;
 use std::ffi::c_void;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt, mem};
+use std::{env, fmt};
 
 use ferry_core::{Error, Result};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 
-use crate::backend::{Backend, Capabilities, Mark, Region, Work};
-use crate::capture_guard::Turnstile;
-use crate::cuda::Cuda;
-use crate::cuda::driver::{self, Context};
-use crate::interop::Allocator;
-use crate::pool::{ALIGNMENT, Block, Pool};
-use crate::{cpu, lock};
-
-/// Small tensors share regions of this size.
-const SMALLEST_REGION: usize = 32 << 20;
-
-/// The two executors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DeviceKind {
-    /// The calling thread, over shared memory.
-    Cpu,
-    /// An NVIDIA GPU.
-    Cuda,
-}
-
-impl fmt::Display for DeviceKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Cpu { "cpu" } else { "cuda" })
-    }
-}
+use crate::backend::{Backend, Capabilities, DeviceKind, Mark};
+use crate::cpu;
+use crate::cuda::backend::Cuda;
+use crate::cuda::context::Context;
+use crate::cuda::driver;
+use crate::cuda::gpu::Gpu;
+use crate::pool::{ALIGNMENT, Block};
+use crate::queue::Queue;
 
 /// Where one rank's work runs, in order: a CUDA stream, or the calling thread.
 ///
@@ -47,90 +30,13 @@ struct Inner {
     capabilities: Capabilities,
     stream: usize,
     queue: Mutex<Queue>,
-    turnstile: Turnstile,
+    /// The lock behind `CaptureGuard`.
+    capture_lock: ReentrantMutex<()>,
 }
 
-/// Things that recorded or overlapped work uses, by their address.
-pub(crate) type Kept = HashMap<usize, Arc<dyn Send + Sync>>;
-
-pub(crate) struct Queue {
-    pub backend: Box<dyn Backend>,
-    heap: Vec<Arc<Pool>>,
-    /// While Ferry captures a graph: whether that has been replayed, and what it uses.
-    pub capture: Option<(Arc<AtomicBool>, Kept)>,
-    /// Whether work goes to the second queue.
-    pub forked: bool,
-    /// What the second queue uses, until the main one has waited for it.
-    pub overlapped: Option<Kept>,
-    /// What a graph that the stream's owner captured may use, for as long as the device lives.
-    foreign: Kept,
-    /// The windows of closed groups, which tensors, graphs and queued work may still use.
-    pub closed: Vec<Arc<dyn Region>>,
-    pub allocator: Option<Arc<Allocator>>,
-}
-
-impl Queue {
-    /// Keeps memory from being reused while work that is not in the main queue may touch it.
-    pub fn keep(&mut self, memory: Arc<dyn Send + Sync>) {
-        let key = Arc::as_ptr(&memory).cast::<()>() as usize;
-        let kept = match (&mut self.capture, &mut self.overlapped) {
-            (Some((_, kept)), _) => kept,
-            _ if self.backend.is_capturing() => &mut self.foreign,
-            (_, Some(kept)) if self.forked => kept,
-            _ => return,
-        };
-        kept.insert(key, memory);
-    }
-
-    /// Orders what follows after overlapped work, unless it is part of that.
-    pub fn join(&mut self) -> Result<()> {
-        if !self.forked && self.overlapped.is_some() {
-            self.backend.join()?;
-            self.overlapped = None;
-        }
-        Ok(())
-    }
-
-    /// The same, before something that cannot be captured.
-    pub fn join_for_host(&mut self, what: &str) -> Result<()> {
-        if self.backend.is_capturing() {
-            return Err(Error::invalid(
-                what,
-                "it cannot be part of a graph that is being captured",
-            ));
-        }
-        self.join()
-    }
-
-    /// Frees the closed windows that nothing uses any more. It does not wait for the queue.
-    pub fn free_closed(&mut self) {
-        let may_free = !self.closed.is_empty() && self.overlapped.is_none();
-        if may_free && !self.backend.is_capturing() && self.backend.is_idle() {
-            self.closed.retain(|window| Arc::strong_count(window) > 1);
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Backend::submit`].
-    pub unsafe fn submit(&mut self, work: &Work) -> Result<()> {
-        self.join()?;
-        // SAFETY: the caller's promise.
-        unsafe { self.backend.submit(work) }
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        // The heap goes next. Groups, whose kernels wait for peers, have all gone before.
-        self.forked = false;
-        if self.join_for_host("dropping a device").is_ok() {
-            let _ = self.backend.synchronize();
-        } else {
-            mem::forget((mem::take(&mut self.heap), mem::take(&mut self.closed)));
-        }
-    }
-}
+// A device stays usable after a panic, since nothing panics while the queue is half changed. The
+// public `Device` is unwind-safe through this, which parking_lot's locks do not say by themselves.
+impl RefUnwindSafe for Inner {}
 
 impl Device {
     /// The CPU executor.
@@ -220,34 +126,25 @@ impl Device {
     }
 
     fn new(backend: Box<dyn Backend>, capabilities: Capabilities, stream: usize) -> Self {
-        let queue = Mutex::new(Queue {
-            backend,
-            heap: Vec::new(),
-            capture: None,
-            forked: false,
-            overlapped: None,
-            foreign: Kept::new(),
-            closed: Vec::new(),
-            allocator: None,
-        });
-        Self(Arc::new(Inner { capabilities, stream, queue, turnstile: Turnstile::default() }))
+        Self(Arc::new(Inner {
+            capabilities,
+            stream,
+            queue: Mutex::new(Queue::new(backend)),
+            capture_lock: ReentrantMutex::new(()),
+        }))
     }
 
     pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
-        lock(&self.0.queue)
+        self.0.queue.lock()
     }
 
     /// `None` while another thread has the queue, which it may while it waits for a peer.
     pub(crate) fn try_queue(&self) -> Option<MutexGuard<'_, Queue>> {
-        match self.0.queue.try_lock() {
-            Ok(queue) => Some(queue),
-            Err(TryLockError::Poisoned(queue)) => Some(queue.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+        self.0.queue.try_lock()
     }
 
-    pub(crate) fn turnstile(&self) -> &Turnstile {
-        &self.0.turnstile
+    pub(crate) fn capture_lock(&self) -> &ReentrantMutex<()> {
+        &self.0.capture_lock
     }
 
     /// What its kernels are sized by.
@@ -274,36 +171,24 @@ impl Device {
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Block> {
-        if let Some(block) = self.borrow_in_capture(bytes) {
-            return block;
-        }
         let mut queue = self.queue();
-        if let Some(block) = queue.heap.iter().find_map(|pool| pool.take(bytes)) {
-            return Ok(block);
-        }
-        // Unused regions are all too small. On a GPU, giving them back takes a wait for the queue.
-        let trim = |queue: &mut Queue| {
-            queue.heap.retain(|pool| Arc::strong_count(pool) > 1);
-            queue.free_closed();
+        let Some(allocator) = queue.allocator.clone().filter(|_| queue.backend.is_capturing())
+        else {
+            return queue.allocate(bytes, self.kind());
         };
-        if self.kind() == DeviceKind::Cpu {
-            trim(&mut queue);
-        }
-        let size = bytes.next_multiple_of(ALIGNMENT as usize).max(SMALLEST_REGION);
-        let (region, _) = match queue.backend.allocate(size, false) {
-            Err(Error::OutOfMemory { .. })
-                if !queue.forked && queue.join_for_host("allocation").is_ok() =>
-            {
-                queue.backend.synchronize()?;
-                trim(&mut queue);
-                queue.backend.allocate(size, false)?
-            }
-            other => other?,
-        };
-        let whole = 0..region.bytes();
-        let pool = Pool::new(region.into(), whole);
-        queue.heap.push(pool.clone());
-        Ok(pool.take(bytes).expect("the region was made for it"))
+        // The allocator is the framework's code, so it must not run under the queue's lock.
+        drop(queue);
+        let bytes = bytes.max(1).next_multiple_of(ALIGNMENT as usize);
+        let (address, owner) = allocator(bytes)?;
+        Ok(Block::borrowed(address, bytes, owner))
+    }
+}
+
+impl Gpu {
+    /// The GPU on which `device` runs, or `None` if it runs on the CPU.
+    pub fn of(device: &Device) -> Option<Self> {
+        let queue = device.queue();
+        (&*queue.backend as &dyn Any).downcast_ref().map(Cuda::gpu)
     }
 }
 

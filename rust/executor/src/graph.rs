@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ferry_core::{Error, Result};
 
 use crate::backend::Replay;
-use crate::device::Kept;
-use crate::{CaptureGuard, Device};
+use crate::capture_guard::CaptureGuard;
+use crate::device::Device;
+use crate::queue::Kept;
 
 /// Recorded calls. It keeps every tensor, plan and window that they use allocated.
 pub struct Graph {

@@ -11,28 +11,10 @@ use std::time::{Duration, Instant};
 use ferry_core::abi::Address;
 use ferry_core::{Result, interrupt};
 
-use crate::backend::{Capabilities, Region};
-use crate::pool::{ALIGNMENT, Block, Pool};
-use crate::{Device, Tensor};
-
-/// Returns the address of so many bytes, and what keeps them allocated.
-pub type Allocator = dyn Fn(usize) -> Result<(Address, Box<dyn Send + Sync>)> + Send + Sync;
-
-struct Borrowed {
-    address: Address,
-    bytes: usize,
-    _owner: Box<dyn Send + Sync>,
-}
-
-impl Region for Borrowed {
-    fn address(&self) -> Address {
-        self.address
-    }
-
-    fn bytes(&self) -> usize {
-        self.bytes
-    }
-}
+use crate::backend::Capabilities;
+use crate::device::Device;
+pub use crate::queue::Allocator;
+use crate::tensor::Tensor;
 
 /// The hardware limits by which the kernels of `device` are sized.
 pub fn capabilities(device: &Device) -> &Capabilities {
@@ -96,18 +78,4 @@ pub fn is_interrupted_before_idle(device: &Device) -> bool {
         }
     }
     false
-}
-
-impl Device {
-    pub(crate) fn borrow_in_capture(&self, bytes: usize) -> Option<Result<Block>> {
-        let allocator = {
-            let queue = self.queue();
-            queue.allocator.clone().filter(|_| queue.backend.is_capturing())?
-        };
-        let bytes = bytes.max(1).next_multiple_of(ALIGNMENT as usize);
-        Some(allocator(bytes).map(|(address, _owner)| {
-            let pool = Pool::new(Arc::new(Borrowed { address, bytes, _owner }), 0..bytes);
-            pool.take(bytes).expect("the region was made for it").borrowed()
-        }))
-    }
 }

@@ -6,8 +6,10 @@ use ferry_core::abi::{self, Address};
 use ferry_core::{DType, Error, Kernel, Result};
 
 use crate::backend::{Build, Grid, Work};
+use crate::device::Device;
 use crate::graph::Origin;
-use crate::{Device, Tensor, Window};
+use crate::tensor::Tensor;
+use crate::window::Window;
 
 /// What the ranks of a group have agreed to size their kernels by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

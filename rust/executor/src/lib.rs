@@ -15,16 +15,18 @@ pub mod interop;
 mod launch;
 mod pool;
 mod probe;
+mod queue;
 mod restart;
 mod status;
 mod tensor;
 mod window;
 mod wire;
 
-pub use backend::{Capabilities, Grid};
+pub use backend::{Capabilities, DeviceKind, Grid};
 pub use capture_guard::CaptureGuard;
-pub use cuda::{Gpu, NvshmemKernels};
-pub use device::{Device, DeviceKind};
+pub use cuda::gpu::Gpu;
+pub use cuda::nvshmem::NvshmemKernels;
+pub use device::Device;
 pub use graph::{Graph, Pending};
 pub use launch::{Budget, LaunchContext, Operand, Provenance};
 pub use probe::Probe;
@@ -32,8 +34,3 @@ pub use status::StatusBlock;
 pub use tensor::Tensor;
 pub use window::{Identity, Window};
 pub use wire::{Waker, WireMemory};
-
-/// No code panics while it holds one of this crate's locks with its data half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -2,22 +2,21 @@
 //!
 //! A part that is given back may be handed out at once, since a device's work runs in order.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ferry_core::abi::Address;
+use parking_lot::Mutex;
+use range_alloc::RangeAllocator;
 
 use crate::backend::Region;
-use crate::lock;
 
 /// Every part starts on a multiple of this.
 pub const ALIGNMENT: u64 = 256;
 
 /// A range of a region, and which parts of it are free.
 pub struct Pool {
-    /// The end of each free range, by its start. No two touch.
-    free: Mutex<BTreeMap<Address, Address>>,
+    ranges: Mutex<RangeAllocator<Address>>,
     _region: Arc<dyn Region>,
 }
 
@@ -29,30 +28,44 @@ pub struct Block {
     pub is_borrowed: bool,
 }
 
+/// Memory from a framework's allocator.
+struct Borrowed {
+    address: Address,
+    bytes: usize,
+    _owner: Box<dyn Send + Sync>,
+}
+
+impl Region for Borrowed {
+    fn addresses(&self) -> Range<Address> {
+        self.address..self.address + self.bytes as u64
+    }
+}
+
 impl Pool {
+    /// A pool of the bytes at `offsets` in `region`. It keeps the region mapped.
     pub fn new(region: Arc<dyn Region>, offsets: Range<usize>) -> Arc<Self> {
         let address = |offset: usize| region.address() + offset as u64;
-        let free = Mutex::new(BTreeMap::from([(address(offsets.start), address(offsets.end))]));
-        Arc::new(Self { free, _region: region })
+        let ranges = RangeAllocator::new(address(offsets.start)..address(offsets.end));
+        Arc::new(Self { ranges: Mutex::new(ranges), _region: region })
     }
 
-    /// The first free part that is large enough. Even an empty one has an address of its own.
+    /// Takes a block from the smallest free range that is large enough. Even a block of 0 bytes has
+    /// an address of its own.
     pub fn take(self: &Arc<Self>, bytes: usize) -> Option<Block> {
         let bytes = (bytes as u64).max(1).checked_next_multiple_of(ALIGNMENT)?;
-        let mut free = lock(&self.free);
-        let (&start, &end) = free.iter().find(|&(start, end)| end - start >= bytes)?;
-        free.remove(&start);
-        if start + bytes < end {
-            free.insert(start + bytes, end);
-        }
-        Some(Block { pool: self.clone(), range: start..start + bytes, is_borrowed: false })
+        let range = self.ranges.lock().allocate_range(bytes).ok()?;
+        Some(Block { pool: self.clone(), range, is_borrowed: false })
     }
 }
 
 impl Block {
-    pub fn borrowed(mut self) -> Self {
-        self.is_borrowed = true;
-        self
+    /// A block of a framework's memory, which stays allocated until `owner` is dropped. `bytes` must
+    /// be a positive multiple of [`ALIGNMENT`].
+    pub fn borrowed(address: Address, bytes: usize, owner: Box<dyn Send + Sync>) -> Self {
+        let pool = Pool::new(Arc::new(Borrowed { address, bytes, _owner: owner }), 0..bytes);
+        let mut block = pool.take(bytes).expect("the region was made for it");
+        block.is_borrowed = true;
+        block
     }
 
     pub fn address(&self) -> Address {
@@ -62,11 +75,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let mut free = lock(&self.pool.free);
-        let end = free.remove(&self.range.end).unwrap_or(self.range.end);
-        let before = free.range(..self.range.start).next_back();
-        let start = before.filter(|(_, end)| **end == self.range.start).map(|(start, _)| *start);
-        free.insert(start.unwrap_or(self.range.start), end);
+        self.pool.ranges.lock().free_range(self.range.clone());
     }
 }
 
@@ -79,12 +88,8 @@ mod tests {
     struct Nowhere;
 
     impl Region for Nowhere {
-        fn address(&self) -> Address {
-            4096
-        }
-
-        fn bytes(&self) -> usize {
-            1 << 20
+        fn addresses(&self) -> Range<Address> {
+            4096..4096 + (1 << 20)
         }
     }
 
@@ -108,5 +113,15 @@ mod tests {
         random.shuffle(&mut blocks);
         drop(blocks);
         expect_eq!(pool.take(1 << 20).map(|block| block.address()), Some(4096));
+    }
+
+    #[gtest]
+    fn a_pool_refuses_what_it_has_no_room_for() {
+        expect_true!(Pool::new(Arc::new(Nowhere), 512..512).take(0).is_none());
+        // Sizes are rounded up, so the last 44 bytes are of no use.
+        let pool = Pool::new(Arc::new(Nowhere), 0..300);
+        expect_true!(pool.take(257).is_none() && pool.take(1 << 48).is_none());
+        let only = pool.take(0);
+        expect_true!(only.is_some() && pool.take(0).is_none());
     }
 }

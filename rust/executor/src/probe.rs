@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use ferry_core::Result;
 
-use crate::Device;
 use crate::backend::Region;
+use crate::device::Device;
 
 /// A little memory for peers to try.
 pub struct Probe {

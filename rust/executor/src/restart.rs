@@ -12,14 +12,10 @@ use bytemuck::bytes_of;
 use ferry_core::abi::{self, Address, WindowHeader};
 use ferry_core::{Result, Topology};
 
-use crate::{DeviceKind, Window, cpu};
+use crate::cpu;
+use crate::window::Window;
 
 impl Window {
-    /// Whether a restart replaces the memory. Nothing can be lent then.
-    pub fn is_replaced(&self) -> bool {
-        self.peers().is_masking != 0 && self.device().kind() == DeviceKind::Cpu
-    }
-
     /// How often it has been restarted. Tables from before a restart mean nothing after it.
     pub fn restarts(&self) -> u64 {
         self.restarts.load(Relaxed)

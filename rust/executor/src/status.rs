@@ -8,8 +8,8 @@ use bytemuck::Pod;
 use ferry_core::Result;
 use ferry_core::abi::{Address, Fault, Status, Unrouted};
 
-use crate::Device;
 use crate::backend::Region;
+use crate::device::Device;
 
 /// Host memory that a rank's kernels poll and report to. None of its methods waits for them.
 pub struct StatusBlock(Box<dyn Region>);

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use ferry_core::abi::Address;
 use ferry_core::{DType, Element, Error, Result};
 
-use crate::Device;
 use crate::backend::Work;
-use crate::device::Queue;
+use crate::device::Device;
 use crate::pool::Block;
+use crate::queue::Queue;
 
 /// Far beyond any memory, and small enough that no offset overflows.
 const MAX_BYTES: usize = 1 << 48;

@@ -2,21 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::process;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
 use ferry_core::abi::{self, Address, WindowHeader};
 use ferry_core::{DType, Directory, Result, Topology, WindowLayout, WireLayout};
+use parking_lot::Mutex;
 
-use crate::backend::{Capabilities, Region, Work};
+use crate::backend::{Capabilities, DeviceKind, Region, Work};
 use crate::closing::close;
+use crate::device::Device;
 use crate::pool::Pool;
+use crate::status::StatusBlock;
+use crate::tensor::Tensor;
 use crate::tensor::bytes_of;
-use crate::{Device, DeviceKind, StatusBlock, Tensor, Waker, lock};
+use crate::wire::Waker;
 
 /// This process's own windows, by serial number. Ranks that are threads share one mapping of each.
 static WINDOWS: Mutex<BTreeMap<u64, Weak<dyn Region>>> = Mutex::new(BTreeMap::new());
@@ -50,12 +55,8 @@ struct Memory {
 }
 
 impl Region for Memory {
-    fn address(&self) -> Address {
-        self.own.address()
-    }
-
-    fn bytes(&self) -> usize {
-        self.own.bytes()
+    fn addresses(&self) -> Range<Address> {
+        self.own.addresses()
     }
 }
 
@@ -102,7 +103,7 @@ impl Window {
         drop(queue);
 
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        let mut windows = lock(&WINDOWS);
+        let mut windows = WINDOWS.lock();
         windows.retain(|_, window| window.strong_count() > 0);
         windows.insert(serial, Arc::downgrade(&own));
         let mut peers = abi::Peers {
@@ -158,13 +159,13 @@ impl Window {
         fd: BorrowedFd<'_>,
     ) -> Result<()> {
         let nearby = (identity.process == this_process() && !self.is_replaced())
-            .then(|| lock(&WINDOWS).get(&identity.serial).and_then(Weak::upgrade));
+            .then(|| WINDOWS.lock().get(&identity.serial).and_then(Weak::upgrade));
         let region = match nearby.flatten() {
             Some(region) => self.device.queue().backend.adopt(&*region).map(|()| region)?,
             None => self.device.queue().backend.import(fd, identity.bytes as usize)?.into(),
         };
         self.peers.windows[local_rank] = region.address();
-        lock(&self.open().0.peers).insert(local_rank, region);
+        self.open().0.peers.lock().insert(local_rank, region);
         Ok(())
     }
 
@@ -177,7 +178,7 @@ impl Window {
         shared: impl Send + 'static,
     ) -> Result<()> {
         let to = self.set_directory(directory, wire)?;
-        lock(&self.open().0.others).push(Box::new(shared));
+        self.open().0.others.lock().push(Box::new(shared));
         self.internode = Some(directory.describe(to, sizes));
         Ok(())
     }
@@ -193,6 +194,11 @@ impl Window {
     /// For a kernel's arguments, if the group has several nodes.
     pub fn internode(&self) -> Option<&abi::Internode> {
         self.internode.as_ref()
+    }
+
+    /// Whether a restart replaces the memory. Nothing can be lent then.
+    pub fn is_replaced(&self) -> bool {
+        self.peers().is_masking != 0 && self.device().kind() == DeviceKind::Cpu
     }
 
     /// Only a CPU rank sleeps.
@@ -279,7 +285,7 @@ impl Window {
     /// The window of a member.
     pub(crate) fn region(&self, local_rank: usize) -> Arc<dyn Region> {
         let memory = &self.open().0;
-        lock(&memory.peers).get(&local_rank).unwrap_or(&memory.own).clone()
+        memory.peers.lock().get(&local_rank).unwrap_or(&memory.own).clone()
     }
 
     pub(crate) fn memory(&self) -> Arc<dyn Send + Sync> {

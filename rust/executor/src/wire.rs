@@ -6,8 +6,8 @@ use std::sync::Arc;
 use ferry_core::Result;
 use ferry_core::abi::Address;
 
-use crate::Device;
 use crate::backend::{ForAdapter, Region};
+use crate::device::Device;
 
 /// Host memory that kernels can use, or GPU memory that an RDMA adapter can. Its contents start
 /// out unspecified.

@@ -6,19 +6,14 @@ use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINA
 use ferry_core::Result;
 use ferry_core::abi::Address;
 
-use super::driver::{Context, cuda, output};
-use crate::Device;
+use super::context::Context;
+use super::driver::{cuda, output};
 
 /// A GPU's context, which is never released. Any thread may use it.
 #[derive(Clone, Copy)]
 pub struct Gpu(pub(super) &'static Context);
 
 impl Gpu {
-    /// `None` on the CPU.
-    pub fn of(device: &Device) -> Option<Self> {
-        device.queue().backend.gpu()
-    }
-
     /// Runs `work` with the context current.
     pub fn within<T>(self, work: impl FnOnce() -> T) -> Result<T> {
         self.0.enter().map(|_entered| work())

@@ -3,6 +3,7 @@
 //! Unlike `cuMemAlloc`'s, such memory outlives a killed owner while a peer maps it, and freeing it
 //! does not wait for every running kernel.
 
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 
@@ -10,7 +11,8 @@ use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType, CUresul
 use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
 
-use super::driver::{Context, check, cuda, output};
+use super::context::Context;
+use super::driver::{check, cuda, output};
 use crate::backend::Region;
 
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -132,12 +134,8 @@ pub fn grant(context: &Context, region: &dyn Region) -> Result<()> {
 }
 
 impl Region for Mapping {
-    fn address(&self) -> Address {
-        self.address
-    }
-
-    fn bytes(&self) -> usize {
-        self.bytes
+    fn addresses(&self) -> Range<Address> {
+        self.address..self.address + self.bytes as u64
     }
 }
 

@@ -7,11 +7,11 @@ use cudarc::driver::sys::{self, CUresult};
 use ferry_core::Result;
 use ferry_core::abi::{self, Address};
 
-use super::Stream;
 use super::driver::{check, cuda};
 use super::gpu::Gpu;
 use super::kernels::{Function, Linked};
-use crate::Grid;
+use super::stream::Stream;
+use crate::backend::Grid;
 
 /// The module that is linked with NVSHMEM, and a stream for its own kernels. One of those may wait
 /// without a deadline, so they stay out of the rank's queue.

@@ -1,14 +1,15 @@
 //! Pinned host memory. Giving it back to the driver would wait for the whole GPU, so it is reused.
 
-use std::sync::Mutex;
+use std::ops::Range;
 
 use cudarc::driver::sys;
 use ferry_core::Result;
 use ferry_core::abi::Address;
+use parking_lot::Mutex;
 
-use super::driver::{Context, cuda, output};
+use super::context::Context;
+use super::driver::{cuda, output};
 use crate::backend::Region;
-use crate::lock;
 
 /// The size and address of each block that is free.
 static SPARE: Mutex<Vec<(usize, Address)>> = Mutex::new(Vec::new());
@@ -22,7 +23,7 @@ impl Pinned {
     pub fn new(context: &Context, bytes: usize) -> Result<Self> {
         // Four sizes to each doubling, so that groups of many sizes leave few blocks behind.
         let bytes = bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(4096));
-        if let Some((_, address)) = lock(&SPARE).extract_if(.., |spare| spare.0 == bytes).next() {
+        if let Some((_, address)) = SPARE.lock().extract_if(.., |spare| spare.0 == bytes).next() {
             return Ok(Self { address, bytes });
         }
         let _entered = context.enter()?;
@@ -35,17 +36,13 @@ impl Pinned {
 }
 
 impl Region for Pinned {
-    fn address(&self) -> Address {
-        self.address
-    }
-
-    fn bytes(&self) -> usize {
-        self.bytes
+    fn addresses(&self) -> Range<Address> {
+        self.address..self.address + self.bytes as u64
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        lock(&SPARE).push((self.bytes, self.address));
+        SPARE.lock().push((self.bytes, self.address));
     }
 }

@@ -1,12 +1,14 @@
 //! GPU memory that an RDMA adapter reads and writes.
 
+use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
 
-use super::driver::{Context, attribute, cuda, output};
+use super::context::Context;
+use super::driver::{attribute, cuda, output};
 use super::memory::{Mapping, Purpose};
 use crate::backend::{ForAdapter, Region};
 
@@ -47,12 +49,8 @@ impl RdmaMemory {
 }
 
 impl Region for RdmaMemory {
-    fn address(&self) -> Address {
-        self.mapping.address()
-    }
-
-    fn bytes(&self) -> usize {
-        self.mapping.bytes()
+    fn addresses(&self) -> Range<Address> {
+        self.mapping.addresses()
     }
 }
 

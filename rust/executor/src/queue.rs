@@ -1,0 +1,145 @@
+//! The state behind a device's lock: its backend, its heap, and the memory that queued work uses.
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use ferry_core::abi::Address;
+use ferry_core::{Error, Result};
+
+use crate::backend::{Backend, DeviceKind, Region, Work};
+use crate::pool::{ALIGNMENT, Block, Pool};
+
+/// Small tensors share regions of this size.
+const SMALLEST_REGION: usize = 32 << 20;
+
+/// Returns the address of so many bytes, and what keeps them allocated.
+pub type Allocator = dyn Fn(usize) -> Result<(Address, Box<dyn Send + Sync>)> + Send + Sync;
+
+/// Things that recorded or overlapped work uses, by their address.
+pub(crate) type Kept = HashMap<usize, Arc<dyn Send + Sync>>;
+
+pub(crate) struct Queue {
+    pub backend: Box<dyn Backend>,
+    heap: Vec<Arc<Pool>>,
+    /// While Ferry captures a graph: whether that has been replayed, and what it uses.
+    pub capture: Option<(Arc<AtomicBool>, Kept)>,
+    /// Whether work goes to the second queue.
+    pub forked: bool,
+    /// What the second queue uses, until the main one has waited for it.
+    pub overlapped: Option<Kept>,
+    /// What a graph that the stream's owner captured may use, for as long as the device lives.
+    foreign: Kept,
+    /// The windows of closed groups, which tensors, graphs and queued work may still use.
+    pub closed: Vec<Arc<dyn Region>>,
+    pub allocator: Option<Arc<Allocator>>,
+}
+
+impl Queue {
+    pub fn new(backend: Box<dyn Backend>) -> Self {
+        Self {
+            backend,
+            heap: Vec::new(),
+            capture: None,
+            forked: false,
+            overlapped: None,
+            foreign: Kept::new(),
+            closed: Vec::new(),
+            allocator: None,
+        }
+    }
+
+    /// Takes `bytes` from the heap, which grows by a region if none has room.
+    pub fn allocate(&mut self, bytes: usize, kind: DeviceKind) -> Result<Block> {
+        if let Some(block) = self.heap.iter().find_map(|pool| pool.take(bytes)) {
+            return Ok(block);
+        }
+        // Every unused region is too small. A GPU keeps them until it runs out of memory, because it must wait for its queue before it can free them.
+        if kind == DeviceKind::Cpu {
+            self.trim();
+        }
+        let size = bytes.next_multiple_of(ALIGNMENT as usize).max(SMALLEST_REGION);
+        let (region, _) = match self.backend.allocate(size, false) {
+            Err(Error::OutOfMemory { .. })
+                if !self.forked && self.join_for_host("allocation").is_ok() =>
+            {
+                self.backend.synchronize()?;
+                self.trim();
+                self.backend.allocate(size, false)?
+            }
+            other => other?,
+        };
+        let whole = 0..region.bytes();
+        let pool = Pool::new(region.into(), whole);
+        self.heap.push(pool.clone());
+        Ok(pool.take(bytes).expect("the region was made for it"))
+    }
+
+    /// Frees the heap's unused regions, and the closed windows that nothing uses.
+    fn trim(&mut self) {
+        self.heap.retain(|pool| Arc::strong_count(pool) > 1);
+        self.free_closed();
+    }
+
+    /// Keeps memory from being reused while work that is not in the main queue may touch it.
+    pub fn keep(&mut self, memory: Arc<dyn Send + Sync>) {
+        let key = Arc::as_ptr(&memory).cast::<()>() as usize;
+        let kept = match (&mut self.capture, &mut self.overlapped) {
+            (Some((_, kept)), _) => kept,
+            _ if self.backend.is_capturing() => &mut self.foreign,
+            (_, Some(kept)) if self.forked => kept,
+            _ => return,
+        };
+        kept.insert(key, memory);
+    }
+
+    /// Orders what follows after overlapped work, unless it is part of that.
+    pub fn join(&mut self) -> Result<()> {
+        if !self.forked && self.overlapped.is_some() {
+            self.backend.join()?;
+            self.overlapped = None;
+        }
+        Ok(())
+    }
+
+    /// The same, before something that cannot be captured.
+    pub fn join_for_host(&mut self, what: &str) -> Result<()> {
+        if self.backend.is_capturing() {
+            return Err(Error::invalid(
+                what,
+                "it cannot be part of a graph that is being captured",
+            ));
+        }
+        self.join()
+    }
+
+    /// Frees the closed windows that nothing uses any more. It does not wait for the queue.
+    pub fn free_closed(&mut self) {
+        let may_free = !self.closed.is_empty() && self.overlapped.is_none();
+        if may_free && !self.backend.is_capturing() && self.backend.is_idle() {
+            self.closed.retain(|window| Arc::strong_count(window) > 1);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Backend::submit`].
+    pub unsafe fn submit(&mut self, work: &Work) -> Result<()> {
+        self.join()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.backend.submit(work) }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // The heap goes next. Groups, whose kernels wait for peers, have all gone before.
+        self.forked = false;
+        if self.join_for_host("dropping a device").is_ok() {
+            let _ = self.backend.synchronize();
+        } else {
+            mem::forget((mem::take(&mut self.heap), mem::take(&mut self.closed)));
+        }
+    }
+}
