@@ -20,6 +20,7 @@
 #ifndef CUDA_INTERNODE_RELAY_CUH_
 #define CUDA_INTERNODE_RELAY_CUH_
 
+#include "cuda/common/low_latency_call.cuh"
 #include "cuda/internode/network.cuh"
 
 namespace ferry {
@@ -38,7 +39,7 @@ class Relay {
   /// Finds the call's epoch and slot, and returns whether the call may go on. The counters that it
   /// reads change only after every block has come this far, so all blocks find the same.
   FERRY_DEVICE bool begin(Address plan_header) const {
-    return __syncthreads_and(warp_index() != 0 || take_turn(plan_header));
+    return __syncthreads_and(warp_index() != 0 || load_call_state(plan_header));
   }
 
   /// Where this rank writes its message for the node that `connection` leads to.
@@ -136,16 +137,8 @@ class Relay {
     uint32_t slot;
     CallSignature signature;
   };
-  static_assert(sizeof(State) <= BLOCK_STATE_BYTES / 2);
 
-  FERRY_DEVICE static State& state() {
-    __shared__ State state;
-    return state;
-  }
-
-  FERRY_DEVICE uint32_t slot_of(uint64_t epoch) const {
-    return __popc(args_.slots) == 1 ? epoch & (args_.slots - 1) : epoch % args_.slots;
-  }
+  FERRY_DEVICE static State& state() { return block_state<State>(); }
 
   FERRY_DEVICE uint64_t wire_offset(uint32_t slot) const {
     const Internode& internode = network.internode;
@@ -166,8 +159,10 @@ class Relay {
         network.internode.returns_bytes);
   }
 
-  /// The host enforces the order of the halves too, but cannot see what a graph replays.
-  FERRY_DEVICE bool take_turn(Address plan_header) const {
+  /// One warp finds the call's epoch, slot and full signature, and checks that a send does not
+  /// exceed the calls in flight. Unlike the kernels for one node, it does not detect a repeated
+  /// receive.
+  FERRY_DEVICE bool load_call_state(Address plan_header) const {
     const InternodeState& own = network.state();
     const SendReceipt& receipt = *at<SendReceipt>(args_.receipt);
     const bool sends = runs(HALF_SEND);
@@ -177,16 +172,15 @@ class Relay {
     const uint32_t failed = __ldcg(&network.call.self()->failed);
     CallSignature signature = network.call.full_signature(plan_header);
     if (!sends) signature.values[FIELD_REFUSALS] = __ldcg(&receipt.refusals);
-    const uint32_t slot = slot_of(epoch), in_flight = args_.slots / 2;
+    const uint32_t slot = low_latency_slot(epoch, args_.slots), in_flight = args_.slots / 2;
     if (lane_index() == 0) {
       Network::epoch() = epoch;
       state() = {.forwarded = forwarded, .slot = slot, .signature = signature};
     }
     __syncwarp();
-    const bool out_of_turn = sends && lane_index() == wrap(slot + in_flight, args_.slots) &&
-                             received + in_flight < epoch;
-    return !network.call.is_failure(failed) && network.call.may_follow(plan_header) &&
-           (!out_of_turn || network.call.fail(FAULT_OUT_OF_TURN, network.rank(), in_flight));
+    const bool out_of_order =
+        is_out_of_order<false>(sends, epoch, slot, args_.slots, in_flight, received);
+    return may_run(network.call, in_flight, failed, plan_header, out_of_order);
   }
 
   /// Waits for a signal from a rank of this node. That rank may refuse a later call between the
@@ -204,7 +198,7 @@ class Relay {
   /// Copies the sources' messages of call `epoch` into the window. The last block to finish tells
   /// the node.
   FERRY_DEVICE bool forward(uint64_t epoch) const {
-    const uint32_t slot = slot_of(epoch), sources = network.source_count();
+    const uint32_t slot = low_latency_slot(epoch, args_.slots), sources = network.source_count();
     const bool times = args_.wait_ns && blockIdx.x == 0 && epoch == network.call.epoch;
 
     // Wait for the messages, with a thread for each source.

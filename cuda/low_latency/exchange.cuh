@@ -13,7 +13,7 @@
 #ifndef CUDA_LOW_LATENCY_EXCHANGE_CUH_
 #define CUDA_LOW_LATENCY_EXCHANGE_CUH_
 
-#include "cuda/common/wait.cuh"
+#include "cuda/common/low_latency_call.cuh"
 
 namespace ferry {
 
@@ -108,12 +108,8 @@ class Exchange {
     uint32_t slot;
     CallSignature signature;
   };
-  static_assert(sizeof(State) <= BLOCK_STATE_BYTES / 2);
 
-  FERRY_DEVICE static State& state() {
-    __shared__ State state;
-    return state;
-  }
+  FERRY_DEVICE static State& state() { return block_state<State>(); }
 
   FERRY_DEVICE static bool is_control_warp() { return warp_index() == warp_count() - 1; }
 
@@ -122,8 +118,7 @@ class Exchange {
   }
 
   /// Finds the call's epoch, slot and full signature. It also checks that a send does not exceed
-  /// the calls in flight, and that a receive is not repeated. The host checks that too, but cannot
-  /// see what a CUDA graph replays.
+  /// the calls in flight, and that a receive is not repeated.
   FERRY_DEVICE bool load_call_state(Address plan_header) const {
     const WindowHeader& self = *call.self();
     const SendReceipt& receipt = *at<SendReceipt>(args_.receipt);
@@ -138,7 +133,7 @@ class Exchange {
     const uint32_t failed = __ldcg(&self.failed);
     if (lane == 0) state().signature = args_.signature;
 
-    const uint32_t slot = __popc(slots) == 1 ? epoch & (slots - 1) : epoch % slots;
+    const uint32_t slot = low_latency_slot(epoch, slots);
     if (lane == 0) {
       state().epoch = epoch;
       state().slot_offset = args_.slots_offset + slot * args_.slot_bytes;
@@ -148,11 +143,8 @@ class Exchange {
     }
     __syncwarp();
     const uint32_t in_flight = slots / 2;
-    const bool out_of_order =
-        sends ? lane == wrap(slot + in_flight, slots) && received + in_flight < epoch
-              : lane == slot && received >= epoch;
-    return !call.is_failure(failed) && call.may_follow(plan_header) &&
-           (!out_of_order || call.fail(FAULT_OUT_OF_TURN, rank(), in_flight));
+    const bool out_of_order = is_out_of_order<true>(sends, epoch, slot, slots, in_flight, received);
+    return may_run(call, in_flight, failed, plan_header, out_of_order);
   }
 
   /// Records in the window that these halves have run. A send half that runs alone leaves a

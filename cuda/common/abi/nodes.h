@@ -1,7 +1,7 @@
 // What kernels need in a group of several nodes: the connections between ranks, the layout of the
 // memory that the link moves, and the queue through which kernels post puts.
 //
-// A token crosses the network once for each node that it goes to. It is sent to one rank there, the
+// A dispatch sends a token once to each node that it goes to. It goes to one rank there, the
 // sender's *forwarder*, from whose window the node's other ranks read it. A rank has a forwarder on
 // every other node, and the ranks whose forwarder it is are its *sources*. Each such pair has a
 // `Connection`, which both ranks number like this:
@@ -256,6 +256,7 @@ typedef struct InternodeState {
   uint64_t outgoing_until[2];
   /// How many times all blocks have finished a batch of outgoing rows, and waited for it to leave.
   uint64_t batches;
+
   // Counters that a low-latency call leaves at zero.
 
   /// The blocks that have finished the send half, a batch, and forwarding.

@@ -1,0 +1,50 @@
+// How a low-latency kernel finds its slot, and whether its call may run. The kernels for
+// one node (cuda/low_latency/exchange.cuh) and for several (cuda/internode/relay.cuh) keep their
+// counters in different places, but follow these same rules.
+//
+// With F calls in flight there are 2F low-latency slots, and call n may be sent only after call
+// n - F has been received. The host checks that too, but cannot see what a CUDA graph replays.
+#ifndef CUDA_COMMON_LOW_LATENCY_CALL_CUH_
+#define CUDA_COMMON_LOW_LATENCY_CALL_CUH_
+
+#include "cuda/common/wait.cuh"
+
+namespace ferry {
+
+/// The block's `State` in shared memory, which one warp loads for all as the kernel begins.
+template <class State>
+FERRY_DEVICE State& block_state() {
+  static_assert(sizeof(State) <= BLOCK_STATE_BYTES / 2);
+  __shared__ State state;
+  return state;
+}
+
+/// The low-latency slot of call `epoch`. A power of two of `slots` saves a 64-bit division.
+FERRY_DEVICE uint32_t low_latency_slot(uint64_t epoch, uint32_t slots) {
+  return __popc(slots) == 1 ? epoch & (slots - 1) : epoch % slots;
+}
+
+/// Whether a send of call `epoch` would exceed the calls in flight or, with `kChecksRepeat`, a
+/// receive would repeat an earlier one. Lane `i` of a warp passes the last call `received` in slot
+/// `i`, and only the lane with the slot in question can return true.
+template <bool kChecksRepeat>
+FERRY_DEVICE bool is_out_of_order(bool sends, uint64_t epoch, uint32_t slot, uint32_t slots,
+                                  uint32_t in_flight, uint64_t received) {
+  const uint32_t lane = lane_index();
+  if constexpr (kChecksRepeat) {
+    if (!sends) return lane == slot && received >= epoch;
+  }
+  return sends && lane == wrap(slot + in_flight, slots) && received + in_flight < epoch;
+}
+
+/// Whether the call may run: the rank has not `failed`, the plan is not stale, and the call is not
+/// `out_of_order`. Either of the last two is recorded as a fault.
+FERRY_DEVICE bool may_run(const Call& call, uint32_t in_flight, uint32_t failed,
+                          Address plan_header, bool out_of_order) {
+  return !call.is_failure(failed) && call.may_follow(plan_header) &&
+         (!out_of_order || call.fail(FAULT_OUT_OF_TURN, call.peers.rank, in_flight));
+}
+
+}  // namespace ferry
+
+#endif  // CUDA_COMMON_LOW_LATENCY_CALL_CUH_
