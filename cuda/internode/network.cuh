@@ -1,5 +1,5 @@
 // What a kernel needs to reach other nodes: the directory of ranks, puts, and waits for signals.
-// cuda/common/abi/nodes.h defines the terms and draws the memory.
+// cuda/common/abi/nodes.h defines the names and draws the memory.
 //
 // A put copies bytes from this rank's wire memory to a peer's, and then adds one to a signal there.
 // Puts may arrive in any order. Each kernel is compiled twice: one build writes its puts into the

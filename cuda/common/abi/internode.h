@@ -1,5 +1,5 @@
 // The arguments of the kernels for a group of several nodes, and the layouts of their messages.
-// nodes.h defines the terms, and draws the wire memory in which the messages travel. Most kernels
+// nodes.h defines the names, and draws the wire memory in which the messages travel. Most kernels
 // take the arguments of their one-node counterpart as `base`, and ignore the fields that size that
 // counterpart's work.
 //
