@@ -188,8 +188,8 @@ impl Bootstrap {
         blame
     }
 
-    /// Ends the set-up, unless it has failed on any rank, and gives `start` a messenger that reaches
-    /// all of `watched`. If `start` fails, the peers are told so.
+    /// Ends the set-up, unless it has failed on any rank, and gives `start` a messenger that
+    /// reaches all of `watched`. If `start` fails, the peers are told so.
     pub(crate) fn hand_over<T>(
         mut self,
         topology: &Topology,

@@ -1,12 +1,14 @@
 //! Limits and arithmetic that the modes share when they fill in a kernel's arguments.
 
-use crate::{Result, abi, check_limit};
+use crate::abi;
+use crate::error::{Result, check_limit};
 
 /// The most elements in a row, and the most scales in a row.
 pub const MAX_COLUMNS: u32 = 1 << 24;
 
 impl abi::CallSignature {
-    /// The terms of a call on `channels` blocks. Those that are not listed are 0.
+    /// The signature of a call that runs on `channels` blocks. The fields that are not listed are
+    /// 0.
     pub fn new(operation: u32, channels: u32, others: &[(abi::SignatureField, u32)]) -> Self {
         let mut signature = Self::default();
         let always = [(abi::FIELD_OPERATION, operation), (abi::FIELD_CHANNELS, channels)];
@@ -23,34 +25,34 @@ pub fn is_low_latency(operation: u32) -> bool {
 }
 
 impl abi::Divisor {
-    /// `value` must not be 0.
+    /// Precomputes the multiplier with which a kernel divides by `value`, which must not be 0.
     pub fn new(value: u32) -> Self {
         Self { multiplier: (1_u64 << 63).div_ceil(value.into()), value, reserved: 0 }
     }
 }
 
-/// The number of experts, within its limit.
+/// Checks the number of experts against its limit.
 pub fn check_experts(experts: usize) -> Result<u32> {
     check_limit("the number of experts", experts, 1, abi::MAX_EXPERTS)
 }
 
-/// Top-k, within its limit.
+/// Checks top-k against its limit.
 pub fn check_topk(topk: usize) -> Result<u32> {
     check_limit("top-k", topk, 1, abi::MAX_TOPK)
 }
 
-/// The hidden size, within its limit.
+/// Checks the hidden size against its limit.
 pub fn check_hidden(hidden: usize) -> Result<u32> {
     check_limit("the hidden size", hidden, 1, MAX_COLUMNS)
 }
 
-/// The scales of a row, within their limit.
+/// Checks the number of scales in a row against its limit.
 pub fn check_scale_columns(columns: usize) -> Result<u32> {
     check_limit("the number of scales per row", columns, 1, MAX_COLUMNS)
 }
 
-/// The size of the fewest equal pieces of at most `largest` bytes that cover a row. Both are
-/// multiples of 128.
+/// Cuts a row into the fewest equal chunks of at most `largest` bytes, and returns their size.
+/// `largest` must be a multiple of 128, and the result is one.
 pub fn chunk_bytes(row_bytes: u32, largest: u32) -> u32 {
     row_bytes.div_ceil(row_bytes.div_ceil(largest)).next_multiple_of(128)
 }

@@ -1,16 +1,17 @@
-//! Who is at fault for a failure. It passes unchanged from rank to rank, so that each names that one
-//! and not another that waited for it.
+//! Who is at fault for a failure. A [`Blame`] passes unchanged from rank to rank, so that every
+//! rank's error names the rank at fault, and not one that was only waiting for it.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::error::Error;
 
-/// Longer causes are cut, so that word of one fits in a socket's buffer without a wait.
+/// Longer causes are cut, so that a message with one fits in a socket's buffer and is sent without
+/// a wait.
 const MAX_CAUSE_BYTES: usize = 4096;
 
-/// A rank, and what it has done.
+/// The rank at fault, and what it has done.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Blame {
@@ -18,31 +19,31 @@ pub struct Blame {
     pub cause: Cause,
 }
 
-/// What a rank has done.
+/// What the rank at fault has done.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are those of `Error`")]
 pub enum Cause {
-    /// It said goodbye.
+    /// It closed its group.
     Closed,
-    /// Its connection ended without a word.
+    /// Its connection ended without a departure message.
     Died,
-    /// `waiter` has given up on it.
+    /// The rank `waiter` timed out while waiting for it.
     Absent { waiter: usize, timeout: Duration, cause: String },
-    /// It does not answer, and a link to it has broken like this.
+    /// It does not answer, and a link to it has broken with this error.
     Unreachable(String),
-    /// It refused a call that others made.
+    /// It refused its own arguments to a call that others made.
     Refused,
-    /// It has `ours`, and `peer` has `theirs`.
+    /// It disagrees with `peer` on `what`: it has `ours`, and `peer` has `theirs`.
     Mismatch { what: String, ours: String, peer: usize, theirs: String },
     /// It has begun a recovery.
     Recovering,
     /// The others go on without it.
     Masked,
-    /// Its own error.
+    /// It failed by itself, with this error.
     Failed(String),
 }
 
-/// Where a failure has met a rank.
+/// The call that a rank was in when it learned of a failure, for its error message.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Scene {
@@ -56,13 +57,13 @@ impl Scene {
 }
 
 impl Blame {
-    /// For an error of the rank's own.
+    /// Blames `rank` for an error of its own.
     pub fn failed(rank: usize, cause: &str) -> Self {
         let cause = cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)].to_owned();
         Self { rank, cause: Cause::Failed(cause) }
     }
 
-    /// Whether a group that carries on is to do so without the rank.
+    /// Whether the rank counts as lost, so that a group with masking on goes on without it.
     pub fn is_loss(&self) -> bool {
         matches!(
             self.cause,
@@ -74,7 +75,8 @@ impl Blame {
         )
     }
 
-    /// `hosts` has the name of each rank's, as far as they are known.
+    /// The error that reports this blame. `hosts` has the name of each rank's host, as far as they
+    /// are known.
     pub fn to_error(&self, Scene { operation, call }: Scene, hosts: &[String]) -> Error {
         let peer = self.rank;
         let host = hosts.get(peer).map_or("an unknown host", String::as_str).to_owned();
@@ -97,7 +99,7 @@ impl Blame {
         Error::PeerLeft { peer, host, operation, call, cause }
     }
 
-    /// The reverse, for the error of `rank`.
+    /// The blame that `rank` sends to its peers for its own `error`.
     pub fn of(rank: usize, error: &Error) -> Self {
         match error.clone() {
             Error::Mismatch { what, rank, ours, peer, theirs, .. } => {

@@ -65,7 +65,8 @@ impl fmt::Display for DType {
     }
 }
 
-/// Copies trust that an element has its `DTYPE`'s size, so no other crate may add one.
+/// Unsafe copies rely on an element having the size of its `DTYPE`, so no other crate may implement
+/// [`Element`].
 mod sealed {
     pub trait Sealed {}
 }

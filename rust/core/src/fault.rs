@@ -1,6 +1,8 @@
 //! Turns the record that a kernel leaves in the status block into an error.
 
-use crate::{Blame, Cause, Error, abi, dtype};
+use crate::blame::{Blame, Cause};
+use crate::error::Error;
+use crate::{abi, dtype};
 
 /// The name of an `abi::Operation`.
 pub fn operation_name(operation: u32) -> &'static str {
@@ -38,8 +40,22 @@ fn field_name(field: u32, operation: u32) -> &'static str {
     }
 }
 
+fn cast_name(cast: u32) -> Option<&'static str> {
+    match cast {
+        abi::CAST_NONE => Some("none"),
+        abi::CAST_FP8 => Some("fp8"),
+        abi::CAST_FP8_POWER_OF_TWO => Some("fp8 with power-of-two scales"),
+        abi::CAST_FP8_UE8M0 => Some("fp8 with ue8m0"),
+        _ => None,
+    }
+}
+
 fn field_value(field: u32, operation: u32, value: u64) -> String {
-    let pick = |names: &[&'static str]| names.get(value as usize).copied();
+    let flag = |off, on| match value {
+        0 => Some(off),
+        1 => Some(on),
+        _ => None,
+    };
     let name = match field {
         abi::FIELD_OPERATION => Some(operation_name(value as u32)),
         abi::FIELD_TYPE => {
@@ -47,21 +63,18 @@ fn field_value(field: u32, operation: u32, value: u64) -> String {
         }
         abi::FIELD_ALIGNMENT if value == 0 => Some("a row per rank"),
         abi::FIELD_ALIGNMENT => return format!("a row per expert, aligned to {value}"),
-        abi::FIELD_WEIGHTED => pick(&["none", "weights"]),
-        abi::FIELD_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => {
-            pick(&["unsplit", "split"])
-        }
-        abi::FIELD_VARIANT if operation == abi::OP_COMBINE => pick(&["by rank", "by slot"]),
-        abi::FIELD_VARIANT => {
-            pick(&["none", "fp8", "fp8 with power-of-two scales", "fp8 with ue8m0"])
-        }
+        abi::FIELD_WEIGHTED => flag("none", "weights"),
+        abi::FIELD_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => flag("unsplit", "split"),
+        abi::FIELD_VARIANT if operation == abi::OP_COMBINE => flag("by rank", "by slot"),
+        abi::FIELD_VARIANT => u32::try_from(value).ok().and_then(cast_name),
         abi::FIELD_PLAN => return format!("the one from call {value}"),
         _ => None,
     };
     name.map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// Whom a fault of `rank` blames, if it says so by itself.
+/// Who is to blame for a fault that a kernel of `rank` has recorded, if the record alone says so.
+/// For a timeout it does not: the awaited peer may itself be waiting for another.
 pub fn blame_for(fault: &abi::Fault, rank: usize) -> Option<Blame> {
     let value = |value| field_value(fault.field, fault.operation, value);
     Some(match fault.kind {
@@ -103,7 +116,7 @@ mod tests {
     use super::*;
 
     #[gtest]
-    fn a_mismatch_names_the_term_and_both_values() {
+    fn a_mismatch_names_the_field_and_both_values() {
         let fault = abi::Fault {
             kind: abi::FAULT_MISMATCH,
             peer: 3,
@@ -113,7 +126,8 @@ mod tests {
             ours: abi::TYPE_BF16.into(),
             theirs: abi::TYPE_F32.into(),
         };
-        let scene = crate::Scene { operation: operation_name(fault.operation), call: fault.call };
+        let scene =
+            crate::blame::Scene { operation: operation_name(fault.operation), call: fault.call };
         expect_eq!(
             blame_for(&fault, 1).unwrap().to_error(scene, &[]).to_string(),
             "ranks disagree on the dtype in combine (call 7): rank 1 has bf16, rank 3 has f32"

@@ -3,12 +3,13 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-/// A shorter wait does not ask, and a longer one about this often.
+/// How often a waiting thread checks for an interrupt. A wait that is shorter never checks.
 pub const INTERVAL: Duration = Duration::from_millis(10);
 
 static HOOK: OnceLock<fn() -> bool> = OnceLock::new();
 
-/// A waiting thread calls `hook`, and if that returns true its group ends. The first hook stays.
+/// Installs `hook`, which waiting threads call. If it returns true, the thread gives up and its
+/// group ends. Only the first hook that is installed counts.
 pub fn watch(hook: fn() -> bool) {
     HOOK.get_or_init(|| hook);
 }

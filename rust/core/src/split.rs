@@ -1,8 +1,8 @@
-//! How experts are dealt to ranks.
+//! How experts are divided among ranks.
 
 use std::ops::Range;
 
-/// Items dealt to parts evenly and in order, the first parts taking the remainder.
+/// Items divided among parts evenly and in order. The first parts each take one of the remainder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EvenSplit {
     each: usize,
@@ -10,7 +10,7 @@ pub struct EvenSplit {
 }
 
 impl EvenSplit {
-    /// Deals `items` to `parts`, which must not be 0.
+    /// Divides `items` among `parts`, which must not be 0.
     pub fn new(items: usize, parts: usize) -> Self {
         Self { each: items / parts, remainder: items % parts }
     }

@@ -1,49 +1,56 @@
-//! Which ranks share a node, and who forwards for whom.
+//! Which ranks share a node, and which rank forwards whose tokens.
+//!
+//! A token crosses the network once for each node that it goes to. The rank that receives it there,
+//! and passes it on inside the node, is the *forwarder* of the token's *source* rank. A rank's
+//! *rail* is its forwarders and its sources on other nodes. A *masked* rank is one that the group
+//! goes on without.
 
 use std::collections::BTreeSet;
 
-use crate::{Result, abi, check_limit};
+use crate::abi;
+use crate::error::{Result, check_limit};
 
 /// The node of every rank. Nodes may be unequal, and their ranks need not be consecutive.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
-    /// By rank: its node, and its index there.
+    /// By rank: its node, and its local rank there.
     places: Vec<(usize, usize)>,
     /// By node: its ranks, in order.
-    local_ranks: Vec<Vec<usize>>,
-    /// `None` if ranks cannot be masked. Those that are keep their places.
+    ranks_by_node: Vec<Vec<usize>>,
+    /// The masked ranks, or `None` if masking is off. A masked rank keeps its node and its local
+    /// rank.
     masked: Option<BTreeSet<usize>>,
 }
 
-/// The number of ranks, within its limit.
+/// Checks the number of ranks against its limit.
 pub fn check_ranks(ranks: usize) -> Result<u32> {
     check_limit("the number of ranks", ranks, 1, abi::MAX_RANKS)
 }
 
 impl Topology {
-    /// Each rank joins the first node that has room, and with all of whose ranks it `can_share`
-    /// memory. Nodes are numbered as they first appear.
+    /// Groups ranks into nodes. Each rank joins the first node that has room, and with all of whose
+    /// ranks it `can_share` memory. Nodes are numbered as they first appear.
     pub fn discover(ranks: usize, can_share: impl Fn(usize, usize) -> bool) -> Result<Self> {
         check_ranks(ranks)?;
-        let mut topology = Self { places: Vec::new(), local_ranks: Vec::new(), masked: None };
+        let mut topology = Self { places: Vec::new(), ranks_by_node: Vec::new(), masked: None };
         for rank in 0..ranks {
-            let admits = |local_ranks: &Vec<usize>| {
-                local_ranks.len() < abi::MAX_NODE_RANKS as usize
-                    && local_ranks
+            let admits = |node_ranks: &Vec<usize>| {
+                node_ranks.len() < abi::MAX_NODE_RANKS as usize
+                    && node_ranks
                         .iter()
                         .all(|&other| can_share(rank, other) && can_share(other, rank))
             };
-            let node = topology.local_ranks.iter().position(admits).unwrap_or_else(|| {
-                topology.local_ranks.push(Vec::new());
-                topology.local_ranks.len() - 1
+            let node = topology.ranks_by_node.iter().position(admits).unwrap_or_else(|| {
+                topology.ranks_by_node.push(Vec::new());
+                topology.ranks_by_node.len() - 1
             });
-            topology.places.push((node, topology.local_ranks[node].len()));
-            topology.local_ranks[node].push(rank);
+            topology.places.push((node, topology.ranks_by_node[node].len()));
+            topology.ranks_by_node[node].push(rank);
         }
         Ok(topology)
     }
 
-    /// Nodes of consecutive ranks.
+    /// A topology whose nodes have these sizes, and consecutive ranks.
     pub fn of_sizes(sizes: &[usize]) -> Result<Self> {
         let mut nodes = Vec::new();
         for (node, &size) in sizes.iter().enumerate() {
@@ -53,7 +60,7 @@ impl Topology {
         Self::discover(nodes.len(), |one, other| nodes[one] == nodes[other])
     }
 
-    /// The same with masking on, and these ranks masked.
+    /// This topology with masking on, and these ranks masked.
     #[must_use]
     pub fn masking(&self, masked: BTreeSet<usize>) -> Self {
         Self { masked: Some(masked), ..self.clone() }
@@ -76,7 +83,7 @@ impl Topology {
 
     /// The number of nodes.
     pub fn nodes(&self) -> usize {
-        self.local_ranks.len()
+        self.ranks_by_node.len()
     }
 
     /// The node of `rank`.
@@ -91,35 +98,35 @@ impl Topology {
 
     /// The ranks of `node`, in order.
     pub fn ranks_in(&self, node: usize) -> &[usize] {
-        &self.local_ranks[node]
+        &self.ranks_by_node[node]
     }
 
     /// The size of the largest node.
     pub fn max_node_size(&self) -> usize {
-        self.local_ranks.iter().map(Vec::len).max().unwrap_or(0)
+        self.ranks_by_node.iter().map(Vec::len).max().unwrap_or(0)
     }
 
-    /// The rank of `node` that passes on the tokens of `source`. It has the same index where the
-    /// node is large enough, so that the two are on one rail of the network.
+    /// The rank of `node` that passes on the tokens of `source`. If the node is large enough, it
+    /// has the same local rank as `source`, so that the two are on one rail of the network.
     ///
-    /// The others of the node share a masked rank's sources. It stays only if they are all masked.
+    /// If that rank is masked, the node's other ranks divide its sources among them. A masked rank
+    /// is returned only if the whole node is masked.
     pub fn forwarder(&self, source: usize, node: usize) -> usize {
-        let local_ranks = &self.local_ranks[node];
-        let on_rail = local_ranks[self.local_rank_of(source) % local_ranks.len()];
+        let node_ranks = &self.ranks_by_node[node];
+        let on_rail = node_ranks[self.local_rank_of(source) % node_ranks.len()];
         if !self.is_masked(on_rail) {
             return on_rail;
         }
-        let mut present =
-            local_ranks.iter().copied().filter(|&local_rank| !self.is_masked(local_rank));
-        let turn =
+        let mut present = node_ranks.iter().copied().filter(|&rank| !self.is_masked(rank));
+        let choice =
             (self.node_of(source) + self.local_rank_of(source)) % present.clone().count().max(1);
-        present.nth(turn).unwrap_or(on_rail)
+        present.nth(choice).unwrap_or(on_rail)
     }
 
     /// The forwarders of `rank` on the other nodes, from the next node on.
     pub fn forwarders(&self, rank: usize) -> impl Iterator<Item = usize> {
         let (own, nodes) = (self.node_of(rank), self.nodes());
-        (1..nodes).map(move |turn| self.forwarder(rank, (own + turn) % nodes))
+        (1..nodes).map(move |distance| self.forwarder(rank, (own + distance) % nodes))
     }
 
     /// The ranks of other nodes whose forwarder `rank` is, in order.
@@ -130,14 +137,15 @@ impl Topology {
         })
     }
 
-    /// One more than the most sources that a rank can have: the first rank of the smallest node, or
-    /// with masking its last survivor.
+    /// How many source slots a forwarder needs: one for its own tokens, and one for each source.
+    /// The rank with the most sources is the first of the smallest node, or with masking that
+    /// node's last survivor.
     pub fn source_slots(&self) -> usize {
         let source_slots = |size: usize| match self.masked {
-            None => self.local_ranks.iter().map(|node| node.len().div_ceil(size)).sum(),
+            None => self.ranks_by_node.iter().map(|node| node.len().div_ceil(size)).sum(),
             Some(_) => 1 + self.ranks() - size,
         };
-        self.local_ranks.iter().map(Vec::len).min().map_or(1, source_slots)
+        self.ranks_by_node.iter().map(Vec::len).min().map_or(1, source_slots)
     }
 
     /// The ranks of other nodes that `rank` talks to in normal mode, in order.

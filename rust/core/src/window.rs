@@ -1,8 +1,10 @@
-//! Where things lie in a rank's window.
+//! The layout of a rank's window: the memory that the other ranks of its node map.
 
 use std::ops::Range;
 
-use crate::{Error, Result, WireLayout, abi};
+use crate::abi;
+use crate::error::{Error, Result};
+use crate::wire::WireLayout;
 
 /// The least normal-mode staging that a group can have.
 pub const MIN_STAGING_BYTES: usize = 64 << 10;
@@ -10,15 +12,15 @@ pub const MIN_STAGING_BYTES: usize = 64 << 10;
 /// Every part of a window starts on a multiple of this.
 const ALIGNMENT: usize = 4096;
 
-/// The byte ranges of a window, after its `abi::WindowHeader` and the tables of a `WireLayout`. All but the arena's end are the
-/// same on every rank.
+/// The byte ranges of a window's parts. They follow its `abi::WindowHeader` and, if the group has
+/// several nodes, the tables of its [`WireLayout`]. Only the arena's end may differ between ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WindowLayout {
     /// Normal-mode staging.
     pub staging: Range<usize>,
     /// The low-latency slots.
     pub low_latency: Range<usize>,
-    /// What is lent to the caller.
+    /// The memory that is lent to the caller as tensors, which peers access without a copy.
     pub arena: Range<usize>,
 }
 

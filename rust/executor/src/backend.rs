@@ -1,4 +1,4 @@
-//! What the two executors have to provide.
+//! The traits that an executor implements, and the types that pass through them.
 
 use std::any::Any;
 use std::fmt;
@@ -26,7 +26,7 @@ impl fmt::Display for DeviceKind {
     }
 }
 
-/// What kernels are sized by.
+/// What a device is, and the hardware limits by which kernels are sized.
 #[derive(Clone, Debug)]
 pub struct Capabilities {
     /// The executor.
@@ -37,7 +37,7 @@ pub struct Capabilities {
     pub uuid: u128,
     /// The GPU's address on the PCI bus, as sysfs spells it.
     pub pci_address: Option<String>,
-    /// The visible GPUs whose memory this one cannot use.
+    /// The UUIDs of the visible GPUs to whose memory this one has no peer access.
     pub unreachable: Vec<u128>,
     /// The GPU's SMs, or the cores that the process may use.
     pub sms: usize,
@@ -47,7 +47,7 @@ pub struct Capabilities {
     pub cache_bytes: usize,
     /// The nominal bandwidth of the GPU's memory, in GB/s.
     pub memory_gbps: f64,
-    /// The first number of the compute capability.
+    /// The major number of the compute capability, such as 9 for Hopper.
     pub generation: usize,
 }
 
@@ -78,10 +78,12 @@ pub struct Work {
 }
 
 impl Work {
+    /// A launch of the copy kernel.
     pub fn copy(to: Address, from: Address, bytes: usize) -> Self {
         Self::of_copy_kernel(abi::CopyArgs { to, from, bytes: bytes as u64, fill: 0 })
     }
 
+    /// A launch of the copy kernel that sets every byte to `byte`.
     pub fn fill(to: Address, byte: u8, bytes: usize) -> Self {
         Self::of_copy_kernel(abi::CopyArgs { to, from: 0, bytes: bytes as u64, fill: byte.into() })
     }
@@ -93,7 +95,7 @@ impl Work {
     }
 }
 
-/// Mapped memory, which goes when this is dropped.
+/// Mapped memory, which is released when this is dropped.
 pub trait Region: Send + Sync {
     /// Where the memory is mapped. It may be larger than was asked for.
     fn addresses(&self) -> Range<Address>;
@@ -110,12 +112,14 @@ pub trait Region: Send + Sync {
 
 /// GPU memory that an RDMA adapter may use.
 pub trait ForAdapter: Region {
+    /// Exports the memory as a dma-buf, which verbs can register.
     fn dma_buf(&self) -> Result<OwnedFd>;
 
+    /// Makes the adapter's completed writes visible to running kernels.
     fn make_visible(&self) -> Result<()>;
 }
 
-/// Recorded work.
+/// Captured work that can be queued again: a CUDA graph, or a list of launches on the CPU.
 pub trait Replay: Send + Sync {
     /// # Safety
     ///
@@ -123,28 +127,32 @@ pub trait Replay: Send + Sync {
     unsafe fn replay(&self) -> Result<()>;
 }
 
-/// A point in a device's queue.
+/// A point in a device's queue, as a CUDA event is.
 pub trait Mark: Any + Send {
-    /// Whether the work before it has ended, one way or another.
+    /// Whether the work before the mark has ended, successfully or not.
     fn is_reached(&self) -> bool;
 
     /// Waits for `later`, and returns the time from this mark to it.
     fn time_until(&self, later: &dyn Mark) -> Result<Duration>;
 }
 
-/// A queue of work and its memory. The device's lock is held around every call.
+/// An executor: a queue that runs work in order, and the memory for that work. The device's lock is
+/// held around every call.
 pub trait Backend: Any + Send {
-    /// With a descriptor, through which other processes can map it, if `shared`.
+    /// Allocates device memory. If `shared`, it also returns a descriptor through which other
+    /// processes can map the memory.
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)>;
 
+    /// Maps memory that a peer has allocated as `shared`.
     fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>>;
 
     /// Lets this device use a region that another device of this process has allocated.
     fn adopt(&self, region: &dyn Region) -> Result<()>;
 
-    /// Host memory that kernels can use too.
+    /// Allocates host memory that kernels can use too.
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>>;
 
+    /// Allocates GPU memory for GPUDirect RDMA.
     fn memory_for_adapter(&self, bytes: usize) -> Result<Arc<dyn ForAdapter>>;
 
     /// # Safety
@@ -159,13 +167,15 @@ pub trait Backend: Any + Send {
     /// Both ranges must be valid, and must not overlap.
     unsafe fn transfer(&self, to: Address, from: Address, bytes: usize) -> Result<()>;
 
+    /// Waits for all queued work.
     fn synchronize(&self) -> Result<()>;
 
     fn is_idle(&self) -> bool;
 
+    /// Marks the end of what is queued so far.
     fn mark(&self) -> Result<Box<dyn Mark>>;
 
-    /// Whether work is being recorded, by Ferry or by the stream's owner.
+    /// Whether work is being captured, by Ferry or by the framework that owns the stream.
     fn is_capturing(&self) -> bool;
 
     fn begin_capture(&mut self) -> Result<()>;
@@ -179,7 +189,8 @@ pub trait Backend: Any + Send {
         Ok(())
     }
 
-    /// Sends further work to a second queue, which first waits for the main one.
+    /// Sends further work to a second queue, which first waits for the main one. `Device::overlap`
+    /// uses this.
     fn fork(&mut self) -> Result<()> {
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! Closing a window without waiting for anything.
+//! Closes a window without blocking the caller. The memory stays mapped until the queued calls that
+//! use it have ended.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -14,39 +15,40 @@ const GRACE: Duration = Duration::from_secs(2);
 
 struct Closing {
     device: Device,
-    /// Until the device has taken it over, and decides when it goes.
+    /// The window's memory, until it moves to the queue's list of closed windows, which frees it.
     memory: Option<Arc<dyn Region>>,
-    /// The end of the calls that were queued.
+    /// Marks the end of the calls that were queued.
     end: Option<Box<dyn Mark>>,
     status: Arc<StatusBlock>,
-    _farewell: Option<Box<dyn Send + Sync>>,
+    _keep_alive: Option<Box<dyn Send + Sync>>,
 }
 
-/// Drops `farewell` once the queued calls have ended: at once, or else on a thread. If
-/// `is_patient`, only their own deadlines end them.
+/// Closes a window, and drops `keep_alive` once its queued calls have ended. If some are still
+/// running, a thread waits for them. It aborts them after [`GRACE`], unless `lets_calls_finish`
+/// leaves them to their own timeouts.
 pub fn close(
     device: Device,
     memory: Arc<dyn Region>,
     status: Arc<StatusBlock>,
-    farewell: Option<Box<dyn Send + Sync>>,
-    is_patient: bool,
+    keep_alive: Option<Box<dyn Send + Sync>>,
+    lets_calls_finish: bool,
 ) {
     let mut closing = Closing {
         device,
         memory: Some(memory),
         end: None,
         status: status.clone(),
-        _farewell: farewell,
+        _keep_alive: keep_alive,
     };
     if closing.has_drained() {
         return closing.finish();
     }
-    // Without a thread the memory leaks, rather than go while it is in use.
+    // If no thread can be started, the memory must leak rather than be freed while it is in use.
     let mut closing = ManuallyDrop::new(Some(closing));
     let wait = move || {
         let (mut closing, start) = (closing.take().expect("it is taken once"), Instant::now());
         while !closing.has_drained() {
-            if !is_patient && start.elapsed() > GRACE {
+            if !lets_calls_finish && start.elapsed() > GRACE {
                 closing.status.abort();
             }
             thread::sleep(Duration::from_millis(1));
@@ -72,7 +74,8 @@ impl Closing {
     }
 
     fn finish(self) {
-        // A graph may still be replayed.
+        // A graph of this group may still be replayed, and its kernels must then not wait for
+        // peers.
         self.status.abort();
         if let Some(mut queue) = self.device.try_queue() {
             queue.free_closed();

@@ -30,7 +30,7 @@ pub fn capabilities() -> Capabilities {
         pci_address: None,
         unreachable: Vec::new(),
         sms: cores,
-        // Only the size of a row's pieces follows from it.
+        // An H100's. On the CPU it decides only the size of the chunks into which rows are cut.
         shared_bytes: 227 << 10,
         cache_bytes: cores * (2 << 20),
         memory_gbps: 0.0,
@@ -56,7 +56,7 @@ impl Mapping {
                 Some(fd) => mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, fd, 0)?,
                 None => mm::mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE)?,
             };
-            // Only faster where it works.
+            // Huge pages only add speed, so a refusal is ignored.
             let _ = mm::madvise(start, bytes, Advice::LinuxHugepage);
             Ok(Self { address: start as Address, bytes })
         }
@@ -76,7 +76,8 @@ impl Drop for Mapping {
     }
 }
 
-/// Sealed at its size, so that no peer can make this rank's accesses fault.
+/// A memfd for a window. It is sealed against shrinking, so that no peer can make this rank's
+/// accesses fault.
 fn shared_file(bytes: usize) -> Result<OwnedFd> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let fd = fs::memfd_create("ferry-window", flags).map_err(failed("memfd_create"))?;
@@ -85,7 +86,8 @@ fn shared_file(bytes: usize) -> Result<OwnedFd> {
     Ok(fd)
 }
 
-/// Maps `fd`, or else a new file of zeros that it returns, in the place of a window.
+/// Maps `fd` in place of `region`. Without `fd`, it maps a new file of zeros, and returns that
+/// file.
 ///
 /// # Safety
 ///
@@ -140,7 +142,8 @@ impl Mark for Instant {
 
 impl Backend for Cpu {
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)> {
-        // Pages are committed when they are first touched, so only the hopeless can be refused.
+        // Pages are committed only when they are first touched, so the only request that can be
+        // refused here is one for more than all memory and swap.
         let memory = rustix::system::sysinfo();
         let in_bytes = |units: u64| units * u64::from(memory.mem_unit);
         let exhausted =

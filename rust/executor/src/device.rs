@@ -1,4 +1,4 @@
-//! A rank's queue of work, and the memory of its ordinary tensors.
+//! [`Device`], the handle through which a rank queues work and allocates tensors.
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -138,7 +138,8 @@ impl Device {
         self.0.queue.lock()
     }
 
-    /// `None` while another thread has the queue, which it may while it waits for a peer.
+    /// Returns `None` while another thread holds the queue's lock. That can last long, because the
+    /// thread may be waiting for a peer.
     pub(crate) fn try_queue(&self) -> Option<MutexGuard<'_, Queue>> {
         self.0.queue.try_lock()
     }
@@ -147,12 +148,13 @@ impl Device {
         &self.0.capture_lock
     }
 
-    /// What its kernels are sized by.
+    /// The hardware limits by which this device's kernels are sized.
     pub(crate) fn capabilities(&self) -> &Capabilities {
         &self.0.capabilities
     }
 
-    /// The same for two devices exactly if their work shares a queue.
+    /// An id that is equal for two devices of a process exactly if their work goes to the same
+    /// queue.
     pub(crate) fn queue_id(&self) -> u64 {
         match self.kind() {
             DeviceKind::Cpu => Arc::as_ptr(&self.0) as u64,

@@ -1,4 +1,4 @@
-//! Work that leaves the main queue: recorded for replay, or run beside it.
+//! Work that does not run in the main queue's order: captured as a graph, or overlapped with it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub struct Pending<T> {
     device: Device,
 }
 
-/// Runs on a panic too, so that the device is left usable.
+/// Calls its closure when it is dropped, so that even a panic leaves the device usable.
 struct Finally<F: FnMut()>(F);
 
 impl<F: FnMut()> Drop for Finally<F> {
@@ -37,10 +37,11 @@ impl<F: FnMut()> Drop for Finally<F> {
 }
 
 impl Device {
-    /// Records what `work` queues instead of running it: a CUDA graph, or its like on the CPU.
+    /// Records what `work` queues instead of running it: as a CUDA graph, or as a list of calls on
+    /// the CPU.
     ///
-    /// What `work` makes has its contents after each replay. Anything that waits for the device is
-    /// refused meanwhile, and so is a plan with exact sizes.
+    /// The tensors and plans that `work` makes are filled in by each replay. During the capture,
+    /// anything that waits for the device is refused, and so is a plan with exact sizes.
     ///
     /// The driver may wait for the process's other work on the GPU when it builds a graph. Ranks
     /// that share a GPU as threads must therefore not wait for each other while one captures.
@@ -66,8 +67,8 @@ impl Device {
     /// Queues what `work` does on a second stream, after all that is queued so far. Kernels that
     /// the caller then puts on [`Device::stream`] run beside it.
     ///
-    /// They must leave its tensors alone until [`Pending::wait`]. Ferry's own next call on this
-    /// device waits in the same way. On the CPU, `work` simply runs.
+    /// The caller's kernels must leave the tensors of `work` alone until [`Pending::wait`]. Ferry's
+    /// own next call on this device waits in the same way. On the CPU, `work` simply runs.
     pub fn overlap<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Pending<T>> {
         let _guard = CaptureGuard::take(self);
         {
@@ -105,7 +106,8 @@ impl Graph {
             return Err(Error::invalid("replay", "it cannot run inside `overlap`"));
         }
         queue.join_for_host("replay")?;
-        // SAFETY: `_kept` holds all that the work uses, but for what the caller has vouched for.
+        // SAFETY: `_kept` holds all the memory that the work uses, except wrapped tensors, for
+        // which the caller of `Device::wrap` has vouched.
         unsafe { self.work.replay()? };
         self.replayed.store(true, Ordering::Relaxed);
         Ok(())
@@ -126,13 +128,15 @@ impl<T> Pending<T> {
     }
 }
 
-/// The capture, if any, in which tables were made. Kernels trust tables, so those that are only
-/// recorded so far must not reach one.
+/// The capture, if any, in which the tables of a layout or plan were made.
+///
+/// Tables made in a capture hold garbage until the graph's first replay. Kernels do not check them,
+/// so until then only work of the same capture may use them.
 #[derive(Clone, Debug)]
 pub struct Origin(Option<Arc<AtomicBool>>);
 
 impl Origin {
-    /// Of what is queued on `device` now.
+    /// The origin of tables that are made on `device` now.
     pub fn of(device: &Device) -> Self {
         Self(device.queue().capture.as_ref().map(|(replayed, _)| replayed.clone()))
     }

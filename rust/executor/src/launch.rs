@@ -1,4 +1,5 @@
-//! How a mode checks its tensors and runs its kernels.
+//! What the crates of normal and low-latency mode use to check their tensors and launch their
+//! kernels.
 
 use std::sync::Arc;
 
@@ -23,7 +24,8 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// The row buffers that fit in a block, beside the state of `ranks` peers and `other` bytes.
+    /// How many buffers of `chunk_bytes` fit in a block's shared memory, beside the state of
+    /// `ranks` peers and `other` bytes.
     pub fn buffers(&self, chunk_bytes: u32, ranks: u32, other: u32) -> u32 {
         let fixed = abi::BLOCK_STATE_BYTES + Self::shared_bytes_for(0, 0, ranks) + other;
         (self.shared_bytes - fixed) / (chunk_bytes + abi::BUFFER_STATE_BYTES)
@@ -35,10 +37,11 @@ impl Budget {
     }
 }
 
-/// A window with what the modes need to run kernels on it.
+/// A rank's window and budget, which is all that a mode needs to launch kernels.
 ///
-/// Its `launch` is safe to call so that the modes hold no unsafe code. They are trusted to pass
-/// only addresses that come from an [`Operand`] of the shape that the ABI states.
+/// [`LaunchContext::launch`] is not marked `unsafe`, so that the modes hold no unsafe code. They
+/// are trusted to pass only addresses that come from an [`Operand`] of the shape that the ABI
+/// states.
 #[derive(Clone, Copy)]
 pub struct LaunchContext<'a> {
     /// The rank's window.
@@ -70,7 +73,7 @@ impl<'a> LaunchContext<'a> {
         self.window.peers().rank as usize
     }
 
-    /// The ranks of the group.
+    /// The number of ranks in the group.
     pub fn ranks(&self) -> usize {
         self.window.peers().ranks as usize
     }
@@ -94,7 +97,7 @@ impl<'a> LaunchContext<'a> {
         tensor.as_ptr() as Address
     }
 
-    /// The mark for tables that are made now.
+    /// The provenance of tables that are made now.
     pub fn provenance(&self) -> Provenance {
         Provenance {
             window: self.window.identity().serial,
@@ -112,12 +115,14 @@ impl<'a> LaunchContext<'a> {
         let memory: Arc<dyn Send + Sync> = self.window.memory();
         let mut queue = self.device().queue();
         queue.keep(memory);
-        // SAFETY: see the type. Operands and tables are reused in the queue's order, or kept.
+        // SAFETY: the modes are trusted with the addresses, as `LaunchContext` says. The memory of
+        // operands and tables is reused only in the queue's order, or else the queue keeps it.
         unsafe { queue.submit(&Work { kernel, grid, build }) }
     }
 }
 
-/// Which group made some tables, and in which capture.
+/// Where the tables of a layout or plan come from: which group, which membership of it, and which
+/// capture. Kernels trust those tables, so the host checks this before each use.
 #[derive(Clone, Debug)]
 pub struct Provenance {
     window: u64,
@@ -143,14 +148,14 @@ impl Provenance {
         Ok(())
     }
 
-    /// Whether the capture, or its absence, is still the same.
+    /// Whether work queued now is in the same capture as the tables, or like them in none.
     pub fn is_current(&self, context: &LaunchContext) -> bool {
         self.origin.is_current(context.device())
     }
 }
 
 impl Operand<'_> {
-    /// Requires this shape. `why` names what it follows from, as in "[tokens, hidden]".
+    /// Requires this shape. `why` names its dimensions for the error, as in "[tokens, hidden]".
     pub fn shape(self, rows: usize, columns: usize, why: &str) -> Result<Self> {
         let actual = [self.tensor.rows(), self.tensor.columns()];
         if actual == [rows, columns] {

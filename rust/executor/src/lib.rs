@@ -1,7 +1,13 @@
-//! What runs kernels and owns memory: a GPU through the CUDA driver, or the calling thread.
+//! The executors, which run kernels and own memory: a GPU through the CUDA driver, or the calling
+//! thread on the CPU.
 //!
-//! [`Device`], [`Tensor`], [`Graph`] and [`Pending`] are part of Ferry's public API. The rest is for
-//! the crates of the modes, which are trusted to describe memory truthfully to a kernel.
+//! [`Device`], [`Tensor`], [`Graph`] and [`Pending`] are part of Ferry's public API. The rest is
+//! for Ferry's other crates, which are trusted to give a kernel only valid addresses and sizes.
+//!
+//! From the bottom up: `backend` has the trait that `cpu` and `cuda` implement. `queue` adds a heap
+//! to a backend, and keeps memory alive for captured and overlapped work. A [`Device`] is a queue
+//! behind a lock. Tensors, graphs and a rank's [`Window`] are made on a device, and
+//! [`LaunchContext`] launches kernels on a window.
 #![warn(missing_docs)]
 
 mod backend;

@@ -1,6 +1,6 @@
-//! Hands out parts of regions.
+//! Allocates blocks from a region, for a device's heap and a window's arena.
 //!
-//! A part that is given back may be handed out at once, since a device's work runs in order.
+//! A block that is freed may be handed out again at once, since a device's work runs in order.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use range_alloc::RangeAllocator;
 
 use crate::backend::Region;
 
-/// Every part starts on a multiple of this.
+/// Every block starts on a multiple of this.
 pub const ALIGNMENT: u64 = 256;
 
 /// A range of a region, and which parts of it are free.
@@ -20,11 +20,12 @@ pub struct Pool {
     _region: Arc<dyn Region>,
 }
 
-/// A part of a pool, which is given back when this is dropped.
+/// An allocation from a pool, which is freed when this is dropped.
 pub struct Block {
     pool: Arc<Pool>,
     range: Range<Address>,
-    /// Whether the allocator of the graph that uses it has given it, and so knows when to reuse it.
+    /// Whether the memory is from a framework's allocator, during that framework's capture. The
+    /// framework knows when it can be reused, so the queue need not keep it.
     pub is_borrowed: bool,
 }
 
@@ -59,8 +60,8 @@ impl Pool {
 }
 
 impl Block {
-    /// A block of a framework's memory, which stays allocated until `owner` is dropped. `bytes` must
-    /// be a positive multiple of [`ALIGNMENT`].
+    /// A block of a framework's memory, which stays allocated until `owner` is dropped. `bytes`
+    /// must be a positive multiple of [`ALIGNMENT`].
     pub fn borrowed(address: Address, bytes: usize, owner: Box<dyn Send + Sync>) -> Self {
         let pool = Pool::new(Arc::new(Borrowed { address, bytes, _owner: owner }), 0..bytes);
         let mut block = pool.take(bytes).expect("the region was made for it");
@@ -94,7 +95,7 @@ mod tests {
     }
 
     #[gtest]
-    fn parts_never_overlap_and_merge_when_given_back() {
+    fn blocks_never_overlap_and_merge_when_given_back() {
         let pool = Pool::new(Arc::new(Nowhere), 0..1 << 20);
         let mut random = fastrand::Rng::with_seed(1);
         let mut blocks: Vec<Block> = Vec::new();

@@ -1,4 +1,5 @@
-//! Finding out whether a device can map the memory of another, which may not be visible to it.
+//! Tests whether a device can map the memory of another, for which the driver has no query if the
+//! other GPU is not visible to this process.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -7,7 +8,7 @@ use ferry_core::Result;
 use crate::backend::Region;
 use crate::device::Device;
 
-/// A little memory for peers to try.
+/// A small allocation that peers try to map.
 pub struct Probe {
     device: Device,
     region: Box<dyn Region>,
@@ -15,18 +16,19 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// Allocates it.
+    /// Allocates a probe on `device`.
     pub fn new(device: &Device) -> Result<Self> {
         let (region, fd) = device.queue().backend.allocate(1, true)?;
         Ok(Self { device: device.clone(), region, fd: fd.expect("it is shared") })
     }
 
-    /// For the peers.
+    /// The descriptor that peers pass to [`Probe::reach`].
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
 
-    /// Maps a peer's probe for a moment. All GPUs that Ferry runs on have one page size.
+    /// Maps a peer's probe and unmaps it again. It has the size of this one, because all GPUs that
+    /// Ferry runs on have the same page size.
     pub fn reach(&self, theirs: BorrowedFd<'_>) -> Result<()> {
         self.device.queue().backend.import(theirs, self.region.bytes()).map(drop)
     }

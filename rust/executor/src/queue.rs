@@ -14,25 +14,34 @@ use crate::pool::{ALIGNMENT, Block, Pool};
 /// Small tensors share regions of this size.
 const SMALLEST_REGION: usize = 32 << 20;
 
-/// Returns the address of so many bytes, and what keeps them allocated.
+/// A framework's allocator. Given a size in bytes, it returns an address and a value that keeps the
+/// memory allocated.
 pub type Allocator = dyn Fn(usize) -> Result<(Address, Box<dyn Send + Sync>)> + Send + Sync;
 
-/// Things that recorded or overlapped work uses, by their address.
+/// The memory that captured or overlapped work uses, keyed by address so that each is kept once.
 pub(crate) type Kept = HashMap<usize, Arc<dyn Send + Sync>>;
 
+/// A backend, and the memory that must outlive its work.
+///
+/// Work in the main queue runs in order, so a dropped tensor's memory can be reused at once.
+/// Captured and overlapped work runs outside that order, so [`Queue::keep`] holds on to its memory.
 pub(crate) struct Queue {
     pub backend: Box<dyn Backend>,
+    /// The regions from which ordinary tensors are allocated.
     heap: Vec<Arc<Pool>>,
-    /// While Ferry captures a graph: whether that has been replayed, and what it uses.
+    /// Set while Ferry captures a graph: a flag that the graph's first replay sets, and the memory
+    /// that the graph uses.
     pub capture: Option<(Arc<AtomicBool>, Kept)>,
     /// Whether work goes to the second queue.
     pub forked: bool,
-    /// What the second queue uses, until the main one has waited for it.
+    /// The memory that the second queue uses, until the main one has waited for it.
     pub overlapped: Option<Kept>,
-    /// What a graph that the stream's owner captured may use, for as long as the device lives.
+    /// The memory used in graphs that the stream's owner captured. Ferry cannot know when those are
+    /// destroyed, so it keeps this for as long as the device lives.
     foreign: Kept,
     /// The windows of closed groups, which tensors, graphs and queued work may still use.
     pub closed: Vec<Arc<dyn Region>>,
+    /// Supplies tensors while the stream's owner is capturing it.
     pub allocator: Option<Arc<Allocator>>,
 }
 
@@ -55,7 +64,8 @@ impl Queue {
         if let Some(block) = self.heap.iter().find_map(|pool| pool.take(bytes)) {
             return Ok(block);
         }
-        // Every unused region is too small. A GPU keeps them until it runs out of memory, because it must wait for its queue before it can free them.
+        // Every unused region is too small. A GPU keeps them until it runs out of memory, because
+        // it must wait for its queue before it can free them.
         if kind == DeviceKind::Cpu {
             self.trim();
         }
@@ -94,7 +104,7 @@ impl Queue {
         kept.insert(key, memory);
     }
 
-    /// Orders what follows after overlapped work, unless it is part of that.
+    /// Makes further work wait for the overlapped work. Inside `Device::overlap` it does nothing.
     pub fn join(&mut self) -> Result<()> {
         if !self.forked && self.overlapped.is_some() {
             self.backend.join()?;
@@ -103,7 +113,8 @@ impl Queue {
         Ok(())
     }
 
-    /// The same, before something that cannot be captured.
+    /// Like [`Queue::join`], before an operation that cannot be captured, such as a wait by the
+    /// host. During a capture it returns an error that names `what`.
     pub fn join_for_host(&mut self, what: &str) -> Result<()> {
         if self.backend.is_capturing() {
             return Err(Error::invalid(
@@ -134,7 +145,8 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // The heap goes next. Groups, whose kernels wait for peers, have all gone before.
+        // The heap is freed next, so wait for the work that uses it, or else leak it. The wait
+        // ends, since the groups, whose kernels wait for peers, have all been closed before.
         self.forked = false;
         if self.join_for_host("dropping a device").is_ok() {
             let _ = self.backend.synchronize();

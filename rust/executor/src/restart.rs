@@ -1,8 +1,11 @@
-//! Starting a window afresh for a new membership, at the addresses that recorded calls know.
+//! Resets a window for a new membership after a recovery. Its addresses stay the same, because
+//! captured graphs have them.
 //!
-//! A masked rank may be alive, and must not write to the others again. On a GPU its kernels run even
-//! if its process is stopped, so a word in its window stops them. A CPU rank can be stopped in the
-//! middle of a copy, so there the others move to new memory, and leave it the old.
+//! A masked rank may still be alive, and must not write to the others' windows again. On a GPU its
+//! kernels keep running even if its process is stopped, so a peer fences them by setting a word in
+//! its window. A CPU rank can be stopped in the middle of a copy and resume it at any time, so
+//! there the others map new memory at the same addresses, and leave the old memory to the masked
+//! rank.
 
 use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -16,12 +19,14 @@ use crate::cpu;
 use crate::window::Window;
 
 impl Window {
-    /// How often it has been restarted. Tables from before a restart mean nothing after it.
+    /// How many times the window has been restarted. Tables made before a restart are invalid after
+    /// it.
     pub fn restarts(&self) -> u64 {
         self.restarts.load(Relaxed)
     }
 
-    /// Makes the kernels of a member begin no call, and on a GPU give up at their next wait.
+    /// Fences a rank of this node: its kernels begin no further call, and on a GPU they give up at
+    /// their next wait.
     pub fn fence(&self, local_rank: usize) -> Result<()> {
         let to = self.region(local_rank).address() + offset_of!(WindowHeader, failed) as u64;
         let fenced = abi::FENCED;
@@ -29,7 +34,7 @@ impl Window {
         unsafe { self.device().queue().backend.transfer(to, &raw const fenced as Address, 4) }
     }
 
-    /// Whether that has been done to this rank.
+    /// Whether a peer has fenced this rank.
     pub fn is_fenced(&self) -> Result<bool> {
         let (mut word, from) = (0_u32, self.header() + offset_of!(WindowHeader, failed) as u64);
         // SAFETY: both ranges hold a word.
@@ -38,7 +43,8 @@ impl Window {
     }
 
     /// Clears all signals and the fault. No rank of `topology` may be in a call. If the memory is
-    /// replaced, it returns the descriptor for their [`Window::follow`].
+    /// replaced, this returns the new memory's descriptor, which the node's other ranks pass to
+    /// [`Window::follow`].
     pub fn restart(&self, topology: &Topology) -> Result<Option<OwnedFd>> {
         let (rank, traffic) = (self.peers().rank as usize, self.traffic()?);
         let restarts = self.restarts.fetch_add(1, Relaxed) as u32 + 1;
@@ -62,7 +68,7 @@ impl Window {
         Ok(fd)
     }
 
-    /// Maps the memory that has replaced a member's.
+    /// Maps the new memory of a rank of this node in place of its old window.
     pub fn follow(&self, local_rank: usize, fd: BorrowedFd<'_>) -> Result<()> {
         self.replace(local_rank, Some(fd)).map(drop)
     }

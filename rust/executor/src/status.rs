@@ -1,4 +1,5 @@
-//! The host's end of `abi::Status`.
+//! The host's access to `abi::Status`, the block through which it stops kernels and learns of
+//! faults.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -22,7 +23,7 @@ impl StatusBlock {
         Ok(Self(memory))
     }
 
-    /// For a kernel's arguments.
+    /// The block's address, for a kernel's arguments.
     pub fn address(&self) -> Address {
         self.0.address()
     }
@@ -38,13 +39,14 @@ impl StatusBlock {
         self.word(offset_of!(Status, gone) + 4 * peer).store(1, Release);
     }
 
-    /// Why the rank has stopped, if it has.
+    /// The fault on which the rank's kernels have given up, if any.
     pub fn fault(&self) -> Option<Fault> {
         let recorded = self.word(offset_of!(Status, fault.kind)).load(Acquire) != 0;
         recorded.then(|| self.read(offset_of!(Status, fault)))
     }
 
-    /// `Status::waiting`, if a kernel has written it since this was last called.
+    /// A kernel's report of a long wait, if there is one since the last call. See
+    /// `Status::waiting`.
     pub fn take_wait(&self) -> Option<u64> {
         let address = self.address() as usize + offset_of!(Status, waiting);
         // SAFETY: the word is in the block, and kernels access it atomically.
@@ -62,7 +64,7 @@ impl StatusBlock {
         self.take_wait();
     }
 
-    /// The first id out of range since this was last called.
+    /// The first expert id that was out of range since this was last called.
     pub fn take_unrouted(&self) -> Option<Unrouted> {
         let pending = self.word(offset_of!(Status, unrouted.pending));
         (pending.load(Acquire) != 0).then(|| {
@@ -72,12 +74,13 @@ impl StatusBlock {
         })
     }
 
-    /// The rows that a finished count found: at one per token, and at one per expert.
+    /// How many rows this rank will receive, by a count that has finished: with a row for each
+    /// token, and with a row for each token and expert.
     pub fn counts(&self) -> (u64, u64) {
         (self.read(offset_of!(Status, rank_rows)), self.read(offset_of!(Status, expert_rows)))
     }
 
-    /// What it found for each of the local `experts`.
+    /// The rows that the same count found for each of the rank's `experts`.
     pub fn rows_per_expert(&self, experts: usize) -> Vec<u32> {
         assert!(experts <= ferry_core::abi::MAX_EXPERTS as usize);
         (0..experts)

@@ -21,7 +21,7 @@ const MAX_BYTES: usize = 1 << 48;
 /// It may be dropped while queued work still uses it: its memory is reused in the device's order.
 pub struct Tensor {
     device: Device,
-    /// `None` for the caller's memory.
+    /// `None` if the tensor wraps the caller's memory.
     block: Option<Arc<Block>>,
     address: Address,
     shape: [usize; 2],
@@ -189,6 +189,7 @@ impl Tensor {
         if bytes == 0 { Ok(()) } else { unsafe { queue.submit(&Work::copy(to, from, bytes)) } }
     }
 
+    /// Keeps the tensor's memory from being reused while captured or overlapped work may touch it.
     pub(crate) fn keep(&self, queue: &mut Queue) {
         if let Some(block) = self.block.as_ref().filter(|block| !block.is_borrowed) {
             queue.keep(block.clone());
@@ -228,6 +229,8 @@ impl Tensor {
         Err(Error::invalid(name, problem))
     }
 
+    /// The address and the size in bytes of `rows`, after checking that they can be accessed as
+    /// `T`.
     fn locate<T: Element>(&self, what: &str, rows: Range<usize>) -> Result<(Address, usize)> {
         self.check_row_major(what)?;
         if T::DTYPE != self.dtype && T::DTYPE != DType::U8 {

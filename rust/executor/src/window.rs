@@ -1,4 +1,5 @@
-//! A rank's window, and its mappings of its peers'.
+//! A rank's window, which is the memory that the other ranks of its node map, and the rank's
+//! mappings of theirs.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
@@ -47,9 +48,9 @@ fn this_process() -> u64 {
 /// Everything that a rank's kernels touch besides tensors.
 struct Memory {
     own: Arc<dyn Region>,
-    /// The peers' windows, by member.
+    /// The peers' windows, by local rank.
     peers: Mutex<BTreeMap<usize, Arc<dyn Region>>>,
-    /// What the link shares.
+    /// Keeps alive the memory that the kernels share with the link.
     others: Mutex<Vec<Box<dyn Send>>>,
     _status: Arc<StatusBlock>,
 }
@@ -60,7 +61,8 @@ impl Region for Memory {
     }
 }
 
-/// A rank's shared memory. Dropping it never waits for a peer.
+/// A rank's peer-visible memory: a header of signals, staging, and the arena from which it lends
+/// tensors. Dropping it never waits for a peer.
 pub struct Window {
     device: Device,
     layout: WindowLayout,
@@ -71,8 +73,10 @@ pub struct Window {
     fd: Option<OwnedFd>,
     peers: abi::Peers,
     internode: Option<abi::Internode>,
-    farewell: Option<Box<dyn Send + Sync>>,
-    is_patient: AtomicBool,
+    /// See [`Window::hold_until_closed`].
+    keep_alive: Option<Box<dyn Send + Sync>>,
+    /// See [`Window::let_calls_finish`].
+    lets_calls_finish: AtomicBool,
     /// How often the header has been cleared.
     pub(crate) restarts: AtomicU64,
 }
@@ -135,23 +139,23 @@ impl Window {
             fd,
             peers,
             internode: None,
-            farewell: None,
-            is_patient: AtomicBool::new(false),
+            keep_alive: None,
+            lets_calls_finish: AtomicBool::new(false),
             restarts: AtomicU64::new(0),
         })
     }
 
-    /// For the peers.
+    /// What the peers pass to [`Window::attach`] with the descriptor.
     pub fn identity(&self) -> Identity {
         self.identity
     }
 
-    /// The descriptor through which peers map the window. There is one to take.
+    /// The descriptor through which peers map the window. Only the first call returns it.
     pub fn take_fd(&mut self) -> Option<OwnedFd> {
         self.fd.take()
     }
 
-    /// Maps the window of a member of the node.
+    /// Maps the window of another rank of the node.
     pub fn attach(
         &mut self,
         local_rank: usize,
@@ -169,7 +173,8 @@ impl Window {
         Ok(())
     }
 
-    /// Lets the kernels reach other nodes. `sizes` names memory and a descriptor that `shared` owns.
+    /// Lets the kernels reach other nodes. `shared` owns the memory and the descriptor that `sizes`
+    /// refers to, and lives as long as the window's memory.
     pub fn connect(
         &mut self,
         directory: &Directory,
@@ -183,7 +188,7 @@ impl Window {
         Ok(())
     }
 
-    /// Returns its address.
+    /// Copies `directory` into the window, and returns the address of the copy.
     pub fn set_directory(&self, directory: &Directory, wire: &WireLayout) -> Result<Address> {
         self.write(wire.directory_offset, directory.bytes())?;
         let sources = offset_of!(WindowHeader, membership.sources);
@@ -191,29 +196,31 @@ impl Window {
         Ok(self.header() + wire.directory_offset as u64)
     }
 
-    /// For a kernel's arguments, if the group has several nodes.
+    /// What a kernel needs to reach other nodes, if the group has several.
     pub fn internode(&self) -> Option<&abi::Internode> {
         self.internode.as_ref()
     }
 
-    /// Whether a restart replaces the memory. Nothing can be lent then.
+    /// Whether a restart replaces the window's memory, as on the CPU with masking on. Such a window
+    /// has no arena, since lent tensors would lose their contents.
     pub fn is_replaced(&self) -> bool {
         self.peers().is_masking != 0 && self.device().kind() == DeviceKind::Cpu
     }
 
-    /// Only a CPU rank sleeps.
+    /// A handle with which the link wakes this rank. A GPU's kernels poll, and so have none.
     pub fn waker(&self) -> Option<Waker> {
         (self.device.kind() == DeviceKind::Cpu).then(|| Waker(self.open().0.own.clone()))
     }
 
-    /// Drops `farewell` once the window is dropped and the calls queued by then have ended.
-    pub fn hold_until_closed(&mut self, farewell: impl Send + Sync + 'static) {
-        self.farewell = Some(Box::new(farewell));
+    /// Drops `keep_alive` once the window is dropped and the calls queued by then have ended.
+    pub fn hold_until_closed(&mut self, keep_alive: impl Send + Sync + 'static) {
+        self.keep_alive = Some(Box::new(keep_alive));
     }
 
-    /// Lets the calls that are queued when it is dropped take as long as they need.
-    pub fn be_patient(&self) {
-        self.is_patient.store(true, Ordering::Relaxed);
+    /// Lets the calls that are still queued when the window is dropped run until they finish or
+    /// time out. Otherwise they are aborted after a short grace period.
+    pub fn let_calls_finish(&self) {
+        self.lets_calls_finish.store(true, Ordering::Relaxed);
     }
 
     /// The device that runs this rank's kernels.
@@ -221,7 +228,7 @@ impl Window {
         &self.device
     }
 
-    /// Of that device.
+    /// The hardware limits of the window's device.
     pub fn capabilities(&self) -> &Capabilities {
         self.device.capabilities()
     }
@@ -231,7 +238,7 @@ impl Window {
         &self.layout
     }
 
-    /// For a kernel's arguments.
+    /// What a kernel needs to reach the ranks of its node.
     pub fn peers(&self) -> &abi::Peers {
         &self.peers
     }
@@ -246,7 +253,8 @@ impl Window {
         self.peers.windows[self.peers.local_rank as usize]
     }
 
-    /// A tensor in the arena, unless that is full.
+    /// Allocates a tensor in the arena, where peers can read and write it without a copy. Returns
+    /// `None` if the arena has no room.
     pub fn lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
         let bytes = bytes_of(rows, columns, dtype)?;
         let block = self.open().1.take(bytes);
@@ -261,7 +269,7 @@ impl Window {
             .then_some(start)
     }
 
-    /// Waits for the device, and returns the bytes that the normal mode has moved.
+    /// Waits for the device, and returns how many bytes normal mode has moved.
     pub fn traffic(&self) -> Result<abi::Traffic> {
         let mut traffic = abi::Traffic::zeroed();
         let from = self.header() + offset_of!(WindowHeader, traffic) as u64;
@@ -274,7 +282,7 @@ impl Window {
         Ok(traffic)
     }
 
-    /// Waits for the device, and changes the header or the tables behind it.
+    /// Waits for the device, and writes to the header or to the tables that follow it.
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() <= self.layout.staging.start);
         let (to, from) = (self.header() + offset as u64, bytes.as_ptr() as Address);
@@ -282,7 +290,7 @@ impl Window {
         unsafe { self.device.queue().backend.transfer(to, from, bytes.len()) }
     }
 
-    /// The window of a member.
+    /// The window of a rank of this node, which may be this rank.
     pub(crate) fn region(&self, local_rank: usize) -> Arc<dyn Region> {
         let memory = &self.open().0;
         memory.peers.lock().get(&local_rank).unwrap_or(&memory.own).clone()
@@ -304,8 +312,8 @@ impl Drop for Window {
             self.device.clone(),
             memory,
             self.status.clone(),
-            self.farewell.take(),
-            *self.is_patient.get_mut(),
+            self.keep_alive.take(),
+            *self.lets_calls_finish.get_mut(),
         );
     }
 }

@@ -9,8 +9,8 @@ use ferry_core::abi::Address;
 use crate::backend::{ForAdapter, Region};
 use crate::device::Device;
 
-/// Host memory that kernels can use, or GPU memory that an RDMA adapter can. Its contents start
-/// out unspecified.
+/// A buffer between a rank's kernels and its link: host memory that kernels can use, or GPU memory
+/// that an RDMA adapter can. Its contents start out unspecified.
 #[derive(Clone)]
 pub struct WireMemory {
     region: Arc<dyn Region>,
@@ -19,29 +19,30 @@ pub struct WireMemory {
 }
 
 impl WireMemory {
-    /// In host memory.
+    /// Allocates host memory.
     pub fn on_host(device: &Device, bytes: usize) -> Result<Self> {
         let region = device.queue().backend.host_memory(bytes)?.into();
         Ok(Self { region, on_gpu: None, bytes })
     }
 
-    /// In the GPU's memory, if an adapter's writes to it can be made visible to a running kernel.
+    /// Allocates GPU memory. It fails unless an adapter's writes to that memory can be made visible
+    /// to a running kernel.
     pub fn on_gpu(device: &Device, bytes: usize) -> Result<Self> {
         let memory = device.queue().backend.memory_for_adapter(bytes)?;
         Ok(Self { region: memory.clone(), on_gpu: Some(memory), bytes })
     }
 
-    /// The same for the host and for kernels.
+    /// The memory's address, which is the same for the host and for kernels.
     pub fn address(&self) -> Address {
         self.region.address()
     }
 
-    /// What was asked for.
+    /// The size that was asked for.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Whether the host can touch it.
+    /// Whether the host can read and write the memory directly.
     pub fn is_on_host(&self) -> bool {
         self.on_gpu.is_none()
     }
@@ -69,7 +70,7 @@ impl WireMemory {
 pub struct Waker(pub(crate) Arc<dyn Region>);
 
 impl Waker {
-    /// Follows every signal that comes from `peer`.
+    /// The link must call this after every signal that it delivers from `peer`.
     pub fn wake(&self, peer: usize) {
         // SAFETY: the region is the rank's window.
         unsafe { ferry_cpu_kernels::wake(self.0.address(), peer) };

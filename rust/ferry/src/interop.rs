@@ -89,7 +89,7 @@ impl GroupExt for Group {
     }
 
     fn outlast_drop(&self) {
-        self.state.window.be_patient();
+        self.state.window.let_calls_finish();
     }
 
     fn arena_bytes(&self) -> usize {

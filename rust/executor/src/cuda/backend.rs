@@ -16,6 +16,7 @@ use super::rdma::RdmaMemory;
 use super::stream::{Owned, Stream};
 use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, Work};
 
+/// An instantiated CUDA graph, and the stream on which it was captured.
 struct Executable {
     graph: Owned<sys::CUgraphExec>,
     stream: Stream,
@@ -29,12 +30,16 @@ impl Replay for Executable {
     }
 }
 
+/// A rank's streams on one GPU.
 pub struct Cuda {
     main: Stream,
+    /// The stream for overlapped work, which is made on first use.
     side: Option<Stream>,
+    /// Whether work goes to `side`.
     forked: bool,
     /// Whether someone else can begin a capture on the main stream.
     foreign: bool,
+    /// Whether Ferry itself is capturing the main stream.
     capturing: bool,
 }
 
@@ -101,8 +106,8 @@ impl Backend for Cuda {
     }
 
     unsafe fn transfer(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        // A copy of pageable memory takes a buffer that all streams share, so it must not sit
-        // behind a kernel that waits for a peer.
+        // A copy of pageable memory goes through a buffer that all streams share. Queued behind a
+        // kernel that waits for a peer, it could block that peer's copies, so wait first.
         self.synchronize()?;
         let _entered = self.context().enter()?;
         // SAFETY: the caller vouches for the memory, and the copy ends before this returns.
@@ -169,7 +174,8 @@ impl Backend for Cuda {
     fn fork(&mut self) -> Result<()> {
         let side = match self.side.take() {
             Some(side) => side,
-            // Its blocks must find SMs while the main stream keeps the GPU full.
+            // The stream has high priority, so that its blocks get SMs while the main stream keeps
+            // the GPU full.
             None => Stream::new(self.context(), true)?,
         };
         self.side.insert(side).wait_for(&self.main)?;

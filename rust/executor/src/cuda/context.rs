@@ -32,7 +32,8 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Contexts are never released, since unloading kernels would wait for the whole GPU.
+    /// The context of the GPU with this number, which is opened on first use. Contexts are never
+    /// released, since unloading kernels would wait for the whole GPU.
     pub fn of(ordinal: usize) -> Result<&'static Self> {
         static CONTEXTS: Mutex<BTreeMap<usize, &'static Context>> = Mutex::new(BTreeMap::new());
         let mut contexts = CONTEXTS.lock();
@@ -126,7 +127,7 @@ fn describe(device: sys::CUdevice) -> Result<Capabilities> {
         sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         cache_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
-        // Two transfers a cycle.
+        // The memory makes two transfers in each clock cycle.
         memory_gbps: (2 * kilohertz * bus_bits / 8) as f64 / 1e6,
         generation: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
     })

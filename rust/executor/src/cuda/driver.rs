@@ -1,4 +1,4 @@
-//! The CUDA driver's errors, and one context for each GPU with all kernels loaded.
+//! Calling the CUDA driver: its errors, its outputs, and making a context current.
 
 use std::mem::MaybeUninit;
 
@@ -61,8 +61,8 @@ pub fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<usize> {
 
 /// Proof that a context is current. Dropping it gives the thread its own context back.
 ///
-/// Meanwhile the thread's capture mode is relaxed. In the others, asking after any stream spoils a
-/// graph that the host program is capturing on another.
+/// Meanwhile the thread's capture mode is relaxed. In the stricter modes, querying any stream
+/// invalidates a graph that the host program is capturing on another.
 pub struct Entered(sys::CUstreamCaptureMode, std::marker::PhantomData<*const ()>);
 
 impl Entered {

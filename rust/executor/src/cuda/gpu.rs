@@ -1,4 +1,4 @@
-//! A GPU, for the libraries that a link opens.
+//! Access to a GPU's context for the libraries that a link opens, such as NVSHMEM.
 
 use std::ptr;
 
@@ -22,7 +22,7 @@ impl Gpu {
     /// Whether the driver knows `address` to be another GPU's.
     pub fn lacks(self, address: Address) -> bool {
         // SAFETY: the call writes an int through its pointer.
-        let owner = |_entered| unsafe {
+        let query = |_entered| unsafe {
             output(|ordinal: *mut i32| {
                 cuda!(cuPointerGetAttribute(
                     ordinal.cast(),
@@ -31,7 +31,7 @@ impl Gpu {
                 ))
             })
         };
-        self.0.enter().and_then(owner).is_ok_and(|ordinal| ordinal != self.0.device)
+        self.0.enter().and_then(query).is_ok_and(|ordinal| ordinal != self.0.device)
     }
 }
 

@@ -11,7 +11,7 @@ use ferry_core::{Error, KernelKind, Result};
 use super::driver::{Entered, cuda, output};
 use crate::backend::{Capabilities, Grid, Work};
 
-/// The driver reads a fatbin's header in place.
+/// Aligns an embedded fatbin, whose header the driver reads in place.
 #[repr(C, align(16))]
 struct Aligned<T: ?Sized>(T);
 

@@ -1,7 +1,7 @@
 //! GPU memory, through the driver's virtual memory calls.
 //!
-//! Unlike `cuMemAlloc`'s, such memory outlives a killed owner while a peer maps it, and freeing it
-//! does not wait for every running kernel.
+//! Unlike `cuMemAlloc`'s, such memory outlives a killed process while a peer maps it, and freeing
+//! it does not wait for every running kernel.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -27,7 +27,7 @@ impl Drop for Handle {
     }
 }
 
-/// Who is to reach an allocation.
+/// Who is to access an allocation: only this GPU, the node's other ranks too, or an RDMA adapter.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Own,

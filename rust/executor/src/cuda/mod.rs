@@ -1,8 +1,9 @@
 //! The CUDA executor: a stream, a second one for overlap, and graphs.
 //!
-//! Ranks that are threads of one process share a context, and one's kernel may be waiting for a
-//! launch of another's. So nothing here waits for the whole context: there is no `cuMemFree`, no
-//! use of the default stream, and no kernel that loads lazily.
+//! Ranks that are threads of one process share a context, and one rank's kernel may be spinning
+//! until another rank launches its own. A call that waits for the whole context would then
+//! deadlock. So there is no `cuMemFree` here, no use of the default stream, and no kernel that
+//! loads lazily.
 
 pub mod backend;
 pub mod context;

@@ -1,4 +1,4 @@
-//! What the NVSHMEM link runs on a GPU by itself.
+//! The kernels that the NVSHMEM link launches itself, outside any call.
 
 use std::ffi::c_void;
 
@@ -13,16 +13,16 @@ use super::kernels::{Function, Linked};
 use super::stream::Stream;
 use crate::backend::Grid;
 
-/// The module that is linked with NVSHMEM, and a stream for its own kernels. One of those may wait
-/// without a deadline, so they stay out of the rank's queue.
+/// The module that is linked with NVSHMEM, and a stream for its trial and flush kernels. They may
+/// wait inside NVSHMEM without a deadline, so they stay out of the rank's queue.
 pub struct NvshmemKernels {
     linked: &'static Linked,
     stream: Stream,
 }
 
 impl NvshmemKernels {
-    /// `image` is `//cuda/nvshmem:kernels`, aligned to 16. A GPU loads only the first that it is
-    /// given, which waits for its running kernels.
+    /// Loads `image`, which is `//cuda/nvshmem:kernels` aligned to 16 bytes. Loading waits for the
+    /// GPU's running kernels. A GPU loads only the first image that it is given.
     pub fn load(Gpu(context): Gpu, image: &'static [u8]) -> Result<Self> {
         let linked = context.kernels.link(&context.enter()?, image, &context.capabilities)?;
         Ok(Self { linked, stream: Stream::new(context, true)? })
@@ -47,11 +47,12 @@ impl NvshmemKernels {
         self.synchronize()
     }
 
-    /// Queues the trial.
+    /// Queues the trial kernel, with which the link's set-up checks that puts reach the peers.
     ///
     /// # Safety
     ///
-    /// NVSHMEM must have taken the module, and the memory in `args` must be valid until it has run.
+    /// The module must be registered with NVSHMEM, and the memory in `args` must be valid until the
+    /// kernel has run.
     pub unsafe fn try_out(&self, args: &abi::TrialArgs) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.launch(self.linked.trial, bytes_of(args), abi::TRIAL_WARPS) }
@@ -61,7 +62,7 @@ impl NvshmemKernels {
     ///
     /// # Safety
     ///
-    /// NVSHMEM must have taken the module.
+    /// The module must be registered with NVSHMEM.
     pub unsafe fn flush(&self) -> Result<()> {
         // SAFETY: the caller's promise. The kernel takes no argument.
         unsafe { self.launch(self.linked.flush, &[], 1) }
@@ -77,7 +78,7 @@ impl NvshmemKernels {
         }
     }
 
-    /// Waits for that, without a deadline.
+    /// Waits for what is queued, without a deadline.
     pub fn synchronize(&self) -> Result<()> {
         let _entered = self.stream.context.enter()?;
         // SAFETY: the stream is alive.

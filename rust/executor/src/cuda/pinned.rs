@@ -21,7 +21,8 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn new(context: &Context, bytes: usize) -> Result<Self> {
-        // Four sizes to each doubling, so that groups of many sizes leave few blocks behind.
+        // Round up to one of four sizes between two powers of two, so that groups of many different
+        // sizes leave few spare blocks behind.
         let bytes = bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(4096));
         if let Some((_, address)) = SPARE.lock().extract_if(.., |spare| spare.0 == bytes).next() {
             return Ok(Self { address, bytes });

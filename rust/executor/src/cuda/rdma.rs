@@ -29,7 +29,8 @@ impl RdmaMemory {
         if has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)? == 0 {
             return Err(unsupported("this GPU does not support it"));
         }
-        // Only this GPU's own kernels read wire memory.
+        // Only this GPU's own kernels read the memory, so ordering in the driver's `OWNER` scope is
+        // enough. The driver numbers the scopes so that they can be compared.
         let needs_flush = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)?
             < sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as usize;
         let can_flush = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)?

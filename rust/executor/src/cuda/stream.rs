@@ -62,9 +62,10 @@ impl Stream {
         }
     }
 
-    /// The id of the capture that it is in.
+    /// The id of the capture that the stream is in, if any.
     pub fn capture(&self) -> Option<u64> {
-        // The default stream is in none, and asking it could spoil another's.
+        // The default stream is never captured, and querying it could invalidate another stream's
+        // capture.
         let _entered = (!self.raw.is_null()).then(|| self.context.enter().ok())??;
         let mut id = 0;
         // SAFETY: the stream is alive, and the call writes through the pointers that are not null.
