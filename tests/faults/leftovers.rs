@@ -37,7 +37,7 @@ pub fn shut_down_tcp_sockets() {
 
 /// Each rank leaves as soon as its own last call has ended, or a while later.
 fn ranks_exit_in_any_order_with_or_without_closing(executor: Executor) -> Result<()> {
-    let cases: Vec<u64> = (0..if executor.is_gpu { 2 } else { 12 }).collect();
+    let cases: Vec<u64> = (0..if executor.is_gpu() { 2 } else { 12 }).collect();
     let job = |case: &u64| Job::of_nodes(executor, [&[4][..], &[2, 2]][*case as usize % 2], 1);
     Job::each(&cases, 2, job, |&case, job| {
         let processes = job.run(|device, ticket| {
@@ -79,7 +79,7 @@ fn nothing_stays_behind_a_killed_job(executor: Executor) -> Result<()> {
             let listens =
                 rustix::net::sockopt::socket_acceptconn(unsafe { BorrowedFd::borrow_raw(fd) });
             // The CUDA driver has a socket of its own.
-            ensure!(listens != Ok(true) || executor.is_gpu, "descriptor {fd} still listens");
+            ensure!(listens != Ok(true) || executor.is_gpu(), "descriptor {fd} still listens");
         }
         let maps = fs::read_to_string("/proc/self/maps")?;
         ensure!(!maps.contains("/dev/shm/") && !maps.contains("/SYSV"), "{maps}");
@@ -138,9 +138,9 @@ fn two_hundred_groups_leak_nothing(executor: Executor) -> Result<()> {
             executor.run(3, &work.options().masking(is_lossy), play).map(drop)
         };
         (0..12).try_for_each(live)?;
-        let before = usage(&device, executor.is_gpu)?;
+        let before = usage(&device, executor.is_gpu())?;
         (0..200).try_for_each(live)?;
-        let after = usage(&device, executor.is_gpu)?;
+        let after = usage(&device, executor.is_gpu())?;
         ensure!(before[1] > 0, "it counts no thread");
         let is_level =
             after[..3] == before[..3] && after[3] < before[3] + 16 && after[4] < before[4] + 16;

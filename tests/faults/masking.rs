@@ -27,9 +27,9 @@ fn the_survivors_of_a_killed_or_stopped_process_carry_on(executor: Executor) -> 
         (&[2, 1, 2], 2, Harm::Kill),
         (&[1, 1], 1, Harm::Stop),
     ];
-    let cases = &cases[..if executor.is_gpu { 3 } else { cases.len() }];
+    let cases = &cases[..if executor.is_gpu() { 3 } else { cases.len() }];
     let job = |case: &(&[usize], _, _)| Job::of_nodes(executor, case.0, 1);
-    Job::each(cases, if executor.is_gpu { 1 } else { 6 }, job, |&(_, victim, harm), job| {
+    Job::each(cases, if executor.is_gpu() { 1 } else { 6 }, job, |&(_, victim, harm), job| {
         let processes = job.run(|device, ticket| {
             let (rank, ranks) = (ticket.rank(), ticket.ranks());
             let (work, tour) = (Work::new(ranks), Tour::new(ranks));

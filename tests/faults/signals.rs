@@ -167,12 +167,12 @@ fn every_survivor_names_the_rank_at_fault(executor: Executor) -> Result<()> {
             }
         }
     }
-    if executor.is_gpu {
+    if executor.is_gpu() {
         // Processes take turns on a GPU, and a waiting kernel uses up its own.
         cases = [3, 6, 11, 25, 28, 35].map(|index| cases[index]).to_vec();
     }
     let job = |case: &Case| Job::of_nodes(executor, case.nodes, 1);
-    Job::each(&cases, if executor.is_gpu { 1 } else { 12 }, job, Case::check)
+    Job::each(&cases, if executor.is_gpu() { 1 } else { 12 }, job, Case::check)
 }
 
 /// Rank 0 waits for rank 3 through rank 1, and rank 2 directly.
@@ -205,7 +205,7 @@ fn a_slow_rank_does_not_hide_a_dead_one(executor: Executor) -> Result<()> {
     // The dead one has not made the call, or has been waiting in it.
     let cases = [(&[4][..], true), (&[2, 2], false), (&[4], false), (&[2, 2], true)];
     let job = |case: &(&[usize], bool)| Job::of_nodes(executor, case.0, 1);
-    let (count, at_once) = if executor.is_gpu { (2, 1) } else { (4, 4) };
+    let (count, at_once) = if executor.is_gpu() { (2, 1) } else { (4, 4) };
     Job::each(&cases[..count], at_once, job, |&(_, is_waiting), job| {
         let processes = job.run(|device, ticket| {
             let group = &mut Group::join(&device, ticket, &Work::new(4).options().link(Link::Tcp))?;

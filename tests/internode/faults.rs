@@ -13,7 +13,7 @@ use googletest::prelude::{contains_substring, each, expect_eq, expect_that, gtes
 
 /// Two nodes, of the even and of the odd ranks.
 fn two_nodes(executor: Executor) -> Executor {
-    executor.across(2, if executor.is_gpu { Link::Tcp } else { Link::Simulated(7) })
+    executor.across(2, if executor.is_gpu() { Link::Tcp } else { Link::Simulated(7) })
 }
 
 pub fn refuse(group: &mut Group) -> Result<()> {

@@ -44,8 +44,9 @@ macro_rules! on_cuda {
             use super::*;
 
             #[gtest]
+            #[ignore = "needs a GPU"]
             fn cuda() -> Result<()> {
-                Executor::CUDA.with_gpu(module_path!(), |_| $body)
+                Executor::CUDA.with_gpu(|_| $body)
             }
         }
     )*};

@@ -2,7 +2,6 @@
 //! a process. On one host NVSHMEM maps its peers, so no adapter takes part.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::io::{self, Write};
 use std::os::unix::process::parent_id;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -26,17 +25,18 @@ fn host_library() -> Result<libloading::Library, libloading::Error> {
     unsafe { libloading::Library::new(folder.unwrap_or_default().join(LIBRARY)) }
 }
 
-fn with_nvshmem(name: &str, body: fn() -> Result<()>) -> Result<()> {
-    // The ranks must find the library by themselves.
-    if Job::is_parent() && host_library().map(std::mem::forget).is_err() {
-        let line =
-            format!("SKIPPED {name}: no {LIBRARY} in NVSHMEM_HOME or on the loader's path\n");
-        return Ok(io::stderr().write_all(line.as_bytes())?);
+/// Runs `body`, or fails at once if there is no host library.
+fn with_nvshmem(body: fn() -> Result<()>) -> Result<()> {
+    // Only the parent loads it here, because Ferry must find it by itself in each rank.
+    if Job::is_parent() {
+        let missing =
+            || format!("this case needs {LIBRARY}, in NVSHMEM_HOME or on the loader's path");
+        std::mem::forget(host_library().with_context(missing)?);
     }
     body()
 }
 
-/// Makes each a test `name::cuda`.
+/// Makes each a test `name::nvshmem_cuda`, the name by which the `nvshmem_*_gpu` targets find it.
 macro_rules! on_nvshmem {
     ($($name:ident $(=> $body:expr)?),* $(,)?) => {$(on_nvshmem!(@ $name [$($body)?]);)*};
     (@ $name:ident []) => { on_nvshmem!(@ $name [super::$name]); };
@@ -45,8 +45,9 @@ macro_rules! on_nvshmem {
             use super::*;
 
             #[gtest]
-            fn cuda() -> Result<()> {
-                Executor::CUDA.with_gpu(module_path!(), |_| with_nvshmem(module_path!(), $body))
+            #[ignore = "needs a GPU and NVSHMEM"]
+            fn nvshmem_cuda() -> Result<()> {
+                Executor::CUDA.with_gpu(|_| with_nvshmem($body))
             }
         }
     };

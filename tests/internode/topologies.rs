@@ -9,7 +9,7 @@ use googletest::prelude::{expect_eq, expect_le, gtest};
 
 /// Each rank is a process, but on a GPU each node: processes that share one take turns on it.
 fn job(executor: Executor, sizes: &[usize]) -> Job {
-    Job::of_nodes(executor, sizes, if executor.is_gpu { 8 } else { 1 })
+    Job::of_nodes(executor, sizes, if executor.is_gpu() { 8 } else { 1 })
 }
 
 fn tour(job: Job, sizes: &[usize], link: Link) -> Result<()> {
@@ -78,7 +78,7 @@ pub const HOT_RANK: step::Scenario = step::Scenario {
 };
 
 fn a_hot_rank_returns_its_rows_in_batches(executor: Executor) -> Result<()> {
-    let link = if executor.is_gpu { Link::Tcp } else { Link::Simulated(1) };
+    let link = if executor.is_gpu() { Link::Tcp } else { Link::Simulated(1) };
     HOT_RANK.check(executor.across(4, link))
 }
 

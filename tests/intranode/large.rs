@@ -19,7 +19,7 @@ fn holds(tensor: &ferry::Tensor, place: usize, expected: &[bf16]) -> Result<bool
 /// Rank 0 sends all its rows to rank 1, and gets them back.
 fn dense_tensors(executor: Executor) -> Result<()> {
     // Rows are 1 MiB. The GPU passes 2^32 elements, and the CPU, for its memory's sake, 2^32 bytes.
-    let tokens = if executor.is_gpu { 8194 } else { 4098 };
+    let tokens = if executor.is_gpu() { 8194 } else { 4098 };
     let marks = || {
         [0, 2047, 2048, 4095, 4096, 4097, 8191, 8192, 8193]
             .into_iter()

@@ -54,8 +54,8 @@ impl Run {
 fn soak(executor: Executor) -> Result<()> {
     let steps = match env::var("FERRY_SOAK_STEPS") {
         Ok(steps) => steps.parse().context("FERRY_SOAK_STEPS")?,
-        Err(_) if executor.is_gpu && executor.nodes.is_none() => 100_000,
-        Err(_) if executor.is_gpu => 20_000,
+        Err(_) if executor.is_gpu() && executor.nodes.is_none() => 100_000,
+        Err(_) if executor.is_gpu() => 20_000,
         Err(_) => 2000_usize,
     };
     executor

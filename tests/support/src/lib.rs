@@ -1,5 +1,5 @@
-//! What the tests of the modes share: running ranks, random inputs, and memory that is checked to
-//! the last byte.
+//! What the test suites share: running ranks as threads or processes, random inputs, and tensors
+//! with guard bytes around them.
 
 mod data;
 mod outcomes;
@@ -12,7 +12,7 @@ pub use data::{
 };
 pub use outcomes::{failure, finish_calls, host};
 pub use processes::{Job, Process, free_address, in_parallel};
-pub use ranks::{Executor, capture, options};
+pub use ranks::{Executor, ExecutorKind, capture, options};
 pub use slab::{Memory, POISON, Slab};
 
 /// Calls `$body` with `$real` as the Rust type of a floating-point dtype.
@@ -38,12 +38,15 @@ macro_rules! with_real {
 
 /// Makes each `name => body` a pair of tests, `name::cpu` and `name::cuda`. A body is a function of
 /// an [`Executor`] that returns `anyhow::Result<()>`.
+///
+/// Every case that needs a GPU is marked `#[ignore]`, and no other. The `_gpu` targets run them by
+/// passing `--ignored`.
 #[macro_export]
 macro_rules! on_both_executors {
     ($($name:ident $(=> $body:expr)?),* $(,)?) => {$($crate::cases!($name [$($body)?]);)*};
 }
 
-/// The same, and again with the ranks going round three nodes: `name::cpu_nodes` on the simulated
+/// [`on_both_executors`], and again with the ranks spread over three nodes: `name::cpu_nodes` on the simulated
 /// link, and `name::cuda_nodes` over TCP.
 #[macro_export]
 macro_rules! on_every_topology {
@@ -55,9 +58,9 @@ macro_rules! on_every_topology {
         }
 
         #[googletest::gtest]
+        #[ignore = "needs a GPU"]
         fn cuda_nodes() -> anyhow::Result<()> {
-            let name = concat!(module_path!(), "::nodes");
-            $crate::Executor::CUDA.across(3, ferry::Link::Tcp).with_gpu(name, body)
+            $crate::Executor::CUDA.across(3, ferry::Link::Tcp).with_gpu(body)
         }
     );)*};
 }
@@ -84,8 +87,9 @@ macro_rules! cases {
             }
 
             #[googletest::gtest]
+            #[ignore = "needs a GPU"]
             fn cuda() -> anyhow::Result<()> {
-                $crate::Executor::CUDA.with_gpu(module_path!(), body)
+                $crate::Executor::CUDA.with_gpu(body)
             }
 
             $($more)*

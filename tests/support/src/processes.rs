@@ -150,7 +150,7 @@ impl Job {
         )?;
         let start = |(index, (ranks, variables)): (_, (Vec<usize>, _))| {
             Command::new(env::current_exe()?)
-                .args(["--exact", &test, "--nocapture"])
+                .args(["--exact", &test, "--include-ignored", "--nocapture"])
                 .env(VARIABLE, format!("{index} {place}"))
                 // Each hardware queue lengthens a process's start, and a GPU has only so many.
                 .env("CUDA_DEVICE_MAX_CONNECTIONS", (2 * ranks.len() + 6).min(32).to_string())

@@ -1,25 +1,31 @@
 //! Running a group's ranks as threads.
 
 use std::cell::RefCell;
-use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
-use std::{env, io, thread};
+use std::{env, thread};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use ferry::{DType, Device, Graph, Group, GroupOptions, Link, Rendezvous};
 
 use crate::POISON;
 
-/// Where a test's ranks run.
+/// What runs a test's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExecutorKind {
+    Cpu,
+    Cuda,
+}
+
+/// Where a test's ranks run: on which executor, and on how many nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Executor {
-    pub is_gpu: bool,
-    /// If ranks go round several nodes: how many, and over which link.
+    pub kind: ExecutorKind,
+    /// The number of nodes and the link between them, or `None` for one node.
     pub nodes: Option<(usize, Link)>,
 }
 
-/// What tests start from: a timeout that ends a broken test, and a modest arena.
+/// The options that tests start from: a timeout that ends a broken test, and a modest arena.
 pub fn options() -> GroupOptions {
     let options = GroupOptions::default().arena_bytes(256 << 20);
     if env::var_os("FERRY_TIMEOUT").is_some() {
@@ -30,11 +36,13 @@ pub fn options() -> GroupOptions {
 }
 
 thread_local! {
-    /// The same ranks on the CPU, whose barrier leaves the GPU idle and ends if a rank fails.
+    /// When the ranks run on a GPU, a second group of the same ranks on the CPU. Its barrier
+    /// leaves the GPU idle, and unlike `std`'s it ends if a rank fails.
     static ON_HOST: RefCell<Option<Group>> = const { RefCell::new(None) };
 }
 
-/// Captures a graph on all ranks, while no kernel of any is waiting for a peer.
+/// Captures a graph on all ranks. The driver may wait for the whole GPU while it builds a graph,
+/// so barriers on the host ensure that no rank's kernel is waiting for a peer meanwhile.
 pub fn capture<T>(
     group: &mut Group,
     work: impl FnOnce(&mut Group) -> ferry::Result<T>,
@@ -48,42 +56,46 @@ pub fn capture<T>(
 }
 
 impl Executor {
-    pub const CPU: Self = Self { is_gpu: false, nodes: None };
-    pub const CUDA: Self = Self { is_gpu: true, nodes: None };
+    pub const CPU: Self = Self { kind: ExecutorKind::Cpu, nodes: None };
+    pub const CUDA: Self = Self { kind: ExecutorKind::Cuda, nodes: None };
 
+    /// Whether the ranks run on a real GPU, for which tests choose other sizes.
+    pub const fn is_gpu(self) -> bool {
+        matches!(self.kind, ExecutorKind::Cuda)
+    }
+
+    /// The same executor, with rank `r` on node `r % nodes`.
     pub const fn across(self, nodes: usize, link: Link) -> Self {
         Self { nodes: Some((nodes, link)), ..self }
     }
 
-    pub fn place(self, ticket: Rendezvous) -> Rendezvous {
+    /// Puts the rank of `rendezvous` on its node.
+    pub fn place(self, rendezvous: Rendezvous) -> Rendezvous {
         match self.nodes {
             Some((nodes, _)) => {
-                let node = ticket.rank() % nodes;
-                ticket.on_node(&node.to_string())
+                let node = rendezvous.rank() % nodes;
+                rendezvous.on_node(&node.to_string())
             }
-            None => ticket,
+            None => rendezvous,
         }
     }
 
-    /// Runs `body` with the GPU to itself, or says that the test is skipped.
-    pub fn with_gpu(self, name: &str, body: fn(Self) -> Result<()>) -> Result<()> {
+    /// Runs `body` while no other test of this process uses the GPU. It fails if there is none.
+    pub fn with_gpu(self, body: fn(Self) -> Result<()>) -> Result<()> {
         static GPU: Mutex<()> = Mutex::new(());
-        if Device::cuda_count()? > 0 {
-            let _alone = GPU.lock().unwrap_or_else(PoisonError::into_inner);
-            return body(self);
-        }
-        if env::var("FERRY_TEST_GPU").is_ok_and(|value| value == "required") {
-            bail!("FERRY_TEST_GPU is `required`, and there is no GPU");
-        }
-        // The test harness swallows `eprintln!`.
-        Ok(io::stderr().write_all(format!("SKIPPED {name}: no GPU\n").as_bytes())?)
+        ensure!(Device::cuda_count()? > 0, "this case needs a GPU, and none is visible");
+        let _alone = GPU.lock().unwrap_or_else(PoisonError::into_inner);
+        body(self)
     }
 
-    /// Ranks go round the GPUs, so that a node with several tests its links.
+    /// A new device for `rank`. Ranks take the GPUs in turn, so that a machine with several
+    /// exercises NVLink.
     pub fn device(self, rank: usize) -> Result<Device> {
-        let device =
-            if self.is_gpu { Device::cuda(rank % Device::cuda_count()?)? } else { Device::cpu() };
-        // The tables that Ferry allocates itself will come from here.
+        let device = match self.kind {
+            ExecutorKind::Cpu => Device::cpu(),
+            ExecutorKind::Cuda => Device::cuda(rank % Device::cuda_count()?)?,
+        };
+        // Ferry's own tables will reuse this memory, so an entry that it forgets to write shows.
         device.empty(2 << 20, 1, DType::U8)?.fill(POISON)?;
         Ok(device)
     }
@@ -96,16 +108,15 @@ impl Executor {
     ) -> Result<Vec<T>> {
         let work = &work;
         let outcomes: Vec<Result<T>> = thread::scope(|scope| {
-            let rank = move |tickets: (Rendezvous, Rendezvous)| {
+            let rank = move |(on_host, rendezvous): (Rendezvous, Rendezvous)| {
                 let small = options().arena_bytes(0).staging_bytes(64 << 10);
-                if self.is_gpu {
-                    ON_HOST.set(Some(Group::join(&Device::cpu(), tickets.0, &small)?));
+                if self.is_gpu() {
+                    ON_HOST.set(Some(Group::join(&Device::cpu(), on_host, &small)?));
                 }
-                work(self.device(tickets.1.rank())?, self.place(tickets.1))
+                work(self.device(rendezvous.rank())?, self.place(rendezvous))
             };
-            let tickets = Rendezvous::threads(ranks).into_iter().zip(Rendezvous::threads(ranks));
-            let threads: Vec<_> =
-                tickets.map(|tickets| scope.spawn(move || rank(tickets))).collect();
+            let pairs = Rendezvous::threads(ranks).into_iter().zip(Rendezvous::threads(ranks));
+            let threads: Vec<_> = pairs.map(|pair| scope.spawn(move || rank(pair))).collect();
             let join = |thread: thread::ScopedJoinHandle<_>| {
                 thread.join().unwrap_or_else(|_| Err(anyhow!("it panicked")))
             };
@@ -122,7 +133,7 @@ impl Executor {
         outcomes.into_iter().collect()
     }
 
-    /// The same, with each rank in a group.
+    /// [`Executor::run_threads`], with the ranks joined in a group.
     pub fn run<T: Send>(
         self,
         ranks: usize,
@@ -131,6 +142,8 @@ impl Executor {
     ) -> Result<Vec<T>> {
         let options =
             &self.nodes.iter().fold(options.clone(), |options, &(_, link)| options.link(link));
-        self.run_threads(ranks, |device, ticket| work(&mut Group::join(&device, ticket, options)?))
+        self.run_threads(ranks, |device, rendezvous| {
+            work(&mut Group::join(&device, rendezvous, options)?)
+        })
     }
 }
