@@ -5,6 +5,7 @@
 //! name, until the work that uses it has ended.
 
 mod arena;
+mod description;
 mod dlpack;
 mod errors;
 mod group;

@@ -5,6 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::description::{Description, MAX_DIMENSIONS};
 use crate::dlpack::Exchange;
 use crate::errors::{invalid, raise};
 
@@ -24,17 +25,6 @@ const DTYPES: [(&str, DType); 12] = [
     ("float64", DType::F64),
     ("float8_e5m2", DType::F8E5M2),
 ];
-
-pub struct Description {
-    /// -1 for the CPU.
-    pub gpu: i64,
-    pub address: usize,
-    pub dimensions: usize,
-    /// Of the first four.
-    pub sizes: [usize; 4],
-    pub strides: [usize; 4],
-    pub dtype: DType,
-}
 
 /// Reads the tensors of one device.
 pub struct Reader {
@@ -150,9 +140,9 @@ impl Reader {
     }
 }
 
-/// The first four, and how many there are.
-fn numbers(tuple: &Object) -> PyResult<([usize; 4], usize)> {
-    let (tuple, mut numbers) = (tuple.cast::<PyTuple>()?, [0; 4]);
+/// The first numbers of a tuple, and its length.
+fn numbers(tuple: &Object) -> PyResult<([usize; MAX_DIMENSIONS], usize)> {
+    let (tuple, mut numbers) = (tuple.cast::<PyTuple>()?, [0; MAX_DIMENSIONS]);
     for (number, item) in numbers.iter_mut().zip(tuple) {
         *number = item.extract()?;
     }
