@@ -4,12 +4,15 @@ use ferry_core::abi::{self, HALF_RECEIVE, HALF_SEND};
 use ferry_core::{DType, Error, Kernel, Result, chunk_bytes};
 use ferry_executor::{Budget, Grid, LaunchContext, Provenance, Tensor, interop};
 
-use crate::slots::Shape;
-use crate::{Slots, across};
+use crate::intranode::OneNode;
+use crate::shape::Shape;
+use crate::slots::Slots;
+use crate::transport::{Geometry, Transport};
 
-/// What a warp covers with 16 bytes in each lane.
+/// A *run* is the part of a row that a warp covers with 16 bytes in each lane.
 const RUN_BYTES: u32 = 512;
-/// Small enough that three warps in four can have a buffer. More are no faster.
+/// Movers copy a row in chunks of at most this size. It lets three warps in four have a buffer in
+/// shared memory, and more movers than that are no faster.
 const LARGEST_CHUNK: u32 = 7168;
 
 /// A dispatch or combine that has been checked, and of which nothing is queued yet.
@@ -103,27 +106,40 @@ impl Launch {
     }
 }
 
-/// What both operations say of themselves.
+/// The transport for this rank's group.
+pub(crate) fn transport_of<'a>(context: &LaunchContext<'a>) -> &'a dyn Transport {
+    match context.window.internode() {
+        Some(internode) => internode,
+        None => &OneNode,
+    }
+}
+
+/// What a dispatch or a combine must say of itself for its kernel to be sized.
 pub(crate) struct Common<'a> {
     pub operation: u32,
     pub shape: Shape,
     pub tokens: u32,
+    /// The fields of the call's signature, besides those of its shape.
     pub signature: &'a [(abi::SignatureField, u32)],
-    /// Of a row as movers take it, and the most rows that they can have.
+    /// The size of a row that the movers copy through shared memory.
     pub row_bytes: u32,
+    /// The most rows that the movers may have to copy.
     pub moved_rows: u32,
-    /// Of a row as the warps of each block, but for `routers`, take it through their registers.
+    /// The size of a row that passes through registers, to be staged or summed.
     pub vector_bytes: u32,
+    /// The warps of each block that route tokens, and so take no rows through their registers.
     pub routers: u32,
-    /// Shared memory that the kernel needs beside its movers'.
+    /// Shared memory that the kernel needs besides its movers' buffers.
     pub table_bytes: u32,
     pub wait_ns: Option<&'a Tensor>,
 }
 
 impl Common<'_> {
+    /// Returns the arguments that all low-latency kernels have, and the grid.
     pub fn prepare(
         &self,
         context: &LaunchContext,
+        transport: &dyn Transport,
         slots: &Slots,
     ) -> Result<(abi::LowLatencyCall, Grid)> {
         let (shape, budget) = (self.shape, &context.budget);
@@ -139,15 +155,8 @@ impl Common<'_> {
         let chunk_bytes = chunk_bytes(self.row_bytes, LARGEST_CHUNK);
         let chunks = self.moved_rows.saturating_mul(self.row_bytes.div_ceil(chunk_bytes));
         let runs = self.vector_bytes.div_ceil(RUN_BYTES);
-        let (blocks, warps, most_movers, channels) = match context.window.internode() {
-            None => {
-                (budget.sms, abi::LOW_LATENCY_WARPS, abi::LOW_LATENCY_WARPS / 4 * 3, budget.sms)
-            }
-            Some(_) => {
-                let blocks = across::blocks(context, chunks.max(self.tokens * runs / 2));
-                (blocks, abi::INTERNODE_WARPS, abi::INTERNODE_WARPS, 0)
-            }
-        };
+        let Geometry { blocks, warps, most_movers, channels } =
+            transport.geometry(context, chunks.max(self.tokens * runs / 2));
         let movers = budget
             .buffers(chunk_bytes, shape.ranks, self.table_bytes)
             .min(most_movers)

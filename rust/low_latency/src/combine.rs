@@ -1,12 +1,11 @@
-//! The weighted sum of rows in the packed layout.
+//! Checks a low-latency combine, and turns it into a kernel.
 
-use ferry_core::{DType, Kernel, Result, abi, check_hidden};
+use ferry_core::{DType, Result, abi, check_hidden};
 use ferry_executor::{LaunchContext, Tensor, interop};
 
-use crate::call::{Common, Launch};
-use crate::{Call, LowLatencyPlan, Slots, across};
-
-pub(crate) const WHAT: &str = "this low-latency combine";
+use crate::call::{Call, Common, Launch, transport_of};
+use crate::plan::LowLatencyPlan;
+use crate::slots::Slots;
 
 /// The arguments of a low-latency combine. The send half reads the input, and the receive half
 /// uses the rest.
@@ -28,8 +27,8 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
     /// `input` is BF16, FP16 or FP32 in the layout that dispatch gave, of any hidden size.
     /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
     ///
-    /// If the group has one node, the call is not split and `input` is lent, the tokens' owners read
-    /// it in place, unless it overlaps `output`.
+    /// If `input` is lent (zero-copy), the tokens' source ranks read it in place. That needs a group on
+    /// one node, a call that is not split into halves, and an `input` that does not overlap `output`.
     pub fn new(
         plan: &'o LowLatencyPlan,
         input: &'i Tensor,
@@ -44,7 +43,8 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
         Self { topk_idx: Some(topk_idx), ..self }
     }
 
-    /// Adds the nanoseconds that the receive half waits for each peer to `[ranks, 1]` of `i64`.
+    /// Adds the nanoseconds that the receive half waits for each peer to `wait_ns`, `[ranks, 1]` of
+    /// `i64`.
     pub fn wait_ns(self, wait_ns: &'o mut Tensor) -> Self {
         Self { wait_ns: Some(wait_ns), ..self }
     }
@@ -66,9 +66,10 @@ pub fn combine<'o>(
         let operand = context.operand(name, tensor).dtype(types)?;
         operand.shape(tokens, plan.shape.topk as usize, "[tokens, topk]")?.address()
     };
-    // After a send half the input may change, by the caller's hand or as the output is written.
-    let internode = context.window.internode();
-    let may_lend = !split && internode.is_none() && !overlap(input, output);
+    let transport = transport_of(context);
+    // The receive half may read the input only if that cannot have changed since the send half. The
+    // caller may reuse the input of a split call, and an output that overlaps it overwrites it.
+    let may_lend = !split && transport.reads_in_place() && !overlap(input, output);
     let lent = context.window.offset_of(input).filter(|offset| may_lend && offset % 16 == 0);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_COMBINE,
@@ -87,11 +88,11 @@ pub fn combine<'o>(
         } else {
             plan.shape.ranks * plan.shape.max_tokens * plan.shape.topk
         },
-        table_bytes: internode.map_or(0, |_| abi::INTERNODE_WARPS * abi::SUM_STATE_BYTES),
+        table_bytes: transport.combine_table_bytes(),
         wait_ns,
     };
-    let (call, grid) = common.prepare(context, slots)?;
-    let [staged_offset, end] = plan.shape.combine_offsets(row_bytes);
+    let (call, grid) = common.prepare(context, transport, slots)?;
+    let [staged_offset, _] = plan.shape.combine_offsets(row_bytes);
     let args = abi::LowLatencyCombineArgs {
         call,
         plan: plan.view(context),
@@ -118,20 +119,7 @@ pub fn combine<'o>(
         reserved: 0,
         chunks_per_row: abi::Divisor::new(row_bytes.div_ceil(call.chunk_bytes)),
     };
-    let kernel = match internode {
-        None => slots
-            .check_fit(WHAT, end, slots.slot_bytes)
-            .map(|()| Kernel::LowLatencyCombine(args))?,
-        Some(internode) => {
-            Kernel::InternodeLowLatencyCombine(abi::InternodeLowLatencyCombineArgs {
-                base: args,
-                internode: *internode,
-                plan: plan.internode_view(context),
-                batch_rows: across::fit_combine(slots, internode, plan.shape, args.staged_bytes)?,
-                reserved: 0,
-            })
-        }
-    };
+    let kernel = transport.combine_kernel(context, slots, plan, args)?;
     let always = plan.tables().chain([weights, output]);
     Ok(Call {
         launch: Launch::new(context, kernel, grid)?,

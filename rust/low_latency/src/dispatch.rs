@@ -1,16 +1,15 @@
-//! Dispatch into the packed layout.
+//! Checks a low-latency dispatch, and turns it into a kernel.
 
 use ferry_core::{
-    DType, Error, EvenSplit, Kernel, Result, abi, check_experts, check_hidden, check_limit,
+    DType, Error, EvenSplit, Result, abi, check_experts, check_hidden, check_limit,
     check_scale_columns, check_topk, staged_bytes,
 };
-use ferry_executor::{LaunchContext, Provenance, Tensor};
+use ferry_executor::{LaunchContext, Tensor};
 
-use crate::call::{Common, Launch};
-use crate::slots::{Shape, check_max_tokens};
-use crate::{Call, Slots, across};
-
-pub(crate) const WHAT: &str = "this low-latency dispatch";
+use crate::call::{Call, Common, Launch, transport_of};
+use crate::plan::LowLatencyPlan;
+use crate::shape::{Shape, check_max_tokens};
+use crate::slots::Slots;
 
 /// How dispatch casts rows to FP8 (E4M3), with one scale for each block of 128 channels. The last
 /// block may be shorter.
@@ -24,12 +23,14 @@ pub(crate) const WHAT: &str = "this low-latency dispatch";
 pub enum Cast {
     /// `m = 448 / amax`, and the scale is the `f32` product `amax * (1 / 448)`.
     Fp8 = abi::CAST_FP8,
-    /// That scale is rounded up to `2^p`, and `m = 2^-p`.
+    /// The scale of [`Cast::Fp8`] is rounded up to `2^p`, and `m = 2^-p`.
     Fp8PowerOfTwo = abi::CAST_FP8_POWER_OF_TWO,
-    /// The same, stored as bytes `p + 127`, four to an `i32` from its low end. Spare bytes are 0.
+    /// As [`Cast::Fp8PowerOfTwo`], but each scale is stored as the byte `p + 127`. Four are packed
+    /// into an `i32`, from its low end, and spare bytes are 0.
     Fp8Ue8m0 = abi::CAST_FP8_UE8M0,
 }
 
+/// Where the output's scales come from.
 #[derive(Debug)]
 enum Scaling<'i> {
     Cast(Cast),
@@ -39,8 +40,8 @@ enum Scaling<'i> {
 /// The arguments of a low-latency dispatch. The send half reads the inputs, and the receive half
 /// writes the outputs.
 ///
-/// Each local expert has room for `capacity = ranks * max_tokens` rows. Its tokens come first,
-/// ordered by source rank and then by source token, and the other rows are left untouched.
+/// The output gives each local expert `capacity = ranks * max_tokens` rows. The expert's tokens fill
+/// the first of them, ordered by source rank and then by source token. The rest are left untouched.
 #[derive(Debug)]
 #[must_use]
 pub struct LowLatencyDispatch<'i, 'o> {
@@ -77,15 +78,17 @@ impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
         }
     }
 
-    /// The most tokens that any rank has in this call, the same on all. By default the group's.
+    /// The most tokens that any rank has in this call. All ranks must give the same number. By default
+    /// it is that of the group's [`LowLatencyOptions`](crate::LowLatencyOptions).
     pub fn max_tokens(self, max_tokens: usize) -> Self {
         Self { max_tokens: Some(max_tokens), ..self }
     }
 
     /// Casts BF16, FP16 or FP32 rows to an output of [`DType::F8E4M3`].
     ///
-    /// `scales` is `[local experts * n, capacity]`, so that each expert's are column-major. `n` is
-    /// `ceil(hidden / 128)` of `f32`, or for [`Cast::Fp8Ue8m0`] `ceil(hidden / 512)` of `i32`.
+    /// `scales` is `[local experts * n, capacity]`, so that each expert's scales are column-major.
+    /// It is of `f32` with `n = ceil(hidden / 128)`, or for [`Cast::Fp8Ue8m0`] of `i32` with
+    /// `n = ceil(hidden / 512)`.
     pub fn cast(self, cast: Cast, scales: &'o mut Tensor) -> Self {
         Self { scales: Some((Scaling::Cast(cast), scales)), ..self }
     }
@@ -96,12 +99,14 @@ impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
         Self { scales: Some((Scaling::Given(input), output)), ..self }
     }
 
-    /// Adds each local expert's rows to `[local experts, 1]` of `i32`.
+    /// Adds the number of tokens that each local expert receives to `load`, `[local experts, 1]` of
+    /// `i32`.
     pub fn expert_load(self, load: &'o mut Tensor) -> Self {
         Self { expert_load: Some(load), ..self }
     }
 
-    /// Adds the nanoseconds that the receive half waits for each peer to `[ranks, 1]` of `i64`.
+    /// Adds the nanoseconds that the receive half waits for each peer to `wait_ns`, `[ranks, 1]` of
+    /// `i64`.
     pub fn wait_ns(self, wait_ns: &'o mut Tensor) -> Self {
         Self { wait_ns: Some(wait_ns), ..self }
     }
@@ -118,75 +123,7 @@ pub fn with_plan_tables<'i, 'o>(
     LowLatencyDispatch { tables: Some(tables), ..request }
 }
 
-/// What a low-latency dispatch delivered. It serves any number of combines.
-#[derive(Debug)]
-pub struct LowLatencyPlan {
-    rows_per_expert: Tensor,
-    source_token: Tensor,
-    source_range: Tensor,
-    slot_source: Tensor,
-    header: Tensor,
-    returns: Tensor,
-    /// Across nodes, the tables of an `abi::InternodePlanView` end to end.
-    across: Option<Tensor>,
-    pub(crate) shape: Shape,
-    pub(crate) provenance: Provenance,
-}
-
-impl LowLatencyPlan {
-    /// `[local experts, 1]` of `i32`: the rows of each that hold a token.
-    pub fn rows_per_expert(&self) -> &Tensor {
-        &self.rows_per_expert
-    }
-
-    /// `[local experts, capacity]` of `i32`: for those rows, the token's row on its source.
-    pub fn source_token(&self) -> &Tensor {
-        &self.source_token
-    }
-
-    /// `[local experts, ranks]` of `i64`: `first row << 32 | rows` of each source.
-    pub fn source_range(&self) -> &Tensor {
-        &self.source_range
-    }
-
-    pub(crate) fn tokens(&self) -> usize {
-        self.slot_source.rows()
-    }
-
-    pub(crate) fn packed_rows(&self) -> usize {
-        self.source_token.rows() * self.source_token.columns()
-    }
-
-    pub(crate) fn tables(&self) -> impl Iterator<Item = &Tensor> {
-        [&self.slot_source, &self.header, &self.returns].into_iter().chain(&self.across)
-    }
-
-    pub(crate) fn internode_view(&self, context: &LaunchContext) -> abi::InternodePlanView {
-        let expert_begin = self.across.as_ref().map_or(0, |tables| context.table(tables));
-        abi::InternodePlanView {
-            expert_begin,
-            return_ranges: expert_begin + 4 * u64::from(self.shape.experts + 1),
-        }
-    }
-
-    pub(crate) fn view(&self, context: &LaunchContext) -> abi::LowLatencyPlanView {
-        let [slot_source, header, returns] =
-            [&self.slot_source, &self.header, &self.returns].map(|table| context.table(table));
-        abi::LowLatencyPlanView {
-            slot_source,
-            header,
-            returns,
-            most_returns: self.returns.rows() as u64,
-        }
-    }
-
-    fn outputs(&self, context: &LaunchContext) -> [abi::Address; 3] {
-        [&self.rows_per_expert, &self.source_token, &self.source_range]
-            .map(|table| context.table(table))
-    }
-}
-
-/// Checks a dispatch.
+/// Checks a dispatch, and allocates its plan. Nothing is queued yet.
 pub fn dispatch<'o>(
     context: &LaunchContext,
     slots: &Slots,
@@ -231,23 +168,8 @@ pub fn dispatch<'o>(
     }
     args.row_bytes = args.hidden * output_type.size() as u32;
     args.staged_bytes = staged_bytes(args.row_bytes, args.scale_columns);
-    let internode = context.window.internode();
-    let table_bytes = if let Some(internode) = internode {
-        args.routes_offset = across::fit_dispatch(slots, internode, shape, args.staged_bytes)?;
-        args.routers = 1;
-        across::dispatch_table_bytes(shape)
-    } else {
-        let end;
-        [args.routes_offset, args.staged_offset, end] = shape.dispatch_offsets(args.staged_bytes);
-        slots.check_fit(WHAT, end, slots.slot_bytes)?;
-        // The lists only save time, and slots that are sized for a combine have room to spare.
-        let lists = 2 * u64::from(shape.most_local_experts()) * capacity as u64;
-        let pays = args.scale_columns > 0 && shape.max_tokens >= abi::LISTED_TOKENS;
-        args.lists_offset = if pays && end + lists <= slots.slot_bytes { end } else { 0 };
-        let router_bytes = 8 * (shape.most_local_experts() + 2);
-        (args.routers, args.router_tokens) = deal_routing(tokens as u32, shape.topk, router_bytes);
-        args.routers * router_bytes
-    };
+    let transport = transport_of(context);
+    let table_bytes = transport.fit_dispatch(slots, shape, tokens as u32, &mut args)?;
     args.output = (context.operand("the output", output).dtype(&[output_type])?)
         .shape(experts * capacity, columns, "[local experts * ranks * max_tokens, hidden]")?
         .address()?;
@@ -264,7 +186,8 @@ pub fn dispatch<'o>(
         signature: &[
             (abi::FIELD_TYPE, args.input_type),
             (abi::FIELD_HIDDEN, args.hidden),
-            // A cast fixes the scales, and is the better thing to name.
+            // A cast decides the number of scales, so ranks that differ in it should be told of the
+            // cast rather than of the scales.
             (abi::FIELD_SCALES, if args.cast == abi::CAST_NONE { args.scale_columns } else { 0 }),
             (abi::FIELD_VARIANT, args.cast),
         ],
@@ -275,7 +198,7 @@ pub fn dispatch<'o>(
         table_bytes,
         wait_ns: request.wait_ns,
     };
-    let (call, grid) = common.prepare(context, slots)?;
+    let (call, grid) = common.prepare(context, transport, slots)?;
     let empty = |rows, columns, dtype| context.device().empty(rows, columns, dtype);
     let mut given = request.tables.into_iter().flatten();
     let mut table = |columns, dtype| match given.next() {
@@ -292,8 +215,9 @@ pub fn dispatch<'o>(
         slot_source: empty(tokens, topk, DType::I32)?,
         header: empty(size_of::<abi::PlanHeader>(), 1, DType::U8)?,
         returns: empty(capacity * topk.min(experts), 2, DType::I32)?,
-        across: internode
-            .map(|_| empty(request.experts + 1 + 3 * context.ranks(), 1, DType::I32))
+        internode_tables: transport
+            .plan_words(shape)
+            .map(|words| empty(words, 1, DType::I32))
             .transpose()?,
         shape,
         provenance: context.provenance(),
@@ -310,14 +234,7 @@ pub fn dispatch<'o>(
         ..args
     };
     let optional = [request.scales.map(|(_, scales)| scales), request.expert_load, request.wait_ns];
-    let kernel = internode.map_or(Kernel::LowLatencyDispatch(args), |&internode| {
-        let plan = plan.internode_view(context);
-        Kernel::InternodeLowLatencyDispatch(abi::InternodeLowLatencyDispatchArgs {
-            base: args,
-            internode,
-            plan,
-        })
-    });
+    let kernel = transport.dispatch_kernel(context, &plan, args);
     Ok(Call {
         launch: Launch::new(context, kernel, grid)?,
         tensors: optional.into_iter().flatten().chain([output]).collect(),
@@ -329,21 +246,7 @@ pub fn dispatch<'o>(
     })
 }
 
-/// How many warps of a block route, and the tokens of each. All but the last read their tokens
-/// twice, so one does it alone for as long as that takes no more than two reads.
-fn deal_routing(tokens: u32, topk: u32, router_bytes: u32) -> (u32, u32) {
-    const MOST_BYTES: u32 = 36 << 10;
-    let per_read = 32 / topk;
-    let reads = tokens.div_ceil(per_read);
-    let routers = if reads <= 2 {
-        1
-    } else {
-        reads.min(abi::LOW_LATENCY_WARPS / 4).min(MOST_BYTES / router_bytes)
-    };
-    (routers, reads.div_ceil(routers) * per_read)
-}
-
-/// Fills in the cast or the input's scales, and returns the type of the output's.
+/// Describes the cast or the input's scales in `args`, and returns the type of the output's scales.
 fn describe_scaling(
     context: &LaunchContext,
     input: &Tensor,

@@ -1,16 +1,26 @@
-//! Low-latency mode. Each function checks its arguments and gives a [`Call`], whose halves are then
-//! queued together or apart; the protocol is in `cuda/low_latency`, and across
-//! nodes in `cuda/internode`.
+//! Low-latency mode, for decoding.
+//!
+//! [`dispatch`] and [`combine`] check their arguments and return a [`Call`]. A call has a send half
+//! and a receive half, which are queued together or apart. Its messages are staged in one of the
+//! window's [`Slots`], which successive calls use in rotation.
+//!
+//! The protocol is in `cuda/low_latency` for one node, and in `cuda/internode` for several. The
+//! modules `intranode` and `internode` hold what differs between the two on the host.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
-mod across;
 mod call;
 mod combine;
 mod dispatch;
+mod internode;
+mod intranode;
+mod plan;
+mod shape;
 mod slots;
+mod transport;
 
 pub use call::{Call, SentCall};
 pub use combine::{LowLatencyCombine, combine};
-pub use dispatch::{Cast, LowLatencyDispatch, LowLatencyPlan, dispatch, with_plan_tables};
+pub use dispatch::{Cast, LowLatencyDispatch, dispatch, with_plan_tables};
+pub use plan::LowLatencyPlan;
 pub use slots::{LowLatencyOptions, Slots};

@@ -1,15 +1,14 @@
-//! How much staging the mode needs, and where things lie in a slot.
+//! How much staging memory low-latency mode needs.
 
 use ferry_core::{
     Error, EvenSplit, LowLatencyWire, Result, Topology, abi, check_experts, check_hidden,
     check_limit, check_ranks, check_topk, staged_bytes,
 };
 
-use crate::across;
+use crate::shape::{ALIGNMENT, Shape, check_max_tokens};
 
-pub(crate) const ALIGNMENT: u64 = 128;
-
-/// The largest low-latency call that a group is to serve. Any call that fits the same bytes works.
+/// The largest low-latency call that a group is to serve, from which its staging memory is sized.
+/// A call of another shape works too, if it fits in the same bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct LowLatencyOptions {
@@ -22,17 +21,19 @@ pub struct LowLatencyOptions {
 }
 
 impl LowLatencyOptions {
-    /// For up to `max_tokens` tokens of each rank in a call.
+    /// For calls in which each rank has up to `max_tokens` tokens of `hidden` elements, and each token
+    /// chooses `topk` of the group's `experts`.
     pub fn new(max_tokens: usize, hidden: usize, experts: usize, topk: usize) -> Self {
         Self { max_tokens, hidden, experts, topk, calls_in_flight: 2, element_bytes: 2 }
     }
 
-    /// A call may begin only once the one this many before it is received. From 2, the default, to 8.
+    /// How many calls may be sent and not yet received, from 2, the default, to 8. A call may begin
+    /// only once the call this many before it has been received.
     pub fn calls_in_flight(self, calls: usize) -> Self {
         Self { calls_in_flight: calls, ..self }
     }
 
-    /// The size of the widest element that travels. By default 2, as for BF16.
+    /// The bytes of the widest element that any call sends. By default 2, as for BF16.
     pub fn element_bytes(self, bytes: usize) -> Self {
         Self { element_bytes: bytes, ..self }
     }
@@ -42,15 +43,16 @@ impl LowLatencyOptions {
         Ok(Slots::new(self, &Topology::of_sizes(&[ranks])?)?.bytes())
     }
 
-    /// The bytes of arena that one lent tensor in the packed layout takes, on a rank with the most
-    /// experts. They are not part of [`LowLatencyOptions::staging_bytes`].
+    /// The bytes of arena that one lent (zero-copy) tensor in the shape of a dispatch's output takes,
+    /// on a rank with the most experts. They are not part of [`LowLatencyOptions::staging_bytes`].
     pub fn lent_bytes(&self, ranks: usize) -> Result<usize> {
         self.check(ranks)?;
         let rows = EvenSplit::new(self.experts, ranks).largest() * ranks * self.max_tokens;
         Ok((rows * self.hidden * self.element_bytes).next_multiple_of(256))
     }
 
-    /// The largest call, with the bytes of its combined rows and of its staged tokens.
+    /// Returns the largest call's shape, the bytes of a row in combine, and the bytes of a staged
+    /// token in dispatch.
     fn check(&self, ranks: usize) -> Result<(Shape, u32, u32)> {
         let shape = Shape {
             ranks: check_ranks(ranks)?,
@@ -65,65 +67,21 @@ impl LowLatencyOptions {
     }
 }
 
-/// A group's slots.
+/// The staging slots in each window of a group. There are two for each call that may be in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Slots {
+    /// See [`LowLatencyOptions::calls_in_flight`].
     pub calls_in_flight: u32,
+    /// The size of one slot.
     pub slot_bytes: u64,
-    /// What a call has unless it names another.
+    /// The `max_tokens` of a call that does not give its own.
     pub max_tokens: u32,
-    /// All zeros on one node.
+    /// What the slots need in wire memory. It is all zeros on one node.
     pub wire: LowLatencyWire,
 }
 
-/// The sizes that a slot's layout follows from.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
-    pub ranks: u32,
-    pub max_tokens: u32,
-    pub experts: u32,
-    pub topk: u32,
-}
-
-pub(crate) fn check_max_tokens(max_tokens: usize) -> Result<u32> {
-    check_limit(
-        "the maximum tokens of a low-latency call",
-        max_tokens,
-        1,
-        abi::MAX_LOW_LATENCY_TOKENS,
-    )
-}
-
-impl Shape {
-    pub fn most_local_experts(self) -> u32 {
-        self.experts.div_ceil(self.ranks)
-    }
-
-    /// Where a dispatch's routes and staged tokens begin, and where those end.
-    pub fn dispatch_offsets(self, staged_bytes: u32) -> [u64; 3] {
-        let routes = words(u64::from(self.ranks * (self.most_local_experts() + 1)));
-        let staged = routes + words(2 * u64::from(self.ranks) * self.most_routes());
-        [routes, staged, staged + u64::from(self.max_tokens) * u64::from(staged_bytes)]
-    }
-
-    /// Where a combine's pushed rows begin and end.
-    pub fn combine_offsets(self, row_bytes: u32) -> [u64; 2] {
-        let staged = words(self.most_routes());
-        [staged, staged + self.most_routes() * u64::from(row_bytes.next_multiple_of(16))]
-    }
-
-    pub fn most_routes(self) -> u64 {
-        u64::from(self.max_tokens * self.topk)
-    }
-}
-
-pub(crate) fn words(count: u64) -> u64 {
-    (4 * count).next_multiple_of(ALIGNMENT)
-}
-
 impl Slots {
-    /// Checks `options`.
+    /// Checks `options`, and sizes the slots for them.
     pub fn new(options: &LowLatencyOptions, topology: &Topology) -> Result<Self> {
         let (shape, row_bytes, staged) = options.check(topology.ranks())?;
         let calls_in_flight = check_limit(
@@ -136,14 +94,14 @@ impl Slots {
             let needed = shape.dispatch_offsets(staged)[2].max(shape.combine_offsets(row_bytes)[1]);
             (needed, LowLatencyWire::default())
         } else {
-            let (needed, wire) = across::room(topology, shape, row_bytes, staged);
+            let (needed, wire) = internode_room(topology, shape, row_bytes, staged);
             (needed, LowLatencyWire { slots: 2 * calls_in_flight, ..wire })
         };
         let slot_bytes = needed.next_multiple_of(ALIGNMENT);
         Ok(Self { calls_in_flight, slot_bytes, max_tokens: shape.max_tokens, wire })
     }
 
-    /// Of all slots together.
+    /// The bytes of all slots together.
     pub fn bytes(&self) -> usize {
         self.count() as usize * self.slot_bytes as usize
     }
@@ -152,7 +110,8 @@ impl Slots {
         2 * self.calls_in_flight
     }
 
-    /// For a call that needs some bytes of a part of each slot, which has `room`.
+    /// Fails if a call needs more of some part of a slot than the `room` that the part has. The error
+    /// gives the sizes of all slots together, which is what a user can change.
     pub(crate) fn check_fit(&self, what: &'static str, needed: u64, room: u64) -> Result<()> {
         if needed <= room {
             return Ok(());
@@ -161,4 +120,25 @@ impl Slots {
         let available = self.bytes() as u64;
         Err(Error::StagingTooSmall { what, needed: available + more, available })
     }
+}
+
+/// Across nodes: the bytes of a slot in the window, and the sizes of its parts in wire memory.
+fn internode_room(
+    topology: &Topology,
+    shape: Shape,
+    row_bytes: u32,
+    staged_bytes: u32,
+) -> (u64, LowLatencyWire) {
+    let rows = |count: u64| {
+        (count * u64::from(row_bytes.next_multiple_of(16))).next_multiple_of(ALIGNMENT)
+    };
+    let per_source = shape.most_rows_per_source();
+    let usual = (2 * shape.most_routes()).min(u64::from(shape.ranks - 1) * per_source);
+    let wire = LowLatencyWire {
+        slots: 0,
+        message_bytes: shape.message_offsets(topology.max_node_size() as u32, staged_bytes)[1],
+        returns_bytes: rows(shape.most_routes()),
+        outgoing_bytes: rows(usual + per_source),
+    };
+    (topology.source_slots() as u64 * (wire.message_bytes + 8) + wire.returns_bytes, wire)
 }

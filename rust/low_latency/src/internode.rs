@@ -1,0 +1,86 @@
+//! Sizes the low-latency kernels of `cuda/internode`, for a group across nodes.
+
+use ferry_core::{Kernel, Result, abi};
+use ferry_executor::LaunchContext;
+
+use crate::plan::LowLatencyPlan;
+use crate::shape::Shape;
+use crate::slots::Slots;
+use crate::transport::{COMBINE, DISPATCH, Geometry, Transport};
+
+impl Transport for abi::Internode {
+    /// The steps of a small call are quicker in one block, and the ranks need not agree on the blocks.
+    /// So a call takes only as many as it can keep busy.
+    fn geometry(&self, context: &LaunchContext, busy_warps: u32) -> Geometry {
+        let warps = abi::INTERNODE_WARPS;
+        let blocks = busy_warps.div_ceil(warps).clamp(1, context.budget.sms);
+        Geometry { blocks, warps, most_movers: warps, channels: 0 }
+    }
+
+    fn fit_dispatch(
+        &self,
+        slots: &Slots,
+        shape: Shape,
+        _: u32,
+        args: &mut abi::LowLatencyDispatchArgs,
+    ) -> Result<u32> {
+        let [routes, end] = shape.message_offsets(self.max_node_size, args.staged_bytes);
+        let messages = u64::from(self.source_slots);
+        slots.check_fit(DISPATCH, messages * end, messages * self.message_bytes)?;
+        (args.routes_offset, args.routers) = (routes, 1);
+        Ok(abi::INTERNODE_WARPS * 32 * 8 + 4 * (shape.ranks * shape.most_local_experts() + 1))
+    }
+
+    fn plan_words(&self, shape: Shape) -> Option<usize> {
+        Some((shape.experts + 1 + 3 * shape.ranks) as usize)
+    }
+
+    fn dispatch_kernel(
+        &self,
+        context: &LaunchContext,
+        plan: &LowLatencyPlan,
+        args: abi::LowLatencyDispatchArgs,
+    ) -> Kernel {
+        Kernel::InternodeLowLatencyDispatch(abi::InternodeLowLatencyDispatchArgs {
+            base: args,
+            internode: *self,
+            plan: plan_view(context, plan),
+        })
+    }
+
+    fn reads_in_place(&self) -> bool {
+        false
+    }
+
+    fn combine_table_bytes(&self) -> u32 {
+        abi::INTERNODE_WARPS * abi::SUM_STATE_BYTES
+    }
+
+    fn combine_kernel(
+        &self,
+        context: &LaunchContext,
+        slots: &Slots,
+        plan: &LowLatencyPlan,
+        args: abi::LowLatencyCombineArgs,
+    ) -> Result<Kernel> {
+        let (row, per_source) = (u64::from(args.staged_bytes), plan.shape.most_rows_per_source());
+        slots.check_fit(COMBINE, plan.shape.most_routes() * row, self.returns_bytes)?;
+        slots.check_fit(COMBINE, per_source * row, self.outgoing_bytes)?;
+        Ok(Kernel::InternodeLowLatencyCombine(abi::InternodeLowLatencyCombineArgs {
+            base: args,
+            internode: *self,
+            plan: plan_view(context, plan),
+            // A batch that is one row short of this must still have room for one more source's rows.
+            batch_rows: (self.outgoing_bytes / row - per_source + 1).min(1 << 30) as u32,
+            reserved: 0,
+        }))
+    }
+}
+
+fn plan_view(context: &LaunchContext, plan: &LowLatencyPlan) -> abi::InternodePlanView {
+    let expert_begin = plan.internode_tables.as_ref().map_or(0, |tables| context.table(tables));
+    abi::InternodePlanView {
+        expert_begin,
+        return_ranges: expert_begin + 4 * u64::from(plan.shape.experts + 1),
+    }
+}

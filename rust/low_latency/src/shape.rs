@@ -1,0 +1,69 @@
+//! The shape of a call, and where it puts the parts of its messages in a staging slot.
+//!
+//! A *route* is one top-k choice of one token. `abi::LowLatencyDispatchArgs`,
+//! `abi::LowLatencyCombineArgs` and their internode forms describe the parts.
+
+use ferry_core::{Result, abi, check_limit};
+
+/// Each part of a slot begins on a multiple of this many bytes.
+pub const ALIGNMENT: u64 = 128;
+
+/// The sizes that all ranks of a call agree on, apart from those of a row.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub ranks: u32,
+    pub max_tokens: u32,
+    pub experts: u32,
+    pub topk: u32,
+}
+
+pub fn check_max_tokens(max_tokens: usize) -> Result<u32> {
+    check_limit(
+        "the maximum tokens of a low-latency call",
+        max_tokens,
+        1,
+        abi::MAX_LOW_LATENCY_TOKENS,
+    )
+}
+
+impl Shape {
+    pub fn most_local_experts(self) -> u32 {
+        self.experts.div_ceil(self.ranks)
+    }
+
+    /// The most routes that one rank's tokens can have.
+    pub fn most_routes(self) -> u64 {
+        u64::from(self.max_tokens * self.topk)
+    }
+
+    /// The most rows that one expert rank returns to one source rank.
+    pub fn most_rows_per_source(self) -> u64 {
+        u64::from(self.max_tokens * self.topk.min(self.most_local_experts()))
+    }
+
+    /// On one node: where a dispatch's routes begin, where its staged tokens begin, and where they end.
+    pub fn dispatch_offsets(self, staged_bytes: u32) -> [u64; 3] {
+        let routes = words(u64::from(self.ranks * (self.most_local_experts() + 1)));
+        let staged = routes + words(2 * u64::from(self.ranks) * self.most_routes());
+        [routes, staged, staged + u64::from(self.max_tokens) * u64::from(staged_bytes)]
+    }
+
+    /// On one node: where the rows that a combine receives begin and end.
+    pub fn combine_offsets(self, row_bytes: u32) -> [u64; 2] {
+        let staged = words(self.most_routes());
+        [staged, staged + self.most_routes() * u64::from(row_bytes.next_multiple_of(16))]
+    }
+
+    /// Across nodes: where the routes of a dispatch's message begin, and where a full message ends.
+    pub fn message_offsets(self, max_node_size: u32, staged_bytes: u32) -> [u64; 2] {
+        let begins = words((max_node_size * (self.most_local_experts() + 1)).into());
+        let (routes, tokens) =
+            (u64::from(abi::CALL_HEADER_BYTES) + begins, u64::from(self.max_tokens));
+        [routes, routes + words(self.most_routes() + tokens) + tokens * u64::from(staged_bytes)]
+    }
+}
+
+/// The bytes of a part that holds `count` words of 32 bits.
+fn words(count: u64) -> u64 {
+    (4 * count).next_multiple_of(ALIGNMENT)
+}
