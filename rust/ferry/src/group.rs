@@ -1,4 +1,4 @@
-//! The group: its life, its memory and its errors.
+//! [`Group`], with the methods that belong to neither mode: joining, lending and checking for errors.
 
 use std::fmt;
 use std::ops::Range;
@@ -14,22 +14,25 @@ use crate::options::{GroupOptions, check_sms};
 use crate::rank_state::RankState;
 use crate::setup;
 
-/// One rank's membership of a group.
+/// One rank's handle to a group of ranks, much like an NCCL communicator.
 ///
 /// All ranks make the same calls in the same order. On a GPU a call returns once it is queued, so
 /// its outputs are known to be good only after [`Group::synchronize`].
 ///
 /// # Errors
 ///
-/// A call with bad arguments is refused before anything runs. If every rank refuses it the group
-/// goes on; otherwise the others get [`Error::PeerRefused`](crate::Error::PeerRefused). That, like
-/// every fault in a running call, ends the group: this and all later calls return the same error,
-/// and the peers' calls fail with its cause. The device stays usable, and can join a new group.
-/// Drop the failed call's lent outputs, which a late peer may still be writing. With
-/// [`GroupOptions::masking`] the group [recovers](Group::recover) instead.
+/// A call with bad arguments is refused before anything runs. If every rank refuses it, the group
+/// goes on. Otherwise the other ranks get [`Error::PeerRefused`](crate::Error::PeerRefused).
 ///
-/// Dropping a group waits for no call: those still queued get two seconds to finish. Across nodes it
-/// waits up to two seconds for puts that have not left.
+/// That error ends the group, as does every fault in a running call. The call and all later ones
+/// return the same error, and the peers' calls fail with its cause. The device stays usable, and can
+/// join a new group. A late peer may still be writing to the lent outputs of the failed call, so drop
+/// them. With [`GroupOptions::masking`] the group [recovers](Group::recover) instead of ending.
+///
+/// # Dropping
+///
+/// Dropping a group does not wait for its calls. Those that are still queued get two seconds to
+/// finish. Across nodes, dropping waits up to two seconds for data that the link has not sent yet.
 pub struct Group {
     pub(crate) state: Arc<RankState>,
     pub(crate) sequence: Arc<Sequence>,
@@ -40,17 +43,17 @@ pub struct Group {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// By peer: what this rank stored in the peer's memory, or put on the wire to it.
+    /// By peer: what this rank stored in the peer's memory, or sent to it over the link.
     pub written: Vec<u64>,
-    /// By peer: what this rank loaded from it.
+    /// By peer: what this rank loaded from the peer's memory.
     pub read: Vec<u64>,
-    /// The rows that its dispatches, in either mode, have sent to other nodes.
+    /// The rows that this rank's dispatches, in either mode, have sent to other nodes.
     pub wire_rows: u64,
 }
 
 impl Group {
-    /// Waits for the other ranks, from 1 to 1024 in all, finds out which share a node, and sets up
-    /// the group.
+    /// Waits for the other ranks, finds out which of them share a node, and sets up the group. A
+    /// group has from 1 to 1024 ranks.
     pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
         let state = setup::join(device, rendezvous, options)?;
         let mut group =
@@ -70,7 +73,7 @@ impl Group {
     }
 
     /// The node of each rank. The ranks of a node, at most 64, are on one host and can map each
-    /// other's memory. Nodes are numbered as they first appear.
+    /// other's memory. Nodes are numbered in the order of their lowest ranks.
     pub fn nodes(&self) -> Vec<usize> {
         (0..self.ranks()).map(|rank| self.state.topology.node_of(rank)).collect()
     }
@@ -86,13 +89,13 @@ impl Group {
         self.state.window.device()
     }
 
-    /// This rank's experts, of `experts` in all. They go to the ranks evenly and in order, the
-    /// first ranks taking the remainder.
+    /// This rank's experts, out of `experts` in the whole group. Experts are divided among the ranks
+    /// evenly and in order. If they do not divide, the first ranks have one more each.
     pub fn local_experts(&self, experts: usize) -> Range<usize> {
         EvenSplit::new(experts, self.ranks()).range(self.rank())
     }
 
-    /// The SM budget in force. On the CPU it is 1.
+    /// The SM budget: the most SMs that a call now takes. On the CPU it is 1.
     pub fn sms(&self) -> usize {
         self.sms as usize
     }
@@ -103,9 +106,11 @@ impl Group {
         Ok(())
     }
 
-    /// A tensor that the peers can reach, which spares a copy as the output of a dispatch or the
-    /// input of a combine. In every other way it is like one from [`Device::empty`], and if the
-    /// arena is full it is one. Results are the same either way.
+    /// Allocates a tensor in the arena, where peers can read and write it in place. That saves a copy
+    /// when it is the output of a dispatch or the input of a combine.
+    ///
+    /// In every other way it is like a tensor from [`Device::empty`], and if the arena is full this
+    /// returns one of those. A call's results are the same either way.
     pub fn lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
         match self.state.try_lend(rows, columns, dtype)? {
             Some(tensor) => Ok(tensor),
@@ -123,17 +128,18 @@ impl Group {
         self.call(|context| self.state.transport.barrier(context))
     }
 
-    /// Waits for the device and the link, and returns the fault of any call so far, replayed ones included.
+    /// Waits for the device and the link, and returns the fault of any call so far. That includes the
+    /// calls in a graph's replays.
     ///
-    /// Failing that, it returns the first expert id that was out of range since it last did. That
-    /// slot was not routed, and the group goes on.
+    /// If there is no fault, it returns an error for the first expert id that was out of range since
+    /// it last reported one. That slot was not routed, and the group goes on.
     pub fn synchronize(&self) -> Result<()> {
         self.state.await_device()?;
         self.state.await_puts();
         self.check()
     }
 
-    /// The same without waiting, for the calls that have ended so far.
+    /// Like [`Group::synchronize`], but does not wait, and so covers only the calls that have ended.
     pub fn check(&self) -> Result<()> {
         self.state.check()?;
         self.state.health.check_routing()
@@ -149,7 +155,8 @@ impl Group {
         })
     }
 
-    /// Makes a call, or tells the peers that this rank will not.
+    /// Runs `work`, which checks and queues one collective call. If that fails, the peers are told
+    /// that this rank will not make the call, so that they do not wait for it.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&LaunchContext) -> Result<T>) -> Result<T> {
         let _guard = CaptureGuard::take(self.device());
         let context = self.state.context(self.sms);

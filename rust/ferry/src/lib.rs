@@ -5,6 +5,10 @@
 //! the ranks that hold their experts, and [combines](Group::combine) the results. For decoding,
 //! [`Group::low_latency_dispatch`] and [`Group::low_latency_combine`] do the same in one step each.
 //!
+//! Each rank has a *window*, a block of its device's memory that its peers can reach. Part of it
+//! stages rows in transit. Another part, the *arena*, is *lent* to the caller as tensors by
+//! [`Group::lend`]. Peers read and write a lent tensor in place, which makes a call zero-copy.
+//!
 //! ```
 #![doc = include_str!("../examples/moe_layer.rs")]
 //! ```

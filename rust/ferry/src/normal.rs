@@ -7,13 +7,14 @@ use ferry_layout::{
     check_combine, check_dispatch,
 };
 
-use crate::Group;
+use crate::group::Group;
 
 impl Group {
     /// Finds where this rank's tokens go, without waiting for a peer.
     ///
-    /// `topk_idx` is `[tokens, topk]` of `i32` or `i64`, and -1 is an unused slot. Any other id
-    /// outside `0..experts` is not routed, and [`Group::synchronize`] reports it.
+    /// `topk_idx` is `[tokens, topk]` of `i32` or `i64`, and holds each token's choices of expert. Each
+    /// choice is a *slot*, and -1 marks an unused one. Any other id outside `0..experts` is not
+    /// routed, and [`Group::synchronize`] reports it.
     pub fn layout(&mut self, topk_idx: &Tensor, experts: usize) -> Result<Layout> {
         self.layout_with(topk_idx, experts, CallerTables::None)
     }
@@ -29,8 +30,8 @@ impl Group {
         })
     }
 
-    /// Exchanges the ranks' layouts. Unless [`PlanOptions::max_rows`] is given, the host waits
-    /// here for the number of rows.
+    /// Exchanges the ranks' layouts, from which each learns what it will receive. Unless
+    /// [`PlanOptions::max_rows`] is given, the host waits here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {
         let transport = &*self.state.transport;
         self.call(|context| {
@@ -49,7 +50,8 @@ impl Group {
     }
 
     /// Sends `input`, `[tokens, hidden]` of any type, to the ranks that hold the tokens' experts.
-    /// `output` is `[plan.rows(), hidden]`. With a row per rank, it is fastest if that is lent.
+    /// `output` is `[plan.rows(), hidden]`. With a row per rank, the call is fastest if `output` is
+    /// [lent](Group::lend).
     pub fn dispatch(
         &mut self,
         plan: &Plan,
@@ -67,13 +69,17 @@ impl Group {
     /// `output`, `[tokens, hidden]`. With a row per rank and no weights, it is fastest if `input`
     /// is lent.
     ///
-    /// A token's result is the sum in `f32` of its biases and then of each holder's share in rank
-    /// order, rounded once to nearest even. A share is the holder's row. With weights or a row per
-    /// expert, it is the sum of `weight * row` over the holder's rows, as fused multiply-adds in
-    /// slot order, rounded to the input's type. A token that went nowhere gets its biases, or 0.
+    /// The order of the sum is fixed, so the result depends only on the input and the topology:
     ///
-    /// Across nodes, the shares of each node are first summed and rounded in that way, and those
-    /// sums take the shares' place, in node order.
+    /// 1. Each rank that received the token makes one *partial sum*. With a row per rank and no
+    ///    weights, that is simply its row. Otherwise it is the sum of `weight * row` over that rank's
+    ///    rows of the token, as fused multiply-adds in slot order, rounded to the input's type.
+    /// 2. Across nodes, each node adds its ranks' partial sums in `f32` in rank order, and rounds them
+    ///    to one partial sum for the node.
+    /// 3. The token's source rank adds, in `f32`, the biases and then the partial sums in the order of
+    ///    their ranks or nodes. It rounds the total once, to nearest even.
+    ///
+    /// A token that went nowhere gets the sum of its biases, or 0.
     pub fn combine(
         &mut self,
         plan: &Plan,
@@ -87,19 +93,20 @@ impl Group {
         })
     }
 
-    /// Sends `[tokens, topk]` values of `f32` along a kept plan. They arrive as [`Plan::weights`]
-    /// describes.
+    /// Sends new weights, `[tokens, topk]` of `f32`, along an existing plan. The result has the form
+    /// of [`Plan::weights`].
     pub fn dispatch_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
         self.call(|context| {
             ferry_layout::dispatch_weights(context, &*self.state.transport, plan, weights)
         })
     }
 
-    /// The reverse, as the weights' gradients need it: takes values in the shape of
-    /// [`Plan::weights`], and returns `[tokens, topk]`.
+    /// The reverse of [`Group::dispatch_weights`], for the weights' gradients. It takes values in the
+    /// shape of [`Plan::weights`], and returns `[tokens, topk]`.
     ///
-    /// With a row per rank, a slot gets the sum of its values on the token's holders, grouped by
-    /// node as in [`Group::combine`]. With a row per expert it gets the value of its expert's row, or 0.
+    /// With a row per rank, a slot gets the sum of its values on the ranks that received the token,
+    /// grouped by node as in [`Group::combine`]. With a row per expert it gets the value of its
+    /// expert's row, or 0 if it was not routed.
     pub fn combine_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
         self.call(|context| {
             ferry_layout::combine_weights(context, &*self.state.transport, plan, weights)

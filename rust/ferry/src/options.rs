@@ -1,4 +1,5 @@
-//! A group's settings: an argument if given, else a variable, else a default.
+//! A group's settings. Each comes from an argument, or else from an environment variable, or else
+//! has a default.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use ferry_low_latency::{LowLatencyOptions, Slots};
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_ARENA_BYTES: usize = 1 << 30;
 const DEFAULT_STAGING_BYTES: usize = 32 << 20;
-/// Across nodes a round has room for a row of every rank's, so its staging grows with the ranks.
+/// Across nodes, staging must hold rows from every rank at once, so its default grows with the ranks.
 const STAGING_BYTES_PER_RANK: usize = 3 << 20;
 const MOST_DEFAULT_STAGING_BYTES: usize = 384 << 20;
 
@@ -23,17 +24,20 @@ pub(crate) struct Layouts {
     pub slots: Option<Slots>,
 }
 
-/// What each rank of a group allocates.
+/// The bytes that each rank of a group allocates. [`GroupOptions::cluster_bytes`] computes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ClusterBytes {
-    /// As [`GroupOptions::window_bytes`].
+    /// The window: the memory on the rank's device that its node maps. See
+    /// [`GroupOptions::window_bytes`].
     pub window: usize,
-    /// On the GPU with GPUDirect RDMA or NVSHMEM, and else pinned on the host.
+    /// Wire memory: the buffers that the link between nodes sends from and receives into. They are on
+    /// the GPU with GPUDirect RDMA or NVSHMEM, and otherwise in pinned host memory.
     pub wire: usize,
 }
 
-/// How to set up a group. All ranks must choose alike, but for the arena and the timeout.
+/// How to set up a group. All ranks must choose the same options, except for the size of the arena
+/// and the timeout.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct GroupOptions {
@@ -48,26 +52,31 @@ pub struct GroupOptions {
 }
 
 impl GroupOptions {
-    /// The most SMs that a call takes, from 1 to 128. It is lowered to what the GPU has, divided
-    /// among the ranks that share it, and across nodes to half of the GPU. By default it is just enough to fill the link.
+    /// The SM budget: the most SMs that a call takes, from 1 to 128. By default it is just enough to
+    /// reach the bandwidth of [`GroupOptions::link_gbps`].
+    ///
+    /// Ferry lowers it to the GPU's SMs divided by the ranks that share the GPU. Across nodes it also
+    /// lowers it to half of the GPU.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
     }
 
-    /// The GB/s in one direction that the default SM budget is to fill. By default that of the
-    /// GPU's NVLink, or a rank's share of its memory if all ranks are on one GPU.
+    /// The bandwidth, in GB/s in one direction, that the default SM budget is to reach. By default it
+    /// is that of the GPU's NVLink. If all ranks are on one GPU, it is one rank's part of that GPU's
+    /// memory bandwidth.
     pub fn link_gbps(self, gbps: f64) -> Self {
         Self { link_gbps: Some(gbps), ..self }
     }
 
-    /// The memory that [`Group::lend`](crate::Group::lend) hands out. By default
+    /// The size of the arena, from which [`Group::lend`](crate::Group::lend) allocates. By default
     /// `FERRY_ARENA_BYTES`, or 1 GiB. 0 turns lending off.
     pub fn arena_bytes(self, bytes: usize) -> Self {
         Self { arena_bytes: Some(bytes), ..self }
     }
 
-    /// Normal mode's staging: 32 MiB by default, and at least 64 KiB. It serves any number of
-    /// tokens, and must hold three rows.
+    /// The size of the buffer through which normal mode copies rows that are not lent: 32 MiB by
+    /// default, and at least 64 KiB. It must hold three rows. A larger batch passes through it in
+    /// rounds, so it serves any number of tokens.
     ///
     /// Across nodes it must hold three rows for each rank, and wire memory takes as much again. The
     /// default is then 3 MiB for each rank, from 32 to 384 MiB.
@@ -81,7 +90,7 @@ impl GroupOptions {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Makes room for low-latency calls, which a group otherwise refuses.
+    /// Reserves staging memory for low-latency calls. Without it, a group refuses them.
     pub fn low_latency(self, options: LowLatencyOptions) -> Self {
         Self { low_latency: Some(options), ..self }
     }
@@ -93,19 +102,20 @@ impl GroupOptions {
 
     /// Lets the group carry on without a rank that it loses. See [`Group::recover`](crate::Group::recover).
     ///
-    /// Across nodes, every rank then keeps room to forward for its whole node, and a control
-    /// connection to every other. On the CPU it turns lending off.
+    /// Across nodes, any rank may then have to forward tokens for its whole node. So each keeps the
+    /// memory for that, and a control connection to every other rank. On the CPU, masking turns lending
+    /// off.
     pub fn masking(self, masking: bool) -> Self {
         Self { masking, ..self }
     }
 
-    /// The bytes that each of `ranks` ranks on one node allocates for the group: signals, both kinds
-    /// of staging and the arena. A GPU rounds them up to its page size.
+    /// The bytes that each of `ranks` ranks on one node allocates for the group: signals, the staging
+    /// of both modes, and the arena. A GPU rounds them up to its page size.
     pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
         Ok(self.cluster_bytes(&[ranks])?.window)
     }
 
-    /// The same for nodes of these sizes, with each rank's wire memory.
+    /// The bytes that each rank allocates in a group whose nodes have these numbers of ranks.
     pub fn cluster_bytes(&self, node_sizes: &[usize]) -> Result<ClusterBytes> {
         let Layouts { window, wire, .. } =
             self.layouts(&self.applied_to(Topology::of_sizes(node_sizes)?))?;
@@ -130,7 +140,7 @@ impl GroupOptions {
             .unwrap_or(for_ranks.clamp(DEFAULT_STAGING_BYTES, MOST_DEFAULT_STAGING_BYTES));
         let window =
             |wire| WindowLayout::new(wire, staging, slots.map_or(0, |slots| slots.bytes()), arena);
-        // The sizes are checked before any sum of them is taken.
+        // This checks the sizes, before the wire layout does arithmetic on them that could overflow.
         window(None)?;
         let wire = is_internode.then(|| {
             WireLayout::new(topology, staging, slots.map(|slots| slots.wire).unwrap_or_default())

@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 
 use crate::health::Health;
 
-/// The threads that serve a rank, in the order in which they end: its goodbye follows its last puts.
+/// The threads that serve a rank. They end in the order of the fields, so that the rank's last puts
+/// leave before the control channel tells the peers that it has closed.
 pub struct ServiceThreads {
     pub proxy: Mutex<Option<Proxy>>,
     /// In its place with NVSHMEM.
@@ -25,17 +26,18 @@ pub struct ServiceThreads {
 /// Everything that a rank needs to make calls. Its [`Group`](crate::Group) shares it with the
 /// low-latency calls in flight, which may outlive the group.
 pub struct RankState {
-    /// The window has them too, until its queued calls have ended.
+    /// The window shares them, so that they keep running until its queued calls have ended.
     pub threads: Arc<ServiceThreads>,
     pub window: Window,
     pub health: Arc<Health>,
-    /// With no rank masked.
+    /// The topology at set-up, with no rank masked.
     pub topology: Topology,
     pub nodes: NodeMap,
     pub transport: Box<dyn Transport + Send + Sync>,
     pub connected: Option<Connected>,
+    /// `None` if the group was set up without low-latency mode.
     pub slots: Option<Slots>,
-    /// With the most SMs that a call can have.
+    /// Its `sms` is the largest SM budget that a call can have.
     pub budget: Budget,
     pub default_sms: u32,
     pub masked: Mutex<BTreeSet<usize>>,
@@ -57,7 +59,7 @@ impl RankState {
         Ok(lent.filter(|_| !self.health.has_failed()))
     }
 
-    /// An interrupt makes the queued calls give up.
+    /// Waits for the queued calls. If the host program is interrupted meanwhile, they are aborted.
     pub fn await_device(&self) -> Result<()> {
         let device = self.window.device();
         if interop::is_interrupted_before_idle(device) {
@@ -75,7 +77,8 @@ impl RankState {
         }
     }
 
-    /// Tells the peers that this rank will not make its next call, unless it has a failure to tell.
+    /// Tells the peers that this rank will not make its next call. A rank that has failed says nothing
+    /// here, because the peers must hear of the failure instead.
     pub fn refuse(&self) {
         if !self.health.has_failed() {
             // If even this cannot be queued, they learn of it when the group is dropped.
@@ -83,7 +86,8 @@ impl RankState {
         }
     }
 
-    /// The failure that has stopped this rank, if one has. The caller must be given the error.
+    /// Returns the failure that has stopped this rank, if there is one. That counts as reporting it, so
+    /// the error must be passed on to the user.
     pub fn check(&self) -> Result<()> {
         let Some(verdict) = self.health.await_verdict() else { return Ok(()) };
         self.threads.control.announce();

@@ -16,13 +16,13 @@ pub struct CombineOptions<'a> {
 }
 
 impl<'a> CombineOptions<'a> {
-    /// Multiplies each row by its weight, `[rows, 1]` of `f32`, as [`Plan::weights`] has them for a
-    /// row per expert. Either all ranks give weights or none.
+    /// Multiplies each row by its weight. `weights` is `[rows, 1]` of `f32`, the shape that
+    /// [`Plan::weights`] has with a row per expert. If one rank gives weights, all must.
     pub fn weights(self, weights: &'a Tensor) -> Self {
         Self { weights: Some(weights), ..self }
     }
 
-    /// Adds a tensor of the output's shape and type. There may be two.
+    /// Adds a tensor of the output's shape and type to the sums. A combine may have two biases.
     pub fn bias(mut self, bias: &'a Tensor) -> Self {
         self.biases.push(bias);
         self
@@ -65,7 +65,8 @@ pub fn check_combine(
         .shape(plan.rows(), columns, "[the plan's rows, hidden]")?
         .address()?,
         output: by_token("the output", output)?,
-        // The expert's rank makes a partial sum itself, so that it crosses the link as one row.
+        // The expert's rank makes a partial sum itself, so that it travels as one row. Peers can
+        // read a lent input in place only if there is no such sum to make.
         input_offset: context.window.offset_of(input).filter(|_| !has_partial_sums).unwrap_or(0),
         row_bytes: hidden * dtype.size() as u32,
         element_type: dtype as u32,

@@ -10,12 +10,12 @@ use crate::plan::Plan;
 #[non_exhaustive]
 #[repr(u32)]
 pub enum Padding {
-    /// Nothing.
+    /// It leaves them as they are.
     #[default]
     Untouched = abi::PADDING_UNTOUCHED,
-    /// It zeroes those that pad an expert's rows to the alignment.
+    /// It zeroes the rows that pad an expert's rows to the alignment.
     ZeroGaps = abi::PADDING_ZERO_GAPS,
-    /// It zeroes those up to `max_rows` as well.
+    /// It zeroes those rows, and also the rows from the last token up to `max_rows`.
     ZeroAll = abi::PADDING_ZERO_ALL,
 }
 
@@ -28,13 +28,14 @@ pub struct DispatchOptions<'a> {
 }
 
 impl<'a> DispatchOptions<'a> {
-    /// Moves scales with the rows, from `[tokens, n]` to `[rows, n]`. They are `f32` or `i32`, with
-    /// any strides. Peers write straight to the outputs only if both rows and scales are lent.
+    /// Moves the scales of quantised rows with them, from `[tokens, n]` to `[rows, n]`. They are `f32`
+    /// or `i32`, with any strides. Peers write straight to the outputs only if the outputs for the rows
+    /// and for the scales are both lent (zero-copy).
     pub fn scales(self, input: &'a Tensor, output: &'a mut Tensor) -> Self {
         Self { scales: Some((input, output)), ..self }
     }
 
-    /// By default, padding is left untouched.
+    /// Says what to do with the rows that hold no token. By default they are left untouched.
     pub fn padding(self, padding: Padding) -> Self {
         Self { padding, ..self }
     }

@@ -10,7 +10,8 @@ use ferry_executor::{Device, Grid, LaunchContext, Provenance, Tensor};
 /// More blocks than this would only contend for the same counters.
 const MOST_BLOCKS: u32 = 32;
 
-/// Where one rank's tokens go. A token counts once for each rank, node and expert that it reaches.
+/// Where one rank's tokens go, as DeepEP's `get_dispatch_layout` gives it. A token counts once for
+/// each rank, node and expert that it reaches.
 #[derive(Debug)]
 pub struct Layout {
     tokens_per_rank: Tensor,
@@ -48,17 +49,17 @@ impl NodeMap {
 }
 
 impl Layout {
-    /// `[ranks, 1]` of `i32`.
+    /// `[ranks, 1]` of `i32`: how many of this rank's tokens go to each rank.
     pub fn tokens_per_rank(&self) -> &Tensor {
         &self.tokens_per_rank
     }
 
-    /// `[nodes, 1]` of `i32`.
+    /// `[nodes, 1]` of `i32`: how many of this rank's tokens go to each node.
     pub fn tokens_per_node(&self) -> &Tensor {
         &self.tokens_per_node
     }
 
-    /// `[experts, 1]` of `i32`.
+    /// `[experts, 1]` of `i32`: how many of this rank's tokens go to each expert.
     pub fn tokens_per_expert(&self) -> &Tensor {
         &self.tokens_per_expert
     }

@@ -8,11 +8,18 @@ use ferry_executor::{LaunchContext, Provenance, Tensor};
 
 pub(crate) const NEEDS_IDS: &str = "this needs a routing that follows the ids";
 
-/// Where every row of a routing goes. It serves any number of dispatches and combines, of any
-/// hidden size, type and SM budget, while other plans come and go.
+/// Where every row of a routing goes. It is the counterpart of DeepEP's handle, and serves any number
+/// of dispatches and combines, of any hidden size, type and SM budget. A group may have many at once.
 ///
-/// A rank *holds* the tokens that reach one of its experts, ordered by source rank and then by
-/// source token. Tables by held token have `max_rows` rows if that was given.
+/// A rank *holds* the tokens that reach at least one of its experts. They are ordered by source rank
+/// and then by source token. A *slot* is one of a token's top-k choices.
+///
+/// A plan has either *a row per rank*, where each held token has one row, or *a row per expert*, where
+/// it has one for each of its local experts. [`PlanOptions::per_expert`] chooses. If
+/// [`PlanOptions::max_rows`] was given, the tables of held tokens have that many rows.
+///
+/// [`PlanOptions::per_expert`]: crate::PlanOptions::per_expert
+/// [`PlanOptions::max_rows`]: crate::PlanOptions::max_rows
 #[derive(Debug)]
 pub struct Plan {
     pub(crate) header: Tensor,
@@ -22,6 +29,7 @@ pub struct Plan {
     pub(crate) rows_per_expert: Tensor,
     pub(crate) expert_begin: Tensor,
     pub(crate) held_ids: Tensor,
+    /// `Some` exactly if the plan has a row per expert.
     pub(crate) slot_row: Option<Tensor>,
     pub(crate) weights: Option<Tensor>,
     pub(crate) keeps_weights: bool,
@@ -39,18 +47,19 @@ impl Plan {
         self.shape.output_rows as usize
     }
 
-    /// `[ranks, 1]` of `i32`: the tokens held from ranks up to and including each.
+    /// `[ranks, 1]` of `i32`: entry `r` is the number of held tokens from ranks 0 to `r`.
     pub fn source_end(&self) -> &Tensor {
         &self.source_end
     }
 
-    /// `[held tokens, 1]` of `i32`: each one's row on its source, and -1 past the last.
+    /// `[held tokens, 1]` of `i32`: each token's index on its source rank, and -1 past the last
+    /// held token.
     pub fn source_token(&self) -> &Tensor {
         &self.source_token
     }
 
     /// `[held tokens, topk]` of the layout's id type: each slot's expert, counted from this rank's
-    /// first. It is -1 where the expert is not here, and past the last held token.
+    /// first expert. It is -1 where the expert is on another rank, and past the last held token.
     pub fn topk_idx(&self) -> &Tensor {
         &self.held_ids
     }
@@ -62,18 +71,19 @@ impl Plan {
         self.weights.as_ref()
     }
 
-    /// `[local experts, 1]` of `i32`: the tokens that reach each, without padding.
+    /// `[local experts, 1]` of `i32`: how many tokens reach each expert, not counting padding.
     pub fn rows_per_expert(&self) -> &Tensor {
         &self.rows_per_expert
     }
 
-    /// `[local experts + 1, 1]` of `i32`: the running sum of those, each rounded up to the
-    /// alignment. With a row per expert, that is where each expert's rows begin.
+    /// `[local experts + 1, 1]` of `i32`: the running sum of [`Plan::rows_per_expert`], each count
+    /// rounded up to the alignment. With a row per expert, that is where each expert's rows begin.
     pub fn expert_begin(&self) -> &Tensor {
         &self.expert_begin
     }
 
-    /// [`Plan::rows_per_expert`] on the host, for a plan with exact sizes.
+    /// [`Plan::rows_per_expert`] on the host. It is `None` for a plan made with `max_rows`, since
+    /// the host has then not waited for the counts.
     pub fn counts(&self) -> Option<&[u32]> {
         self.counts.as_deref()
     }

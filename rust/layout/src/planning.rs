@@ -23,7 +23,7 @@ const MAX_ROWS: u32 = i32::MAX as u32 - 1;
 
 /// What kind of plan to make. By default it has a row per rank, exact sizes and no weights.
 ///
-/// All ranks must choose alike, but for the values of `max_rows`.
+/// All ranks must choose the same options, except that their values of `max_rows` may differ.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct PlanOptions<'a> {
@@ -35,13 +35,15 @@ pub struct PlanOptions<'a> {
 }
 
 impl<'a> PlanOptions<'a> {
-    /// Sends `[tokens, topk]` router weights of `f32` along, for [`Plan::weights`].
+    /// Sends the router's weights, `[tokens, topk]` of `f32`, to the experts' ranks. They arrive in
+    /// [`Plan::weights`].
     pub fn weights(self, weights: &'a Tensor) -> Self {
         Self { weights: Some(weights), ..self }
     }
 
-    /// Gives a token a row with each of its experts, grouped by expert. Each expert's rows begin on
-    /// a multiple of `alignment`. A token still crosses to a rank only once.
+    /// Gives a token one row for each of its local experts, and groups the rows by expert, as a
+    /// grouped GEMM needs them. Each expert's rows begin on a multiple of `alignment`. A token is still
+    /// sent to a rank only once.
     pub fn per_expert(self, alignment: usize) -> Self {
         Self { alignment: Some(alignment), ..self }
     }
