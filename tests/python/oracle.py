@@ -10,7 +10,7 @@ def generator(*key):
 
 
 def reals(key, *shape, dtype=torch.bfloat16):
-    """Their sizes differ widely, so that the order of a sum shows in its bits."""
+    """Random values whose sizes differ widely, so that the order of a sum shows in its bits."""
     options = dict(generator=generator(key), device="cpu", dtype=torch.float32)
     normal = torch.randn(*shape, **options)
     span = 2 if dtype == torch.float16 else 12
@@ -47,8 +47,10 @@ class Routing:
     def __init__(self, site, tokens=(37, 0, 70, 9), experts=16, topk=4, seed=0, among=None):
         self.site, self.experts, self.topk, self.seed = site, experts, topk, seed
         self.tokens = [tokens[rank % len(tokens)] for rank in range(site.ranks)]
-        self.holder = [rank for rank in range(site.ranks) for _ in range(rank, experts, site.ranks)]
-        self.local = [expert for expert in range(experts) if self.holder[expert] == site.rank]
+        self.rank_of = [
+            rank for rank in range(site.ranks) for _ in range(rank, experts, site.ranks)
+        ]
+        self.local = [expert for expert in range(experts) if self.rank_of[expert] == site.rank]
         self.ids, self.weights = [], []
         for rank, count in enumerate(self.tokens):
             options = dict(generator=generator(seed, rank), device="cpu", dtype=torch.float32)
@@ -60,16 +62,16 @@ class Routing:
         self.lists = [ids.tolist() for ids in self.ids]
 
     def mask(self, ranks):
-        """Nothing is expected of those ranks or their experts. The ids that are sent stay."""
+        """Expects nothing of those ranks or their experts. The ids to send are unchanged."""
         for rank, tokens in enumerate(self.lists):
             for slots in tokens:
-                slots[:] = [-1 if {rank, self.holder[id]} & set(ranks) else id for id in slots]
+                slots[:] = [-1 if {rank, self.rank_of[id]} & set(ranks) else id for id in slots]
 
     def own(self, id_type=torch.int64):
         return self.site.put(self.ids[self.site.rank].to(id_type), self.weights[self.site.rank])
 
     def data(self, name, columns, dtype=torch.bfloat16):
-        """Each rank's rows. Those of one byte are any bits."""
+        """Each rank's rows. Elements of one byte are arbitrary bits."""
         if dtype.itemsize == 1:
             options = dict(dtype=torch.uint8, device="cpu")
             return [
@@ -95,9 +97,9 @@ class Routing:
     def held(self):
         return self.reaching(self.local)
 
-    def holders(self, token):
-        """Of one of this rank's own, by slot."""
-        return [self.holder[expert] for expert in self.lists[self.site.rank][token] if expert >= 0]
+    def expert_ranks(self, token):
+        """The rank of each routed slot's expert, for one of this rank's tokens."""
+        return [self.rank_of[expert] for expert in self.lists[self.site.rank][token] if expert >= 0]
 
     def counts(self):
         return [len(self.reaching([expert])) for expert in self.local]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ferry_ep._rank import Rank
 
-PATIENCE = 240
+TIMEOUT = 240
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["torch", "deep_ep", "ranks"])
@@ -112,7 +112,7 @@ class Job:
         for pipe in self.pipes:
             pipe.send(call)
         waiting, failures = set(self.pipes), []
-        while waiting and (ready := wait(waiting, 1 if failures else PATIENCE)):
+        while waiting and (ready := wait(waiting, 1 if failures else TIMEOUT)):
             for pipe in ready:
                 waiting.remove(pipe)
                 try:

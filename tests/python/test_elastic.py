@@ -21,7 +21,7 @@ def padded(tensor, rows, value=torch.nan):
 
 
 def sum_groups(terms, key):
-    """Sums the `(slot, holder, row)` terms of each group, which then stands at its last slot."""
+    """Sums each group of `(slot, expert_rank, row)` terms into one term, at its last slot."""
     groups = [
         [term for term in terms if key(term[1]) == value]
         for value in {key(term[1]) for term in terms}
@@ -50,14 +50,14 @@ def check_combine(buffer, routing, handle, rows):
     expected = torch.empty_like(biases[0])
     for token, slots in enumerate(routing.lists[rank]):
         terms = [
-            (slot, routing.holder[expert], results[rank][token, slot])
+            (slot, routing.rank_of[expert], results[rank][token, slot])
             for slot, expert in enumerate(slots)
             if expert >= 0
         ]
         if buffer.allow_multiple_reduction or not handle.do_expand:
-            terms = sum_groups(terms, lambda holder: holder)
+            terms = sum_groups(terms, lambda expert_rank: expert_rank)
         if buffer.allow_multiple_reduction and buffer.num_scaleout_ranks > 1:
-            terms = sum_groups(terms, lambda holder: site.nodes[holder])
+            terms = sum_groups(terms, lambda expert_rank: site.nodes[expert_rank])
         expected[token] = add(
             [bias[token] for bias in biases] + [term[2] for term in terms], expected[0]
         )
@@ -206,7 +206,9 @@ def test_a_deferred_epilogue_returns_the_results_from_its_wait(site):
     assert_same(rows, pick(x, routing.held()))
     assert handle.topk_idx is ids and event.wait() is None
     ones, back = buffer.combine(torch.ones_like(rows), handle, arrived, **options).wait()
-    assert ones[:, 0].tolist() == [len(set(routing.holders(token))) for token in range(len(ids))]
+    assert ones[:, 0].tolist() == [
+        len(set(routing.expert_ranks(token))) for token in range(len(ids))
+    ]
     assert_same(back, torch.where(ids < 0, 0, weights))
 
 
@@ -238,7 +240,8 @@ def test_a_graph_without_the_host_wait_replays_on_new_data(site, multiple, expan
         x.copy_(torch.randint(-20, 20, x.shape))
         graph.replay()
         copies = [
-            len((list if expands else set)(routing.holders(token))) for token in range(len(ids))
+            len((list if expands else set)(routing.expert_ranks(token)))
+            for token in range(len(ids))
         ]
         assert torch.equal(output, x * site.put(torch.tensor(copies).bfloat16())[:, None])
         assert ends[-1] == len(routing.held())

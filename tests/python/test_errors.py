@@ -224,12 +224,12 @@ def test_a_token_may_be_marked_for_32_of_33_ranks(monkeypatch):
     monkeypatch.setenv("FERRY_DEVICE", "cpu")
     monkeypatch.setenv("FERRY_ARENA_BYTES", "0")
     monkeypatch.setenv("FERRY_TIMEOUT", "60")
-    values, meeting = [None] * 33, threading.Barrier(33, timeout=60)
+    values, barrier = [None] * 33, threading.Barrier(33, timeout=60)
 
     def play(rank):
         def allgather(value):
             values[rank] = value
-            return (meeting.wait(), list(values), meeting.wait())[1]
+            return (barrier.wait(), list(values), barrier.wait())[1]
 
         comm = SimpleNamespace(Get_rank=lambda: rank, Get_size=lambda: 33, allgather=allgather)
         buffer, x = deep_ep.Buffer(None, comm=comm), torch.full((2, 1), rank)
@@ -239,7 +239,7 @@ def test_a_token_may_be_marked_for_32_of_33_ranks(monkeypatch):
             buffer.dispatch(x, **layout)
         layout["is_token_in_rank"][1, 0] = False
         rows = buffer.dispatch(x, **layout)[0]
-        meeting.wait()
+        barrier.wait()
         return rows.flatten().tolist()
 
     with ThreadPoolExecutor(33) as threads:
@@ -247,7 +247,7 @@ def test_a_token_may_be_marked_for_32_of_33_ranks(monkeypatch):
 
 
 class Communicator:
-    """mpi4py's methods. The other rank seems to be there, but never comes to the meeting."""
+    """mpi4py's methods. The other rank seems to be there, but never comes to the rendezvous."""
 
     def Get_rank(self):
         return 0

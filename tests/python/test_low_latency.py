@@ -107,7 +107,7 @@ class Step:
         expected = torch.zeros(len(self.ids), HIDDEN)
         for token, slots in enumerate(self.ids.tolist()):
             for slot, expert in enumerate(slots):
-                if expert >= 0 and routing.holder[expert] not in self.masked:
+                if expert >= 0 and routing.rank_of[expert] not in self.masked:
                     expected[token] += (
                         self.factors[token, slot] * self.outputs[expert][site.rank][token].float()
                     )

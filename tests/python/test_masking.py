@@ -125,10 +125,10 @@ def test_a_group_repeats_its_step_without_the_lost_rank(site):
     routing.mask([1])
     rows, output = layer()
     assert_same(rows, pick(x, routing.held()))
-    holders = [
-        {routing.holder[id] for id in slots if id >= 0} for slots in routing.lists[site.rank]
+    expert_ranks = [
+        {routing.rank_of[id] for id in slots if id >= 0} for slots in routing.lists[site.rank]
     ]
-    assert output[:, 0].tolist() == [len(ranks) for ranks in holders]
+    assert output[:, 0].tolist() == [len(ranks) for ranks in expert_ranks]
 
 
 @on_ranks("cpu", "cuda")

@@ -45,18 +45,22 @@ def check_combine(buffer, routing, handle, dtype=torch.bfloat16, biases=0, rows=
     with event:
         expected = torch.empty_like(results[0][site.rank])
     for token in range(len(expected)):
-        holders = sorted(set(routing.holders(token)))
-        shares = [results[holder][site.rank][token] for holder in holders]
+        expert_ranks = sorted(set(routing.expert_ranks(token)))
+        partial_sums = [results[expert_rank][site.rank][token] for expert_rank in expert_ranks]
         if any(site.nodes):
-            nodes = sorted({site.nodes[holder] for holder in holders})
-            shares = [
+            nodes = sorted({site.nodes[expert_rank] for expert_rank in expert_ranks})
+            partial_sums = [
                 add(
-                    [s for s, h in zip(shares, holders, strict=True) if site.nodes[h] == node],
+                    [
+                        s
+                        for s, h in zip(partial_sums, expert_ranks, strict=True)
+                        if site.nodes[h] == node
+                    ],
                     expected[0],
                 )
                 for node in nodes
             ]
-        expected[token] = add([term[token] for term in terms] + shares, expected[0])
+        expected[token] = add([term[token] for term in terms] + partial_sums, expected[0])
     assert_same(output, expected)
     return weights
 
@@ -92,7 +96,7 @@ def test_a_layer_in_every_stream_mode(site):
             event.current_stream_wait()
 
         goes = [
-            [rank in routing.holders(token) for rank in range(site.ranks)]
+            [rank in routing.expert_ranks(token) for rank in range(site.ranks)]
             for token in range(len(ids))
         ]
         goes = torch.tensor(goes, dtype=torch.bool).view(-1, site.ranks)

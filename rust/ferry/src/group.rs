@@ -1,4 +1,5 @@
-//! [`Group`], with the methods that belong to neither mode: joining, lending and checking for errors.
+//! [`Group`], with the methods that belong to neither mode: joining, lending and checking for
+//! errors.
 
 use std::fmt;
 use std::ops::Range;
@@ -25,9 +26,10 @@ use crate::setup;
 /// goes on. Otherwise the other ranks get [`Error::PeerRefused`](crate::Error::PeerRefused).
 ///
 /// That error ends the group, as does every fault in a running call. The call and all later ones
-/// return the same error, and the peers' calls fail with its cause. The device stays usable, and can
-/// join a new group. A late peer may still be writing to the lent outputs of the failed call, so drop
-/// them. With [`GroupOptions::masking`] the group [recovers](Group::recover) instead of ending.
+/// return the same error, and the peers' calls fail with its cause. The device stays usable, and
+/// can join a new group. A late peer may still be writing to the lent outputs of the failed call,
+/// so drop them. With [`GroupOptions::masking`] the group [recovers](Group::recover) instead of
+/// ending.
 ///
 /// # Dropping
 ///
@@ -89,8 +91,8 @@ impl Group {
         self.state.window.device()
     }
 
-    /// This rank's experts, out of `experts` in the whole group. Experts are divided among the ranks
-    /// evenly and in order. If they do not divide, the first ranks have one more each.
+    /// This rank's experts, out of `experts` in the whole group. Experts are divided among the
+    /// ranks evenly and in order. If they do not divide, the first ranks have one more each.
     pub fn local_experts(&self, experts: usize) -> Range<usize> {
         EvenSplit::new(experts, self.ranks()).range(self.rank())
     }
@@ -106,8 +108,8 @@ impl Group {
         Ok(())
     }
 
-    /// Allocates a tensor in the arena, where peers can read and write it in place. That saves a copy
-    /// when it is the output of a dispatch or the input of a combine.
+    /// Allocates a tensor in the arena, where peers can read and write it in place. That saves a
+    /// copy when it is the output of a dispatch or the input of a combine.
     ///
     /// In every other way it is like a tensor from [`Device::empty`], and if the arena is full this
     /// returns one of those. A call's results are the same either way.
@@ -128,18 +130,19 @@ impl Group {
         self.call(|context| self.state.transport.barrier(context))
     }
 
-    /// Waits for the device and the link, and returns the fault of any call so far. That includes the
-    /// calls in a graph's replays.
+    /// Waits for the device and the link, and returns the fault of any call so far. That includes
+    /// the calls in a graph's replays.
     ///
-    /// If there is no fault, it returns an error for the first expert id that was out of range since
-    /// it last reported one. That slot was not routed, and the group goes on.
+    /// If there is no fault, it returns an error for the first expert id that was out of range
+    /// since it last reported one. That slot was not routed, and the group goes on.
     pub fn synchronize(&self) -> Result<()> {
         self.state.await_device()?;
         self.state.await_puts();
         self.check()
     }
 
-    /// Like [`Group::synchronize`], but does not wait, and so covers only the calls that have ended.
+    /// Like [`Group::synchronize`], but does not wait, and so covers only the calls that have
+    /// ended.
     pub fn check(&self) -> Result<()> {
         self.state.check()?;
         self.state.health.check_routing()

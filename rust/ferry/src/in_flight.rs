@@ -73,16 +73,26 @@ impl<T> InFlight<'_, T> {
     /// Queues the receive half, which waits for the peers' send halves and writes the outputs. A
     /// graph must capture both halves or neither.
     ///
-    /// Across nodes, the receive half also forwards the tokens that have arrived for the other ranks
-    /// of this node. It therefore waits for those ranks to queue the receive half of this call or of
-    /// a later one.
+    /// Across nodes, the receive half also forwards the tokens that have arrived for the other
+    /// ranks of this node. It therefore waits for those ranks to queue the receive half of this
+    /// call or of a later one.
     pub fn receive(mut self) -> Result<T> {
         self.call.receive_and_check()
     }
 }
 
-/// The field's own `Drop` receives the call. This one makes the borrow last until then.
+/// The borrow lasts until the call is received or dropped, so an output cannot be read too early:
+///
+/// ```compile_fail,E0502
+/// # use ferry::{Group, LowLatencyDispatch, Result, Tensor};
+/// # fn step(group: &mut Group, x: &Tensor, ids: &Tensor, mut output: Tensor) -> Result<()> {
+/// let _call = group.send_dispatch(LowLatencyDispatch::new(x, ids, 8, &mut output))?;
+/// output.read::<f32>()?;
+/// # Ok(())
+/// # }
+/// ```
 impl<T> Drop for InFlight<'_, T> {
+    // The field's own destructor receives the call. Without this one the borrow would end earlier.
     fn drop(&mut self) {}
 }
 
@@ -96,7 +106,8 @@ impl<T> fmt::Debug for InFlight<'_, T> {
 ///
 /// It keeps the memory of Ferry's own tensors allocated. Memory from
 /// [`Device::wrap`](crate::Device::wrap) stays the caller's to keep, as that function requires.
-/// Nothing stops the caller from reading an output too early, before the receive half has written it.
+/// Nothing stops the caller from reading an output too early, before the receive half has written
+/// it.
 #[must_use = "dropping it receives at once"]
 pub struct OwnedInFlight<T> {
     /// `None` once received.

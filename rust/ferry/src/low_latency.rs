@@ -20,8 +20,8 @@ impl Group {
         self.begin_call(|context, slots| dispatch(context, slots, request)?.run(context))
     }
 
-    /// Returns the experts' output rows to the tokens' source ranks, and there sums each token's rows
-    /// with their weights.
+    /// Returns the experts' output rows to the tokens' source ranks, and there sums each token's
+    /// rows with their weights.
     pub fn low_latency_combine(&mut self, request: LowLatencyCombine) -> Result<()> {
         self.begin_call(|context, slots| combine(context, slots, request, false)?.run(context))
     }

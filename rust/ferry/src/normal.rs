@@ -12,9 +12,9 @@ use crate::group::Group;
 impl Group {
     /// Finds where this rank's tokens go, without waiting for a peer.
     ///
-    /// `topk_idx` is `[tokens, topk]` of `i32` or `i64`, and holds each token's choices of expert. Each
-    /// choice is a *slot*, and -1 marks an unused one. Any other id outside `0..experts` is not
-    /// routed, and [`Group::synchronize`] reports it.
+    /// `topk_idx` is `[tokens, topk]` of `i32` or `i64`, and holds each token's choices of expert.
+    /// Each choice is a *slot*, and -1 marks an unused one. Any other id outside `0..experts` is
+    /// not routed, and [`Group::synchronize`] reports it.
     pub fn layout(&mut self, topk_idx: &Tensor, experts: usize) -> Result<Layout> {
         self.layout_with(topk_idx, experts, CallerTables::None)
     }
@@ -72,12 +72,13 @@ impl Group {
     /// The order of the sum is fixed, so the result depends only on the input and the topology:
     ///
     /// 1. Each rank that received the token makes one *partial sum*. With a row per rank and no
-    ///    weights, that is simply its row. Otherwise it is the sum of `weight * row` over that rank's
-    ///    rows of the token, as fused multiply-adds in slot order, rounded to the input's type.
-    /// 2. Across nodes, each node adds its ranks' partial sums in `f32` in rank order, and rounds them
-    ///    to one partial sum for the node.
-    /// 3. The token's source rank adds, in `f32`, the biases and then the partial sums in the order of
-    ///    their ranks or nodes. It rounds the total once, to nearest even.
+    ///    weights, that is simply its row. Otherwise it is the sum of `weight * row` over that
+    ///    rank's rows of the token, as fused multiply-adds in slot order, rounded to the input's
+    ///    type.
+    /// 2. Across nodes, each node adds its ranks' partial sums in `f32` in rank order, and rounds
+    ///    them to one partial sum for the node.
+    /// 3. The token's source rank adds, in `f32`, the biases and then the partial sums in the order
+    ///    of their ranks or nodes. It rounds the total once, to nearest even.
     ///
     /// A token that went nowhere gets the sum of its biases, or 0.
     pub fn combine(
@@ -93,16 +94,16 @@ impl Group {
         })
     }
 
-    /// Sends new weights, `[tokens, topk]` of `f32`, along an existing plan. The result has the form
-    /// of [`Plan::weights`].
+    /// Sends new weights, `[tokens, topk]` of `f32`, along an existing plan. The result has the
+    /// form of [`Plan::weights`].
     pub fn dispatch_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {
         self.call(|context| {
             ferry_layout::dispatch_weights(context, &*self.state.transport, plan, weights)
         })
     }
 
-    /// The reverse of [`Group::dispatch_weights`], for the weights' gradients. It takes values in the
-    /// shape of [`Plan::weights`], and returns `[tokens, topk]`.
+    /// The reverse of [`Group::dispatch_weights`], for the weights' gradients. It takes values in
+    /// the shape of [`Plan::weights`], and returns `[tokens, topk]`.
     ///
     /// With a row per rank, a slot gets the sum of its values on the ranks that received the token,
     /// grouped by node as in [`Group::combine`]. With a row per expert it gets the value of its

@@ -12,7 +12,8 @@ use ferry_low_latency::{LowLatencyOptions, Slots};
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_ARENA_BYTES: usize = 1 << 30;
 const DEFAULT_STAGING_BYTES: usize = 32 << 20;
-/// Across nodes, staging must hold rows from every rank at once, so its default grows with the ranks.
+/// Across nodes, staging must hold rows from every rank at once, so its default grows with the
+/// ranks.
 const STAGING_BYTES_PER_RANK: usize = 3 << 20;
 const MOST_DEFAULT_STAGING_BYTES: usize = 384 << 20;
 
@@ -31,8 +32,8 @@ pub struct ClusterBytes {
     /// The window: the memory on the rank's device that its node maps. See
     /// [`GroupOptions::window_bytes`].
     pub window: usize,
-    /// Wire memory: the buffers that the link between nodes sends from and receives into. They are on
-    /// the GPU with GPUDirect RDMA or NVSHMEM, and otherwise in pinned host memory.
+    /// Wire memory: the buffers that the link between nodes sends from and receives into. They are
+    /// on the GPU with GPUDirect RDMA or NVSHMEM, and otherwise in pinned host memory.
     pub wire: usize,
 }
 
@@ -52,18 +53,18 @@ pub struct GroupOptions {
 }
 
 impl GroupOptions {
-    /// The SM budget: the most SMs that a call takes, from 1 to 128. By default it is just enough to
-    /// reach the bandwidth of [`GroupOptions::link_gbps`].
+    /// The SM budget: the most SMs that a call takes, from 1 to 128. By default it is just enough
+    /// to reach the bandwidth of [`GroupOptions::link_gbps`].
     ///
-    /// Ferry lowers it to the GPU's SMs divided by the ranks that share the GPU. Across nodes it also
-    /// lowers it to half of the GPU.
+    /// Ferry lowers it to the GPU's SMs divided by the ranks that share the GPU. Across nodes it
+    /// also lowers it to half of the GPU.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
     }
 
-    /// The bandwidth, in GB/s in one direction, that the default SM budget is to reach. By default it
-    /// is that of the GPU's NVLink. If all ranks are on one GPU, it is one rank's part of that GPU's
-    /// memory bandwidth.
+    /// The bandwidth, in GB/s in one direction, that the default SM budget is to reach. By default
+    /// it is that of the GPU's NVLink. If all ranks are on one GPU, it is one rank's part of that
+    /// GPU's memory bandwidth.
     pub fn link_gbps(self, gbps: f64) -> Self {
         Self { link_gbps: Some(gbps), ..self }
     }
@@ -100,17 +101,18 @@ impl GroupOptions {
         Self { link: Some(link), ..self }
     }
 
-    /// Lets the group carry on without a rank that it loses. See [`Group::recover`](crate::Group::recover).
+    /// Lets the group carry on without a rank that it loses. See
+    /// [`Group::recover`](crate::Group::recover).
     ///
     /// Across nodes, any rank may then have to forward tokens for its whole node. So each keeps the
-    /// memory for that, and a control connection to every other rank. On the CPU, masking turns lending
-    /// off.
+    /// memory for that, and a control connection to every other rank. On the CPU, masking turns
+    /// lending off.
     pub fn masking(self, masking: bool) -> Self {
         Self { masking, ..self }
     }
 
-    /// The bytes that each of `ranks` ranks on one node allocates for the group: signals, the staging
-    /// of both modes, and the arena. A GPU rounds them up to its page size.
+    /// The bytes that each of `ranks` ranks on one node allocates for the group: signals, the
+    /// staging of both modes, and the arena. A GPU rounds them up to its page size.
     pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
         Ok(self.cluster_bytes(&[ranks])?.window)
     }
@@ -140,7 +142,8 @@ impl GroupOptions {
             .unwrap_or(for_ranks.clamp(DEFAULT_STAGING_BYTES, MOST_DEFAULT_STAGING_BYTES));
         let window =
             |wire| WindowLayout::new(wire, staging, slots.map_or(0, |slots| slots.bytes()), arena);
-        // This checks the sizes, before the wire layout does arithmetic on them that could overflow.
+        // This checks the sizes, before the wire layout does arithmetic on them that could
+        // overflow.
         window(None)?;
         let wire = is_internode.then(|| {
             WireLayout::new(topology, staging, slots.map(|slots| slots.wire).unwrap_or_default())

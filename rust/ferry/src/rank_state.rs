@@ -77,8 +77,8 @@ impl RankState {
         }
     }
 
-    /// Tells the peers that this rank will not make its next call. A rank that has failed says nothing
-    /// here, because the peers must hear of the failure instead.
+    /// Tells the peers that this rank will not make its next call. A rank that has failed says
+    /// nothing here, because the peers must hear of the failure instead.
     pub fn refuse(&self) {
         if !self.health.has_failed() {
             // If even this cannot be queued, they learn of it when the group is dropped.
@@ -86,8 +86,8 @@ impl RankState {
         }
     }
 
-    /// Returns the failure that has stopped this rank, if there is one. That counts as reporting it, so
-    /// the error must be passed on to the user.
+    /// Returns the failure that has stopped this rank, if there is one. That counts as reporting
+    /// it, so the error must be passed on to the user.
     pub fn check(&self) -> Result<()> {
         let Some(verdict) = self.health.await_verdict() else { return Ok(()) };
         self.threads.control.announce();

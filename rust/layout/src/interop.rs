@@ -1,5 +1,5 @@
-//! Options and tables of normal mode that only `deep_ep` needs, to match DeepEP's results. These are
-//! functions rather than methods so that they stay out of the public API.
+//! Options and tables of normal mode that only `deep_ep` needs, to match DeepEP's results. These
+//! are functions rather than methods so that they stay out of the public API.
 
 use ferry_executor::Tensor;
 
@@ -7,8 +7,8 @@ use crate::combine::CombineOptions;
 use crate::plan::Plan;
 use crate::planning::PlanOptions;
 
-/// With a row per rank, delivers all of a token's weights. By default the weights of the slots whose
-/// experts are on other ranks arrive as 0.
+/// With a row per rank, delivers all of a token's weights. By default the weights of the slots
+/// whose experts are on other ranks arrive as 0.
 pub fn keep_weights(mut options: PlanOptions<'_>, keeps_weights: bool) -> PlanOptions<'_> {
     options.keeps_weights = keeps_weights;
     options

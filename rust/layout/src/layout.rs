@@ -70,8 +70,8 @@ impl Layout {
     }
 }
 
-/// How a layout uses tensors of the caller's. DeepEP's API hands a layout out as plain tensors, which
-/// its callers may edit and pass back.
+/// How a layout uses tensors of the caller's. DeepEP's API hands a layout out as plain tensors,
+/// which its callers may edit and pass back.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum CallerTables<'a> {
     /// The layout uses only its own tables.

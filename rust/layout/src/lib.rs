@@ -2,8 +2,8 @@
 //!
 //! A [`Layout`] counts one rank's tokens without talking to a peer. A [`Plan`] is what the ranks
 //! learn by exchanging their layouts. The functions for dispatch and combine check a call's tensors
-//! against a plan, and turn them into a kernel's arguments. A [`Transport`] then sizes the kernel and
-//! queues it: `rust/intranode` has the transport for one node, and `rust/internode` the one for
+//! against a plan, and turn them into a kernel's arguments. A [`Transport`] then sizes the kernel
+//! and queues it: `rust/intranode` has the transport for one node, and `rust/internode` the one for
 //! several.
 //!
 //! A function that fails has not begun the call that the peers are waiting for, so its caller must

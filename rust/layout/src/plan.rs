@@ -8,14 +8,15 @@ use ferry_executor::{LaunchContext, Provenance, Tensor};
 
 pub(crate) const NEEDS_IDS: &str = "this needs a routing that follows the ids";
 
-/// Where every row of a routing goes. It is the counterpart of DeepEP's handle, and serves any number
-/// of dispatches and combines, of any hidden size, type and SM budget. A group may have many at once.
+/// Where every row of a routing goes. It is the counterpart of DeepEP's handle, and serves any
+/// number of dispatches and combines, of any hidden size, type and SM budget. A group may have many
+/// at once.
 ///
-/// A rank *holds* the tokens that reach at least one of its experts. They are ordered by source rank
-/// and then by source token. A *slot* is one of a token's top-k choices.
+/// A rank *holds* the tokens that reach at least one of its experts. They are ordered by source
+/// rank and then by source token. A *slot* is one of a token's top-k choices.
 ///
-/// A plan has either *a row per rank*, where each held token has one row, or *a row per expert*, where
-/// it has one for each of its local experts. [`PlanOptions::per_expert`] chooses. If
+/// A plan has either *a row per rank*, where each held token has one row, or *a row per expert*,
+/// where it has one for each of its local experts. [`PlanOptions::per_expert`] chooses. If
 /// [`PlanOptions::max_rows`] was given, the tables of held tokens have that many rows.
 ///
 /// [`PlanOptions::per_expert`]: crate::PlanOptions::per_expert

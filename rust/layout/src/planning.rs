@@ -2,8 +2,8 @@
 //!
 //! 1. [`PlanRequest::new`] checks the options against the layout.
 //! 2. The plan's size is known from `max_rows`, or else is counted with the peers.
-//! 3. [`PlanRequest::allocate`] makes room for the tables. The [`PendingPlan`] can already be used to
-//!    check a dispatch, so one kernel may fill the tables and move the rows.
+//! 3. [`PlanRequest::allocate`] makes room for the tables. The [`PendingPlan`] can already be used
+//!    to check a dispatch, so one kernel may fill the tables and move the rows.
 //! 4. [`PendingPlan::queue`] queues the kernels that fill the tables.
 //!
 //! No step waits for the device. After a count, that wait is the caller's.
@@ -42,8 +42,8 @@ impl<'a> PlanOptions<'a> {
     }
 
     /// Gives a token one row for each of its local experts, and groups the rows by expert, as a
-    /// grouped GEMM needs them. Each expert's rows begin on a multiple of `alignment`. A token is still
-    /// sent to a rank only once.
+    /// grouped GEMM needs them. Each expert's rows begin on a multiple of `alignment`. A token is
+    /// still sent to a rank only once.
     pub fn per_expert(self, alignment: usize) -> Self {
         Self { alignment: Some(alignment), ..self }
     }

@@ -25,8 +25,8 @@ pub struct Call<'a, T> {
     pub(crate) keep_result: fn(&T, &LaunchContext),
 }
 
-/// A call whose send half is queued. It borrows nothing: it shares the ownership of the tensors that
-/// its receive half will use.
+/// A call whose send half is queued. It borrows nothing: it shares the ownership of the tensors
+/// that its receive half will use.
 pub struct SentCall<T> {
     launch: Launch,
     tensors: Vec<Tensor>,

@@ -27,8 +27,9 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
     /// `input` is BF16, FP16 or FP32 in the layout that dispatch gave, of any hidden size.
     /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
     ///
-    /// If `input` is lent (zero-copy), the tokens' source ranks read it in place. That needs a group on
-    /// one node, a call that is not split into halves, and an `input` that does not overlap `output`.
+    /// If `input` is lent (zero-copy), the tokens' source ranks read it in place. That needs a
+    /// group on one node, a call that is not split into halves, and an `input` that does not
+    /// overlap `output`.
     pub fn new(
         plan: &'o LowLatencyPlan,
         input: &'i Tensor,

@@ -40,8 +40,9 @@ enum Scaling<'i> {
 /// The arguments of a low-latency dispatch. The send half reads the inputs, and the receive half
 /// writes the outputs.
 ///
-/// The output gives each local expert `capacity = ranks * max_tokens` rows. The expert's tokens fill
-/// the first of them, ordered by source rank and then by source token. The rest are left untouched.
+/// The output gives each local expert `capacity = ranks * max_tokens` rows. The expert's tokens
+/// fill the first of them, ordered by source rank and then by source token. The rest are left
+/// untouched.
 #[derive(Debug)]
 #[must_use]
 pub struct LowLatencyDispatch<'i, 'o> {
@@ -78,8 +79,8 @@ impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
         }
     }
 
-    /// The most tokens that any rank has in this call. All ranks must give the same number. By default
-    /// it is that of the group's [`LowLatencyOptions`](crate::LowLatencyOptions).
+    /// The most tokens that any rank has in this call. All ranks must give the same number. By
+    /// default it is that of the group's [`LowLatencyOptions`](crate::LowLatencyOptions).
     pub fn max_tokens(self, max_tokens: usize) -> Self {
         Self { max_tokens: Some(max_tokens), ..self }
     }
@@ -113,7 +114,8 @@ impl<'i, 'o> LowLatencyDispatch<'i, 'o> {
 }
 
 /// Makes a dispatch write its plan's `rows_per_expert`, `source_token` and `source_range` to these
-/// tensors, which `deep_ep` returns to its caller. No kernel reads them, so the caller may edit them.
+/// tensors, which `deep_ep` returns to its caller. No kernel reads them, so the caller may edit
+/// them.
 ///
 /// It is a function rather than a method so that it stays out of the public API.
 pub fn with_plan_tables<'i, 'o>(

@@ -9,8 +9,8 @@ use crate::slots::Slots;
 use crate::transport::{COMBINE, DISPATCH, Geometry, Transport};
 
 impl Transport for abi::Internode {
-    /// The steps of a small call are quicker in one block, and the ranks need not agree on the blocks.
-    /// So a call takes only as many as it can keep busy.
+    /// The steps of a small call are quicker in one block, and the ranks need not agree on the
+    /// blocks. So a call takes only as many as it can keep busy.
     fn geometry(&self, context: &LaunchContext, busy_warps: u32) -> Geometry {
         let warps = abi::INTERNODE_WARPS;
         let blocks = busy_warps.div_ceil(warps).clamp(1, context.budget.sms);
@@ -70,7 +70,8 @@ impl Transport for abi::Internode {
             base: args,
             internode: *self,
             plan: plan_view(context, plan),
-            // A batch that is one row short of this must still have room for one more source's rows.
+            // A batch that is one row short of this must still have room for one more source's
+            // rows.
             batch_rows: (self.outgoing_bytes / row - per_source + 1).min(1 << 30) as u32,
             reserved: 0,
         }))

@@ -73,8 +73,8 @@ impl Transport for OneNode {
 
 /// Returns how many warps of a block route tokens, and how many tokens each of them takes.
 ///
-/// A warp reads 32 expert ids at a time. With several routers, all but the last read their ids twice,
-/// so a single router is no slower as long as it needs at most two reads.
+/// A warp reads 32 expert ids at a time. With several routers, all but the last read their ids
+/// twice, so a single router is no slower as long as it needs at most two reads.
 fn split_routing(tokens: u32, topk: u32, router_bytes: u32) -> (u32, u32) {
     const MOST_BYTES: u32 = 36 << 10;
     let per_read = 32 / topk;

@@ -41,7 +41,8 @@ impl Shape {
         u64::from(self.max_tokens * self.topk.min(self.most_local_experts()))
     }
 
-    /// On one node: where a dispatch's routes begin, where its staged tokens begin, and where they end.
+    /// On one node: where a dispatch's routes begin, where its staged tokens begin, and where they
+    /// end.
     pub fn dispatch_offsets(self, staged_bytes: u32) -> [u64; 3] {
         let routes = words(u64::from(self.ranks * (self.most_local_experts() + 1)));
         let staged = routes + words(2 * u64::from(self.ranks) * self.most_routes());

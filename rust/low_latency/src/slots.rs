@@ -21,8 +21,8 @@ pub struct LowLatencyOptions {
 }
 
 impl LowLatencyOptions {
-    /// For calls in which each rank has up to `max_tokens` tokens of `hidden` elements, and each token
-    /// chooses `topk` of the group's `experts`.
+    /// For calls in which each rank has up to `max_tokens` tokens of `hidden` elements, and each
+    /// token chooses `topk` of the group's `experts`.
     pub fn new(max_tokens: usize, hidden: usize, experts: usize, topk: usize) -> Self {
         Self { max_tokens, hidden, experts, topk, calls_in_flight: 2, element_bytes: 2 }
     }
@@ -43,8 +43,9 @@ impl LowLatencyOptions {
         Ok(Slots::new(self, &Topology::of_sizes(&[ranks])?)?.bytes())
     }
 
-    /// The bytes of arena that one lent (zero-copy) tensor in the shape of a dispatch's output takes,
-    /// on a rank with the most experts. They are not part of [`LowLatencyOptions::staging_bytes`].
+    /// The bytes of arena that one lent (zero-copy) tensor in the shape of a dispatch's output
+    /// takes, on a rank with the most experts. They are not part of
+    /// [`LowLatencyOptions::staging_bytes`].
     pub fn lent_bytes(&self, ranks: usize) -> Result<usize> {
         self.check(ranks)?;
         let rows = EvenSplit::new(self.experts, ranks).largest() * ranks * self.max_tokens;
@@ -110,8 +111,8 @@ impl Slots {
         2 * self.calls_in_flight
     }
 
-    /// Fails if a call needs more of some part of a slot than the `room` that the part has. The error
-    /// gives the sizes of all slots together, which is what a user can change.
+    /// Fails if a call needs more of some part of a slot than the `room` that the part has. The
+    /// error gives the sizes of all slots together, which is what a user can change.
     pub(crate) fn check_fit(&self, what: &'static str, needed: u64, room: u64) -> Result<()> {
         if needed <= room {
             return Ok(());

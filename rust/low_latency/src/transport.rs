@@ -28,8 +28,8 @@ pub trait Transport {
     /// The geometry of a call that has work for `busy_warps` warps.
     fn geometry(&self, context: &LaunchContext, busy_warps: u32) -> Geometry;
 
-    /// Checks that a dispatch fits a slot, and fills in the offsets and the routers of `args`. Returns
-    /// the shared memory that the kernel needs for its tables.
+    /// Checks that a dispatch fits a slot, and fills in the offsets and the routers of `args`.
+    /// Returns the shared memory that the kernel needs for its tables.
     fn fit_dispatch(
         &self,
         slots: &Slots,
@@ -48,7 +48,8 @@ pub trait Transport {
         args: abi::LowLatencyDispatchArgs,
     ) -> Kernel;
 
-    /// Whether a combine's receive half can read rows from the expert rank's input, without staging.
+    /// Whether a combine's receive half can read rows from the expert rank's input, without
+    /// staging.
     fn reads_in_place(&self) -> bool;
 
     /// The shared memory that a combine needs for its tables.

@@ -12,7 +12,7 @@ Bias = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
 
 
 class UsageError(ArgumentError, AssertionError):
-    """Where DeepEP asserts."""
+    """Raised where DeepEP would fail an assertion."""
 
 
 class NoGroupError(ArgumentError, ValueError):
@@ -25,7 +25,7 @@ def require(condition: object, problem: str) -> None:
 
 
 def refuse_extensions(call: str, keywords: Mapping[str, Any]) -> None:
-    """Keywords of DeepEP's forks pass only while they are switched off."""
+    """Refuses the keywords that DeepEP's forks add, unless they are `None` or `False`."""
     for name, value in keywords.items():
         if value is not None and value is not False:
             raise UnsupportedError(f"{call}: Ferry does not support the argument {name}")

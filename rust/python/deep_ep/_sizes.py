@@ -56,7 +56,7 @@ class Config:
 
 
 def default_config(sms: int, ranks: int, is_combine: bool) -> Config:
-    """A number of ranks that DeepEP lacks gets that of the next larger one."""
+    """DeepEP's default. A number of ranks that its table lacks gets the next larger row."""
     row = min((row for row in _CHUNKS if row >= ranks), default=max(_CHUNKS))
     return Config(sms, *_CHUNKS[row][is_combine])
 
@@ -72,7 +72,7 @@ def low_latency_hint(tokens: int, hidden: int, ranks: int, experts: int) -> int:
 
 
 def hinted_shapes(ranks: int, size: int) -> set[tuple[int, int]]:
-    """Those of this process's hints that a buffer of `size` is large enough for."""
+    """The shapes behind this process's hints that a buffer of `size` is large enough for."""
     fits = (shapes for key, shapes in _hinted.items() if key[0] == ranks and key[1] <= size)
     return set().union(*fits)
 
@@ -80,8 +80,9 @@ def hinted_shapes(ranks: int, size: int) -> set[tuple[int, int]]:
 def low_latency_room(size: int, shapes: set[tuple[int, int]]) -> tuple[int, int, int, int]:
     """The tokens, hidden size, experts and top-k of the largest call that `size` is for.
 
-    DeepEP has four rows for each token and expert, and Ferry four for each token and slot. So it
-    needs far less if it knows the experts. Otherwise it takes them to be as few as top-k's limit.
+    DeepEP stages four rows for each token and expert, and Ferry four for each token and top-k slot.
+    So Ferry needs far less memory if a hint has told it the number of experts. Without one it must
+    assume the worst: that there are only as many experts as top-k's limit.
     """
     hidden = min((hidden for hidden, _ in shapes), default=1024)
     experts = min((experts for _, experts in shapes), default=MAX_TOPK)

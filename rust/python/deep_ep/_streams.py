@@ -11,7 +11,7 @@ from ferry_ep._torch import current_stream, record
 
 
 class InOrder:
-    """A call on the current stream, or on the CPU. It is a context, as `Beside` is."""
+    """A call on the current stream, or on the CPU. Like `Beside`, it is a context manager."""
 
     def __init__(self, is_async: bool) -> None:
         self._is_async = is_async
@@ -29,8 +29,8 @@ class InOrder:
 class Beside(InOrder):
     """A call on the communication stream, which is torch's current one meanwhile.
 
-    Outputs are allocated there too. From the caller's stream, a block could still be in use by work
-    that `previous` does not cover.
+    Outputs are allocated on that stream too. A block from the caller's stream could still be in use
+    by work that the event `previous` does not cover.
     """
 
     def __init__(
@@ -70,7 +70,10 @@ def follow(stream: torch.cuda.Stream, other: torch.cuda.Stream) -> None:
 
 
 class Streams:
-    """A call that nothing can overlap with stays on the current stream, which spares two waits."""
+    """Chooses the stream of each call.
+
+    A call that nothing can overlap with stays on the current stream, which saves two waits.
+    """
 
     def __init__(self, gpu: int | None) -> None:
         self._is_gpu = gpu is not None

@@ -1,4 +1,4 @@
-"""Tensors in the memory that a rank's peers can reach."""
+"""Lends torch tensors from the arena, the memory that a rank's peers read and write in place."""
 
 import ctypes
 import functools
@@ -14,18 +14,18 @@ MIB = 1 << 20
 
 
 class Arena:
-    """This one lends nothing."""
+    """The base of the arenas. It lends nothing, and so also serves where lending is impossible."""
 
     def take(self, elements: int, dtype: torch.dtype) -> torch.Tensor | None:
-        """A vector of at least so many elements, unless lending is impossible or unsafe now."""
+        """A vector of at least `elements`, or `None` if lending is impossible or unsafe now."""
         return None
 
     def retire(self) -> None:
-        """Tensors that are lent stay valid."""
+        """Stops lending. The tensors that are lent already stay valid."""
 
 
 class _Memory(ctypes.Array[ctypes.c_char]):
-    """Any amount of it, for `torch.frombuffer`."""
+    """A buffer for `torch.frombuffer` that is long enough for any block, and keeps it alive."""
 
     _type_ = ctypes.c_char
     _length_ = 1 << 47
@@ -33,6 +33,8 @@ class _Memory(ctypes.Array[ctypes.c_char]):
 
 
 class HostArena(Arena):
+    """Lends on the CPU, where each tensor is a block of its own from Ferry's allocator."""
+
     def __init__(self, native: _native.NativeGroup) -> None:
         self._native_group = native
 
@@ -51,16 +53,16 @@ def _idle_stream(gpu: int) -> Any:
 
 
 class GpuArena(Arena):
-    """A private pool of torch's, whose only segment is the arena.
+    """Lends on a GPU, through a private memory pool of torch's whose only segment is the arena.
 
-    A segment serves only the stream that first took it, so that is a stream on which nothing runs,
-    and each tensor is recorded on the stream that asks for it. torch then reuses a block only once
-    all work on it has ended, and any stream may have it next.
+    torch lets a segment serve only the stream that first allocated from it. So all allocations are
+    made on an idle stream, and each tensor is then recorded on the stream that asked for it. torch
+    reuses such a block only once all work on it has ended, so any stream may have it next.
     """
 
-    # torch serves anything up to this from segments of another kind.
+    # torch serves requests up to this size from separate, small segments, and never from the arena.
     SMALL = MIB
-    # It rounds a segment up to this, and one for a block under 10 MiB to ten times as much.
+    # torch rounds a segment up to a multiple of this, and to 20 MiB for a request under 10 MiB.
     GRAIN = 2 * MIB
 
     def __init__(self, native: _native.NativeGroup, gpu: int, allocate: Allocate) -> None:
@@ -69,10 +71,11 @@ class GpuArena(Arena):
         self._allocator = internals._cuda_customAllocator(*_native.SEGMENT_FUNCTIONS)
         with torch.cuda.device(gpu):
             self._pool: Any = torch.cuda.MemPool(self._allocator)
-        # Its destructor aborts the process inside a capture or another pool, so it never runs.
+        # The pool's destructor aborts the process if it runs inside a capture or another pool.
+        # This leaks a reference, so that it never runs.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._pool, self._allocator)))
         self._id = self._pool.id
-        # No more than the largest free block.
+        # A lower bound on the size of the largest free block.
         self._room = 0
         size = native.arena_bytes // self.GRAIN * self.GRAIN
         block = native.lend(size)
@@ -88,7 +91,7 @@ class GpuArena(Arena):
             return False
         if torch.cuda.get_allocator_backend() != "native" or native.arena_bytes < 10 * cls.GRAIN:
             return False
-        # torch would not split a segment above this.
+        # torch does not split a segment above this size, so one tensor would take the whole arena.
         limit = torch.cuda.memory_stats(gpu).get("max_split_size", -1)
         return not 0 < limit <= native.arena_bytes and not torch.cuda.is_current_stream_capturing()
 
@@ -97,7 +100,7 @@ class GpuArena(Arena):
         if internals._cuda_isCurrentStreamCapturing():
             return None
         elements = max(elements, 2 * self.SMALL // dtype.itemsize)
-        # torch leaves a small remainder with the block.
+        # torch does not split off a small remainder, so the block may be larger than is asked.
         size = elements * dtype.itemsize + 2 * self.SMALL
         with self._lock:
             if self._pool is None:
@@ -136,7 +139,7 @@ class GpuArena(Arena):
         try:
             return self._allocate((elements,), (1,), dtype)
         except torch.OutOfMemoryError:
-            # A setting has rounded the size up.
+            # One of the allocator's settings has rounded the size up, beyond what is free.
             return None
         finally:
             internals._cuda_endAllocateToPool(gpu, self._id)

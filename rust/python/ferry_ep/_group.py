@@ -8,31 +8,36 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ferry_ep import _ops
-from ferry_ep._meeting import Peers
+from ferry_ep._bootstrap import Peers
 from ferry_ep._rank import Options, Rank, refuse
 from ferry_ep.errors import ArgumentError
 
-# A tuple, since the compiler of torch 2.8 cannot trace a union.
+# The types of a count. This is a tuple because the compiler of torch 2.8 cannot trace a union.
 _COUNTS = (int, Integral, torch.SymInt)
 _LIMIT = 1 << 62
 
 
 class Plan:
-    """Where a dispatch has sent each row. Only `dispatch` makes one."""
+    """Where a dispatch has sent each row, which `combine` needs. Only `dispatch` makes one."""
 
     def __init__(self, handle: Any, tokens: int) -> None:
         self._handle, self._tokens = handle, tokens
 
 
 class Dispatched(NamedTuple):
-    """What has come to this rank. Tokens are in the order of their ranks, then in their own.
+    """What a dispatch has delivered to this rank.
+
+    Tokens are ordered by source rank, and then by their index on that rank. With `per_expert`, that
+    order holds within each expert's rows.
 
     Attributes:
         rows: `[rows, hidden]`. Rows that hold no token are zeros.
-        weights: `[rows]`, or with a row per rank `[rows, topk]`, and 0 for other ranks' experts.
-        rows_per_expert: `[local experts]` of int32, without padding.
-        topk_idx: With a row per rank, `[rows, topk]`: each slot's local expert, or -1.
-        plan: For `combine`.
+        weights: With `per_expert`, `[rows]`. Otherwise `[rows, topk]`, with 0 for the experts of
+            other ranks.
+        rows_per_expert: `[local experts]` of int32: each expert's tokens, not counting padding.
+        topk_idx: `None` with `per_expert`. Otherwise `[rows, topk]`: the local index of each expert
+            that the token chose, or -1 for an expert of another rank.
+        plan: What `combine` needs to send the results back.
     """
 
     rows: Tensor
@@ -43,15 +48,19 @@ class Dispatched(NamedTuple):
 
 
 class Group:
-    """This process's part in an expert-parallel group. All ranks make the same calls in order.
+    """This process's handle to an expert-parallel group.
+
+    As with NCCL, all ranks must make the same calls in the same order.
 
     Args:
-        group: A torch process group or an mpi4py communicator, which is used only here. By
-            default it is torch's world.
+        group: A torch process group or an mpi4py communicator, which is used only during set-up.
+            By default it is torch's world.
         device: By default the current GPU, or the CPU if there is none or `FERRY_DEVICE` says so.
-        sms: The most SMs that a call takes. By default just enough to fill the link.
-        arena_bytes: The memory that can be lent. By default `FERRY_ARENA_BYTES`, or 1 GiB.
-        staging_bytes: It serves any number of tokens. The default suits rows of up to 300 kB.
+        sms: The most SMs that a call takes. By default just enough to reach full bandwidth.
+        arena_bytes: The size of the arena, the memory for zero-copy tensors (see `lend`). By
+            default `FERRY_ARENA_BYTES`, or 1 GiB.
+        staging_bytes: The size of the buffer through which other tensors are copied. It serves any
+            number of tokens, and the default suits rows of up to 300 kB.
         timeout: Seconds to wait for a peer. By default `FERRY_TIMEOUT`, or 600.
         masking: Lets the group carry on without a rank that it loses. See `recover`.
     """
@@ -73,7 +82,11 @@ class Group:
         self.rank, self.ranks, self.device = self._rank.rank, self._rank.ranks, self._rank.device
 
     def local_experts(self, num_experts: int) -> range:
-        """This rank's. Experts go to ranks evenly and in order, the first taking the remainder."""
+        """This rank's experts, out of `num_experts` in the whole group.
+
+        Experts are divided among the ranks evenly and in order. If they do not divide, the first
+        ranks have one more each.
+        """
         return self._rank.local_experts(num_experts)
 
     def dispatch(
@@ -91,16 +104,18 @@ class Group:
 
         Args:
             x: `[tokens, hidden]` of any type.
-            topk_idx: `[tokens, topk]` of int32 or int64. -1 is an unused slot.
+            topk_idx: `[tokens, topk]` of int32 or int64. Each entry is a slot with the id of an
+                expert, or -1 if it is unused.
             topk_weights: `[tokens, topk]`. They travel as float32.
-            num_experts: Of all ranks together.
+            num_experts: The number of experts in the whole group.
             per_expert: Gives a row for each token and local expert, grouped by expert. Otherwise a
                 token has one row on each of its ranks.
             alignment: Each expert's rows begin on a multiple of it.
-            max_rows: Makes room for so many rows. The host then does not wait to learn how many
-                come, so a CUDA graph can capture the call.
+            max_rows: Makes room for this many rows. The host then does not wait to learn how many
+                arrive, so a CUDA graph can capture the call.
         """
-        # torch refuses what does not fit an operator's schema, and would not tell the peers.
+        # torch would refuse arguments that do not fit the operator's schema without telling the
+        # peers, so they are checked here first.
         if not (isinstance(num_experts, _COUNTS) and 0 < num_experts < _LIMIT):
             self._refuse(f"num_experts: {num_experts!r} is not a number of experts")
         if not (isinstance(alignment, int) and 0 < alignment < _LIMIT):
@@ -135,8 +150,8 @@ class Group:
         Args:
             x: `[rows, hidden]` of bfloat16, float16 or float32, in the order of `Dispatched.rows`.
                 Rows that hold no token are ignored.
-            plan: Of that dispatch. It serves any number of combines.
-            weights: `[rows]`, to multiply each row by. Either all ranks give them or none.
+            plan: The plan of that dispatch. It serves any number of combines.
+            weights: `[rows]`, to multiply each row by. If one rank gives them, all must.
         """
         if not (
             isinstance(x, Tensor)
@@ -148,11 +163,13 @@ class Group:
         return _ops.combine(x, weights, plan._handle, plan._tokens, self._number)
 
     def lend(self, rows: int, hidden: int, dtype: torch.dtype) -> Tensor:
-        """An uninitialised tensor for the experts to write, which peers can read where it lies.
+        """Returns an uninitialised zero-copy ("lent") tensor for the experts' output.
 
-        That spares a copy in a combine that has a row per rank and no weights. Fill it with `out=`,
-        or under autograd in place, as with `addmm_(a, b, beta=0)`. If the arena is full, or a graph
-        is being captured or compiled, it is an ordinary tensor.
+        It lies in the arena, where peers can read it in place. That saves a copy in a combine
+        without weights that follows a dispatch with `per_expert=False`. Fill it with `out=`, or
+        under autograd with an in-place operation such as `addmm_(a, b, beta=0)`.
+
+        If the arena is full, or a graph is being captured or compiled, it is an ordinary tensor.
         """
         tensor = None if torch.compiler.is_compiling() else self._rank.lend(rows, hidden, dtype)
         return (
@@ -168,16 +185,19 @@ class Group:
         self._rank.native.synchronize((self._rank.stream(), 0))
 
     def check(self) -> None:
-        """The same without waiting, for the calls and replays that have ended."""
+        """Raises the fault of any call or graph replay that has ended, without waiting."""
         self._rank.native.check()
 
     def recover(self, step: int = 0) -> int:
         """With `masking`, makes the group usable after an error, and returns the least `step`.
 
         It waits for the other ranks to do the same, and masks those that are lost: they send
-        nothing, and a slot that names one of their experts counts as unused. The first call after
-        an error recovers by itself. But ranks may have failed in different steps of their work, and
-        this tells them which to repeat. Plans from before are void, and graphs stay valid.
+        nothing, and a slot that names one of their experts counts as unused. Plans from before the
+        recovery are void, and CUDA graphs stay valid.
+
+        The first call after an error recovers by itself. Call this instead if the ranks may have
+        failed in different steps of their work: each passes its own `step`, and all repeat from the
+        one that is returned.
         """
         if not (isinstance(step, int) and 0 <= step < 1 << 64):
             raise ArgumentError(f"step: {step!r} is not a number from 0 to 2^64")
@@ -189,7 +209,7 @@ class Group:
         return self._rank.native.state().masked
 
     def close(self) -> None:
-        """Waits for this rank's calls, and leaves the group. Dropping it does not wait."""
+        """Waits for this rank's calls, and leaves the group. Garbage collection does not wait."""
         self._rank.close()
 
     def _refuse(self, problem: str) -> None:

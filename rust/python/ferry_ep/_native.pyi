@@ -6,14 +6,14 @@ from torch import Tensor
 __version__: str
 SEGMENT_FUNCTIONS: tuple[int, int]
 
-# The stream to run on, and the SM budget or 0.
-Site: TypeAlias = tuple[int, int]
+# The raw stream to run on, and the SM budget, or 0 for the group's own.
+LaunchConfig: TypeAlias = tuple[int, int]
 
 def this_host() -> int: ...
 def private_stream(gpu: int) -> int: ...
 def offer_address() -> str: ...
 def join(
-    ticket: Any, options: Any, gpu: tuple[int, int] | None, allocate: Callable[[int], Tensor]
+    rendezvous: Any, options: Any, gpu: tuple[int, int] | None, allocate: Callable[[int], Tensor]
 ) -> NativeGroup: ...
 
 class Block:
@@ -31,16 +31,16 @@ class NativeGroup:
     sms: int
     arena_bytes: int
     library_ns: int
-    def barrier(self, site: Site) -> None: ...
-    def refuse(self, site: Site) -> None: ...
-    def synchronize(self, site: Site) -> None: ...
+    def barrier(self, launch: LaunchConfig) -> None: ...
+    def refuse(self, launch: LaunchConfig) -> None: ...
+    def synchronize(self, launch: LaunchConfig) -> None: ...
     def check(self) -> None: ...
-    def recover(self, site: Site, step: int) -> int: ...
-    def set_masked(self, site: Site, ranks: list[int], to: bool) -> None: ...
+    def recover(self, launch: LaunchConfig, step: int) -> int: ...
+    def set_masked(self, launch: LaunchConfig, ranks: list[int], to: bool) -> None: ...
     def state(self) -> State: ...
     def lend(self, bytes: int) -> Block | None: ...
     def is_lent(self, tensor: Tensor) -> bool: ...
-    def close(self, patience: float) -> None: ...
+    def close(self, timeout: float) -> None: ...
 
 class Padding:
     UNTOUCHED: ClassVar[Padding]
@@ -56,7 +56,7 @@ class Plan:
     def __init__(
         self,
         native: NativeGroup,
-        site: Site,
+        launch: LaunchConfig,
         topk_idx: Tensor,
         experts: int,
         *,
@@ -68,12 +68,12 @@ class Plan:
     ) -> None: ...
     @staticmethod
     def count(
-        native: NativeGroup, site: Site, topk_idx: Tensor, outputs: Sequence[Tensor]
+        native: NativeGroup, launch: LaunchConfig, topk_idx: Tensor, outputs: Sequence[Tensor]
     ) -> None: ...
-    def copy(self, site: Site, tables: Sequence[tuple[str, Tensor]]) -> None: ...
+    def copy(self, launch: LaunchConfig, tables: Sequence[tuple[str, Tensor]]) -> None: ...
     def dispatch(
         self,
-        site: Site,
+        launch: LaunchConfig,
         input: Tensor,
         output: Tensor,
         scales: tuple[Tensor, Tensor] | None,
@@ -81,14 +81,16 @@ class Plan:
     ) -> None: ...
     def combine(
         self,
-        site: Site,
+        launch: LaunchConfig,
         input: Tensor,
         output: Tensor,
         weights: Tensor | None,
         biases: Sequence[Tensor],
         by_slot: bool,
     ) -> None: ...
-    def move_weights(self, site: Site, input: Tensor, output: Tensor, is_back: bool) -> None: ...
+    def move_weights(
+        self, launch: LaunchConfig, input: Tensor, output: Tensor, is_back: bool
+    ) -> None: ...
 
 class Cast:
     FP8: ClassVar[Cast]
@@ -96,12 +98,12 @@ class Cast:
     FP8_UE8M0: ClassVar[Cast]
 
 class InFlight:
-    def receive(self, site: Site) -> None: ...
+    def receive(self, launch: LaunchConfig) -> None: ...
 
 class LowLatencyPlan:
     def combine(
         self,
-        site: Site,
+        launch: LaunchConfig,
         input: Tensor,
         topk_idx: Tensor,
         weights: Tensor,
@@ -113,7 +115,7 @@ class LowLatencyPlan:
 
 def low_latency_dispatch(
     group: NativeGroup,
-    site: Site,
+    launch: LaunchConfig,
     input: Tensor,
     topk_idx: Tensor,
     *,

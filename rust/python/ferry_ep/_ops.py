@@ -1,6 +1,7 @@
 """Dispatch and combine as custom operators, each of which is the other's gradient.
 
-A plan travels as a *handle*: a tensor on the CPU that holds its number, and keeps it alive.
+An operator can take only tensors and numbers. So a group is passed as a number, and a plan as a
+*handle*: a tensor on the CPU that holds the plan's number and keeps the plan alive.
 """
 
 import functools
@@ -23,6 +24,8 @@ Run = TypeVar("Run", bound=Callable[..., Any])
 
 @dataclass
 class _Route:
+    """What a handle stands for."""
+
     rank: Rank
     plan: _native.Plan
     per_expert: bool
@@ -35,6 +38,7 @@ _routes: "weakref.WeakValueDictionary[int, _Route]" = weakref.WeakValueDictionar
 
 
 def register(rank: Rank) -> int:
+    """Returns the number by which the operators know the group of `rank`."""
     number = next(_numbers)
     _ranks[number] = rank
     return number
@@ -76,7 +80,8 @@ def _operator(
 ) -> Run:
     """Registers `run`, whose first argument is a tensor and whose last is its group's number.
 
-    The result spares a plain call torch's dispatcher, which takes longer than all the rest.
+    torch's dispatcher takes longer than all the rest of a call. So the function that this returns
+    goes through the dispatcher only if something has to see the call as an operator.
     """
 
     @functools.wraps(run)
@@ -90,7 +95,7 @@ def _operator(
     operator = torch.library.custom_op(f"ferry::{name}", guarded, mutates_args=())
     operator.register_fake(fake)
     operator.register_autograd(backward, setup_context=save)
-    # A compiler would drop it on a rank without tokens, whose peers still need it.
+    # On a rank without tokens a compiler would drop the call, but the peers still need it.
     torch.fx.node.has_side_effect(getattr(torch.ops.ferry, name).default)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -123,42 +128,36 @@ def _dispatch(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """An `alignment` of 0 gives a row per rank, and `max_rows` of -1 exact sizes.
 
-    The arguments decide every shape, since a compiler's cache outlives the group.
+    A compiler's cache outlives the group, so every shape must follow from the arguments alone.
+    That is why `local_experts` is one of them.
     """
     rank = _ranks[group]
-    site = (rank.stream(), 0)
+    launch = (rank.stream(), 0)
     plan = _native.Plan(
         rank.native,
-        site,
+        launch,
         topk_idx.contiguous(),
         experts,
         weights=weights.contiguous(),
         alignment=alignment or None,
         max_rows=None if max_rows < 0 else max_rows,
     )
-    rows, _ = rank.dispatch(plan, site, x.contiguous(), lends=not alignment, padding=ZERO_ALL)
+    rows, _ = rank.dispatch(plan, launch, x.contiguous(), lends=not alignment, padding=ZERO_ALL)
     counts = rank.vector(local_experts)
     ids = rank.empty(0 if alignment else plan.rows, plan.topk, topk_idx.dtype)
     if alignment:
         weights = rank.vector(plan.rows, torch.float32)
-        plan.copy(site, [("weights", weights), ("rows_per_expert", counts)])
+        plan.copy(launch, [("weights", weights), ("rows_per_expert", counts)])
     else:
         weights = rank.empty(plan.rows, plan.topk, torch.float32)
-        plan.copy(site, [("weights", weights), ("rows_per_expert", counts), ("topk_idx", ids)])
+        plan.copy(launch, [("weights", weights), ("rows_per_expert", counts), ("topk_idx", ids)])
     handle = _new_handle(_Route(rank, plan, alignment > 0, topk_idx.dtype))
     return rows, weights, counts, ids, handle
 
 
-def _fake_dispatch(
-    x: Tensor,
-    topk_idx: Tensor,
-    weights: Tensor,
-    experts: int,
-    local_experts: int,
-    alignment: int,
-    max_rows: int,
-    group: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _fake_dispatch(*inputs: Any) -> tuple[Tensor, ...]:
+    """Empty tensors in the shapes of `_dispatch`'s results, for a compiler to trace."""
+    x, topk_idx, weights, _, local_experts, alignment, max_rows, _ = inputs
     rows: Any = torch.library.get_ctx().new_dynamic_size() if max_rows < 0 else max_rows
     topk = topk_idx.shape[1]
     return (
@@ -170,14 +169,15 @@ def _fake_dispatch(
     )
 
 
-# A handle is kept as it is, since a hook that offloads saved tensors would keep only a copy.
+# The handle does not go through `save_for_backward`. A hook that offloads saved tensors would keep
+# only a copy of it, and a copy does not keep the plan alive.
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.handle, ctx.tokens, ctx.slots = output[4], inputs[0].shape[0], inputs[2].shape
     ctx.dtype, ctx.group = inputs[0].dtype, inputs[-1]
 
 
 def _dispatch_backward(ctx: Any, rows: Tensor, weights: Tensor, *_: Any) -> tuple[Any, ...]:
-    # Both run whatever this rank needs, since its peers may need them.
+    # Both calls are collective, so they run even if this rank needs neither gradient.
     for_x = None
     if ctx.dtype in (torch.bfloat16, torch.float16, torch.float32):
         for_x = combine(rows, None, ctx.handle, ctx.tokens, ctx.group)
@@ -214,19 +214,19 @@ def _combine_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 def _dispatch_again(x: Tensor, handle: Tensor, rows: int, group: int) -> Tensor:
     route = _route(handle, group)
-    site, lends = (route.rank.stream(), 0), not route.per_expert
-    return route.rank.dispatch(route.plan, site, x.contiguous(), lends=lends, padding=ZERO_ALL)[0]
+    launch, lends = (route.rank.stream(), 0), not route.per_expert
+    return route.rank.dispatch(route.plan, launch, x.contiguous(), lends=lends, padding=ZERO_ALL)[0]
 
 
 def _move_weights(
     weights: Tensor, handle: Tensor, shape: Sequence[int], is_back: bool, group: int
 ) -> Tensor:
     route, weights = _route(handle, group), weights.contiguous()
-    site = (route.rank.stream(), 0)
+    launch = (route.rank.stream(), 0)
     if is_back and not route.per_expert:
-        weights = route.rank.local_weights(route.plan, site, weights, route.id_type)
+        weights = route.rank.local_weights(route.plan, launch, weights, route.id_type)
     output = weights.new_empty(tuple(shape))
-    route.plan.move_weights(site, weights, output, is_back)
+    route.plan.move_weights(launch, weights, output, is_back)
     return output
 
 

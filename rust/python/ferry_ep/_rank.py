@@ -1,4 +1,4 @@
-"""One rank of a group, with torch's memory and streams. Both of Ferry's Python APIs stand on it."""
+"""One rank of a group, with torch's memory and streams. `ferry_ep` and `deep_ep` both use it."""
 
 import atexit
 import functools
@@ -11,7 +11,7 @@ import torch
 
 from ferry_ep import _native, _torch
 from ferry_ep._arena import MIB, Arena, GpuArena, HostArena
-from ferry_ep._meeting import Peers
+from ferry_ep._bootstrap import Peers
 from ferry_ep.errors import ArgumentError, FerryError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -25,6 +25,8 @@ _open: "weakref.WeakSet[Rank]" = weakref.WeakSet()
 
 
 class Options(NamedTuple):
+    """As Rust's `GroupOptions`. `low_latency` has the most tokens, hidden, experts and top-k."""
+
     sms: int | None = None
     arena_bytes: int | None = None
     staging_bytes: int | None = None
@@ -34,7 +36,10 @@ class Options(NamedTuple):
 
 
 class Rank:
-    """`options` is called once, and may raise without leaving the peers waiting."""
+    """Joins a group, and allocates the outputs of its calls.
+
+    `options` is called once, during the rendezvous, so that an error in it reaches the peers.
+    """
 
     def __init__(
         self,
@@ -53,18 +58,18 @@ class Rank:
             if not (timeout is None or isinstance(timeout, Real)):
                 raise ArgumentError(f"timeout: {timeout!r} is not a number of seconds")
 
-        ticket = peers.ticket(prepare)
+        rendezvous = peers.rendezvous(prepare)
         self.rank, self.ranks = peers.rank, peers.size
         self.gpu: int | None = self.device.index if self.device.type == "cuda" else None
         self.allocate = _torch.allocator(self.device)
-        # The current stream, as the driver knows it.
+        # Returns the raw handle of torch's current stream, which is 0 on the CPU.
         self.stream: Callable[[], int] = int
         if self.gpu is not None:
             torch.cuda.init()  # type: ignore[no-untyped-call]
             self.stream = functools.partial(_torch.internals._cuda_getCurrentRawStream, self.gpu)
-        site = None if self.gpu is None else (self.gpu, self.stream())
+        gpu_and_stream = None if self.gpu is None else (self.gpu, self.stream())
         borrow = functools.partial(_allocate_in_capture, self.device)
-        self.native = _native.join(ticket, self._options, site, borrow)
+        self.native = _native.join(rendezvous, self._options, gpu_and_stream, borrow)
         self.arena = Arena()
         if self.gpu is None and lends_on_host:
             self.arena = HostArena(self.native)
@@ -97,7 +102,7 @@ class Rank:
     def dispatch(
         self,
         plan: _native.Plan,
-        site: "_native.Site",
+        launch: "_native.LaunchConfig",
         x: torch.Tensor,
         scales: torch.Tensor | None = None,
         *,
@@ -105,7 +110,11 @@ class Rank:
         padding: _native.Padding = UNTOUCHED,
         scale_strides: Sequence[int] | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Small outputs are not lent, since that would take longer than the copy that it saves."""
+        """Allocates the output rows and scales, and dispatches into them.
+
+        `lends` allows them to be lent. Small outputs never are, since lending would take longer
+        than the copy that it saves.
+        """
         rows, columns = plan.rows, matrix("x", x)
         output = None
         if lends and rows * columns * x.itemsize > MIB:
@@ -114,31 +123,35 @@ class Rank:
         if output is None:
             output = self.empty(rows, columns, x.dtype)
         if scales is None:
-            plan.dispatch(site, x, output, None, padding)
+            plan.dispatch(launch, x, output, None, padding)
             return output, None
         columns = matrix("the scales", scales)
         strides = scale_strides or (columns, 1)
         arrived = self.lend(rows, columns, scales.dtype, strides) if lends else None
         if arrived is None:
             arrived = self.allocate((rows, columns), strides, scales.dtype)
-        plan.dispatch(site, x, output, (scales, arrived), padding)
+        plan.dispatch(launch, x, output, (scales, arrived), padding)
         return output, arrived
 
     def local_weights(
-        self, plan: _native.Plan, site: "_native.Site", weights: torch.Tensor, id_type: torch.dtype
+        self,
+        plan: _native.Plan,
+        launch: "_native.LaunchConfig",
+        weights: torch.Tensor,
+        id_type: torch.dtype,
     ) -> torch.Tensor:
         """For a row per rank: `weights`, with 0 in the slots whose experts are elsewhere."""
         ids = self.empty(plan.held, plan.topk, id_type)
         if weights.shape != ids.shape:
             problem = f"its shape is {list(weights.shape)}, but must be {list(ids.shape)}"
             raise ArgumentError(f"topk_weights: {problem}")
-        plan.copy(site, [("topk_idx", ids)])
+        plan.copy(launch, [("topk_idx", ids)])
         return weights.detach().masked_fill(ids < 0, 0)
 
     def close(self) -> None:
         """Waits for this rank's calls, and frees the memory that is not lent.
 
-        It raises a fault only if nothing else has.
+        It raises the group's fault only if no earlier call has raised it.
         """
         if not self.release.alive:
             return
@@ -155,7 +168,7 @@ class Rank:
 
 
 def matrix(name: str, tensor: torch.Tensor) -> int:
-    """Its columns."""
+    """Checks that `tensor` has two dimensions, and returns its number of columns."""
     if not isinstance(tensor, torch.Tensor):
         raise ArgumentError(f"{name}: it is a {type(tensor).__name__}, not a tensor")
     shape = tensor.shape
@@ -165,7 +178,10 @@ def matrix(name: str, tensor: torch.Tensor) -> int:
 
 
 def collective(method: Method) -> Method:
-    """For a method whose object has a `_rank`: if it fails, the peers do not wait for it."""
+    """Marks a method that all ranks call together. If it raises, the peers do not wait for it.
+
+    The method's object must have a `Rank` as `_rank`.
+    """
 
     @functools.wraps(method)
     def guarded(self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -179,6 +195,7 @@ def collective(method: Method) -> Method:
 
 
 def refuse(rank: Rank, error: Exception) -> None:
+    """Tells the peers that this rank will not make its call, unless they know of `error`."""
     if not getattr(error, "_peers_know", False):
         error._peers_know = True  # type: ignore[attr-defined]
         rank.native.refuse((rank.stream(), 0))
@@ -196,7 +213,11 @@ def _resolve(device: torch.device | str | None) -> torch.device:
 
 
 def _allocate_in_capture(device: torch.device, size: int) -> torch.Tensor:
-    """Tables move between streams. Recording another one delays reuse to the graph's end."""
+    """Allocates one of Ferry's tables while a graph is captured.
+
+    A table may be used on several streams. Recording it on a second stream stops torch from reusing
+    its memory before the capture ends.
+    """
     tensor = torch.empty(size, dtype=torch.uint8, device=device)
     tensor.record_stream(torch.cuda.default_stream(device))
     return tensor

@@ -41,9 +41,10 @@ def _exchange(rows: Tensor, sent: list[int], received: list[int], group: Any) ->
 
 
 class ReferenceGroup:
-    """`Group`'s dispatch and combine on `torch.distributed` alone, to rule the transport in or out.
+    """`Group`'s dispatch and combine in plain torch, on `torch.distributed` alone.
 
-    Dispatch gives the same bits. Sums may differ in their last bits, as their order does.
+    Put it in a `Group`'s place to learn whether a wrong result comes from Ferry. Dispatch gives the
+    same bits. Sums are made in another order, and so may differ in their last bits.
     """
 
     def __init__(self, group: Any = None) -> None:
@@ -52,6 +53,7 @@ class ReferenceGroup:
         self.ranks: int = self._group.size()
 
     def local_experts(self, num_experts: int) -> range:
+        """As `Group.local_experts`."""
         return self._experts_of(self.rank, num_experts)
 
     def dispatch(
@@ -65,8 +67,11 @@ class ReferenceGroup:
         alignment: int = 1,
         max_rows: int | None = None,
     ) -> Dispatched:
-        shares = [self._experts_of(rank, num_experts) for rank in range(self.ranks)]
-        goes = torch.stack([((topk_idx >= s.start) & (topk_idx < s.stop)).any(1) for s in shares])
+        """As `Group.dispatch`."""
+        expert_ranges = [self._experts_of(rank, num_experts) for rank in range(self.ranks)]
+        goes = torch.stack(
+            [((topk_idx >= s.start) & (topk_idx < s.stop)).any(1) for s in expert_ranges]
+        )
         tokens, counts, ones = goes.nonzero()[:, 1], goes.sum(1, keepdim=True), [1] * self.ranks
         sent = counts.flatten().tolist()
         received = _exchange(counts, ones, ones, self._group).flatten().tolist()
@@ -74,7 +79,7 @@ class ReferenceGroup:
             _exchange(tensor[tokens], sent, received, self._group)
             for tensor in (x, topk_idx, topk_weights.float())
         )
-        own = shares[self.rank]
+        own = expert_ranges[self.rank]
         ids = torch.where((ids >= own.start) & (ids < own.stop), ids - own.start, -1)
         names = ids == torch.arange(len(own), device=x.device)[:, None, None]
         per_local = names.any(2).sum(1)
@@ -103,6 +108,7 @@ class ReferenceGroup:
         return Dispatched(place(held[sources]), place(weights), per_local.int(), local_ids, plan)
 
     def combine(self, x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
+        """As `Group.combine`."""
         route: _Route = plan._handle
 
         def sum_into(rows: int, index: Tensor, terms: Tensor) -> Tensor:
@@ -112,8 +118,8 @@ class ReferenceGroup:
         terms = x[route.places].float()
         if weights is not None:
             terms = terms * weights.reshape(-1, 1)[route.places]
-        shares = sum_into(sum(route.received), route.sources, terms)
-        returned = _exchange(shares, route.received, route.sent, self._group)
+        partial_sums = sum_into(sum(route.received), route.sources, terms)
+        returned = _exchange(partial_sums, route.received, route.sent, self._group)
         return sum_into(plan._tokens, route.tokens, returned)
 
     def _experts_of(self, rank: int, experts: int) -> range:

@@ -25,7 +25,7 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def uses_gpu() -> bool:
-    """What `FERRY_DEVICE` chooses."""
+    """Whether the default device is a GPU, as `FERRY_DEVICE` chooses."""
     choice = os.environ.get("FERRY_DEVICE") or "auto"
     if choice not in ("auto", "cuda", "cpu"):
         raise ArgumentError(f'FERRY_DEVICE: "{choice}" is not auto, cuda or cpu')
@@ -44,24 +44,24 @@ def current_stream(gpu: int) -> torch.cuda.Stream:
 
 
 def record(stream: torch.cuda.Stream) -> Any:
-    """An event after what is on `stream` now."""
+    """An event for the work that is on `stream` now."""
     event = internals._CudaEventBase()
     event.record(stream)
     return event
 
 
 def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """A large host tensor is a fresh mapping, whose small pages cost more than the copy."""
+    """Asks for huge pages, since faulting in small ones takes longer than filling the tensor."""
     if tensor.nbytes >= _HUGE_BYTES:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         whole = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        # A kernel that refuses is only slower.
+        # The result is ignored: if Linux refuses, the call is only slower.
         _madvise(tensor.data_ptr() + skipped, whole, _MADV_HUGEPAGE)
     return tensor
 
 
 def allocator(device: torch.device) -> Allocate:
-    """`torch.empty_strided` on `device`. The fast one is what compiled graphs call."""
+    """`torch.empty_strided` on `device`. It uses the fast form that compiled graphs call."""
 
     def public(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -1,11 +1,12 @@
 """Ferry's errors.
 
-After any but an `ArgumentError` that every rank got, a group without masking has ended.
+A group stays usable after an `ArgumentError` that every rank got. Any other error ends the group,
+unless it was made with masking.
 """
 
 
 class FerryError(RuntimeError):
-    """The base of all."""
+    """The base class of all Ferry's errors."""
 
 
 class ArgumentError(FerryError):
@@ -45,8 +46,8 @@ class PeerError(FerryError):
 
 
 class PeerTimeoutError(PeerError):
-    """It held up the call until the timeout."""
+    """The rank `peer` held up the call until the timeout."""
 
 
 class MismatchError(PeerError):
-    """It made another call, or the same with other shapes."""
+    """The rank `peer` made a different call, or the same call with different shapes."""

@@ -1,13 +1,15 @@
-//! Parts of the arena, and the allocator through which torch takes one as a segment.
+//! Blocks of the arena, and the pluggable allocator through which torch takes one as a segment of
+//! its memory pool. `ferry_ep._arena` drives them.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use ferry::{Device, Tensor};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::errors::raise;
@@ -16,7 +18,7 @@ thread_local! {
     static OFFERED: RefCell<Option<Arc<Tensor>>> = const { RefCell::new(None) };
 }
 
-/// What torch has taken, by address. Each keeps its window mapped.
+/// The blocks that torch has taken, by address. Each keeps its window mapped.
 static SEGMENTS: Mutex<BTreeMap<usize, Arc<Tensor>>> = Mutex::new(BTreeMap::new());
 
 #[pyclass(frozen, module = "ferry_ep._native")]
@@ -35,13 +37,15 @@ impl Block {
         self.0.as_ptr() as usize
     }
 
-    /// Makes it, or nothing, the answer to this thread's next request for a segment.
+    /// Offers this block as the next segment that torch asks for on this thread, or withdraws the
+    /// offer.
     fn offer(&self, is_offered: bool) {
         OFFERED.set(is_offered.then(|| self.0.clone()));
     }
 }
 
-/// A stream that is never destroyed. torch hands each of its own out again after 32 others.
+/// A new stream that nobody else has, and that is never destroyed. torch's own streams will not do,
+/// because it hands each out again after 32 others.
 #[pyfunction]
 pub fn private_stream(gpu: usize) -> PyResult<usize> {
     Ok(ManuallyDrop::new(Device::cuda(gpu).map_err(raise)?).stream() as usize)
@@ -52,13 +56,14 @@ pub fn segment_functions() -> (usize, usize) {
     (take_segment as *const () as usize, return_segment as *const () as usize)
 }
 
-/// There is nothing else to give: torch would cache other memory, and prefer it to the arena.
+/// Gives torch the block on offer, or fails. If it fell back to other memory, torch would cache
+/// that in the pool, and prefer it to the arena.
 extern "C" fn take_segment(bytes: usize, _gpu: c_int, _stream: *mut c_void) -> *mut c_void {
     let Some(block) = OFFERED.take().filter(|block| bytes <= block.rows()) else {
         return ptr::null_mut();
     };
     let address = block.as_ptr();
-    SEGMENTS.lock().unwrap_or_else(PoisonError::into_inner).insert(address as usize, block);
+    SEGMENTS.lock().insert(address as usize, block);
     address
 }
 
@@ -68,7 +73,8 @@ extern "C" fn return_segment(
     _gpu: c_int,
     _stream: *mut c_void,
 ) {
-    let block = SEGMENTS.lock().unwrap_or_else(PoisonError::into_inner).remove(&(address as usize));
-    // Only now, since the last block of a closed group waits for its device.
+    let block = SEGMENTS.lock().remove(&(address as usize));
+    // Dropping the last block of a closed group waits for its device, so the lock is released
+    // first.
     drop(block);
 }

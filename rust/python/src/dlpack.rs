@@ -1,5 +1,5 @@
-//! Reads a tensor's description through DLPack's C exchange API, which runs no Python and so is much
-//! faster than calling the tensor's methods. torch has that API from version 2.10.
+//! Reads a tensor's description through DLPack's C exchange API, which runs no Python and so is
+//! much faster than calling the tensor's methods. torch has that API from version 2.10.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -29,7 +29,8 @@ impl Exchange {
         let capsule =
             class.getattr("__dlpack_c_exchange_api__").ok()?.cast_into::<PyCapsule>().ok()?;
         let table = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?;
-        // SAFETY: a capsule of that name holds a static table, and every version begins with a header.
+        // SAFETY: a capsule of that name holds a static table, and every version begins with a
+        // header.
         let header = unsafe { table.cast::<sys::DLPackExchangeAPIHeader>().as_ref() };
         if header.version.major != sys::DLPACK_MAJOR_VERSION {
             return None;
@@ -39,7 +40,8 @@ impl Exchange {
         Some(Self { class: class.unbind(), describe: table.dltensor_from_py_object_no_sync? })
     }
 
-    /// `None` unless `tensor` is of exactly that class, has a common type, and is on the CPU or a GPU.
+    /// `None` unless `tensor` is of exactly that class, has a common type, and is on the CPU or a
+    /// GPU.
     pub fn describe(&self, tensor: &Bound<'_, PyAny>) -> Option<Description> {
         let mut view = MaybeUninit::uninit();
         if !tensor.get_type().is(&self.class) {
@@ -55,7 +57,8 @@ impl Exchange {
         let dimensions =
             usize::try_from(view.ndim).ok().filter(|count| (1..=MAX_DIMENSIONS).contains(count))?;
         let numbers = |first: *const i64| {
-            // SAFETY: the array has a number for each dimension, and is valid until Python runs again.
+            // SAFETY: the array has a number for each dimension, and is valid until Python runs
+            // again.
             let numbers =
                 (!first.is_null()).then(|| unsafe { slice::from_raw_parts(first, dimensions) })?;
             Some(std::array::from_fn(|axis| numbers.get(axis).map_or(0, |&number| number as usize)))

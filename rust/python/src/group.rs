@@ -1,14 +1,14 @@
-//! A rank's group, which any thread may call, one at a time.
+//! A [`Group`] for Python. Any thread may call it, and calls take turns.
 
 use std::ffi::CString;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, process, thread};
 
 use ferry::interop::{self, GroupExt};
 use ferry::{DType, Error, Group};
 use ferry_core::abi;
+use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
@@ -19,10 +19,12 @@ use crate::tensors::{Object, Reader};
 
 #[pyclass(frozen, module = "ferry_ep._native")]
 pub struct NativeGroup {
-    /// `None` once closed. It is taken only without the GIL.
+    /// `None` once closed. A call may wait while it has the lock, so nobody locks it with the GIL
+    /// held.
     group: Mutex<Option<Group>>,
     pub reader: Reader,
-    /// A forked child shares the group's sockets, and must leave them alone.
+    /// The process that joined. A forked child shares the group's sockets, and must leave them
+    /// alone.
     process: u32,
     #[pyo3(get)]
     nodes: Vec<usize>,
@@ -33,7 +35,7 @@ pub struct NativeGroup {
     library_ns: AtomicU64,
 }
 
-/// What the methods of [`Group`] with these names say.
+/// The results of the methods of [`Group`] and [`GroupExt`] that have these names.
 #[pyclass(frozen, get_all, module = "ferry_ep._native")]
 pub struct State {
     masked: Vec<usize>,
@@ -42,9 +44,9 @@ pub struct State {
     is_awaited: bool,
 }
 
-/// The stream to run on, and the SM budget, or 0 for the group's own.
+/// The raw stream to run on, and the SM budget, or 0 for the group's own.
 #[derive(Clone, Copy, FromPyObject)]
-pub struct Site(usize, usize);
+pub struct LaunchConfig(usize, usize);
 
 impl NativeGroup {
     pub fn new(group: Group, reader: Reader) -> Self {
@@ -60,41 +62,46 @@ impl NativeGroup {
         }
     }
 
-    /// Queues a call. If that fails, the group has told the peers, and the error says so.
+    /// Queues a collective call. If the call fails, the group has told the peers already. The
+    /// exception's `_peers_know` records that, so that the Python code does not tell them again.
     pub fn call<T: Send>(
         &self,
         py: Python<'_>,
-        site: Site,
+        launch: LaunchConfig,
         call: impl FnOnce(&mut Group) -> ferry::Result<T> + Send,
     ) -> PyResult<T> {
         let mut peers_know = false;
-        let outcome = self.queue(py, site, |group| call(group).inspect_err(|_| peers_know = true));
+        let outcome =
+            self.queue(py, launch, |group| call(group).inspect_err(|_| peers_know = true));
         outcome.inspect_err(|error| _ = error.value(py).setattr("_peers_know", peers_know))
     }
 
-    /// Queues any work.
+    /// Queues work on the given stream, with the given SM budget.
     pub fn queue<T: Send>(
         &self,
         py: Python<'_>,
-        Site(stream, sms): Site,
+        LaunchConfig(stream, sms): LaunchConfig,
         work: impl FnOnce(&mut Group) -> ferry::Result<T> + Send,
     ) -> PyResult<T> {
         self.with_group(py, |group| {
-            // SAFETY: as where the device was made.
+            // SAFETY: torch's streams are in the primary context, and are never destroyed.
             unsafe { interop::move_to_stream(group.device(), stream as _)? };
             group.set_sms(if sms == 0 { self.sms } else { sms.min(abi::MAX_CHANNELS as usize) })?;
             work(group)
         })
     }
 
-    /// An id out of range becomes a warning, since only one rank sees it, and at no fixed call.
+    /// Runs `work` without the GIL, and then raises any fault of the group's.
+    ///
+    /// An expert id out of range becomes a warning instead. Only one rank sees it, and at no fixed
+    /// call, so an exception would put that rank out of step with its peers.
     fn with_group<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut Group) -> ferry::Result<T> + Send,
     ) -> PyResult<T> {
         let outcome = signals::wait(py, || {
-            let mut group = self.lock();
+            let mut group = self.group.lock();
             let group =
                 group.as_mut().ok_or_else(|| Error::invalid("the group", "it is closed"))?;
             let start = Instant::now();
@@ -110,10 +117,6 @@ impl NativeGroup {
             (_, Err(error)) => Err(raise(error)),
         }
     }
-
-    fn lock(&self) -> MutexGuard<'_, Option<Group>> {
-        self.group.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 fn warn(py: Python<'_>, error: &Error) -> PyResult<()> {
@@ -128,24 +131,26 @@ impl NativeGroup {
         self.library_ns.load(Ordering::Relaxed)
     }
 
-    fn barrier(&self, py: Python<'_>, site: Site) -> PyResult<()> {
-        self.call(py, site, Group::barrier)
+    fn barrier(&self, py: Python<'_>, launch: LaunchConfig) -> PyResult<()> {
+        self.call(py, launch, Group::barrier)
     }
 
-    /// It raises no failure of the group's, and so must not take one as reported.
-    fn refuse(&self, py: Python<'_>, site: Site) {
+    /// Tells the peers that this rank will not make its next call. It avoids `with_group`, which
+    /// would mark a fault as reported although this raises none.
+    fn refuse(&self, py: Python<'_>, launch: LaunchConfig) {
         let _ = signals::wait(py, || {
-            let Some(group) = &mut *self.lock() else { return };
-            // SAFETY: as where the device was made.
-            if unsafe { interop::move_to_stream(group.device(), site.0 as _) }.is_ok() {
+            let Some(group) = &mut *self.group.lock() else { return };
+            // SAFETY: torch's streams are in the primary context, and are never destroyed.
+            if unsafe { interop::move_to_stream(group.device(), launch.0 as _) }.is_ok() {
                 group.refuse();
             }
         });
     }
 
-    /// `site` has the stream on which graphs were replayed.
-    fn synchronize(&self, py: Python<'_>, site: Site) -> PyResult<()> {
-        let unrouted = self.call(py, site, |group| match group.synchronize() {
+    /// Waits for Ferry's calls and for the stream in `launch`, on which graphs may have been
+    /// replayed.
+    fn synchronize(&self, py: Python<'_>, launch: LaunchConfig) -> PyResult<()> {
+        let unrouted = self.call(py, launch, |group| match group.synchronize() {
             Err(error @ Error::ExpertOutOfRange { .. }) => Ok(Some(error)),
             other => other.map(|()| None),
         })?;
@@ -156,18 +161,24 @@ impl NativeGroup {
         self.with_group(py, |_| Ok(()))
     }
 
-    fn recover(&self, py: Python<'_>, site: Site, step: u64) -> PyResult<u64> {
-        self.queue(py, site, |group| group.recover(step))
+    fn recover(&self, py: Python<'_>, launch: LaunchConfig, step: u64) -> PyResult<u64> {
+        self.queue(py, launch, |group| group.recover(step))
     }
 
-    fn set_masked(&self, py: Python<'_>, site: Site, ranks: Vec<usize>, to: bool) -> PyResult<()> {
-        self.queue(py, site, |group| group.set_masked(&ranks, to))
+    fn set_masked(
+        &self,
+        py: Python<'_>,
+        launch: LaunchConfig,
+        ranks: Vec<usize>,
+        to: bool,
+    ) -> PyResult<()> {
+        self.queue(py, launch, |group| group.set_masked(&ranks, to))
     }
 
-    /// It raises no failure of the group's.
+    /// Unlike the other methods, this works on a group that has failed.
     fn state(&self, py: Python<'_>) -> PyResult<State> {
         let read = || {
-            self.lock().as_ref().map(|group| State {
+            self.group.lock().as_ref().map(|group| State {
                 masked: group.masked(),
                 has_failed: group.has_failed(),
                 has_reported: group.has_reported(),
@@ -177,7 +188,7 @@ impl NativeGroup {
         signals::wait(py, read)?.ok_or_else(|| raise(Error::invalid("the group", "it is closed")))
     }
 
-    /// `None` if the arena has no room.
+    /// A block of the arena, or `None` if the arena has no room.
     fn lend(&self, py: Python<'_>, bytes: usize) -> PyResult<Option<Block>> {
         self.with_group(py, |group| Ok(group.try_lend(bytes, 1, DType::U8)?.map(Block::new)))
     }
@@ -187,18 +198,19 @@ impl NativeGroup {
         self.with_group(py, |group| Ok(group.is_lent(&tensor)))
     }
 
-    /// Calls that are still queued get `patience` seconds before the group goes, as the process
-    /// may end then. A call that another thread is in keeps the group.
-    fn close(&self, py: Python<'_>, patience: f64) {
+    /// Drops the group. The process may be about to exit, so queued calls first get `timeout`
+    /// seconds to end. If another thread is still inside a call after that time, the group stays
+    /// open.
+    fn close(&self, py: Python<'_>, timeout: f64) {
         if signals::is_nested() || self.process != process::id() {
             return;
         }
         py.detach(|| {
-            let end = Instant::now() + Duration::from_secs_f64(patience);
+            let end = Instant::now() + Duration::from_secs_f64(timeout);
             loop {
                 let is_late = Instant::now() >= end;
                 match self.group.try_lock() {
-                    Ok(mut group) if is_late || interop::is_idle(&self.reader.device) => {
+                    Some(mut group) if is_late || interop::is_idle(&self.reader.device) => {
                         return drop(group.take());
                     }
                     _ if is_late => return,
@@ -212,7 +224,7 @@ impl NativeGroup {
 
 impl Drop for NativeGroup {
     fn drop(&mut self) {
-        match self.group.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
+        match self.group.get_mut().take() {
             Some(group) if self.process == process::id() => signals::release(group),
             inherited => mem::forget(inherited),
         }

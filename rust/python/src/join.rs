@@ -14,16 +14,18 @@ use crate::group::NativeGroup;
 use crate::signals;
 use crate::tensors::Reader;
 
+/// `ferry_ep._bootstrap.RendezvousArgs`.
 #[derive(FromPyObject)]
-pub struct Ticket {
+pub struct RendezvousArgs {
     rank: usize,
     ranks: usize,
-    /// A name on this host, or an address.
+    /// A name on this host if `is_local`, and otherwise an address.
     place: String,
     is_local: bool,
     secret: String,
 }
 
+/// `ferry_ep._rank.Options`.
 #[derive(FromPyObject)]
 pub struct Options {
     sms: Option<usize>,
@@ -43,7 +45,7 @@ impl Options {
             .fold(GroupOptions::default().masking(self.masking), GroupOptions::sms);
         let options = self.arena_bytes.into_iter().fold(options, GroupOptions::arena_bytes);
         let options = self.staging_bytes.into_iter().fold(options, GroupOptions::staging_bytes);
-        // The group refuses a timeout of 0, and tells its peers.
+        // A negative timeout becomes 0, which the group refuses in a way that reaches its peers.
         let time = |seconds: f64| Duration::try_from_secs_f64(seconds.min(1e9)).unwrap_or_default();
         let options = self.timeout.map(time).into_iter().fold(options, GroupOptions::timeout);
         let room = |[tokens, hidden, experts, topk]: [usize; 4]| {
@@ -63,19 +65,23 @@ pub fn offer_address(py: Python<'_>) -> PyResult<String> {
     py.detach(ferry_bootstrap::offer_address).map_err(raise)
 }
 
-/// `allocate` takes a number of bytes, and returns a tensor for a graph that is being captured.
+/// Joins a group. `gpu` has the GPU's ordinal and a raw stream, and is `None` for the CPU.
+///
+/// While a graph is captured, Ferry allocates by calling `allocate`, which takes a number of bytes
+/// and returns a torch tensor.
 #[pyfunction]
 pub fn join(
     py: Python<'_>,
-    ticket: Ticket,
+    rendezvous: RendezvousArgs,
     options: Options,
     gpu: Option<(usize, usize)>,
     allocate: Py<PyAny>,
 ) -> PyResult<NativeGroup> {
     let (sender, outcome) = mpsc::channel();
-    // An interrupt leaves the thread behind, to end with the set-up.
+    // Set-up runs on a thread of its own so that this one can answer Ctrl-C. After an interrupt
+    // that thread is left to finish by itself.
     thread::Builder::new().name("ferry-join".to_owned()).spawn(move || {
-        let _ = sender.send(form(&ticket, &options.resolve(), gpu));
+        let _ = sender.send(form(&rendezvous, &options.resolve(), gpu));
     })?;
     let group = signals::wait(py, move || {
         loop {
@@ -105,12 +111,12 @@ pub fn join(
 }
 
 fn form(
-    ticket: &Ticket,
+    args: &RendezvousArgs,
     options: &GroupOptions,
     gpu: Option<(usize, usize)>,
 ) -> ferry::Result<Group> {
-    let meet = if ticket.is_local { Rendezvous::processes } else { Rendezvous::hosts };
-    let rendezvous = meet(&ticket.place, &ticket.secret, ticket.rank, ticket.ranks);
+    let new = if args.is_local { Rendezvous::processes } else { Rendezvous::hosts };
+    let rendezvous = new(&args.place, &args.secret, args.rank, args.ranks);
     // SAFETY: torch's streams are in the primary context, and are never destroyed.
     let on_gpu = |(ordinal, stream)| unsafe { Device::cuda_on_stream(ordinal, stream as _) };
     match gpu.map_or_else(|| Ok(Device::cpu()), on_gpu) {

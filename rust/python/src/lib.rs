@@ -1,8 +1,8 @@
-//! The extension module `ferry_ep._native`, whose types `_native.pyi` gives.
+//! The extension module `ferry_ep._native`, whose Python types are in `_native.pyi`.
 //!
-//! It reads torch's tensors through DLPack or their Python methods, and so links nothing of torch's. Only
-//! Ferry's own packages call it. They keep each tensor valid, and ordered on the stream that they
-//! name, until the work that uses it has ended.
+//! It reads torch's tensors through DLPack or their Python methods, and so does not link to torch.
+//! Only Ferry's own packages call it, and it trusts them in one respect: until the work that uses a
+//! tensor has ended, they keep the tensor valid, and order other work on it with the call's stream.
 
 mod arena;
 mod description;
@@ -21,7 +21,7 @@ use ferry_bootstrap::Setting;
 use pyo3::prelude::*;
 use tracing_subscriber::EnvFilter;
 
-/// What passes `FERRY_LOG` goes to standard error.
+/// Logs to standard error, with `FERRY_LOG` as the filter.
 fn start_logging() -> PyResult<()> {
     let text = Setting::from_env("FERRY_LOG").map_or("warn".to_owned(), |filter| filter.value);
     let filter = EnvFilter::try_new(&text).map_err(|error| {

@@ -1,7 +1,7 @@
 //! The calls of low-latency mode.
 //!
-//! Host time counts on this path. Arguments are keywords of plain functions and methods, which Python
-//! passes without building a tuple or a dictionary, as it would for a constructor.
+//! Host time counts on this path. Arguments are keywords of plain functions and methods, which
+//! Python passes without building a tuple or a dictionary, as it would for a constructor.
 #![forbid(unsafe_code)]
 
 use std::sync::OnceLock;
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::errors::invalid;
-use crate::group::{NativeGroup, Site};
+use crate::group::{LaunchConfig, NativeGroup};
 use crate::signals;
 use crate::tensors::Object;
 
@@ -48,19 +48,20 @@ pub struct LowLatencyPlan {
     group: Py<NativeGroup>,
 }
 
-/// Queues a dispatch, or with `is_split` only its send half, which is then returned beside the plan.
+/// Queues a dispatch, or with `is_split` only its send half, which is then returned beside the
+/// plan.
 ///
 /// `cast` has the cast and the tensor for its scales. `rows_per_expert`, `source_token` and
 /// `source_range` receive the tables of [`ferry::LowLatencyPlan`] with those names.
 #[pyfunction]
 #[pyo3(signature = (
-    group, site, input, topk_idx, *, max_tokens, experts, output, cast, rows_per_expert,
+    group, launch, input, topk_idx, *, max_tokens, experts, output, cast, rows_per_expert,
     source_token, source_range, expert_load, wait_ns, is_split
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn low_latency_dispatch<'py>(
     group: &Bound<'py, NativeGroup>,
-    site: Site,
+    launch: LaunchConfig,
     input: &Object<'py>,
     topk_idx: &Object<'py>,
     max_tokens: usize,
@@ -104,11 +105,11 @@ pub fn low_latency_dispatch<'py>(
 
     let new_plan = |plan| Py::new(py, LowLatencyPlan { plan, group: group.clone().unbind() });
     if !is_split {
-        let plan = native.call(py, site, |group| group.low_latency_dispatch(request))?;
+        let plan = native.call(py, launch, |group| group.low_latency_dispatch(request))?;
         return Ok((new_plan(plan.into())?, None));
     }
     let plan = new_plan(OnceLock::new())?;
-    let call = native.call(py, site, |group| group.send_dispatch_owned(request))?;
+    let call = native.call(py, launch, |group| group.send_dispatch_owned(request))?;
     let scales = cast.as_ref().map(|(_, scales)| scales);
     let used = [output, rows_per_expert, source_token, source_range];
     let used = used.into_iter().chain(scales).chain(expert_load).chain(wait_ns);
@@ -119,11 +120,11 @@ pub fn low_latency_dispatch<'py>(
 #[pymethods]
 impl LowLatencyPlan {
     /// Queues a combine, or with `is_split` only its send half, which is then returned.
-    #[pyo3(signature = (site, input, topk_idx, weights, *, output, wait_ns, is_split))]
+    #[pyo3(signature = (launch, input, topk_idx, weights, *, output, wait_ns, is_split))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn combine<'py>(
         this: &Bound<'py, Self>,
-        site: Site,
+        launch: LaunchConfig,
         input: &Object<'py>,
         topk_idx: &Object<'py>,
         weights: &Object<'py>,
@@ -146,10 +147,10 @@ impl LowLatencyPlan {
         }
         if !is_split {
             return native
-                .call(py, site, |group| group.low_latency_combine(request))
+                .call(py, launch, |group| group.low_latency_combine(request))
                 .map(|()| None);
         }
-        let call = native.call(py, site, |group| group.send_combine_owned(request))?;
+        let call = native.call(py, launch, |group| group.send_combine_owned(request))?;
         let used = [topk_idx, weights, output].into_iter().chain(wait_ns);
         Ok(Some(InFlight::new(this.clone().unbind(), Sent::Combine(call), used)))
     }
@@ -164,7 +165,8 @@ pub struct InFlight {
     plan: Py<LowLatencyPlan>,
 }
 
-/// The fields are dropped in this order, so the receive half is queued before torch frees its tensors.
+/// The fields are dropped in this order, so the receive half is queued before torch frees its
+/// tensors.
 struct Unreceived {
     call: Sent,
     /// The torch tensors whose memory the receive half uses.
@@ -191,7 +193,7 @@ impl InFlight {
 #[pymethods]
 impl InFlight {
     /// Queues the receive half.
-    fn receive(&self, py: Python<'_>, site: Site) -> PyResult<()> {
+    fn receive(&self, py: Python<'_>, launch: LaunchConfig) -> PyResult<()> {
         let LowLatencyPlan { plan, group } = self.plan.get();
         let unreceived = self.unreceived.lock().take();
         let receive = |_: &mut Group| {
@@ -204,7 +206,7 @@ impl InFlight {
             // They are returned so that they are released with the GIL held.
             Ok(tensors)
         };
-        group.get().call(py, site, receive).map(drop)
+        group.get().call(py, launch, receive).map(drop)
     }
 }
 

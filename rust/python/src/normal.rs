@@ -5,9 +5,10 @@ use ferry::{CombineOptions, DispatchOptions, Group, PlanOptions};
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
-use crate::group::{NativeGroup, Site};
+use crate::group::{LaunchConfig, NativeGroup};
 use crate::tensors::Object;
 
+/// A [`ferry::Plan`], with the calls that follow it.
 #[pyclass(frozen, module = "ferry_ep._native")]
 pub struct Plan {
     plan: ferry::Plan,
@@ -45,13 +46,17 @@ enum Table<'a> {
 
 #[pymethods]
 impl Plan {
-    /// `given` has the tokens per expert and each token's ranks, if the routing is to follow them.
+    /// Computes a layout and makes its plan. If the routing is to follow DeepEP's layout tensors
+    /// rather than `topk_idx`, `given` has the tokens per expert and each token's ranks.
     #[new]
-    #[pyo3(signature = (native, site, topk_idx, experts, *, weights=None, alignment=None, max_rows=None, given=None, keeps_weights=false))]
+    #[pyo3(signature = (
+        native, launch, topk_idx, experts, *, weights=None, alignment=None, max_rows=None,
+        given=None, keeps_weights=false
+    ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         native: Bound<'_, NativeGroup>,
-        site: Site,
+        launch: LaunchConfig,
         topk_idx: &Object,
         experts: usize,
         weights: Option<&Object>,
@@ -74,7 +79,7 @@ impl Plan {
         let options = weights.iter().fold(options, PlanOptions::weights);
         let options = alignment.into_iter().fold(options, PlanOptions::per_expert);
         let options = max_rows.into_iter().fold(options, PlanOptions::max_rows);
-        let plan = native.get().call(native.py(), site, |group| {
+        let plan = native.get().call(native.py(), launch, |group| {
             let layout = match &given {
                 Some(given) => group.given_layout(&ids, given.each_ref()),
                 None => group.layout(&ids, experts),
@@ -88,7 +93,7 @@ impl Plan {
     #[staticmethod]
     fn count(
         native: &NativeGroup,
-        site: Site,
+        launch: LaunchConfig,
         topk_idx: &Object,
         outputs: [Object; 3],
     ) -> PyResult<()> {
@@ -96,7 +101,7 @@ impl Plan {
         let [by_rank, by_expert, by_token] =
             outputs.map(|output| native.reader.read("an output", &output));
         let mut outputs = [by_rank?, by_expert?, by_token?];
-        native.call(topk_idx.py(), site, |group| group.count_tokens(&ids, outputs.each_mut()))
+        native.call(topk_idx.py(), launch, |group| group.count_tokens(&ids, outputs.each_mut()))
     }
 
     #[getter]
@@ -104,6 +109,7 @@ impl Plan {
         self.plan.rows()
     }
 
+    /// The rows of the tables that have one for each received token.
     #[getter]
     fn held(&self) -> usize {
         self.plan.topk_idx().rows()
@@ -114,8 +120,13 @@ impl Plan {
         self.plan.counts().map(<[u32]>::to_vec)
     }
 
-    /// Queues copies of the named tables.
-    fn copy(&self, py: Python<'_>, site: Site, tables: Vec<(String, Object)>) -> PyResult<()> {
+    /// Queues a copy of each named table of the plan into the tensor beside its name.
+    fn copy(
+        &self,
+        py: Python<'_>,
+        launch: LaunchConfig,
+        tables: Vec<(String, Object)>,
+    ) -> PyResult<()> {
         let (native, plan) = (self.native.get(), &self.plan);
         let (bounds, device) = (plan.expert_begin(), &native.reader.device);
         // SAFETY: it is that table without its last or first row, and a copy only reads it.
@@ -141,7 +152,7 @@ impl Plan {
             ))
         };
         let pairs = tables.into_iter().map(pair).collect::<PyResult<Vec<_>>>()?;
-        native.queue(py, site, |_| {
+        native.queue(py, launch, |_| {
             pairs.into_iter().try_for_each(|(table, mut output)| match table {
                 Table::Whole(table) => output.copy_from(table),
                 Table::Part(table) => output.copy_from(&table),
@@ -151,7 +162,7 @@ impl Plan {
 
     fn dispatch(
         &self,
-        site: Site,
+        launch: LaunchConfig,
         input: &Object,
         output: &Object,
         scales: Option<(Object, Object)>,
@@ -168,12 +179,12 @@ impl Plan {
         let options = scales
             .iter_mut()
             .fold(options, |options, (input, output)| options.scales(input, output));
-        native.call(py, site, |group| group.dispatch(&self.plan, &input, &mut output, options))
+        native.call(py, launch, |group| group.dispatch(&self.plan, &input, &mut output, options))
     }
 
     fn combine(
         &self,
-        site: Site,
+        launch: LaunchConfig,
         input: &Object,
         output: &Object,
         weights: Option<&Object>,
@@ -190,13 +201,13 @@ impl Plan {
         let options = biases
             .iter()
             .fold(weights.iter().fold(options, CombineOptions::weights), CombineOptions::bias);
-        native.call(py, site, |group| group.combine(&self.plan, &input, &mut output, options))
+        native.call(py, launch, |group| group.combine(&self.plan, &input, &mut output, options))
     }
 
-    /// Sends a float for each slot along the plan, or back.
+    /// Sends a float for each top-k slot along the plan, or with `is_back` in the other direction.
     fn move_weights(
         &self,
-        site: Site,
+        launch: LaunchConfig,
         input: &Object,
         output: &Object,
         is_back: bool,
@@ -205,7 +216,7 @@ impl Plan {
         let input = native.reader.read("topk_weights", input)?;
         let mut output = native.reader.read("the output", output)?;
         let send = if is_back { Group::combine_weights } else { Group::dispatch_weights };
-        let moved = native.call(py, site, |group| send(group, &self.plan, &input))?;
-        native.queue(py, site, |_| output.copy_from(&moved))
+        let moved = native.call(py, launch, |group| send(group, &self.plan, &input))?;
+        native.queue(py, launch, |_| output.copy_from(&moved))
     }
 }

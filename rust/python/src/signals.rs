@@ -13,11 +13,13 @@ thread_local! {
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
+/// Makes Ferry's waits ask [`is_interrupted`] whether to give up.
 pub fn watch() {
     interrupt::watch(is_interrupted);
 }
 
-/// Runs the handlers, if this is Python's main thread inside [`wait`].
+/// Whether a signal's handler has raised. Inside [`wait`] on Python's main thread, it first runs
+/// the handlers of any pending signals.
 pub fn is_interrupted() -> bool {
     if IS_WAITING.get() && RAISED.with_borrow(Option::is_none) {
         RAISED.set(Python::try_attach(|py| py.check_signals().err()).flatten());
@@ -48,10 +50,10 @@ impl Drop for Done {
     }
 }
 
-/// Drops what may wait for a lock or a peer.
+/// Drops a value whose destructor may wait for a lock or a peer, without holding the GIL.
 pub fn release<T: Send + 'static>(value: T) {
     if is_nested() {
-        // The garbage collector has run inside a call.
+        // The garbage collector has run inside a call, so this thread holds the locks of that call.
         std::thread::spawn(move || drop(value));
     } else {
         Python::try_attach(|py| py.detach(|| drop(value)));

@@ -1,4 +1,4 @@
-//! torch's tensors as Ferry's.
+//! Wraps the memory of torch's tensors as Ferry's [`Tensor`]s.
 
 use ferry::{DType, Device, Tensor};
 use pyo3::intern;
@@ -43,8 +43,8 @@ impl Reader {
         Ok(Self { device, gpu: gpu.map_or(-1, |gpu| gpu as i64), exchange, dtypes })
     }
 
-    /// A vector becomes one column. More than two dimensions must be contiguous, and all but the
-    /// last become rows.
+    /// Reads a tensor as a matrix. A vector becomes one column. A tensor of more than two
+    /// dimensions must be contiguous, and all its dimensions but the last become rows.
     pub fn read(&self, name: &str, tensor: &Object) -> PyResult<Tensor> {
         self.read_as(name, tensor, |sizes, strides| match (sizes, strides) {
             (&[rows], &[stride]) => Some(([rows, 1], [stride, 1])),
@@ -59,7 +59,8 @@ impl Reader {
         tensor.map(|tensor| self.read(name, tensor)).transpose()
     }
 
-    /// An output for a table. Columns that all lie in one place count as one.
+    /// Reads the tensor that one of a plan's tables is copied to. A matrix that is one column
+    /// expanded, with a stride of 0, is read as that column.
     pub fn table(&self, name: &str, tensor: &Object) -> PyResult<Tensor> {
         self.read_as(name, tensor, |sizes, strides| match (sizes, strides) {
             (&[rows], &[down]) | (&[rows, _], &[down, 0]) => Some(([rows, 1], [down, 1])),
@@ -68,7 +69,8 @@ impl Reader {
         })
     }
 
-    /// `[experts, rows, scales]`, with each expert's column-major.
+    /// Reads the output scales of a low-latency dispatch: `[experts, rows, scales]`, in which each
+    /// expert's matrix is column-major.
     pub fn packed_scales(&self, name: &str, tensor: &Object) -> PyResult<Tensor> {
         self.read_as(name, tensor, |sizes, strides| {
             let (&[experts, rows, scales], &[each, down, across]) = (sizes, strides) else {
@@ -106,6 +108,7 @@ impl Reader {
         unsafe { self.device.wrap(address as _, shape, strides, dtype) }.map_err(raise)
     }
 
+    /// The slow way to a description, for what DLPack does not serve.
     fn describe(&self, name: &str, tensor: &Object) -> PyResult<Description> {
         let py = tensor.py();
         let Ok(gpu) = tensor.call_method0(intern!(py, "get_device")) else {
@@ -125,7 +128,7 @@ impl Reader {
         })
     }
 
-    /// Any other type travels as integers of its size.
+    /// A type that Ferry does not know travels as integers of the same size.
     fn dtype(&self, name: &str, dtype: &Object) -> PyResult<DType> {
         if let Some((_, known)) = self.dtypes.iter().find(|(known, _)| dtype.is(known)) {
             return Ok(*known);

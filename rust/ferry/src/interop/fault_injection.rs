@@ -5,7 +5,8 @@ use ferry_link::Proxy;
 
 use crate::group::Group;
 
-/// Returns a function that makes this rank seem to die. It acts at once, and any thread may call it.
+/// Returns a function that makes this rank seem to die. It acts at once, and any thread may call
+/// it.
 pub fn killer(group: &Group) -> impl FnOnce() + Send + use<> {
     let (state, rank) = (group.state.clone(), group.rank());
     move || {

@@ -5,13 +5,14 @@ from typing import Any
 
 from deep_ep._checks import require
 from deep_ep._streams import Streams
-from ferry_ep._meeting import Peers
+from ferry_ep._bootstrap import Peers
 from ferry_ep._rank import Options, Rank
 
 
 class Base:
     def _join(self, peers: Peers, options: Callable[[], Options], explicitly_destroy: bool) -> None:
-        # On the CPU a lent tensor's storage could not be resized, as Megatron-LM does to free it.
+        # Megatron-LM frees a tensor by resizing its storage. On the CPU a lent tensor's storage
+        # cannot be resized, so nothing is lent there.
         self._rank = Rank(peers, options, lends_on_host=False)
         self._streams = Streams(self._rank.gpu)
         self.explicitly_destroy = explicitly_destroy

@@ -1,4 +1,4 @@
-"""V2's handle."""
+"""The handle of DeepEP V2."""
 
 import functools
 
@@ -48,16 +48,16 @@ class EPHandle:
             self.num_expanded_tokens = sum(self.num_recv_tokens_per_expert_list)
 
         self._ends, rows = rank.vector(rank.ranks), rank.vector(experts)
-        site, tables = (rank.stream(), 0), [("source_end", self._ends), ("rows_per_expert", rows)]
+        launch, tables = (rank.stream(), 0), [("source_end", self._ends), ("rows_per_expert", rows)]
         if expert_alignment == 1:
             ends = rank.vector(experts)
-            plan.copy(site, [*tables, ("expert_end", ends)])
+            plan.copy(launch, [*tables, ("expert_end", ends)])
         elif do_expand:
             ends = rank.vector(experts)
-            plan.copy(site, [*tables, ("expert_begin", ends)])
+            plan.copy(launch, [*tables, ("expert_begin", ends)])
             ends += rows
         else:
-            plan.copy(site, tables)
+            plan.copy(launch, tables)
             ends = (rows + -rows % expert_alignment).cumsum(0, dtype=torch.int32)
         self.psum_num_recv_tokens_per_expert = ends
         self.num_unaligned_recv_tokens_per_expert = rows
@@ -70,23 +70,24 @@ class EPHandle:
 
     @functools.cached_property
     def recv_src_metadata(self) -> Tensor:
-        """For each token here: its global id, its rank, and if expanded each slot's row or -1.
+        """For each received token: its global id, its source rank, and the row of each slot.
 
-        It is made when it is first read, on the current stream.
+        A row is -1 if the slot has none here, or the dispatch had no `do_expand`. The tensor is
+        made when it is first read, on the current stream.
         """
         sources, tokens, _, rows = self._held()
         ids = torch.where(tokens < 0, -1, sources * self.num_max_tokens_per_rank + tokens)
         return torch.cat([ids[:, None], sources[:, None], rows], dim=1)
 
     def _held(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """By token: its source or -1, its place there, its local experts, and its slots' rows."""
+        """For each received token: its source rank, its index there, its experts and their rows."""
         rank, plan, count = self._rank, self._plan, self.num_recv_tokens
         tokens, ids = rank.vector(plan.held), rank.empty(plan.held, plan.topk, self._id_type)
         ends, rows = rank.vector(rank.ranks), rank.empty(plan.held, plan.topk, torch.int32)
         tables = [("source_token", tokens), ("topk_idx", ids), ("source_end", ends)]
         plan.copy((rank.stream(), 0), [*tables, ("slot_row", rows)] if self.do_expand else tables)
         tokens, ids, rows = tokens[:count], ids[:count], rows[:count]
-        # A slot that repeats an expert has -2 - row.
+        # The plan has `-2 - row` for a slot that repeats an earlier slot's expert.
         rows = torch.where(ids < 0, -1, rows.clamp(min=-1)) if self.do_expand else rows.fill_(-1)
         places = torch.arange(count, dtype=torch.int32, device=rank.device)
         sources = torch.searchsorted(ends, places, right=True, out_int32=True)

@@ -30,13 +30,17 @@ class LowLatency(Base):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """DeepEP's size. A buffer made with it in this process takes only what Ferry needs."""
+        """The `num_rdma_bytes` that DeepEP would need.
+
+        Ferry remembers the shape behind each hint. A buffer that this process makes with the hinted
+        size therefore allocates only what Ferry needs for that shape.
+        """
         return low_latency_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Does nothing: Ferry's modes mix freely."""
+        """Does nothing, because Ferry needs no cleaning between normal and low-latency calls."""
 
     @collective
     def low_latency_dispatch(
@@ -54,7 +58,13 @@ class LowLatency(Base):
         return_recv_hook: bool = False,
         **extensions: Any,
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook]:
-        """Returns `[local experts, ranks * most tokens, hidden]` rows, and each expert's count."""
+        """Sends each token to each of its experts, without waiting on the host.
+
+        Returns the rows, each local expert's number of tokens, a handle, an event and a hook. The
+        rows are `[local experts, ranks * num_max_dispatch_tokens_per_rank, hidden]`, and with
+        `use_fp8` are paired with their scales. With `return_recv_hook`, only the send half is
+        queued, and calling the hook queues the receive half.
+        """
         if extensions:
             refuse_extensions("low_latency_dispatch", extensions)
         if not self.low_latency_mode:
@@ -83,10 +93,10 @@ class LowLatency(Base):
         ranges = allocate((experts, ranks), (ranks, 1), torch.int64)
         load, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
 
-        site = self._begin(async_finish, return_recv_hook)
+        launch = self._begin(async_finish, return_recv_hook)
         plan, in_flight = _native.low_latency_dispatch(
             rank.native,
-            site,
+            launch,
             x,
             topk_idx,
             max_tokens=tokens,
@@ -107,7 +117,7 @@ class LowLatency(Base):
             if async_finish
             else EventOverlap()
         )
-        hook = None if in_flight is None else functools.partial(self._receive, in_flight, site)
+        hook = None if in_flight is None else functools.partial(self._receive, in_flight, launch)
         return output if scales is None else (output, scales), counts, handle, event, hook
 
     @collective
@@ -125,7 +135,10 @@ class LowLatency(Base):
         combine_wait_recv_cost_stats: Tensor | None = None,
         **extensions: Any,
     ) -> tuple[Tensor, EventOverlap, Hook]:
-        """Returns each token's weighted sum. With `use_logfmt`, rows still travel whole."""
+        """Returns each token's weighted sum, an event, and a hook as in `low_latency_dispatch`.
+
+        `use_logfmt` is accepted, but rows still travel uncompressed.
+        """
         if extensions:
             refuse_extensions("low_latency_combine", extensions)
         plan = attached_plan(handle[0], _native.LowLatencyPlan)
@@ -141,10 +154,10 @@ class LowLatency(Base):
         if out is None:
             out = self._rank.empty(topk_idx.shape[0], x.shape[-1], x.dtype)
 
-        site = self._begin(async_finish, return_recv_hook)
+        launch = self._begin(async_finish, return_recv_hook)
         waits = combine_wait_recv_cost_stats
         in_flight = plan.combine(
-            site,
+            launch,
             x,
             topk_idx,
             topk_weights,
@@ -157,11 +170,14 @@ class LowLatency(Base):
             if async_finish
             else EventOverlap()
         )
-        hook = None if in_flight is None else functools.partial(self._receive, in_flight, site)
+        hook = None if in_flight is None else functools.partial(self._receive, in_flight, launch)
         return out, event, hook
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
-        """What the next combine with `zero_copy` reads. Peers read it in place if it is lent."""
+        """The tensor that the next combine with `zero_copy` reads, for the experts to fill.
+
+        If the arena has room for it, peers read it in place.
+        """
         (experts, rows), hidden, self._combine_buffer = handle[0].shape, handle[3], None
         tensor = self._rank.lend(experts * rows, hidden, torch.bfloat16)
         if tensor is None:
@@ -169,11 +185,11 @@ class LowLatency(Base):
         self._combine_buffer = tensor.view(experts, rows, hidden)
         return self._combine_buffer
 
-    def _receive(self, in_flight: _native.InFlight, site: "_native.Site") -> None:
-        """As a method, so that a hook keeps its buffer open."""
-        in_flight.receive(site)
+    def _receive(self, in_flight: _native.InFlight, launch: "_native.LaunchConfig") -> None:
+        """The hook. It is a method so that a hook keeps its buffer open."""
+        in_flight.receive(launch)
 
-    def _begin(self, is_async: bool, is_split: bool) -> "_native.Site":
+    def _begin(self, is_async: bool, is_split: bool) -> "_native.LaunchConfig":
         gpu = self._rank.gpu
         if is_async and is_split:
             raise UsageError("async_finish and return_recv_hook exclude each other")
@@ -183,5 +199,8 @@ class LowLatency(Base):
         return self._streams.communication.cuda_stream, 0
 
     def _event(self, used: tuple[Any, ...]) -> EventOverlap:
-        """It keeps the tensors. Recording a stream would keep them to the end of a graph."""
+        """An event for the call just queued, which keeps the `used` tensors alive.
+
+        `record_stream` would do that too, but in a capture would keep them until the capture ends.
+        """
         return EventOverlap(EventHandle._on(self._streams.communication), used)

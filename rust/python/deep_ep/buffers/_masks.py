@@ -15,7 +15,10 @@ class Masks(Base):
     enable_shrink: bool
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """If that changes anything, it waits for the other ranks to do the same, or to recover."""
+        """Masks or unmasks a rank.
+
+        If that changes anything, it waits for the other ranks to do the same, or to recover.
+        """
         ranks = self._rank.ranks
         require(0 <= rank_to_mask < ranks, f"rank {rank_to_mask} is not one of the {ranks}")
         if self._has_failed() or bool(mask) != (rank_to_mask in self._rank.native.state().masked):
@@ -23,7 +26,10 @@ class Masks(Base):
                 self._rank.native.set_masked((self._rank.stream(), 0), [rank_to_mask], bool(mask))
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Waits for the queued calls. If one has failed, the group recovers, with a warning."""
+        """Writes 1 to `mask_status` for each masked rank, and 0 for the others.
+
+        It waits for the queued calls. If one of them has failed, it warns, and the group recovers.
+        """
         ranks, shape = self._rank.ranks, list(mask_status.shape)
         require(mask_status.numel() == ranks, f"mask_status is {shape}, for {ranks} ranks")
         if self._has_failed():
@@ -34,7 +40,7 @@ class Masks(Base):
         mask_status.copy_(torch.tensor(values, device="cpu").view(shape))
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Takes back the masked ranks that are alive and call this too. The others stay masked."""
+        """Unmasks the masked ranks that are alive and call this too. The others stay masked."""
         has_failed, state = self._has_failed(), self._rank.native.state()
         if has_failed or state.masked or state.is_awaited:
             everyone = list(range(self._rank.ranks))

@@ -1,4 +1,4 @@
-"""V2.5's buffer."""
+"""The buffer of DeepEP V2.5."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from deep_ep._checks import Bias, Rows, require
 from deep_ep.buffers._handle import EPHandle
-from deep_ep.buffers._v2 import V2, Routing, longer_timeout
+from deep_ep.buffers._v2 import V2
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep._rank import collective
 
@@ -16,7 +16,8 @@ __all__ = ["EPBuffer", "EPHandle"]
 class EPBuffer(V2):
     """`ElasticBuffer` with V2.5's arguments.
 
-    With `defer_epilogue` a call returns only its event, whose first wait returns the rest.
+    With `defer_epilogue` a call returns only its event. The first wait on that event returns the
+    call's other results.
     """
 
     def __init__(
@@ -38,22 +39,26 @@ class EPBuffer(V2):
         num_gpu_timeout_secs: float = 100,
         explicitly_destroy: bool = False,
     ) -> None:
-        self._set_up(
+        self._balances_load = bool(lb_allocation_plan_or_num_bytes)
+        super().__init__(
             group,
             num_bytes,
-            (num_max_tokens_per_rank, hidden, num_topk, use_fp8_dispatch),
+            num_max_tokens_per_rank=num_max_tokens_per_rank,
+            hidden=hidden,
+            num_topk=num_topk,
+            use_fp8_dispatch=use_fp8_dispatch,
             deterministic=deterministic,
             allow_hybrid_mode=allow_hybrid_mode,
             allow_multiple_reduction=allow_multiple_reduction,
             prefer_overlap_with_compute=prefer_overlap_with_compute,
             num_allocated_qps=num_allocated_qps,
-            timeout=longer_timeout(num_cpu_timeout_secs, num_gpu_timeout_secs),
+            num_cpu_timeout_secs=num_cpu_timeout_secs,
+            num_gpu_timeout_secs=num_gpu_timeout_secs,
             explicitly_destroy=explicitly_destroy,
-            balances_load=bool(lb_allocation_plan_or_num_bytes),
         )
 
     @collective
-    def dispatch(
+    def dispatch(  # type: ignore[override]
         self,
         x: Rows,
         topk_idx: Tensor | None = None,
@@ -75,33 +80,30 @@ class EPBuffer(V2):
         use_tma_aligned_col_major_sf: bool = False,
         defer_epilogue: bool = False,
     ) -> Any:
+        """As `ElasticBuffer.dispatch`."""
         _check_deferral(defer_epilogue, async_with_compute_stream)
-        routing = Routing(
-            handle,
+        results = super().dispatch(
+            x,
             topk_idx,
+            topk_weights,
+            cumulative_local_expert_recv_stats,
             num_experts,
             num_max_tokens_per_rank,
             expert_alignment,
-            do_expand,
-            do_cpu_sync,
-            do_handle_copy,
-            cumulative_local_expert_recv_stats,
+            num_sms,
+            previous_event=previous_event,
+            async_with_compute_stream=async_with_compute_stream,
+            handle=handle,
+            do_handle_copy=do_handle_copy,
+            do_cpu_sync=do_cpu_sync,
+            do_expand=do_expand,
+            do_zero_padding=do_zero_padding,
+            use_tma_aligned_col_major_sf=use_tma_aligned_col_major_sf,
         )
-        with self._streams.call(previous_event, async_with_compute_stream) as call:
-            results = self._dispatch(
-                call,
-                x,
-                topk_weights,
-                routing,
-                num_sms,
-                None,
-                do_zero_padding,
-                use_tma_aligned_col_major_sf,
-            )
         return _deferred(results[:-1], results[-1]) if defer_epilogue else results
 
     @collective
-    def combine(
+    def combine(  # type: ignore[override]
         self,
         x: Tensor,
         handle: EPHandle,
@@ -114,9 +116,17 @@ class EPBuffer(V2):
         allocate_on_comm_stream: bool = False,
         defer_epilogue: bool = False,
     ) -> Any:
+        """As `ElasticBuffer.combine`."""
         _check_deferral(defer_epilogue, async_with_compute_stream)
-        with self._streams.call(previous_event, async_with_compute_stream) as call:
-            results = self._combine(call, x, handle, topk_weights, bias, num_sms, None)
+        results = super().combine(
+            x,
+            handle,
+            topk_weights,
+            bias,
+            num_sms,
+            previous_event=previous_event,
+            async_with_compute_stream=async_with_compute_stream,
+        )
         return _deferred(results[:-1], results[-1]) if defer_epilogue else results
 
 

@@ -1,4 +1,4 @@
-"""V1's buffer, and its normal mode."""
+"""The buffer of DeepEP V1, and its normal mode."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from deep_ep.buffers._low_latency import LowLatency
 from deep_ep.buffers._masks import Masks
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
-from ferry_ep._meeting import Peers
+from ferry_ep._bootstrap import Peers
 from ferry_ep._rank import Options, Rank, collective, matrix
 
 Handle = tuple[Tensor | None, ...]
@@ -23,7 +23,7 @@ _GROUP = 8
 
 
 class Buffer(LowLatency, Masks):
-    """A rank's membership of a group, for normal and low-latency calls of any shape.
+    """One rank's handle to a group, for normal and low-latency calls of any shape.
 
     Only a low-latency buffer's `num_rdma_bytes` sizes anything. The arguments about queue pairs,
     NVLink and fabrics are accepted, and change nothing.
@@ -70,12 +70,13 @@ class Buffer(LowLatency, Masks):
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """The SM budget of later normal-mode calls that have no `config`."""
+        """Sets the SM budget of later normal-mode calls that have no `config`."""
         require(new_num_sms % 2 == 0, f"the number of SMs, {new_num_sms}, must be even")
         Buffer.num_sms = new_num_sms
 
     @staticmethod
     def capture() -> EventOverlap:
+        """An event for the work that is on the current stream now."""
         return EventOverlap(EventHandle())
 
     @staticmethod
@@ -93,10 +94,10 @@ class Buffer(LowLatency, Masks):
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> Tensor:
-        """Memory that no call uses, so writing it harms nothing.
+        """Stands in for DeepEP's buffer with memory that no call uses, so writing it is harmless.
 
-        Without a `size`, all its elements are one. vLLM zeroes gigabytes of it after a fault, when
-        none are free.
+        vLLM zeroes gigabytes of this tensor after a fault, when that much memory is not free. So
+        without a `size`, the tensor is a single element, expanded to the buffer's length.
         """
         if size is not None:
             return self._rank.vector(torch.Size(size).numel(), dtype).view(size)
@@ -112,7 +113,11 @@ class Buffer(LowLatency, Masks):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        """Counts tokens by rank, by eight ranks and by expert, and marks each one's ranks."""
+        """Finds where this rank's tokens go, without waiting for a peer.
+
+        Returns the tokens per rank, per group of eight ranks (`None` for up to eight) and per
+        expert, then `is_token_in_rank`, and an event.
+        """
         rank, ranks = self._rank, self.group_size
         matrix("topk_idx", topk_idx)
         with self._streams.call(previous_event, async_finish) as call:
@@ -155,11 +160,15 @@ class Buffer(LowLatency, Masks):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
-        """Sends each token to the ranks that `is_token_in_rank` marks, or along a `handle`."""
+        """Sends each token to the ranks that `is_token_in_rank` marks, or along a `handle`.
+
+        Returns the rows, their local expert ids and weights, each local expert's number of tokens,
+        a handle, and an event. A dispatch along a `handle` returns only the rows and the event.
+        """
         rank, (data, scales) = self._rank, split_scales(x)
         ids = weights = ends = counts = made = None
         with self._streams.call(previous_event, async_finish) as call:
-            site = (rank.stream(), Buffer.num_sms if config is None else config._sms)
+            launch = (rank.stream(), Buffer.num_sms if config is None else config._sms)
             if handle is not None:
                 require(
                     topk_idx is None and topk_weights is None, "with a handle there is no top-k"
@@ -176,7 +185,7 @@ class Buffer(LowLatency, Masks):
                     _check_marks(is_token_in_rank)
                 plan = _native.Plan(
                     rank.native,
-                    site,
+                    launch,
                     rank.empty(len(data), 1, torch.int32).fill_(-1)
                     if topk_idx is None
                     else topk_idx,
@@ -185,10 +194,11 @@ class Buffer(LowLatency, Masks):
                     max_rows=num_worst_tokens or None,
                     given=(num_tokens_per_expert, is_token_in_rank),
                 )
-            # A GPU is idle after the wait for counts, so the rows go before the tables.
-            rows, arrived = rank.dispatch(plan, site, data, scales, lends=True)
+            # The GPU is idle after the host's wait for the counts, so the long kernel that moves
+            # the rows is queued before the copies of the tables.
+            rows, arrived = rank.dispatch(plan, launch, data, scales, lends=True)
             if handle is None and is_token_in_rank is not None:
-                # With up to eight ranks DeepEP has a matrix, of which one column counts.
+                # With up to eight ranks DeepEP returns a matrix, of which callers read one column.
                 ranks = rank.ranks
                 ends = (
                     rank.vector(ranks)
@@ -202,7 +212,7 @@ class Buffer(LowLatency, Masks):
                 if topk_weights is not None:
                     weights = rank.empty(plan.rows, plan.topk, torch.float32)
                     tables.append(("weights", weights))
-                plan.copy(site, tables)
+                plan.copy(launch, tables)
                 made, counts = _new_handle(rank, plan, ends, is_token_in_rank), plan.counts or []
                 if expert_alignment > 1:
                     counts = [_sizes.align(count, expert_alignment) for count in counts]
@@ -222,18 +232,21 @@ class Buffer(LowLatency, Masks):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Sums each token's rows, and beside them its `topk_weights`, which multiply nothing."""
+        """Returns the rows to their source ranks, and sums each token's rows there.
+
+        `topk_weights` are summed beside the rows. As in DeepEP, they multiply nothing.
+        """
         rank, plan, terms, weights = self._rank, _plan_of(handle), biases(bias), None
         with self._streams.call(previous_event, async_finish) as call:
-            site = (rank.stream(), Buffer.num_sms if config is None else config._sms)
+            launch = (rank.stream(), Buffer.num_sms if config is None else config._sms)
             output = rank.empty(plan.tokens, matrix("x", x), x.dtype)
-            plan.combine(site, x, output, None, terms, False)
+            plan.combine(launch, x, output, None, terms, False)
             if topk_weights is not None:
-                # With a row per rank they are rows like any other, so their top-k is free.
+                # The weights are combined as ordinary rows, so they may have any number of columns.
                 weights = rank.empty(
                     plan.tokens, matrix("topk_weights", topk_weights), topk_weights.dtype
                 )
-                plan.combine(site, topk_weights, weights, None, (), False)
+                plan.combine(launch, topk_weights, weights, None, (), False)
             event = call.finish((x, topk_weights, *terms), (output, weights))
         return output, weights, event
 
@@ -246,7 +259,10 @@ def _version(tensor: Tensor) -> int:
 
 
 def _check_marks(in_rank: Tensor) -> None:
-    """The kernels have a lane for each of a token's ranks. Top-k cannot name more than those."""
+    """Checks that no token goes to more than 32 ranks, since a kernel gives each a warp's lane.
+
+    Top-k cannot name more, so the unedited result of `get_dispatch_layout` needs no check.
+    """
     matrix("is_token_in_rank", in_rank)
     if getattr(in_rank, "_counted_at", None) == _version(in_rank) or not len(in_rank):
         return

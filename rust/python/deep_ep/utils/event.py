@@ -10,7 +10,7 @@ from ferry_ep._torch import current_stream, internals, record, uses_gpu
 
 
 class EventHandle:
-    """The work that is on the current stream now. On the CPU all work has ended already."""
+    """An event for the work on the current stream now. On the CPU, that work has ended already."""
 
     def __init__(self) -> None:
         self._event = record(current_stream(torch.cuda.current_device())) if uses_gpu() else None
@@ -22,7 +22,7 @@ class EventHandle:
         return handle
 
     def current_stream_wait(self) -> None:
-        """The host does not wait."""
+        """Makes the current stream wait for the event. The host does not wait."""
         if self._event is not None:
             self._event.wait(current_stream(internals._cuda_getDevice()))
 

@@ -1,4 +1,4 @@
-"""Ranks that have a torch process group or an MPI communicator tell each other where to meet."""
+"""Agrees on a rendezvous, through the torch process group or MPI communicator that a job has."""
 
 import secrets
 from collections.abc import Callable
@@ -12,7 +12,9 @@ from ferry_ep.errors import ArgumentError, SetupError
 T = TypeVar("T")
 
 
-class Ticket(NamedTuple):
+class RendezvousArgs(NamedTuple):
+    """How the ranks find each other: `place` is a name if `is_local`, and else an address."""
+
     rank: int
     ranks: int
     place: str
@@ -21,7 +23,7 @@ class Ticket(NamedTuple):
 
 
 class Peers:
-    """Either kind of group. Ferry uses it only while it sets up."""
+    """A torch process group or an MPI communicator. Ferry uses it only during set-up."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -34,7 +36,7 @@ class Peers:
             raise ArgumentError(f"the group: {group!r} is no process group or MPI communicator")
 
     def gather(self, make: Callable[[], T]) -> list[T]:
-        """Every rank's value. If one cannot make it, all fail."""
+        """All-gathers the results of `make`. If it raises on one rank, this raises on all."""
         try:
             value, failure = make(), None
         except Exception as error:
@@ -52,16 +54,16 @@ class Peers:
                 raise SetupError(f"rank {rank} could not join its group: {cause}")
         return [value for value, _ in outcomes]
 
-    def ticket(self, check: Callable[[], object]) -> Ticket:
-        """`check` raises if this rank cannot go on."""
+    def rendezvous(self, check: Callable[[], object]) -> RendezvousArgs:
+        """All ranks call this together. If `check` raises on one rank, this raises on all."""
 
-        def introduce() -> tuple[int, str, str]:
+        def propose() -> tuple[int, str, str]:
             check()
             return _native.this_host(), secrets.token_hex(8), secrets.token_hex(16)
 
-        everyone = self.gather(introduce)
+        everyone = self.gather(propose)
         _, place, secret = everyone[0]
         is_local = len({host for host, _, _ in everyone}) == 1
         if not is_local:
             place = self.gather(lambda: _native.offer_address() if self.rank == 0 else "")[0]
-        return Ticket(self.rank, self.size, place, is_local, secret)
+        return RendezvousArgs(self.rank, self.size, place, is_local, secret)
