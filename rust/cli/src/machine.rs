@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use ferry::interop::diagnostics::resolved_timeout;
 use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
 use ferry_bootstrap::Bootstrap;
 use ferry_reference::even_share;
@@ -161,7 +162,7 @@ impl Machine {
         let seats = tickets.map(with_device).collect::<Result<Vec<_>>>()?;
         let mut outcomes = in_parallel(seats, |(device, tickets)| {
             let group = Group::join(&device, tickets.0, options)?;
-            let bootstrap = Bootstrap::open(tickets.1, options.resolve()?.1)?;
+            let bootstrap = Bootstrap::open(tickets.1, resolved_timeout(options)?)?;
             let mut rank = Rank { group, bootstrap };
             match work(&mut rank) {
                 Ok(result) => Ok((Hardware::of(&mut rank)?, rank.bootstrap.all_gather(&result)?)),

@@ -106,7 +106,7 @@ pub struct Placement {
     pub nodes: Option<usize>,
 
     /// What carries tokens between nodes; by default FERRY_LINK, or auto
-    #[arg(long, value_parser = PossibleValuesParser::new(["auto", "verbs", "tcp", "nvshmem"]).try_map(|name| name.parse::<Link>()))]
+    #[arg(long, value_parser = PossibleValuesParser::new(ferry_link::link_names()).try_map(|name| name.parse::<Link>()))]
     pub link: Option<Link>,
 
     /// The executor; auto takes a GPU if there is one

@@ -82,8 +82,7 @@ impl Group {
 
     /// What carries tokens between the nodes, if there are several.
     pub fn link(&self) -> Option<Link> {
-        let nvshmem = self.state.threads.flusher.as_ref().map(|_| Link::Nvshmem);
-        self.state.connected.as_ref().map(|connected| connected.link).or(nvshmem)
+        self.state.threads.link.as_ref().map(|link| link.kind)
     }
 
     /// Where this rank's calls run. Their tensors must belong to it.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ferry_bootstrap::{Departure, Remark, Wait, Watcher};
 use ferry_core::{Blame, Cause, Error, Result, abi, interrupt, operation_name};
 use ferry_executor::StatusBlock;
-use ferry_link::{Handle, Observer};
+use ferry_link::{Observer, OpenLink, ProxyHandle};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::verdict::{Evidence, Verdict};
@@ -20,7 +20,7 @@ const LAST_PUTS: Duration = Duration::from_millis(200);
 /// It starts afresh with each recovery.
 struct Record {
     evidence: Evidence,
-    proxy: Option<Handle>,
+    proxy: Option<ProxyHandle>,
     /// Found by the host. It counts unless a kernel has one.
     fault: Option<abi::Fault>,
     failed_at: Option<Instant>,
@@ -60,8 +60,9 @@ impl Health {
     }
 
     /// Before the control channel starts or resumes.
-    pub fn watch(&self, proxy: Handle) {
-        self.record().proxy = Some(proxy);
+    pub fn watch(&self, link: &OpenLink) {
+        let proxy = link.connection.proxy();
+        self.record().proxy = proxy;
     }
 
     /// For a recovery, while neither the control channel nor a proxy reports here.
@@ -139,8 +140,11 @@ impl Health {
 
     /// A rank waits for itself when it waits for its puts to leave, and so for their peer.
     fn note_wait(&self, record: &mut Record, wait: Wait, now: Instant) {
-        let behind =
-            record.proxy.as_ref().filter(|_| wait.peer == self.rank).and_then(Handle::bottleneck);
+        let behind = record
+            .proxy
+            .as_ref()
+            .filter(|_| wait.peer == self.rank)
+            .and_then(ProxyHandle::bottleneck);
         record
             .evidence
             .inquiry

@@ -1,6 +1,7 @@
 //! What Ferry's own Python packages, command and tests need beyond the public API. Any release may
 //! change it.
 
+pub mod diagnostics;
 pub mod fault_injection;
 
 use std::collections::BTreeSet;

@@ -16,7 +16,6 @@
 #![warn(missing_docs)]
 
 mod budget;
-mod diagnosis;
 mod group;
 mod health;
 mod in_flight;

@@ -6,13 +6,14 @@ use ferry_executor::{Device, Probe, interop};
 
 use crate::budget::Hardware;
 
-/// Ranks share a node if they are in one place, and their devices reach each other's memory.
-pub fn discover(
-    bootstrap: &mut Bootstrap,
-    device: &Device,
-    hardware: &[Hardware],
-) -> Result<Topology> {
+/// Groups the ranks into nodes, and also returns each rank's hardware. All ranks call it together.
+///
+/// Two ranks share a node if they have the same host and node id, and each one's device can map the
+/// other's memory.
+pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology, Vec<Hardware>)> {
     let (rank, places) = (bootstrap.rank(), bootstrap.places().to_vec());
+    let hardware =
+        bootstrap.all_gather(&Hardware::of(interop::capabilities(device), places[rank].host))?;
     let is_apart = |one: usize, other: usize| {
         places[one] == places[other] && !hardware[one].is_on(&hardware[other])
     };
@@ -25,10 +26,10 @@ pub fn discover(
             .shared("P2P_DISABLE", Some("DISABLE_P2P"))
             .is_some_and(|setting| setting.is_on());
         let known = &interop::capabilities(device).unreachable;
-        let circle: Vec<usize> =
+        let colocated: Vec<usize> =
             (0..places.len()).filter(|&peer| places[peer] == places[rank]).collect();
         let mut own = Vec::new();
-        bootstrap.exchange_fds(&circle, probe.fd(), |peer, fd| {
+        bootstrap.exchange_fds(&colocated, probe.fd(), |peer, fd| {
             if is_apart(rank, peer)
                 && (disabled || known.contains(&hardware[peer].uuid()) || probe.reach(fd).is_err())
             {
@@ -39,7 +40,8 @@ pub fn discover(
         })?;
         unreachable = bootstrap.all_gather(&own)?;
     }
-    Topology::discover(places.len(), |one, other| {
+    let topology = Topology::discover(places.len(), |one, other| {
         places[one] == places[other] && !unreachable[one].contains(&other)
-    })
+    })?;
+    Ok((topology, hardware))
 }

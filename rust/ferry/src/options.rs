@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ferry_bootstrap::Setting;
 use ferry_core::{Error, Result, Topology, WindowLayout, WireLayout, abi, check_limit};
-use ferry_link::Link;
+use ferry_link::{Link, link_choices};
 use ferry_low_latency::{LowLatencyOptions, Slots};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -154,9 +154,7 @@ impl GroupOptions {
     pub(crate) fn resolved_link(&self) -> Result<Link> {
         match self.link {
             Some(link) => Ok(link),
-            None => {
-                Ok(variable("FERRY_LINK", "auto, verbs, tcp or nvshmem", Some)?.unwrap_or_default())
-            }
+            None => Ok(variable("FERRY_LINK", &link_choices(), Some)?.unwrap_or_default()),
         }
     }
 

@@ -8,18 +8,17 @@ use ferry_bootstrap::Control;
 use ferry_core::{DType, Result, Topology};
 use ferry_executor::{Budget, LaunchContext, Tensor, Window, interop};
 use ferry_layout::{NodeMap, Transport};
-use ferry_link::{Connected, Flusher, Observer, Proxy};
+use ferry_link::{Observer, OpenLink};
 use ferry_low_latency::Slots;
 use parking_lot::Mutex;
 
 use crate::health::Health;
 
-/// The threads that serve a rank. They end in the order of the fields, so that the rank's last puts
-/// leave before the control channel tells the peers that it has closed.
+/// What serves a rank beside its kernels. The fields are dropped in this order, so that the rank's
+/// last puts leave before the control channel tells the peers that it has closed.
 pub struct ServiceThreads {
-    pub proxy: Mutex<Option<Proxy>>,
-    /// In its place with NVSHMEM.
-    pub flusher: Option<Flusher>,
+    /// The link to the other nodes, with its proxy thread if it has one. `None` on one node.
+    pub link: Option<OpenLink>,
     pub control: Control,
 }
 
@@ -34,7 +33,6 @@ pub struct RankState {
     pub topology: Topology,
     pub nodes: NodeMap,
     pub transport: Box<dyn Transport + Send + Sync>,
-    pub connected: Option<Connected>,
     /// `None` if the group was set up without low-latency mode.
     pub slots: Option<Slots>,
     /// Its `sms` is the largest SM budget that a call can have.
@@ -71,8 +69,8 @@ impl RankState {
     /// Waits until the puts of the calls that have ended have left, unless the rank has failed.
     pub fn await_puts(&self) {
         self.health.await_puts();
-        let flusher = self.threads.flusher.as_ref().filter(|_| !self.health.has_failed());
-        if let Some(Err(cause)) = flusher.map(Flusher::flush) {
+        let link = self.threads.link.as_ref().filter(|_| !self.health.has_failed());
+        if let Some(Err(cause)) = link.map(|link| link.connection.flush()) {
             self.health.link_failed(None, cause);
         }
     }

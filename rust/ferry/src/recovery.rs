@@ -12,9 +12,8 @@ use std::time::Duration;
 use ferry_bootstrap::{Reunion, Wish};
 use ferry_core::{Error, Result};
 use ferry_executor::CaptureGuard;
-use ferry_link::Proxy;
 
-use crate::Group;
+use crate::group::Group;
 use crate::rank_state::RankState;
 
 /// How long the kernels of a masked rank may take to end.
@@ -140,7 +139,7 @@ impl RankState {
             alive.try_for_each(|&peer| window.fence(topology.local_rank_of(peer)))?;
             thread::sleep(FENCE_GRACE);
         }
-        self.threads.proxy.lock().take().into_iter().for_each(Proxy::abandon);
+        self.threads.link.iter().for_each(|link| link.connection.abandon());
 
         let fd = window.restart(&topology)?;
         self.health.forget();
@@ -148,10 +147,9 @@ impl RankState {
             let follow = |peer, fd: BorrowedFd<'_>| window.follow(topology.local_rank_of(peer), fd);
             bootstrap.exchange_fds(&present, fd.as_fd(), follow)?;
         }
-        if let Some(connected) = &self.connected {
-            let proxy = connected.reconnect(bootstrap, window, &topology, self.health.clone())?;
-            self.health.watch(proxy.handle());
-            *self.threads.proxy.lock() = Some(proxy);
+        if let Some(link) = &self.threads.link {
+            link.connection.reconnect(bootstrap, window, &topology)?;
+            self.health.watch(link);
         }
         Ok(())
     }

@@ -8,21 +8,20 @@ use std::time::Duration;
 
 use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
-use ferry_executor::{Device, DeviceKind, Identity, Window, interop};
+use ferry_executor::{Device, DeviceKind, Identity, Window};
 use ferry_internode::AcrossNodes;
 use ferry_intranode::OneNode;
 use ferry_layout::{NodeMap, Transport};
-use ferry_link::Link;
-use parking_lot::Mutex;
+use ferry_link::Setup;
 
 use crate::budget::{self, Hardware};
 use crate::health::Health;
-use crate::options::{DEFAULT_TIMEOUT, Layouts};
+use crate::nodes;
+use crate::options::{DEFAULT_TIMEOUT, GroupOptions, Layouts};
 use crate::rank_state::{RankState, ServiceThreads};
-use crate::{GroupOptions, nodes};
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 5;
+const PROTOCOL: u32 = 6;
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<RankState> {
     // Even a rank with bad options comes to the meeting, so that its peers learn the cause.
@@ -58,9 +57,8 @@ fn form(
             ("masking", (if options.masking { "it on" } else { "it off" }).to_owned()),
         ],
     )?;
-    let hardware = bootstrap
-        .all_gather(&Hardware::of(interop::capabilities(device), bootstrap.places()[rank].host))?;
-    let topology = options.applied_to(nodes::discover(bootstrap, device, &hardware)?);
+    let (topology, hardware) = nodes::discover(bootstrap, device)?;
+    let topology = options.applied_to(topology);
     let without_arena = options.clone().arena_bytes(0);
     let options =
         if options.masking && device.kind() == DeviceKind::Cpu { &without_arena } else { options };
@@ -85,18 +83,13 @@ fn form(
     let nodes = NodeMap::new(device, &topology)?;
     map_node(bootstrap, &mut window, &topology, &hardware)?;
     let health = Arc::new(Health::new(rank, timeout, bootstrap.hosts(), window.status().clone()));
-    let (connected, proxy, flusher) = match wire.as_ref().map(|wire| (&topology, wire)) {
-        None => (None, None, None),
-        Some(shape) if choice == Link::Nvshmem => {
-            (None, None, Some(ferry_link::connect_nvshmem(bootstrap, &mut window, shape)?))
-        }
-        Some(shape) => {
-            let (connected, proxy) =
-                ferry_link::connect(bootstrap, &mut window, shape, choice, health.clone())?;
-            (Some(connected), Some(proxy), None)
-        }
+    let connect = |layout| {
+        let setup =
+            Setup { window: &mut window, topology: &topology, layout, observer: health.clone() };
+        ferry_link::connect(bootstrap, setup, choice)
     };
-    proxy.iter().for_each(|proxy| health.watch(proxy.handle()));
+    let link = wire.as_ref().map(connect).transpose()?;
+    link.iter().for_each(|link| health.watch(link));
     let transport: Box<dyn Transport + Send + Sync> = match window.internode() {
         Some(internode) => Box::new(AcrossNodes(*internode)),
         None => Box::new(OneNode),
@@ -115,7 +108,7 @@ fn form(
     );
     Ok(move |bootstrap: Bootstrap| {
         let control = bootstrap.into_control(&topology, health.clone())?;
-        let threads = Arc::new(ServiceThreads { proxy: Mutex::new(proxy), flusher, control });
+        let threads = Arc::new(ServiceThreads { link, control });
         window.hold_until_closed(threads.clone());
         let (masked, is_reported, has_retired) = Default::default();
         Ok(RankState {
@@ -125,7 +118,6 @@ fn form(
             topology,
             nodes,
             transport,
-            connected,
             slots,
             budget,
             default_sms,

@@ -1,4 +1,4 @@
-//! An eventfd on which a thread sleeps.
+//! Waking a thread that sleeps in `poll`.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,14 +7,17 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
+/// An eventfd on which a thread can sleep together with its sockets. Clones share it.
 #[derive(Clone)]
 pub struct Doorbell(Arc<OwnedFd>);
 
 impl Doorbell {
+    /// A doorbell that has not rung.
     pub fn new() -> io::Result<Self> {
         Ok(Self(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
     }
 
+    /// Ends the current [`Doorbell::wait`], or else the next.
     pub fn ring(&self) {
         // This fails only if the counter is full, and then it is readable anyway.
         let _ = rustix::io::write(self, &1_u64.to_ne_bytes());

@@ -8,7 +8,7 @@ use std::{io, ptr};
 
 use ferry_core::abi::Address;
 
-use crate::loader_cause;
+use crate::loader::loader_cause;
 
 pub const NAME: &str = "libgdrapi.so.2";
 /// All of its versions have the calls below.

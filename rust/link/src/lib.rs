@@ -1,8 +1,16 @@
-//! What moves bytes between nodes.
+//! The links, which move bytes between nodes.
 //!
-//! A rank's kernels post *puts* to a ring in host memory. Its proxy, a thread, gives them to a link,
-//! and raises a signal for each put that arrives. Puts may arrive in any order. With NVSHMEM, kernels
-//! post to that instead, and there is no proxy.
+//! A link has one operation, the *put*: it copies a range of this rank's *wire memory* (the buffer
+//! that the NIC or the socket reads and writes) into a peer's, and then adds one to a *signal*, a
+//! counter that the peer's kernels poll. Puts may arrive in any order.
+//!
+//! On most links, kernels write their puts to a queue in host memory. The rank's *proxy*, a thread,
+//! passes them to the link's [`Driver`], and raises the signals of the puts that arrive. With
+//! NVSHMEM, kernels post their puts themselves, and there is no proxy.
+//!
+//! Each link is a folder with a [`Provider`], a row of the table in `table.rs`, and a variant of
+//! [`Link`]. A group opens its link with [`connect`], and `ferry doctor` asks the same providers
+//! to [`probe`].
 #![warn(missing_docs)]
 
 mod affinity;
@@ -10,27 +18,27 @@ mod connect;
 mod doorbell;
 mod driver;
 mod gdrcopy;
+mod loader;
 mod machine;
-mod nvshmem;
-mod port;
+pub mod probe;
+mod provider;
+mod proxied;
 mod proxy;
+mod proxy_queue;
 mod signals;
-mod simulated;
-pub mod survey;
-mod tcp;
-mod verbs;
+mod table;
 mod wire;
 
-pub use connect::{Connected, Link, connect};
-pub use nvshmem::{Flusher, connect_nvshmem};
-pub use proxy::{Handle, Observer, Proxy};
+mod nvshmem;
+mod simulated;
+mod tcp;
+mod verbs;
 
-/// No code panics while it holds one of this crate's locks with its data half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// The loader's own words.
-fn loader_cause(error: &libloading::Error) -> String {
-    std::error::Error::source(error).map_or(error.to_string(), ToString::to_string)
-}
+pub use connect::{OpenLink, connect};
+pub use doorbell::Doorbell;
+pub use driver::{Driver, Event, Put, Request};
+pub use provider::{Connection, Provider, Refusal, Setup};
+pub use proxy::{Observer, ProxyHandle};
+pub use signals::GdrCopyFacts;
+pub use table::{Link, link_choices, link_names, providers};
+pub use wire::HostWire;

@@ -189,7 +189,7 @@ impl Machine {
     }
 
     /// How long an idle proxy may sleep. Zero means that it spins.
-    pub fn patience(&self, now: Instant) -> Duration {
+    pub fn sleep_limit(&self, now: Instant) -> Duration {
         let longest = match self.config.is_woken {
             true => LONG_SLEEP,
             false if now < self.last_command + SPIN => Duration::ZERO,
@@ -299,7 +299,7 @@ mod tests {
         machine.handle_command(&command(3), now);
         machine.handle_departure(3, &Departure::Closed, now);
         machine.handle_quiet(now + 9 * SETTLE);
-        expect_eq!(machine.patience(now + 9 * SETTLE), NAP);
+        expect_eq!(machine.sleep_limit(now + 9 * SETTLE), NAP);
         let now = now + 9 * SETTLE;
         machine.handle_event(Event::Arrived { peer: 3, signal: 1 }, now);
         expect_eq!(actions(&mut machine), [Action::Raise { peer: 3, signal: 1 }]);
@@ -330,10 +330,10 @@ mod tests {
     fn it_spins_for_a_second_after_a_command_unless_it_is_woken() {
         let (mut machine, now) = machine(false);
         machine.handle_command(&command(3), now + 5 * SPIN);
-        let patience = [5999, 6000]
-            .map(|milliseconds| machine.patience(now + Duration::from_millis(milliseconds)));
-        expect_eq!(patience, [Duration::ZERO, Duration::from_micros(100)]);
+        let limits = [5999, 6000]
+            .map(|milliseconds| machine.sleep_limit(now + Duration::from_millis(milliseconds)));
+        expect_eq!(limits, [Duration::ZERO, Duration::from_micros(100)]);
         machine.config.is_woken = true;
-        expect_eq!(machine.patience(now), LONG_SLEEP);
+        expect_eq!(machine.sleep_limit(now), LONG_SLEEP);
     }
 }

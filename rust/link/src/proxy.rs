@@ -15,7 +15,7 @@ use crate::affinity;
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Event};
 use crate::machine::{Action, Config, Machine};
-use crate::port::Port;
+use crate::proxy_queue::ProxyQueue;
 
 /// How long a closed group's last puts may take to leave.
 const GRACE: Duration = Duration::from_secs(2);
@@ -42,15 +42,15 @@ enum Order {
 
 /// A way to a proxy, which does not keep it running.
 #[derive(Clone)]
-pub struct Handle {
+pub struct ProxyHandle {
     orders: Sender<Order>,
     doorbell: Doorbell,
-    port: Port,
+    queue: ProxyQueue,
     peers: Arc<[usize]>,
     bottleneck: Arc<AtomicUsize>,
 }
 
-impl Handle {
+impl ProxyHandle {
     /// Has the proxy tell its observer once the puts of a peer that has left are in. Returns false
     /// if there is no link to that peer.
     pub fn peer_left(&self, peer: usize, departure: Departure) -> bool {
@@ -59,7 +59,7 @@ impl Handle {
 
     /// Whether every put that is posted has left.
     pub fn is_idle(&self) -> bool {
-        self.port.is_empty()
+        self.queue.is_empty()
     }
 
     /// The peer of the oldest put that has not left.
@@ -74,7 +74,7 @@ impl Handle {
 
 /// Dropping it ends the thread, once the puts that are posted have left.
 pub struct Proxy {
-    handle: Handle,
+    handle: ProxyHandle,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -83,7 +83,7 @@ pub(crate) struct Parts {
     pub rank: usize,
     pub config: Config,
     pub driver: Box<dyn Driver>,
-    pub port: Port,
+    pub queue: ProxyQueue,
     pub wire: WireMemory,
     pub doorbell: Doorbell,
     pub waker: Option<Waker>,
@@ -94,10 +94,10 @@ impl Proxy {
     /// `cores` are those near the link's adapter, if they are known.
     pub(crate) fn start(parts: Parts, cores: Option<String>) -> io::Result<Self> {
         let (orders, received) = mpsc::channel();
-        let (doorbell, port) = (parts.doorbell.clone(), parts.port.clone());
+        let (doorbell, queue) = (parts.doorbell.clone(), parts.queue.clone());
         let (peers, bottleneck) =
             (parts.config.peers.clone().into(), Arc::<AtomicUsize>::default());
-        let handle = Handle { orders, doorbell, port, peers, bottleneck: bottleneck.clone() };
+        let handle = ProxyHandle { orders, doorbell, queue, peers, bottleneck: bottleneck.clone() };
         let thread = thread::Builder::new().name("ferry-proxy".to_owned()).spawn(move || {
             cores.iter().for_each(|cores| affinity::move_to(cores));
             // By default a nap may last 50 µs longer than it was asked to.
@@ -108,7 +108,7 @@ impl Proxy {
     }
 
     /// For the control channel and the group.
-    pub fn handle(&self) -> Handle {
+    pub fn handle(&self) -> ProxyHandle {
         self.handle.clone()
     }
 
@@ -160,17 +160,17 @@ impl Parts {
             self.act(&mut machine);
 
             bottleneck.store(machine.bottleneck().map_or(0, |peer| peer + 1), Ordering::Relaxed);
-            if stop_at.is_some_and(|end| now >= end || self.port.is_empty()) {
+            if stop_at.is_some_and(|end| now >= end || self.queue.is_empty()) {
                 return;
             }
-            let patience =
-                machine.patience(now).min(stop_at.map_or(Duration::MAX, |end| end - now));
-            if is_quiet && !patience.is_zero() {
-                self.port.set_sleeping(true);
+            let sleep_limit =
+                machine.sleep_limit(now).min(stop_at.map_or(Duration::MAX, |end| end - now));
+            if is_quiet && !sleep_limit.is_zero() {
+                self.queue.set_sleeping(true);
                 if self.next_command(&machine).is_none() {
-                    self.driver.wait(&self.doorbell, patience);
+                    self.driver.wait(&self.doorbell, sleep_limit);
                 }
-                self.port.set_sleeping(false);
+                self.queue.set_sleeping(false);
             } else if is_quiet {
                 spins = (spins + 1) % SPINS_PER_YIELD;
                 if spins == 0 { thread::yield_now() } else { hint::spin_loop() }
@@ -179,7 +179,7 @@ impl Parts {
     }
 
     fn next_command(&self, machine: &Machine) -> Option<ferry_core::abi::Command> {
-        self.port.command(machine.next_command()).filter(|command| machine.accepts(command))
+        self.queue.command(machine.next_command()).filter(|command| machine.accepts(command))
     }
 
     fn act(&mut self, machine: &mut Machine) {
@@ -188,13 +188,13 @@ impl Parts {
             match action {
                 Action::Post(put) => self.driver.post(put),
                 Action::Raise { peer, signal } => {
-                    self.port
+                    self.queue
                         .raise(signal)
                         .unwrap_or_else(|cause| self.observer.link_failed(None, cause));
                     wake(peer);
                 }
                 Action::Complete(count) => {
-                    self.port.complete(count);
+                    self.queue.complete(count);
                     wake(self.rank);
                 }
                 Action::Gone(peer) => {

@@ -14,8 +14,37 @@ pub struct GpuSignals {
 }
 
 /// The variable that turns GDRCopy off, if one does.
-pub fn gdrcopy_switch(settings: &Settings) -> Option<&Setting> {
+fn gdrcopy_switch(settings: &Settings) -> Option<&Setting> {
     settings.shared("GDRCOPY_ENABLE", None).filter(|setting| !setting.is_on())
+}
+
+/// What `ferry doctor` reports of GDRCopy.
+pub struct GdrCopyFacts {
+    /// The variable that turns GDRCopy off, if one does.
+    pub turned_off_by: Option<Setting>,
+    /// Whether its library loads.
+    pub library: Result<(), String>,
+    /// Whether the GPU saw a store through it. `None` without a GPU, or if it is turned off.
+    pub mapping: Option<Result<(), String>>,
+}
+
+impl GdrCopyFacts {
+    /// Tries GDRCopy as a group's set-up would.
+    pub fn probe(device: &Device, settings: &Settings) -> Self {
+        let turned_off_by = gdrcopy_switch(settings).cloned();
+        let library = Library::open(gdrcopy::NAME).and_then(|found| {
+            found.map(drop).ok_or_else(|| format!("{} does not load", gdrcopy::NAME))
+        });
+        let map =
+            |gpu: Gpu| match gpu.within(|| GpuSignals::map(device, 1).map(|own| own.is_some())) {
+                Ok(Ok(true)) => Ok(()),
+                Ok(Ok(false)) => Err("the library cannot use its driver".to_owned()),
+                Ok(Err(cause)) => Err(cause),
+                Err(error) => Err(error.to_string()),
+            };
+        let mapping = Gpu::of(device).filter(|_| turned_off_by.is_none()).map(map);
+        Self { turned_off_by, library, mapping }
+    }
 }
 
 impl GpuSignals {
@@ -49,7 +78,7 @@ impl GpuSignals {
         self.mapping.store(0, &vec![0; self.count])
     }
 
-    pub fn map(device: &Device, count: usize) -> Result<Option<Self>, String> {
+    fn map(device: &Device, count: usize) -> Result<Option<Self>, String> {
         let Some(session) = Library::open(gdrcopy::NAME)?.and_then(Library::connect) else {
             return Ok(None);
         };

@@ -5,31 +5,36 @@ use std::slice;
 
 use ferry_executor::WireMemory;
 
-/// The kernels' protocol gives the link the bytes of a put, at both ends, until it reports them.
+/// Wire memory on the host, for a driver that copies the bytes itself.
+///
+/// It takes no lock. The kernels' protocol leaves both ranges of a put to the driver, until the
+/// driver reports the put as sent at one end and as arrived at the other.
 #[derive(Clone)]
 pub struct HostWire(WireMemory);
 
 impl HostWire {
+    /// Panics if `memory` is on a GPU.
     pub fn new(memory: WireMemory) -> Self {
         assert!(memory.is_on_host());
         Self(memory)
     }
 
+    /// The memory that it wraps.
     pub fn memory(&self) -> &WireMemory {
         &self.0
     }
 
-    /// For a range of a put that is being sent.
+    /// The bytes of a put that is being sent.
     pub fn read(&self, range: Range<u64>) -> &[u8] {
         let (start, length) = self.locate(range);
-        // SAFETY: the range is in the memory, and see the type.
+        // SAFETY: `locate` has checked the range, and no kernel writes it while the put is under way.
         unsafe { slice::from_raw_parts(start, length) }
     }
 
-    /// For a range of a put that is arriving.
+    /// Lets `fill` store the bytes of a put that is arriving.
     pub fn write<T>(&self, range: Range<u64>, fill: impl FnOnce(&mut [u8]) -> T) -> T {
         let (start, length) = self.locate(range);
-        // SAFETY: as above.
+        // SAFETY: `locate` has checked the range, and no kernel touches it before the put's signal.
         fill(unsafe { slice::from_raw_parts_mut(start, length) })
     }
 

@@ -4,10 +4,14 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ferry_core::interrupt;
-use ferry_executor::StatusBlock;
+use ferry_bootstrap::Bootstrap;
+use ferry_core::{Result, Topology, interrupt};
+use ferry_executor::{StatusBlock, Window};
 
+use super::admission::masking_refusal;
 use super::job::Runtime;
+use crate::provider::Connection;
+use crate::proxy::ProxyHandle;
 
 /// How long a closed group's last puts may take to arrive.
 const GRACE: Duration = Duration::from_secs(2);
@@ -26,14 +30,9 @@ impl Flusher {
         Self { runtime, status, timeout }
     }
 
-    /// Waits until the puts of the calls that have ended have arrived, or returns why they have not.
-    pub fn flush(&self) -> Result<(), String> {
-        self.flush_within(self.timeout, interrupt::is_requested)
-    }
-
     fn flush_within(
         &self,
-        patience: Duration,
+        timeout: Duration,
         is_interrupted: fn(Duration) -> bool,
     ) -> Result<(), String> {
         // After a fault a peer may be dead, and the kernel would then never end.
@@ -44,10 +43,8 @@ impl Flusher {
         self.runtime.begin_flush()?;
         while !self.runtime.kernels.is_idle().map_err(|error| error.to_string())? {
             match start.elapsed() {
-                waited if waited > patience => {
-                    return Err(format!(
-                        "its puts over NVSHMEM did not arrive within {patience:?}"
-                    ));
+                waited if waited > timeout => {
+                    return Err(format!("its puts over NVSHMEM did not arrive within {timeout:?}"));
                 }
                 waited if is_interrupted(waited) => return Err("it was interrupted".to_owned()),
                 waited if waited < SPIN => thread::yield_now(),
@@ -55,6 +52,23 @@ impl Flusher {
             }
         }
         Ok(())
+    }
+}
+
+impl Connection for Flusher {
+    fn proxy(&self) -> Option<ProxyHandle> {
+        None
+    }
+
+    fn flush(&self) -> Result<(), String> {
+        self.flush_within(self.timeout, interrupt::is_requested)
+    }
+
+    /// NVSHMEM's connections last as long as the process.
+    fn abandon(&self) {}
+
+    fn reconnect(&self, _: &mut Bootstrap, _: &Window, _: &Topology) -> Result<()> {
+        Err(masking_refusal())
     }
 }
 

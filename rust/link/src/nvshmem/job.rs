@@ -6,15 +6,16 @@
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
 use ferry_executor::{Gpu, NvshmemKernels};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::admission::Seat;
+use super::admission::JobPlace;
 use super::library::{Library, keep_bootstrap_loaded, sys};
 use super::watch::watch;
 
@@ -63,11 +64,7 @@ impl Job {
     pub fn lock() -> Option<MutexGuard<'static, Self>> {
         static JOB: Mutex<Job> =
             Mutex::new(Job { name: None, gpu: None, allocations: Vec::new(), failure: None });
-        match JOB.try_lock() {
-            Ok(job) => Some(job),
-            Err(TryLockError::Poisoned(error)) => Some(error.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+        JOB.try_lock()
     }
 
     /// Bars later groups, since a thread may still be in NVSHMEM, and the ranks' heaps may differ.
@@ -76,8 +73,8 @@ impl Job {
         self.failure = Some(error.to_string().split(';').next().unwrap_or_default().to_owned());
     }
 
-    /// This process's seat, whoever has started NVSHMEM in it, or why no group on `gpu` can have one.
-    pub fn seat(&self, library: &Library, gpu: Gpu) -> Result<Option<Seat>, String> {
+    /// This process's place, whoever has started NVSHMEM in it, or why no group on `gpu` can have one.
+    pub fn place(&self, library: &Library, gpu: Gpu) -> Result<Option<JobPlace>, String> {
         if let Some(cause) = &self.failure {
             return Err(format!(
                 "NVSHMEM cannot start again in a process in which it has failed ({cause})"
@@ -90,7 +87,7 @@ impl Job {
         }
         // SAFETY: these only read the library's state, and the last two are valid once it has begun.
         Ok(unsafe {
-            has_begun(library).then(|| Seat {
+            has_begun(library).then(|| JobPlace {
                 pe: (library.my_pe)(),
                 pes: (library.pes)(),
                 job: self.name.clone(),
@@ -104,7 +101,7 @@ impl Job {
         bootstrap: &mut Bootstrap,
         library: Library,
         gpu: Gpu,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Runtime> {
         let (rank, ranks, is_new) =
             (bootstrap.rank(), bootstrap.places().len(), !has_begun(&library));
@@ -113,7 +110,7 @@ impl Job {
                 NvshmemKernels::load(gpu, library.kernels()).map_err(|error| error.to_string())?;
             Ok((Arc::new(kernels), (is_new && rank == 0).then(|| new_id(&library)).transpose()?))
         };
-        let (kernels, id) = watch(bootstrap, "prepare to start", patience, prepare)?;
+        let (kernels, id) = watch(bootstrap, "prepare to start", timeout, prepare)?;
         let id = bootstrap.all_gather(&id)?.swap_remove(0);
 
         let (has_joined, module) = (self.gpu.is_some(), kernels.clone());
@@ -126,7 +123,7 @@ impl Job {
         watch(
             bootstrap,
             "start",
-            patience,
+            timeout,
             move || if has_joined { Ok(()) } else { within(gpu, join) },
         )?;
         self.gpu = Some(gpu);
@@ -142,7 +139,7 @@ impl Job {
         bootstrap: &mut Bootstrap,
         runtime: &Runtime,
         bytes: usize,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Arc<Block>> {
         let used = self.allocations.iter().filter(|block| block.user.strong_count() > 0);
         let used: Vec<String> = used.map(|block| block.name.clone()).collect();
@@ -169,7 +166,7 @@ impl Job {
             }
         };
         let task = format!("allocate {bytes} bytes");
-        let address = watch(bootstrap, &task, patience, move || within(gpu, allocate))?;
+        let address = watch(bootstrap, &task, timeout, move || within(gpu, allocate))?;
         let block = Arc::new(Block { address });
         let (name, user) = (bootstrap.name().to_owned(), Arc::downgrade(&block));
         self.allocations.push(Allocation { name, address, user });

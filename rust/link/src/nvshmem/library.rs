@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ferry_bootstrap::Settings;
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
-use crate::loader_cause;
+use crate::loader::loader_cause;
 
 #[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks)]
 pub mod sys {

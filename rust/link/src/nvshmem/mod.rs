@@ -7,43 +7,69 @@ mod admission;
 mod flusher;
 mod job;
 mod library;
+mod probe;
 mod trial;
 mod watch;
 
 use std::time::Duration;
 
 use ferry_bootstrap::Bootstrap;
-use ferry_core::{Directory, Error, Result, Topology, WireLayout, abi};
+use ferry_core::{Directory, Result, Topology, WireLayout, abi};
 use ferry_executor::{Gpu, Window};
 
-use self::admission::{Card, admit};
-pub use self::flusher::Flusher;
+use self::admission::{RankInfo, admit, masking_refusal, refusal};
+use self::flusher::Flusher;
 use self::job::Job;
-pub(crate) use self::library::Library;
+use self::library::Library;
 use self::trial::try_out;
 use self::watch::watch;
-use crate::connect::peers_of;
+use crate::driver::Request;
+use crate::probe::{Demand, Facts, Inspection, Trial};
+use crate::provider::{Connection, Provider, Refusal, Setup, peers_of};
 
-fn refusal(rank: usize, cause: &str) -> Error {
-    Error::Link { rank, cause: format!("{cause}; FERRY_LINK=verbs needs no NVSHMEM") }
+pub struct NvshmemProvider;
+
+impl Provider for NvshmemProvider {
+    fn inspect(&self, rank: &Inspection, facts: &mut Facts) {
+        facts.findings.push(probe::check(rank.device, rank.settings, rank.demand));
+    }
+
+    /// There is no trial, because this link has no driver that the doctor could poll.
+    fn probe(
+        &self,
+        bootstrap: &mut Bootstrap,
+        request: &Request,
+        demand: Demand,
+        facts: &mut Facts,
+    ) -> Result<Option<Box<dyn Trial>>> {
+        facts.findings.push(probe::check(request.device, bootstrap.settings(), demand));
+        Ok(None)
+    }
+
+    /// Every failure is fatal, because nothing falls back from this link.
+    fn open(
+        &self,
+        bootstrap: &mut Bootstrap,
+        setup: &mut Setup,
+    ) -> Result<Box<dyn Connection>, Refusal> {
+        Ok(Box::new(connect(bootstrap, setup.window, (setup.topology, setup.layout))?))
+    }
 }
 
-/// Takes the place of [`connect`](crate::connect) for [`Link::Nvshmem`](crate::Link::Nvshmem).
-pub fn connect_nvshmem(
+/// Checks that every rank can use NVSHMEM, before any rank starts it.
+fn connect(
     bootstrap: &mut Bootstrap,
     window: &mut Window,
     (topology, layout): (&Topology, &WireLayout),
 ) -> Result<Flusher> {
     if topology.is_masking() {
-        let problem = "it does not work over NVSHMEM, whose job cannot lose a process; turn it off, or \
-                       use FERRY_LINK=verbs";
-        return Err(Error::invalid("masking", problem));
+        return Err(masking_refusal());
     }
     let (mut job, gpu) = (Job::lock(), Gpu::of(window.device()));
     let library = Library::find(bootstrap.settings());
-    let card = introduce(bootstrap, window, job.as_deref(), &library, gpu);
+    let info = describe_rank(bootstrap, window, job.as_deref(), &library, gpu);
     let pes =
-        admit(&bootstrap.all_gather(&card)?).map_err(|(rank, cause)| refusal(rank, &cause))?;
+        admit(&bootstrap.all_gather(&info)?).map_err(|(rank, cause)| refusal(rank, &cause))?;
     let (Some(job), Ok(library), Some(gpu)) = (&mut job, library, gpu) else {
         unreachable!("a rank with an obstacle is not admitted")
     };
@@ -51,28 +77,28 @@ pub fn connect_nvshmem(
     set_up(bootstrap, window, shape, job, (library, gpu), &pes).inspect_err(|error| job.fail(error))
 }
 
-fn introduce(
+fn describe_rank(
     bootstrap: &Bootstrap,
     window: &Window,
     job: Option<&Job>,
     library: &Result<Library, String>,
     gpu: Option<Gpu>,
-) -> Card {
-    let seat = match (job, library, gpu) {
+) -> RankInfo {
+    let place = match (job, library, gpu) {
         (None, ..) => Err("another group of its process is setting NVSHMEM up".to_owned()),
-        (Some(job), Ok(library), Some(gpu)) => job.seat(library, gpu),
+        (Some(job), Ok(library), Some(gpu)) => job.place(library, gpu),
         _ => Ok(None),
     };
     let on_cpu = gpu.is_none().then(|| "it runs on the CPU, and NVSHMEM needs a GPU".to_owned());
-    Card {
+    RankInfo {
         process: window.identity().process,
         host: bootstrap.places()[bootstrap.rank()].host,
-        obstacles: [on_cpu, library.clone().err(), seat.clone().err()]
+        obstacles: [on_cpu, library.clone().err(), place.clone().err()]
             .into_iter()
             .flatten()
             .collect(),
         version: library.as_ref().map_or("", |library| library.version).to_owned(),
-        seat: seat.ok().flatten(),
+        place: place.ok().flatten(),
     }
 }
 

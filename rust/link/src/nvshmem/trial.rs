@@ -24,14 +24,14 @@ pub fn try_out(
     [boxes, pes]: [abi::Address; 2],
 ) -> Result<()> {
     let (ranks, kernels) = (bootstrap.places().len(), runtime.kernels.clone());
-    let patience = Duration::from_nanos(window.peers().timeout_ns / 2).min(LONGEST_TRIAL);
+    let timeout = Duration::from_nanos(window.peers().timeout_ns / 2).min(LONGEST_TRIAL);
     let memory = WireMemory::on_host(window.device(), 4 * ranks)?;
     let args = abi::TrialArgs {
         boxes,
         pes,
         results: memory.address(),
         nonce: bootstrap.all_gather(&fastrand::u64(..))?[0],
-        timeout_ns: patience.as_nanos() as u64,
+        timeout_ns: timeout.as_nanos() as u64,
         rank: bootstrap.rank() as u32,
         ranks: ranks as u32,
     };
@@ -47,16 +47,16 @@ pub fn try_out(
             ended.map_err(|error| format!("a trial transfer over NVSHMEM failed: {error}"))?;
             slice::from_raw_parts(results, ranks)
         };
-        judge(results, patience)
+        judge(results, timeout)
     };
-    watch(bootstrap, "finish a trial transfer", patience + GRACE, trial)
+    watch(bootstrap, "finish a trial transfer", timeout + GRACE, trial)
 }
 
-fn judge(results: &[u32], patience: Duration) -> Result<(), String> {
+fn judge(results: &[u32], timeout: Duration) -> Result<(), String> {
     results.iter().enumerate().try_for_each(|(peer, &result)| match result {
         abi::TRIAL_LEFT_OUT | abi::TRIAL_PASSED => Ok(()),
         abi::TRIAL_SILENT => Err(format!(
-            "a trial transfer over NVSHMEM from rank {peer} did not arrive within {patience:?}"
+            "a trial transfer over NVSHMEM from rank {peer} did not arrive within {timeout:?}"
         )),
         _ => Err(format!(
             "a trial transfer over NVSHMEM from rank {peer} arrived with wrong contents"

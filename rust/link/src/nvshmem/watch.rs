@@ -9,19 +9,19 @@ use std::time::{Duration, Instant};
 use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, interrupt};
 
-use super::refusal;
+use super::admission::refusal;
 
 /// How long a rank waits for its call before it looks after its peers.
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 /// How long NVSHMEM's `exit` is held up, for the cause to reach the peers and the caller.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const EXIT_DELAY: Duration = Duration::from_secs(2);
 
 /// Runs `work` on a thread, and returns once it has succeeded on all ranks or failed on any. All call
 /// this together. A thread that is late is left behind. `task` continues "NVSHMEM did not".
 pub fn watch<T: Send + 'static>(
     bootstrap: &mut Bootstrap,
     task: &str,
-    patience: Duration,
+    timeout: Duration,
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
 ) -> Result<T> {
     let (sender, receiver) = mpsc::channel();
@@ -39,8 +39,8 @@ pub fn watch<T: Send + 'static>(
         let pause = (start.elapsed() / 4).clamp(Duration::from_millis(2), LONGEST_PAUSE);
         match outcome {
             Some(_) => {}
-            None if start.elapsed() > patience => {
-                outcome = Some(Err(format!("NVSHMEM did not {task} within {patience:?}")))
+            None if start.elapsed() > timeout => {
+                outcome = Some(Err(format!("NVSHMEM did not {task} within {timeout:?}")))
             }
             None if interrupt::is_requested(start.elapsed()) => {
                 outcome = Some(Err("it was interrupted".to_owned()))
@@ -95,7 +95,7 @@ impl Drop for Notify {
     fn drop(&mut self) {
         if let Some(notify) = self.0.take() {
             notify();
-            thread::sleep(LAST_WORDS);
+            thread::sleep(EXIT_DELAY);
         }
     }
 }
@@ -114,13 +114,13 @@ mod tests {
 
     /// What each of three ranks makes of `step`.
     fn outcomes(step: impl Fn(Bootstrap) -> Result<usize> + Sync) -> Vec<String> {
-        let rank = |ticket| match Bootstrap::open(ticket, MINUTE).and_then(&step) {
+        let rank = |rendezvous| match Bootstrap::open(rendezvous, MINUTE).and_then(&step) {
             Ok(value) => value.to_string(),
             Err(error) => error.to_string(),
         };
         thread::scope(|scope| {
-            let tickets = Rendezvous::threads(3).into_iter();
-            let threads: Vec<_> = tickets.map(|ticket| scope.spawn(|| rank(ticket))).collect();
+            let all = Rendezvous::threads(3).into_iter();
+            let threads: Vec<_> = all.map(|rendezvous| scope.spawn(|| rank(rendezvous))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         })
     }
@@ -133,11 +133,11 @@ mod tests {
 
     fn start(
         mut bootstrap: Bootstrap,
-        patience: Duration,
+        timeout: Duration,
         work: fn(usize) -> Result<usize, String>,
     ) -> Result<usize> {
         let rank = bootstrap.rank();
-        watch(&mut bootstrap, "start", patience, move || work(rank))
+        watch(&mut bootstrap, "start", timeout, move || work(rank))
     }
 
     #[gtest]
@@ -160,10 +160,10 @@ mod tests {
     fn a_call_that_never_returns_has_a_deadline() {
         let hangs = |rank| if rank == 2 { block() } else { Ok(0) };
         let expected = refusal(2, "NVSHMEM did not start within 500ms").to_string();
-        let patience = |rank| if rank == 2 { Duration::from_millis(500) } else { MINUTE };
+        let timeout = |rank| if rank == 2 { Duration::from_millis(500) } else { MINUTE };
         let step = |bootstrap: Bootstrap| {
-            let patience = patience(bootstrap.rank());
-            start(bootstrap, patience, hangs)
+            let timeout = timeout(bootstrap.rank());
+            start(bootstrap, timeout, hangs)
         };
         expect_that!(outcomes(step), each(eq(&expected)));
     }

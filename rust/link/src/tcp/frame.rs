@@ -26,7 +26,7 @@ pub struct Arrival {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Piece<'a> {
+pub enum Parsed<'a> {
     /// These belong at this offset, which is in bounds.
     Bytes(u64, &'a [u8]),
     Signal(Arrival),
@@ -60,7 +60,7 @@ impl Parser {
     pub fn feed<'a>(
         &mut self,
         mut bytes: &'a [u8],
-        mut take: impl FnMut(Piece<'a>),
+        mut take: impl FnMut(Parsed<'a>),
     ) -> Result<(), String> {
         while !bytes.is_empty() {
             let Range { start, end } = self.missing();
@@ -72,12 +72,12 @@ impl Parser {
             let now;
             (now, bytes) = bytes.split_at(wanted.min(bytes.len() as u64) as usize);
             let stored = if self.current.is_some() {
-                take(Piece::Bytes(start, now));
+                take(Parsed::Bytes(start, now));
                 now.len() as u64
             } else {
                 self.read_header(now).map(|()| 0)?
             };
-            self.skip(stored).into_iter().for_each(|signal| take(Piece::Signal(signal)));
+            self.skip(stored).into_iter().for_each(|signal| take(Parsed::Signal(signal)));
         }
         Ok(())
     }
@@ -119,11 +119,11 @@ mod tests {
     fn parse(stream: &[u8], step: usize) -> (Vec<(u32, Vec<u8>)>, bool) {
         let (mut parser, mut memory, mut seen) =
             (Parser::new(WIRE), vec![0; WIRE as usize], Vec::new());
-        let mut take = |piece| match piece {
-            Piece::Bytes(offset, bytes) => {
+        let mut take = |parsed| match parsed {
+            Parsed::Bytes(offset, bytes) => {
                 memory[offset as usize..][..bytes.len()].copy_from_slice(bytes)
             }
-            Piece::Signal(arrival) => seen.push((arrival.signal, memory.clone())),
+            Parsed::Signal(arrival) => seen.push((arrival.signal, memory.clone())),
         };
         let is_good = stream.chunks(step).all(|chunk| parser.feed(chunk, &mut take).is_ok());
         (seen, is_good)

@@ -11,14 +11,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use ferry_bootstrap::Bootstrap;
 use serde::{Deserialize, Serialize};
 
-use super::Refusal;
+use crate::provider::Refusal;
 
 /// That a rank reports. They tell a bad port from its partners, and every rank gets all reports.
-pub(super) const MOST_FAILURES: usize = 2;
+pub const MOST_FAILURES: usize = 2;
 
 /// The attempts since a rank's link last worked in which one of its paths has failed.
 #[derive(Default)]
-pub(crate) struct Strikes(AtomicUsize);
+pub struct Strikes(AtomicUsize);
 
 #[derive(Serialize, Deserialize)]
 struct Report {
@@ -29,7 +29,7 @@ struct Report {
 
 impl Strikes {
     /// All ranks call it together, each with the peers that it cannot reach and the causes.
-    pub(super) fn judge(
+    pub fn judge(
         &self,
         bootstrap: &mut Bootstrap,
         mut failures: Vec<(usize, String)>,
@@ -45,7 +45,7 @@ impl Strikes {
         })
     }
 
-    pub(super) fn clear(&self) {
+    pub fn clear(&self) {
         self.0.store(0, Ordering::Relaxed);
     }
 }

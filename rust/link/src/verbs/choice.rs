@@ -18,17 +18,8 @@ pub fn neighbours(bootstrap: &Bootstrap) -> (Vec<usize>, usize) {
     (neighbours, local_rank)
 }
 
-/// The ports that are best for a rank, all equally so. `local_rank` counts the ranks of its host.
-pub fn best_ports(
-    sysfs: &Sysfs,
-    options: &Options,
-    gpu: Option<&str>,
-    local_rank: usize,
-) -> Result<Vec<Port>, String> {
-    shortlist(sysfs, options, gpu, local_rank).map(|(ports, _)| ports)
-}
-
-/// The same, with the variables and the rules that have narrowed the choice, in order.
+/// The ports that are equally best for a rank, and in order the variables and the rules that have
+/// narrowed the choice to them. `local_rank` is the rank's index among the ranks of its host.
 pub fn shortlist(
     sysfs: &Sysfs,
     options: &Options,

@@ -69,7 +69,7 @@ impl Verbs {
 
     /// Sends a few full packets on every queue pair, so that a path that does not work shows now.
     /// Returns each peer that it does not reach, with the cause.
-    pub fn try_out(&mut self, doorbell: &Doorbell, patience: Duration) -> Vec<(usize, String)> {
+    pub fn try_out(&mut self, doorbell: &Doorbell, timeout: Duration) -> Vec<(usize, String)> {
         let bytes = TRIAL_BYTES.min(self.wire.memory.bytes() as u64);
         for peer in self.queues.iter().map(|queue| queue.peer).collect::<Vec<_>>() {
             self.post(Put { peer, bytes, signal: TRIAL, ..Put::default() });
@@ -85,10 +85,10 @@ impl Verbs {
             let late = self.queues.iter().filter(|queue| !queue.writes.is_empty());
             let late: BTreeSet<usize> =
                 late.map(|queue| queue.peer).filter(|peer| !failures.contains_key(peer)).collect();
-            if late.is_empty() || start.elapsed() > patience {
+            if late.is_empty() || start.elapsed() > timeout {
                 let silence = |peer| {
                     let ends = &self.connections[&peer].ends;
-                    (peer, explain::silence(ends, patience, &self.sysfs.state(&ends[0].port)))
+                    (peer, explain::silence(ends, timeout, &self.sysfs.state(&ends[0].port)))
                 };
                 return failures.into_iter().chain(late.into_iter().map(silence)).collect();
             }

@@ -8,6 +8,8 @@ use ibverbs_sys::{
     ibv_qp_attr, ibv_qp_init_attr,
 };
 
+use crate::loader::loader_cause;
+
 macro_rules! functions {
     (
         required { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }
@@ -69,7 +71,7 @@ functions! {
 pub fn library() -> Result<&'static Library, String> {
     static LIBRARY: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(Library::open);
     LIBRARY.as_ref().map_err(|error| {
-        let cause = crate::loader_cause(error);
+        let cause = loader_cause(error);
         format!("libibverbs.so.1, of rdma-core, cannot be loaded ({cause})")
     })
 }

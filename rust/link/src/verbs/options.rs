@@ -157,7 +157,7 @@ impl Options {
     }
 
     /// How long a trial waits. Peers must still be waiting when it gives up.
-    pub fn patience(&self, timeout: Duration) -> Duration {
+    pub fn trial_timeout(&self, timeout: Duration) -> Duration {
         (self.retry_time().min(LONGEST_TRIAL) + Duration::from_secs(1)).min(timeout / 2)
     }
 

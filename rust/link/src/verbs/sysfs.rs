@@ -64,6 +64,11 @@ fn list(folder: impl AsRef<Path>) -> Vec<String> {
 }
 
 impl Sysfs {
+    /// The real tree, as opposed to one that a test has made.
+    pub fn of_host() -> Self {
+        Self("/sys".into())
+    }
+
     pub fn adapter(&self, name: &str) -> PathBuf {
         self.0.join("class/infiniband").join(name)
     }

@@ -11,12 +11,12 @@ use ferry_bootstrap::{Bootstrap, Rendezvous, Settings};
 use googletest::prelude::*;
 use tempfile::TempDir;
 
-use super::choice::{Addresses, best_ports, flow_label, spread};
+use super::choice::{Addresses, flow_label, shortlist, spread};
 use super::explain;
 use super::options::{Options, Relaxed};
-use super::survey::Station;
+use super::setup::Selection;
 use super::sysfs::Sysfs;
-use crate::survey::Choice;
+use crate::probe::Choice;
 
 type Variables<'a> = &'a [(&'a str, &'a str)];
 
@@ -89,7 +89,8 @@ impl Host {
 
     fn ports(&self, ranks: usize, variables: Variables) -> std::result::Result<String, String> {
         let of_rank = |rank| {
-            best_ports(&self.sysfs(), &options(variables), Some(&format!("gpu{rank}")), rank)
+            shortlist(&self.sysfs(), &options(variables), Some(&format!("gpu{rank}")), rank)
+                .map(|(ports, _)| ports)
         };
         let best = (0..ranks).map(of_rank).collect::<std::result::Result<Vec<_>, _>>()?;
         Ok(spread(best.iter())
@@ -304,16 +305,18 @@ fn every_completion_error_has_words() {
     );
 }
 
-fn station(host: &Host, gpu: usize, variables: Variables) -> Station {
-    let settings = Settings::new(variables.to_vec());
-    Station::new(host.0.path(), &settings, Some(&format!("gpu{gpu}")), gpu)
+fn selection(host: &Host, gpu: usize, variables: Variables) -> Selection {
+    Selection::new(host.sysfs(), Ok(options(variables)), Some(&format!("gpu{gpu}")), gpu)
 }
 
 #[gtest]
-fn a_survey_names_the_variable_or_the_rule_behind_a_port() {
+fn a_probe_names_the_variable_or_the_rule_behind_a_port() {
     let host = Host::new().with_gpus();
     host.add("mlx5_0", 0, ACTIVE, &[]);
-    expect_eq!(station(&host, 7, &[]).port(), Choice::new("mlx5_0:1", "the host's only port"));
+    expect_eq!(
+        selection(&host, 7, &[]).explain_port(),
+        Choice::new("mlx5_0:1", "the host's only port")
+    );
     host.add("mlx5_1", 1, (1, "Ethernet", "DOWN", 400), &[]);
     host.add("mlx5_2", 2, ACTIVE, &[]);
     host.add("mlx5_3", 2, (1, "Ethernet", "ACTIVE", 200), &[]);
@@ -346,27 +349,29 @@ fn a_survey_names_the_variable_or_the_rule_behind_a_port() {
         ),
     ];
     for (gpu, variables, port, why) in cases {
-        expect_eq!(station(&host, gpu, variables).port(), Choice::new(port, why));
+        expect_eq!(selection(&host, gpu, variables).explain_port(), Choice::new(port, why));
     }
     expect_eq!(
-        station(&host, 0, &[("NCCL_IB_DISABLE", "1")]).port(),
+        selection(&host, 0, &[("NCCL_IB_DISABLE", "1")]).explain_port(),
         Choice::none("NCCL_IB_DISABLE=1 turns them off")
     );
 }
 
 #[gtest]
-fn a_survey_shares_out_ports_as_the_link_does() {
+fn the_ranks_of_a_host_share_out_its_ports() {
     let host = Host::new().with_gpus();
     (0..4).for_each(|index| host.add(&format!("mlx5_{index}"), index / 2 * 2, ACTIVE, &[]));
-    let port = |ticket: Rendezvous| {
-        let gpu = format!("gpu{}", ticket.rank());
-        let mut bootstrap = Bootstrap::open(ticket, Duration::from_secs(60)).unwrap();
-        let (station, _) = Station::among(&mut bootstrap, host.0.path(), Some(&gpu)).unwrap();
-        station.port().value.unwrap().replace("mlx5_", "")
+    let port = |rendezvous: Rendezvous| {
+        let mut selection = selection(&host, rendezvous.rank(), &[]);
+        let mut bootstrap = Bootstrap::open(rendezvous, Duration::from_secs(60)).unwrap();
+        selection.share_out(&mut bootstrap).unwrap();
+        selection.explain_port().value.unwrap().replace("mlx5_", "")
     };
     let ports = thread::scope(|scope| {
-        let threads: Vec<_> =
-            Rendezvous::threads(8).into_iter().map(|ticket| scope.spawn(|| port(ticket))).collect();
+        let threads: Vec<_> = Rendezvous::threads(8)
+            .into_iter()
+            .map(|rendezvous| scope.spawn(|| port(rendezvous)))
+            .collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>().join(" ")
     });
     expect_eq!(ports, "0:1 1:1 0:1 1:1 2:1 3:1 2:1 3:1");
@@ -374,7 +379,7 @@ fn a_survey_shares_out_ports_as_the_link_does() {
 }
 
 #[gtest]
-fn a_survey_names_the_variable_or_the_rule_behind_a_gid() {
+fn a_probe_names_the_variable_or_the_rule_behind_a_gid() {
     let cases: [(usize, Variables, &str, &str); 5] = [
         (6, &[], "4 10.1.2.3", "the first IPv4 GID of RoCE v2"),
         (3, &[], "2 2001:db8::1", "the first IPv6 GID of RoCE v2, as the port has none of IPv4"),
@@ -400,24 +405,24 @@ fn a_survey_names_the_variable_or_the_rule_behind_a_gid() {
     for (entries, variables, gid, why) in cases {
         let host = Host::new();
         host.add("mlx5_0", 0, ACTIVE, &DUAL_STACK[..entries]);
-        expect_eq!(station(&host, 0, variables).gid(None, &[]), Choice::new(gid, why));
+        expect_eq!(selection(&host, 0, variables).explain_gid(None, &[]), Choice::new(gid, why));
     }
 }
 
 #[gtest]
-fn a_survey_says_whether_the_adapter_is_near_and_what_drives_it() {
+fn a_probe_says_whether_the_adapter_is_near_and_what_drives_it() {
     let host = Host::new().with_gpus();
     host.add("ibp0", 0, ACTIVE, &[]);
     symlink("../drivers/mlx5_core", host.sysfs().adapter("ibp0").join("device/driver")).unwrap();
-    expect_eq!(station(&host, 0, &[]).adapter(), Some(("ibp0".into(), Some("mlx5_core".into()))));
+    expect_eq!(selection(&host, 0, &[]).adapter(), Some(("ibp0".into(), Some("mlx5_core".into()))));
     expect_that!(
-        station(&host, 2, &[]).nearness(),
+        selection(&host, 2, &[]).nearness(),
         err(ends_with(
             "under another PCIe root port, which the default level, PXB, does not admit"
         ))
     );
     expect_that!(
-        station(&host, 2, &[("NCCL_NET_GDR_LEVEL", "PHB")]).nearness(),
+        selection(&host, 2, &[("NCCL_NET_GDR_LEVEL", "PHB")]).nearness(),
         ok(ends_with("which NCCL_NET_GDR_LEVEL=PHB admits"))
     );
 }

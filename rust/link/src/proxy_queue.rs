@@ -13,7 +13,7 @@ use ferry_executor::{Device, WireMemory};
 use crate::signals::GpuSignals;
 
 #[derive(Clone)]
-pub struct Port {
+pub struct ProxyQueue {
     /// The signals follow the `abi::ProxyQueue`.
     memory: WireMemory,
     signals: usize,
@@ -21,16 +21,16 @@ pub struct Port {
     on_gpu: Option<Arc<GpuSignals>>,
 }
 
-impl Port {
+impl ProxyQueue {
     pub fn new(device: &Device, signals: usize, settings: &Settings) -> Result<Self> {
         let memory = WireMemory::on_host(device, size_of::<abi::ProxyQueue>() + 8 * signals)?;
-        let port = Self {
+        let queue = Self {
             memory,
             signals,
             on_gpu: GpuSignals::new(device, signals, settings).map(Arc::new),
         };
-        port.clear_on_host();
-        Ok(port)
+        queue.clear_on_host();
+        Ok(queue)
     }
 
     /// Only while neither a kernel nor a proxy uses it.

@@ -5,9 +5,9 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use ferry_bootstrap::{Setting, Settings};
-
-use super::facts::{Finding, Status};
-use crate::signals::gdrcopy_switch;
+use ferry_executor::{Device, DeviceKind, WireMemory};
+use ferry_link::GdrCopyFacts;
+use ferry_link::probe::{Finding, NicFacts, Status};
 
 const CAP_IPC_LOCK: u32 = 14;
 const CAP_SYS_ADMIN: u32 = 21;
@@ -18,33 +18,42 @@ const PEER_MEMORY: [&str; 3] =
 const GET_PEER_MEMORY: &str = "use NVIDIA's open kernel modules with Linux 5.12 and rdma-core 34 \
                                or later, or load nvidia-peermem";
 
-/// The files under `root`, and what only the drivers and the loader can tell.
+/// What the checks of a rank's host work from.
 pub struct Host<'a> {
+    /// The folder that has `proc`, `sys` and `dev`.
     pub root: &'a Path,
     pub settings: &'a Settings,
     pub has_gpu: bool,
-    /// The rank's adapter, and the kernel's driver of that.
-    pub adapter: Option<(String, Option<String>)>,
-    /// An error if the link would not try GPUDirect RDMA.
-    pub nearness: Result<String, String>,
-    /// Whether the adapter took the GPU's memory, if that was tried.
-    pub registered: Option<Result<(), String>>,
-    /// Whether the GPU's driver exports its memory.
+    pub nic: NicFacts,
+    /// Whether the GPU's driver exports its memory as a dma-buf.
     pub dma_buf: Result<(), String>,
-    /// Whether GDRCopy's library loads.
-    pub gdrapi: Result<(), String>,
-    /// Whether the GPU saw a store through GDRCopy, if that was tried.
-    pub gdr_mapped: Option<Result<(), String>>,
-    /// The version of NVSHMEM's host library, if it is one that Ferry has kernels for.
-    pub nvshmem: Result<&'a str, String>,
-    pub needs_nvshmem: bool,
-    /// What a rank of a default group registers.
+    pub gdrcopy: GdrCopyFacts,
+    /// The wire memory that a rank of a default group registers.
     pub wire_bytes: usize,
 }
 
-impl Host<'_> {
+impl<'a> Host<'a> {
+    /// The real host. It asks the GPU's driver and GDRCopy for what the files do not show.
+    pub fn probe(
+        device: &Device,
+        settings: &'a Settings,
+        nic: NicFacts,
+        wire_bytes: usize,
+    ) -> Self {
+        let has_gpu = device.kind() == DeviceKind::Cuda;
+        let export = |memory: WireMemory| memory.dma_buf().transpose().map(drop);
+        let dma_buf = match has_gpu {
+            true => {
+                WireMemory::on_gpu(device, 1).and_then(export).map_err(|error| error.to_string())
+            }
+            false => Err("it takes a GPU".to_owned()),
+        };
+        let gdrcopy = GdrCopyFacts::probe(device, settings);
+        Self { root: Path::new("/"), settings, has_gpu, nic, dma_buf, gdrcopy, wire_bytes }
+    }
+
     pub fn findings(&self) -> Vec<Finding> {
-        vec![self.memlock(), self.gpu_direct(), self.gdrcopy(), self.nvshmem(), self.ibgda()]
+        vec![self.memlock(), self.gpu_direct(), self.gdrcopy(), self.ibgda()]
     }
 
     fn memlock(&self) -> Finding {
@@ -81,7 +90,7 @@ impl Host<'_> {
             Err(cause) => format!("there is no dma-buf ({cause})"),
         };
         let means = format!("nvidia-peermem is {module}, and {dma_buf}");
-        let cause = match (&self.registered, &self.nearness) {
+        let cause = match (&self.nic.registered, &self.nic.nearness) {
             (Some(Ok(())), _) => {
                 let detail = format!("the adapter takes the GPU's memory; {means}");
                 return Finding::new(Status::Ok, "gpudirect", detail);
@@ -90,13 +99,13 @@ impl Host<'_> {
             (None, Err(cause)) => cause.clone(),
             (None, Ok(_)) => "it was not tried".to_owned(),
         };
-        let is_far = self.has_gpu && self.adapter.is_some() && self.nearness.is_err();
-        let is_refused = self.registered.is_some() && !self.has_peer_memory();
+        let is_far = self.has_gpu && self.nic.adapter.is_some() && self.nic.nearness.is_err();
+        let is_refused = self.nic.registered.is_some() && !self.has_peer_memory();
         let advice = [
-            (!self.has_gpu || self.adapter.is_none(), "it needs a GPU and an RDMA adapter"),
+            (!self.has_gpu || self.nic.adapter.is_none(), "it needs a GPU and an RDMA adapter"),
             (is_far, "choose a nearer adapter with FERRY_IB_HCA, or set FERRY_NET_GDR_LEVEL=SYS"),
             (is_refused || !self.can_register(), GET_PEER_MEMORY),
-            (self.registered.is_some(), "the kernel's log may say more"),
+            (self.nic.registered.is_some(), "the kernel's log may say more"),
         ];
         let advice: Vec<&str> = advice.iter().filter(|part| part.0).map(|part| part.1).collect();
         let finding =
@@ -106,7 +115,8 @@ impl Host<'_> {
 
     /// What GDRCopy lacks, each with how to get it.
     fn gdrcopy_lacks(&self) -> Vec<(String, &'static str)> {
-        let library = self.gdrapi.clone().err().map(|cause| (cause, "install GDRCopy's library"));
+        let library =
+            self.gdrcopy.library.clone().err().map(|cause| (cause, "install GDRCopy's library"));
         let device = OpenOptions::new().read(true).write(true).open(self.root.join("dev/gdrdrv"));
         let driver = device.err().map(|error| match error.kind() {
             ErrorKind::NotFound if !self.root.join("sys/module/gdrdrv").exists() => {
@@ -127,7 +137,7 @@ impl Host<'_> {
     fn gdrcopy(&self) -> Finding {
         let (causes, cures): (Vec<_>, Vec<_>) = self.gdrcopy_lacks().into_iter().unzip();
         let works = |detail| Finding::new(Status::Ok, "gdrcopy", detail);
-        let (cause, advice) = match (gdrcopy_switch(self.settings), &self.gdr_mapped) {
+        let (cause, advice) = match (&self.gdrcopy.turned_off_by, &self.gdrcopy.mapping) {
             (Some(setting), _) => {
                 (format!("{setting} turns it off"), format!("unset {}", setting.name))
             }
@@ -142,17 +152,6 @@ impl Host<'_> {
         Finding::new(Status::Warning, "gdrcopy", detail).advise(advice)
     }
 
-    fn nvshmem(&self) -> Finding {
-        let status = if self.needs_nvshmem { Status::Failed } else { Status::Warning };
-        match &self.nvshmem {
-            Ok(_) if !self.has_gpu => Finding::new(status, "nvshmem", "that link needs a GPU"),
-            Ok(version) => {
-                Finding::new(Status::Ok, "nvshmem", format!("its host library is {version}"))
-            }
-            Err(cause) => Finding::new(status, "nvshmem", cause),
-        }
-    }
-
     /// These are NVSHMEM's conditions. It rings an adapter's doorbell from the GPU if the driver lets
     /// it map that, and else from a thread.
     fn ibgda(&self) -> Finding {
@@ -161,14 +160,14 @@ impl Host<'_> {
         let no_dma_buf = self.dma_buf.is_err() || is_on("NVSHMEM_IB_DISABLE_DMABUF");
         let mut lacks = Vec::new();
         lacks.extend((!self.has_gpu).then(|| "the rank has no GPU".to_owned()));
-        lacks.extend(match &self.adapter {
+        lacks.extend(match &self.nic.adapter {
             None => Some("there is no port".to_owned()),
             Some((_, driver)) if !is_mlx5(driver) => {
                 Some("the adapter's driver is not mlx5".to_owned())
             }
             Some(_) => None,
         });
-        if matches!(self.registered, Some(Err(_))) {
+        if matches!(self.nic.registered, Some(Err(_))) {
             lacks.push("the adapter refuses the GPU's memory".to_owned());
         } else if no_dma_buf && !self.has_peer_memory() {
             lacks.push("there is neither dma-buf nor nvidia-peermem".to_owned());
@@ -185,7 +184,7 @@ impl Host<'_> {
             None => (false, "/proc/driver/nvidia/params does not show the driver's settings"),
         };
         let mut switch = "FERRY_LINK=nvshmem NVSHMEM_IB_ENABLE_IBGDA=1".to_owned();
-        if let Some((name, _)) = self.adapter.as_ref().filter(|adapter| is_mlx5(&adapter.1))
+        if let Some((name, _)) = self.nic.adapter.as_ref().filter(|adapter| is_mlx5(&adapter.1))
             && !name.starts_with("mlx5")
         {
             switch += &format!(" NVSHMEM_HCA_PREFIX={}", name.trim_end_matches(char::is_numeric));

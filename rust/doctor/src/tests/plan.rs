@@ -3,10 +3,14 @@
 use std::collections::BTreeSet;
 
 use ferry_core::Topology;
+use ferry_link::Link;
+use ferry_link::probe::Status;
 use googletest::prelude::*;
 
-use crate::survey::plan::{is_slow, ordered, peers, rails, rounds, typical};
-use crate::survey::{Pair, Status, against_ports};
+use crate::diagnostics::{against_ports, predict_link};
+use crate::plan::{is_slow, ordered, peers, rails, rounds, typical};
+use crate::transfers::Totals;
+use crate::update::Pair;
 
 #[gtest]
 fn the_rounds_have_every_connection_of_normal_mode_once() {
@@ -55,4 +59,24 @@ fn a_fabric_that_is_slow_throughout_is_judged_by_its_ports() {
     };
     expect_that!(detail(5.0, 50.0), some(eq("the typical pair reaches 10.0% of its ports' rate")));
     expect_eq!(detail(5.0, 12.5), None);
+}
+
+#[gtest]
+fn the_predicted_link_follows_the_trial_of_verbs_only_if_the_choice_is_automatic() {
+    let across =
+        ", and verbs work along the rails; across them they fail, so low-latency mode takes TCP";
+    for (asked, failed_and_on_rails, link, why) in [
+        (Link::Auto, None, Link::Tcp, ", and no rank has an RDMA port"),
+        (Link::Auto, Some((0, 0)), Link::Verbs, ", and verbs pass their trial on all ranks"),
+        (Link::Auto, Some((2, 0)), Link::Verbs, across),
+        (Link::Auto, Some((2, 1)), Link::Tcp, ", and verbs fail between some ranks"),
+        (Link::Verbs, Some((2, 1)), Link::Verbs, ""),
+        (Link::Tcp, None, Link::Tcp, ""),
+        (Link::Nvshmem, Some((0, 0)), Link::Nvshmem, "; the pairs are tried over the other links"),
+    ] {
+        let verbs = failed_and_on_rails.map(|(failed, on_rails)| {
+            (Link::Verbs, Totals { failed, on_rails, ..Totals::default() })
+        });
+        expect_eq!(predict_link(asked, verbs.as_slice()), (link, why.to_owned()));
+    }
 }

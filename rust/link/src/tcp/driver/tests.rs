@@ -7,9 +7,10 @@ use std::time::Duration;
 use ferry_executor::{Device, WireMemory};
 use googletest::prelude::*;
 
-use super::{Tcp, frame};
+use super::Tcp;
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Event, Put};
+use crate::tcp::frame;
 use crate::wire::HostWire;
 
 /// A link with 8 bytes of wire memory, a stream to each of `peers`, and their other ends.

@@ -3,9 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use ferry_link::survey::{Choice, Pair, Status};
+use ferry_link::probe::{Choice, Status};
 
-use super::report::{Rank, Report};
+use crate::report::{Rank, Report};
+use crate::update::Pair;
+use crate::words::{count, named};
 
 type Column = (&'static str, fn(&Rank) -> &Choice);
 
@@ -17,23 +19,6 @@ const CHOICES: [Column; 6] = [
     ("wire memory", |rank| &rank.network.wire_memory),
     ("TCP address", |rank| &rank.network.tcp_address),
 ];
-
-/// Such as `0-3,8`, for numbers in order.
-pub fn ranges(numbers: &[usize]) -> String {
-    let range = |run: &[usize]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    numbers.chunk_by(|one, next| one + 1 == *next).map(range).collect::<Vec<_>>().join(",")
-}
-
-pub fn count(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-fn named(noun: &str, numbers: &[usize]) -> String {
-    format!("{noun}{} {}", if numbers.len() == 1 { "" } else { "s" }, ranges(numbers))
-}
 
 /// What begins a sentence that holds for `ranks`, unless those are all.
 fn subject(report: &Report, ranks: &[usize]) -> String {

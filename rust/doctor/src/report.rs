@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use ferry_link::survey::{Choice, Finding, Inventory, Pair, Status, Update};
+use ferry_link::probe::{Choice, Finding, Inventory, Status};
 use serde::{Deserialize, Serialize};
+
+use crate::update::{Pair, Update};
+use crate::words;
 
 #[derive(Serialize, Deserialize)]
 pub struct Rank {
@@ -79,8 +82,7 @@ impl Report {
         let checks =
             self.findings.keys().filter(|finding| finding.status == Status::Failed).count();
         let counts = [(pairs, "pair"), (checks, "check")].into_iter().filter(|part| part.0 > 0);
-        let counts: Vec<String> =
-            counts.map(|(count, noun)| super::text::count(count, noun)).collect();
+        let counts: Vec<String> = counts.map(|(count, noun)| words::count(count, noun)).collect();
         (!counts.is_empty()).then(|| format!("{} failed", counts.join(" and ")))
     }
 

@@ -3,25 +3,26 @@
 
 use std::collections::BTreeMap;
 use std::process;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::{Error, Result};
+use parking_lot::Mutex;
 
-use crate::connect::{Opened, Request};
 use crate::doorbell::Doorbell;
-use crate::driver::{Driver, Event, Put};
-use crate::lock;
+use crate::driver::{Driver, Event, Put, Request};
+use crate::provider::{Connection, Provider, Refusal, Setup};
+use crate::proxied::{self, Connector, Opened};
 use crate::wire::HostWire;
 
 /// By rank.
-type Fabric = Vec<OnceLock<Station>>;
+type Fabric = Vec<OnceLock<Mailbox>>;
 
 /// By the name of their meeting.
 static FABRICS: Mutex<BTreeMap<String, Weak<Fabric>>> = Mutex::new(BTreeMap::new());
 
-struct Station {
+struct Mailbox {
     /// `None` once its rank has closed the link.
     wire: Mutex<Option<HostWire>>,
     arrivals: Mutex<Vec<Event>>,
@@ -37,10 +38,32 @@ struct Simulated {
     delayed: BTreeMap<(Instant, u64), (Put, bool)>,
 }
 
-pub(crate) fn open(bootstrap: &mut Bootstrap, request: &Request, seed: u64) -> Result<Opened> {
+#[derive(Clone, Copy)]
+pub struct SimulatedProvider {
+    /// Decides each put's delay, and when its bytes move.
+    pub seed: u64,
+}
+
+impl Provider for SimulatedProvider {
+    fn open(
+        &self,
+        bootstrap: &mut Bootstrap,
+        setup: &mut Setup,
+    ) -> Result<Box<dyn Connection>, Refusal> {
+        proxied::open(bootstrap, setup, *self)
+    }
+}
+
+impl Connector for SimulatedProvider {
+    fn connect(&self, bootstrap: &mut Bootstrap, request: &Request) -> Result<Opened, Refusal> {
+        Ok(join_fabric(bootstrap, request, self.seed)?)
+    }
+}
+
+fn join_fabric(bootstrap: &mut Bootstrap, request: &Request, seed: u64) -> Result<Opened> {
     let (rank, wire) = (bootstrap.rank(), request.wire_on_host()?);
     let fabric = {
-        let mut fabrics = lock(&FABRICS);
+        let mut fabrics = FABRICS.lock();
         fabrics.retain(|_, fabric| fabric.strong_count() > 0);
         let fabric = fabrics.get(bootstrap.name()).and_then(Weak::upgrade);
         let fabric = fabric.unwrap_or_else(|| {
@@ -49,12 +72,12 @@ pub(crate) fn open(bootstrap: &mut Bootstrap, request: &Request, seed: u64) -> R
         fabrics.insert(bootstrap.name().to_owned(), Arc::downgrade(&fabric));
         fabric
     };
-    let station = |wire| Station {
+    let mailbox = |wire| Mailbox {
         wire: Mutex::new(wire),
         arrivals: Mutex::default(),
         doorbell: request.doorbell.clone(),
     };
-    fabric[rank].get_or_init(|| station(Some(HostWire::new(wire.clone()))));
+    fabric[rank].get_or_init(|| mailbox(Some(HostWire::new(wire.clone()))));
     if bootstrap.all_gather(&process::id())?.iter().any(|&id| id != process::id()) {
         return Err(Error::Link {
             rank,
@@ -63,7 +86,7 @@ pub(crate) fn open(bootstrap: &mut Bootstrap, request: &Request, seed: u64) -> R
     }
     // A rank that came first and has died since took its fabric with it.
     for &peer in bootstrap.present() {
-        fabric[peer].get_or_init(|| station(None));
+        fabric[peer].get_or_init(|| mailbox(None));
     }
     let random = fastrand::Rng::with_seed(seed << 16 | rank as u64);
     Ok(Opened {
@@ -80,13 +103,13 @@ pub(crate) fn open(bootstrap: &mut Bootstrap, request: &Request, seed: u64) -> R
 }
 
 impl Simulated {
-    fn station(&self, rank: usize) -> &Station {
+    fn mailbox(&self, rank: usize) -> &Mailbox {
         self.fabric[rank].get().expect("all have come")
     }
 
     fn copy(&self, put: &Put) {
         let bytes = self.wire.read(put.from..put.from + put.bytes);
-        if let Some(wire) = &*lock(&self.station(put.peer).wire) {
+        if let Some(wire) = &*self.mailbox(put.peer).wire.lock() {
             wire.write(put.to..put.to + put.bytes, |to| to.copy_from_slice(bytes));
         }
     }
@@ -94,7 +117,7 @@ impl Simulated {
 
 impl Drop for Simulated {
     fn drop(&mut self) {
-        *lock(&self.station(self.rank).wire) = None;
+        *self.mailbox(self.rank).wire.lock() = None;
     }
 }
 
@@ -115,17 +138,17 @@ impl Driver for Simulated {
             if !has_moved {
                 self.copy(&put);
             }
-            let station = self.station(put.peer);
-            let mut arrivals = lock(&station.arrivals);
+            let mailbox = self.mailbox(put.peer);
+            let mut arrivals = mailbox.arrivals.lock();
             arrivals.push(Event::Arrived { peer: self.rank, signal: put.signal });
             let is_first = arrivals.len() == 1;
             drop(arrivals);
             if is_first {
-                station.doorbell.ring();
+                mailbox.doorbell.ring();
             }
             events.push(Event::Sent(put.number));
         }
-        events.append(&mut lock(&self.station(self.rank).arrivals));
+        events.append(&mut self.mailbox(self.rank).arrivals.lock());
     }
 
     fn wait(&mut self, doorbell: &Doorbell, timeout: Duration) {

@@ -5,23 +5,24 @@ use std::time::Duration;
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, Topology};
+use ferry_link::Link;
+use ferry_link::probe::{Failures, Status, TrialLink};
 use serde::{Deserialize, Serialize};
 
-use super::facts::{Pair, Status, Update};
-use super::line::{Failures, Line};
-use super::plan::{self, Ranks};
-use crate::Link;
+use crate::plan::{self, Ranks};
+use crate::traffic;
+use crate::update::{Pair, Update};
 
 /// How long a pair has for its timed transfer. It outlasts two retries of an adapter's default.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PAIR_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same after two failures in a row, so that a port that dies does not hold up every round.
-const SHORT_PATIENCE: Duration = Duration::from_secs(1);
+const SHORT_PAIR_TIMEOUT: Duration = Duration::from_secs(1);
 /// What a rank sends in one step, so that those of 1024 ranks fit in a message.
 const CAUSES_PER_STEP: usize = 8;
 
 /// A rank's connections after their trial.
 pub struct Tried {
-    pub line: Option<Line>,
+    pub link: Option<TrialLink>,
     /// Both ends of a pair have it here, or neither.
     pub failures: Failures,
     pub totals: Totals,
@@ -57,13 +58,13 @@ pub struct Transfers<'a> {
 pub fn try_out(
     bootstrap: &mut Bootstrap,
     (peers, rail): (&[usize], &[usize]),
-    (mut line, mut failures): (Option<Line>, Failures),
+    (mut link, mut failures): (Option<TrialLink>, Failures),
 ) -> Result<Tried> {
     agree(bootstrap, peers, &mut failures)?;
     let unconnected = failures.len();
     let connected: Vec<usize> =
         peers.iter().copied().filter(|peer| !failures.contains_key(peer)).collect();
-    failures.extend(line.iter_mut().flat_map(|line| line.try_out(&connected)));
+    failures.extend(link.iter_mut().flat_map(|link| traffic::try_out(link, &connected)));
     agree(bootstrap, peers, &mut failures)?;
 
     let higher = || failures.keys().filter(|&&peer| peer > bootstrap.rank());
@@ -71,7 +72,7 @@ pub fn try_out(
         failed: higher().count(),
         on_rails: higher().filter(|peer| rail.contains(peer)).count(),
         in_trial: failures.len() > unconnected,
-        on_gpu: line.as_ref().is_some_and(|line| !line.wire.is_on_host()),
+        on_gpu: link.as_ref().is_some_and(|link| !link.wire.is_on_host()),
     };
     let totals =
         bootstrap.all_gather(&own)?.into_iter().fold(Totals::default(), |sum, more| Totals {
@@ -80,7 +81,7 @@ pub fn try_out(
             in_trial: sum.in_trial || more.in_trial,
             on_gpu: sum.on_gpu || more.on_gpu,
         });
-    Ok(Tried { line, failures, totals })
+    Ok(Tried { link, failures, totals })
 }
 
 /// Tells each peer if its pair has failed here.
@@ -153,15 +154,16 @@ impl<'a> Transfers<'a> {
         let rank = self.bootstrap.rank();
         for partner in plan::rounds(pairs, self.topology.ranks(), rank) {
             let partner = partner.filter(|peer| !tried.failures.contains_key(peer));
-            let turn = partner.zip(tried.line.as_mut());
-            let mut turn = turn.map(|(peer, line)| (peer, line.reset(), line));
-            let patience = if self.failures_in_a_row < 2 { PATIENCE } else { SHORT_PATIENCE };
-            let patience = patience.min(self.timeout / 2);
+            let turn = partner.zip(tried.link.as_mut());
+            let mut turn = turn.map(|(peer, link)| (peer, traffic::reset(link), link));
+            let timeout =
+                if self.failures_in_a_row < 2 { PAIR_TIMEOUT } else { SHORT_PAIR_TIMEOUT };
+            let timeout = timeout.min(self.timeout / 2);
             let ready =
-                turn.iter().map(|(peer, reset, _)| (*peer, reset.clone().map(|()| patience)));
+                turn.iter().map(|(peer, reset, _)| (*peer, reset.clone().map(|()| timeout)));
             let theirs = self.bootstrap.exchange(&ready.collect::<Vec<_>>())?.pop();
-            let outcome = turn.take().zip(theirs).map(|((peer, reset, line), (_, theirs))| {
-                let time = |theirs| line.time(peer, rank < peer, patience.min(theirs));
+            let outcome = turn.take().zip(theirs).map(|((peer, reset, link), (_, theirs))| {
+                let time = |theirs| traffic::time(link, peer, rank < peer, timeout.min(theirs));
                 (peer, reset.and(theirs).and_then(time))
             });
             if let Some((_, outcome)) = &outcome {

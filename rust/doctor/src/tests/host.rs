@@ -3,10 +3,13 @@
 use std::fs;
 
 use ferry_bootstrap::Settings;
+use ferry_executor::Device;
+use ferry_link::GdrCopyFacts;
+use ferry_link::probe::NicFacts;
 use googletest::prelude::*;
 use tempfile::TempDir;
 
-use crate::survey::host::Host;
+use crate::host::Host;
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
@@ -23,18 +26,18 @@ fn found(topic: &str, files: Pairs, variables: Pairs, change: impl FnOnce(&mut H
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
+    let settings = &Settings::new(variables.to_vec());
     let mut host = Host {
         root: root.path(),
-        settings: &Settings::new(variables.to_vec()),
+        settings,
         has_gpu: true,
-        adapter: Some(("mlx5_0".to_owned(), Some("mlx5_core".to_owned()))),
-        nearness: Ok("it is near".to_owned()),
-        registered: Some(Ok(())),
+        nic: NicFacts {
+            adapter: Some(("mlx5_0".to_owned(), Some("mlx5_core".to_owned()))),
+            nearness: Ok("it is near".to_owned()),
+            registered: Some(Ok(())),
+        },
         dma_buf: Ok(()),
-        gdrapi: Ok(()),
-        gdr_mapped: None,
-        nvshmem: Ok("3.4.5"),
-        needs_nvshmem: false,
+        gdrcopy: GdrCopyFacts { library: Ok(()), ..GdrCopyFacts::probe(&Device::cpu(), settings) },
         wire_bytes: 32 << 20,
     };
     change(&mut host);
@@ -71,7 +74,8 @@ fn gpu_direct_is_judged_by_the_adapter_and_explained_by_the_host() {
         found("gpudirect", &[PEER_MEMORY], &[], |host| host.dma_buf = Err("closed".to_owned())),
         "Ok: the adapter takes the GPU's memory; nvidia-peermem is loaded, and there is no dma-buf (closed) -> "
     );
-    let refused = found("gpudirect", &[], &[], |host| host.registered = Some(Err("EFAULT".into())));
+    let refused =
+        found("gpudirect", &[], &[], |host| host.nic.registered = Some(Err("EFAULT".into())));
     expect_that!(
         refused,
         all![
@@ -81,7 +85,9 @@ fn gpu_direct_is_judged_by_the_adapter_and_explained_by_the_host() {
             contains_substring("or load nvidia-peermem")
         ]
     );
-    let far = |host: &mut Host| (host.nearness, host.registered) = (Err("it is far".into()), None);
+    let far = |host: &mut Host| {
+        (host.nic.nearness, host.nic.registered) = (Err("it is far".into()), None)
+    };
     expect_that!(
         found("gpudirect", &[], &[], far),
         all![starts_with("Warning: not used, as it is far"), ends_with("FERRY_NET_GDR_LEVEL=SYS")]
@@ -94,7 +100,7 @@ fn gdrcopy_needs_its_library_its_module_and_its_device() {
     expect_that!(found("gdrcopy", &[module, device], &[], |_| {}), starts_with("Ok"));
     expect_that!(found("gdrcopy", &[module], &[], |_| {}), ends_with("pass it to the container"));
     expect_that!(
-        found("gdrcopy", &[], &[], |host| host.gdrapi = Err("no library".to_owned())),
+        found("gdrcopy", &[], &[], |host| host.gdrcopy.library = Err("no library".to_owned())),
         all![
             contains_substring("as no library, and the gdrdrv module is not loaded"),
             ends_with("install GDRCopy's library; install and load gdrdrv")
@@ -110,19 +116,10 @@ fn gdrcopy_that_is_installed_may_still_be_off_or_broken() {
         ends_with("as NCCL_GDRCOPY_ENABLE=0 turns it off -> unset NCCL_GDRCOPY_ENABLE")
     );
     expect_that!(
-        found("gdrcopy", &files, &[], |host| host.gdr_mapped = Some(Err("gdr_map failed".into()))),
+        found("gdrcopy", &files, &[], |host| host.gdrcopy.mapping =
+            Some(Err("gdr_map failed".into()))),
         starts_with("Warning: signals stay in host memory, as gdr_map failed")
     );
-}
-
-#[gtest]
-fn a_missing_nvshmem_fails_only_the_job_that_asks_for_it() {
-    expect_eq!(found("nvshmem", &[], &[], |_| {}), "Ok: its host library is 3.4.5 -> ");
-    for (is_needed, expected) in [(false, "Warning: none -> "), (true, "Failed: none -> ")] {
-        let change =
-            |host: &mut Host| (host.nvshmem, host.needs_nvshmem) = (Err("none".into()), is_needed);
-        expect_eq!(found("nvshmem", &[], &[], change), expected);
-    }
 }
 
 #[gtest]
@@ -145,7 +142,9 @@ fn ibgda_is_usable_assisted_or_unusable() {
         );
     }
     let named = |name: &'static str, driver: &'static str| {
-        found("ibgda", &open, &[], |host| host.adapter = Some((name.into(), Some(driver.into()))))
+        found("ibgda", &open, &[], |host| {
+            host.nic.adapter = Some((name.into(), Some(driver.into())))
+        })
     };
     expect_that!(named("ibp12", "mlx5_core"), ends_with(" NVSHMEM_HCA_PREFIX=ibp turn it on"));
     expect_that!(

@@ -8,16 +8,13 @@ use std::time::Duration;
 use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::Topology;
 use ferry_executor::{Device, WireMemory};
+use ferry_link::probe::{Failures, Status, TRIAL_WIRE_BYTES, TrialLink};
+use ferry_link::{Doorbell, Driver, Event, HostWire, Link, Put};
 use googletest::prelude::*;
 
-use crate::Link;
-use crate::doorbell::Doorbell;
-use crate::driver::{Driver, Event, Put};
-use crate::survey::line::{Failures, Line, WIRE_BYTES};
-use crate::survey::plan::{self, Ranks};
-use crate::survey::transfers::{Totals, Transfers, try_out};
-use crate::survey::{Pair, Status};
-use crate::wire::HostWire;
+use crate::plan::{self, Ranks};
+use crate::transfers::{Totals, Transfers, try_out};
+use crate::update::Pair;
 
 /// What happens to the puts of one rank for another.
 #[derive(Clone, Copy)]
@@ -74,16 +71,16 @@ impl Driver for Fabric {
 }
 
 /// What rank 0 learns.
-fn survey(sizes: &[usize], faults: &[(Ranks, Fault)]) -> (Totals, Vec<Pair>) {
+fn run_transfers(sizes: &[usize], faults: &[(Ranks, Fault)]) -> (Totals, Vec<Pair>) {
     let (topology, timeout) = (&Topology::of_sizes(sizes).unwrap(), Duration::from_secs(6));
     let ranks = 0..topology.ranks();
-    let wire = |_| HostWire::new(WireMemory::on_host(&Device::cpu(), WIRE_BYTES).unwrap());
+    let wire = |_| HostWire::new(WireMemory::on_host(&Device::cpu(), TRIAL_WIRE_BYTES).unwrap());
     let wires: Vec<HostWire> = ranks.clone().map(wire).collect();
     let channel = |(sender, inbox)| ((sender, Doorbell::new().unwrap()), inbox);
     let (inboxes, own): (Vec<_>, Vec<_>) = ranks.map(|_| channel(mpsc::channel())).unzip();
-    let work = |(ticket, inbox): (Rendezvous, Receiver<Event>)| {
-        let (rank, faults) = (ticket.rank(), faults.iter().copied().collect());
-        let line = Line {
+    let work = |(rendezvous, inbox): (Rendezvous, Receiver<Event>)| {
+        let (rank, faults) = (rendezvous.rank(), faults.iter().copied().collect());
+        let link = TrialLink {
             driver: Box::new(Fabric {
                 rank,
                 wires: wires.clone(),
@@ -95,12 +92,12 @@ fn survey(sizes: &[usize], faults: &[(Ranks, Fault)]) -> (Totals, Vec<Pair>) {
             device: Device::cpu(),
             doorbell: inboxes[rank].1.clone(),
             paths: 2,
-            patience: Duration::from_secs(2),
-            silence: Box::new(|_, waited| format!("nothing in {waited:?}")),
+            timeout: Duration::from_secs(2),
+            explain_silence: Box::new(|_, waited| format!("nothing in {waited:?}")),
         };
-        let mut bootstrap = Bootstrap::open(ticket, Duration::from_secs(60)).unwrap();
+        let mut bootstrap = Bootstrap::open(rendezvous, Duration::from_secs(60)).unwrap();
         let peers = (&plan::peers(topology, rank)[..], &topology.rail(rank)[..]);
-        let tried = try_out(&mut bootstrap, peers, (Some(line), Failures::new())).unwrap();
+        let tried = try_out(&mut bootstrap, peers, (Some(link), Failures::new())).unwrap();
         (
             tried.totals,
             Transfers::new(&mut bootstrap, topology, Link::Verbs, timeout, &drop)
@@ -109,8 +106,8 @@ fn survey(sizes: &[usize], faults: &[(Ranks, Fault)]) -> (Totals, Vec<Pair>) {
         )
     };
     thread::scope(|scope| {
-        let seats = Rendezvous::threads(topology.ranks()).into_iter().zip(own);
-        let mut threads: Vec<_> = seats.map(|seat| scope.spawn(|| work(seat))).collect();
+        let ranks = Rendezvous::threads(topology.ranks()).into_iter().zip(own);
+        let mut threads: Vec<_> = ranks.map(|rank| scope.spawn(|| work(rank))).collect();
         threads.swap_remove(0).join().unwrap()
     })
 }
@@ -129,7 +126,7 @@ fn no_bad_pair_hides_another() {
         ([2, 4], Fault::Hollow),
         ([4, 3], Fault::Slow),
     ];
-    let (totals, pairs) = survey(&[1; 5], &faults);
+    let (totals, pairs) = run_transfers(&[1; 5], &faults);
     expect_eq!((totals.failed, totals.on_rails, pairs.len()), (2, 2, 10));
     expect_that!(
         failed(&pairs),
@@ -152,7 +149,8 @@ fn no_bad_pair_hides_another() {
 
 #[gtest]
 fn a_fabric_whose_rails_are_not_joined_is_told_from_a_broken_one() {
-    let (totals, pairs) = survey(&[2, 2], &[([0, 3], Fault::Breaks), ([2, 1], Fault::Breaks)]);
+    let (totals, pairs) =
+        run_transfers(&[2, 2], &[([0, 3], Fault::Breaks), ([2, 1], Fault::Breaks)]);
     expect_eq!((totals.failed, totals.on_rails), (2, 0));
     expect_eq!(failed(&pairs), [([0, 3], "it broke"), ([1, 2], "it broke")]);
 }

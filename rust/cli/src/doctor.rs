@@ -1,0 +1,29 @@
+//! `ferry doctor`: places the ranks as the other commands do, and hands them to `ferry_doctor`.
+
+use anyhow::Result;
+use ferry::Rendezvous;
+use ferry_doctor::{Doctor, Options};
+
+use crate::machine::{Machine, count_gpus, open_device};
+use crate::options::{DeviceChoice, Placement};
+use crate::output;
+
+pub fn doctor(placement: &Placement) -> Result<()> {
+    let &Placement { ranks, nodes, link, device, json } = placement;
+    let options = Options {
+        link,
+        is_cpu_only: device == DeviceChoice::Cpu,
+        plays_nodes: nodes.is_some(),
+        json,
+        open_device,
+        print: output::write,
+    };
+    let doctor = Doctor::new(options, move || count_gpus(device));
+    let launched = match Rendezvous::from_env() {
+        Ok(launched) => launched,
+        Err(error) => return doctor.examine_without_rank(&error.into()),
+    };
+    let machine = Machine::without_gpus(placement, launched)?;
+    let ranks = ranks.unwrap_or(machine.default_ranks(doctor.gpus().max(1)));
+    doctor.examine(machine.tickets(ranks)?)
+}
