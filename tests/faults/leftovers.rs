@@ -24,6 +24,20 @@ fn descriptors() -> Result<Vec<RawFd>> {
     Ok(open.filter_map(number).collect())
 }
 
+/// The inode and the address of each socket on which this process listens.
+fn listening_sockets() -> Result<BTreeSet<(u64, String)>> {
+    let mut sockets = BTreeSet::new();
+    for fd in descriptors()? {
+        // SAFETY: nothing in the test's process closes a descriptor meanwhile.
+        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+        if rustix::net::sockopt::socket_acceptconn(fd) == Ok(true) {
+            let address = rustix::net::getsockname(fd)?;
+            sockets.insert((rustix::fs::fstat(fd)?.st_ino, format!("{address:?}")));
+        }
+    }
+    Ok(sockets)
+}
+
 pub fn shut_down_tcp_sockets() {
     for fd in descriptors().unwrap() {
         // SAFETY: nothing in the test's process closes a descriptor meanwhile.
@@ -71,16 +85,13 @@ fn nothing_stays_behind_a_killed_job(executor: Executor) -> Result<()> {
         || Ok::<_, anyhow::Error>([entries("/dev/shm")?, entries(env::temp_dir())?, entries(".")?]);
     let before = files()?;
     let processes = Job::of_nodes(executor, &[2, 1], 1).run(|device, ticket| {
+        // The CUDA driver listens on a socket of its own once it has started, as `device` made it do.
+        let drivers = if executor.is_gpu() { listening_sockets()? } else { BTreeSet::new() };
         let work = Work::new(3);
         let group = &mut Group::join(&device, ticket, &work.options().link(Link::Tcp))?;
         work.check(group, 0)?;
-        for fd in descriptors()? {
-            // SAFETY: nothing in the test's process closes a descriptor meanwhile.
-            let listens =
-                rustix::net::sockopt::socket_acceptconn(unsafe { BorrowedFd::borrow_raw(fd) });
-            // The CUDA driver has a socket of its own.
-            ensure!(listens != Ok(true) || executor.is_gpu(), "descriptor {fd} still listens");
-        }
+        let listening = listening_sockets()?;
+        ensure!(listening.is_subset(&drivers), "{listening:?} listen, but only {drivers:?} may");
         let maps = fs::read_to_string("/proc/self/maps")?;
         ensure!(!maps.contains("/dev/shm/") && !maps.contains("/SYSV"), "{maps}");
         Job::gather(group.rank(), 3)?;

@@ -131,18 +131,12 @@ class Job:
 jobs = {}
 
 
-def need(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        (pytest.fail if os.environ.get("FERRY_TEST_GPU") == "required" else pytest.skip)("no GPU")
-
-
 def on_ranks(*names):
     """The test's first parameter is the `Site`."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(site, **arguments):
-            need(SITES[site].device)
             if site not in jobs:
                 jobs[site] = Job(SITES[site])
             failures = jobs[site].run(body.__module__, body.__name__, arguments)
@@ -151,6 +145,8 @@ def on_ranks(*names):
                 pytest.fail("\n".join(failures[:2]), pytrace=False)
 
         assert next(iter(inspect.signature(body).parameters)) == "site"
-        return pytest.mark.parametrize("site", names)(test)
+        marks = {"cpu": [], "cuda": [pytest.mark.gpu]}
+        sites = [pytest.param(name, marks=marks[SITES[name].device]) for name in names]
+        return pytest.mark.parametrize("site", sites)(test)
 
     return decorate

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import pytest
 import torch
 
 from ferry_ep._torch import allocator
@@ -17,12 +16,10 @@ def flags_at(address):
     raise AssertionError(f"{address:#x} is not mapped")
 
 
-@pytest.mark.skipif(
-    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the kernel has no huge pages"
-)
 def test_a_large_output_asks_for_huge_pages_and_can_still_be_freed():
     tensor = allocator(torch.device("cpu"))((4097, 4099), (4099, 1), torch.float32)
-    assert "hg" in flags_at(tensor.data_ptr() + 4096)
-    assert "hg" in flags_at(tensor.data_ptr() + tensor.nbytes - 4096)
+    has_huge_pages = Path("/sys/kernel/mm/transparent_hugepage").exists()
+    for offset in (4096, tensor.nbytes - 4096):
+        assert ("hg" in flags_at(tensor.data_ptr() + offset)) == has_huge_pages
     tensor.untyped_storage().resize_(0)
     assert tensor.untyped_storage().nbytes() == 0

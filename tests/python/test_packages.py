@@ -8,7 +8,6 @@ import sys
 import pytest
 
 import ferry_ep
-from ranks import need
 
 RANK_PROGRAM = """
 import os, sys
@@ -31,9 +30,8 @@ def test_the_version_is_a_release_number():
     assert ferry_ep.__version__ != "0.0.0"
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_ranks_run_and_exit_without_closing(device, tmp_path):
-    need(device)
     (tmp_path / "rank.py").write_text(RANK_PROGRAM)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     environment = os.environ | {"FERRY_DEVICE": device}

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import deep_ep
 import ferry_ep
-from ranks import need, on_ranks
+from ranks import on_ranks
 from test_errors import round_trip
 
 
@@ -107,9 +107,9 @@ def test_communicators_subgroups_and_other_hosts(site):
         round_trip(ferry_ep.Group(), site)
 
 
+@pytest.mark.gpu
 def test_an_nccl_group_on_cuda(monkeypatch):
     """NCCL takes one rank for each GPU."""
-    need("cuda")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -7,8 +7,8 @@ set -euo pipefail
 guest=$(dirname "$(readlink -f "$1")")
 shift
 if [[ -e $guest/unavailable ]]; then
-  echo "SKIPPED $(basename "$1"): the guest's packages cannot be had: $(tail -n 3 "$guest/unavailable")"
-  exit 0
+  echo "error: the guest's packages could not be downloaded: $(tail -n 3 "$guest/unavailable")" >&2
+  exit 1
 fi
 
 work=$(mktemp -d)

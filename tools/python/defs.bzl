@@ -13,7 +13,7 @@ PytestInfo = provider(
 )
 
 # The toolchain stays in the environment because torch.compile needs a C++ compiler.
-_LAUNCHER = """\
+_SCRIPT = """\
 #!/bin/bash
 root=${{TEST_SRCDIR:-$(readlink -f "$0").runfiles}}/{workspace}
 caller_path=$PATH
@@ -25,9 +25,9 @@ cd "${{BUILD_WORKING_DIRECTORY:-.}}"
 exec {command} "$@"
 """
 
-def _launcher(ctx, name, command, files):
-    launcher = ctx.actions.declare_file(name)
-    ctx.actions.write(launcher, is_executable = True, content = _LAUNCHER.format(
+def _start_script(ctx, name, command, files):
+    script = ctx.actions.declare_file(name)
+    ctx.actions.write(script, is_executable = True, content = _SCRIPT.format(
         command = " ".join([shell_quote(word) for word in command]),
         env = ctx.file._toolchain_env.short_path,
         imports = ":".join(["$root/" + shell_quote(folder) for folder in ctx.attr.imports]),
@@ -36,18 +36,20 @@ def _launcher(ctx, name, command, files):
         workspace = ctx.workspace_name,
     ))
     pins = [ctx.file._toolchain, ctx.file._toolchain_env, ctx.file._venv]
-    return DefaultInfo(executable = launcher, runfiles = ctx.runfiles(files + pins))
+    return DefaultInfo(executable = script, runfiles = ctx.runfiles(files + pins))
 
 def _python_interpreter_impl(ctx):
-    return [_launcher(ctx, ctx.label.name, ["python"], ctx.files.data)]
+    return [_start_script(ctx, ctx.label.name, ["python"], ctx.files.data)]
 
 def _pytest_test_impl(ctx):
     command = ["bash", ctx.file._run_pytest.short_path, ctx.attr.folder]
+    if ctx.attr.marker:
+        command = ["env", "PYTEST_ADDOPTS=-m " + shell_quote(ctx.attr.marker)] + command
     files = ctx.files.data + [ctx.file._run_pytest, ctx.file._settings]
     env = {name: ctx.expand_location(value, ctx.attr.data) for name, value in ctx.attr.env.items()}
     return [
-        # Without a suffix, the launcher would hide a folder that is named as the test is.
-        _launcher(ctx, ctx.label.name + ".sh", command, files),
+        # Without a suffix, the script would hide a folder that is named as the test is.
+        _start_script(ctx, ctx.label.name + ".sh", command, files),
         PytestInfo(command = command, files = depset(files), imports = ctx.attr.imports),
         RunEnvironmentInfo(environment = env),
     ]
@@ -71,6 +73,7 @@ pytest_test = rule(
     attrs = _ATTRS | {
         "env": attr.string_dict(doc = "Run-time variables, which may use $(rootpath) on `data`."),
         "folder": attr.string(doc = "Its path from the workspace's root.", mandatory = True),
+        "marker": attr.string(doc = "Runs the cases that pytest's `-m` selects with it."),
         "_run_pytest": file_attr("//tools/python:run_pytest.sh"),
         "_settings": file_attr("//:pyproject.toml"),
     },

@@ -1,8 +1,8 @@
 #!/bin/bash
 # Runs pytest with the `python3` on PATH, and takes its arguments as a Rust test does.
 #
-# Usage: run_pytest.sh FOLDER [WORD...] [PYTEST_OPTION...]
-# A word selects the cases whose names contain it.
+# Usage: run_pytest.sh FOLDER [WORD...] [--skip=WORD...] [PYTEST_OPTION...]
+# A word selects the cases whose names contain it, and --skip leaves such cases out.
 set -euo pipefail
 
 folder=$1
@@ -10,6 +10,10 @@ shift
 selection=
 while (($# > 0)) && [[ $1 != -* ]]; do
   selection+=${selection:+ or }$1
+  shift
+done
+while [[ ${1-} == --skip=* ]]; do
+  selection="${selection:+($selection) and }not ${1#*=}"
   shift
 done
 

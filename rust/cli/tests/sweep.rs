@@ -1,10 +1,10 @@
 //! `ferry bench` at many points, with its chart and its progress bar.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use googletest::prelude::{contains_substring, expect_eq, expect_that, gtest};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use serde_json::{Value, json};
@@ -130,10 +130,7 @@ fn a_terminal_gets_a_progress_bar_and_the_output_does_not() -> Result<()> {
         unlockpt(&terminal)?;
         ioctl_tiocgptpeer(&terminal, flags).map(|other_side| (terminal, other_side))
     };
-    let Ok((terminal, other_side)) = open() else {
-        // Past libtest, which would keep the output of a case that passes.
-        return Ok(writeln!(io::stdout(), "SKIPPED progress_bar: there is no pseudo-terminal")?);
-    };
+    let (terminal, other_side) = open().context("this case needs a pseudo-terminal")?;
     let output = command(Path::new(""), "bench --sweep tokens=1,2 --hidden 8 --json")?
         .env("TERM", "xterm")
         .stderr(other_side)

@@ -27,11 +27,9 @@ expect "2 passed, 3 failed" 101 "$(result 2 3 0)"
 expect "2 passed, 1 failed" 134 "$(result 2 0 0)" "crashed on the way out"
 expect "5 passed, 0 failed" 0 "$(result 1 0 0)" "$(result 5 0 0)"
 expect "3 passed, 0 failed" 0 "test lib.rs - f (line 3) ... ok" "$(result 1 0 0)" "$(result 2 0 0)"
-expect "3 passed, 0 failed, 3 skipped" 0 \
-  "SKIPPED gpu::a: no GPU" "SKIPPED gpu::a: no GPU" "test gpu::b ... SKIPPED gpu::b: no GPU" \
-  "$(result 5 0 1)"
+expect "5 passed, 0 failed, 1 skipped" 0 "$(result 5 0 1)"
 
-expect "7 passed, 0 failed, 3 skipped" 0 "SKIPPED [2] test_a.py:3: no GPU" \
+expect "7 passed, 0 failed, 3 skipped" 0 "SKIPPED [2] test_a.py:3: a reason" \
   "==== 7 passed, 2 skipped, 4 deselected, 1 xfailed, 1 warning in 75.02s (0:01:15) ===="
 expect "1 passed, 4 failed" 1 "= 9 passed in 0.10s =" "= 2 failed, 1 passed, 2 errors in 0.31s ="
 expect "0 passed, 1 failed" 2 "=== 1 error in 0.05s ==="

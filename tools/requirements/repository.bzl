@@ -1,0 +1,63 @@
+"""Repositories that say whether this machine has something that a test needs.
+
+Each has the constraint `:available`. Where the thing is missing, no platform satisfies it, so Bazel
+reports a test with `target_compatible_with = ["@name//:available"]` as SKIPPED instead of running it.
+"""
+
+_BUILD_FILE = """\
+package(default_visibility = ["//visibility:public"])
+
+constraint_setting(name = "availability", default_constraint_value = ":{default}")
+
+constraint_value(name = "available", constraint_setting = ":availability")
+
+constraint_value(name = "missing", constraint_setting = ":availability")
+"""
+
+def _write_constraint(ctx, is_available):
+    default = "available" if is_available else "missing"
+    ctx.file("BUILD.bazel", _BUILD_FILE.format(default = default), executable = False)
+
+def _has_gpu(ctx):
+    choice = ctx.os.environ.get("FERRY_TEST_GPU", "")
+    if choice not in ["", "required", "none"]:
+        fail("FERRY_TEST_GPU is %r, but must be `required`, `none` or empty" % choice)
+    if choice:
+        return choice == "required"
+    if ctx.os.environ.get("CUDA_VISIBLE_DEVICES") in ["", "-1"]:
+        return False
+
+    # A container may lack nvidia-smi, and the device files may not exist before its first run.
+    probe = "compgen -G '/dev/nvidia[0-9]*' || nvidia-smi --list-gpus | grep '^GPU '"
+    return ctx.execute(["bash", "-c", probe]).return_code == 0
+
+def _gpu_requirement_impl(ctx):
+    _write_constraint(ctx, _has_gpu(ctx))
+
+gpu_requirement = repository_rule(
+    doc = """Looks for an NVIDIA GPU, each time that Bazel's server starts.
+
+    FERRY_TEST_GPU overrides what it finds: `required` runs the GPU tests, and `none` leaves them out.
+    """,
+    implementation = _gpu_requirement_impl,
+    environ = [
+        "CUDA_VISIBLE_DEVICES",
+        "FERRY_TEST_GPU",
+    ],
+    local = True,
+)
+
+def _guest_requirement_impl(ctx):
+    # Reading the stamp makes Bazel ask again whenever the guest is fetched anew.
+    ctx.read(ctx.attr.stamp)
+    reason = ctx.path(ctx.attr.stamp).dirname.get_child("unavailable")
+    if reason.exists:
+        # buildifier: disable=print
+        print("The RoCE test is left out, as its guest cannot be downloaded:\n" + ctx.read(reason))
+    _write_constraint(ctx, not reason.exists)
+
+guest_requirement = repository_rule(
+    doc = "Says whether the packages of a `guest_repository` could be downloaded.",
+    implementation = _guest_requirement_impl,
+    attrs = {"stamp": attr.label(doc = "That repository's STAMP.", mandatory = True)},
+)
