@@ -1,4 +1,5 @@
-//! Ranks that make different calls, or the same in different orders. The timeout is a minute.
+//! Ranks that make different calls, or the same calls in different orders. The timeout is a minute,
+//! so a rank that waited for it would report the wrong error.
 
 use std::sync::Mutex;
 use std::thread;
@@ -9,7 +10,8 @@ use ferry_test_support::{Executor, on_both_executors, on_every_topology};
 
 use crate::work::{Gate, Work};
 
-/// A low-latency dispatch of no tokens, with the hidden size, the experts and the maximum tokens.
+/// A low-latency dispatch of no tokens. The array has the hidden size, the number of experts and
+/// the maximum number of tokens.
 pub fn dispatch(
     group: &mut Group,
     dtype: DType,
@@ -23,7 +25,7 @@ pub fn dispatch(
     group.low_latency_dispatch(request).map(drop)
 }
 
-/// Only the last of five differs.
+/// Of five ranks, only the last makes a different call.
 fn all_ranks_are_told_both_values(executor: Executor) -> Result<()> {
     type Call = fn(&mut Group, usize) -> ferry::Result<()>;
     let cases: [(&str, [&str; 2], Call); 5] = [
@@ -56,24 +58,24 @@ fn all_ranks_are_told_both_values(executor: Executor) -> Result<()> {
     Ok(())
 }
 
-/// The other group stands for a collective of NCCL's, whose waiting kernel holds SMs.
+/// A second group stands in for an NCCL collective, whose kernel occupies SMs while it waits.
 fn another_collective_may_come_first_on_some_ranks(executor: Executor) -> Result<()> {
     let (work, start) = (Work::new(4), Gate::new(8));
     let others = Mutex::new(Rendezvous::threads(4).into_iter().map(Some).collect::<Vec<_>>());
     let options = work.options().sms(14);
     let late = || thread::sleep(std::time::Duration::from_millis(100));
-    let play = |device: &Device, ticket: Rendezvous, kind: u64| {
-        let is_second = ticket.rank() as u64 % 2 == kind;
-        let group = &mut Group::join(device, ticket, &options)?;
+    let play = |device: &Device, rendezvous: Rendezvous, kind: u64| {
+        let is_second = rendezvous.rank() as u64 % 2 == kind;
+        let group = &mut Group::join(device, rendezvous, &options)?;
         start.pass()?;
         is_second.then(late);
         work.check(group, kind)
     };
-    let rank = |device, ticket: Rendezvous| {
-        let other = others.lock().unwrap()[ticket.rank()].take().context("it is taken once")?;
+    let rank = |device, rendezvous: Rendezvous| {
+        let other = others.lock().unwrap()[rendezvous.rank()].take().context("it is taken once")?;
         thread::scope(|scope| {
             let side = scope.spawn(|| play(&executor.device(other.rank())?, other, 0));
-            play(&device, ticket, 1).and(side.join().unwrap())
+            play(&device, rendezvous, 1).and(side.join().unwrap())
         })
     };
     executor.run_threads(4, rank).map(drop)

@@ -1,4 +1,5 @@
-//! What a test's process does to itself, and the times that it leaves in its error output.
+//! Faults that a rank's process inflicts on itself, and the timestamps by which the test measures
+//! how soon the other ranks notice.
 
 use std::process::Command;
 use std::thread::{self, JoinHandle};
@@ -9,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use ferry_test_support::Process;
 use rustix::process::{Signal, getpid, kill_process};
 
-/// Long enough for a busy machine.
+/// The group's timeout in these tests. It is long enough for a busy machine.
 pub const TIMEOUT: Duration = Duration::from_secs(3);
-/// What an error may take beyond its cause or the timeout.
+/// How long after its cause, or after the timeout, an error may arrive.
 pub const ALLOWANCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,21 +20,23 @@ pub enum Harm {
     Kill,
     /// SIGSTOP, and SIGCONT once the peers have given up.
     Stop,
-    /// The thread sleeps for as long.
+    /// The calling thread sleeps until the peers have given up.
     Delay,
 }
 
 impl Harm {
+    /// Inflicts the fault now.
     pub fn strike(self) {
         self.prepare(Duration::ZERO)();
     }
 
-    /// From another thread, whatever this one is doing then.
+    /// Inflicts the fault after `delay`, from another thread, whatever this one is doing then.
     pub fn strike_after(self, delay: Duration) -> JoinHandle<()> {
         thread::spawn(self.prepare(delay))
     }
 
-    /// Starting the waker takes longer than most delays, so it comes first.
+    /// A stopped process needs a helper process to wake it. Starting that takes longer than most
+    /// delays, so it is started before the delay begins.
     fn prepare(self, delay: Duration) -> impl FnOnce() {
         let pause = TIMEOUT + ALLOWANCE + Duration::from_millis(300);
         let seconds = (delay + pause).as_secs_f64();
@@ -62,6 +65,7 @@ pub fn await_stop(process: u32) -> Result<()> {
     Ok(())
 }
 
+/// Prints the time of `event`, for the test's own process to read with [`time_of`].
 pub fn stamp(event: &str) {
     eprintln!("{event} at {}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros());
 }

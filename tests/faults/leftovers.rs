@@ -49,14 +49,14 @@ pub fn shut_down_tcp_sockets() {
     }
 }
 
-/// Each rank leaves as soon as its own last call has ended, or a while later.
+/// Each rank exits as soon as its own last call has ended, or a while later.
 fn ranks_exit_in_any_order_with_or_without_closing(executor: Executor) -> Result<()> {
     let cases: Vec<u64> = (0..if executor.is_gpu() { 2 } else { 12 }).collect();
     let job = |case: &u64| Job::of_nodes(executor, [&[4][..], &[2, 2]][*case as usize % 2], 1);
     Job::each(&cases, 2, job, |&case, job| {
-        let processes = job.run(|device, ticket| {
-            let (work, turn) = (Work::new(4), ticket.rank() as u64 + case / 2);
-            let mut group = Group::join(&device, ticket, &work.options().link(Link::Tcp))?;
+        let processes = job.run(|device, rendezvous| {
+            let (work, turn) = (Work::new(4), rendezvous.rank() as u64 + case / 2);
+            let mut group = Group::join(&device, rendezvous, &work.options().link(Link::Tcp))?;
             work.check(&mut group, case)?;
             thread::sleep(Duration::from_millis(turn % 4 * 30));
             stamp("done");
@@ -79,19 +79,20 @@ fn ranks_exit_in_any_order_with_or_without_closing(executor: Executor) -> Result
     })
 }
 
-/// Memory without a name goes with its last process, and so does a socket that does not listen.
+/// Only named things can outlive a job: files, shared memory with a name, and a listening socket's
+/// address. So a running rank must have none, and a killed job must leave none.
 fn nothing_stays_behind_a_killed_job(executor: Executor) -> Result<()> {
     let files =
         || Ok::<_, anyhow::Error>([entries("/dev/shm")?, entries(env::temp_dir())?, entries(".")?]);
     let before = files()?;
-    let processes = Job::of_nodes(executor, &[2, 1], 1).run(|device, ticket| {
-        // The CUDA driver listens on a socket of its own once it has started, as `device` made it do.
-        let drivers = if executor.is_gpu() { listening_sockets()? } else { BTreeSet::new() };
+    let processes = Job::of_nodes(executor, &[2, 1], 1).run(|device, rendezvous| {
+        // Creating `device` has started the CUDA driver, which listens on a socket of its own.
+        let allowed = if executor.is_gpu() { listening_sockets()? } else { BTreeSet::new() };
         let work = Work::new(3);
-        let group = &mut Group::join(&device, ticket, &work.options().link(Link::Tcp))?;
+        let group = &mut Group::join(&device, rendezvous, &work.options().link(Link::Tcp))?;
         work.check(group, 0)?;
         let listening = listening_sockets()?;
-        ensure!(listening.is_subset(&drivers), "{listening:?} listen, but only {drivers:?} may");
+        ensure!(listening.is_subset(&allowed), "{listening:?} listen, but only {allowed:?} may");
         let maps = fs::read_to_string("/proc/self/maps")?;
         ensure!(!maps.contains("/dev/shm/") && !maps.contains("/SYSV"), "{maps}");
         Job::gather(group.rank(), 3)?;
@@ -103,14 +104,16 @@ fn nothing_stays_behind_a_killed_job(executor: Executor) -> Result<()> {
     Ok(())
 }
 
-/// A thread that has been joined is still listed, with `PF_EXITING` among its flags.
+/// Whether a thread is not yet exiting. `/proc` may still list one that has been joined, with
+/// `PF_EXITING` (4) among its flags.
 fn is_running(task: &Path) -> bool {
     let stat = fs::read_to_string(task.join("stat")).unwrap_or_default();
     let flags = stat.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(6));
     flags.is_some_and(|flags| flags.parse::<u64>().unwrap() & 4 == 0)
 }
 
-/// Descriptors, threads, mappings, resident MiB, and MiB in use on the GPU less a constant.
+/// This process's descriptors, threads, mapped windows and resident MiB, and the negative of the
+/// GPU's free MiB.
 fn usage(device: &Device, is_gpu: bool) -> Result<[i64; 5]> {
     // A thread runs on for a moment after its scope has ended.
     thread::sleep(Duration::from_millis(100));
@@ -130,7 +133,8 @@ fn usage(device: &Device, is_gpu: bool) -> Result<[i64; 5]> {
     ])
 }
 
-/// Every fourth loses a rank and recovers. Each rank has an arena of 32 MiB.
+/// Every fourth group loses a rank and recovers. Each rank has an arena of 32 MiB, so even one
+/// leaked window shows.
 fn two_hundred_groups_leak_nothing(executor: Executor) -> Result<()> {
     let job = Job::new(executor, 1, 1).variable("MALLOC_ARENA_MAX", |_| "2".to_owned());
     job.check(|device, _| {

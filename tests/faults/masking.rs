@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use ferry::interop::{GroupExt, fault_injection};
 use ferry::{DType, Error, Group, Link, PlanOptions, Rendezvous};
-use ferry_scenarios::cluster::Tour;
 use ferry_scenarios::layer::{self, Layer};
 use ferry_scenarios::step::{Step, WAYS};
+use ferry_scenarios::tour::Tour;
 use ferry_test_support::{
     Executor, Job, Memory, Slab, capture, failure, host, on_both_executors, on_every_topology,
 };
@@ -17,7 +17,8 @@ use ferry_test_support::{
 use crate::harm::{Harm, TIMEOUT, await_stop};
 use crate::work::{Gate, Work, blamed};
 
-/// The root, a forwarder of several, and a whole node are among those that are lost.
+/// The lost ranks include rank 0, a rank that forwards for several others, and one that is a whole
+/// node.
 fn the_survivors_of_a_killed_or_stopped_process_carry_on(executor: Executor) -> Result<()> {
     let cases: &[(&[usize], usize, Harm)] = &[
         (&[3], 0, Harm::Kill),
@@ -30,12 +31,13 @@ fn the_survivors_of_a_killed_or_stopped_process_carry_on(executor: Executor) -> 
     let cases = &cases[..if executor.is_gpu() { 3 } else { cases.len() }];
     let job = |case: &(&[usize], _, _)| Job::of_nodes(executor, case.0, 1);
     Job::each(cases, if executor.is_gpu() { 1 } else { 6 }, job, |&(_, victim, harm), job| {
-        let processes = job.run(|device, ticket| {
-            let (rank, ranks) = (ticket.rank(), ticket.ranks());
+        let processes = job.run(|device, rendezvous| {
+            let (rank, ranks) = (rendezvous.rank(), rendezvous.ranks());
             let (work, tour) = (Work::new(ranks), Tour::new(ranks));
             let options = tour.options().staging_bytes(256 << 10).link(Link::Tcp);
             Job::gather(rank, ranks)?;
-            let group = &mut Group::join(&device, ticket, &options.masking(true).timeout(TIMEOUT))?;
+            let group =
+                &mut Group::join(&device, rendezvous, &options.masking(true).timeout(TIMEOUT))?;
             if rank == victim {
                 let mut harm = Some(harm);
                 let arm = |step| {
@@ -122,7 +124,7 @@ fn the_call_after_the_error_recovers_by_itself(executor: Executor) -> Result<()>
         ensure!(error == "the layout: it was made before the group recovered", "{error}");
         (0..3).try_for_each(|step| work.check(group, step))?;
 
-        // No method has reported this failure, so the first attempt does.
+        // No method has reported the replay's failure yet, so the first `recover` returns it.
         graph.replay()?;
         let error = group.recover(0).err().context("it was passed over")?.to_string();
         ensure!(
@@ -135,7 +137,8 @@ fn the_call_after_the_error_recovers_by_itself(executor: Executor) -> Result<()>
     executor.run(4, &work.options().masking(true), play).map(drop)
 }
 
-/// The host refuses such a plan, but cannot see what a graph replays.
+/// The host refuses a call with such a plan, but it cannot check a graph's replay, so the kernel
+/// must.
 fn a_replay_along_a_plan_from_before_the_loss_fails(executor: Executor) -> Result<()> {
     let work = Work::new(4);
     let play = |group: &mut Group| {
@@ -169,15 +172,16 @@ fn a_replay_along_a_plan_from_before_the_loss_fails(executor: Executor) -> Resul
     executor.run(4, &work.options().masking(true), play).map(drop)
 }
 
-/// It is the first to begin, and wakes long after its own deadline.
+/// Rank 1 is the first to begin the recovery. It is then stopped, and wakes long after its own
+/// deadline.
 fn a_rank_that_is_stopped_in_a_recovery_forms_no_group_of_its_own(
     executor: Executor,
 ) -> Result<()> {
-    let processes = Job::new(executor, 4, 1).run(|device, ticket| {
-        let (work, rank) = (Work::new(4), ticket.rank());
+    let processes = Job::new(executor, 4, 1).run(|device, rendezvous| {
+        let (work, rank) = (Work::new(4), rendezvous.rank());
         let processes = Job::gather(rank, 4)?;
         let group =
-            &mut Group::join(&device, ticket, &work.options().masking(true).timeout(TIMEOUT))?;
+            &mut Group::join(&device, rendezvous, &work.options().masking(true).timeout(TIMEOUT))?;
         work.check(group, 0)?;
         (rank == 3).then(|| Harm::Kill.strike());
         failure(group, Group::barrier)?;
@@ -194,7 +198,7 @@ fn a_rank_that_is_stopped_in_a_recovery_forms_no_group_of_its_own(
     processes[..3].iter().try_for_each(|process| process.check())
 }
 
-/// For as long as a stopped rank takes to wake and to go on with its call.
+/// Keeps making calls for as long as a stopped rank takes to wake and to go on with its own call.
 fn keep_working(work: &Work, group: &mut Group) -> Result<()> {
     (0..20).try_for_each(|step| {
         thread::sleep(Duration::from_millis(140));
@@ -202,22 +206,22 @@ fn keep_working(work: &Work, group: &mut Group) -> Result<()> {
     })
 }
 
-/// It makes the call that it is late for after the others have moved on, and must not disturb them.
+/// The late rank makes its call after the others have moved on, and must not disturb them.
 fn a_late_rank_is_masked_and_may_be_taken_back(executor: Executor) -> Result<()> {
-    let (work, turn) = (Work::new(4), Gate::new(4));
+    let (work, gate) = (Work::new(4), Gate::new(4));
     let play = |group: &mut Group| {
         if group.rank() == 1 {
-            turn.pass()?;
+            gate.pass()?;
             let error = work.carry_on(group, 1, |_| {}).unwrap_err();
             ensure!(error.downcast_ref() == Some(&Error::Masked { rank: 1 }), "{error:#}");
             ensure!(group.masked() == [1] && group.barrier() == Err(Error::Masked { rank: 1 }));
         } else {
             let errors = work.carry_on(group, 3, |_| {})?;
             ensure!(matches!(errors[..], [Error::Timeout { peer: 1, .. }]), "{errors:?}");
-            turn.pass()?;
+            gate.pass()?;
             (0..30).try_for_each(|step| work.check(group, step))?;
         }
-        turn.pass()?;
+        gate.pass()?;
         group.set_masked(&[1], false)?;
         ensure!(group.masked().is_empty());
         (0..3).try_for_each(|step| work.check(group, step))
@@ -226,13 +230,13 @@ fn a_late_rank_is_masked_and_may_be_taken_back(executor: Executor) -> Result<()>
 }
 
 fn the_survivors_and_a_replacement_form_a_new_group(executor: Executor) -> Result<()> {
-    let (work, tickets) = (Work::new(3), Rendezvous::threads(3));
-    let tickets = Mutex::new(tickets.into_iter().map(Some).collect::<Vec<_>>());
+    let (work, all_rendezvous) = (Work::new(3), Rendezvous::threads(3));
+    let all_rendezvous = Mutex::new(all_rendezvous.into_iter().map(Some).collect::<Vec<_>>());
     let options =
         executor.nodes.iter().fold(work.options(), |options, nodes| options.link(nodes.1));
-    let play = |mut device, ticket: Rendezvous| {
-        let rank = ticket.rank();
-        let mut old = Group::join(&device, ticket, &options)?;
+    let play = |mut device, rendezvous: Rendezvous| {
+        let rank = rendezvous.rank();
+        let mut old = Group::join(&device, rendezvous, &options)?;
         if rank == 1 {
             fault_injection::killer(&old)();
             device = executor.device(rank)?;
@@ -241,9 +245,9 @@ fn the_survivors_and_a_replacement_form_a_new_group(executor: Executor) -> Resul
             let error = old.recover(0).err().context("it recovered")?.to_string();
             ensure!(error == "the group: it was set up without `GroupOptions::masking`");
         }
-        let ticket =
-            executor.place(tickets.lock().unwrap()[rank].take().context("it is taken once")?);
-        let new = &mut Group::join(&device, ticket, &options)?;
+        let rendezvous = executor
+            .place(all_rendezvous.lock().unwrap()[rank].take().context("it is taken once")?);
+        let new = &mut Group::join(&device, rendezvous, &options)?;
         ensure!(old.layout(&device.empty(0, 1, DType::I32)?, 1).is_err());
         (0..3).try_for_each(|step| work.check(new, step))
     };

@@ -1,4 +1,5 @@
-//! Seeded faults on the simulated link. The timeout is a minute, so a hang shows as a wrong error.
+//! Seeded faults on the simulated link. The timeout is a minute, so a hang ends in a timeout, which
+//! no schedule accepts.
 
 use std::thread;
 use std::time::Duration;
@@ -16,12 +17,13 @@ const STEPS: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fault {
-    /// So many microseconds into a step, or into the recovery that follows it.
+    /// The rank dies this many microseconds into a step, or into the recovery that follows it.
     Die(u64),
     Close,
     Refuse,
     Disagree,
-    Dawdle(u64),
+    /// The rank sleeps for this many microseconds before the step.
+    Sleep(u64),
 }
 
 #[derive(Debug)]
@@ -30,7 +32,7 @@ struct Schedule {
     /// The node of each rank.
     nodes: Vec<usize>,
     is_masking: bool,
-    /// Each with its rank, which has no other, and its step.
+    /// The rank, the step and the kind of each fault. No rank has two.
     faults: Vec<(usize, u64, Fault)>,
 }
 
@@ -51,7 +53,7 @@ impl Schedule {
                 Fault::Close,
                 Fault::Refuse,
                 Fault::Disagree,
-                Fault::Dawdle(5 * micros),
+                Fault::Sleep(5 * micros),
             ];
             ((first + index) % ranks, random.u64(..STEPS), kinds[random.usize(..kinds.len())])
         };
@@ -105,7 +107,7 @@ impl Schedule {
                     Some(Fault::Disagree) => {
                         outcome = dispatch(group, DType::U8, [1 + rank, 1, 1]).map_err(Into::into)
                     }
-                    Some(Fault::Dawdle(micros)) => thread::sleep(Duration::from_micros(micros)),
+                    Some(Fault::Sleep(micros)) => thread::sleep(Duration::from_micros(micros)),
                     None => {}
                 }
                 let error: Error = match outcome.and_then(|()| work.check(group, step)) {
@@ -113,7 +115,7 @@ impl Schedule {
                         step += 1;
                         continue;
                     }
-                    // Anything but an error of Ferry's is a wrong row.
+                    // An error of any other type means that an output was wrong.
                     Err(error) => error.downcast()?,
                 };
                 errors += 1;
@@ -144,9 +146,9 @@ impl Schedule {
     fn check(&self) -> Result<usize> {
         let work = Work::new(self.nodes.len());
         let options = work.options().masking(self.is_masking).link(Link::Simulated(self.seed));
-        let rank = |device: Device, ticket: ferry::Rendezvous| {
-            let node = self.nodes[ticket.rank()].to_string();
-            match Group::join(&device, ticket.on_node(&node), &options) {
+        let rank = |device: Device, rendezvous: ferry::Rendezvous| {
+            let node = self.nodes[rendezvous.rank()].to_string();
+            match Group::join(&device, rendezvous.on_node(&node), &options) {
                 Ok(mut group) => self.play(&mut group, &work),
                 // A rank may leave while another is yet to hear that the set-up has ended.
                 Err(error) => self.check_error(&error, 0).map(|()| 1),

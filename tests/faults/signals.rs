@@ -1,4 +1,5 @@
-//! A process is killed, stopped or delayed at some point, and every other names it in time.
+//! One rank's process is killed, stopped or delayed at some point, and every other rank must name
+//! it in time.
 
 use std::cell::OnceCell;
 use std::thread::{self, JoinHandle};
@@ -12,16 +13,18 @@ use ferry_test_support::{Executor, Job, Slab, host, on_both_executors};
 use crate::harm::{ALLOWANCE, Harm, TIMEOUT, print_warnings, stamp, time_of};
 use crate::work::{Gate, Work, blamed};
 
+/// When the fault strikes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Point {
-    /// After so many microseconds of it.
+    /// This many microseconds into `Group::join`.
     InSetUp(u64),
     BeforeDispatch,
     BetweenHalves,
     BeforeCombine,
-    /// After so many microseconds of steps of one kind, one after the other.
+    /// In a loop of one kind of `Work::check` (the first number), after the second number of
+    /// microseconds.
     InSteps(u64, u64),
-    /// As it closes a group that the others still want.
+    /// While the rank closes a group that the others still use.
     InClose,
 }
 
@@ -34,20 +37,21 @@ struct Case {
 }
 
 impl Case {
-    /// Ends with the first error. The group and the thread that strikes outlive it.
+    /// Makes calls until the first error. The caller keeps the group and the thread that inflicts
+    /// the fault, so that it can time the error before they end.
     fn play(
         &self,
         device: &Device,
-        ticket: Rendezvous,
+        rendezvous: Rendezvous,
         (joined, striker): (&mut Option<Group>, &OnceCell<JoinHandle<()>>),
     ) -> Result<()> {
-        let (rank, work) = (ticket.rank(), Work::new(ticket.ranks()));
+        let (rank, work) = (rendezvous.rank(), Work::new(rendezvous.ranks()));
         let at = |point| (rank == self.victim && self.point == point).then(|| self.harm.strike());
         let after = |micros| {
             let strike = || self.harm.strike_after(Duration::from_micros(micros));
             (rank == self.victim).then(|| _ = striker.get_or_init(strike))
         };
-        Job::gather(rank, ticket.ranks())?;
+        Job::gather(rank, rendezvous.ranks())?;
         if let Point::InSetUp(micros) = self.point {
             if self.harm == Harm::Delay {
                 at(self.point)
@@ -56,7 +60,7 @@ impl Case {
             };
         }
         let options = work.options().timeout(TIMEOUT).link(Link::Tcp);
-        let group = joined.insert(Group::join(device, ticket, &options)?);
+        let group = joined.insert(Group::join(device, rendezvous, &options)?);
         work.check(group, 0)?;
 
         let mut slab = Slab::new(false);
@@ -93,7 +97,7 @@ impl Case {
             Point::BeforeCombine => Some(("low-latency combine", 2)),
             _ => None,
         };
-        // A rank may still be in the call before, which needs the puts of one that has failed.
+        // Across nodes, a rank may still be in the previous call, waiting for the victim's last puts.
         let is_earlier = self.harm != Harm::Delay && self.nodes.len() > 1;
         ensure!(
             is_earlier || expected.is_none_or(|it| it == (operation, call)),
@@ -110,10 +114,10 @@ impl Case {
     }
 
     fn check(&self, job: Job) -> Result<()> {
-        let processes = job.run(|device, ticket| {
-            let rank = ticket.rank();
+        let processes = job.run(|device, rendezvous| {
+            let rank = rendezvous.rank();
             let (mut group, striker) = (None, OnceCell::new());
-            let outcome = self.play(&device, ticket, (&mut group, &striker));
+            let outcome = self.play(&device, rendezvous, (&mut group, &striker));
             stamp("failed");
             drop(group);
             if rank == self.victim {
@@ -135,7 +139,7 @@ impl Case {
         for (rank, process) in processes.iter().enumerate().filter(|(rank, _)| *rank != self.victim)
         {
             process.check()?;
-            // A rank that is killed before it has met anybody cannot be told from a slow one.
+            // A rank that is killed before it has connected to any other looks like a slow one.
             let is_silent = self.harm != Harm::Kill || process.errors.contains("did not join");
             let limit = if is_silent { TIMEOUT + ALLOWANCE } else { ALLOWANCE };
             let took = time_of("failed", process)?.saturating_sub(harmed);
@@ -168,7 +172,8 @@ fn every_survivor_names_the_rank_at_fault(executor: Executor) -> Result<()> {
         }
     }
     if executor.is_gpu() {
-        // Processes take turns on a GPU, and a waiting kernel uses up its own.
+        // Processes share a GPU by time slices, and a waiting kernel spins through its whole slice.
+        // That makes each case slow, so only a sample runs.
         cases = [3, 6, 11, 25, 28, 35].map(|index| cases[index]).to_vec();
     }
     let job = |case: &Case| Job::of_nodes(executor, case.nodes, 1);
@@ -178,11 +183,14 @@ fn every_survivor_names_the_rank_at_fault(executor: Executor) -> Result<()> {
 /// Rank 0 waits for rank 3 through rank 1, and rank 2 directly.
 fn a_slow_rank_is_named_in_a_warning_and_waited_for(executor: Executor) -> Result<()> {
     let (work, timeout) = (Work::new(4), 2 * TIMEOUT);
-    let processes = Job::of_nodes(executor, &[2, 2], 1).run(|device, ticket| {
+    let processes = Job::of_nodes(executor, &[2, 2], 1).run(|device, rendezvous| {
         print_warnings();
-        Job::gather(ticket.rank(), 4)?;
-        let group =
-            &mut Group::join(&device, ticket, &work.options().timeout(timeout).link(Link::Tcp))?;
+        Job::gather(rendezvous.rank(), 4)?;
+        let group = &mut Group::join(
+            &device,
+            rendezvous,
+            &work.options().timeout(timeout).link(Link::Tcp),
+        )?;
         (group.rank() == 3).then(|| thread::sleep(timeout * 3 / 4));
         group.barrier()?;
         work.check(group, 0)
@@ -200,15 +208,17 @@ fn a_slow_rank_is_named_in_a_warning_and_waited_for(executor: Executor) -> Resul
     Ok(())
 }
 
-/// The slow rank comes first in every order, and would be waited for for a minute.
+/// The slow rank is rank 0, so a rank that examined its peers one by one would wait a minute for
+/// it.
 fn a_slow_rank_does_not_hide_a_dead_one(executor: Executor) -> Result<()> {
-    // The dead one has not made the call, or has been waiting in it.
+    // Each case has the nodes' sizes, and whether the rank dies while waiting in the call or before it.
     let cases = [(&[4][..], true), (&[2, 2], false), (&[4], false), (&[2, 2], true)];
     let job = |case: &(&[usize], bool)| Job::of_nodes(executor, case.0, 1);
     let (count, at_once) = if executor.is_gpu() { (2, 1) } else { (4, 4) };
     Job::each(&cases[..count], at_once, job, |&(_, is_waiting), job| {
-        let processes = job.run(|device, ticket| {
-            let group = &mut Group::join(&device, ticket, &Work::new(4).options().link(Link::Tcp))?;
+        let processes = job.run(|device, rendezvous| {
+            let group =
+                &mut Group::join(&device, rendezvous, &Work::new(4).options().link(Link::Tcp))?;
             group.barrier().and_then(|()| group.synchronize())?;
             thread::sleep(Duration::from_millis(200));
             match group.rank() {
@@ -236,10 +246,10 @@ fn a_slow_rank_does_not_hide_a_dead_one(executor: Executor) -> Result<()> {
     })
 }
 
-/// Nothing but the status says that a replay has failed.
+/// A replay returns no error of its own, so only the group's status can report that it failed.
 fn a_failed_replay_shows_in_the_status_and_the_next_call(executor: Executor) -> Result<()> {
-    let processes = Job::new(executor, 2, 1).run(|device, ticket| {
-        let group = &mut Group::join(&device, ticket, &Work::new(2).options())?;
+    let processes = Job::new(executor, 2, 1).run(|device, rendezvous| {
+        let group = &mut Group::join(&device, rendezvous, &Work::new(2).options())?;
         let (graph, ()) = device.capture(|| group.barrier())?;
         graph.replay().and_then(|()| group.synchronize())?;
         (group.rank() == 1).then(|| Harm::Kill.strike());
@@ -252,7 +262,7 @@ fn a_failed_replay_shows_in_the_status_and_the_next_call(executor: Executor) -> 
     processes[0].check()
 }
 
-/// With ranks as threads, every TCP socket of the process is the link's.
+/// The ranks are threads, so every TCP socket of the process belongs to the link.
 fn a_link_that_breaks_in_the_first_call_is_named(executor: Executor) -> Result<()> {
     Job::new(executor, 1, 1).check(|_, _| {
         let (work, joined) = (Work::new(2), Gate::new(2));

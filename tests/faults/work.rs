@@ -8,6 +8,7 @@ use ferry::{Error, Group, GroupOptions};
 use ferry_scenarios::{layer, step};
 use ferry_test_support::Memory;
 
+/// What the ranks do while faults are injected.
 #[derive(Clone, Copy)]
 pub struct Work {
     pub layer: layer::Scenario,
@@ -42,7 +43,8 @@ impl Work {
         self.layer.options().arena_bytes(32 << 20).low_latency(self.step.room())
     }
 
-    /// Steps take turns: a layer, an unsplit step of decoding, and a split one.
+    /// Runs and checks one step. Steps cycle through a layer in normal mode, an unsplit low-latency
+    /// step and a split one.
     pub fn check(&self, group: &mut Group, step: u64) -> Result<()> {
         match step as usize % 3 {
             0 => self.layer.check_rank(group),
@@ -50,7 +52,8 @@ impl Work {
         }
     }
 
-    /// Checks steps up to `end`, and recovers from each error of Ferry's. Returns those errors.
+    /// Runs steps up to `end`, calling `before` ahead of each. It recovers from each
+    /// `ferry::Error`, and returns those errors.
     pub fn carry_on(
         &self,
         group: &mut Group,
@@ -85,7 +88,8 @@ pub fn blamed(error: &Error) -> Option<(usize, &str, &str, u64)> {
     }
 }
 
-/// A barrier that a rank which has failed does not leave the others at for ever.
+/// A barrier with a timeout, so that a rank whose test has failed does not leave the others waiting
+/// for ever.
 pub struct Gate(usize, Mutex<usize>, Condvar);
 
 impl Gate {

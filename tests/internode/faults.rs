@@ -6,23 +6,25 @@ use std::sync::Barrier;
 
 use anyhow::{Context, Result, ensure};
 use ferry::{DType, Error, Group, Link, LowLatencyDispatch};
-use ferry_scenarios::cluster::Tour;
+use ferry_scenarios::tour::Tour;
 use ferry_scenarios::{layer, step};
 use ferry_test_support::{Executor, Job, Slab, failure, on_both_executors, options};
 use googletest::prelude::{contains_substring, each, expect_eq, expect_that, gtest};
 
-/// Two nodes, of the even and of the odd ranks.
+/// Puts the even ranks on one node and the odd ranks on another.
 fn two_nodes(executor: Executor) -> Executor {
     executor.across(2, if executor.is_gpu() { Link::Tcp } else { Link::Simulated(7) })
 }
 
+/// Makes a call with a bad argument, which must be refused.
 pub fn refuse(group: &mut Group) -> Result<()> {
     let ids = group.device().empty(1, 1, DType::F32)?;
     ensure!(matches!(group.layout(&ids, 4), Err(Error::InvalidArgument { .. })));
     Ok(())
 }
 
-/// Word of a refusal must not overtake the call before it, even between that call's halves.
+/// The notice of a refusal must not overtake the puts of the call before it, even when it is sent
+/// between that call's halves.
 pub fn refuse_between_calls(group: &mut Group) -> Result<()> {
     let mut slab = Slab::new(false);
     let mut step = step::Step::new(step::BASE, step::WAYS[1], group, &mut slab)?;
@@ -42,7 +44,7 @@ fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()
     two_nodes(executor).run(4, &step::BASE.options(), refuse_between_calls).map(drop)
 }
 
-/// Rank 0 has no connection to rank 3 in normal mode.
+/// In normal mode rank 0 has no connection to rank 3, so it must learn of the refusal indirectly.
 fn a_rank_that_refuses_alone_is_named_everywhere(executor: Executor) -> Result<()> {
     let done = Barrier::new(4);
     let errors = two_nodes(executor).run(4, &options(), |group| {
@@ -79,7 +81,8 @@ fn every_rank_is_told_of_one_that_disagrees(executor: Executor) -> Result<()> {
     Ok(())
 }
 
-/// The forwarders' receive halves pass on what the others of their node wait for.
+/// A rank's receive half also forwards rows to the other ranks of its node, so different orders
+/// could deadlock.
 fn the_ranks_of_a_node_may_receive_in_different_orders(executor: Executor) -> Result<()> {
     let work = |group: &mut Group| {
         let mut slab = Slab::new(false);
@@ -105,7 +108,7 @@ fn the_ranks_of_a_node_may_receive_in_different_orders(executor: Executor) -> Re
     two_nodes(executor).run(4, &step::BASE.options(), work).map(drop)
 }
 
-/// Combine needs more than dispatch, 229,760 bytes.
+/// Dispatch is the call that is refused. Combine needs more still: 229,760 bytes.
 fn too_little_staging_is_refused_with_what_it_takes(executor: Executor) -> Result<()> {
     let scenario = layer::Scenario { hidden: 7168, staging_bytes: 64 << 10, ..layer::BASE };
     let errors = two_nodes(executor).run(4, &scenario.options(), |group| {
@@ -118,11 +121,12 @@ fn too_little_staging_is_refused_with_what_it_takes(executor: Executor) -> Resul
     two_nodes(executor).run(4, &enough, |group| scenario.check_rank(group)).map(drop)
 }
 
-/// It is named whether a rank waits for it on the wire, in its node, or through another.
+/// The dead rank is named whether a peer waits for it over the link, within its node, or through a
+/// forwarding rank.
 fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
     let tour = Tour::new(4);
-    let processes = Job::of_nodes(executor, &[2, 2], 1).run(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &tour.options().link(Link::Tcp))?;
+    let processes = Job::of_nodes(executor, &[2, 2], 1).run(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &tour.options().link(Link::Tcp))?;
         group.barrier().and_then(|()| group.synchronize())?;
         if group.rank() == 3 {
             process::exit(9);
@@ -146,9 +150,11 @@ on_both_executors!(
 
 fn refused_at_set_up(name: &str, values: [&str; 2], cause: &str) -> Result<()> {
     Job::of_nodes(Executor::CPU, &[1, 1], 1).variable(name, |rank| values[rank].to_owned()).check(
-        |device, ticket| {
-            let error =
-                Group::join(&device, ticket, &options()).err().context("it joined")?.to_string();
+        |device, rendezvous| {
+            let error = Group::join(&device, rendezvous, &options())
+                .err()
+                .context("it joined")?
+                .to_string();
             ensure!(error.contains(cause), "{error}");
             Ok(())
         },

@@ -1,18 +1,20 @@
-//! The proxy's signals on the GPU, through the double of GDRCopy. The real one has not run.
+//! Signals that the proxy thread writes into GPU memory through GDRCopy. These tests load a
+//! stand-in for GDRCopy's library, and Ferry has not run with the real one.
 
 use std::env;
 use std::ffi::{CStr, c_char};
 
 use anyhow::{Result, ensure};
 use ferry::{Group, Link};
-use ferry_scenarios::cluster::Tour;
+use ferry_scenarios::tour::Tour;
 use ferry_test_support::{Executor, Job};
 use googletest::prelude::gtest;
 
-/// Runs the tour before and after a recovery, with the double loaded, in which `failing` fails.
-/// `check` gets this thread's calls, and how many stores have been made since the set-up.
+/// Runs the tour before and after a recovery, with the stand-in loaded and its function `failing`
+/// made to fail. `check` gets the names of the functions that this thread called, and the number of
+/// stores since set-up.
 fn tour(job: Job, failing: &CStr, check: fn(&str, u64) -> bool) -> Result<()> {
-    job.check(|device, ticket| {
+    job.check(|device, rendezvous| {
         // SAFETY: the types are those in `rust/link/doubles/gdrapi.rs`.
         unsafe {
             let double = libloading::Library::new(env::var("FERRY_TEST_GDRCOPY")?)?;
@@ -20,7 +22,7 @@ fn tour(job: Job, failing: &CStr, check: fn(&str, u64) -> bool) -> Result<()> {
             double.get::<unsafe extern "C" fn(*const c_char)>("double_begin")?(failing.as_ptr());
             let tour = Tour::new(2);
             let mut group =
-                Group::join(&device, ticket, &tour.options().link(Link::Tcp).masking(true))?;
+                Group::join(&device, rendezvous, &tour.options().link(Link::Tcp).masking(true))?;
             let before = stores();
             tour.check_rank(&mut group)?;
             group.recover(0)?;
@@ -53,7 +55,7 @@ macro_rules! on_cuda {
 }
 
 on_cuda! {
-    // This thread stores three times: the check of the mapping, and the two clearings.
+    // The rank's own thread stores three times: once to check the mapping, and twice to clear it.
     the_proxy_signals_through_the_mapping => tour(on_gpu(), c"", |calls, stores| {
         calls.matches("copy_to_mapping").count() == 3 && stores > 20
     }),

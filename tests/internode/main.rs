@@ -1,5 +1,6 @@
-//! Groups of several nodes, on loopback alone. The tables of `//tests:intranode` and
-//! `//tests:low_latency` run across nodes too, as their cases `cpu_nodes` and `cuda_nodes`.
+//! Groups of several nodes, which need no network but loopback. The scenario tables of
+//! `//tests:intranode` and `//tests:low_latency` also run across nodes, as their cases `cpu_nodes`
+//! and `cuda_nodes`.
 
 mod faults;
 mod gdrcopy;

@@ -4,12 +4,12 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use ferry::{Group, Link};
-use ferry_scenarios::cluster::Tour;
+use ferry_scenarios::tour::Tour;
 use ferry_scenarios::{layer, step};
 use ferry_test_support::{Executor, Job, Memory, on_both_executors};
 use googletest::prelude::gtest;
 
-/// A few tokens of each rank, in several rounds, and then a step.
+/// A layer with a few tokens on each rank, which takes several rounds, and a step of the same size.
 fn small(ranks: usize) -> (layer::Scenario, step::Scenario) {
     let (hidden, experts, topk) = (8, ranks + 7, 8);
     let layer = layer::Scenario {
@@ -74,14 +74,15 @@ fn over_real_sockets_256_ranks() -> Result<()> {
     let (layer, step) = small(256);
     let options = layer.options().arena_bytes(16 << 20).link(Link::Tcp).low_latency(step.room());
     Job::of_nodes(Executor::CPU, &[8; 32], 8)
-        .check(|device, ticket| check_both(&mut Group::join(&device, ticket, &options)?))
+        .check(|device, rendezvous| check_both(&mut Group::join(&device, rendezvous, &options)?))
 }
 
-/// Seven to its own node, and to each other node one for control and two streams.
+/// A rank has seven sockets to the other ranks of its node. To each other node it has three: one
+/// for control and two for data.
 #[gtest]
 fn in_normal_mode_connections_grow_with_nodes() -> Result<()> {
     let options = small(32).0.options().arena_bytes(0).link(Link::Tcp);
-    Job::of_nodes(Executor::CPU, &[8; 4], 1).check(|device, ticket| {
+    Job::of_nodes(Executor::CPU, &[8; 4], 1).check(|device, rendezvous| {
         let is_socket = |entry: &fs::DirEntry| {
             fs::read_link(entry.path())
                 .is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
@@ -89,22 +90,22 @@ fn in_normal_mode_connections_grow_with_nodes() -> Result<()> {
         let sockets =
             || anyhow::Ok(fs::read_dir("/proc/self/fd")?.flatten().filter(is_socket).count());
         let before = sockets()?;
-        let mut group = Group::join(&device, ticket, &options)?;
+        let mut group = Group::join(&device, rendezvous, &options)?;
         let sockets = sockets()? - before;
         ensure!(sockets == 7 + 3 * 3, "it has {sockets} sockets");
         Ok(group.barrier()?)
     })
 }
 
-/// A lane follows more than one of the nodes, or of a node's ranks.
+/// With more than 32 nodes, or 32 ranks in a node, each lane of a warp must handle more than one.
 fn more_than_32(executor: Executor, nodes: usize) -> Result<()> {
     let ranks = 34;
     let (layer, step) = small(ranks);
     let options =
         layer.options().sms(2).arena_bytes(16 << 20).link(Link::Tcp).low_latency(step.room());
-    Job::new(executor, 2, 17).check(|device, ticket| {
-        let node = ticket.rank().min(nodes - 1);
-        check_both(&mut Group::join(&device, ticket.on_node(&node.to_string()), &options)?)
+    Job::new(executor, 2, 17).check(|device, rendezvous| {
+        let node = rendezvous.rank().min(nodes - 1);
+        check_both(&mut Group::join(&device, rendezvous.on_node(&node.to_string()), &options)?)
     })
 }
 

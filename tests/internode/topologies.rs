@@ -1,13 +1,14 @@
-//! Separate processes that meet and talk over TCP.
+//! Nodes of various sizes, played by separate processes that talk over TCP.
 
 use anyhow::{Result, ensure};
 use ferry::{Group, GroupOptions, Link, LowLatencyOptions};
-use ferry_scenarios::cluster::Tour;
+use ferry_scenarios::tour::Tour;
 use ferry_scenarios::{layer, step};
 use ferry_test_support::{Executor, Job, Memory, Pattern, on_both_executors};
 use googletest::prelude::{expect_eq, expect_le, gtest};
 
-/// Each rank is a process, but on a GPU each node: processes that share one take turns on it.
+/// On the CPU each rank is a process. On a GPU each node is one, because processes that share a GPU
+/// run in time slices, which is slow.
 fn job(executor: Executor, sizes: &[usize]) -> Job {
     Job::of_nodes(executor, sizes, if executor.is_gpu() { 8 } else { 1 })
 }
@@ -16,8 +17,8 @@ fn tour(job: Job, sizes: &[usize], link: Link) -> Result<()> {
     let nodes: Vec<usize> =
         sizes.iter().enumerate().flat_map(|(node, &size)| vec![node; size]).collect();
     let tour = Tour::new(nodes.len());
-    job.check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &tour.options().link(link))?;
+    job.check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &tour.options().link(link))?;
         ensure!((group.nodes(), group.link()) == (nodes.clone(), Some(Link::Tcp)));
         tour.check_rank(&mut group)
     })
@@ -27,7 +28,7 @@ fn over_tcp(executor: Executor, sizes: &[usize]) -> Result<()> {
     tour(job(executor, sizes), sizes, Link::Tcp)
 }
 
-/// The window is the same for any batch, and the ranks' batches differ.
+/// Batches of different sizes, far larger than the staging, so that they go in many rounds.
 pub const LARGE_BATCHES: layer::Scenario = layer::Scenario {
     ranks: 8,
     tokens: &[16384, 8192],
@@ -42,14 +43,15 @@ pub const LARGE_BATCHES: layer::Scenario = layer::Scenario {
 
 fn large_batches_on_four_nodes(executor: Executor) -> Result<()> {
     let scenario = LARGE_BATCHES;
-    job(executor, &[2; 4]).check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &scenario.options().link(Link::Tcp))?;
+    job(executor, &[2; 4]).check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &scenario.options().link(Link::Tcp))?;
         scenario.check_rank(&mut group)?;
         layer::Scenario { pattern: Pattern::OneRank, ..scenario }.check_rank(&mut group)
     })
 }
 
-/// Puts of about a megabyte, which take turns on the streams.
+/// Rows of DeepSeek-V3's size. They make puts of about a megabyte, which alternate between the TCP
+/// streams.
 pub fn headline_rows(ranks: usize) -> (layer::Scenario, step::Scenario) {
     let (hidden, pattern) = (7168, Pattern::Uniform);
     let layer = layer::Scenario { ranks, tokens: &[400, 130], hidden, pattern, ..layer::BASE };
@@ -60,14 +62,15 @@ pub fn headline_rows(ranks: usize) -> (layer::Scenario, step::Scenario) {
 
 fn the_headline_rows(executor: Executor) -> Result<()> {
     let (layer, step) = headline_rows(4);
-    job(executor, &[2, 2]).check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &step.options().link(Link::Tcp))?;
+    job(executor, &[2, 2]).check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &step.options().link(Link::Tcp))?;
         layer.check_rank(&mut group)?;
         step.check_rank(&mut group)
     })
 }
 
-/// One rank holds every expert of every token, which is several times what its outgoing buffer takes.
+/// One rank has every expert of every token, so it returns several times as many rows as its
+/// outgoing buffer holds.
 pub const HOT_RANK: step::Scenario = step::Scenario {
     ranks: 12,
     tokens: &[16, 16, 9],
@@ -103,7 +106,7 @@ fn over_ipv6() -> Result<()> {
     tour(job(Executor::CPU, &[2, 1]).bootstrap_at("[::1]"), &[2, 1], Link::Tcp)
 }
 
-/// As on EFA, or in a container without the adapters.
+/// Verbs fail on one rank, as they do on EFA or in a container without the NICs.
 #[gtest]
 fn where_verbs_do_not_work_the_default_is_tcp() -> Result<()> {
     let job = job(Executor::CPU, &[1, 2])
@@ -115,8 +118,8 @@ fn where_verbs_do_not_work_the_default_is_tcp() -> Result<()> {
 fn a_single_node_needs_no_link() -> Result<()> {
     let tour = Tour::new(2);
     job(Executor::CPU, &[2]).variable("NCCL_SOCKET_IFNAME", |_| "none".to_owned()).check(
-        |device, ticket| {
-            let mut group = Group::join(&device, ticket, &tour.options().link(Link::Verbs))?;
+        |device, rendezvous| {
+            let mut group = Group::join(&device, rendezvous, &tour.options().link(Link::Verbs))?;
             ensure!(group.link().is_none());
             tour.check_rank(&mut group)
         },

@@ -227,19 +227,19 @@ fn a_silent_peer_is_named_and_the_device_stays_usable(executor: Executor) -> Res
 }
 
 fn a_late_rank_leaves_the_memory_of_a_failed_call_alone(executor: Executor) -> Result<()> {
-    let turn = Barrier::new(2);
+    let barrier = Barrier::new(2);
     let errors = executor.run(2, &options().timeout(Duration::from_secs(2)), |group| {
         let plan = plan_for(group, &PlanOptions::default())?;
         let (input, mut output) =
             (group.device().upload(&[1_u8; 32], 2, 16)?, group.lend(4, 16, DType::U8)?);
         (0..3).try_for_each(|_| group.barrier())?;
-        (group.rank() == 1).then(|| turn.wait());
+        (group.rank() == 1).then(|| barrier.wait());
         let error = failure(group, |group| {
             group.dispatch(&plan, &input, &mut output, DispatchOptions::default())
         });
         let filled = output.fill(7).and_then(|()| group.device().synchronize());
-        (group.rank() == 0).then(|| turn.wait());
-        turn.wait();
+        (group.rank() == 0).then(|| barrier.wait());
+        barrier.wait();
         ensure!(
             filled.and_then(|()| output.read::<u8>())? == [7; 64]
                 && !group.is_lent(&group.lend(1, 1, DType::U8)?)
@@ -252,12 +252,12 @@ fn a_late_rank_leaves_the_memory_of_a_failed_call_alone(executor: Executor) -> R
     Ok(())
 }
 
-/// Another thread holds the device while it replays a call that no peer will answer.
+/// A second thread has the device's lock while it replays a call that no peer will answer.
 fn dropping_a_group_frees_a_thread_that_waits_in_it(executor: Executor) -> Result<()> {
     let done = Barrier::new(2);
     executor
-        .run_threads(2, |device, ticket| {
-            let mut group = Group::join(&device, ticket, &options().timeout(Duration::MAX))?;
+        .run_threads(2, |device, rendezvous| {
+            let mut group = Group::join(&device, rendezvous, &options().timeout(Duration::MAX))?;
             let (graph, ()) = capture(&mut group, Group::barrier)?;
             let mut outcome = Ok(());
             if group.rank() == 0 {
@@ -289,8 +289,8 @@ fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
 }
 
 fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
-    let processes = Job::new(executor, 2, 1).run(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &options())?;
+    let processes = Job::new(executor, 2, 1).run(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &options())?;
         RoundTrip::check(&mut group, 0)?;
         if group.rank() == 1 {
             std::process::exit(9);
@@ -305,9 +305,9 @@ fn a_process_that_has_died_is_named(executor: Executor) -> Result<()> {
 
 fn set_up_names_what_is_wrong(executor: Executor) -> Result<()> {
     let join = |of_rank: fn(usize) -> ferry::GroupOptions| {
-        executor.run_threads(2, |device, ticket| {
-            let options = of_rank(ticket.rank());
-            Ok(Group::join(&device, ticket, &options).err().context("it joined")?.to_string())
+        executor.run_threads(2, |device, rendezvous| {
+            let options = of_rank(rendezvous.rank());
+            Ok(Group::join(&device, rendezvous, &options).err().context("it joined")?.to_string())
         })
     };
     expect_eq!(
@@ -333,8 +333,8 @@ fn set_up_names_what_is_wrong(executor: Executor) -> Result<()> {
         "the number of ranks is 1025, but must be from 1 to 1024"
     );
     let shared = executor.device(0)?;
-    let errors = executor.run_threads(2, |_, ticket| {
-        Ok(Group::join(&shared, ticket, &options()).err().context("it joined")?.to_string())
+    let errors = executor.run_threads(2, |_, rendezvous| {
+        Ok(Group::join(&shared, rendezvous, &options()).err().context("it joined")?.to_string())
     })?;
     expect_that!(errors, each(contains_substring("has the same `Device` or stream as rank")));
     Ok(())

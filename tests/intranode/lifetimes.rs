@@ -1,4 +1,5 @@
-//! Plans, tensors, graphs and groups that are kept, dropped and interleaved; and the traffic.
+//! Plans, tensors, graphs and groups that are kept, dropped and interleaved, and the traffic
+//! counters.
 
 use anyhow::{Result, ensure};
 use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
@@ -12,7 +13,8 @@ use ferry_scenarios::layer::{BASE, Scenario};
 
 const RANKS: usize = 3;
 
-/// Dispatches rows and combines them back unchanged, so each comes back once for every holder.
+/// Dispatches rows and combines them unchanged, so each token's result is its row times its number
+/// of expert ranks.
 pub struct RoundTrip {
     routing: Routing,
     ids: Tensor,
@@ -43,11 +45,11 @@ impl RoundTrip {
         group.plan(&layout, &PlanOptions::default().max_rows(group.ranks() * self.ids.rows()))
     }
 
-    /// The rows in between are dropped while the calls are still queued.
+    /// Queues both calls. The dispatched rows are dropped while the calls are still queued.
     pub fn queue(&mut self, group: &mut Group, plan: &Plan) -> ferry::Result<()> {
-        let mut held = group.lend(plan.rows(), self.input.columns(), DType::BF16)?;
-        group.dispatch(plan, &self.input, &mut held, DispatchOptions::default())?;
-        group.combine(plan, &held, &mut self.output, CombineOptions::default())
+        let mut received = group.lend(plan.rows(), self.input.columns(), DType::BF16)?;
+        group.dispatch(plan, &self.input, &mut received, DispatchOptions::default())?;
+        group.combine(plan, &received, &mut self.output, CombineOptions::default())
     }
 
     pub fn verify(&mut self, rank: usize) -> Result<()> {
@@ -56,7 +58,7 @@ impl RoundTrip {
             combine(
                 hidden,
                 self.routing
-                    .holders(token)
+                    .expert_ranks(token)
                     .iter()
                     .map(|_| random_reals::<bf16>((self.seed, token), hidden)),
             )
@@ -101,11 +103,11 @@ fn kept_plans_serve_in_any_order(executor: Executor) -> Result<()> {
 /// A long queue with no wait on the host, in which ranks drift apart and reuse all their memory.
 fn calls_back_to_back(executor: Executor) -> Result<()> {
     executor
-        .run_threads(RANKS, |device, ticket| {
-            let arena = if ticket.rank() == 1 { 0 } else { 16 << 20 };
+        .run_threads(RANKS, |device, rendezvous| {
+            let arena = if rendezvous.rank() == 1 { 0 } else { 16 << 20 };
             let group = &mut Group::join(
                 &device,
-                ticket,
+                rendezvous,
                 &options().staging_bytes(256 << 10).sms(4).arena_bytes(arena),
             )?;
             let mut trips = (0..60)
@@ -127,7 +129,7 @@ fn a_graph_keeps_what_it_uses(executor: Executor) -> Result<()> {
             let (device, mut trip) = (group.device().clone(), RoundTrip::new(group, 0, 50, 128)?);
             let (graph, ()) =
                 capture(group, |group| trip.plan(group).and_then(|plan| trip.queue(group, &plan)))?;
-            // Were the graph's plan and rows free, these would take their place.
+            // If the graph's plan and rows had been freed, these tensors would reuse their memory.
             let mut others = vec![group.lend(1 << 16, 1, DType::U8)?];
             others.extend(
                 (0..64)
@@ -190,8 +192,9 @@ fn a_full_arena_lends_ordinary_memory(executor: Executor) -> Result<()> {
 
 fn a_group_may_be_dropped_before_its_calls_and_tensors(executor: Executor) -> Result<()> {
     executor
-        .run_threads(RANKS, |device, ticket| {
-            let (rank, mut group) = (ticket.rank(), Group::join(&device, ticket, &options())?);
+        .run_threads(RANKS, |device, rendezvous| {
+            let (rank, mut group) =
+                (rendezvous.rank(), Group::join(&device, rendezvous, &options())?);
             let mut lent = group.lend(100, 1, DType::U8)?;
             let mut trip = RoundTrip::new(&group, 0, 100, 512)?;
             std::thread::sleep(std::time::Duration::from_millis(50 * rank as u64));
@@ -228,11 +231,11 @@ fn a_call_is_not_caught_in_the_capture_of_another_thread(executor: Executor) -> 
 }
 
 fn a_device_serves_several_groups(executor: Executor) -> Result<()> {
-    let tickets = std::sync::Mutex::new(ferry::Rendezvous::threads(RANKS));
+    let all_rendezvous = std::sync::Mutex::new(ferry::Rendezvous::threads(RANKS));
     executor
         .run(RANKS, &options(), |first| {
-            let ticket = tickets.lock().expect("no rank panics").remove(0);
-            let mut second = Group::join(first.device(), ticket, &options())?;
+            let rendezvous = all_rendezvous.lock().expect("no rank panics").remove(0);
+            let mut second = Group::join(first.device(), rendezvous, &options())?;
             (0..3).try_for_each(|seed| {
                 RoundTrip::check(first, seed).and_then(|()| RoundTrip::check(&mut second, seed))
             })
@@ -240,8 +243,8 @@ fn a_device_serves_several_groups(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
-/// With ranks that share a GPU as threads, a driver call that waited for the whole GPU would wait
-/// for a kernel that is waiting for the caller.
+/// Ranks here share a GPU as threads. A driver call that waited for the whole GPU would deadlock
+/// with the peer's kernel, which is waiting for this rank.
 fn a_rank_may_allocate_and_copy_while_its_peer_waits(executor: Executor) -> Result<()> {
     executor
         .run(2, &options(), |group| {
@@ -257,8 +260,11 @@ fn a_rank_may_allocate_and_copy_while_its_peer_waits(executor: Executor) -> Resu
                 ensure!(
                     large.read_rows::<u8>(0..4 << 20)?[0] == 3 && small.read::<u8>()? == [2; 1000]
                 );
-                let ticket = ferry::Rendezvous::threads(1).remove(0);
-                RoundTrip::check(&mut Group::join(&executor.device(1)?, ticket, &options())?, 0)?;
+                let rendezvous = ferry::Rendezvous::threads(1).remove(0);
+                RoundTrip::check(
+                    &mut Group::join(&executor.device(1)?, rendezvous, &options())?,
+                    0,
+                )?;
             }
             group.barrier()?;
             Ok(group.synchronize()?)
@@ -285,12 +291,12 @@ fn the_bytes_between_each_pair_of_ranks(executor: Executor) -> Result<()> {
         for (rank, peer) in (0..4).flat_map(|rank| (0..4).map(move |peer| (rank, peer))) {
             let tokens =
                 |from, to| if from == to { 0 } else { routing.tokens_sent(from, to) as u64 };
-            let (sent, held) = (tokens(rank, peer), tokens(peer, rank));
+            let (sent, received) = (tokens(rank, peer), tokens(peer, rank));
             let only_if = |condition, bytes| if condition { bytes } else { 0 };
-            let written =
-                only_if(lends(peer, 0), sent * (512 + 16)) + only_if(!lends(rank, 1), held * 1024);
-            let read =
-                only_if(!lends(rank, 0), held * (512 + 16)) + only_if(lends(peer, 1), sent * 1024);
+            let written = only_if(lends(peer, 0), sent * (512 + 16))
+                + only_if(!lends(rank, 1), received * 1024);
+            let read = only_if(!lends(rank, 0), received * (512 + 16))
+                + only_if(lends(peer, 1), sent * 1024);
             let actual = (traffic[rank].written[peer], traffic[rank].read[peer]);
             googletest::expect_eq!(actual, (written, read), "rank {rank} with rank {peer}");
         }

@@ -1,4 +1,4 @@
-//! Normal mode, on both executors. What holds across nodes too is also run across them.
+//! Normal mode, on both executors. Cases that also hold across nodes run there too.
 
 mod faults;
 mod large;

@@ -1,5 +1,5 @@
-//! The table of scenarios. Unless it says otherwise, each runs with lent tensors, with the caller's
-//! own, and with both in one call.
+//! Normal mode's table of scenarios. Unless a scenario says otherwise, it runs with lent tensors,
+//! with the caller's own, and with a mix of both in one call.
 
 use anyhow::Result;
 use ferry::{DType, Group, Padding};
@@ -22,7 +22,7 @@ const HEADLINE: Scenario = Scenario {
     sms: 16,
     ..BASE
 };
-/// Rounds of one token, and rings of one slot.
+/// So little staging that a round has one token, and a ring buffer one slot.
 const CRAMPED: Scenario = Scenario {
     ranks: 4,
     tokens: &[300, 17],
@@ -43,8 +43,8 @@ fn both_ways(executor: Executor, scenario: Scenario) -> Result<()> {
 
 fn ranks_as_processes(executor: Executor) -> Result<()> {
     let scenario = Scenario { ranks: 3, hidden: 7168, ..FP8 };
-    Job::new(executor, scenario.ranks, 1).check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &scenario.options())?;
+    Job::new(executor, scenario.ranks, 1).check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &scenario.options())?;
         scenario.check_rank(&mut group)?;
         Scenario { ranks: 3, captured: true, ..PER_EXPERT }.check_rank(&mut group)
     })
@@ -66,7 +66,8 @@ fn shapes_and_budgets_change_between_calls(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
-/// With short rows, those ranks sum in another way than their peers.
+/// For short rows, a rank with biases or misaligned rows takes another path through combine than
+/// its peers.
 fn only_some_ranks_have_biases_or_misaligned_rows(executor: Executor) -> Result<()> {
     executor
         .run(4, &BASE.options(), |group| {
@@ -139,7 +140,8 @@ fn any_scenario(executor: Executor) -> Result<()> {
     })
 }
 
-/// Above 32 ranks, a lane follows two. One GPU has too few hardware queues for so many in one process.
+/// Above 32 ranks, a lane of a warp handles two. One process has too few hardware queues for so
+/// many ranks, so there are two processes.
 fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
     let scenario = Scenario {
         ranks: 34,
@@ -150,8 +152,9 @@ fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
         memories: &[Memory::Mixed],
         ..BASE
     };
-    Job::new(executor, 2, 17).check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &scenario.options().arena_bytes(32 << 20))?;
+    Job::new(executor, 2, 17).check(|device, rendezvous| {
+        let mut group =
+            Group::join(&device, rendezvous, &scenario.options().arena_bytes(32 << 20))?;
         scenario.check_rank(&mut group)?;
         Scenario { per_expert: Some(2), ..scenario }.check_rank(&mut group)?;
         Scenario { per_expert: Some(2), biases: 1, ..scenario }.check_rank(&mut group)
@@ -187,14 +190,14 @@ on_every_topology! {
     odd_hidden_sizes => |on| [1, 7, 1001, 2880, 7170].into_iter().try_for_each(|hidden| {
         both_ways(on, Scenario { hidden, dispatched: DType::U8, biases: 1, ..BASE })
     }),
-    rows_of_many_pieces => |on| both_ways(on, Scenario { tokens: &[21, 5], hidden: 40_008, combined: DType::F32, biases: 2, ..BASE }),
+    rows_of_many_chunks => |on| both_ways(on, Scenario { tokens: &[21, 5], hidden: 40_008, combined: DType::F32, biases: 2, ..BASE }),
     short_rows_go_round_their_rings_in_runs => |on| each(on, [(96 << 10, 2, false), (96 << 10, 4, false), (96 << 10, 4, true), (32 << 20, 4, false)].map(|(staging_bytes, topk, misaligned)| {
         Scenario { tokens: &[700, 90], hidden: 448, topk, sms: 2, staging_bytes, misaligned, ..BASE }
     })),
     short_rows_with_more_terms_than_buffers => |on| [(1536, DType::BF16), (1032, DType::F16), (1544, DType::BF16), (3072, DType::F16), (3080, DType::BF16), (260, DType::F32)].into_iter().try_for_each(|(hidden, combined)| {
         both_ways(on, Scenario { ranks: 8, tokens: &[150, 31], hidden, combined, topk: 12, sms: 2, ..BASE })
     }),
-    pieces_that_are_summed_in_parts => |on| [(2048, 4, DType::BF16), (4104, 2, DType::F16), (1284, 4, DType::F32)].into_iter().try_for_each(|(hidden, topk, combined)| {
+    chunks_that_are_summed_in_parts => |on| [(2048, 4, DType::BF16), (4104, 2, DType::F16), (1284, 4, DType::F32)].into_iter().try_for_each(|(hidden, topk, combined)| {
         both_ways(on, Scenario { tokens: &[300, 41], hidden, topk, combined, sms: 2, ..BASE })
     }),
     misaligned_tensors => |on| both_ways(on, Scenario { misaligned: true, biases: 1, ..FP8 }),
@@ -209,7 +212,7 @@ on_every_topology! {
     ranks_without_experts => |on| both_ways(on, Scenario { experts: 2, topk: 3, ..BASE }),
     a_budget_beyond_the_gpu => |on| [1, 8].into_iter().try_for_each(|ranks| both_ways(on, Scenario { ranks, sms: 128, ..BASE })),
     the_smallest_staging => |on| both_ways(on, CRAMPED),
-    short_pieces_in_rings_of_one_slot => |on| [(1, 2), (4, 2), (2, 8), (4, 8)].into_iter().try_for_each(|(topk, sms)| {
+    short_chunks_in_rings_of_one_slot => |on| [(1, 2), (4, 2), (2, 8), (4, 8)].into_iter().try_for_each(|(topk, sms)| {
         both_ways(on, Scenario { hidden: 2056, topk, sms, ..CRAMPED })
     }),
     routing_in_many_rounds => |on| both_ways(on, Scenario { tokens: &[5000, 777], hidden: 8, topk: 16, sms: 3, ..CRAMPED }),

@@ -31,7 +31,7 @@ impl Scenario {
     fn check(self, executor: Executor) -> Result<()> {
         executor
             .run(self.ranks, &options(), |group| {
-                // A second call finds what the first has left behind.
+                // The second call would be wrong if the first had left its scratch memory dirty.
                 (0..2).try_for_each(|turn| {
                     let tokens = vec![self.tokens; self.ranks];
                     check_rank(

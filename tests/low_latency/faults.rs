@@ -12,7 +12,7 @@ use ferry_scenarios::step::{BASE, Scenario, Step, WAYS};
 
 const PAIR: Scenario = Scenario { ranks: 2, ..BASE };
 
-/// Sends every token to expert 0, of one for each rank.
+/// Sends every token to expert 0. There is one expert on each rank.
 fn dispatch(
     group: &mut Group,
     tokens: usize,
@@ -121,18 +121,19 @@ fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
     Ok(())
 }
 
-/// The lender may have reused its rows by the time that the late rank reads them.
+/// Rank 0's rows are lent, so rank 1 reads them in place. By then rank 0 has timed out, and may
+/// have reused that memory.
 fn a_late_rank_does_not_trust_the_rows_of_a_lender_that_gave_up(executor: Executor) -> Result<()> {
-    let turn = Barrier::new(2);
+    let barrier = Barrier::new(2);
     let errors = executor.run(2, &PAIR.options().timeout(Duration::from_secs(2)), |group| {
         let mut slab = Slab::new(false);
         let mut step = Step::new(PAIR, WAYS[2], group, &mut slab)?;
         step.describe(&mut slab, 0);
         slab.upload()?;
         let plan = group.low_latency_dispatch(step.dispatch.request())?;
-        (group.rank() == 1).then(|| turn.wait());
+        (group.rank() == 1).then(|| barrier.wait());
         let error = failure(group, |group| group.low_latency_combine(step.combine.request(&plan)));
-        (group.rank() == 0).then(|| turn.wait());
+        (group.rank() == 0).then(|| barrier.wait());
         error
     })?;
     let late = "rank 0 waited 2s for rank 1 in low-latency combine (call 2): it is alive, but has not got that far";
@@ -140,7 +141,7 @@ fn a_late_rank_does_not_trust_the_rows_of_a_lender_that_gave_up(executor: Execut
     Ok(())
 }
 
-/// The host cannot count what a graph replays, so the kernel does.
+/// The host cannot count the calls that a graph replays, so the kernel does.
 fn a_replay_beyond_the_calls_in_flight_is_an_error(executor: Executor) -> Result<()> {
     let alone = Scenario { ranks: 1, ..BASE };
     executor
@@ -164,7 +165,7 @@ fn a_failed_allocation_gives_needed_and_free(executor: Executor) -> Result<()> {
     let options = options().low_latency(LowLatencyOptions::new(65536, 1 << 20, 256, 32));
     let expected = options.window_bytes(1)? as u64;
     executor
-        .run_threads(1, |device, ticket| match Group::join(&device, ticket, &options) {
+        .run_threads(1, |device, rendezvous| match Group::join(&device, rendezvous, &options) {
             Err(Error::OutOfMemory { needed, free }) => {
                 ensure!(needed == expected && (1..needed).contains(&free));
                 Ok(())

@@ -21,7 +21,8 @@ fn prepared(group: &Group, slab: &mut Slab, count: usize) -> Result<Vec<Step>> {
     Ok(steps)
 }
 
-/// As many calls as may be are in flight, of both kinds, and are received in reverse.
+/// The most calls that the group allows are in flight, dispatches and a combine, and are received
+/// in reverse order.
 fn calls_in_flight_up_to_the_limit(executor: Executor) -> Result<()> {
     for limit in [2, 3, 8] {
         executor.run(
@@ -46,7 +47,7 @@ fn calls_in_flight_up_to_the_limit(executor: Executor) -> Result<()> {
                     .rev()
                     .map(|call| call.receive())
                     .collect::<ferry::Result<Vec<_>>>()?;
-                // The oldest call is what counts, not how many there are.
+                // The limit counts from the oldest unreceived call, even if later ones are received.
                 let one_more = group.low_latency_dispatch(last.dispatch.request()).err();
                 ensure!(one_more == Some(Error::TooManyInFlight { limit }), "{one_more:?}");
                 drop(combine);
@@ -66,7 +67,7 @@ fn calls_in_flight_up_to_the_limit(executor: Executor) -> Result<()> {
     Ok(())
 }
 
-/// No kernel is left waiting either: the device is idle before any peer has begun.
+/// A send half leaves no kernel waiting either: rank 0's device is idle before any peer has begun.
 fn a_send_half_waits_for_no_peer(executor: Executor) -> Result<()> {
     let sent = Barrier::new(BASE.ranks);
     executor
@@ -133,7 +134,7 @@ fn graphs_and_modes_mix_in_any_order(executor: Executor) -> Result<()> {
                 group.set_sms(sms)?;
                 let (graph, ()) = capture(group, |group| {
                     steps.iter_mut().try_for_each(|step| step.queue(group))?;
-                    // An odd number of calls.
+                    // This makes the number of calls odd, so that a replay does not depend on parity.
                     group.low_latency_dispatch(spare.dispatch.request()).map(drop)
                 })?;
                 graphs.push((graph, steps, slab, spare_slab));
@@ -166,14 +167,14 @@ fn graphs_and_modes_mix_in_any_order(executor: Executor) -> Result<()> {
 /// Even ranks start another collective on a second stream and then decode; odd ranks join it only
 /// after they have decoded. Its waiting kernels hold their SMs meanwhile.
 fn another_collective_may_hold_sms(executor: Executor) -> Result<()> {
-    let tickets =
+    let all_rendezvous =
         Mutex::new(Rendezvous::threads(BASE.ranks).into_iter().map(Some).collect::<Vec<_>>());
     executor
         .run(BASE.ranks, &BASE.options().sms(16), |group| {
             let rank = group.rank();
-            let ticket =
-                tickets.lock().expect("no rank panics")[rank].take().expect("each has one");
-            let mut other = Group::join(&executor.device(rank)?, ticket, &options().sms(32))?;
+            let rendezvous =
+                all_rendezvous.lock().expect("no rank panics")[rank].take().expect("each has one");
+            let mut other = Group::join(&executor.device(rank)?, rendezvous, &options().sms(32))?;
             let mut collective = move || normal_mode_round_trip(&mut other, rank as f32);
             if rank % 2 == 1 {
                 return BASE.check_rank(group).and_then(|()| collective());
@@ -187,7 +188,8 @@ fn another_collective_may_hold_sms(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
-/// Rank 1 comes only once rank 0 has been waiting for a while, and rank 2 before rank 0 has begun.
+/// Rank 1 sends only after rank 0 has been waiting for a while. Rank 2 sends before rank 0 begins
+/// to wait.
 fn waiting_time_is_charged_to_the_late_peer(executor: Executor) -> Result<()> {
     const START: i64 = 1 << 40;
     let (scenario, early) = (Scenario { ranks: 3, ..BASE }, Barrier::new(3));

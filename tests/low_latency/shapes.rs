@@ -1,4 +1,5 @@
-//! The table of scenarios. Each runs split and unsplit, with lent tensors and the caller's own.
+//! Low-latency mode's table of scenarios. Each runs split and unsplit, with lent tensors and with
+//! the caller's own.
 
 use anyhow::Result;
 use ferry::{Cast, DType, Group, GroupOptions, LowLatencyOptions};
@@ -12,7 +13,7 @@ use ferry_scenarios::step::{BASE, Payload, Scenario};
 const CASTS: [Payload; 3] =
     [Payload::Cast(Cast::Fp8), Payload::Cast(Cast::Fp8PowerOfTwo), Payload::Cast(Cast::Fp8Ue8m0)];
 const REALS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
-/// Its scales move apart from their rows.
+/// A step with enough tokens that dispatch moves the scales separately from their rows.
 const LARGE: Scenario = Scenario { tokens: &[70, 3, 0, 33], max_tokens: 70, ..BASE };
 
 fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
@@ -21,12 +22,12 @@ fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Re
 
 fn ranks_as_processes(executor: Executor) -> Result<()> {
     let scenario = Scenario { ranks: 3, hidden: 7168, ..BASE };
-    Job::new(executor, scenario.ranks, 1).check(|device, ticket| {
-        scenario.check_rank(&mut Group::join(&device, ticket, &scenario.options())?)
+    Job::new(executor, scenario.ranks, 1).check(|device, rendezvous| {
+        scenario.check_rank(&mut Group::join(&device, rendezvous, &scenario.options())?)
     })
 }
 
-/// Above 32 ranks, a warp waits for two.
+/// Above 32 ranks, one warp waits for two of them.
 fn more_ranks_than_warps(executor: Executor) -> Result<()> {
     let scenario = Scenario {
         ranks: 34,
@@ -37,10 +38,10 @@ fn more_ranks_than_warps(executor: Executor) -> Result<()> {
         timed: true,
         ..BASE
     };
-    Job::new(executor, 2, 17).check(|device, ticket| {
+    Job::new(executor, 2, 17).check(|device, rendezvous| {
         scenario.check_rank(&mut Group::join(
             &device,
-            ticket,
+            rendezvous,
             &scenario.options().arena_bytes(32 << 20),
         )?)
     })
@@ -119,7 +120,7 @@ fn staging_follows_tokens_and_not_experts() -> Result<()> {
         GroupOptions::default().arena_bytes(0).low_latency(room).window_bytes(8)?,
         190_000_000
     );
-    // No ceiling at 32 bits, and far below the 35 GiB that grow with the experts elsewhere.
+    // Staging that grew with the experts would take 35 GiB here. The last size exceeds 32 bits.
     expect_eq!(
         LowLatencyOptions::new(2048, 5120, 448, 8).staging_bytes(16)?,
         4 * (65536 + 2048 * 8 * 10240)

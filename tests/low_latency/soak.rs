@@ -15,7 +15,7 @@ const BATCHES: [&[usize]; 5] = [&[8], &[0, 8, 3], &[1], &[0, 0, 0, 0, 0, 0, 0, 8
 const GRAPHS: usize = 4;
 const STEPS_PER_GRAPH: usize = 50;
 
-/// Steps in one graph, so that the host never paces the ranks.
+/// Many steps in one graph, so that the host never brings the ranks back into step between them.
 struct Run {
     graph: Graph,
     steps: Vec<Step>,
@@ -31,14 +31,14 @@ impl Run {
             let scenario = Scenario {
                 tokens: BATCHES[shared.usize(..BATCHES.len())],
                 payload: payloads[shared.usize(..3)],
-                // Only rows of whole cache lines are dropped from L2 once they are summed.
+                // Combine discards summed rows from L2 only if they are whole cache lines, so try both.
                 hidden: [144, LARGEST.hidden][shared.usize(..2)],
                 ..LARGEST
             };
             Step::new(scenario, WAYS[shared.usize(..WAYS.len())], group, &mut slab)
         };
         let mut steps = (0..STEPS_PER_GRAPH).map(&mut step).collect::<Result<Vec<_>>>()?;
-        // Filling it holds this rank back for some microseconds.
+        // Each fill of this tensor delays the rank by some microseconds.
         let mut ballast: Tensor = device.empty(1 << 20, 1, DType::U8)?;
         let (graph, ()) = capture(group, |group| {
             steps.iter_mut().try_for_each(|step| {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{Change, without_ipv4};
 
-/// The retries are as in `job`.
+/// The command, with NCCL's retries and timeout set for Soft-RoCE, as `job` explains.
 fn doctor(arguments: &str) -> Command {
     let mut command = Command::new("./ferry");
     command.args(["doctor", "--json"]).args(arguments.split_whitespace()).stdout(Stdio::piped());

@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use ferry::{DType, Error, Group, GroupOptions, Link};
-use ferry_scenarios::cluster::Tour;
+use ferry_scenarios::tour::Tour;
 use ferry_scenarios::{layer, step};
 use ferry_test_support::{Executor, Job, Memory, Pattern, failure};
 use googletest::prelude::{expect_eq, gtest};
@@ -21,7 +21,7 @@ fn for_each_adapter(script: &str) -> Result<()> {
         env::current_dir()?.as_os_str() == "/test" && fs::exists("/sys/class/net/switch")?,
         "this is not the guest"
     );
-    // The shell prefers its own, smaller commands of these names.
+    // BusyBox's shell would otherwise run its own, more limited `ip` and `tc`.
     let tools = r#"ip() { /bin/ip "$@"; }; tc() { /bin/tc "$@"; }"#;
     let status = Command::new("sh")
         .args(["-ec", &format!("{tools}; for n in 1 2 3 4; do {script}; done")])
@@ -64,7 +64,8 @@ fn without_ipv4() -> Result<Change> {
     )
 }
 
-/// Soft-RoCE never gives up with 7 retries, and under emulation it needs a long timeout.
+/// A job whose adapters retry 6 times, because Soft-RoCE takes 7 to mean for ever. `timeout` is
+/// `NCCL_IB_TIMEOUT`, which must be long under emulation.
 fn job(sizes: &[usize], timeout: u8) -> Job {
     let job =
         Job::of_nodes(Executor::CPU, sizes, 1).variable("NCCL_IB_RETRY_CNT", |_| "6".to_owned());
@@ -73,8 +74,8 @@ fn job(sizes: &[usize], timeout: u8) -> Job {
 
 fn tour(job: Job, ranks: usize, choice: Link, expected: Link) -> Result<()> {
     let tour = Tour::new(ranks);
-    job.check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &tour.options().link(choice))?;
+    job.check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &tour.options().link(choice))?;
         ensure!(group.link() == Some(expected), "the link is {:?}", group.link());
         tour.check_rank(&mut group)
     })
@@ -86,8 +87,8 @@ fn verbs() -> GroupOptions {
 
 /// Every rank must fail to join, with all of `causes` in its error.
 fn refused(job: Job, causes: &[&str]) -> Result<()> {
-    job.check(|device, ticket| {
-        let error = Group::join(&device, ticket, &verbs()).err().context("it joined")?;
+    job.check(|device, rendezvous| {
+        let error = Group::join(&device, rendezvous, &verbs()).err().context("it joined")?;
         let text = error.to_string();
         ensure!(
             matches!(error, Error::Link { .. }) && causes.iter().all(|cause| text.contains(cause)),
@@ -97,7 +98,7 @@ fn refused(job: Job, causes: &[&str]) -> Result<()> {
     })
 }
 
-/// Of all adapters.
+/// The sum of one hardware counter over all adapters.
 fn counter(name: &str) -> Result<u64> {
     let read =
         |n| fs::read_to_string(format!("/sys/class/infiniband/rxe{n}/ports/1/hw_counters/{name}"));
@@ -134,8 +135,8 @@ fn large_batches_and_large_puts() -> Result<()> {
         memories: &[Memory::Mixed],
         ..layer::BASE
     };
-    job(&[1, 1], 18).check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &many.options().link(Link::Verbs))?;
+    job(&[1, 1], 18).check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &many.options().link(Link::Verbs))?;
         many.check_rank(&mut group)?;
         layer::Scenario { tokens: &[150, 40], hidden: 7168, ..many }.check_rank(&mut group)
     })
@@ -143,8 +144,8 @@ fn large_batches_and_large_puts() -> Result<()> {
 
 #[gtest]
 fn refusals_keep_their_order_and_a_death_is_named() -> Result<()> {
-    let processes = job(&[1, 1], 18).run(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &verbs())?;
+    let processes = job(&[1, 1], 18).run(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &verbs())?;
         let ids = device.empty(1, 1, DType::F32)?;
         for _ in 0..20 {
             ensure!(group.layout(&ids, 4).is_err());
@@ -168,11 +169,11 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
     let step = step::Scenario { hidden: 64, ..step::BASE };
     let layer = layer::Scenario { hidden: 64, memories: &[Memory::Caller], ..layer::BASE };
     let options = step.options().staging_bytes(1 << 20).link(Link::Verbs).masking(true);
-    let processes = job(&[2, 2], 18).run(|device, ticket| {
-        let rank = ticket.rank();
+    let processes = job(&[2, 2], 18).run(|device, rendezvous| {
+        let rank = rendezvous.rank();
         Job::gather(rank, 4)?;
         let mut group =
-            Group::join(&device, ticket, &options.clone().timeout(Duration::from_secs(6)))?;
+            Group::join(&device, rendezvous, &options.clone().timeout(Duration::from_secs(6)))?;
         let stop = "kill -STOP $PPID; for _ in $(seq 150); do [ -e /tmp/lost3 ] || sleep 0.2; done; \
                     kill -KILL $PPID";
         let harms = [(1, "kill -KILL $PPID", "has died"), (3, stop, "stopped or cut off")];
@@ -193,8 +194,8 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
     processes.iter().step_by(2).try_for_each(|process| process.check())
 }
 
-/// Until it is dropped, every adapter has the others' addresses without asking. So a path that drops
-/// everything fails only once it carries something.
+/// Gives every adapter the others' MAC addresses until it is dropped. No ARP is then needed, so a
+/// path that drops everything fails only once it carries data.
 fn with_known_addresses() -> Result<Change> {
     Change::new(
         "for m in 1 2 3 4; do ip neighbour replace 192.0.2.$m lladdr 02:00:00:00:00:0$m dev e$n; done",
@@ -202,8 +203,10 @@ fn with_known_addresses() -> Result<Change> {
     )
 }
 
-/// Rank 3 has a path to each rank of the other node. Or else it has one to rank 1, and then one to
-/// rank 0, which alone sees that fail, as it has to look the address up.
+/// Rank 3's port drops everything. With low-latency mode, rank 3 is connected to both ranks of the
+/// other node, and alone is masked. Without it, rank 3 is connected to rank 1, which is masked
+/// too. Rank 0 then takes over, and alone sees the new connection fail, because it has to look up
+/// the address.
 #[gtest]
 fn a_port_that_drops_everything_does_not_cost_the_other_node() -> Result<()> {
     let layer = layer::Scenario { hidden: 64, memories: &[Memory::Caller], ..layer::BASE };
@@ -215,8 +218,8 @@ fn a_port_that_drops_everything_does_not_cost_the_other_node() -> Result<()> {
     let play = |(options, forget, masked): &(GroupOptions, &str, &[usize]), job: Job| {
         let _known = with_known_addresses()?;
         let _restore = Change::new(forget, "tc qdisc del dev p4 root 2>/dev/null || true")?;
-        job.check(|device, ticket| {
-            let mut group = Group::join(&device, ticket, options)?;
+        job.check(|device, rendezvous| {
+            let mut group = Group::join(&device, rendezvous, options)?;
             if group.rank() == 0 {
                 for_each_adapter("tc qdisc replace dev p4 root netem loss 100%")?;
             }
@@ -234,7 +237,8 @@ fn a_port_that_drops_everything_does_not_cost_the_other_node() -> Result<()> {
     Job::each(&cases, 1, |_| job(&[2, 2], 16), play)
 }
 
-/// Rank 0's only connection works, and the timeout is shorter than the adapters' own.
+/// Rank 0's only connection works, so it must learn the cause from the others. The group's timeout
+/// is shorter than the adapters' own.
 #[gtest]
 fn a_path_that_only_other_ranks_use_is_explained_on_all() -> Result<()> {
     let _known = with_known_addresses()?;
@@ -244,8 +248,9 @@ fn a_path_that_only_other_ranks_use_is_explained_on_all() -> Result<()> {
     )?;
     let options =
         GroupOptions::default().arena_bytes(0).link(Link::Verbs).timeout(Duration::from_secs(10));
-    job(&[2, 2], 22).check(|device, ticket| {
-        let error = Group::join(&device, ticket, &options).err().context("it joined")?.to_string();
+    job(&[2, 2], 22).check(|device, rendezvous| {
+        let error =
+            Group::join(&device, rendezvous, &options).err().context("it joined")?.to_string();
         ensure!(
             error.contains("(rxe4:1, GID ") && error.contains("did not complete in 5.0s"),
             "{error}"
@@ -278,7 +283,7 @@ fn without_arp() -> Result<Change> {
 fn an_address_that_does_not_answer_at_first_is_asked_again() -> Result<()> {
     let deaf = without_arp()?;
     let job = job(&[1, 1], 18);
-    let join = |device, ticket| Ok(Group::join(&device, ticket, &verbs())?.barrier()?);
+    let join = |device, rendezvous| Ok(Group::join(&device, rendezvous, &verbs())?.barrier()?);
     if !Job::is_parent() {
         return job.check(join);
     }
@@ -359,8 +364,8 @@ fn on_a_fabric_that_drops_everything_the_default_is_tcp() -> Result<()> {
 #[gtest]
 fn a_port_that_dies_in_a_job_is_status_12_in_words() -> Result<()> {
     let _restore = Change::new("true", "tc qdisc del dev p2 root 2>/dev/null || true")?;
-    job(&[1, 1], 15).check(|device, ticket| {
-        let mut group = Group::join(&device, ticket, &verbs())?;
+    job(&[1, 1], 15).check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &verbs())?;
         group.barrier()?;
         if group.rank() == 0 {
             for_each_adapter("tc qdisc replace dev p2 root netem loss 100%")?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use ferry::interop::diagnostics::resolved_timeout;
 use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
 use ferry_bootstrap::Bootstrap;
-use ferry_reference::even_share;
+use ferry_reference::even_split;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -185,7 +185,7 @@ impl Machine {
         ensure!(nodes <= ranks, "{nodes} nodes need at least {nodes} ranks, and there are {ranks}");
         let place = |ticket: Rendezvous| {
             let node = (0..nodes)
-                .take_while(|&node| even_share(ranks, nodes, node).end <= ticket.rank())
+                .take_while(|&node| even_split(ranks, nodes, node).end <= ticket.rank())
                 .count();
             ticket.on_node(&node.to_string())
         };

@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use ferry::{DType, Device, GroupOptions, LowLatencyOptions, Tensor};
-use ferry_reference::{Routing, SCALE_BLOCK, Token, even_share};
+use ferry_reference::{Routing, SCALE_BLOCK, Token, even_split};
 use serde::Serialize;
 
 use crate::models::{DEEPSEEK_V3, GRANITE_1B, Model};
@@ -90,7 +90,7 @@ impl Workload {
             let load = || {
                 let recording = Recording::open(path)?.checked(experts, topk, hidden)?;
                 let all = recording.ids.len() / recording.topk;
-                let share = |rank| even_share(all, ranks, rank).take(options.tokens.unwrap_or(all));
+                let share = |rank| even_split(all, ranks, rank).take(options.tokens.unwrap_or(all));
                 let most = share(0).len();
                 ensure!(
                     most <= MAX_TOKENS,
@@ -220,7 +220,7 @@ impl Workload {
         let mut rows = vec![0; self.shape.ranks];
         self.routing
             .all_tokens()
-            .flat_map(|token| self.routing.holders(token))
+            .flat_map(|token| self.routing.expert_ranks(token))
             .for_each(|rank| rows[rank] += 1);
         rows
     }

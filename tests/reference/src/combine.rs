@@ -69,33 +69,33 @@ impl Real for f32 {
 }
 
 /// A token's result in normal mode. `rows` are its biases, then its [`returned_rows`].
-/// With a row per rank and no weights, a rank's share is simply its row.
 pub fn combine<T: Real>(hidden: usize, rows: impl IntoIterator<Item: AsRef<[T]>>) -> Vec<T> {
     // fma(1, x, sum) is sum + x exactly.
-    share(hidden, rows.into_iter().map(|row| (1.0, row)))
+    partial_sum(hidden, rows.into_iter().map(|row| (1.0, row)))
 }
 
-/// The rows that come back to a token's owner from its [`Routing::holders`], given the node of each
-/// rank. On one node they are the holders' shares. On several, each node that has a holder sums its
-/// own, and those sums come in the order of the nodes.
+/// The rows that come back to a token's source rank from its [`Routing::expert_ranks`], given the
+/// node of each rank. On one node they are those ranks' partial sums. Across nodes, each node first
+/// adds up the partial sums of its own ranks, and the nodes' sums come back in node order.
 pub fn returned_rows<T: Real>(
     nodes: &[usize],
-    holders: Vec<usize>,
-    share_of: impl Fn(usize) -> Vec<T>,
+    expert_ranks: Vec<usize>,
+    partial_sum_of: impl Fn(usize) -> Vec<T>,
 ) -> Vec<Vec<T>> {
     if nodes.iter().all(|&node| node == 0) {
-        return holders.into_iter().map(share_of).collect();
+        return expert_ranks.into_iter().map(partial_sum_of).collect();
     }
     let mut by_node: BTreeMap<usize, Vec<Vec<T>>> = BTreeMap::new();
-    for holder in holders {
-        by_node.entry(nodes[holder]).or_default().push(share_of(holder));
+    for rank in expert_ranks {
+        by_node.entry(nodes[rank]).or_default().push(partial_sum_of(rank));
     }
-    by_node.into_values().map(|shares| combine(shares[0].len(), shares)).collect()
+    by_node.into_values().map(|sums| combine(sums[0].len(), sums)).collect()
 }
 
-/// What a rank contributes to a token when it has weights or a row per expert. `rows` are
-/// `(weight, row)` in the order of [`Routing::experts_on`]; without weights, each is 1.
-pub fn share<T: Real, R: AsRef<[T]>>(
+/// One rank's part of a token's result, when the call has weights or a row per expert. Otherwise
+/// the rank's row itself is its partial sum. `rows` are `(weight, row)` in the order of
+/// [`Routing::experts_on`]; without weights, each weight is 1.
+pub fn partial_sum<T: Real, R: AsRef<[T]>>(
     hidden: usize,
     rows: impl IntoIterator<Item = (f32, R)>,
 ) -> Vec<T> {
@@ -116,10 +116,13 @@ pub fn low_latency_combine<T: Real, R: AsRef<[T]>>(
     weights: &[f32],
     mut row_of: impl FnMut(usize) -> R,
 ) -> Vec<T> {
-    share(hidden, routing.routed_slots(token).map(|(slot, expert)| (weights[slot], row_of(expert))))
+    partial_sum(
+        hidden,
+        routing.routed_slots(token).map(|(slot, expert)| (weights[slot], row_of(expert))),
+    )
 }
 
-// Without the instruction, `mul_add` is a library call per element, with the same result.
+// Without the FMA instruction, `mul_add` is a library call per element, with the same result.
 #[multiversion(targets("x86_64+avx2+fma"))]
 fn accumulate<T: Real>(sums: &mut [f32], weight: f32, row: &[T]) {
     for (sum, value) in sums.iter_mut().zip(row) {
@@ -145,15 +148,16 @@ mod tests {
 
     #[gtest]
     fn each_node_rounds_its_own_sum() {
-        let share_of = |holder: usize| vec![bf16::from_f32([256.0, 1.0, 1.0][holder])];
-        let sum =
-            |nodes: &[usize]| combine(1, returned_rows(nodes, vec![0, 1, 2], share_of))[0].to_f32();
+        let partial_sum_of = |rank: usize| vec![bf16::from_f32([256.0, 1.0, 1.0][rank])];
+        let sum = |nodes: &[usize]| {
+            combine(1, returned_rows(nodes, vec![0, 1, 2], partial_sum_of))[0].to_f32()
+        };
         expect_eq!([sum(&[0, 0, 0]), sum(&[0, 1, 1]), sum(&[0, 1, 0])], [258.0, 258.0, 256.0]);
     }
 
     #[gtest]
     fn a_product_is_not_rounded_before_it_is_added() {
         let x = 1.0 + f32::EPSILON;
-        expect_eq!(share(1, [(-1.0, [x * x]), (x, [x])]), [f32::EPSILON * f32::EPSILON]);
+        expect_eq!(partial_sum(1, [(-1.0, [x * x]), (x, [x])]), [f32::EPSILON * f32::EPSILON]);
     }
 }

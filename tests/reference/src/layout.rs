@@ -30,7 +30,7 @@ impl Routing {
             for expert in self.experts_of(token) {
                 layout.tokens_per_expert[expert] += 1;
             }
-            for rank in self.holders(token) {
+            for rank in self.expert_ranks(token) {
                 layout.tokens_per_rank[rank] += 1;
                 layout.token_in_rank[token.index * self.ranks() + rank] = 1;
                 in_node[node_of_rank[rank]] = true;

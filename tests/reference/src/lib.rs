@@ -1,14 +1,15 @@
-//! What Ferry computes, written as plain loops.
+//! What Ferry computes, written as plain loops. The tests and `ferry run` compare Ferry with it.
 //!
 //! The reference holds a whole group's [`Routing`] and answers with indices and single rows, never
-//! with whole tensors, so a large run can be checked row by row in little memory.
+//! with whole tensors, so a large run can be checked row by row in little memory. A token's
+//! *source rank* is where it starts, and its *expert ranks* are those that have one of its experts.
 //!
 //! | Question | Answer |
 //! |---|---|
 //! | Where does an expert live? | [`Routing::local_experts`], [`Routing::rank_of`] |
 //! | What does layout count? | [`Routing::layout`] |
 //! | Which token is each dispatched row? | [`Routing::rank_plan`], [`Routing::expert_plan`], [`Routing::packed`] |
-//! | What does combine give? | [`combine`] of the [`returned_rows`], from each holder's row or [`share`]; [`low_latency_combine`] |
+//! | What does combine give? | [`combine`] of the [`returned_rows`], from each expert rank's row or [`partial_sum`]; [`low_latency_combine`] |
 //! | What does the FP8 cast give? | [`quantize`] |
 
 mod combine;
@@ -17,8 +18,8 @@ mod layout;
 mod plan;
 mod routing;
 
-pub use combine::{Real, combine, low_latency_combine, returned_rows, share};
+pub use combine::{Real, combine, low_latency_combine, partial_sum, returned_rows};
 pub use fp8::{Quantized, SCALE_BLOCK, ScaleFormat, from_e4m3, quantize, to_e4m3};
 pub use layout::Layout;
 pub use plan::{ExpertPlan, ExpertRow, PackedExpert, RankPlan};
-pub use routing::{Routing, Token, even_share};
+pub use routing::{Routing, Token, even_split};

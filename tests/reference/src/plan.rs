@@ -25,7 +25,7 @@ impl RankPlan {
 /// A token's row with one expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ExpertRow {
-    /// Whose data it holds.
+    /// The token whose data the row holds.
     pub token: Token,
     /// The expert, counted over the whole group.
     pub expert: usize,
@@ -50,10 +50,10 @@ pub struct PackedExpert {
 }
 
 impl Routing {
-    /// The rows of `holder` at one per token.
-    pub fn rank_plan(&self, holder: usize) -> RankPlan {
-        let local = self.local_experts(holder);
-        let rows: Vec<_> = self.all_tokens().filter(|&token| self.reaches(token, holder)).collect();
+    /// What `rank` receives with a row per token.
+    pub fn rank_plan(&self, rank: usize) -> RankPlan {
+        let local = self.local_experts(rank);
+        let rows: Vec<_> = self.all_tokens().filter(|&token| self.reaches(token, rank)).collect();
         let local_id = |token, slot| match self.expert(token, slot) {
             Some(expert) if local.contains(&expert) => (expert - local.start) as i64,
             _ => -1,
@@ -65,17 +65,17 @@ impl Routing {
             local_ids: (rows.iter())
                 .flat_map(|&token| (0..self.topk()).map(move |slot| local_id(token, slot)))
                 .collect(),
-            rows_per_expert: (self.tokens_by_expert(holder).iter())
+            rows_per_expert: (self.tokens_by_expert(rank).iter())
                 .map(|tokens| tokens.len() as i32)
                 .collect(),
             rows,
         }
     }
 
-    /// The rows of `holder` at one per token and expert.
-    pub fn expert_plan(&self, holder: usize, alignment: usize) -> ExpertPlan {
+    /// What `rank` receives with a row per token and expert.
+    pub fn expert_plan(&self, rank: usize, alignment: usize) -> ExpertPlan {
         let mut plan = ExpertPlan { rows: Vec::new(), expert_begin: vec![0] };
-        for (expert, tokens) in self.local_experts(holder).zip(self.tokens_by_expert(holder)) {
+        for (expert, tokens) in self.local_experts(rank).zip(self.tokens_by_expert(rank)) {
             plan.rows.extend(tokens.into_iter().map(|token| Some(ExpertRow { token, expert })));
             plan.rows.resize(plan.rows.len().next_multiple_of(alignment), None);
             plan.expert_begin.push(plan.rows.len() as i32);
@@ -83,8 +83,8 @@ impl Routing {
         plan
     }
 
-    /// The low-latency rows of each local expert of `holder`.
-    pub fn packed(&self, holder: usize) -> Vec<PackedExpert> {
+    /// The low-latency rows of each local expert of `rank`.
+    pub fn packed(&self, rank: usize) -> Vec<PackedExpert> {
         let pack = |rows: Vec<Token>| PackedExpert {
             source_range: (0..self.ranks())
                 .map(|source| {
@@ -95,15 +95,15 @@ impl Routing {
                 .collect(),
             rows,
         };
-        self.tokens_by_expert(holder).into_iter().map(pack).collect()
+        self.tokens_by_expert(rank).into_iter().map(pack).collect()
     }
 
-    /// The tokens that reach each local expert of `holder`, in order.
-    pub fn tokens_by_expert(&self, holder: usize) -> Vec<Vec<Token>> {
-        let local = self.local_experts(holder);
+    /// The tokens that reach each local expert of `rank`, in order.
+    pub fn tokens_by_expert(&self, rank: usize) -> Vec<Vec<Token>> {
+        let local = self.local_experts(rank);
         let mut tokens = vec![Vec::new(); local.len()];
         for token in self.all_tokens() {
-            for expert in self.experts_on(token, holder) {
+            for expert in self.experts_on(token, rank) {
                 tokens[expert - local.start].push(token);
             }
         }

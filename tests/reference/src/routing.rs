@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-/// The items of `part` when `items` are dealt evenly and in order, the first parts taking the
+/// The items of `part` when `items` are split evenly and in order, the first parts taking the
 /// remainder.
-pub fn even_share(items: usize, parts: usize, part: usize) -> Range<usize> {
+pub fn even_split(items: usize, parts: usize, part: usize) -> Range<usize> {
     let size = |part| items / parts + usize::from(part < items % parts);
     let begin = (0..part).map(size).sum();
     begin..begin + size(part)
@@ -13,7 +13,7 @@ pub fn even_share(items: usize, parts: usize, part: usize) -> Range<usize> {
 /// One token of the group. Tokens sort as dispatched rows do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token {
-    /// The rank that owns it.
+    /// Its source rank.
     pub rank: usize,
     /// Its row on that rank.
     pub index: usize,
@@ -34,7 +34,7 @@ impl Routing {
         assert!(ids.iter().all(|table| table.len() % topk == 0), "a token needs {topk} ids");
         let ranks = ids.len();
         let rank_of_expert = (0..ranks)
-            .flat_map(|rank| even_share(experts, ranks, rank).map(move |_| rank))
+            .flat_map(|rank| even_split(experts, ranks, rank).map(move |_| rank))
             .collect();
         Self { topk, ids, rank_of_expert }
     }
@@ -43,9 +43,9 @@ impl Routing {
     /// experts are unused.
     #[must_use]
     pub fn without(&self, masked: &[usize]) -> Self {
-        let holder = |id: i64| usize::try_from(id).ok().and_then(|id| self.rank_of_expert.get(id));
+        let rank_of = |id: i64| usize::try_from(id).ok().and_then(|id| self.rank_of_expert.get(id));
         let kept =
-            |&id: &i64| if holder(id).is_some_and(|rank| masked.contains(rank)) { -1 } else { id };
+            |&id: &i64| if rank_of(id).is_some_and(|rank| masked.contains(rank)) { -1 } else { id };
         let table = |(rank, ids): (usize, &Vec<i64>)| match masked.contains(&rank) {
             true => Vec::new(),
             false => ids.iter().map(kept).collect(),
@@ -73,7 +73,7 @@ impl Routing {
         &self.ids[rank]
     }
 
-    /// How many tokens `rank` owns.
+    /// How many tokens start on `rank`.
     pub fn token_count(&self, rank: usize) -> usize {
         self.ids[rank].len() / self.topk
     }
@@ -90,7 +90,7 @@ impl Routing {
 
     /// The experts that live on `rank`.
     pub fn local_experts(&self, rank: usize) -> Range<usize> {
-        even_share(self.experts(), self.ranks(), rank)
+        even_split(self.experts(), self.ranks(), rank)
     }
 
     /// The rank that `expert` lives on.
@@ -131,13 +131,13 @@ impl Routing {
     }
 
     /// The ranks that `token` goes to, in rank order.
-    pub fn holders(&self, token: Token) -> Vec<usize> {
+    pub fn expert_ranks(&self, token: Token) -> Vec<usize> {
         (0..self.ranks()).filter(|&rank| self.reaches(token, rank)).collect()
     }
 
-    /// How many tokens `source` sends to `holder`.
-    pub fn tokens_sent(&self, source: usize, holder: usize) -> usize {
-        self.tokens(source).filter(|&token| self.reaches(token, holder)).count()
+    /// How many tokens `source` sends to `expert_rank`.
+    pub fn tokens_sent(&self, source: usize, expert_rank: usize) -> usize {
+        self.tokens(source).filter(|&token| self.reaches(token, expert_rank)).count()
     }
 
     /// The weight of the row that `token` has with `expert`: that of the first slot that names it,
@@ -168,9 +168,9 @@ mod tests {
 
     #[gtest]
     fn the_first_parts_take_the_remainder() {
-        let shares = |items| (0..3).map(|part| even_share(items, 3, part)).collect::<Vec<_>>();
-        expect_eq!(shares(256), [0..86, 86..171, 171..256]);
-        expect_eq!(shares(2), [0..1, 1..2, 2..2]);
+        let ranges = |items| (0..3).map(|part| even_split(items, 3, part)).collect::<Vec<_>>();
+        expect_eq!(ranges(256), [0..86, 86..171, 171..256]);
+        expect_eq!(ranges(2), [0..1, 1..2, 2..2]);
     }
 
     #[gtest]
@@ -178,7 +178,7 @@ mod tests {
         let routing = Routing::new(4, 5, vec![vec![3, -1, 0, 3, 4], vec![]]);
         let token = Token { rank: 0, index: 0 };
         expect_eq!(routing.experts_of(token), [3, 0]);
-        expect_eq!(routing.holders(token), [0, 1]);
+        expect_eq!(routing.expert_ranks(token), [0, 1]);
         expect_eq!(routing.row_weight(token, 3, &[1.0, 2.0, 4.0, 8.0, 16.0]), 9.0);
         expect_eq!(routing.out_of_range(0), [(0, 4, 4)]);
     }

@@ -5,12 +5,13 @@ use bytemuck::cast_slice;
 use ferry::{
     CombineOptions, DType, DispatchOptions, Group, GroupOptions, Padding, Plan, PlanOptions, Tensor,
 };
-use ferry_reference::{Real, Routing, Token, combine, returned_rows, share};
+use ferry_reference::{Real, Routing, Token, combine, partial_sum, returned_rows};
 use ferry_test_support::{
     Executor, Memory, Pattern, Slab, capture, finish_calls, id_bytes, options, random_bytes,
     random_reals, random_weights, with_real,
 };
 
+/// The shapes and options of a layer: layout, plan, dispatch, combine, and both calls for weights.
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
     pub ranks: usize,
@@ -25,19 +26,22 @@ pub struct Scenario {
     pub combined: DType,
     pub scale_columns: usize,
     pub column_major_scales: bool,
-    /// The alignment, for a row per expert.
+    /// With a row per expert, the alignment of each expert's rows. `None` gives a row per rank.
     pub per_expert: Option<usize>,
-    /// Whether sizes are the worst case, and the layer is replayed as a graph.
+    /// Whether the plan has room for the worst case, and the layer is captured and replayed as a
+    /// graph.
     pub captured: bool,
     pub padding: Padding,
     pub weighted: bool,
     pub biases: usize,
+    /// The layer runs once for each of these.
     pub memories: &'static [Memory],
     pub misaligned: bool,
     pub sms: usize,
     pub staging_bytes: usize,
 }
 
+/// A small layer, which the tests vary.
 pub const BASE: Scenario = Scenario {
     ranks: 4,
     tokens: &[70, 33, 1, 129],
@@ -61,7 +65,7 @@ pub const BASE: Scenario = Scenario {
     staging_bytes: 32 << 20,
 };
 
-/// A row of the dispatched tensors: its token, and its expert if it has one of its own.
+/// A dispatched row: its token, and with a row per expert its expert. Padding is `None`.
 type Row = Option<(Token, Option<usize>)>;
 
 impl Scenario {
@@ -69,19 +73,22 @@ impl Scenario {
         options().sms(self.sms).staging_bytes(self.staging_bytes)
     }
 
-    /// Across nodes, a round of one token needs up to eight rows of staging for each rank.
+    /// The options for several nodes, where even a round of one token needs up to eight rows of
+    /// staging for each rank.
     pub fn options_across(&self) -> GroupOptions {
         let row =
             self.hidden * self.dispatched.size().max(self.combined.size()) + 4 * self.scale_columns;
         self.options().staging_bytes(self.staging_bytes.max(8 * self.ranks * (row + 512)))
     }
 
+    /// Runs the layer in a new group of threads.
     pub fn check(self, executor: Executor) -> Result<()> {
         let options = if executor.nodes.is_some() { self.options_across() } else { self.options() };
         let outcome = executor.run(self.ranks, &options, |group| self.check_rank(group));
         outcome.map(drop).with_context(|| format!("{self:?}"))
     }
 
+    /// Runs this rank's part of the layer in an existing group.
     pub fn check_rank(&self, group: &mut Group) -> Result<()> {
         for (turn, &memory) in self.memories.iter().enumerate() {
             self.check_memory(group, memory, turn).with_context(|| format!("{memory:?}"))?;
@@ -136,7 +143,8 @@ pub struct Layer<'a> {
     gradients: Tensor,
     biases: Vec<Tensor>,
     result: Tensor,
-    /// Copies of what Ferry allocates, in the order of `queue`.
+    /// Copies of the tensors that Ferry allocates itself, so that the slab can check them. They are
+    /// in the order in which `queue` lists them.
     tables: [Tensor; 8],
     slab: Slab,
 }
@@ -146,7 +154,7 @@ impl<'a> Layer<'a> {
         let (rank, mut slab) = (group.rank(), Slab::new(s.misaligned));
         let routing = s.routing(turn).without(&group.masked());
         let (tokens, experts) = (routing.token_count(rank), routing.local_experts(rank).len());
-        let (held, rows) = match s.captured {
+        let (received, rows) = match s.captured {
             true => (s.max_rows(experts), s.max_rows(experts)),
             false => (routing.rank_plan(rank).rows.len(), s.rows(&routing, rank).len()),
         };
@@ -188,8 +196,8 @@ impl<'a> Layer<'a> {
             result: place("combined rows", tokens, s.hidden, s.combined)?,
             tables: [
                 place("source_end", s.ranks, 1, DType::I32)?,
-                place("source_token", held, 1, DType::I32)?,
-                place("held ids", held, s.topk, s.id_type)?,
+                place("source_token", received, 1, DType::I32)?,
+                place("received ids", received, s.topk, s.id_type)?,
                 place("rows_per_expert", experts, 1, DType::I32)?,
                 place("expert_begin", experts + 1, 1, DType::I32)?,
                 place("the plan's weights", rows, weight_columns, DType::F32)?,
@@ -235,6 +243,8 @@ impl<'a> Layer<'a> {
         Ok(plan)
     }
 
+    /// Uploads the inputs for `seed`, calls `run` to queue or replay the layer, and checks the
+    /// outputs.
     pub fn check(
         &mut self,
         group: &mut Group,
@@ -263,17 +273,25 @@ impl<'a> Layer<'a> {
 
     fn describe_plan(&mut self, case: &Case) {
         let (s, slab, routing) = (self.scenario, &mut self.slab, case.routing);
-        let [source_end, source_token, held_ids, rows_per_expert, expert_begin, first, later, _] =
-            &self.tables;
+        let [
+            source_end,
+            source_token,
+            received_ids,
+            rows_per_expert,
+            expert_begin,
+            first,
+            later,
+            _,
+        ] = &self.tables;
         slab.give(&self.ids, 0, &id_bytes(s.routing(case.seed).ids(case.rank), s.id_type));
         let plan = routing.rank_plan(case.rank);
         let mut tokens: Vec<i32> = plan.rows.iter().map(|token| token.index as i32).collect();
         let mut ids = plan.local_ids.clone();
         tokens.resize(source_token.rows(), -1);
-        ids.resize(held_ids.rows() * s.topk, -1);
+        ids.resize(received_ids.rows() * s.topk, -1);
         slab.expect(source_end, 0, &plan.source_end);
         slab.expect(source_token, 0, &tokens);
-        slab.expect(held_ids, 0, &id_bytes(&ids, s.id_type));
+        slab.expect(received_ids, 0, &id_bytes(&ids, s.id_type));
         slab.expect(rows_per_expert, 0, &plan.rows_per_expert);
         slab.expect(
             expert_begin,
@@ -289,7 +307,7 @@ impl<'a> Layer<'a> {
                 .tokens(case.rank)
                 .for_each(|token| slab.give(input, token.index, &weights(token)));
             slab.expect(output, 0, &vec![0.0_f32; output.rows() * output.columns()]);
-            for (row, token, expert) in case.held() {
+            for (row, token, expert) in case.token_rows() {
                 let weights = weights(token);
                 let local = |slot: usize| {
                     if plan.local_ids[row * s.topk + slot] < 0 { 0.0 } else { weights[slot] }
@@ -328,14 +346,14 @@ impl<'a> Layer<'a> {
 
     fn describe_combine<T: Real>(&mut self, case: &Case) {
         let (s, slab, routing) = (self.scenario, &mut self.slab, case.routing);
-        let term = |holder: usize, token: Token, expert: Option<usize>| {
-            let key = (case.seed, holder, token, expert);
+        let term = |expert_rank: usize, token: Token, expert: Option<usize>| {
+            let key = (case.seed, expert_rank, token, expert);
             (
                 if s.weighted { random_weights(key, 1)[0] } else { 1.0 },
                 random_reals::<T>(key, s.hidden),
             )
         };
-        for (row, token, expert) in case.held() {
+        for (row, token, expert) in case.token_rows() {
             let (weight, values) = term(case.rank, token, expert);
             slab.give(&self.row_weights, row, &[weight]);
             slab.give(&self.expert_output, row, &values);
@@ -346,18 +364,18 @@ impl<'a> Layer<'a> {
                 terms.push(random_reals::<T>(("bias", index, case.seed, token), s.hidden));
                 slab.give(bias, token.index, &terms[index]);
             }
-            let share_of = |holder| match s.per_expert {
-                Some(_) => share(
+            let partial_sum_of = |expert_rank| match s.per_expert {
+                Some(_) => partial_sum(
                     s.hidden,
                     routing
-                        .experts_on(token, holder)
+                        .experts_on(token, expert_rank)
                         .into_iter()
-                        .map(|expert| term(holder, token, Some(expert))),
+                        .map(|expert| term(expert_rank, token, Some(expert))),
                 ),
-                None if s.weighted => share(s.hidden, [term(holder, token, None)]),
-                None => term(holder, token, None).1,
+                None if s.weighted => partial_sum(s.hidden, [term(expert_rank, token, None)]),
+                None => term(expert_rank, token, None).1,
             };
-            terms.extend(returned_rows(&case.nodes, routing.holders(token), share_of));
+            terms.extend(returned_rows(&case.nodes, routing.expert_ranks(token), partial_sum_of));
             slab.expect(&self.result, token.index, cast_slice::<T, u8>(&combine(s.hidden, terms)));
         }
     }
@@ -365,10 +383,10 @@ impl<'a> Layer<'a> {
     fn describe_gradients(&mut self, case: &Case) {
         let (s, slab, routing) = (self.scenario, &mut self.slab, case.routing);
         let columns = self.gradients.columns();
-        let values = |holder: usize, token: Token, expert: Option<usize>| {
-            random_weights(("gradient", case.seed, holder, token, expert), columns)
+        let values = |expert_rank: usize, token: Token, expert: Option<usize>| {
+            random_weights(("gradient", case.seed, expert_rank, token, expert), columns)
         };
-        for (row, token, expert) in case.held() {
+        for (row, token, expert) in case.token_rows() {
             slab.give(&self.gradients, row, &values(case.rank, token, expert));
         }
         for token in routing.tokens(case.rank) {
@@ -381,8 +399,8 @@ impl<'a> Layer<'a> {
                 Some(_) => (0..s.topk).map(of_slot).collect(),
                 None => combine(
                     s.topk,
-                    returned_rows(&case.nodes, routing.holders(token), |holder| {
-                        values(holder, token, None)
+                    returned_rows(&case.nodes, routing.expert_ranks(token), |expert_rank| {
+                        values(expert_rank, token, None)
                     }),
                 ),
             };
@@ -401,7 +419,8 @@ struct Case<'a> {
 }
 
 impl Case<'_> {
-    fn held(&self) -> impl Iterator<Item = (usize, Token, Option<usize>)> {
+    /// The index, the token and the expert of each row that is not padding.
+    fn token_rows(&self) -> impl Iterator<Item = (usize, Token, Option<usize>)> {
         self.rows
             .iter()
             .enumerate()

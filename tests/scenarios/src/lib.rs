@@ -1,5 +1,8 @@
-//! A layer of each mode, with every output compared with the reference, on any executor and link.
+//! Scenarios that run on any executor and link, and compare every output with the reference.
+//!
+//! A [`layer`] is the calls of normal mode, a [`step`] those of low-latency mode, and a [`tour`] a
+//! fixed selection of both for checking a link.
 
-pub mod cluster;
 pub mod layer;
 pub mod step;
+pub mod tour;

@@ -12,6 +12,7 @@ use ferry_test_support::{
     random_weights, rng, with_real,
 };
 
+/// What a dispatch does with the rows.
 #[derive(Clone, Copy, Debug)]
 pub enum Payload {
     AsIs,
@@ -20,6 +21,7 @@ pub enum Payload {
     Scaled(usize),
 }
 
+/// The shapes and options of a step.
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
     pub ranks: usize,
@@ -34,7 +36,7 @@ pub struct Scenario {
     pub input: DType,
     pub payload: Payload,
     pub combined: DType,
-    /// Whether combine is told to leave out some more slots.
+    /// Whether combine gets ids of its own, in which further slots are -1.
     pub masked: bool,
     /// Whether dispatch is asked for its waiting times, which are not checked here.
     pub timed: bool,
@@ -42,6 +44,7 @@ pub struct Scenario {
     pub sms: usize,
 }
 
+/// A small step, which the tests vary.
 pub const BASE: Scenario = Scenario {
     ranks: 4,
     tokens: &[16, 5, 1, 11],
@@ -60,7 +63,8 @@ pub const BASE: Scenario = Scenario {
     sms: 4,
 };
 
-/// How a step's calls are made.
+/// How a step's calls are made: whole or split into send and receive halves, and where the experts'
+/// output lies.
 #[derive(Clone, Copy, Debug)]
 pub struct Way {
     pub split: bool,
@@ -75,6 +79,7 @@ pub const WAYS: [Way; 4] = [
 ];
 
 impl Scenario {
+    /// The low-latency options that make room for this step.
     pub fn room(&self) -> LowLatencyOptions {
         LowLatencyOptions::new(self.max_tokens, self.hidden, self.experts, self.topk)
             .element_bytes(self.input.size().max(self.combined.size()))
@@ -84,6 +89,7 @@ impl Scenario {
         options().sms(self.sms).low_latency(self.room())
     }
 
+    /// Runs the step in a new group of threads.
     pub fn check(self, executor: Executor) -> Result<()> {
         executor
             .run(self.ranks, &self.options(), |group| self.check_rank(group))
@@ -91,6 +97,7 @@ impl Scenario {
             .with_context(|| format!("{self:?}"))
     }
 
+    /// Runs this rank's part of the step in an existing group, in each of the [`WAYS`].
     pub fn check_rank(self, group: &mut Group) -> Result<()> {
         WAYS.into_iter().enumerate().try_for_each(|(seed, way)| self.check_way(group, way, seed))
     }
@@ -114,6 +121,7 @@ impl Scenario {
 /// One rank's tensors for a step.
 pub struct Step {
     pub scenario: Scenario,
+    /// The ranks that the group has masked.
     pub masked: Vec<usize>,
     way: Way,
     rank: usize,
@@ -226,12 +234,14 @@ impl Step {
         self.record(&plan)
     }
 
+    /// Copies the plan's tables into the slab, which checks them.
     pub fn record(&mut self, plan: &LowLatencyPlan) -> ferry::Result<()> {
         let tables = [plan.rows_per_expert(), plan.source_token(), plan.source_range()];
         self.tables.iter_mut().zip(tables).try_for_each(|(copy, table)| copy.copy_from(table))
     }
 
-    /// Gives `slab` the inputs and expectations. Returns whether this rank has ids out of range.
+    /// Gives `slab` the inputs and the expected outputs for `seed`. Returns whether this rank has
+    /// ids out of range.
     pub fn describe(&self, slab: &mut Slab, seed: usize) -> bool {
         let s = self.scenario;
         let routing = s.routing(seed).without(&self.masked);

@@ -1,4 +1,4 @@
-//! Seeded random inputs. Any rank can make any other's again from the same key.
+//! Seeded random inputs. They depend only on a key, so any rank can regenerate another's.
 
 use std::fmt::Debug;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -6,10 +6,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anyhow::{Result, anyhow};
 use fastrand::Rng;
 use ferry::DType;
-use ferry_reference::{Real, Routing, even_share};
+use ferry_reference::{Real, Routing, even_split};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 
+/// A generator whose values depend only on `key`.
 pub fn rng(key: impl Hash) -> Rng {
     let mut hasher = DefaultHasher::new();
     key.hash(&mut hasher);
@@ -22,10 +23,10 @@ pub fn random_bytes(key: impl Hash, count: usize) -> Vec<u8> {
     bytes
 }
 
-/// Values of both signs over several binades, so that the order of a sum shows. One row in four
-/// also has zeros, infinities, NaNs, subnormals and the largest values, and one in eight is tiny.
+/// Values of both signs over several binades, so that a sum depends on its order. One row in four
+/// also has zeros, infinities, NaNs, subnormals and the largest values, and one row in eight is tiny.
 pub fn random_reals<T: Real>(key: impl Hash, count: usize) -> Vec<T> {
-    const ODD: [f32; 11] = [
+    const SPECIAL: [f32; 11] = [
         0.0,
         -0.0,
         f32::INFINITY,
@@ -45,7 +46,7 @@ pub fn random_reals<T: Real>(key: impl Hash, count: usize) -> Vec<T> {
         let bits = random.u64(..);
         let ordinary = f32::from_bits((bits as u32 & 0x83ff_ffff) + (lowest_exponent << 23));
         T::nearest(if kind < 2 && bits >> 60 == 0 {
-            ODD[(bits >> 32) as usize % ODD.len()]
+            SPECIAL[(bits >> 32) as usize % SPECIAL.len()]
         } else {
             ordinary
         })
@@ -58,7 +59,7 @@ pub fn random_weights(key: impl Hash, count: usize) -> Vec<f32> {
     (0..count).map(|_| random.f32() * 2.0 - 0.5).collect()
 }
 
-/// Ids as a tensor of `dtype` holds them.
+/// The bytes of `ids` in a tensor of `dtype`.
 pub fn id_bytes(ids: &[i64], dtype: DType) -> Vec<u8> {
     ids.iter().flat_map(|id| id.to_le_bytes().into_iter().take(dtype.size())).collect()
 }
@@ -84,12 +85,12 @@ impl Pattern {
     pub const VALID: [Self; 5] =
         [Self::Uniform, Self::Messy, Self::OneRank, Self::OneExpert, Self::Padded];
 
-    /// `tokens` has the count of each rank.
+    /// A random routing of the whole group. `tokens` has each rank's number of tokens.
     pub fn routing(self, key: impl Hash, tokens: &[usize], experts: usize, topk: usize) -> Routing {
         let (mut random, ranks) = (rng(key), tokens.len());
         let hot = random.usize(..experts);
         let choices = match self {
-            Self::OneRank => even_share(experts, ranks, hot % ranks.min(experts)),
+            Self::OneRank => even_split(experts, ranks, hot % ranks.min(experts)),
             Self::OneExpert => hot..hot + 1,
             _ => 0..experts,
         };
@@ -123,7 +124,8 @@ impl Pattern {
     }
 }
 
-/// Checks the same `cases` values of `strategy` in every run.
+/// Runs `check` on `cases` values of `strategy`. The seed is fixed, so every run has the same
+/// values.
 pub fn check_property<T: Debug>(
     cases: u32,
     strategy: impl Strategy<Value = T>,

@@ -1,4 +1,4 @@
-//! How calls ended, which a GPU reports only afterwards.
+//! Finding out how calls ended. On a GPU a call's error shows only at a later synchronisation.
 
 use anyhow::{Context, Result, ensure};
 use ferry::{Error, Group};
@@ -8,7 +8,8 @@ pub fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// The error of a call that must fail, without the host of the rank at fault.
+/// The message of a call that must fail. This machine's name is removed from it, so that a test can
+/// compare it with a fixed text.
 pub fn failure<T>(
     group: &mut Group,
     call: impl FnOnce(&mut Group) -> ferry::Result<T>,
@@ -18,7 +19,8 @@ pub fn failure<T>(
     Ok(error.to_string().replace(&format!(" on {}", host()), ""))
 }
 
-/// Waits for the group's calls, which must report an id out of range exactly if there was one.
+/// Waits for the group's calls, and checks that they report an expert id out of range if and only
+/// if `has_bad_ids`.
 pub fn finish_calls(group: &Group, has_bad_ids: bool) -> Result<()> {
     let is_reported = match group.synchronize() {
         Err(Error::ExpertOutOfRange { .. }) => true,

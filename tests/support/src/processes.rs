@@ -13,7 +13,9 @@ use ferry_bootstrap::Bootstrap;
 
 use crate::Executor;
 
+/// Set in each process of a job, to its index and the job's rendezvous.
 const VARIABLE: &str = "FERRY_TEST_PROCESS";
+/// Set in the processes of [`Job::each`], to the index of their case.
 const CASE: &str = "FERRY_TEST_CASE";
 
 type Variables = Vec<(String, String)>;
@@ -35,13 +37,14 @@ impl Process {
 /// A group whose ranks are threads of several processes.
 pub struct Job {
     executor: Executor,
-    /// By process: its ranks, and its variables.
+    /// The ranks and the environment variables of each process.
     processes: Vec<(Vec<usize>, Variables)>,
-    /// Where they meet over TCP, if they do.
+    /// The address at which the ranks meet over TCP, or `None` to meet by name on this host.
     host: Option<&'static str>,
 }
 
-/// A rendezvous on `host`, below the ports that the kernel hands out.
+/// A free `host:port` for a rendezvous. The port is below the ephemeral range, so that no outgoing
+/// connection takes it first.
 pub fn free_address(host: &str) -> Result<String> {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     let port =
@@ -50,8 +53,8 @@ pub fn free_address(host: &str) -> Result<String> {
     candidates.find(|address| TcpListener::bind(address).is_ok()).context("no port is free")
 }
 
-/// Runs `work` for each index below `count`, on threads that have the test's name. It reports the
-/// errors of all.
+/// Runs `work` for each index below `count`, `at_once` at a time, and reports the errors of all.
+/// The threads get the test's name, from which [`Job::run`] knows which test to start again.
 pub fn in_parallel<T: Send>(
     count: usize,
     at_once: usize,
@@ -80,7 +83,8 @@ pub fn in_parallel<T: Send>(
 }
 
 impl Job {
-    /// Ranks go round the processes, which meet on this host.
+    /// A job on one node, with `threads` ranks in each process. Rank `r` is in process `r %
+    /// processes`.
     pub fn new(executor: Executor, processes: usize, threads: usize) -> Self {
         let ranks = |index| (index..processes * threads).step_by(processes).collect();
         Self {
@@ -94,10 +98,11 @@ impl Job {
     pub fn of_nodes(executor: Executor, sizes: &[usize], threads: usize) -> Self {
         let (mut ranks, mut processes) = (0.., Vec::new());
         for (node, &size) in sizes.iter().enumerate() {
-            let members: Vec<usize> = ranks.by_ref().take(size).collect();
+            let node_ranks: Vec<usize> = ranks.by_ref().take(size).collect();
             let variables = vec![("FERRY_NODE_ID".to_owned(), node.to_string())];
-            processes
-                .extend(members.chunks(threads).map(|ranks| (ranks.to_vec(), variables.clone())));
+            processes.extend(
+                node_ranks.chunks(threads).map(|ranks| (ranks.to_vec(), variables.clone())),
+            );
         }
         Self { executor, processes, host: Some("127.0.0.1") }
     }
@@ -106,7 +111,7 @@ impl Job {
         Self { host: Some(host), ..self }
     }
 
-    /// Sets a variable in each process, by its first rank.
+    /// Sets an environment variable in each process, to `value` of that process's first rank.
     pub fn variable(mut self, name: &str, value: impl Fn(usize) -> String) -> Self {
         self.processes
             .iter_mut()
@@ -131,8 +136,9 @@ impl Job {
             let fails = |rank| {
                 let meet =
                     if self.host.is_some() { Rendezvous::hosts } else { Rendezvous::processes };
-                let ticket = self.executor.place(meet(place, "secret", rank, ranks));
-                let outcome = self.executor.device(rank).and_then(|device| work(device, ticket));
+                let rendezvous = self.executor.place(meet(place, "secret", rank, ranks));
+                let outcome =
+                    self.executor.device(rank).and_then(|device| work(device, rendezvous));
                 outcome.inspect_err(|error| eprintln!("rank {rank}: {error:#}")).is_err()
             };
             let own = &self.processes[index.parse::<usize>()?].0;
@@ -189,13 +195,13 @@ impl Job {
         }
     }
 
-    /// Waits until all `ranks` of this process's job have come here, however long they take to start.
-    /// Returns the process id of each.
+    /// A barrier among all `ranks` of this process's job, for tests whose short timeout must not
+    /// count the time that processes take to start. Returns each rank's process id.
     pub fn gather(rank: usize, ranks: usize) -> Result<Vec<u32>> {
         let assignment = env::var(VARIABLE)?;
         let place = assignment.split_once(' ').context(VARIABLE)?.1;
-        let ticket = Rendezvous::processes(&format!("{place} first"), "secret", rank, ranks);
-        Ok(Bootstrap::open(ticket, Duration::from_secs(120))?.all_gather(&process::id())?)
+        let rendezvous = Rendezvous::processes(&format!("{place} first"), "secret", rank, ranks);
+        Ok(Bootstrap::open(rendezvous, Duration::from_secs(120))?.all_gather(&process::id())?)
     }
 
     /// [`Job::run`], for work that must succeed everywhere.

@@ -1,7 +1,8 @@
-//! Tensors with poison in and between them, and a copy on the host of what every byte should be.
+//! Test tensors whose every byte is checked.
 //!
-//! One comparison then finds a wrong value, an output left unwritten, a changed input and a store
-//! past a tensor's end.
+//! A [`Slab`] fills its tensors and the gaps between them with a poison byte, and keeps a copy on
+//! the host of what every byte should be after the calls. One comparison then finds a wrong value,
+//! an output left unwritten, a changed input and a store past a tensor's end.
 
 use std::ops::Range;
 
@@ -12,9 +13,10 @@ use ferry::{DType, Group, Tensor};
 
 pub const POISON: u8 = 0xa5;
 const GUARD_BYTES: usize = 128;
-const CHUNK_BYTES: usize = 16 << 20;
+const REGION_BYTES: usize = 16 << 20;
 
-/// Whose memory a call's large tensor is in.
+/// Where a call's large tensor lies: in the arena, which peers reach without a copy (lent), or in
+/// the caller's own memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
     Lent,
@@ -26,13 +28,15 @@ pub enum Memory {
 impl Memory {
     pub const ALL: [Self; 3] = [Self::Lent, Self::Caller, Self::Mixed];
 
-    /// `turn` shifts which ranks of a mixed call lend.
+    /// Whether `rank` uses lent memory. In a mixed call, the parity of `turn` picks the ranks that
+    /// do.
     pub fn lends(self, rank: usize, turn: usize) -> bool {
         self == Self::Lent || self == Self::Mixed && (rank + turn).is_multiple_of(2)
     }
 }
 
-struct Chunk {
+/// One allocation of a slab, with its contents before the calls and as expected after them.
+struct Region {
     memory: Tensor,
     is_lent: bool,
     before: Vec<u8>,
@@ -42,16 +46,16 @@ struct Chunk {
     tensors: Vec<(usize, &'static str, usize)>,
 }
 
-/// It must outlive the tensors that it places.
+/// Memory in which a test places its tensors. It must outlive them.
 pub struct Slab {
-    chunks: Vec<Chunk>,
+    regions: Vec<Region>,
     /// Whether tensors are aligned only to their elements.
     misaligned: bool,
 }
 
 impl Slab {
     pub fn new(misaligned: bool) -> Self {
-        Self { chunks: Vec::new(), misaligned }
+        Self { regions: Vec::new(), misaligned }
     }
 
     /// A row-major tensor in the caller's memory.
@@ -65,6 +69,7 @@ impl Slab {
         self.place_in(group, false, name, shape, dtype)
     }
 
+    /// [`Slab::place`], but in the arena if `lent`.
     pub fn place_in(
         &mut self,
         group: &Group,
@@ -75,12 +80,12 @@ impl Slab {
     ) -> Result<Tensor> {
         let row_bytes = shape[1] * dtype.size();
         let room = shape[0] * row_bytes + 4 * GUARD_BYTES;
-        let fits = |chunk: &Chunk| {
-            chunk.is_lent == lent && chunk.before.len() + room <= chunk.memory.rows()
+        let fits = |region: &Region| {
+            region.is_lent == lent && region.before.len() + room <= region.memory.rows()
         };
-        let index = self.chunks.iter().position(fits).unwrap_or(self.chunks.len());
-        if index == self.chunks.len() {
-            let bytes = room.max(CHUNK_BYTES);
+        let index = self.regions.iter().position(fits).unwrap_or(self.regions.len());
+        if index == self.regions.len() {
+            let bytes = room.max(REGION_BYTES);
             let memory = if lent {
                 group.lend(bytes, 1, DType::U8)
             } else {
@@ -93,26 +98,33 @@ impl Slab {
             }
             ensure!(group.is_lent(&memory) == can_lend, "the arena is too small for this test");
             let (before, after, unspecified, tensors) = Default::default();
-            self.chunks.push(Chunk { memory, is_lent: lent, before, after, unspecified, tensors });
+            self.regions.push(Region {
+                memory,
+                is_lent: lent,
+                before,
+                after,
+                unspecified,
+                tensors,
+            });
         }
-        let chunk = &mut self.chunks[index];
-        let offset = (chunk.before.len() + 1).next_multiple_of(GUARD_BYTES)
+        let region = &mut self.regions[index];
+        let offset = (region.before.len() + 1).next_multiple_of(GUARD_BYTES)
             + usize::from(self.misaligned) * dtype.size();
         let end = offset + shape[0] * row_bytes + GUARD_BYTES;
-        chunk.before.resize(end, POISON);
-        chunk.after.resize(end, POISON);
-        chunk.tensors.push((offset, name, row_bytes));
-        let start = chunk.memory.as_ptr().wrapping_byte_add(offset);
-        // SAFETY: the range lies in the chunk, apart from all others, and the slab outlives it.
+        region.before.resize(end, POISON);
+        region.after.resize(end, POISON);
+        region.tensors.push((offset, name, row_bytes));
+        let start = region.memory.as_ptr().wrapping_byte_add(offset);
+        // SAFETY: the range lies in the region, apart from all others, and the slab outlives the tensor.
         Ok(unsafe { group.device().wrap(start, shape, [shape[1], 1], dtype) }?)
     }
 
     /// Forgets all inputs and expectations.
     pub fn poison(&mut self) {
-        for chunk in &mut self.chunks {
-            chunk.before.fill(POISON);
-            chunk.after.fill(POISON);
-            chunk.unspecified.clear();
+        for region in &mut self.regions {
+            region.before.fill(POISON);
+            region.after.fill(POISON);
+            region.unspecified.clear();
         }
     }
 
@@ -122,39 +134,42 @@ impl Slab {
         self.expect(tensor, row, values);
     }
 
+    /// Sets what the tensor holds before the calls, from `row` on.
     pub fn start_with<T: Pod>(&mut self, tensor: &Tensor, row: usize, values: &[T]) {
-        let (chunk, offset) = self.find(tensor);
-        store(&mut chunk.before[offset..], tensor, row, cast_slice(values));
+        let (region, offset) = self.find(tensor);
+        store(&mut region.before[offset..], tensor, row, cast_slice(values));
     }
 
+    /// Sets what the tensor must hold after the calls, from `row` on.
     pub fn expect<T: Pod>(&mut self, tensor: &Tensor, row: usize, values: &[T]) {
-        let (chunk, offset) = self.find(tensor);
-        store(&mut chunk.after[offset..], tensor, row, cast_slice(values));
+        let (region, offset) = self.find(tensor);
+        store(&mut region.after[offset..], tensor, row, cast_slice(values));
     }
 
     /// Lets these elements of a row-major tensor have any value.
     pub fn ignore(&mut self, tensor: &Tensor, elements: Range<usize>) {
-        let ((chunk, offset), size) = (self.find(tensor), tensor.dtype().size());
-        chunk.unspecified.push(offset + elements.start * size..offset + elements.end * size);
+        let ((region, offset), size) = (self.find(tensor), tensor.dtype().size());
+        region.unspecified.push(offset + elements.start * size..offset + elements.end * size);
     }
 
     /// Sends the inputs and the poison to the device.
     pub fn upload(&mut self) -> Result<()> {
-        for chunk in &mut self.chunks {
-            chunk.memory.write_rows(0..chunk.before.len(), &chunk.before)?;
+        for region in &mut self.regions {
+            region.memory.write_rows(0..region.before.len(), &region.before)?;
         }
         Ok(())
     }
 
+    /// Reads the device's memory back, and reports the first wrong bytes.
     pub fn verify(&self) -> Result<()> {
         let mut faults = Vec::new();
-        for chunk in &self.chunks {
-            let mut actual = chunk.memory.read_rows::<u8>(0..chunk.after.len())?;
-            for range in &chunk.unspecified {
-                actual[range.clone()].copy_from_slice(&chunk.after[range.clone()]);
+        for region in &self.regions {
+            let mut actual = region.memory.read_rows::<u8>(0..region.after.len())?;
+            for range in &region.unspecified {
+                actual[range.clone()].copy_from_slice(&region.after[range.clone()]);
             }
-            if actual != chunk.after {
-                faults.extend(chunk.describe(&actual));
+            if actual != region.after {
+                faults.extend(region.describe(&actual));
             }
         }
         if !faults.is_empty() {
@@ -163,17 +178,19 @@ impl Slab {
         Ok(())
     }
 
-    fn find(&mut self, tensor: &Tensor) -> (&mut Chunk, usize) {
-        let offset_in =
-            |chunk: &Chunk| (tensor.as_ptr() as usize).wrapping_sub(chunk.memory.as_ptr() as usize);
-        let chunk = self.chunks.iter_mut().find(|chunk| offset_in(chunk) < chunk.before.len());
-        let chunk = chunk.expect("the tensor is in this slab");
-        let offset = offset_in(chunk);
-        (chunk, offset)
+    fn find(&mut self, tensor: &Tensor) -> (&mut Region, usize) {
+        let offset_in = |region: &Region| {
+            (tensor.as_ptr() as usize).wrapping_sub(region.memory.as_ptr() as usize)
+        };
+        let region = self.regions.iter_mut().find(|region| offset_in(region) < region.before.len());
+        let region = region.expect("the tensor is in this slab");
+        let offset = offset_in(region);
+        (region, offset)
     }
 }
 
-/// `memory` begins where `tensor` does.
+/// Writes `bytes` as the tensor's rows from `row` on, in `memory`, which begins where the tensor
+/// does.
 fn store(memory: &mut [u8], tensor: &Tensor, row: usize, bytes: &[u8]) {
     let ([row_stride, column_stride], size, columns) =
         (tensor.strides(), tensor.dtype().size(), tensor.columns());
@@ -190,7 +207,7 @@ fn store(memory: &mut [u8], tensor: &Tensor, row: usize, bytes: &[u8]) {
     }
 }
 
-impl Chunk {
+impl Region {
     /// The first wrong byte in or after each tensor.
     fn describe(&self, actual: &[u8]) -> Vec<String> {
         let mut faults = Vec::new();

@@ -154,7 +154,7 @@ impl Layer<'_> {
                     )
                 };
                 let expected =
-                    combine(hidden, returned_rows(&nodes, routing.holders(token), share));
+                    combine(hidden, returned_rows(&nodes, routing.expert_ranks(token), share));
                 self.outcome
                     .check(same_bits(actual, &expected), || format!("combined token {index}"));
             }

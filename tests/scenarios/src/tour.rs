@@ -1,4 +1,4 @@
-//! What every real link has to carry, in one group.
+//! A short series of calls in both modes, which every link must carry correctly.
 
 use anyhow::{Context, Result, ensure};
 use ferry::{DType, Group, GroupOptions, Padding};
@@ -7,17 +7,18 @@ use ferry_test_support::{Memory, Pattern, Slab, capture};
 
 use crate::{layer, step};
 
-/// Scenarios of both modes, for some number of ranks.
+/// The series for some number of ranks. All of it runs in one group.
 pub struct Tour {
     layer: layer::Scenario,
     step: step::Scenario,
 }
 
-/// The distinct pairs of a token of `rank` and another node that it goes to.
+/// The rows that `rank` must send between nodes: one for each of its tokens and each other node
+/// that the token goes to.
 pub fn wire_rows(routing: &Routing, nodes: &[usize], rank: usize) -> u64 {
     let reached = |token| {
         let mut reached: Vec<usize> =
-            routing.holders(token).into_iter().map(|holder| nodes[holder]).collect();
+            routing.expert_ranks(token).into_iter().map(|peer| nodes[peer]).collect();
         reached.sort_unstable();
         reached.dedup();
         reached.into_iter().filter(|&node| node != nodes[rank]).count() as u64
@@ -26,7 +27,7 @@ pub fn wire_rows(routing: &Routing, nodes: &[usize], rank: usize) -> u64 {
 }
 
 impl Tour {
-    /// Staging is small enough that every ring goes round.
+    /// Staging is small enough that every ring buffer wraps around.
     pub fn new(ranks: usize) -> Self {
         let (experts, hidden) = (4 * ranks + 1, 200);
         Self {
@@ -47,6 +48,7 @@ impl Tour {
         self.layer.options().arena_bytes(16 << 20).low_latency(self.step.room())
     }
 
+    /// Makes this rank's calls, and checks their results and the rows that they send between nodes.
     pub fn check_rank(&self, group: &mut Group) -> Result<()> {
         let Self { layer, step } = *self;
         let before = group.traffic()?.wire_rows;
@@ -79,7 +81,7 @@ impl Tour {
         self.check_replayed_steps(group)
     }
 
-    /// All tokens go to one rank in the second replay.
+    /// Replays one captured step with three routings. In the second, all tokens go to one rank.
     fn check_replayed_steps(&self, group: &mut Group) -> Result<()> {
         let mut slab = Slab::new(false);
         let mut step = step::Step::new(self.step, step::WAYS[1], group, &mut slab)?;
