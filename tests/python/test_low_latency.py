@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import deep_ep
+from ferry_ep import _native
 from oracle import Routing, assert_same, pick
 from ranks import EVERYWHERE, PAIRS, on_ranks
 from test_normal import layout_of
@@ -266,3 +267,14 @@ def test_the_output_of_combine_may_lie_in_its_input(site):
     step.dispatch(buffer)
     step.combine(buffer, out=step.results[0, : len(step.ids)])
     step.check()
+
+
+@on_ranks("cpu")
+def test_the_binding_refuses_a_cast_that_it_does_not_know(site):
+    group, tensor = new_buffer(site)._rank.native, torch.empty(0)
+    tables = dict.fromkeys(("output", "rows_per_expert", "source_token", "source_range"), tensor)
+    others = dict(max_tokens=MOST, experts=EXPERTS, expert_load=None, wait_ns=None, is_split=False)
+    with pytest.raises(TypeError, match="Cast"):
+        _native.low_latency_dispatch(
+            group, (0, 0), tensor, tensor, cast=(3, tensor), **tables, **others
+        )
