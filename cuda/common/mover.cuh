@@ -78,7 +78,7 @@ FERRY_DEVICE void start_plain_load(char* buffer, const char* from, uint32_t byte
   if (lane_index() == 0) ptx::barrier_arrive(barrier);
 }
 
-/// Where a row and its scales are. A null `row` means "nowhere".
+/// Where a row and its scales are. A null pointer means "nowhere".
 struct RowPlace {
   char* row = nullptr;
   uint32_t* scales = nullptr;
@@ -113,7 +113,8 @@ class ScaleRun {
   /// Stores the scales to the `to` of every lane that has one. Returns whether columns remain.
   FERRY_DEVICE bool store(const RowPlace& to) const {
     if (columns_.size() == 0) return false;
-    for (uint32_t lanes = __ballot_sync(kAllLanes, to.row != nullptr); lanes; lanes &= lanes - 1) {
+    for (uint32_t lanes = __ballot_sync(kAllLanes, to.scales != nullptr); lanes;
+         lanes &= lanes - 1) {
       uint32_t* scales = from_lane(to.scales, lowest_bit(lanes));
       const uint32_t stride = __shfl_sync(kAllLanes, to.scale_stride, lowest_bit(lanes));
 #pragma unroll
@@ -166,17 +167,19 @@ class Mover {
     parity_ ^= 1;
   }
 
-  /// Starts to store the chunk to the `to` of every lane in which that is not null.
-  FERRY_DEVICE void store(char* to, uint32_t bytes, ptx::Policy policy) {
+  /// Starts to store the chunk to the `to` of every lane in which that is not null. A lane's chunk
+  /// begins at its `offset` in the buffer, a multiple of 16.
+  FERRY_DEVICE void store(char* to, uint32_t bytes, ptx::Policy policy, uint32_t offset = 0) {
 #if FERRY_HAS_TMA
     if (to && alignment_bits(to, bytes) % 16 == 0) {
-      ptx::bulk_store(to, buffer_, bytes, policy);
+      ptx::bulk_store(to, buffer_ + offset, bytes, policy);
       to = nullptr;
     }
     ptx::bulk_commit();
 #endif
     for (uint32_t lanes = __ballot_sync(kAllLanes, to != nullptr); lanes; lanes &= lanes - 1) {
-      copy_out(from_lane(to, lowest_bit(lanes)), buffer_, bytes);
+      const uint32_t lane = lowest_bit(lanes);
+      copy_out(from_lane(to, lane), buffer_ + __shfl_sync(kAllLanes, offset, lane), bytes);
     }
   }
 
@@ -198,6 +201,45 @@ class Mover {
       }
       await_load();
       store(to.row ? to.row + offset : nullptr, bytes, store_policy);
+    }
+  }
+
+  /// Copies several staged tokens at once, each with its scales in one load. A lane whose `from` is
+  /// not null loads that token to its `offset` in the buffer. Every lane then stores the token at
+  /// its `offset` to the `RowPlace` that `destination()` gives.
+  template <class Destination>
+  FERRY_DEVICE void move_staged(const char* from, uint32_t offset, Destination destination,
+                                uint32_t row_bytes, uint32_t scale_columns, ptx::Policy load_policy,
+                                ptx::Policy store_policy) {
+    const uint32_t scales_offset = ceil_div(row_bytes, 16) * 16;
+    const uint32_t bytes = scales_offset + ceil_div(scale_columns, 4) * 16;
+    ptx::bulk_wait_read();
+    __syncwarp();
+#if FERRY_HAS_TMA
+    if (from) ptx::bulk_load_held(buffer_ + offset, from, bytes, barrier_, load_policy);
+#else
+    for (uint32_t lanes = __ballot_sync(kAllLanes, from != nullptr); lanes; lanes &= lanes - 1) {
+      const uint32_t lane = lowest_bit(lanes);
+      hold_plain_load(buffer_ + __shfl_sync(kAllLanes, offset, lane), from_lane(from, lane), bytes,
+                      barrier_, copy_in);
+    }
+#endif
+    __syncwarp();
+    if (lane_index() == 0) ptx::barrier_arrive(barrier_);
+    const RowPlace to = destination();
+    await_load();
+    store(to.row, row_bytes, store_policy, offset);
+    if (scale_columns == 0) return;
+    for (uint32_t lanes = __ballot_sync(kAllLanes, to.scales != nullptr); lanes;
+         lanes &= lanes - 1) {
+      const uint32_t lane = lowest_bit(lanes);
+      const char* loaded = buffer_ + __shfl_sync(kAllLanes, offset, lane) + scales_offset;
+      const uint64_t stride = __shfl_sync(kAllLanes, to.scale_stride, lane);
+      uint32_t* scales = from_lane(to.scales, lane);
+#pragma unroll 1
+      for (uint32_t column = lane_index(); column < scale_columns; column += kWarpSize) {
+        __stcg(scales + column * stride, reinterpret_cast<const uint32_t*>(loaded)[column]);
+      }
     }
   }
 

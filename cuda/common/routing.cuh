@@ -16,7 +16,7 @@ struct IdTable {
     return id_bytes == 8 ? at<int64_t>(data)[index] : at<int32_t>(data)[index];
   }
 
-  FERRY_DEVICE void set(uint64_t index, int32_t id) const {
+  FERRY_DEVICE void set(uint64_t index, int64_t id) const {
     if (id_bytes == 8) {
       at<int64_t>(data)[index] = id;
     } else {

@@ -14,8 +14,8 @@
 //
 // A staging buffer is reused once the whole node has raised `freed` for its last round. A wire slot
 // is reused once the source rank has acknowledged it with an empty put, at the end of stage 3.
+#include "cuda/common/sum.cuh"
 #include "cuda/internode/rounds.cuh"
-#include "cuda/internode/sum.cuh"
 
 namespace ferry {
 namespace {
@@ -191,7 +191,8 @@ class Combiner : public RoundBase {
     if (is(args_.signature, OP_COMBINE_WEIGHTS)) {
       if (lane_index() >= plan.topk) return;
       reinterpret_cast<float*>(to)[lane_index()] =
-          slot_value(plan, args_.input, uint64_t{held} * plan.topk + lane_index());
+          slot_value(plan, args_.input, {args_.held_ids, args_.id_bytes},
+                     uint64_t{held} * plan.topk + lane_index());
       return;
     }
     if (args_.sent_ids) {

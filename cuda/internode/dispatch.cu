@@ -22,7 +22,7 @@ class Dispatcher : public DispatchRounds<Dispatcher> {
     if (!begin()) return;
 
     // Zero the output rows that no token will fill.
-    zero_padding(args_, warp_count());
+    zero_padding(args_, warp_count(), gridDim.x);
 
     // Move the rows.
     run_rounds(*this);

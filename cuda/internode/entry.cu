@@ -195,7 +195,7 @@ class Entry {
     if (const uint32_t room = plans ? plan_.capacity : ~0u; rows > room) {
       network_.call.fail(FAULT_OVERFLOW, network_.rank(), room, rows);
     } else {
-      record_totals(network_.call, plan_, counts, experts, rows);
+      record_totals(network_.call, plan_, args_.expert_copies, counts, experts, rows, 0);
     }
   }
 

@@ -15,8 +15,8 @@
 // batches, and waits between those for its link, but never for a peer.
 #include "cuda/common/mover.cuh"
 #include "cuda/common/routing.cuh"
+#include "cuda/common/sum.cuh"
 #include "cuda/internode/relay.cuh"
-#include "cuda/internode/sum.cuh"
 
 namespace ferry {
 namespace {

@@ -7,7 +7,9 @@ namespace ferry {
 extern "C" __global__ void __launch_bounds__(MAX_NODE_RANKS)
     ferry_barrier(const __grid_constant__ BarrierArgs args) {
   const Channel channel(args.peers, args.signature);
-  if (channel.enter(0, [](auto&&...) {}, [](auto&&...) {})) channel.take_step(1);
+  if (channel.begin(nullptr) && channel.exchange([](auto&&...) {}, [](auto&&...) {})) {
+    channel.take_step(1);
+  }
 }
 
 }  // namespace ferry

@@ -1,15 +1,21 @@
 // How every normal-mode call on one node begins and ends. A *channel* is one block, which works
-// with the block of the same index on every rank of the node, and with no other block of its own
-// rank.
+// with the block of the same index on every rank of the node.
 //
-// 1. `enter`: the channel writes a `Descriptor` into its mailbox in each peer's window, and
+// 1. `begin`: the block reads the call's epoch and its plan's header.
+// 2. `exchange`: the channel writes a `Descriptor` into its mailbox in each peer's window, and
 //    publishes it by a release store of the call's epoch. It then waits for each peer's descriptor,
 //    and checks that the call signatures agree.
-// 2. The kernel moves its data. It may use `take_step`, a barrier of this channel on all ranks.
-// 3. After its last access to a peer's memory, the kernel takes one more step.
+// 3. The kernel moves its data. It may use `take_step`, a barrier of this channel on all ranks.
+// 4. If it has used a peer's staging or lent tensors, the kernel takes one more step.
 //
-// So between calls no peer touches this rank's staging, the contents of its mailboxes, or its lent
-// tensors: those in its window, which peers access in place (zero-copy).
+// So between calls no peer touches this rank's staging or its lent tensors: those in its window,
+// which peers access in place (zero-copy).
+//
+// An *eager* call, as in MPI, sends its data before it has heard from the receiver. It writes to
+// the eager buffers between steps 1 and 2, so that the descriptor publishes the data too, and it
+// needs no closing step. That is safe because calls alternate between two buffers, and between two
+// descriptors. A rank begins call `n + 2` only after it has seen every peer's descriptor of call
+// `n + 1`, which that peer sent only after its call `n` had ended.
 #ifndef CUDA_INTRANODE_CHANNEL_CUH_
 #define CUDA_INTRANODE_CHANNEL_CUH_
 
@@ -35,7 +41,7 @@ FERRY_DEVICE void describe_sent(Descriptor& ours, const TileTable& tiles, uint32
 class Channel {
  public:
   FERRY_DEVICE Channel(const Peers& peers, const CallSignature& signature)
-      : call{peers, signature, epoch()} {}
+      : call{peers, signature, state().epoch} {}
 
   FERRY_DEVICE uint32_t rank() const { return call.peers.rank; }
   FERRY_DEVICE uint32_t ranks() const { return call.peers.ranks; }
@@ -60,43 +66,99 @@ class Channel {
            (uint64_t{blockIdx.x} * count + index) * bytes;
   }
 
-  /// The block begins the call, and returns false after a fault. Thread `peer` deals with that
-  /// peer, this rank included: it calls `describe(peer, ours)` to fill in the descriptor that it
-  /// sends and, if the signatures agree, `on_peer(peer, ours, theirs)`. Sending the descriptor also
-  /// publishes what the block wrote before its last `__syncthreads`.
-  template <class Describe, class OnPeer>
-  FERRY_DEVICE bool enter(Address plan_header, Describe describe, OnPeer on_peer) const {
-    uint64_t* epochs = call.self()->epochs;
+  /// The block begins the call, and returns false after a fault. `plan` is the one that it follows,
+  /// or null.
+  FERRY_DEVICE bool begin(const PlanView* plan) const {
     bool ok = true;
-    if (const uint32_t peer = threadIdx.x; peer < ranks()) {
-      const uint64_t next = __ldcg(&epochs[blockIdx.x]) + 1;
-      Descriptor ours = {call.full_signature(plan_header)};
+    if (plan && threadIdx.x < ranks()) {
+      state().source_end[threadIdx.x] = __ldcg(at<uint32_t>(plan->source_end) + threadIdx.x);
+    }
+    if (threadIdx.x == blockDim.x - 1) {
+      const WindowHeader& self = *call.self();
+      const uint64_t epoch = __ldcg(&self.epochs[blockIdx.x]) + 1;
+      const uint32_t refusals = __ldcg(&self.refusals[rank()]), failed = __ldcg(&self.failed);
+      const uint4 header = plan ? __ldcg(at<uint4>(plan->header)) : uint4{};
+      state().signature = call.signature;
+      state().signature.values[FIELD_REFUSALS] = refusals;
+      state().signature.values[FIELD_PLAN] = header.x;
+      state().epoch = epoch;
+      state().plan = {header.x, header.y, header.z, header.w};
+      ok = !call.is_failure(failed) && call.may_follow(plan ? plan->header : 0);
+    }
+    return __syncthreads_and(ok);
+  }
+
+  /// The header of the plan that the call follows.
+  FERRY_DEVICE const PlanHeader& plan() const { return state().plan; }
+
+  /// The tokens that this rank holds from `source` in that plan.
+  FERRY_DEVICE Range held_from(uint32_t source) const {
+    return {source == 0 ? 0 : state().source_end[source - 1], state().source_end[source]};
+  }
+
+  /// The source rank of a held token.
+  FERRY_DEVICE uint32_t source_of(uint32_t held) const {
+    uint32_t source = 0;
+#pragma unroll
+    for (uint32_t step = MAX_NODE_RANKS / 2; step > 0; step /= 2) {
+      if (source + step < ranks() && state().source_end[source + step - 1] <= held) source += step;
+    }
+    return source;
+  }
+
+  /// The block exchanges descriptors with the peers, and returns false after a fault. Thread `peer`
+  /// deals with that peer, this rank included: it calls `describe(peer, ours)` to fill in the
+  /// descriptor that it sends and, if the signatures agree, `on_peer(peer, ours, theirs)`. Sending
+  /// the descriptor also publishes what the block wrote before its last `__syncthreads`.
+  ///
+  /// In an eager call any block may read what any other has written, so the block also waits for
+  /// the first `eager_blocks` blocks of every rank. Each warp calls `meanwhile()` before it waits.
+  template <class Describe, class OnPeer, class Meanwhile>
+  FERRY_DEVICE bool exchange(Describe describe, OnPeer on_peer, uint32_t eager_blocks,
+                             Meanwhile meanwhile) const {
+    const uint32_t peer = threadIdx.x, parity = call.epoch % 2;
+    Descriptor ours = {};
+    bool ok = true;
+    if (peer < ranks()) {
+      ours.signature = state().signature;
       describe(peer, ours);
-      epoch() = next;
-      ok = !call.has_failed() && call.may_follow(plan_header);
-      const Mailbox& in = inbox(peer);
       if (call.is_masked(peer)) {
-        ok = ok && (ours.sent_rows == 0 || call.fail(FAULT_STALE, peer));
-      } else if (ok) {
+        ok = ours.sent_rows == 0 || call.fail(FAULT_STALE, peer);
+      } else {
         Mailbox& out = outbox(peer);
-        out.descriptor = ours;
+        out.descriptors[parity] = ours;
         out.filled = out.freed = 0;
-        ptx::store_release(&out.epoch, next);
-        ok = await_entry(peer, ours.signature) &&
-             call.agrees(peer, ours.signature, in.descriptor.signature);
+        ptx::store_release(&out.epoch, call.epoch);
       }
-      if (ok) on_peer(peer, ours, in.descriptor);
+    }
+    __syncwarp();
+    meanwhile();
+    if (peer < ranks()) {
+      const Descriptor& theirs = inbox(peer).descriptors[parity];
+      ok = ok && (call.is_masked(peer) || (await_entry(peer, blockIdx.x) &&
+                                           call.agrees(peer, state().signature, theirs.signature)));
+      if (ok) on_peer(peer, ours, theirs);
+    } else if (threadIdx.x >= MAX_NODE_RANKS) {
+#pragma unroll 1
+      for (uint32_t i = blockDim.x - 1 - threadIdx.x; ok && i < eager_blocks * ranks();
+           i += blockDim.x - MAX_NODE_RANKS) {
+        ok = call.is_masked(i % ranks()) || await_entry(i % ranks(), i / ranks());
+      }
     }
     ok = __syncthreads_and(ok);
-#pragma unroll 1
-    for (uint32_t block = blockIdx.x + threadIdx.x * gridDim.x; block < MAX_CHANNELS;
-         block += blockDim.x * gridDim.x) {
-      epochs[block] = call.epoch;
-    }
+    record_epoch();
     // What peers wrote before their descriptors may be read by bulk copies.
     ptx::fence_bulk_global();
     return ok;
   }
+
+  template <class Describe, class OnPeer>
+  FERRY_DEVICE bool exchange(Describe describe, OnPeer on_peer, uint32_t eager_blocks = 0) const {
+    return exchange(describe, on_peer, eager_blocks, [] {});
+  }
+
+  /// In place of `exchange`, for a block that takes no part in an eager call. Returns false.
+  FERRY_DEVICE bool sit_out() const { return record_epoch(), false; }
 
   /// Tells `peer` that this channel has reached `step`, and publishes what it wrote before.
   FERRY_DEVICE void announce(uint32_t peer, uint32_t step) const {
@@ -118,6 +180,19 @@ class Channel {
     return __syncthreads_and(ok);
   }
 
+  /// The block waits until every block of this rank has announced `step`, and so sees what they
+  /// wrote before. At most `resident_blocks` blocks may do so.
+  FERRY_DEVICE bool await_own_blocks(uint32_t step) const {
+    bool ok = true;
+    for (uint32_t block = threadIdx.x; ok && block < gridDim.x; block += blockDim.x) {
+      const uint64_t* reached = &call.self()->mailboxes[block][rank()].step;
+      for (SpinTimeout spin; ok && ptx::load_acquire(reached) < signal(step);) {
+        ok = spin.waits_for_block(call);
+      }
+    }
+    return __syncthreads_and(ok);
+  }
+
   /// Whether every thread is `ok` and no peer has given up the call. A peer that has may have
   /// reused its lent tensors, so the block must check this before it writes to them, and after it
   /// has read from them.
@@ -131,14 +206,33 @@ class Channel {
   const Call call;
 
  private:
-  FERRY_DEVICE static uint64_t& epoch() {
-    __shared__ uint64_t epoch;
-    return epoch;
+  /// What `begin` has read.
+  struct State {
+    uint64_t epoch;
+    CallSignature signature;
+    PlanHeader plan;
+    uint32_t source_end[MAX_NODE_RANKS];
+  };
+  static_assert(sizeof(State) <= BLOCK_STATE_BYTES - 128);
+
+  FERRY_DEVICE static State& state() {
+    __shared__ State state;
+    return state;
   }
 
-  FERRY_DEVICE bool await_entry(uint32_t peer, const CallSignature& ours) const {
-    for (SpinTimeout spin; ptx::load_acquire(&inbox(peer).epoch) < call.epoch;) {
-      if (!spin.waits_for_entry(call, peer, ours)) return false;
+  FERRY_DEVICE void record_epoch() const {
+#pragma unroll 1
+    for (uint32_t block = blockIdx.x + threadIdx.x * gridDim.x; block < MAX_CHANNELS;
+         block += blockDim.x * gridDim.x) {
+      call.self()->epochs[block] = call.epoch;
+    }
+  }
+
+  /// Waits until `block` of `peer` has sent its descriptor.
+  FERRY_DEVICE bool await_entry(uint32_t peer, uint32_t block) const {
+    const uint64_t* epoch = &call.self()->mailboxes[block][peer].epoch;
+    for (SpinTimeout spin; ptx::load_acquire(epoch) < call.epoch;) {
+      if (!spin.waits_for_entry(call, peer, state().signature)) return false;
     }
     return true;
   }

@@ -1,4 +1,5 @@
-// Normal-mode combine on one node. `channel.cuh` describes how a call begins and ends.
+// Normal-mode combine on one node. `channel.cuh` describes how a call begins and ends. If every
+// rank has only a few tokens, `eager_combine.cuh` takes the place of the protocol below.
 //
 // A token's source rank adds one partial sum from each of the token's expert ranks, in the order
 // that `CombineArgs` defines. A partial sum gets there in one of two ways:
@@ -10,16 +11,20 @@
 // - Otherwise the expert rank writes the partial sum, a chunk at a time, into a ring in the source
 //   rank's staging. `rings.cuh` has the signals that publish a chunk and free its ring slot.
 //
+// If the result is to be rounded only once, an expert rank makes no partial sums, and pushes each
+// of its rows by itself.
+//
 // Every rank plays both parts at once, so the warps of a block have roles:
 //
 //   token reducers      add the partial sums of this rank's tokens, and store the results
 //   partial reducers    weigh and add this rank's rows for a token, into its source rank's ring
-//   pushers             copy rows that are partial sums already into their source ranks' rings
+//   pushers             copy rows that need no sum or weight into their source ranks' rings
 //   signalling warps    two warps that send and poll the rings' counts
 //
 // `rust/intranode/src/roles.rs` chooses how many warps each role gets.
 #include <type_traits>
 
+#include "cuda/intranode/eager_combine.cuh"
 #include "cuda/intranode/rings.cuh"
 
 namespace ferry {
@@ -43,15 +48,20 @@ class Combiner {
   }
 
   FERRY_DEVICE void run() const {
-    // Initialise the reducers' mbarriers, which can overlap with the previous kernel.
-    for (uint32_t stage = threadIdx.x; stage < reducer_stages(); stage += blockDim.x) {
+    ptx::await_previous_kernel();
+    if (!channel_.begin(&plan_)) return;
+    if (channel_.plan().most_tokens < args_.token_limit)
+      return EagerCombiner(args_, channel_).run();
+
+    // Initialise the reducers' mbarriers. The barrier in the exchange publishes them.
+    for (uint32_t stage = blockDim.x - 1 - threadIdx.x; stage < reducer_stages();
+         stage += blockDim.x) {
       Pipeline::prepare(stages_[stage], max(args_.adders, 1u));
     }
-    ptx::await_previous_kernel();
 
     // Exchange descriptors, which say whose rows are lent. Then each warp runs its role. Check that
     // no peer gave up while its rows were read, and wait until none still reads this rank's.
-    if (enter() && channel_.peers_are_waiting(run_role())) channel_.take_step(1);
+    if (exchange() && channel_.peers_are_waiting(run_role())) channel_.take_step(1);
   }
 
  private:
@@ -61,7 +71,7 @@ class Combiner {
 
   /// Where a pusher's buffers begin, after those of the reducers.
   FERRY_DEVICE uint32_t pusher_offset(uint32_t pusher) const {
-    return reducer_stages() * args_.stage_bytes + pusher * args_.pushed_chunks * args_.chunk_bytes;
+    return reducer_stages() * args_.stage_bytes + pusher * args_.claimed_chunks * args_.chunk_bytes;
   }
 
   FERRY_DEVICE const Divisor& chunks() const { return args_.chunks_per_row; }
@@ -75,14 +85,14 @@ class Combiner {
     return at<char>(rows) + uint64_t{row} * args_.row_bytes + offset;
   }
 
-  FERRY_DEVICE bool enter() const {
+  FERRY_DEVICE bool exchange() const {
     const auto describe = [&](uint32_t peer, Descriptor& ours) {
       describe_sent(ours, {plan_.tiles, channel_.ranks()}, plan_.tokens, peer);
-      ours.held_begin = held_begin(plan_, peer);
+      ours.held_begin = channel_.held_from(peer).begin;
       ours.rows_offset = args_.input_offset;
     };
     const auto on_peer = [&](uint32_t peer, const Descriptor& ours, const Descriptor& theirs) {
-      const bool own_rows = peer == channel_.rank() && args_.partial_reducers == 0;
+      const bool own_rows = peer == channel_.rank() && returns_rows_as_they_are(args_);
       const bool reads = own_rows || theirs.rows_offset, pushes = !own_rows && !ours.rows_offset;
       const uint32_t rows_in = ours.sent_end - ours.sent_begin;
       const uint32_t rows_out = pushes ? theirs.sent_end - theirs.sent_begin : 0;
@@ -91,19 +101,23 @@ class Combiner {
                        .first_position = ours.sent_begin,
                        .expected = reads ? 0 : rows_in * chunks().value,
                        .first_row = ours.held_begin + theirs.sent_begin,
-                       .to_send = rows_out * chunks().value,
-                       .allowed = min(rows_out * chunks().value, rings().depth())};
+                       .first_token = channel_tokens(theirs.tokens).begin,
+                       .to_send = rows_out * chunks().value};
+      if (returns_singly(args_)) return;
+      states_[peer].allowed = min(rows_out * chunks().value, rings().depth());
       channel_.call.count_traffic(peer, uint64_t{rows_out} * args_.row_bytes,
                                   reads ? uint64_t{rows_in} * args_.row_bytes : 0);
     };
-    return channel_.enter(plan_.header, describe, on_peer);
+    return channel_.exchange(describe, on_peer);
   }
 
   /// Runs this warp's role to its end. Returns false if a wait gave up.
   FERRY_DEVICE bool run_role() const {
     const uint32_t warp = warp_index(), reducer_warps = 1 + args_.adders;
-    const bool has_rings = largest_over_peers(
-        channel_, [&](uint32_t peer) { return states_[peer].expected | states_[peer].to_send; });
+    const bool has_rings =
+        returns_singly(args_) || largest_over_peers(channel_, [&](uint32_t peer) {
+          return states_[peer].expected | states_[peer].to_send;
+        });
     if (has_rings && warp == COMBINE_WARPS - 1) return rings().watch_peers();
     // If this rank's rows are lent, the host may have put every warp in a reducer. Should a peer's
     // not be lent, the last reducer is dropped to free the warp that watches the rings.
@@ -137,13 +151,13 @@ class Combiner {
       return ok;
     }
     if (const uint32_t pusher = warp - reducers * reducer_warps; pusher < args_.pushers) {
-      return push_rows(pusher);
+      return returns_singly(args_) ? push_single_rows(pusher) : push_rows(pusher);
     }
     return warp != COMBINE_WARPS - 2 || rings().announce_stores();
   }
 
   /// The main loop of the loader of token reducer `index`. The reducers take the chunks of this
-  /// channel's tokens round-robin. Lane `l` keeps the tiles of expert ranks `l` and `l + 32`.
+  /// channel's tokens round-robin.
   template <class Reducer>
   FERRY_DEVICE bool load_tokens(Reducer& reducer, uint32_t index, uint32_t reducers,
                                 bool has_rings) const {
@@ -153,17 +167,11 @@ class Combiner {
     const bool evicts_first = has_rings && args_.partial_reducers == 0;
     const ptx::Policy policy = evicts_first ? ptx::evict_first() : ptx::evict_normal();
     const Range tokens = channel_tokens(plan_.tokens);
-    const TileTable table = {plan_.tiles, channel_.ranks()};
     const uint32_t lane = lane_index(), chunks = this->chunks().value;
-    Tile low = {}, high = {};
-    uint32_t loaded_tile = ~0u;
+    const bool is_single = returns_singly(args_);
+    TermFinder finder(args_);
     for (uint32_t unit = index; unit < tokens.size() * chunks; unit += reducers) {
       const uint32_t token = tokens.begin + unit / this->chunks(), chunk = unit % this->chunks();
-      if (token / TILE_TOKENS != loaded_tile) {
-        loaded_tile = token / TILE_TOKENS;
-        if (lane < channel_.ranks()) low = table.tile(token, lane);
-        if (lane + kWarpSize < channel_.ranks()) high = table.tile(token, lane + kWarpSize);
-      }
       const uint32_t offset = chunk * args_.chunk_bytes;
       Summand summand = {.bytes = static_cast<uint16_t>(bytes_from(offset)), .has_row = true};
       if (std::is_same_v<Reducer, Pipeline> && (args_.bias[0] | args_.bias[1])) {
@@ -171,12 +179,10 @@ class Combiner {
         if (!push_local(reducer, bias, summand, place(bias, token, offset))) return false;
       }
 
-      // Give each lane one term: an expert rank, and the token's position among the rows sent
-      // there.
-      const uint32_t expert_rank = expert_rank_of_lane(token, low, high);
-      const uint32_t low_position = __shfl_sync(kAllLanes, position_in(low, token), expert_rank);
-      const uint32_t high_position = __shfl_sync(kAllLanes, position_in(high, token), expert_rank);
-      const uint32_t position = expert_rank < kWarpSize ? low_position : high_position;
+      // Give each lane one term.
+      const Term term = finder.find(token);
+      const uint32_t expert_rank = term.expert_rank, position = term.position;
+      summand.weight = term.weight;
       summand.has_row = expert_rank != NO_ROUTE;
       // A token that went nowhere has one term, of zeros.
       const uint32_t terms = max(__ballot_sync(kAllLanes, summand.has_row), 1u);
@@ -186,9 +192,15 @@ class Combiner {
       PeerRings& state = states_[summand.has_row ? expert_rank : 0];
       const uint32_t sequence = (position - state.first_position) * chunks + chunk;
       const bool in_ring = summand.has_row && !state.rows;
-      if (in_ring) summand.loaded = state.consumed.flag(sequence);
-      const char* row = in_ring ? rings().slot(channel_.rank(), expert_rank, sequence)
-                                : place(reinterpret_cast<Address>(state.rows), position, offset);
+      const char* row = place(reinterpret_cast<Address>(state.rows), position, offset);
+      if (is_single) {
+        if (!rings().await_entry(unit)) return false;
+        if (summand.output) summand.loaded = rings().entry_flag(unit);
+        row = rings().single_slot(channel_.rank(), unit, lane);
+      } else if (in_ring) {
+        summand.loaded = state.consumed.flag(sequence);
+        row = rings().slot(channel_.rank(), expert_rank, sequence);
+      }
       if (!reducer.push(terms >> lane & 1, summand, row, policy,
                         [&] { return !in_ring || rings().has_arrived(expert_rank, sequence); })) {
         return false;
@@ -197,48 +209,94 @@ class Combiner {
     return true;
   }
 
-  /// Gives each of a token's expert ranks to one lane, in the order in which their partial sums are
-  /// added. The other lanes get `NO_ROUTE`.
-  FERRY_DEVICE uint32_t expert_rank_of_lane(uint32_t token, Tile low, Tile high) const {
-    const uint32_t lane = lane_index();
-    if (args_.sent_ids) {
-      const uint32_t expert_rank = expert_rank_of_slot(args_, token);
-      return is_last_slot(expert_rank) ? expert_rank : NO_ROUTE;
-    }
-    if (channel_.ranks() <= kWarpSize) return goes_there(low, token) ? lane : NO_ROUTE;
-    const uint32_t lows = __ballot_sync(kAllLanes, goes_there(low, token));
-    const uint32_t highs = __ballot_sync(kAllLanes, goes_there(high, token));
-    const bool is_low = lane < __popc(lows);
-    const uint32_t bit = __fns(is_low ? lows : highs, 0, lane + 1 - (is_low ? 0 : __popc(lows)));
-    return bit < kWarpSize ? bit + (is_low ? 0 : kWarpSize) : NO_ROUTE;
-  }
-
-  /// The main loop of the loader of a partial reducer. It claims one chunk of a held token at a
-  /// time, and lane `k` queues the row of top-k slot `k`.
+  /// The main loop of the loader of a partial reducer. Finding a token's rows takes as long as
+  /// queueing them, so it claims several chunks, and finds the rows of all their tokens at once.
   template <class Reducer>
   FERRY_DEVICE bool load_partial_sums(Reducer& reducer, uint32_t index) const {
+    // Each token of a claim has a lane for each row that it may have.
+    const uint32_t lanes = plan_.slot_row ? plan_.topk : 1, item = lane_index() / lanes;
     bool ok = true;
     for (Claim claim = {channel_.peer_at(index % channel_.ranks())};
-         (claim = rings().await_claim(wrap(claim.source + 1, channel_.ranks()), 1, ok));) {
+         (claim = rings().await_claim(wrap(claim.source + 1, channel_.ranks()),
+                                      args_.claimed_chunks, ok));) {
       PeerRings& state = states_[claim.source];
-      const uint32_t held = state.first_row + claim.chunk / chunks();
-      const uint32_t offset = claim.chunk % chunks() * args_.chunk_bytes;
-      const int32_t row = output_index(plan_, held);
-      Summand summand = {.bytes = static_cast<uint16_t>(bytes_from(offset)), .has_row = true};
-      if (row >= 0 && args_.weights) summand.weight = at<float>(args_.weights)[row];
-      if (__ballot_sync(kAllLanes, row >= 0) >> lane_index() == 1) {
-        summand.output = rings().slot(claim.source, channel_.rank(), claim.chunk);
-        summand.stored = state.stored.flag(claim.chunk);
+      const uint32_t first = claim.chunk / chunks(), end = claim.chunk + claim.count;
+      const uint64_t held = state.first_row + first;
+      int32_t row = -1;
+      if (first + item <= (end - 1) / chunks()) {
+        row =
+            plan_.slot_row ? at<int32_t>(plan_.slot_row)[held * lanes + lane_index()] : held + item;
       }
-      if (!push_local(reducer, row >= 0, summand, place(args_.input, row, offset))) return false;
+      const float weight = row >= 0 && args_.weights ? at<float>(args_.weights)[row] : 1;
+#pragma unroll 1
+      for (uint32_t chunk = claim.chunk; chunk < end; ++chunk) {
+        const uint32_t offset = chunk % chunks() * args_.chunk_bytes;
+        Summand summand = {.weight = weight,
+                           .bytes = static_cast<uint16_t>(bytes_from(offset)),
+                           .has_row = row >= 0 && first + item == chunk / chunks()};
+        // A token whose rows were all dropped has one term, of zeros.
+        const uint32_t terms = max(__ballot_sync(kAllLanes, summand.has_row), 1u);
+        if (terms >> lane_index() == 1) {
+          summand.output = rings().slot(claim.source, channel_.rank(), chunk);
+          summand.stored = state.stored.flag(chunk);
+        }
+        if (!push_local(reducer, terms >> lane_index() & 1, summand,
+                        place(args_.input, row, offset))) {
+          return false;
+        }
+      }
     }
     return ok;
+  }
+
+  /// The main loop of a pusher if rows return singly. A claim is one chunk of all of a held token's
+  /// rows. The pusher looks those up before it waits for the stores of its last claim.
+  FERRY_DEVICE bool push_single_rows(uint32_t pusher) const {
+    uint64_t* loaded = &stages_[reducer_stages() + pusher].full;
+    Mover::prepare(loaded);
+    Mover mover(channel_.call, buffers_ + pusher_offset(pusher), args_.chunk_bytes, loaded);
+    bool ok = true;
+    uint32_t first = channel_.peer_at(pusher % channel_.ranks());
+    for (Claim sent;;) {
+      const Claim claim = sent ? rings().try_claim(first, 1) : rings().await_claim(first, 1, ok);
+      if (!claim && !sent) return ok;
+      const PeerRings& state = states_[claim ? claim.source : 0];
+      const uint32_t held = state.first_row + claim.chunk / chunks();
+      const uint32_t token = claim ? __ldcg(at<uint32_t>(plan_.source_token) + held) : 0;
+      const SingleRow single = claim ? single_row(args_, held) : SingleRow{};
+      if (sent) {
+        mover.drain();
+        if (lane_index() == 0) states_[sent.source].stored.finish(sent.chunk, 1);
+      }
+      if (!(sent = claim)) continue;
+
+      const uint32_t chunk = claim.chunk % chunks(), offset = chunk * args_.chunk_bytes;
+      const uint32_t unit = (token - state.first_token) * chunks().value + chunk;
+      const uint32_t bytes = bytes_from(offset);
+      uint32_t slots = __ballot_sync(kAllLanes, single.is_returned);
+      if (chunk == 0 && lane_index() == 0) {
+        channel_.call.count_traffic(claim.source, uint64_t{args_.row_bytes} * __popc(slots), 0);
+      }
+#pragma unroll 1
+      for (; slots; slots &= slots - 1) {
+        char* slot = rings().single_slot(claim.source, unit, lowest_bit(slots));
+        const int32_t row = __shfl_sync(kAllLanes, single.row, lowest_bit(slots));
+        if (row < 0) {
+          zero_bytes(slot, bytes);
+          continue;
+        }
+        mover.load(place(args_.input, row, offset), bytes, ptx::evict_first());
+        mover.await_load();
+        mover.store(lane_index() == 0 ? slot : nullptr, bytes, ptx::evict_last());
+      }
+      first = wrap(claim.source + 1, channel_.ranks());
+    }
   }
 
   /// The main loop of a pusher. It starts to load its next chunks, if it can claim any, before it
   /// waits for the store of the last ones.
   FERRY_DEVICE bool push_rows(uint32_t pusher) const {
-    const uint32_t most = args_.pushed_chunks;
+    const uint32_t most = args_.claimed_chunks;
     uint64_t* loaded = &stages_[reducer_stages() + pusher].full;
     Mover::prepare(loaded);
     Mover mover(channel_.call, buffers_ + pusher_offset(pusher), most * args_.chunk_bytes, loaded);

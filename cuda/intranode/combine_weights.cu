@@ -58,8 +58,8 @@ FERRY_DEVICE void send(const CombineWeightsArgs& args, const Channel& channel, S
     float* to = inbox(args, channel, peer, channel.rank());
     for (uint32_t i = threadIdx.x; i < rows.size() * topk; i += kThreads) {
       const uint32_t token = __ldg(at<uint32_t>(args.plan.source_token) + rows.begin + i / topk);
-      to[(token - first) * topk + i % topk] =
-          slot_value(args.plan, args.input, uint64_t{rows.begin} * topk + i);
+      to[(token - first) * topk + i % topk] = slot_value(
+          args.plan, args.input, {args.held_ids, args.id_bytes}, uint64_t{rows.begin} * topk + i);
     }
   }
 }
@@ -90,14 +90,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   // Exchange descriptors, which say which held rows belong to this channel.
   const auto describe = [&](uint32_t peer, Descriptor& ours) {
     describe_sent(ours, {args.plan.tiles, channel.ranks()}, args.plan.tokens, peer);
-    ours.held_begin = held_begin(args.plan, peer);
+    ours.held_begin = channel.held_from(peer).begin;
   };
   const auto on_peer = [&](uint32_t peer, const Descriptor& ours, const Descriptor& theirs) {
     sources[peer] = {channel_tokens(theirs.tokens),
                      ours.held_begin + theirs.sent_end,
                      {0, ours.held_begin + theirs.sent_begin}};
   };
-  if (!channel.enter(args.plan.header, describe, on_peer)) return;
+  if (!channel.begin(&args.plan) || !channel.exchange(describe, on_peer)) return;
 
   // Send and sum, round by round.
   const uint32_t tokens =

@@ -1,4 +1,5 @@
-// Normal-mode dispatch on one node. `channel.cuh` describes how a call begins and ends.
+// Normal-mode dispatch on one node. `channel.cuh` describes how a call begins and ends. If every
+// rank has only a few tokens, `eager_dispatch.cuh` takes the place of the protocol below.
 //
 // The source rank loads each token once, and *scatters* it. If an expert rank's output is lent (in
 // its window, so zero-copy), the source stores the token straight to its final row there, and the
@@ -17,7 +18,10 @@
 // The last warp signals for all movers, which spares them the system-wide fence. Once they have
 // scattered round r, it announces step r + 1 to the peers, waits for theirs, and releases the
 // movers.
-#include "cuda/intranode/channel.cuh"
+//
+// Scales that are not row-major first go to scratch memory by held token. Once all blocks have
+// gathered, they transpose those into the output.
+#include "cuda/intranode/eager_dispatch.cuh"
 
 namespace ferry {
 namespace {
@@ -46,6 +50,9 @@ struct RoundBarriers {
   uint64_t ready;
 };
 
+/// The step that ends a call. No round has it, and it is the same in every channel.
+constexpr uint32_t kLastStep = MAX_TOKENS + 1;
+
 class Dispatcher {
  public:
   FERRY_DEVICE Dispatcher(const DispatchArgs& args, RoundBarriers& barriers)
@@ -61,10 +68,18 @@ class Dispatcher {
       ptx::barrier_init(&barriers_.scattered, movers());
       ptx::barrier_init(&barriers_.ready, 1);
     }
+    const uint32_t warp = warp_index();
+    if (warp < movers()) Mover::prepare(loaded_ + warp);
+    Mover mover(channel_.call, buffers_ + warp * args_.chunk_bytes, args_.chunk_bytes,
+                loaded_ + warp);
     ptx::await_previous_kernel();
+    if (!channel_.begin(&plan_)) return;
+    if (channel_.plan().most_tokens < args_.token_limit) {
+      return EagerDispatcher(args_, channel_).run(mover);
+    }
 
     // Exchange descriptors, which say where each rank's output is and whether it is lent.
-    if (!enter() || !channel_.peers_are_waiting()) return;
+    if (!exchange() || !channel_.peers_are_waiting()) return;
 
     // Count the rounds. Every rank gets the same number.
     const bool in_rounds = largest_over_peers(
@@ -74,31 +89,31 @@ class Dispatcher {
     const uint32_t rounds = in_rounds ? ceil_div(tokens, args_.round_tokens) : 0;
 
     // Scatter and gather.
-    const bool ok = warp_index() == movers() ? signal_rounds(rounds) : move_rows(rounds);
+    const bool ok = warp == movers() ? signal_rounds(rounds) : move_rows(mover, rounds);
 
     // Publish the stores to lent outputs, and wait until the peers have gathered from the staging.
-    channel_.take_step(rounds + 1, ok);
+    if (!channel_.take_step(kLastStep, ok)) return;
+
+    // Transpose the scales.
+    const uint32_t blocks = args_.resident_blocks;
+    if (!args_.held_scales || blockIdx.x >= blocks || !channel_.await_own_blocks(kLastStep)) return;
+    transpose_scales(args_, channel_.plan().rows, warp_among(blocks), blocks * warp_count(),
+                     [&](uint32_t held) { return held_scales(args_, held); });
   }
 
  private:
   FERRY_DEVICE static uint32_t movers() { return warp_count() - 1; }
   FERRY_DEVICE TileTable tiles() const { return {plan_.tiles, channel_.ranks()}; }
 
-  FERRY_DEVICE RowPlace output_row(uint32_t row) const {
-    return row_of(args_.output, args_.row_bytes, args_.output_scales, row);
-  }
-
-  FERRY_DEVICE RowPlace staged(uint32_t rank, uint32_t round, uint32_t offset) const {
+  FERRY_DEVICE char* staged(uint32_t rank, uint32_t round, uint32_t offset) const {
     const uint32_t index = round % DISPATCH_BUFFERS * args_.round_tokens + offset;
-    return staged_row(
-        channel_.staging(rank, index, DISPATCH_BUFFERS * args_.round_tokens, args_.staged_bytes),
-        args_.row_bytes);
+    return channel_.staging(rank, index, DISPATCH_BUFFERS * args_.round_tokens, args_.staged_bytes);
   }
 
-  FERRY_DEVICE bool enter() const {
+  FERRY_DEVICE bool exchange() const {
     const auto describe = [&](uint32_t peer, Descriptor& ours) {
       describe_sent(ours, tiles(), plan_.tokens, peer);
-      ours.held_begin = held_begin(plan_, peer);
+      ours.held_begin = channel_.held_from(peer).begin;
       ours.scale_row_stride = args_.output_scales.row_stride;
       ours.scale_column_stride = args_.output_scales.column_stride;
       ours.rows_offset = args_.output_offset;
@@ -111,7 +126,10 @@ class Dispatcher {
                    .round_end = {0, 0, 0, theirs.sent_begin},
                    .is_staged = theirs.rows_offset == 0 && !channel_.call.is_masked(rank)};
       if (rank == channel_.rank() && !plan_.slot_row) {
-        peer.output = output_row(ours.held_begin);
+        const Scales scratch = {args_.held_scales, ceil_div(args_.scale_columns, 4) * 4, 1};
+        const Scales scales = args_.held_scales ? scratch : args_.output_scales;
+        peer.output = row_of(args_.output, args_.row_bytes, scales, ours.held_begin);
+        peer.scale_row_stride = scales.row_stride;
       } else if (!peer.is_staged) {
         const Address window = args_.peers.windows[rank];
         const Scales scales = {window + theirs.scales_offset, theirs.scale_row_stride,
@@ -125,7 +143,7 @@ class Dispatcher {
           rank, peer.is_staged ? 0 : (ours.sent_end - ours.sent_begin) * bytes,
           ours.rows_offset ? 0 : (theirs.sent_end - theirs.sent_begin) * bytes);
     };
-    return channel_.enter(plan_.header, describe, on_peer);
+    return channel_.exchange(describe, on_peer);
   }
 
   /// The main loop of the signalling warp. It tells each peer where its rows of a round end one
@@ -164,15 +182,12 @@ class Dispatcher {
   }
 
   /// The main loop of a mover.
-  FERRY_DEVICE bool move_rows(uint32_t rounds) const {
-    const uint32_t warp = warp_index();
-    Mover::prepare(loaded_ + warp);
-    Mover mover(channel_.call, buffers_ + warp * args_.chunk_bytes, args_.chunk_bytes,
-                loaded_ + warp);
+  FERRY_DEVICE bool move_rows(Mover& mover, uint32_t rounds) const {
+    const Gatherer gatherer(args_, mover);
     const Range tokens = channel_tokens(plan_.tokens);
-    // Movers take rows round-robin, and carry on across rounds. This many rows come before this
-    // mover's next.
-    uint32_t skip = warp;
+    // Movers take tokens to scatter and batches to gather round-robin, and carry on across rounds.
+    // This many come before this mover's next.
+    uint32_t skip = warp_index();
     bool ok = true;
     for (uint32_t round = 0; round <= rounds; ++round) {
       bool has_waited = round == 0;
@@ -192,9 +207,9 @@ class Dispatcher {
         if (scatters) mover.drain();
         if (lane_index() == 0) ptx::barrier_arrive(&barriers_.scattered);
       }
-      if (round > 0 && args_.output_offset == 0) gather(mover, round - 1, skip);
+      if (round > 0 && args_.output_offset == 0) gather(gatherer, round - 1, skip);
     }
-    if (ok) zero_padding(args_, movers());
+    if (ok) zero_padding(args_, movers(), gridDim.x);
     mover.drain();
     return ok;
   }
@@ -240,7 +255,7 @@ class Dispatcher {
     ptx::Policy policy = in_rounds ? ptx::evict_first() : ptx::evict_normal();
     if (__any_sync(kAllLanes, stages)) {
       if (lane_index() == lowest_bit(~taken)) {
-        to = staged(channel_.rank(), round, offset);
+        to = staged_row(staged(channel_.rank(), round, offset), args_.row_bytes);
         policy = ptx::evict_normal();
       }
     } else if (taken == 0) {
@@ -254,24 +269,22 @@ class Dispatcher {
 
   /// Copies this mover's part of a round's rows from the source ranks' staging to the output.
   /// Channels begin with different sources, to spread the reads.
-  FERRY_DEVICE void gather(Mover& mover, uint32_t round, uint32_t& skip) const {
+  FERRY_DEVICE void gather(const Gatherer& gatherer, uint32_t round, uint32_t& skip) const {
     const uint32_t start = blockIdx.x % channel_.ranks();
     for (uint32_t order = 0; order < channel_.ranks(); ++order) {
       const uint32_t source = channel_.peer_at(wrap(start + order, channel_.ranks()));
       if (source == channel_.rank() && !plan_.slot_row) continue;
       const Peer& peer = peers_[source];
-      const Range rows = {peer.round_end[(round - 1) % 4], peer.round_end[round % 4]};
-      for (; skip < rows.size(); skip += movers()) {
-        const uint32_t row = peer.held_begin + rows.begin + skip;
-        const uint32_t token = at<uint32_t>(plan_.source_token)[row];
-        const uint32_t offset = token - peer.tokens.begin - round * args_.round_tokens;
-        const int32_t destination = output_index(plan_, row);
-        mover.move(
-            staged(source, round, offset),
-            [&] { return destination < 0 ? RowPlace{} : output_row(destination); }, args_.row_bytes,
-            args_.scale_columns, ptx::evict_normal(), ptx::evict_first());
+      const Range held = {peer.held_begin + peer.round_end[(round - 1) % 4],
+                          peer.held_begin + peer.round_end[round % 4]};
+      const uint32_t first_token = peer.tokens.begin + round * args_.round_tokens;
+      for (uint32_t first = held.begin; first < held.end; first += gatherer.batch()) {
+        if (skip-- > 0) continue;
+        skip = movers() - 1;
+        gatherer.gather({first, held.end}, true, [&](uint32_t, uint32_t token) {
+          return staged(source, round, token - first_token);
+        });
       }
-      skip -= rows.size();
     }
   }
 

@@ -6,6 +6,11 @@
 // source loads the chunk, and raises `Mailbox::freed` in the expert rank's window, which may then
 // reuse the slot.
 //
+// If rows return singly, all expert ranks share one ring instead. Its entry `n % depth` is for
+// chunk `n` of the source's own tokens, and has a slot for each of the token's top-k slots. An
+// expert rank still counts one chunk for each token that it holds. The source works out how many of
+// those fit the free entries, and sends it that number in `Mailbox::freed`.
+//
 // Many warps fill and empty a ring, in any order, and set a bit in shared memory for each chunk.
 // Two signalling warps turn those bits into the counts for the peer. So only they touch signals in
 // global memory, and one fence publishes the stores of all.
@@ -17,6 +22,7 @@
 
 #include "cuda/common/reducer.cuh"
 #include "cuda/intranode/channel.cuh"
+#include "cuda/intranode/terms.cuh"
 
 namespace ferry {
 
@@ -62,12 +68,18 @@ struct PeerRings {
 
   /// The peer as a source rank: the first held row that this channel returns to it.
   uint32_t first_row;
+  /// The first of its tokens that belongs to this channel.
+  uint32_t first_token;
   /// The chunks to return in all, how many of them the ring has had room for so far, those that
   /// warps have claimed, and those that they have stored.
   uint32_t to_send;
   uint32_t allowed;
   uint32_t claimed;
   Progress stored;
+
+  /// If rows return singly, `consumed` of the rank's own entry tracks the shared ring, and this is
+  /// its count as other warps may read it.
+  uint32_t freed_entries;
 };
 static_assert(sizeof(PeerRings) <= PEER_STATE_BYTES);
 
@@ -94,6 +106,24 @@ class Rings {
     return channel_.staging(source, expert_rank * depth() + slot_index(chunk),
                             channel_.ranks() * depth(), args_.chunk_bytes);
   }
+
+  /// The same if rows return singly: the slot for a top-k slot of chunk `unit` of the channel's
+  /// tokens on `source`.
+  FERRY_DEVICE char* single_slot(uint32_t source, uint32_t unit, uint32_t topk_slot) const {
+    const uint32_t topk = args_.plan.topk;
+    return channel_.staging(source, slot_index(unit) * topk + topk_slot, depth() * topk,
+                            args_.chunk_bytes);
+  }
+
+  /// The warp waits until it may mark `unit` as consumed. A token that went nowhere waits for no
+  /// peer, and could otherwise get further ahead than `Progress` tracks.
+  FERRY_DEVICE bool await_entry(uint32_t unit) const {
+    return await_block(channel_.call, [&] {
+      return unit - ptx::load_acquire_shared(&own().freed_entries) < MAX_RING_DEPTH;
+    });
+  }
+
+  FERRY_DEVICE DoneFlag entry_flag(uint32_t unit) const { return own().consumed.flag(unit); }
 
   /// The warp claims up to `most` chunks whose slots are free. It tries the source ranks in order,
   /// starting at `first`.
@@ -169,8 +199,10 @@ class Rings {
   /// arrived, no expert rank needs another slot.
   FERRY_DEVICE bool watch_peers() const {
     constexpr uint32_t kPerLane = MAX_NODE_RANKS / kWarpSize;
+    SharedRing shared_ring;
     for (SpinTimeout spin[kPerLane];;) {
       bool moved = false, is_done = true, waits = true;
+      if (returns_singly(args_)) moved = free_entries(shared_ring);
 #pragma unroll
       for (uint32_t i = 0; i < kPerLane; ++i) {
         const uint32_t peer = i * kWarpSize + lane_index();
@@ -182,7 +214,7 @@ class Rings {
         waits &= spin[i].waits_for_peer(channel_.call, peer);
       }
       if (!__all_sync(kAllLanes, waits)) return false;
-      if (__all_sync(kAllLanes, is_done)) return true;
+      if (__all_sync(kAllLanes, is_done)) return !returns_singly(args_) || free_last_entries();
       // A ring may be idle only because the reducers are busy with another, so progress on any ring
       // restarts every timeout.
       if (__any_sync(kAllLanes, moved)) {
@@ -193,17 +225,80 @@ class Rings {
   }
 
  private:
+  /// What the signalling warp keeps about the shared ring. Lane `l` has ranks `l` and `l + 32`.
+  struct SharedRing {
+    uint32_t freed = ~0u;
+    uint32_t loaded_tile = ~0u;
+    Tile tiles[MAX_NODE_RANKS / kWarpSize] = {};
+  };
+
   FERRY_DEVICE uint32_t slot_index(uint32_t chunk) const { return chunk % args_.ring_depth; }
+  FERRY_DEVICE PeerRings& own() const { return states_[channel_.rank()]; }
+
+  /// The chunks of all of this channel's tokens.
+  FERRY_DEVICE uint32_t units() const {
+    return channel_tokens(args_.plan.tokens).size() * args_.chunks_per_row.value;
+  }
+
+  /// The warp returns how many entries of the shared ring have been consumed.
+  FERRY_DEVICE uint32_t count_freed_entries() const {
+    uint32_t freed = 0;
+    if (lane_index() == 0) {
+      Progress& consumed = own().consumed;
+      if (consumed.advance()) ptx::store_release_shared(&own().freed_entries, consumed.count);
+      freed = consumed.count;
+    }
+    return __shfl_sync(kAllLanes, freed, 0);
+  }
+
+  /// The warp tells each expert rank how many chunks it may have sent by now. Returns whether any
+  /// entry has been freed since the last time.
+  FERRY_DEVICE bool free_entries(SharedRing& ring) const {
+    const uint32_t freed = count_freed_entries();
+    if (freed == ring.freed) return false;
+    ring.freed = freed;
+    const uint32_t unit = min(freed + depth(), units()), chunk = unit % args_.chunks_per_row;
+    const uint32_t token = channel_tokens(args_.plan.tokens).begin + unit / args_.chunks_per_row;
+#pragma unroll
+    for (uint32_t i = 0; i < MAX_NODE_RANKS / kWarpSize; ++i) {
+      const uint32_t peer = i * kWarpSize + lane_index();
+      if (peer >= channel_.ranks()) break;
+      const PeerRings& state = states_[peer];
+      if (state.arrived == state.expected) continue;
+      Tile& tile = ring.tiles[i];
+      if (token / TILE_TOKENS != ring.loaded_tile) {
+        tile = TileTable{args_.plan.tiles, channel_.ranks()}.tile(token, peer);
+      }
+      const uint32_t tokens = position_in(tile, token) - state.first_position;
+      ptx::store_relaxed(&channel_.outbox(peer).freed, tokens * args_.chunks_per_row.value +
+                                                           (goes_there(tile, token) ? chunk : 0));
+    }
+    ring.loaded_tile = token / TILE_TOKENS;
+    return true;
+  }
+
+  /// Once every chunk has arrived, the warp still counts the entries that `await_entry` waits for.
+  FERRY_DEVICE bool free_last_entries() const {
+    for (uint32_t freed = count_freed_entries(); freed + MAX_RING_DEPTH < units();) {
+      const uint32_t before = freed;
+      if (!await_block(channel_.call, [&] { return (freed = count_freed_entries()) != before; })) {
+        return false;
+      }
+    }
+    return true;
+  }
 
   /// Sends `peer` the count of freed slots, and copies its counts into shared memory. Returns
   /// whether they have changed.
   FERRY_DEVICE bool exchange_counts(uint32_t peer) const {
     PeerRings& state = states_[peer];
     // A consumed chunk is in shared memory, so freeing its slot needs no fence.
-    if (state.consumed.advance())
+    const bool is_single = returns_singly(args_);
+    if (!is_single && state.consumed.advance())
       ptx::store_relaxed(&channel_.outbox(peer).freed, state.consumed.count);
     const uint2 counts = ptx::load_acquire_pair(&channel_.inbox(peer).filled);
-    const uint32_t arrived = counts.x, allowed = min(state.to_send, counts.y + depth());
+    const uint32_t arrived = counts.x,
+                   allowed = min(state.to_send, counts.y + (is_single ? 0 : depth()));
     if (arrived == state.arrived && allowed == state.allowed) return false;
     ptx::fence_bulk_global();
     ptx::store_release_shared(&state.arrived, arrived);

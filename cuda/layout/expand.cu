@@ -48,7 +48,9 @@ FERRY_DEVICE void number_rows(const ExpandArgs& args, const SlotReader& reader, 
   reader.for_each(run, [&](const Slot& slot) {
     const int32_t row = take_number(slot, own + slot.expert);
     if (!slot.exists) return;
-    at<int32_t>(args.plan.slot_row)[slot.index] = slot.counts || row < 0 ? row : -2 - row;
+    // A slot without an expert has -1, and so counts as dropped too.
+    const bool is_dropped = static_cast<uint32_t>(row) >= args.plan.output_rows;
+    at<int32_t>(args.plan.slot_row)[slot.index] = is_dropped ? -1 : slot.counts ? row : -2 - row;
   });
 }
 
@@ -64,7 +66,8 @@ FERRY_DEVICE void weigh_rows(const ExpandArgs& args, const SlotReader& reader, R
          repeats; repeats &= repeats - 1) {
       sum += __ldg(weights + 1 + lowest_bit(repeats));
     }
-    at<float>(args.row_weights)[__ldg(at<int32_t>(args.plan.slot_row) + slot.index)] = sum;
+    const int32_t row = __ldg(at<int32_t>(args.plan.slot_row) + slot.index);
+    if (row >= 0) at<float>(args.row_weights)[row] = sum;
   });
 }
 

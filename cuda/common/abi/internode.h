@@ -53,6 +53,8 @@ typedef struct InternodeEntryArgs {
   /// From the layout, for `OP_COUNT` and `OP_PLAN`.
   Address tiles;
   Address tokens_per_expert;
+  /// For `OP_PLAN`.
+  ExpertCopies expert_copies;
   /// The `Rounds::tokens` of the kernel that follows, or 0 if none does.
   uint32_t round_tokens;
   uint32_t reserved;

@@ -18,13 +18,6 @@ typedef struct RefuseArgs {
   Peers peers;
 } RefuseArgs;
 
-/// A matrix of 4-byte scales. Strides are in elements.
-typedef struct Scales {
-  Address data;
-  uint32_t row_stride;
-  uint32_t column_stride;
-} Scales;
-
 /// What dispatch does with the rows of its output that receive no token.
 enum Padding {
   PADDING_UNTOUCHED,
@@ -58,13 +51,40 @@ typedef struct DispatchArgs {
   uint32_t chunk_bytes;
   /// A `Padding`.
   uint32_t padding;
+  /// The rest is for one node. If the output's scales are not row-major, this is scratch memory for
+  /// `[capacity][scale_columns rounded up to 4]` of them, and `output_offset` is 0.
+  Address held_scales;
+  /// How many staged tokens a mover gathers at once. With 0 a staged token is larger than
+  /// `chunk_bytes`, which is the size of a mover's buffer.
+  uint32_t batch_tokens;
+  /// The call is eager if `PlanHeader::most_tokens` is below this.
+  uint32_t token_limit;
+  /// Whether `OP_PLAN_DISPATCH` came just before, and so has staged the rows of an eager call.
+  uint32_t is_staged;
+  /// The first blocks, which are sure to be on the GPU together and so may wait for each other.
+  uint32_t resident_blocks;
 } DispatchArgs;
+
+/// How a combine groups and orders the terms of a token's sum. Each group's sum is rounded.
+enum SumOrder {
+  /// The ranks' partial sums in rank order. Across nodes, those of each node are summed first.
+  SUM_BY_RANK,
+  /// The same, but a rank or node takes the place of the last top-k slot that it serves.
+  SUM_BY_SLOT,
+  /// As `SUM_BY_SLOT`, but nodes make no sums.
+  SUM_WITHOUT_NODES,
+  /// Ranks make no sums either: rows return singly, and the source rank applies `slot_weights`.
+  /// With
+  /// a row per expert, a row takes the place of the first top-k slot that names its expert.
+  SUM_ONCE,
+};
 
 /// The arguments of combine, which sums the experts' outputs on each token's source rank.
 ///
 /// Each expert rank contributes one *partial sum* for a token. Normally that is simply its row.
 /// With a row per expert or with weights, it is `round(0 + fma(weight, row) over its rows in top-k
-/// slot order)`. The result is `round(0 + bias 0 + bias 1 + the partial sums in rank order)`.
+/// slot order)`. The result is `round(0 + bias 0 + bias 1 + the partial sums)`, in the order
+/// that `sum_order` gives. A held token that has no rows gives a partial sum of zeros.
 ///
 /// Sums are in float32 and round to nearest even. A NaN comes out with the sign bit clear and every
 /// other bit set.
@@ -75,13 +95,14 @@ typedef struct CombineArgs {
   /// `[output_rows]` rows in, `[tokens]` rows out.
   Address input;
   Address output;
-  /// `[output_rows]` float32, optional.
+  /// `[output_rows]` float32, optional. Absent with `SUM_ONCE`.
   Address weights;
+  /// `[tokens][topk]` float32, optional, and only with `SUM_ONCE`: the weight of each top-k slot's
+  /// row.
+  Address slot_weights;
   /// `[tokens]` rows each, optional.
   Address bias[2];
-  /// Optional, and given together: `LayoutArgs::ids` and `PlanArgs::held_ids`. With them, partial
-  /// sums (and, across nodes, the sums of nodes) are not added in rank order, but in the order of
-  /// the last top-k slot that each serves.
+  /// `LayoutArgs::ids` and `PlanArgs::held_ids`. Both are absent with `SUM_BY_RANK`.
   Address sent_ids;
   Address held_ids;
   /// Where `input` is in this rank's window if it is lent (zero-copy) and its rows are the partial
@@ -94,7 +115,7 @@ typedef struct CombineArgs {
   Divisor ring_depth;
   /// A row moves in chunks of this size, a multiple of 128. A ring slot holds one chunk.
   uint32_t chunk_bytes;
-  /// The fields from here to `pushed_chunks` divide a block's warps and shared memory among the
+  /// The fields from here to `claimed_chunks` divide a block's warps and shared memory among the
   /// roles that `cuda/intranode/combine.cu` describes.
   ///
   /// A reducer is one loader warp and this many adder warps. With 0, the loader also adds. It then
@@ -110,11 +131,17 @@ typedef struct CombineArgs {
   uint32_t partial_reducers;
   /// Warps that copy such rows to their source ranks.
   uint32_t pushers;
-  /// The chunks that a pusher's buffer holds. It is more than 1 only if a chunk is exactly a row.
-  uint32_t pushed_chunks;
+  /// The most chunks that a pusher or a partial reducer claims at once. A pusher's buffer holds
+  /// that many, so it gets more than 1 only if a chunk is exactly a row.
+  uint32_t claimed_chunks;
   /// The size of an entry of `held_ids`.
   uint32_t id_bytes;
-  uint32_t reserved;
+  /// A `SumOrder`.
+  uint32_t sum_order;
+  /// On one node: the call is eager if `PlanHeader::most_tokens` is below this.
+  uint32_t token_limit;
+  /// As in `DispatchArgs`.
+  uint32_t resident_blocks;
 } CombineArgs;
 
 /// The arguments of the kernel that combines one float32 for each top-k slot, such as the gradient
@@ -128,9 +155,12 @@ typedef struct CombineWeightsArgs {
   Address input;
   /// `[tokens][topk]`.
   Address output;
+  /// Optional, and only without a row per expert: `PlanArgs::held_ids`. With them `input` is
+  /// `[output_rows]` too, and is read as with a row per expert.
+  Address held_ids;
+  uint32_t id_bytes;
   /// Tokens of one channel that are staged at a time.
   uint32_t round_tokens;
-  uint32_t reserved;
 } CombineWeightsArgs;
 
 #endif  // CUDA_COMMON_ABI_NORMAL_H_

@@ -56,7 +56,9 @@ typedef struct PlanHeader {
   uint32_t rows;
   /// `Membership::restarts` when the plan was made. A plan of an earlier membership is refused.
   uint32_t restarts;
-  uint32_t reserved;
+  /// In normal mode on one node, the most tokens that any rank has. All ranks know it, so they
+  /// agree on whether a call that follows the plan is eager.
+  uint32_t most_tokens;
 } PlanHeader;
 
 /// The tables of a normal-mode plan, which dispatch and combine follow. It is DeepEP's handle.
@@ -80,8 +82,15 @@ typedef struct PlanView {
   Address expert_begin;
   /// Present only with a row per expert, `[capacity][topk]`: the output row of each top-k slot of
   /// each held token. It is -1 if the slot's expert is not local, and `-2 - row` if the slot
-  /// repeats the expert of an earlier one.
+  /// repeats the expert of an earlier one. It is also -1 if the row was dropped.
   Address slot_row;
+  /// Present only with a row per expert on one node, `[output_rows]`: the held token of each row up
+  /// to the last expert's end, or -1 for padding.
+  Address row_token;
+  /// Optional, and only with a row per expert, `[1]`: how many rows were dropped. With it, rows
+  /// from `output_rows` on are dropped instead of being a fault, and `rows_per_expert` and
+  /// `expert_begin` describe the rows that remain.
+  Address dropped;
   uint32_t tokens;
   uint32_t topk;
   uint32_t experts;
@@ -93,16 +102,64 @@ typedef struct PlanView {
   uint32_t output_rows;
 } PlanView;
 
-/// The arguments of the planning kernel, which serves three operations:
+/// A matrix of 4-byte scales. Strides are in elements.
+typedef struct Scales {
+  Address data;
+  uint32_t row_stride;
+  uint32_t column_stride;
+} Scales;
+
+/// Tensors of the caller's that planning fills beside the plan's own counts. Each is optional, and
+/// has an int32 for each local expert.
+typedef struct ExpertCopies {
+  Address rows_per_expert;
+  /// With a row per expert, the row after each expert's last. Otherwise the running sum of
+  /// `rows_per_expert`, each rounded up to `alignment`.
+  Address expert_end;
+  /// Gains `rows_per_expert`.
+  Address expert_load;
+  uint32_t alignment;
+  uint32_t reserved;
+} ExpertCopies;
+
+/// The same for the plan's other tables. Each is optional, and has the shape of its original.
+typedef struct TokenCopies {
+  Address source_end;
+  Address source_token;
+  Address held_ids;
+  /// Of `PlanArgs::topk_idx`.
+  Address topk_idx;
+} TokenCopies;
+
+/// A rank's own rows, which an eager dispatch copies to the second half of its eager buffer.
+typedef struct EagerRows {
+  Address input;
+  Scales input_scales;
+  uint32_t row_bytes;
+  uint32_t scale_columns;
+  uint32_t staged_bytes;
+  /// A dispatch is eager if every rank has fewer tokens than this.
+  uint32_t token_limit;
+} EagerRows;
+
+/// The arguments of the planning kernel, which serves four operations:
 ///
 /// - `OP_COUNT` fills the counts in `Status`, and touches none of the plan's tables.
-/// - `OP_PLAN` fills all of the tables but `slot_row`, and also `held_ids` and `held_weights`.
-/// - `OP_DISPATCH_WEIGHTS` reads a finished plan and `held_ids`, and fills only `held_weights`.
+/// - `OP_PLAN` fills the plan's tables, `held_ids`, the weights and the copies.
+/// - `OP_PLAN_DISPATCH`, on one node, also stages `rows` for the dispatch kernel that follows.
+/// - `OP_DISPATCH_WEIGHTS` follows a finished plan, and fills only the weights.
+///
+/// Across nodes the layout kernel must come first, and the expansion kernel fills `slot_row` and
+/// `row_weights` afterwards. So there `topk_idx` and `token_copies` are absent.
 typedef struct PlanArgs {
   Peers peers;
   CallSignature signature;
   PlanView plan;
-  /// From the layout. `OP_DISPATCH_WEIGHTS` has only `tiles`, which are the plan's.
+  /// Optional: the router's `[tokens][topk]` ids of `id_bytes` each. With them no layout is needed,
+  /// `tiles` and `tokens_per_expert` are absent, and `ids` is an output as in `LayoutArgs`.
+  Address topk_idx;
+  /// From the layout. For `OP_DISPATCH_WEIGHTS`, `tiles` are the plan's and `tokens_per_expert` is
+  /// absent.
   Address tiles;
   Address ids;
   Address tokens_per_expert;
@@ -111,16 +168,32 @@ typedef struct PlanArgs {
   /// `[capacity][topk]` ids of `id_bytes` each: the local expert of each top-k slot of each held
   /// token, or -1. Rows past the last held token are -1.
   Address held_ids;
-  /// `[capacity][topk]` float32: the weight where `held_ids` is not -1, else 0.
+  /// `[capacity][topk]` float32, optional: the weight where `held_ids` is not -1, else 0.
   Address held_weights;
+  /// Optional, on one node and in place of `held_weights`: as in `ExpandArgs`, but rows of padding
+  /// get 0.
+  Address row_weights;
+  ExpertCopies expert_copies;
+  TokenCopies token_copies;
+  EagerRows rows;
   uint32_t id_bytes;
-  /// Tokens of one channel that are staged at a time: their tiles, their weights, then their ids.
-  uint32_t round_tokens;
+  /// Whether tokens go where their ids say. If not, `tiles` and `tokens_per_expert` decide.
+  uint32_t follows_ids;
   /// Whether `held_weights` also keeps the weights of the slots for which `held_ids` is -1.
   uint32_t keeps_weights;
+  /// The rest is for one node, where `cuda/intranode/routes.cuh` describes the messages. This is
+  /// the most tiles of tokens that a message covers.
+  uint32_t round_tiles;
+  /// The size of a message, and of the counts with which it begins. Both are multiples of 128.
+  uint32_t message_bytes;
+  uint32_t counts_bytes;
+  /// Where the first message lies in the eager buffer.
+  uint32_t messages_offset;
+  /// `plan.experts / peers.ranks`.
+  uint32_t experts_each;
+  /// The tiles that a block routes at a time, with a thread for each of their top-k slots.
+  uint32_t span_tiles;
   uint32_t reserved;
-  /// `peers.ranks` and `plan.topk` as divisors. Only the intranode kernel uses them.
-  Divisor ranks;
   Divisor topk;
 } PlanArgs;
 

@@ -31,6 +31,10 @@ enum Geometry {
   LAYOUT_SPAN_TOKENS = 128,
   /// Rounds of a staged dispatch that are in the window at once.
   DISPATCH_BUFFERS = 3,
+  /// The warps in a block of the planning kernel on one node.
+  PLAN_WARPS = 32,
+  /// The most tiles that such a block routes at a time.
+  PLAN_SPAN_TILES = 4,
   /// The most warps in a block of normal mode's dispatch.
   DISPATCH_WARPS = 24,
   /// The warps in a block of normal mode's combine.
@@ -45,7 +49,7 @@ enum Geometry {
   /// The same for a single-warp reducer, which also loads the rows and so has fewer to spare.
   SINGLE_WARP_BYTES = 6 * 512,
   /// Shared memory that a block needs for itself, for each peer and for each row buffer.
-  BLOCK_STATE_BYTES = 256,
+  BLOCK_STATE_BYTES = 512,
   PEER_STATE_BYTES = 64,
   BUFFER_STATE_BYTES = 48,
   /// Consecutive elements of a row that have one FP8 scale.
@@ -80,6 +84,7 @@ enum Operation {
   OP_COMBINE_WEIGHTS,
   OP_LOW_LATENCY_DISPATCH,
   OP_LOW_LATENCY_COMBINE,
+  OP_PLAN_DISPATCH,
 };
 
 /// A bit for each operation of low-latency mode. The others belong to normal mode. Each mode has
@@ -110,8 +115,8 @@ enum SignatureField {
   FIELD_ALIGNMENT = 8,
   FIELD_WEIGHTED = 9,
   FIELD_MAX_TOKENS = 10,
-  /// A low-latency dispatch's `Cast`, whether a low-latency combine is split, or whether a combine
-  /// sums in slot order.
+  /// A low-latency dispatch's `Cast`, whether a low-latency combine is split, or a combine's
+  /// `SumOrder`.
   FIELD_VARIANT = 11,
   /// `PlanHeader::id`. The kernel fills it in.
   FIELD_PLAN = 12,

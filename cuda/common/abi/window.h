@@ -1,6 +1,6 @@
-// A window is the memory of a rank that all ranks of its node map. It starts as zeros, and has four
-// parts: a `WindowHeader` with the signals, the staging buffers of normal mode, the low-latency
-// slots, and the arena from which lent (zero-copy) tensors are allocated.
+// A window is the memory of a rank that all ranks of its node map. It starts as zeros, and has five
+// parts: a `WindowHeader` with the signals, the staging and the eager buffers of normal mode, the
+// low-latency slots, and the arena from which lent (zero-copy) tensors are allocated.
 #ifndef CUDA_COMMON_ABI_WINDOW_H_
 #define CUDA_COMMON_ABI_WINDOW_H_
 
@@ -30,8 +30,11 @@ typedef struct Descriptor {
 
 /// The signals that one channel receives from one peer in normal mode. Only that peer writes them.
 typedef struct Mailbox {
-  Descriptor descriptor;
-  /// The call that `descriptor` belongs to. A release store to it publishes the descriptor.
+  /// By the parity of the call's epoch, since a peer may begin its next call while this rank still
+  /// reads the descriptor of the present one.
+  Descriptor descriptors[2];
+  /// The last call that the peer has begun. A release store to it publishes that call's descriptor,
+  /// and what the peer's block has written to eager buffers.
   uint64_t epoch;
   /// The last barrier that the peer has reached: `epoch << 24 | step`, with steps counted from 1.
   uint64_t step;
@@ -40,6 +43,7 @@ typedef struct Mailbox {
   uint32_t round_end[4];
   /// In a combine: the chunks that the peer has put into its ring in this window, and those that it
   /// has taken from this rank's ring in its own window. Both restart from 0 with each descriptor.
+  /// If rows return singly, `freed` is instead how many chunks this rank may have sent by now.
   uint32_t filled;
   uint32_t freed;
 } Mailbox;
@@ -110,8 +114,6 @@ typedef struct WindowHeader {
   uint64_t low_latency_read[MAX_CHANNELS][MAX_NODE_RANKS];
   /// By local rank, this one included: how many calls it has refused. See `RefuseArgs`.
   uint32_t refusals[MAX_NODE_RANKS];
-  /// This rank's tokens per expert, for the peers to read while a plan is made.
-  uint32_t tokens_per_expert[MAX_EXPERTS];
   /// The CPU executor's futex: nonzero while this rank sleeps, and says who is to wake it.
   uint32_t sleeping;
   /// Nonzero once a fault is recorded. Every later call returns at once.
@@ -144,6 +146,11 @@ typedef struct Peers {
   uint64_t timeout_ns;
   /// Where normal-mode staging lies in each window. It is free whenever a call begins.
   uint64_t staging_bytes;
+  /// On one node, where the two eager buffers lie in each window, and the size of each. A call uses
+  /// the one of its epoch's parity, and may write to it before it has heard from any peer.
+  /// `cuda/intranode/channel.cuh` says why that is safe.
+  uint64_t eager_offset;
+  uint64_t eager_bytes;
   uint32_t staging_offset;
   /// Whether the group may mask ranks. If not, kernels ignore `WindowHeader::membership`.
   uint32_t is_masking;

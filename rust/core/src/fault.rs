@@ -11,6 +11,7 @@ pub fn operation_name(operation: u32) -> &'static str {
         abi::OP_BARRIER => "barrier",
         abi::OP_COUNT => "plan with exact sizes",
         abi::OP_PLAN => "plan",
+        abi::OP_PLAN_DISPATCH => "plan and dispatch",
         abi::OP_DISPATCH => "dispatch",
         abi::OP_DISPATCH_WEIGHTS => "dispatch of weights",
         abi::OP_COMBINE => "combine",
@@ -50,6 +51,16 @@ fn cast_name(cast: u32) -> Option<&'static str> {
     }
 }
 
+fn sum_order_name(order: u32) -> Option<&'static str> {
+    match order {
+        abi::SUM_BY_RANK => Some("by rank"),
+        abi::SUM_BY_SLOT => Some("by slot"),
+        abi::SUM_WITHOUT_NODES => Some("by slot without sums on nodes"),
+        abi::SUM_ONCE => Some("rounded once"),
+        _ => None,
+    }
+}
+
 fn field_value(field: u32, operation: u32, value: u64) -> String {
     let flag = |off, on| match value {
         0 => Some(off),
@@ -65,7 +76,9 @@ fn field_value(field: u32, operation: u32, value: u64) -> String {
         abi::FIELD_ALIGNMENT => return format!("a row per expert, aligned to {value}"),
         abi::FIELD_WEIGHTED => flag("none", "weights"),
         abi::FIELD_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => flag("unsplit", "split"),
-        abi::FIELD_VARIANT if operation == abi::OP_COMBINE => flag("by rank", "by slot"),
+        abi::FIELD_VARIANT if operation == abi::OP_COMBINE => {
+            u32::try_from(value).ok().and_then(sum_order_name)
+        }
         abi::FIELD_VARIANT => u32::try_from(value).ok().and_then(cast_name),
         abi::FIELD_PLAN => return format!("the one from call {value}"),
         _ => None,

@@ -18,6 +18,8 @@ const ALIGNMENT: usize = 4096;
 pub struct WindowLayout {
     /// Normal-mode staging.
     pub staging: Range<usize>,
+    /// Normal mode's two eager buffers, which only a group of one node has.
+    pub eager: Range<usize>,
     /// The low-latency slots.
     pub low_latency: Range<usize>,
     /// The memory that is lent to the caller as tensors, which peers access without a copy.
@@ -28,6 +30,7 @@ impl WindowLayout {
     /// Lays out parts of the given sizes.
     pub fn new(
         wire: Option<&WireLayout>,
+        node_ranks: usize,
         staging_bytes: usize,
         low_latency_bytes: usize,
         arena_bytes: usize,
@@ -44,8 +47,10 @@ impl WindowLayout {
             end = begin + bytes;
             Ok(begin..end)
         };
+        let eager_bytes = if wire.is_some() { 0 } else { eager_bytes(staging_bytes, node_ranks) };
         Ok(Self {
             staging: place("the staging size in bytes", staging_bytes, MIN_STAGING_BYTES)?,
+            eager: place("the size of the eager buffers", 2 * eager_bytes, 0)?,
             low_latency: place("the low-latency staging size in bytes", low_latency_bytes, 0)?,
             arena: place("the arena size in bytes", arena_bytes, 0)?,
         })
@@ -55,4 +60,12 @@ impl WindowLayout {
     pub fn bytes(&self) -> usize {
         self.arena.end
     }
+}
+
+/// The size of one eager buffer. Half of it must hold the smallest routing messages of any shape:
+/// the counts of 4096 experts, and from each rank a tile of tokens with top-32. Beyond 64 MiB it
+/// would never be used.
+fn eager_bytes(staging_bytes: usize, ranks: usize) -> usize {
+    let least = 2 * ((20 << 10) + ranks * (13 << 10));
+    (staging_bytes / 4).clamp(least, 64 << 20).next_multiple_of(ALIGNMENT)
 }

@@ -21,6 +21,11 @@ pub struct Budget {
     pub shared_bytes: u32,
     /// Bytes of staging that one rank can expect to stay in the cache.
     pub cache_bytes: u32,
+    /// Blocks that are sure to be on the GPU together, even beside another kernel of that size. Only
+    /// that many blocks of a kernel may wait for each other.
+    pub resident_sms: u32,
+    /// Whether small batches are sent eagerly. Only tests and benchmarks turn that off.
+    pub is_eager: bool,
 }
 
 impl Budget {

@@ -115,6 +115,8 @@ impl Window {
             timeout_ns: timeout.as_nanos().min(1 << 62) as u64,
             staging_offset: layout.staging.start.try_into().expect("only tables lie before it"),
             staging_bytes: layout.staging.len() as u64,
+            eager_offset: layout.eager.start as u64,
+            eager_bytes: layout.eager.len() as u64 / 2,
             rank: rank as u32,
             ranks: topology.ranks() as u32,
             local_rank: topology.local_rank_of(rank) as u32,

@@ -82,6 +82,8 @@ pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budge
         sms: most_sms.clamp(1, abi::MAX_CHANNELS),
         shared_bytes: least(&|rank| rank.shared_bytes),
         cache_bytes,
+        resident_sms: least(&|rank| rank.sms / 2).max(1),
+        is_eager: true,
     };
     let first = &ranks[0];
     let gbps = link_gbps.unwrap_or(match sharers(first) == ranks.len() {
@@ -126,7 +128,16 @@ mod tests {
         expect_eq!(agree(&[hopper(0, 132), hopper(1, 78)], 1, None).0.sms, 78);
         expect_eq!(
             agree(&vec![hopper(0, 78); 8], 1, None),
-            (Budget { sms: 9, shared_bytes: 227 << 10, cache_bytes: (25 << 20) / 8 }, 9)
+            (
+                Budget {
+                    sms: 9,
+                    shared_bytes: 227 << 10,
+                    cache_bytes: (25 << 20) / 8,
+                    resident_sms: 39,
+                    is_eager: true
+                },
+                9
+            )
         );
     }
 }

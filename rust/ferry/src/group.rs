@@ -39,6 +39,7 @@ pub struct Group {
     pub(crate) state: Arc<RankState>,
     pub(crate) sequence: Arc<Sequence>,
     sms: u32,
+    pub(crate) is_eager: bool,
 }
 
 /// The bytes of rows and scales that a rank's normal-mode calls have moved to and from each peer.
@@ -58,8 +59,12 @@ impl Group {
     /// group has from 1 to 1024 ranks.
     pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
         let state = setup::join(device, rendezvous, options)?;
-        let mut group =
-            Self { sms: state.default_sms, state: Arc::new(state), sequence: Arc::default() };
+        let mut group = Self {
+            sms: state.default_sms,
+            is_eager: true,
+            state: Arc::new(state),
+            sequence: Arc::default(),
+        };
         options.sms.map_or(Ok(()), |sms| group.set_sms(sms))?;
         Ok(group)
     }
@@ -161,7 +166,8 @@ impl Group {
     /// that this rank will not make the call, so that they do not wait for it.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&LaunchContext) -> Result<T>) -> Result<T> {
         let _guard = CaptureGuard::take(self.device());
-        let context = self.state.context(self.sms);
+        let mut context = self.state.context(self.sms);
+        context.budget.is_eager = self.is_eager;
         self.recover_if_due()?;
         self.state.check()?;
         let result = work(&context).inspect_err(|error| {

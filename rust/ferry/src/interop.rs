@@ -10,8 +10,12 @@ use std::sync::atomic::Ordering;
 use ferry_core::{DType, Result, check_limit};
 pub use ferry_executor::interop::{allocate_in_captures, capabilities, is_idle, move_to_stream};
 use ferry_executor::{CaptureGuard, Tensor};
-pub use ferry_layout::interop::{in_slot_order, keep_weights, slot_row};
-use ferry_layout::{CallerTables, Layout};
+pub use ferry_layout::interop::{
+    PlanCopies, copy_tables, in_slot_order, keep_weights, slot_row, with_slot_rows,
+    without_node_sums,
+};
+use ferry_layout::{CallerTables, DispatchOptions, Layout, Plan, PlanOptions};
+pub use ferry_layout::{PlanSize, Routing};
 pub use ferry_low_latency::with_plan_tables;
 use ferry_low_latency::{LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, combine, dispatch};
 
@@ -27,6 +31,24 @@ pub trait GroupExt {
     /// A layout that routes by the caller's tokens per expert and each token's ranks. `topk_idx`
     /// travels with the tokens, but does not decide where they go.
     fn given_layout(&mut self, topk_idx: &Tensor, given: [&Tensor; 2]) -> Result<Layout>;
+
+    /// The first half of a [`Group::plan`] with exact sizes: counts the rows with the peers, and waits.
+    fn count_rows(&mut self, routing: Routing, options: &PlanOptions) -> Result<PlanSize>;
+
+    /// [`Group::plan_and_dispatch`] from ids or from a layout. `size` is what [`GroupExt::count_rows`]
+    /// found for the same routing and options. Without it the options must have `max_rows`.
+    fn plan_and_dispatch_from(
+        &mut self,
+        plan: (Routing, &PlanOptions),
+        size: Option<PlanSize>,
+        input: &Tensor,
+        output: &mut Tensor,
+        options: DispatchOptions,
+    ) -> Result<Plan>;
+
+    /// Whether later calls send small batches eagerly, as they do by default. All ranks must choose
+    /// alike. Tests turn it off to reach the protocols for large batches with small ones.
+    fn set_eager(&mut self, is_eager: bool);
 
     /// [`Group::send_dispatch`], with a result that borrows nothing.
     fn send_dispatch_owned(
@@ -65,6 +87,25 @@ pub trait GroupExt {
 }
 
 impl GroupExt for Group {
+    fn count_rows(&mut self, routing: Routing, options: &PlanOptions) -> Result<PlanSize> {
+        self.call(|context| self.count(context, &self.request_plan(context, routing, options)?))
+    }
+
+    fn plan_and_dispatch_from(
+        &mut self,
+        plan: (Routing, &PlanOptions),
+        size: Option<PlanSize>,
+        input: &Tensor,
+        output: &mut Tensor,
+        options: DispatchOptions,
+    ) -> Result<Plan> {
+        self.plan_and_dispatch_with(plan, size, input, output, options)
+    }
+
+    fn set_eager(&mut self, is_eager: bool) {
+        self.is_eager = is_eager;
+    }
+
     fn count_tokens(&mut self, topk_idx: &Tensor, outputs: [&mut Tensor; 3]) -> Result<()> {
         let outputs = outputs.map(|output| &*output);
         self.layout_with(topk_idx, outputs[1].rows(), CallerTables::Written(outputs)).map(drop)

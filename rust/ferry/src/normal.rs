@@ -1,10 +1,10 @@
 //! A group's calls in normal mode, for training and prefill.
 
-use ferry_core::Result;
-use ferry_executor::Tensor;
+use ferry_core::{Error, Result};
+use ferry_executor::{LaunchContext, Tensor};
 use ferry_layout::{
     CallerTables, CombineOptions, DispatchOptions, Layout, Plan, PlanOptions, PlanRequest,
-    check_combine, check_dispatch,
+    PlanSize, Routing, check_dispatch,
 };
 
 use crate::group::Group;
@@ -33,20 +33,72 @@ impl Group {
     /// Exchanges the ranks' layouts, from which each learns what it will receive. Unless
     /// [`PlanOptions::max_rows`] is given, the host waits here for the number of rows.
     pub fn plan(&mut self, layout: &Layout, options: &PlanOptions) -> Result<Plan> {
-        let transport = &*self.state.transport;
         self.call(|context| {
-            let request = PlanRequest::new(context, layout, options)?;
-            let size = match request.given_size() {
-                Some(size) => size,
-                None => {
-                    request.queue_count(context, transport)?;
-                    self.state.await_device()?;
-                    self.state.check()?;
-                    request.counted_size(context)
-                }
-            };
-            request.allocate(context, size)?.queue(context, transport)
+            let request = self.request_plan(context, Routing::Layout(layout), options)?;
+            let size = request.given_size().map_or_else(|| self.count(context, &request), Ok)?;
+            request.allocate(context, size)?.queue(context, None)
         })
+    }
+
+    /// Does the work of [`Group::layout`], [`Group::plan`] and [`Group::dispatch`] in one call, with the
+    /// same results. On one node that is two kernels, and a small batch waits for the peers only once.
+    ///
+    /// The host does not wait. Unless [`PlanOptions::max_rows`] is given, the rows of `output` take its
+    /// place. Either all ranks make this call or none.
+    pub fn plan_and_dispatch(
+        &mut self,
+        topk_idx: &Tensor,
+        experts: usize,
+        plan_options: &PlanOptions,
+        input: &Tensor,
+        output: &mut Tensor,
+        options: DispatchOptions,
+    ) -> Result<Plan> {
+        let plan_options = ferry_layout::interop::or_max_rows(*plan_options, output.rows());
+        self.plan_and_dispatch_with(
+            (Routing::Ids(topk_idx, experts), &plan_options),
+            None,
+            input,
+            output,
+            options,
+        )
+    }
+
+    /// `size` is the result of a count. Without it the plan's options must have `max_rows`.
+    pub(crate) fn plan_and_dispatch_with(
+        &self,
+        (routing, plan_options): (Routing, &PlanOptions),
+        size: Option<PlanSize>,
+        input: &Tensor,
+        output: &mut Tensor,
+        options: DispatchOptions,
+    ) -> Result<Plan> {
+        self.call(|context| {
+            let request = self.request_plan(context, routing, plan_options)?;
+            let missing =
+                || Error::invalid("max_rows", "it is needed unless the rows were counted");
+            let size = size.or_else(|| request.given_size()).ok_or_else(missing)?;
+            let pending = request.allocate(context, size)?;
+            let dispatch = check_dispatch(context, pending.plan(), input, output, options)?;
+            pending.queue(context, Some(dispatch))
+        })
+    }
+
+    pub(crate) fn request_plan<'a>(
+        &'a self,
+        context: &LaunchContext,
+        routing: Routing<'a>,
+        options: &PlanOptions<'a>,
+    ) -> Result<PlanRequest<'a>> {
+        PlanRequest::new(context, &*self.state.transport, &self.state.nodes, routing, options)
+    }
+
+    /// Counts the rows of a plan with the peers, and waits for the result.
+    pub(crate) fn count(&self, context: &LaunchContext, request: &PlanRequest) -> Result<PlanSize> {
+        request.queue_count(context)?;
+        self.state.await_device()?;
+        self.state.check()?;
+        Ok(request.counted_size(context))
     }
 
     /// Sends `input`, `[tokens, hidden]` of any type, to the ranks that hold the tokens' experts.
@@ -89,8 +141,7 @@ impl Group {
         options: CombineOptions,
     ) -> Result<()> {
         self.call(|context| {
-            let args = check_combine(context, plan, input, output, options)?;
-            self.state.transport.combine(context, args)
+            ferry_layout::combine(context, &*self.state.transport, plan, input, output, options)
         })
     }
 

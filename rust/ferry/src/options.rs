@@ -140,8 +140,16 @@ impl GroupOptions {
         let staging = self
             .staging_bytes
             .unwrap_or(for_ranks.clamp(DEFAULT_STAGING_BYTES, MOST_DEFAULT_STAGING_BYTES));
-        let window =
-            |wire| WindowLayout::new(wire, staging, slots.map_or(0, |slots| slots.bytes()), arena);
+        let node_ranks = topology.ranks().min(abi::MAX_NODE_RANKS as usize);
+        let window = |wire| {
+            WindowLayout::new(
+                wire,
+                node_ranks,
+                staging,
+                slots.map_or(0, |slots| slots.bytes()),
+                arena,
+            )
+        };
         // This checks the sizes, before the wire layout does arithmetic on them that could
         // overflow.
         window(None)?;

@@ -75,6 +75,7 @@ impl Transport for AcrossNodes {
         let counts = abi::InternodeEntryArgs {
             tiles: base.tiles,
             tokens_per_expert: base.tokens_per_expert,
+            expert_copies: base.expert_copies,
             ..abi::zeroed()
         };
         if base.signature.values[abi::FIELD_OPERATION as usize] == abi::OP_COUNT {

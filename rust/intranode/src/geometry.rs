@@ -18,6 +18,8 @@ pub const ONE_THREAD_PER_PEER: Grid =
 const LARGEST_CHUNK: u32 = 4 * ADDER_BYTES;
 /// With less staging than this for each ring, a call uses fewer channels.
 const SMALLEST_CHUNK: u32 = 1024;
+/// The static shared memory of the planning kernel.
+const PLAN_STATE_BYTES: u32 = 2048;
 /// With more L2 than this for each block, there are too few blocks to saturate the memory.
 const ROOMY_CACHE: u32 = 512 << 10;
 
@@ -43,18 +45,44 @@ fn at_most_all_tokens(tokens: u64) -> u32 {
     tokens.min(abi::MAX_TOKENS.into()) as u32
 }
 
-pub fn plan(budget: &Budget, args: &mut abi::PlanArgs) -> Result<Grid> {
-    // This follows `Planner::staged` in the kernel. A round need not begin or end with a tile, so
-    // it has two more rows of tiles than its tokens fill. It is padded to 128 bytes.
-    let row_of_tiles = args.peers.ranks * size_of::<abi::Tile>() as u32;
-    let fixed = 2 * row_of_tiles + 128;
-    let per_token = 6 * args.plan.topk + row_of_tiles.div_ceil(abi::TILE_TOKENS);
-    let least = fixed + abi::TILE_TOKENS * per_token;
-    let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, least)?;
-    args.round_tokens = at_most_all_tokens((bytes - u64::from(fixed)) / u64::from(per_token));
-    args.ranks = abi::Divisor::new(args.peers.ranks);
-    args.topk = abi::Divisor::new(args.plan.topk);
-    Ok(Grid { blocks, warps: 32, shared_bytes: 0 })
+/// The tokens below which a call is eager, if each takes `token_bytes` of the `available` ones.
+///
+/// An eager call writes all of its rows before any is read. That saves round trips, but it stops paying
+/// once the rows no longer stay in the cache.
+fn token_limit(budget: &Budget, available: u64, token_bytes: u64) -> u32 {
+    let bytes = available.min(knob("CACHED", 200) as u64 * u64::from(budget.cache_bytes) / 100);
+    if budget.is_eager { (bytes / token_bytes) as u32 + 1 } else { 0 }
+}
+
+pub fn knob(name: &str, default: u32) -> u32 {
+    std::env::var(format!("X_{name}")).map_or(default, |text| text.parse().unwrap())
+}
+
+/// Divides the first half of the eager buffer as `cuda/intranode/routes.cuh` describes. That half is
+/// large enough for one channel at any shape.
+pub fn plan(budget: &Budget, args: &mut abi::PlanArgs) -> Grid {
+    let (ranks, experts, topk) = (args.peers.ranks, args.plan.experts, args.plan.topk);
+    let (columns, available) = (experts.div_ceil(ranks) + 1, (args.peers.eager_bytes / 2) as u32);
+    args.counts_bytes = (4 * (1 + columns)).next_multiple_of(128);
+    let sent_bytes = (4 * (ranks + 1)).next_multiple_of(128);
+    let tile_bytes = abi::TILE_TOKENS * topk * 12;
+    let least = sent_bytes + ranks * (args.counts_bytes + tile_bytes);
+    let blocks = (available / least).min(budget.sms).min(budget.resident_sms);
+    args.signature.values[abi::FIELD_CHANNELS as usize] = blocks;
+    args.messages_offset = blocks * sent_bytes;
+    let room = (available - args.messages_offset) / (blocks * ranks) - args.counts_bytes;
+    // A route names its token within the round in 16 bits.
+    args.round_tiles = (room / tile_bytes).min((1 << 16) / abi::TILE_TOKENS);
+    args.message_bytes = args.counts_bytes + args.round_tiles * tile_bytes;
+    args.experts_each = experts / ranks;
+    args.topk = abi::Divisor::new(topk);
+    // These are the tables of `Router` and of `Placement`. Only thousands of experts on a GPU with little
+    // shared memory need a shorter span than the threads allow.
+    let bytes =
+        |tiles| 4 * ((experts + ranks) * (tiles + 1) + ranks + 1 + 2 * (ranks + 1) * columns);
+    let fits = |&tiles: &u32| bytes(tiles) + PLAN_STATE_BYTES <= budget.shared_bytes;
+    args.span_tiles = (1..=abi::PLAN_SPAN_TILES.min(32 / topk)).rfind(fits).unwrap_or(1);
+    Grid { blocks, warps: abi::PLAN_WARPS, shared_bytes: bytes(args.span_tiles) }
 }
 
 pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
@@ -72,31 +100,77 @@ pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
     let cached = (staged_cache / per_token).max(2);
     args.round_tokens = at_most_all_tokens((bytes / u64::from(per_token)).min(cached.into()));
 
-    args.chunk_bytes = chunk_bytes(args.row_bytes, LARGEST_CHUNK);
+    args.token_limit = token_limit(budget, args.peers.eager_bytes / 2, args.staged_bytes.into());
+    args.resident_blocks = blocks.min(budget.resident_sms);
+
+    // A mover gathers several short tokens at once, to keep enough bytes in flight across NVLink. Each
+    // token takes a lane for each row that it may have.
+    let lanes = if args.plan.slot_row == 0 { 1 } else { args.plan.topk };
+    let each = budget.shared_bytes / abi::DISPATCH_WARPS / args.staged_bytes;
+    if args.staged_bytes <= LARGEST_CHUNK + SMALLEST_CHUNK && knob("BATCH", 4) > 0 {
+        args.batch_tokens = each.min(32 / lanes).min(knob("BATCH", 4)).max(1);
+        args.chunk_bytes = args.batch_tokens * args.staged_bytes;
+    } else {
+        args.chunk_bytes = chunk_bytes(args.row_bytes, LARGEST_CHUNK);
+    }
     let movers = budget.buffers(args.chunk_bytes, args.peers.ranks, 0).min(abi::DISPATCH_WARPS - 1);
     let shared_bytes = Budget::shared_bytes_for(movers, args.chunk_bytes, args.peers.ranks);
     Ok(Grid { blocks, warps: movers + 1, shared_bytes })
 }
 
 pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
+    let is_by_slot = roles::returns_singly(args);
+    let blocks =
+        if is_by_slot { shared_ring(budget, args)? } else { ring_for_each_rank(budget, args)? };
+    args.chunks_per_row = abi::Divisor::new(args.row_bytes.div_ceil(args.chunk_bytes));
+    let terms = if is_by_slot { args.plan.topk } else { args.peers.ranks };
+    let token_bytes = u64::from(terms) * u64::from(args.row_bytes.next_multiple_of(128));
+    args.token_limit = token_limit(budget, args.peers.eager_bytes, token_bytes);
+    args.resident_blocks = blocks.min(budget.resident_sms);
+    // The eager protocol keeps its lists of terms where the reducers have their buffers.
+    let shared_bytes = roles::assign(budget, args).max(COMBINE_WARPS * abi::SUM_STATE_BYTES + 1024);
+    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes })
+}
+
+/// Sizes the ring through which rows return singly, whose entries have a chunk for each top-k slot.
+/// Returns the channels.
+fn shared_ring(budget: &Budget, args: &mut abi::CombineArgs) -> Result<u32> {
+    let topk = args.plan.topk;
+    let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, topk * SMALLEST_CHUNK)?;
+    let slot_bytes = (bytes / u64::from(topk)).min(1 << 30) as u32;
+    let chunk = chunk_bytes(
+        args.row_bytes,
+        knob("ONCE_CHUNK", LARGEST_CHUNK / 2).min(slot_bytes / 128 * 128),
+    );
+    let cached =
+        (budget.cache_bytes / 100 * knob("ONCE_ROOM", 100) / (blocks * topk)).div_ceil(chunk);
+    args.chunk_bytes = chunk;
+    args.ring_depth =
+        abi::Divisor::new(cached.clamp(2, abi::MAX_RING_DEPTH).min(slot_bytes / chunk));
+    Ok(blocks)
+}
+
+/// Sizes the rings through which partial sums return. Returns the channels.
+fn ring_for_each_rank(budget: &Budget, args: &mut abi::CombineArgs) -> Result<u32> {
     let (ranks, has_partial_sums) = (args.peers.ranks, roles::has_partial_sums(args));
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, ranks * SMALLEST_CHUNK)?;
     let ring_bytes = (bytes / u64::from(ranks)).min(1 << 30) as u32;
     let rings = (ranks - u32::from(!has_partial_sums)).max(1);
     // `room` is the cache for one ring. A source rank waits for the emptiest of its rings, so a few
     // rings need less depth than many.
-    let room = budget.cache_bytes / 8 * (rings + 3).min(8) / (blocks * rings);
+    let room =
+        budget.cache_bytes / 8 * (rings + 3).min(8) / (blocks * rings) * knob("ROOM", 100) / 100;
     // Halving the chunks lets shallow rings fit the cache. It also makes for more reducers, which
     // helps if both token reducers and partial reducers are needed.
-    let halves = has_partial_sums || room < 2 * args.row_bytes.min(LARGEST_CHUNK);
+    let halves = (has_partial_sums && knob("HALVES", 1) == 1)
+        || room < 2 * args.row_bytes.min(LARGEST_CHUNK);
     let largest = if halves { LARGEST_CHUNK / 2 } else { LARGEST_CHUNK };
     let chunk = chunk_bytes(args.row_bytes, largest.min(ring_bytes / 128 * 128));
     let cached = (room + chunk / 2) / chunk;
     args.chunk_bytes = chunk;
-    args.chunks_per_row = abi::Divisor::new(args.row_bytes.div_ceil(chunk));
     let depth = cached.clamp(2, abi::MAX_RING_DEPTH).min(ring_bytes / chunk);
     args.ring_depth = abi::Divisor::new(depth);
-    Ok(Grid { blocks, warps: COMBINE_WARPS, shared_bytes: roles::assign(budget, args) })
+    Ok(blocks)
 }
 
 pub fn combine_weights(budget: &Budget, args: &mut abi::CombineWeightsArgs) -> Result<Grid> {

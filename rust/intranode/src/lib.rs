@@ -7,12 +7,40 @@
 mod geometry;
 mod roles;
 
-use ferry_core::{Kernel, Result, abi, check_limit};
-use ferry_executor::LaunchContext;
+use ferry_core::{DType, Kernel, Result, abi, check_limit};
+use ferry_executor::{Grid, LaunchContext, Tensor};
 use ferry_layout::Transport;
 
 /// The transport of a group whose ranks all map each other's windows.
 pub struct OneNode;
+
+/// A dispatch that can no longer be refused.
+struct SizedDispatch {
+    args: abi::DispatchArgs,
+    grid: Grid,
+    /// Keeps `args.held_scales` allocated until the kernel is queued.
+    _held_scales: Option<Tensor>,
+}
+
+impl SizedDispatch {
+    fn new(context: &LaunchContext, mut args: abi::DispatchArgs) -> Result<Self> {
+        // Scales that are not row-major would each be a lone 4-byte store, here or across NVLink. So
+        // they travel with their rows, and the receiver transposes them.
+        let mut held_scales = None;
+        if args.scale_columns > 1 && args.output_scales.column_stride != 1 {
+            let (held, pitch) = (args.plan.capacity, args.scale_columns.next_multiple_of(4));
+            let scratch = context.device().empty(held as usize, pitch as usize, DType::I32)?;
+            args.held_scales = context.table(held_scales.insert(scratch));
+            (args.output_offset, args.output_scales_offset) = (0, 0);
+        }
+        let grid = geometry::dispatch(&context.budget, &mut args)?;
+        Ok(Self { args, grid, _held_scales: held_scales })
+    }
+
+    fn queue(self, context: &LaunchContext) -> Result<()> {
+        context.launch(Kernel::Dispatch(self.args), self.grid)
+    }
+}
 
 impl Transport for OneNode {
     fn barrier(&self, context: &LaunchContext) -> Result<()> {
@@ -29,13 +57,41 @@ impl Transport for OneNode {
     }
 
     fn plan(&self, context: &LaunchContext, mut args: abi::PlanArgs) -> Result<()> {
-        let grid = geometry::plan(&context.budget, &mut args)?;
+        let grid = geometry::plan(&context.budget, &mut args);
         context.launch(Kernel::Plan(args), grid)
     }
 
-    fn dispatch(&self, context: &LaunchContext, mut args: abi::DispatchArgs) -> Result<()> {
-        let grid = geometry::dispatch(&context.budget, &mut args)?;
-        context.launch(Kernel::Dispatch(args), grid)
+    fn plans_in_one_kernel(&self) -> bool {
+        true
+    }
+
+    fn plan_and_dispatch(
+        &self,
+        context: &LaunchContext,
+        mut plan: abi::PlanArgs,
+        dispatch: abi::DispatchArgs,
+    ) -> Result<()> {
+        let dispatch = SizedDispatch::new(context, abi::DispatchArgs { is_staged: 1, ..dispatch })?;
+        let args = &dispatch.args;
+        plan.signature.values[abi::FIELD_OPERATION as usize] = abi::OP_PLAN_DISPATCH;
+        // An eager dispatch kernel exchanges no signature, so the planning kernel compares its shapes.
+        for field in [abi::FIELD_TYPE, abi::FIELD_HIDDEN, abi::FIELD_SCALES] {
+            plan.signature.values[field as usize] = args.signature.values[field as usize];
+        }
+        plan.rows = abi::EagerRows {
+            input: args.input,
+            input_scales: args.input_scales,
+            row_bytes: args.row_bytes,
+            scale_columns: args.scale_columns,
+            staged_bytes: args.staged_bytes,
+            token_limit: args.token_limit,
+        };
+        self.plan(context, plan)?;
+        dispatch.queue(context)
+    }
+
+    fn dispatch(&self, context: &LaunchContext, args: abi::DispatchArgs) -> Result<()> {
+        SizedDispatch::new(context, args)?.queue(context)
     }
 
     fn combine(&self, context: &LaunchContext, mut args: abi::CombineArgs) -> Result<()> {

@@ -6,6 +6,8 @@ use ferry_core::chunk_bytes;
 use ferry_executor::Budget;
 
 const MOST_PUSHERS: u32 = 8;
+/// Pushers of single rows have more to copy, and must look each row up first.
+const MOST_SLOT_PUSHERS: u32 = 13;
 const MOST_STAGES: u32 = 16;
 /// The most loads that a block's pipelines have in flight. Each has its own mbarrier, and more of
 /// those slow an SM down: 60 by an eighth, and 110 by half.
@@ -15,7 +17,12 @@ const SIGNALLING_WARPS: u32 = 2;
 
 /// Whether this rank must weigh or add its rows before it returns them to their source ranks.
 pub fn has_partial_sums(args: &abi::CombineArgs) -> bool {
-    args.plan.slot_row != 0 || args.weights != 0
+    (args.plan.slot_row != 0 && !returns_singly(args)) || args.weights != 0
+}
+
+/// Whether a rank returns each of a token's rows by itself, rather than one for all of them.
+pub fn returns_singly(args: &abi::CombineArgs) -> bool {
+    args.plan.slot_row != 0 && args.sum_order == abi::SUM_ONCE
 }
 
 /// Fills in the roles in `args`, whose chunk size and ring depth must be set already. Returns the
@@ -25,15 +32,26 @@ pub fn assign(budget: &Budget, args: &mut abi::CombineArgs) -> u32 {
     let mut warps = COMBINE_WARPS;
     if has_partial_sums(args) {
         warps -= SIGNALLING_WARPS;
+        // One load finds the rows of all tokens in a claim, each of which takes a lane for each row.
+        let tokens = if args.plan.slot_row == 0 { 32 } else { 32 / args.plan.topk };
+        let chunks = (tokens - 1) * args.row_bytes.div_ceil(chunk) + 1;
+        args.claimed_chunks = (args.ring_depth.value / crate::geometry::knob("DIV", 2))
+            .min(crate::geometry::knob("CLAIM", 4))
+            .clamp(1, chunks);
+    } else if returns_singly(args) {
+        args.pushers = crate::geometry::knob("PUSHERS", MOST_SLOT_PUSHERS)
+            .min(budget.buffers(chunk, ranks, 0) / 2);
+        args.claimed_chunks = 1;
+        warps -= SIGNALLING_WARPS + args.pushers;
     } else if args.input_offset == 0 && ranks > 1 {
         let buffers = budget.buffers(chunk, ranks, 0) / 2;
         args.pushers = MOST_PUSHERS.min(buffers);
         // Short rows lie back to back at both ends, so one copy takes several.
         let together = if chunk == args.row_bytes { args.ring_depth.value / 2 } else { 1 };
-        args.pushed_chunks = together.min(buffers / args.pushers).max(1);
+        args.claimed_chunks = together.min(buffers / args.pushers).max(1);
         warps -= SIGNALLING_WARPS + args.pushers;
     }
-    let pushed = Budget::shared_bytes_for(args.pushers * args.pushed_chunks, chunk, 0);
+    let pushed = Budget::shared_bytes_for(args.pushers * args.claimed_chunks, chunk, 0);
 
     let is_single_warp = suits_single_warp_reducers(args);
     args.adders = if is_single_warp { 0 } else { chunk.div_ceil(ADDER_BYTES) };
@@ -44,7 +62,11 @@ pub fn assign(budget: &Budget, args: &mut abi::CombineArgs) -> u32 {
     let reducers = (warps / (1 + args.adders)).min(buffers / 2);
     // Partial reducers get two thirds, since there are more rows to add than partial sums, and
     // finding them takes longer.
-    args.token_reducers = if has_partial_sums(args) { reducers.div_ceil(3) } else { reducers };
+    args.token_reducers = if has_partial_sums(args) {
+        crate::geometry::knob("TOKEN", reducers.div_ceil(3))
+    } else {
+        reducers
+    };
     args.partial_reducers = reducers - args.token_reducers;
     let loads = if is_single_warp { buffers } else { buffers.min(MOST_LOADS) };
     args.stages = (loads / reducers).min(MOST_STAGES);
@@ -61,7 +83,9 @@ fn suits_single_warp_reducers(args: &abi::CombineArgs) -> bool {
     let parts = args.chunk_bytes.div_ceil(SINGLE_WARP_BYTES);
     let depth_for_parts = if parts > 1 { 8 } else { 1 };
     let (most_parts, least_depth) = match args.plan.topk {
-        _ if has_partial_sums(args) => (2, depth_for_parts),
+        _ if has_partial_sums(args) || returns_singly(args) => {
+            (crate::geometry::knob("PARTS", 2), depth_for_parts)
+        }
         2 if args.pushers > 0 => (3, depth_for_parts),
         3.. if args.pushers > 0 => (2, 24),
         _ => (2, 1),
@@ -76,7 +100,13 @@ mod tests {
 
     use super::*;
 
-    const HOPPER: Budget = Budget { sms: 4, shared_bytes: 227 << 10, cache_bytes: 25 << 20 };
+    const HOPPER: Budget = Budget {
+        sms: 4,
+        shared_bytes: 227 << 10,
+        cache_bytes: 25 << 20,
+        resident_sms: 66,
+        is_eager: true,
+    };
 
     /// A top-8 combine whose input is not lent, and whose rows are one chunk each.
     fn call(ranks: u32, chunk: u32, depth: u32) -> abi::CombineArgs {

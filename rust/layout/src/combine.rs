@@ -1,9 +1,11 @@
-//! Checks a combine against its plan.
+//! Checks a combine against its plan, and queues it.
 
-use ferry_core::{DType, Result, abi, check_hidden, check_limit};
+use ferry_core::{DType, Error, Result, abi, check_hidden, check_limit};
 use ferry_executor::{LaunchContext, Tensor};
 
-use crate::plan::Plan;
+use crate::plan::{self, Plan};
+use crate::transport::Transport;
+use crate::weights;
 
 /// The optional parts of a combine.
 #[derive(Clone, Debug, Default)]
@@ -12,7 +14,10 @@ pub struct CombineOptions<'a> {
     weights: Option<&'a Tensor>,
     biases: Vec<&'a Tensor>,
     /// Set by [`interop::in_slot_order`](crate::interop::in_slot_order).
-    pub(crate) by_slot: bool,
+    /// An `abi::SumOrder`.
+    pub(crate) order: u32,
+    /// Stands in for the plan's `slot_row`.
+    pub(crate) slot_rows: Option<&'a Tensor>,
 }
 
 impl<'a> CombineOptions<'a> {
@@ -27,24 +32,48 @@ impl<'a> CombineOptions<'a> {
         self.biases.push(bias);
         self
     }
+
+    /// Rounds only the result. Rows then return to their tokens singly, and are summed there in `f32`:
+    /// first the biases, then `weight * row` as fused multiply-adds in top-k slot order. With a row per
+    /// expert, a row takes the first slot that names its expert, and the result does not depend on
+    /// where the experts are. With a row per rank, a row takes the last slot that it serves.
+    ///
+    /// More rows cross the links this way. Either all ranks ask for it or none.
+    pub fn round_once(self) -> Self {
+        Self { order: abi::SUM_ONCE, ..self }
+    }
 }
 
-/// Returns the arguments of a combine, for a transport to size and queue.
-pub fn check_combine(
+/// Checks a combine, and queues it.
+pub fn combine(
     context: &LaunchContext,
+    transport: &dyn Transport,
     plan: &Plan,
     input: &Tensor,
     output: &mut Tensor,
     options: CombineOptions,
-) -> Result<abi::CombineArgs> {
-    let view = plan.view(context)?;
+) -> Result<()> {
+    let mut view = plan.view(context)?;
+    if let Some(table) = options.slot_rows {
+        if !plan.is_per_expert() {
+            return Err(Error::invalid(
+                "the slots' rows",
+                "they need a plan with a row per expert",
+            ));
+        }
+        let operand = context.operand("the slots' rows", table).dtype(&[DType::I32])?;
+        let (held, topk) = (view.capacity as usize, view.topk as usize);
+        view.slot_row = operand.shape(held, topk, "[held tokens, topk]")?.address()?;
+        view.output_rows = check_limit("the number of rows", input.rows(), 0, i32::MAX as u32)?;
+    }
+    let (rows, is_once) = (view.output_rows as usize, options.order == abi::SUM_ONCE);
     let (columns, dtype) = (input.columns(), input.dtype());
     let hidden = check_hidden(columns)?;
     let by_token = |name, tensor| {
         let operand = context.operand(name, tensor).dtype(&[dtype])?;
         operand.shape(view.tokens as usize, columns, "[tokens, hidden]")?.address()
     };
-    let has_partial_sums = plan.is_per_expert() || options.weights.is_some();
+    let has_partial_sums = plan.is_per_expert() || (options.weights.is_some() && !is_once);
     let mut args = abi::CombineArgs {
         peers: *context.window.peers(),
         signature: plan.signature(
@@ -53,7 +82,7 @@ pub fn check_combine(
                 (abi::FIELD_TYPE, dtype as u32),
                 (abi::FIELD_HIDDEN, hidden),
                 (abi::FIELD_WEIGHTED, options.weights.is_some().into()),
-                (abi::FIELD_VARIANT, options.by_slot.into()),
+                (abi::FIELD_VARIANT, options.order),
             ],
         ),
         plan: view,
@@ -62,7 +91,7 @@ pub fn check_combine(
             DType::F16,
             DType::F32,
         ])?)
-        .shape(plan.rows(), columns, "[the plan's rows, hidden]")?
+        .shape(rows, columns, "[the plan's rows, hidden]")?
         .address()?,
         output: by_token("the output", output)?,
         // The expert's rank makes a partial sum itself, so that it travels as one row. Peers can
@@ -70,13 +99,14 @@ pub fn check_combine(
         input_offset: context.window.offset_of(input).filter(|_| !has_partial_sums).unwrap_or(0),
         row_bytes: hidden * dtype.size() as u32,
         element_type: dtype as u32,
+        sum_order: options.order,
         ..abi::zeroed()
     };
     if let Some(weights) = options.weights {
         let operand = context.operand("the weights", weights).dtype(&[DType::F32])?;
-        args.weights = operand.shape(plan.rows(), 1, "[the plan's rows, 1]")?.address()?;
+        args.weights = operand.shape(rows, 1, "[the plan's rows, 1]")?.address()?;
     }
-    if options.by_slot {
+    if options.order != abi::SUM_BY_RANK {
         args.sent_ids = context.table(plan.sent_ids()?);
         args.held_ids = context.table(plan.topk_idx());
         args.id_bytes = plan.topk_idx().dtype().size() as u32;
@@ -85,5 +115,23 @@ pub fn check_combine(
     for (address, bias) in args.bias.iter_mut().zip(options.biases) {
         *address = by_token("a bias", bias)?;
     }
-    Ok(args)
+    // Rows that return singly are weighted by their source ranks, so their weights return first.
+    let mut slot_weights = None;
+    if is_once && args.weights != 0 {
+        if options.slot_rows.is_some() {
+            return Err(Error::invalid(
+                "the slots' rows",
+                "one rounding takes no weights with them",
+            ));
+        }
+        let by_row = abi::CombineWeightsArgs {
+            input: std::mem::take(&mut args.weights),
+            held_ids: if plan.is_per_expert() { 0 } else { args.held_ids },
+            id_bytes: args.id_bytes,
+            ..abi::zeroed()
+        };
+        slot_weights = Some(weights::bring_back(context, transport, plan, by_row)?);
+    }
+    args.slot_weights = plan::optional(context, slot_weights.as_ref());
+    transport.combine(context, args)
 }

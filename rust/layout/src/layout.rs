@@ -85,6 +85,25 @@ pub enum CallerTables<'a> {
     Given([&'a Tensor; 2]),
 }
 
+/// Checks the router's ids and their sizes, and returns them as the layout kernel takes them.
+pub(crate) fn check_ids(
+    context: &LaunchContext,
+    topk_idx: &Tensor,
+    experts: usize,
+) -> Result<abi::LayoutArgs> {
+    let (tokens, topk) = (topk_idx.rows(), topk_idx.columns());
+    Ok(abi::LayoutArgs {
+        topk_idx: context
+            .operand("topk_idx", topk_idx)
+            .dtype(&[DType::I32, DType::I64])?
+            .address()?,
+        tokens: check_limit("the number of tokens", tokens, 0, abi::MAX_TOKENS)?,
+        topk: check_topk(topk)?,
+        experts: check_experts(experts)?,
+        ..Default::default()
+    })
+}
+
 /// Queues the layout of `topk_idx`.
 pub fn layout(
     context: &LaunchContext,
@@ -95,16 +114,7 @@ pub fn layout(
 ) -> Result<Layout> {
     let (tokens, topk) = (topk_idx.rows(), topk_idx.columns());
     let (ranks, nodes) = (map.node_of_rank.rows(), map.nodes);
-    let checked = abi::LayoutArgs {
-        topk_idx: context
-            .operand("topk_idx", topk_idx)
-            .dtype(&[DType::I32, DType::I64])?
-            .address()?,
-        tokens: check_limit("the number of tokens", tokens, 0, abi::MAX_TOKENS)?,
-        topk: check_topk(topk)?,
-        experts: check_experts(experts)?,
-        ..Default::default()
-    };
+    let checked = check_ids(context, topk_idx, experts)?;
     let empty = |rows, columns, dtype| context.device().empty(rows, columns, dtype);
     let layout = Layout {
         tokens_per_rank: empty(ranks, 1, DType::I32)?,

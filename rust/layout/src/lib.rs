@@ -12,19 +12,22 @@
 #![warn(missing_docs)]
 
 mod combine;
+mod copies;
 mod dispatch;
 mod expand;
 pub mod interop;
 mod layout;
 mod plan;
+mod plan_options;
 mod planning;
 mod transport;
 mod weights;
 
-pub use combine::{CombineOptions, check_combine};
+pub use combine::{CombineOptions, combine};
 pub use dispatch::{DispatchOptions, Padding, check_dispatch};
 pub use layout::{CallerTables, Layout, NodeMap, layout};
 pub use plan::Plan;
-pub use planning::{PendingPlan, PlanOptions, PlanRequest, PlanSize};
+pub use plan_options::PlanOptions;
+pub use planning::{PendingPlan, PlanRequest, PlanSize, Routing};
 pub use transport::Transport;
 pub use weights::{combine_weights, dispatch_weights};

@@ -6,6 +6,7 @@ use ferry_core::abi::{self, Address};
 use ferry_core::{Error, Result};
 use ferry_executor::{LaunchContext, Provenance, Tensor};
 
+pub(crate) const MAX_ALIGNMENT: u32 = 1 << 16;
 pub(crate) const NEEDS_IDS: &str = "this needs a routing that follows the ids";
 
 /// Where every row of a routing goes. It is the counterpart of DeepEP's handle, and serves any
@@ -17,7 +18,8 @@ pub(crate) const NEEDS_IDS: &str = "this needs a routing that follows the ids";
 ///
 /// A plan has either *a row per rank*, where each held token has one row, or *a row per expert*,
 /// where it has one for each of its local experts. [`PlanOptions::per_expert`] chooses. If
-/// [`PlanOptions::max_rows`] was given, the tables of held tokens have that many rows.
+/// [`PlanOptions::max_rows`] was given, the tables of held tokens have that many rows, unless
+/// `max_tokens` sets them apart.
 ///
 /// [`PlanOptions::per_expert`]: crate::PlanOptions::per_expert
 /// [`PlanOptions::max_rows`]: crate::PlanOptions::max_rows
@@ -32,10 +34,13 @@ pub struct Plan {
     pub(crate) held_ids: Tensor,
     /// `Some` exactly if the plan has a row per expert.
     pub(crate) slot_row: Option<Tensor>,
+    pub(crate) row_token: Option<Tensor>,
+    pub(crate) dropped: Option<Tensor>,
     pub(crate) weights: Option<Tensor>,
     pub(crate) keeps_weights: bool,
-    /// The layout's ids, if the routing follows them.
-    pub(crate) sent_ids: Option<Arc<Tensor>>,
+    /// This rank's own ids in 16 bits, and whether its tokens go where those say.
+    pub(crate) sent_ids: Arc<Tensor>,
+    pub(crate) follows_ids: bool,
     pub(crate) counts: Option<Vec<u32>>,
     /// The plan's sizes, with every address 0.
     pub(crate) shape: abi::PlanView,
@@ -89,8 +94,21 @@ impl Plan {
         self.counts.as_deref()
     }
 
+    /// `[1, 1]` of `i32`, with [`PlanOptions::drop_overflow`](crate::PlanOptions::drop_overflow): how many rows
+    /// this rank has dropped. The rows per expert, and where they begin, are those that remain.
+    pub fn dropped_rows(&self) -> Option<&Tensor> {
+        self.dropped.as_ref()
+    }
+
+    /// The shape of [`Plan::weights`].
+    pub(crate) fn weights_shape(&self) -> [usize; 2] {
+        [self.rows(), if self.is_per_expert() { 1 } else { self.shape.topk as usize }]
+    }
+
     pub(crate) fn sent_ids(&self) -> Result<&Tensor> {
-        self.sent_ids.as_deref().ok_or_else(|| Error::invalid("the plan", NEEDS_IDS))
+        self.follows_ids
+            .then_some(&*self.sent_ids)
+            .ok_or_else(|| Error::invalid("the plan", NEEDS_IDS))
     }
 
     pub(crate) fn is_per_expert(&self) -> bool {
@@ -108,6 +126,8 @@ impl Plan {
             rows_per_expert: context.table(&self.rows_per_expert),
             expert_begin: context.table(&self.expert_begin),
             slot_row: optional(context, self.slot_row.as_ref()),
+            row_token: optional(context, self.row_token.as_ref()),
+            dropped: optional(context, self.dropped.as_ref()),
             ..self.shape
         })
     }

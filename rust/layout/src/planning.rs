@@ -1,82 +1,64 @@
 //! Making a plan, in steps that a caller can interleave with other work:
 //!
-//! 1. [`PlanRequest::new`] checks the options against the layout.
+//! 1. [`PlanRequest::new`] checks the options against the routing.
 //! 2. The plan's size is known from `max_rows`, or else is counted with the peers.
-//! 3. [`PlanRequest::allocate`] makes room for the tables. The [`PendingPlan`] can already be used
-//!    to check a dispatch, so one kernel may fill the tables and move the rows.
-//! 4. [`PendingPlan::queue`] queues the kernels that fill the tables.
+//! 3. [`PlanRequest::allocate`] makes room for the tables. The [`PendingPlan`] can already be used to
+//!    check a dispatch.
+//! 4. [`PendingPlan::queue`] queues the kernels that fill the tables, and that dispatch.
 //!
 //! No step waits for the device. After a count, that wait is the caller's.
+
+use std::sync::Arc;
 
 use ferry_core::{DType, Error, EvenSplit, Result, abi, check_limit};
 use ferry_executor::{LaunchContext, Tensor};
 
 use crate::expand::Expansion;
-use crate::layout::Layout;
-use crate::plan::{self, NEEDS_IDS, Plan};
+use crate::layout::{self, CallerTables, Layout, NodeMap};
+use crate::plan::{self, MAX_ALIGNMENT, NEEDS_IDS, Plan};
+use crate::plan_options::PlanOptions;
 use crate::transport::Transport;
 use crate::weights::{ArrivingWeights, check_weights};
 
-const MAX_ALIGNMENT: u32 = 1 << 16;
 /// Tables hold a row as an `i32`, and also as `-2 - row`.
 const MAX_ROWS: u32 = i32::MAX as u32 - 1;
 
-/// What kind of plan to make. By default it has a row per rank, exact sizes and no weights.
-///
-/// All ranks must choose the same options, except that their values of `max_rows` may differ.
-#[derive(Clone, Copy, Debug, Default)]
-#[must_use]
-pub struct PlanOptions<'a> {
-    weights: Option<&'a Tensor>,
-    alignment: Option<usize>,
-    max_rows: Option<usize>,
-    /// Set by [`interop::keep_weights`](crate::interop::keep_weights).
-    pub(crate) keeps_weights: bool,
-}
-
-impl<'a> PlanOptions<'a> {
-    /// Sends the router's weights, `[tokens, topk]` of `f32`, to the experts' ranks. They arrive in
-    /// [`Plan::weights`].
-    pub fn weights(self, weights: &'a Tensor) -> Self {
-        Self { weights: Some(weights), ..self }
-    }
-
-    /// Gives a token one row for each of its local experts, and groups the rows by expert, as a
-    /// grouped GEMM needs them. Each expert's rows begin on a multiple of `alignment`. A token is
-    /// still sent to a rank only once.
-    pub fn per_expert(self, alignment: usize) -> Self {
-        Self { alignment: Some(alignment), ..self }
-    }
-
-    /// Makes room for `rows` instead of waiting to learn how many arrive, so that a graph can
-    /// capture the call. If more arrive, the group ends with [`Error::Overflow`].
-    ///
-    /// With a row per rank, the tokens of all ranks together are always enough. With a row per
-    /// expert, multiply that by `min(topk, local experts)` and add `alignment - 1` for each local
-    /// expert.
-    pub fn max_rows(self, rows: usize) -> Self {
-        Self { max_rows: Some(rows), ..self }
-    }
+/// What a plan is made from.
+#[derive(Clone, Copy, Debug)]
+pub enum Routing<'a> {
+    /// A layout that was computed before.
+    Layout(&'a Layout),
+    /// The router's `[tokens, topk]` ids, and the number of experts.
+    Ids(&'a Tensor, usize),
 }
 
 /// A plan that has been asked for and checked, and whose size may not be known yet.
 pub struct PlanRequest<'a> {
-    layout: &'a Layout,
+    transport: &'a dyn Transport,
     options: PlanOptions<'a>,
+    topk_idx: Option<&'a Tensor>,
+    /// The layout of `topk_idx`, if the transport needs one.
+    own_layout: Option<Layout>,
+    sent_ids: Arc<Tensor>,
+    id_type: DType,
     /// The arguments of `OP_COUNT`. `OP_PLAN` adds the plan's tables to them.
     count: abi::PlanArgs,
 }
 
 /// How much room a plan's tables need.
+#[derive(Clone, Debug)]
 pub struct PlanSize {
-    held_tokens: usize,
-    rows: usize,
+    /// The rows of the tables by held token.
+    pub held_tokens: usize,
+    /// The rows of the tensors that dispatch fills.
+    pub rows: usize,
     /// The rows of each local expert, if they were counted.
-    counts: Option<Vec<u32>>,
+    pub counts: Option<Vec<u32>>,
 }
 
 /// A plan whose tables are allocated, but not filled yet.
-pub struct PendingPlan {
+pub struct PendingPlan<'a> {
+    request: PlanRequest<'a>,
     plan: Plan,
     args: abi::PlanArgs,
     expansion: Option<Expansion>,
@@ -84,23 +66,42 @@ pub struct PendingPlan {
 }
 
 impl<'a> PlanRequest<'a> {
-    /// Checks that `layout` and `options` can make a plan.
+    /// Checks that `routing` and `options` can make a plan. If the transport cannot plan from the
+    /// router's ids, this queues their layout.
     pub fn new(
         context: &LaunchContext,
-        layout: &'a Layout,
+        transport: &'a dyn Transport,
+        nodes: &NodeMap,
+        routing: Routing<'a>,
         options: &PlanOptions<'a>,
     ) -> Result<Self> {
-        let tables = &layout.tables;
-        tables.provenance.check("the layout", context)?;
+        options.check()?;
+        let mut count: abi::PlanArgs = abi::zeroed();
+        let (mut topk_idx, mut own_layout) = (None, None);
+        let (sent_ids, id_type, experts) = match routing {
+            Routing::Layout(layout) => follow_layout(context, layout, &mut count)?,
+            Routing::Ids(ids, experts) if transport.plans_in_one_kernel() => {
+                topk_idx = Some(ids);
+                count.topk_idx = layout::check_ids(context, ids, experts)?.topk_idx;
+                count.follows_ids = 1;
+                let sent_ids = context.device().empty(ids.rows(), ids.columns(), DType::I16)?;
+                (Arc::new(sent_ids), ids.dtype(), experts)
+            }
+            Routing::Ids(ids, experts) => {
+                topk_idx = Some(ids);
+                let layout = layout::layout(context, nodes, ids, experts, CallerTables::None)?;
+                follow_layout(context, own_layout.insert(layout), &mut count)?
+            }
+        };
         let per_expert = options.alignment.is_some();
-        if per_expert && !tables.follows_ids {
+        if per_expert && count.follows_ids == 0 {
             return Err(Error::invalid("the layout", NEEDS_IDS));
         }
         let alignment = options.alignment.unwrap_or(1);
         let shape = abi::PlanView {
-            tokens: tables.ids.rows() as u32,
-            topk: tables.ids.columns() as u32,
-            experts: layout.tokens_per_expert().rows() as u32,
+            tokens: sent_ids.rows() as u32,
+            topk: sent_ids.columns() as u32,
+            experts: experts as u32,
             alignment: check_limit("the expert alignment", alignment, 1, MAX_ALIGNMENT)?,
             ..Default::default()
         };
@@ -109,30 +110,29 @@ impl<'a> PlanRequest<'a> {
             peers: *context.window.peers(),
             signature: plan::signature(abi::OP_COUNT, &shape, per_expert, &weighted),
             plan: shape,
-            tiles: context.table(&tables.tiles),
-            ids: context.table(&tables.ids),
-            tokens_per_expert: context.table(layout.tokens_per_expert()),
+            ids: context.table(&sent_ids),
             weights: options
                 .weights
                 .map_or(Ok(0), |weights| check_weights(context, &shape, weights))?,
-            id_bytes: tables.id_type.size() as u32,
+            id_bytes: id_type.size() as u32,
             keeps_weights: options.keeps_weights.into(),
-            ..abi::zeroed()
+            ..count
         };
-        Ok(Self { layout, options: *options, count })
+        Ok(Self { transport, options: *options, topk_idx, own_layout, sent_ids, id_type, count })
     }
 
     /// The size that `max_rows` gives. Without it the rows must be counted.
     pub fn given_size(&self) -> Option<PlanSize> {
-        self.options.max_rows.map(|rows| PlanSize { held_tokens: rows, rows, counts: None })
+        let rows = self.options.max_rows?;
+        Some(PlanSize { held_tokens: self.options.max_tokens.unwrap_or(rows), rows, counts: None })
     }
 
     /// Queues a call in which the ranks count the rows that each will receive.
-    pub fn queue_count(&self, context: &LaunchContext, transport: &dyn Transport) -> Result<()> {
+    pub fn queue_count(&self, context: &LaunchContext) -> Result<()> {
         if context.is_capturing() {
             return Err(Error::invalid("max_rows", "a plan needs it while a graph is captured"));
         }
-        transport.plan(context, self.count)
+        self.transport.plan(context, self.count)
     }
 
     /// The size that the count found. The device must have finished that call without a fault.
@@ -148,44 +148,62 @@ impl<'a> PlanRequest<'a> {
     }
 
     /// Allocates all that the plan needs, so that no later step can run out of memory.
-    pub fn allocate(self, context: &LaunchContext, size: PlanSize) -> Result<PendingPlan> {
-        let (tables, per_expert) = (&self.layout.tables, self.options.alignment.is_some());
+    pub fn allocate(self, context: &LaunchContext, size: PlanSize) -> Result<PendingPlan<'a>> {
+        let (options, per_expert) = (&self.options, self.options.alignment.is_some());
         let shape = abi::PlanView {
             output_rows: check_limit("the number of rows", size.rows, 0, MAX_ROWS)?,
-            capacity: size.held_tokens as u32,
+            capacity: check_limit("the number of held tokens", size.held_tokens, 0, MAX_ROWS)?,
             ..self.count.plan
         };
         let (held, topk) = (size.held_tokens, shape.topk as usize);
         let (device, experts) = (context.device(), self.local_experts(context));
+        let is_one_kernel = self.transport.plans_in_one_kernel();
         let table = |rows, columns| device.empty(rows, columns, DType::I32);
+        let tile_rows = (shape.tokens / abi::TILE_TOKENS) as usize + 1;
         let plan = Plan {
             header: table(size_of::<abi::PlanHeader>() / 4, 1)?,
-            tiles: device.empty(tables.tiles.rows(), tables.tiles.columns(), DType::I64)?,
+            tiles: device.empty(tile_rows, context.ranks(), DType::I64)?,
             source_end: table(context.ranks(), 1)?,
             source_token: table(held, 1)?,
             rows_per_expert: table(experts, 1)?,
             expert_begin: table(experts + 1, 1)?,
-            held_ids: device.empty(held, topk, tables.id_type)?,
+            held_ids: device.empty(held, topk, self.id_type)?,
             slot_row: per_expert.then(|| table(held, topk)).transpose()?,
+            row_token: (per_expert && is_one_kernel).then(|| table(size.rows, 1)).transpose()?,
+            dropped: options.drops_overflow.then(|| table(1, 1)).transpose()?,
             weights: None,
-            keeps_weights: self.options.keeps_weights,
-            sent_ids: tables.follows_ids.then(|| tables.ids.clone()),
+            keeps_weights: options.keeps_weights,
+            sent_ids: self.sent_ids.clone(),
+            follows_ids: self.count.follows_ids != 0,
             counts: size.counts,
             shape,
             provenance: context.provenance(),
         };
-        let weights =
-            self.options.weights.map(|_| ArrivingWeights::allocate(context, &plan)).transpose()?;
-        let expansion = per_expert.then(|| Expansion::allocate(context, &plan)).transpose()?;
+        let given = options.copies.for_weights(context, plan.weights_shape())?;
+        if given.is_some() && options.weights.is_none() {
+            return Err(Error::invalid("the received weights", "no weights are sent"));
+        }
+        let weights = options
+            .weights
+            .map(|_| ArrivingWeights::allocate(context, self.transport, &plan, given))
+            .transpose()?;
+        let expansion = (per_expert && !is_one_kernel)
+            .then(|| Expansion::allocate(context, &plan))
+            .transpose()?;
+        let token_copies = options.copies.of_tokens(context, &plan, self.topk_idx)?;
         let weighted = [(abi::FIELD_WEIGHTED, weights.is_some().into())];
-        let args = abi::PlanArgs {
+        let mut args = abi::PlanArgs {
             signature: plan.signature(abi::OP_PLAN, &weighted),
             plan: plan.view(context)?,
             held_ids: context.table(&plan.held_ids),
-            held_weights: plan::optional(context, weights.as_ref().map(|weights| &weights.held)),
+            expert_copies: options.copies.of_experts(context, &plan)?,
+            token_copies: if is_one_kernel { token_copies } else { abi::zeroed() },
             ..self.count
         };
-        Ok(PendingPlan { plan, args, expansion, weights })
+        if let Some(weights) = &weights {
+            weights.describe(context, &mut args);
+        }
+        Ok(PendingPlan { request: self, plan, args, expansion, weights })
     }
 
     fn local_experts(&self, context: &LaunchContext) -> usize {
@@ -195,18 +213,47 @@ impl<'a> PlanRequest<'a> {
     }
 }
 
-impl PendingPlan {
-    /// The plan, to check a call against. No kernel may read its tables before they are filled.
+/// Enters a layout's tables in `args`. Returns its 16-bit ids, the router's id type and the experts.
+fn follow_layout(
+    context: &LaunchContext,
+    layout: &Layout,
+    args: &mut abi::PlanArgs,
+) -> Result<(Arc<Tensor>, DType, usize)> {
+    let tables = &layout.tables;
+    tables.provenance.check("the layout", context)?;
+    args.tiles = context.table(&tables.tiles);
+    args.tokens_per_expert = context.table(layout.tokens_per_expert());
+    args.follows_ids = tables.follows_ids.into();
+    Ok((tables.ids.clone(), tables.id_type, layout.tokens_per_expert().rows()))
+}
+
+impl PendingPlan<'_> {
+    /// The plan, to check a dispatch against. No other kernel may read its tables before they are filled.
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
 
-    /// Queues the call that fills the tables.
-    pub fn queue(self, context: &LaunchContext, transport: &dyn Transport) -> Result<Plan> {
-        let Self { mut plan, args, expansion, weights } = self;
-        transport.plan(context, args)?;
-        expansion.map_or(Ok(()), |expansion| expansion.queue(context, &plan))?;
-        plan.weights = weights.map(|weights| weights.finish(context, &plan)).transpose()?;
+    /// Queues the kernels that fill the tables, and with them a dispatch along the plan.
+    pub fn queue(
+        self,
+        context: &LaunchContext,
+        dispatch: Option<abi::DispatchArgs>,
+    ) -> Result<Plan> {
+        let Self { request, mut plan, args, expansion, weights } = self;
+        let PlanRequest { transport, options, topk_idx, own_layout, .. } = request;
+        let is_one_kernel = transport.plans_in_one_kernel();
+        match dispatch.filter(|_| is_one_kernel) {
+            Some(dispatch) => transport.plan_and_dispatch(context, args, dispatch)?,
+            None => transport.plan(context, args)?,
+        }
+        drop(own_layout);
+        if !is_one_kernel {
+            expansion.map_or(Ok(()), |expansion| expansion.queue(context, &plan))?;
+            dispatch.map_or(Ok(()), |dispatch| transport.dispatch(context, dispatch))?;
+            options.copies.queue_token_copies(&plan, topk_idx)?;
+        }
+        let weights = weights.map(|weights| weights.finish(context, &plan)).transpose()?;
+        plan.weights = weights.filter(|_| options.copies.weights.is_none());
         Ok(plan)
     }
 }

@@ -1,7 +1,7 @@
-// The weighted sum of rows that both internode combines use. A warp reads the rows with plain
-// loads, so they may lie anywhere, wire memory included.
-#ifndef CUDA_INTERNODE_SUM_CUH_
-#define CUDA_INTERNODE_SUM_CUH_
+// A weighted sum of rows by one warp, for the internode combines and the eager one. The warp reads
+// the rows with plain loads, so they may lie anywhere, wire memory included.
+#ifndef CUDA_COMMON_SUM_CUH_
+#define CUDA_COMMON_SUM_CUH_
 
 #include "cuda/common/vector.cuh"
 
@@ -104,4 +104,4 @@ class Sum {
 
 }  // namespace ferry
 
-#endif  // CUDA_INTERNODE_SUM_CUH_
+#endif  // CUDA_COMMON_SUM_CUH_
