@@ -213,19 +213,19 @@ class Combiner {
   /// queueing them, so it claims several chunks, and finds the rows of all their tokens at once.
   template <class Reducer>
   FERRY_DEVICE bool load_partial_sums(Reducer& reducer, uint32_t index) const {
-    // Each token of a claim has a lane for each row that it may have.
-    const uint32_t lanes = plan_.slot_row ? plan_.topk : 1, item = lane_index() / lanes;
     bool ok = true;
     for (Claim claim = {channel_.peer_at(index % channel_.ranks())};
          (claim = rings().await_claim(wrap(claim.source + 1, channel_.ranks()),
                                       args_.claimed_chunks, ok));) {
+      // Each token of the claim has a lane for each row that it may have.
       PeerRings& state = states_[claim.source];
       const uint32_t first = claim.chunk / chunks(), end = claim.chunk + claim.count;
-      const uint64_t held = state.first_row + first;
+      const uint32_t position = first + (plan_.slot_row ? lane_index() / args_.topk : lane_index());
       int32_t row = -1;
-      if (first + item <= (end - 1) / chunks()) {
-        row =
-            plan_.slot_row ? at<int32_t>(plan_.slot_row)[held * lanes + lane_index()] : held + item;
+      if (position <= (end - 1) / chunks()) {
+        const uint64_t slots = uint64_t{state.first_row + first} * plan_.topk;
+        row = plan_.slot_row ? at<int32_t>(plan_.slot_row)[slots + lane_index()]
+                             : state.first_row + position;
       }
       const float weight = row >= 0 && args_.weights ? at<float>(args_.weights)[row] : 1;
 #pragma unroll 1
@@ -233,7 +233,7 @@ class Combiner {
         const uint32_t offset = chunk % chunks() * args_.chunk_bytes;
         Summand summand = {.weight = weight,
                            .bytes = static_cast<uint16_t>(bytes_from(offset)),
-                           .has_row = row >= 0 && first + item == chunk / chunks()};
+                           .has_row = row >= 0 && position == chunk / chunks()};
         // A token whose rows were all dropped has one term, of zeros.
         const uint32_t terms = max(__ballot_sync(kAllLanes, summand.has_row), 1u);
         if (terms >> lane_index() == 1) {

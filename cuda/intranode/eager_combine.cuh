@@ -105,7 +105,7 @@ class EagerCombiner {
       Sum sum(*terms_);
       sum.add(own_row < 0 ? nullptr : row(args_.input, own_row),
               own_row >= 0 && args_.weights ? __ldcg(at<float>(args_.weights) + own_row) : 1);
-      sum.store<4, 2>(cell(source, token, channel_.rank()), bytes, args_.element_type);
+      sum.store<3, 2>(cell(source, token, channel_.rank()), bytes, args_.element_type);
     });
   }
 

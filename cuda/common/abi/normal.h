@@ -110,6 +110,8 @@ typedef struct CombineArgs {
   uint64_t input_offset;
   uint32_t row_bytes;
   uint32_t element_type;
+  /// `plan.topk` as a divisor.
+  Divisor topk;
   Divisor chunks_per_row;
   /// The slots of each ring. `cuda/intranode/rings.cuh` describes the rings.
   Divisor ring_depth;

@@ -123,6 +123,7 @@ pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
     let blocks =
         if is_by_slot { shared_ring(budget, args)? } else { ring_for_each_rank(budget, args)? };
     args.chunks_per_row = abi::Divisor::new(args.row_bytes.div_ceil(args.chunk_bytes));
+    args.topk = abi::Divisor::new(args.plan.topk);
     let terms = if is_by_slot { args.plan.topk } else { args.peers.ranks };
     let token_bytes = u64::from(terms) * u64::from(args.row_bytes.next_multiple_of(128));
     args.token_limit = token_limit(budget, args.peers.eager_bytes, token_bytes);
