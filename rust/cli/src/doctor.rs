@@ -25,5 +25,5 @@ pub fn doctor(placement: &Placement) -> Result<()> {
     };
     let machine = Machine::without_gpus(placement, launched)?;
     let ranks = ranks.unwrap_or(machine.default_ranks(doctor.gpus().max(1)));
-    doctor.examine(machine.tickets(ranks)?)
+    doctor.examine(machine.rendezvous(ranks)?)
 }

@@ -1,4 +1,5 @@
-//! The devices that play the ranks: each rank a thread, or under a launcher this process one rank.
+//! Where the command's ranks run. Without a launcher each rank is a thread of this process. Under
+//! torchrun, Slurm or MPI this process is one rank.
 
 use std::collections::BTreeSet;
 use std::{fmt, thread};
@@ -13,19 +14,21 @@ use serde::de::DeserializeOwned;
 
 use crate::options::{DeviceChoice, Options, Placement};
 
+/// This process's devices, and how its ranks are placed on them.
 pub struct Machine {
-    /// 0 for the CPU executor.
+    /// The number of visible GPUs, or 0 for the CPU executor.
     pub gpus: usize,
-    /// This process's ticket, if a launcher has started it. It is only read, never joined with.
+    /// This process's place in the job, if a launcher has started it. No group joins with this copy.
     launched: Option<Rendezvous>,
     nodes: Option<usize>,
     link: Option<Link>,
     sms: Option<usize>,
 }
 
+/// What the work of one rank is given.
 pub struct Rank {
     pub group: Group,
-    /// The same ranks on the host. Its steps leave the GPU idle, and end if a rank fails.
+    /// Host-side collectives among the same ranks. They leave the GPU idle, and fail if a rank does.
     pub bootstrap: Bootstrap,
 }
 
@@ -104,19 +107,20 @@ impl Machine {
         Ok(machine)
     }
 
-    /// It leaves the GPU's driver alone.
+    /// Places the ranks without calling the GPU's driver, which the doctor does not trust to return.
     pub fn without_gpus(placement: &Placement, launched: Option<Rendezvous>) -> Result<Self> {
-        if let (Some(ticket), Some(ranks)) = (&launched, placement.ranks) {
+        if let (Some(rendezvous), Some(ranks)) = (&launched, placement.ranks) {
             ensure!(
-                ranks == ticket.ranks(),
+                ranks == rendezvous.ranks(),
                 "--ranks is {ranks}, but the launcher has started {}",
-                ticket.ranks()
+                rendezvous.ranks()
             );
         }
         Ok(Self { gpus: 0, launched, nodes: placement.nodes, link: placement.link, sms: None })
     }
 
-    /// The launcher's ranks, or else `default` unless the nodes need more.
+    /// The number of ranks that the launcher has started. Without a launcher it is `default`, raised
+    /// to one rank for each node.
     pub fn default_ranks(&self, default: usize) -> usize {
         self.launched.as_ref().map_or(default.max(self.nodes.unwrap_or(1)), Rendezvous::ranks)
     }
@@ -127,15 +131,15 @@ impl Machine {
 
     /// Of a job's processes, only the first prints the report.
     pub fn reports(&self) -> bool {
-        self.launched.as_ref().is_none_or(|ticket| ticket.rank() == 0)
+        self.launched.as_ref().is_none_or(|rendezvous| rendezvous.rank() == 0)
     }
 
     pub fn device(&self, rank: usize) -> ferry::Result<Device> {
         open_device(self.gpus, self.launched.as_ref().map_or(rank, Rendezvous::local_rank))
     }
 
-    /// Refuses a job that cannot fit in the host's memory, where allocating would succeed and using
-    /// the pages would get the process killed. `on_devices` counts too if those are the CPU.
+    /// Refuses a job that cannot fit in the host's memory. Its allocations would succeed, and Linux
+    /// would kill the process when it used them. The bytes `on_devices` count only on the CPU.
     pub fn check_memory(&self, on_host: usize, on_devices: usize) -> Result<()> {
         let system = rustix::system::sysinfo();
         let total = (system.totalram + system.totalswap) * u64::from(system.mem_unit);
@@ -148,7 +152,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Returns the results of all ranks, those of other processes too.
+    /// Forms a group, and runs `work` on each of this process's ranks. Returns the results of all
+    /// ranks, including those of other processes.
     pub fn run<T: Send + Serialize + DeserializeOwned>(
         &self,
         ranks: usize,
@@ -157,12 +162,13 @@ impl Machine {
     ) -> Result<(Hardware, Vec<T>)> {
         let options = self.sms.into_iter().fold(options, GroupOptions::sms);
         let options = &self.link.into_iter().fold(options, GroupOptions::link);
-        let tickets = self.tickets(ranks)?.into_iter().zip(self.tickets(ranks)?);
-        let with_device = |tickets: (Rendezvous, _)| Ok((self.device(tickets.0.rank())?, tickets));
-        let seats = tickets.map(with_device).collect::<Result<Vec<_>>>()?;
-        let mut outcomes = in_parallel(seats, |(device, tickets)| {
-            let group = Group::join(&device, tickets.0, options)?;
-            let bootstrap = Bootstrap::open(tickets.1, resolved_timeout(options)?)?;
+        // Each rank has one rendezvous for its group, and one for the command's own bootstrap.
+        let pairs = self.rendezvous(ranks)?.into_iter().zip(self.rendezvous(ranks)?);
+        let with_device = |pair: (Rendezvous, _)| Ok((self.device(pair.0.rank())?, pair));
+        let inputs = pairs.map(with_device).collect::<Result<Vec<_>>>()?;
+        let mut outcomes = in_parallel(inputs, |(device, (for_group, for_command))| {
+            let group = Group::join(&device, for_group, options)?;
+            let bootstrap = Bootstrap::open(for_command, resolved_timeout(options)?)?;
             let mut rank = Rank { group, bootstrap };
             match work(&mut rank) {
                 Ok(result) => Ok((Hardware::of(&mut rank)?, rank.bootstrap.all_gather(&result)?)),
@@ -175,25 +181,26 @@ impl Machine {
         Ok(outcomes.swap_remove(0))
     }
 
-    /// Those of this process's ranks. Ranks go to played nodes evenly and in order.
-    pub fn tickets(&self, ranks: usize) -> Result<Vec<Rendezvous>> {
-        let tickets = match self.launched {
+    /// A rendezvous for each of this process's ranks. `--nodes` divides the ranks evenly and in order.
+    pub fn rendezvous(&self, ranks: usize) -> Result<Vec<Rendezvous>> {
+        let all = match self.launched {
             Some(_) => Rendezvous::from_env()?.into_iter().collect(),
             None => Rendezvous::threads(ranks),
         };
-        let Some(nodes) = self.nodes else { return Ok(tickets) };
+        let Some(nodes) = self.nodes else { return Ok(all) };
         ensure!(nodes <= ranks, "{nodes} nodes need at least {nodes} ranks, and there are {ranks}");
-        let place = |ticket: Rendezvous| {
+        let place = |rendezvous: Rendezvous| {
             let node = (0..nodes)
-                .take_while(|&node| even_split(ranks, nodes, node).end <= ticket.rank())
+                .take_while(|&node| even_split(ranks, nodes, node).end <= rendezvous.rank())
                 .count();
-            ticket.on_node(&node.to_string())
+            rendezvous.on_node(&node.to_string())
         };
-        Ok(tickets.into_iter().map(place).collect())
+        Ok(all.into_iter().map(place).collect())
     }
 }
 
-/// 0 for the CPU executor.
+/// The number of GPUs to use, or 0 for the CPU executor. `--device cuda` counts at least one, so that
+/// opening it gives the error.
 pub fn count_gpus(choice: DeviceChoice) -> Result<usize> {
     Ok(match choice {
         DeviceChoice::Cpu => 0,
@@ -204,12 +211,13 @@ pub fn count_gpus(choice: DeviceChoice) -> Result<usize> {
     })
 }
 
-/// Ranks go round the GPUs of their host.
+/// Opens a rank's device. The ranks of a host take its GPUs round-robin.
 pub fn open_device(gpus: usize, local_rank: usize) -> ferry::Result<Device> {
     if gpus == 0 { Ok(Device::cpu()) } else { Device::cuda(local_rank % gpus) }
 }
 
-/// Runs `work` on a thread for each item. Of several errors it returns a cause before its echoes.
+/// Runs `work` on a thread for each item. If several fail, it prefers an error that is a cause to
+/// one that only reports another rank's failure.
 pub fn in_parallel<I: Send, T: Send>(
     items: impl IntoIterator<Item = I>,
     work: impl Fn(I) -> Result<T> + Sync,

@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod limits;
 mod machine;
 mod models;
 mod options;
@@ -9,6 +10,7 @@ mod output;
 mod processes;
 mod recording;
 mod run;
+mod sweep;
 mod workload;
 
 use std::env;
@@ -30,7 +32,8 @@ fn main() -> ExitCode {
         unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     }
     if env::var_os("FERRY_DEVICE").is_some_and(|value| value.is_empty()) {
-        // SAFETY: as above. The library too takes an empty variable for unset.
+        // SAFETY: no other thread has started. The library treats an empty variable as unset, and so
+        // must the parser of the flags.
         unsafe { env::remove_var("FERRY_DEVICE") };
     }
     let command = CommandLine::parse().command;

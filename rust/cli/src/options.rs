@@ -6,19 +6,13 @@ use std::{env, fmt};
 use clap::builder::{PossibleValuesParser, RangedI64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ferry::Link;
-use ferry_core::abi;
 use serde::Serialize;
 
-use crate::bench::Sweep;
+use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_SMS, MAX_TOKENS, MAX_TOPK};
 use crate::models::{MODELS, Model};
+use crate::sweep::Sweep;
 
-pub const MAX_RANKS: usize = abi::MAX_RANKS as usize;
-pub const MAX_TOKENS: usize = abi::MAX_TOKENS as usize;
-pub const MAX_HIDDEN: usize = ferry_core::MAX_COLUMNS as usize;
-pub const MAX_EXPERTS: usize = abi::MAX_EXPERTS as usize;
-pub const MAX_TOPK: usize = abi::MAX_TOPK as usize;
-pub const MAX_SMS: usize = abi::MAX_CHANNELS as usize;
-/// Played on one machine, except by `bench` on the CPU.
+/// The number of ranks without a launcher or `--ranks`. `bench` on the CPU takes fewer.
 pub const DEFAULT_RANKS: usize = 8;
 
 /// Dispatch and combine for Mixture-of-Experts layers, checked and timed.
@@ -93,7 +87,7 @@ pub struct Options {
     pub placement: Placement,
 }
 
-// What all commands take.
+// The flags that all commands take. A doc comment here would show in `--help`.
 #[derive(Clone, Debug, Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Placement {
@@ -157,7 +151,7 @@ impl fmt::Display for Mode {
     }
 }
 
-/// `bazel run` starts the command in another folder than the user's.
+/// Resolves `path` against the user's working folder, which is not the command's under `bazel run`.
 pub fn from_shell(path: &Path) -> PathBuf {
     PathBuf::from(env::var_os("BUILD_WORKING_DIRECTORY").unwrap_or_default()).join(path)
 }

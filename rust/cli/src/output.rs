@@ -1,4 +1,4 @@
-//! Standard output, whose reader may leave early.
+//! Writing reports to standard output. A reader that leaves early, such as `head`, is not an error.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};

@@ -1,23 +1,26 @@
-//! Playing the ranks as processes, for the NVSHMEM link, which takes only one rank of a process.
+//! Running each rank as a child process, because the NVSHMEM link allows only one rank in a process.
 
 use std::collections::HashSet;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, Command, ExitCode, Stdio};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use ferry::{Link, Rendezvous};
+use parking_lot::Mutex;
 
 use crate::bench;
 use crate::options::{self, DEFAULT_RANKS};
+use crate::sweep::Sweep;
 
-/// How long the others have to say what they know once one has failed. They may be waiting for it.
-const LAST_WORDS: Duration = Duration::from_secs(10);
+/// Once a child has failed, the others get this long to print their own errors. They are then killed,
+/// because they may be waiting for it.
+const FAILURE_GRACE: Duration = Duration::from_secs(10);
 const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
 
-/// `None` if this process is to play the ranks itself, or is one of them.
+/// Runs `command` in child processes if it needs them. Returns `None` if this process is to execute
+/// the command itself, as it is when a launcher or this function has started it.
 pub fn play(command: &options::Command) -> Option<Result<ExitCode>> {
     let (options::Command::Run(options) | options::Command::Bench { options, .. }) = command else {
         return None;
@@ -29,21 +32,22 @@ pub fn play(command: &options::Command) -> Option<Result<ExitCode>> {
     Rendezvous::from_env().ok()?.is_none().then(|| check(command).and_then(|()| launch(ranks)))
 }
 
-/// What the processes could not tell from a launcher's doing, or would find only at their end.
+/// Checks what the children would report badly. They would blame `--sweep ranks` on a launcher, and
+/// would find a chart's path unwritable only after measuring.
 fn check(command: &options::Command) -> Result<()> {
     let options::Command::Bench { sweep, chart, .. } = command else { return Ok(()) };
     ensure!(
-        !sweep.iter().any(bench::Sweep::is_of_ranks),
+        !sweep.iter().any(Sweep::is_of_ranks),
         "--sweep ranks does not work with --link nvshmem, whose ranks are processes"
     );
     chart.as_deref().map_or(Ok(()), bench::check_chart)
 }
 
-/// Starts this command again for each rank, as a launcher would. What several of them say on
-/// standard error is passed on once.
+/// Starts this command again for each rank, as a launcher would. A line that several children write
+/// to standard error is printed once.
 fn launch(ranks: usize) -> Result<ExitCode> {
     let said = Mutex::new(HashSet::new());
-    let is_new = |line: &Vec<u8>| said.lock().is_ok_and(|mut said| said.insert(line.clone()));
+    let is_new = |line: &Vec<u8>| said.lock().insert(line.clone());
     thread::scope(|scope| {
         let mut children = Children(Vec::new());
         for rank in 0..ranks {
@@ -66,13 +70,13 @@ fn start(rank: usize, ranks: usize) -> io::Result<Child> {
     command.args(env::args_os().skip(1)).stderr(Stdio::piped());
     command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
     command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
-    // This names the job, which meets on this host alone.
+    // With a run id and no address, the ranks find each other through Unix sockets on this host.
     command.env("TORCHELASTIC_RUN_ID", format!("ferry-{}", std::process::id()));
     command.env_remove("FERRY_RENDEZVOUS");
     command.env(INTERFACE, env::var_os(INTERFACE).unwrap_or("lo".into())).spawn()
 }
 
-/// Those that still run are killed when it is dropped.
+/// The ranks' processes. Dropping it kills those that are still running.
 struct Children(Vec<Child>);
 
 impl Children {
@@ -85,7 +89,7 @@ impl Children {
                 failed_at.get_or_insert_with(Instant::now);
             }
             if statuses.iter().all(Option::is_some)
-                || failed_at.is_some_and(|at| at.elapsed() > LAST_WORDS)
+                || failed_at.is_some_and(|at| at.elapsed() > FAILURE_GRACE)
             {
                 for (rank, status) in statuses.iter().enumerate() {
                     // A rank that ends by a signal has not said why.

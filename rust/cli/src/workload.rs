@@ -9,17 +9,18 @@ use ferry::{DType, Device, GroupOptions, LowLatencyOptions, Tensor};
 use ferry_reference::{Routing, SCALE_BLOCK, Token, even_split};
 use serde::Serialize;
 
+use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_TOKENS, MAX_TOPK};
 use crate::models::{DEEPSEEK_V3, GRANITE_1B, Model};
-use crate::options::{MAX_EXPERTS, MAX_HIDDEN, MAX_TOKENS, MAX_TOPK, Mode, Options, Precision};
+use crate::options::{Mode, Options, Precision};
 use crate::recording::Recording;
 
 /// The tokens of one rank in one low-latency call, unless `--tokens` says otherwise.
 pub const DECODE_TOKENS: usize = 128;
 
-/// What a command does where the options are silent.
+/// A command's values for the options that are not given.
 pub struct Defaults {
     pub ranks: usize,
-    /// For routing that is not from a file.
+    /// The tokens of each rank, unless the routing comes from a file.
     pub tokens: usize,
     /// Whether routing is the built-in recording, unless the options give a shape of their own.
     pub built_in: bool,
@@ -31,7 +32,7 @@ pub struct Shape {
     pub dtype: Precision,
     pub routing: String,
     pub ranks: usize,
-    /// Of the rank that has the most.
+    /// The tokens of the rank that has the most.
     pub tokens: usize,
     pub hidden: usize,
     pub experts: usize,
@@ -47,7 +48,7 @@ impl Shape {
         }
     }
 
-    /// Of a dispatched row with its scales.
+    /// The bytes of a dispatched row with its scales.
     pub fn dispatched_bytes(&self) -> usize {
         let (dtype, scale_columns) = self.dispatched();
         self.hidden * dtype.size() + 4 * scale_columns
@@ -90,17 +91,18 @@ impl Workload {
             let load = || {
                 let recording = Recording::open(path)?.checked(experts, topk, hidden)?;
                 let all = recording.ids.len() / recording.topk;
-                let share = |rank| even_split(all, ranks, rank).take(options.tokens.unwrap_or(all));
-                let most = share(0).len();
+                let tokens_of =
+                    |rank| even_split(all, ranks, rank).take(options.tokens.unwrap_or(all));
+                let most = tokens_of(0).len();
                 ensure!(
                     most <= MAX_TOKENS,
                     "a rank's share is {most} tokens, but must be at most {MAX_TOKENS}"
                 );
-                Ok(Self::split(options, &name, &recording, ranks, share))
+                Ok(Self::split(options, &name, &recording, ranks, tokens_of))
             };
             return load().with_context(|| name.clone());
         }
-        let share = |rank| rank * tokens..(rank + 1) * tokens;
+        let tokens_of = |rank| rank * tokens..(rank + 1) * tokens;
         if defaults.built_in && experts.is_none() && topk.is_none() {
             let recording = Recording::built_in()?.checked(None, None, hidden)?;
             return Ok(Self::split(
@@ -108,7 +110,7 @@ impl Workload {
                 "built-in, from granite-3.1-1b-a400m",
                 &recording,
                 ranks,
-                share,
+                tokens_of,
             ));
         }
         let experts = experts.unwrap_or(DEEPSEEK_V3.experts);
@@ -119,20 +121,20 @@ impl Workload {
         );
         let recording =
             Recording::uniform(ranks * tokens, experts, topk, hidden.unwrap_or(DEEPSEEK_V3.hidden));
-        Ok(Self::split(options, "uniform", &recording, ranks, share))
+        Ok(Self::split(options, "uniform", &recording, ranks, tokens_of))
     }
 
-    /// A recording is repeated if the shares go past its end.
+    /// Gives each rank the recording's tokens that `tokens_of` names. Past its end, it repeats.
     fn split<I: ExactSizeIterator<Item = usize>>(
         options: &Options,
         name: &str,
         recording: &Recording,
         ranks: usize,
-        share: impl Fn(usize) -> I,
+        tokens_of: impl Fn(usize) -> I,
     ) -> Self {
         let (topk, experts) = (recording.topk, recording.experts.unwrap_or(1));
         let slots = |rank| {
-            share(rank)
+            tokens_of(rank)
                 .flat_map(|token| token * topk..(token + 1) * topk)
                 .map(|slot| slot % recording.ids.len())
         };
@@ -145,7 +147,7 @@ impl Workload {
                 dtype: options.dtype,
                 routing: name.to_owned(),
                 ranks,
-                tokens: share(0).len(),
+                tokens: tokens_of(0).len(),
                 hidden: recording.hidden.unwrap_or(GRANITE_1B.hidden),
                 experts,
                 topk,
@@ -161,7 +163,7 @@ impl Workload {
         }
     }
 
-    /// The same with only these tokens of each rank, as far as it has them.
+    /// The workload with only this range of each rank's tokens, cut short where a rank has fewer.
     pub fn slice(&self, tokens: Range<usize>) -> Self {
         let Shape { ranks, experts, topk, .. } = self.shape;
         let slots = |rank| {
@@ -192,9 +194,11 @@ impl Workload {
         ))
     }
 
-    /// For normal mode, with the arena that a few tensors of `lent_bytes` together take.
+    /// The group's options for normal mode, and the size of an arena for a few lent (zero-copy)
+    /// tensors that have `lent_bytes` in all.
     pub fn normal_options(&self, lent_bytes: usize) -> (GroupOptions, usize) {
-        // Enough for any nodes. The default is, unless rows are very large.
+        // This much staging is enough however the ranks form nodes. It is set only where rows are so
+        // large that the default might be less.
         let least = 20 * self.shape.ranks * self.shape.hidden;
         let staging = (least > (self.shape.ranks * (384 << 10)).max(32 << 20)).then_some(least);
         (
@@ -203,19 +207,19 @@ impl Workload {
         )
     }
 
-    /// For low-latency mode, with the arena that one packed tensor takes.
+    /// The group's options for low-latency mode, and the size of an arena for one packed tensor.
     pub fn low_latency_options(&self, max_tokens: usize) -> Result<(GroupOptions, usize)> {
         let Shape { ranks, hidden, experts, topk, .. } = self.shape;
         let room = LowLatencyOptions::new(max_tokens, hidden, experts, topk);
         Ok((GroupOptions::default().low_latency(room), room.lent_bytes(ranks)?))
     }
 
-    /// Of all ranks' tokens in BF16.
+    /// The bytes of all ranks' tokens in BF16.
     pub fn token_bytes(&self) -> usize {
         self.routing.all_tokens().count() * 2 * self.shape.hidden
     }
 
-    /// The tokens that each rank holds.
+    /// The number of tokens that each rank receives in a dispatch.
     pub fn rows_per_rank(&self) -> Vec<usize> {
         let mut rows = vec![0; self.shape.ranks];
         self.routing
@@ -238,7 +242,7 @@ impl Recording {
         Self { topk, ids, weights: Some(weights), experts: Some(experts), hidden: Some(hidden) }
     }
 
-    /// Takes what the options ask for over what the recording says, and checks the result.
+    /// Overrides the recording's metadata with the options, and checks its ids and sizes.
     fn checked(
         self,
         experts: Option<usize>,

@@ -307,7 +307,7 @@ fn without_verbs_there_is_one_warning() -> Result<()> {
     Ok(())
 }
 
-/// Had they been threads, that would have been the refusal.
+/// If the ranks were threads, the error would say that NVSHMEM needs a process for each.
 #[gtest]
 fn for_nvshmem_the_ranks_are_processes_and_their_error_is_said_once() -> Result<()> {
     let home = ("NVSHMEM_HOME", "/nowhere");

@@ -6,7 +6,8 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::report::{Line, Memory, Report};
+use super::measurement::Memory;
+use super::report::{Line, Report};
 
 /// Sizes in pixels.
 const FONT: u32 = 15;
@@ -23,7 +24,7 @@ const TRACK: RGBColor = RGBColor(0xe6, 0xe6, 0xe6);
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
-/// The SVG text for `points`, each of which has a name. There must be one.
+/// The SVG text for `points`, each of which has a name. There must be at least one.
 pub fn draw(points: &[(String, Report)]) -> Result<String> {
     let notes = notes(points);
     let width_of = |text: &String| CHARACTER * text.chars().count() as u32;

@@ -1,11 +1,11 @@
-//! The calls of low-latency mode. Only the input of combine can be lent.
+//! Timing the calls of low-latency mode, in which only the input of combine can be lent (zero-copy).
 
 use anyhow::Result;
 use ferry::{Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan};
 
-use super::report::{Measured, Measurement, Memory, Operation};
+use super::measurement::{Measured, Measurement, Memory, Operation};
+use super::socket::with_baseline;
 use super::timing::{random_tensor, sample, sample_alone};
-use super::with_baseline;
 use crate::machine::{Hardware, Machine, Rank};
 use crate::workload::Workload;
 
@@ -53,7 +53,7 @@ fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<
     let plan = dispatch(group, false)?;
     let wire_rows = group.traffic()?.wire_rows - before;
     let rows = plan.rows_per_expert().read::<i32>()?.into_iter().sum::<i32>() as usize;
-    // Each slot's row returns by itself.
+    // Combine sends a row over the wire for each top-k slot whose expert is on another node.
     let (routing, nodes) = (&workload.routing, group.nodes());
     let experts = routing.tokens(group.rank()).flat_map(|token| routing.experts_of(token));
     let returned =

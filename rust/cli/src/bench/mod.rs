@@ -3,6 +3,7 @@
 
 mod chart;
 mod low_latency;
+mod measurement;
 mod normal;
 mod report;
 mod socket;
@@ -15,20 +16,21 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use ferry::{Link, Rendezvous};
+use ferry::Rendezvous;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use self::report::{Measured, Report};
-pub use self::sweep::Sweep;
-use crate::machine::{Machine, Rank};
+use self::report::Report;
+use crate::machine::Machine;
 use crate::options::{DEFAULT_RANKS, Mode, Options, from_shell};
 use crate::output::{print, write};
-use crate::workload::{DECODE_TOKENS, Defaults, Shape, Workload};
+use crate::sweep::Sweep;
+use crate::workload::{DECODE_TOKENS, Defaults, Workload};
 
-/// Prints each point as soon as it is measured, and draws those that it has even if one fails.
+/// Prints each point as soon as it is measured. If one fails, the chart still shows the earlier ones.
 pub fn bench(options: &Options, sweeps: &[Sweep], chart: Option<&Path>) -> Result<()> {
-    // A launched rank that gave up now would leave its peers waiting.
-    let rank = Rendezvous::from_env()?.map(|ticket| ticket.rank());
+    // Under a launcher the chart's path is not checked first, because a rank that gave up now would
+    // leave its peers waiting.
+    let rank = Rendezvous::from_env()?.map(|rendezvous| rendezvous.rank());
     if let (Some(path), None) = (chart, rank) {
         check_chart(path)?;
     }
@@ -44,7 +46,7 @@ fn no_chart(path: &Path) -> String {
     format!("cannot write the chart to {}", path.display())
 }
 
-/// Tries the file, and leaves it as it was.
+/// Checks that the chart's file can be written, and leaves it as it was.
 pub fn check_chart(path: &Path) -> Result<()> {
     let file = from_shell(path);
     let tried = match File::create_new(&file) {
@@ -82,14 +84,15 @@ fn measure_points(
     Ok(())
 }
 
-/// It shows only on a terminal, and has no thread of its own to disturb the timing.
+/// The bar shows only on a terminal. It has no thread of its own, which would disturb the timing.
 fn progress_bar(points: usize, is_shown: bool) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}").expect("it is valid");
     let bar = if is_shown { ProgressBar::new(points as u64) } else { ProgressBar::hidden() };
     bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-/// `None` in a process that does not print. `copy_rates` has those known so far, by number of ranks.
+/// Measures one point. Returns `None` in a process that does not print the report. `copy_rates`
+/// caches the copy bandwidth for each number of ranks.
 fn measure(options: &Options, copy_rates: &mut BTreeMap<usize, f64>) -> Result<Option<Report>> {
     let machine = &Machine::new(options)?;
     let (ranks, tokens) = if machine.gpus > 0 { (DEFAULT_RANKS, 4096) } else { (2, 2048) };
@@ -113,13 +116,4 @@ fn measure(options: &Options, copy_rates: &mut BTreeMap<usize, f64>) -> Result<O
     let copy_gbps = known.map_or_else(|| timing::copy_gbps(machine, &hardware, ranks), Ok)?;
     copy_rates.insert(ranks, copy_gbps);
     Ok(Some(Report::new(hardware, workload.shape, copy_gbps, &measured)))
-}
-
-/// Adds the baseline of the link, where it has one.
-fn with_baseline(rank: &mut Rank, shape: &Shape, measured: Measured) -> Result<Measured> {
-    let is_tcp = rank.group.link() == Some(Link::Tcp);
-    Ok(Measured {
-        socket: is_tcp.then(|| socket::measure(rank, shape.dispatched_bytes())).transpose()?,
-        ..measured
-    })
 }

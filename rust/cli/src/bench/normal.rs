@@ -1,50 +1,52 @@
-//! The calls of normal mode, with a row per rank.
+//! Timing the calls of normal mode, in which a token reaches each rank once.
 
 use anyhow::Result;
 use ferry::{CombineOptions, DType, DispatchOptions, Group, PlanOptions, Tensor};
 
-use super::report::{Measured, Measurement, Memory, Operation};
+use super::measurement::{Measured, Measurement, Memory, Operation};
+use super::socket::with_baseline;
 use super::timing::{Batch, random_tensor, sample};
-use super::with_baseline;
 use crate::machine::{Hardware, Machine, Rank};
 use crate::workload::Workload;
 
 pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Measured>)> {
-    let (shape, held) = (&workload.shape, workload.rows_per_rank());
+    let (shape, rows_per_rank) = (&workload.shape, workload.rows_per_rank());
     let row_bytes = shape.dispatched_bytes().max(2 * shape.hidden);
     machine.check_memory(
         0,
-        2 * (held.iter().sum::<usize>() + shape.ranks * shape.tokens) * row_bytes,
+        2 * (rows_per_rank.iter().sum::<usize>() + shape.ranks * shape.tokens) * row_bytes,
     )?;
-    let (options, arena) = workload.normal_options(held.iter().max().unwrap_or(&0) * row_bytes);
+    let (options, arena) =
+        workload.normal_options(rows_per_rank.iter().max().unwrap_or(&0) * row_bytes);
     let tenth = workload.slice(0..shape.tokens.div_ceil(10));
-    let held_of_tenth = tenth.rows_per_rank();
+    let rows_of_tenth = tenth.rows_per_rank();
 
     machine.run(shape.ranks, options.arena_bytes(arena), |rank| {
         let (ids, _) = workload.upload(rank.group.device(), rank.group.rank())?;
         let layout = measure_layout(rank, &ids, shape.experts, shape.tokens * shape.topk)?;
-        let mut measured = measure_calls(rank, workload, &held, &[Memory::Lent, Memory::Caller])?;
+        let mut measured =
+            measure_calls(rank, workload, &rows_per_rank, &[Memory::Lent, Memory::Caller])?;
         measured.calls.insert(0, layout);
         if rank.group.link().is_some() {
-            measured.tenth = measure_calls(rank, &tenth, &held_of_tenth, &[Memory::Lent])?.calls;
+            measured.tenth = measure_calls(rank, &tenth, &rows_of_tenth, &[Memory::Lent])?.calls;
         }
         with_baseline(rank, shape, measured)
     })
 }
 
-/// `held` has the rows of each rank.
+/// Times dispatch and combine, with the experts' rows in each kind of memory.
 fn measure_calls(
     rank: &mut Rank,
     workload: &Workload,
-    held: &[usize],
+    rows_per_rank: &[usize],
     memories: &[Memory],
 ) -> Result<Measured> {
     let (shape, hidden) = (&workload.shape, workload.shape.hidden);
     let (dtype, scale_columns) = shape.dispatched();
     let (dispatched, combined) = (shape.dispatched_bytes(), 2 * hidden);
-    let all_rows = held.iter().sum::<usize>() + shape.ranks * shape.tokens;
+    let all_rows = rows_per_rank.iter().sum::<usize>() + shape.ranks * shape.tokens;
     let (ids, weights) = workload.upload(rank.group.device(), rank.group.rank())?;
-    let (tokens, rows) = (ids.rows(), held[rank.group.rank()]);
+    let (tokens, rows) = (ids.rows(), rows_per_rank[rank.group.rank()]);
     let layout = rank.group.layout(&ids, shape.experts)?;
     let plan_options = PlanOptions::default().weights(&weights).max_rows(rows);
     let (mut timings, mut wire_rows) = (Vec::new(), 0);
@@ -81,7 +83,7 @@ fn measure_calls(
         })?;
         timings.push((Operation::Combine, memory, combined, samples));
     }
-    // As many rows return as went out.
+    // A combine puts as many rows on the wire as its dispatch did.
     let measurement = |(op, memory, bytes, samples)| Measurement {
         op,
         memory,

@@ -2,68 +2,23 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::socket::Baseline;
+use super::measurement::{Baseline, Measured, Measurement, Memory, Operation};
 use super::timing::median;
 use crate::machine::Hardware;
 use crate::workload::Shape;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Operation {
-    Layout,
-    Dispatch,
-    Combine,
-    /// A low-latency dispatch and its combine, in turn.
-    Step,
-    /// The same, with the halves of each call queued apart.
-    Split,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Memory {
-    Lent,
-    Caller,
-}
-
-/// One rank's part in one result.
-#[derive(Serialize, Deserialize)]
-pub struct Measurement {
-    pub op: Operation,
-    pub memory: Memory,
-    /// Microseconds per call, for each sample.
-    pub samples: Vec<f64>,
-    /// On the tokens' side, on the experts', and between nodes.
-    pub token_bytes: usize,
-    pub row_bytes: usize,
-    pub wire_bytes: usize,
-}
-
-/// All that one rank has measured. The optional parts are for several nodes.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Measured {
-    pub calls: Vec<Measurement>,
-    /// Of one dispatch.
-    pub wire_rows: u64,
-    /// Normal mode again, with a tenth of the tokens.
-    pub tenth: Vec<Measurement>,
-    /// Samples of one low-latency dispatch by itself: soon after another, and after a pause.
-    pub alone: Option<[Vec<f64>; 2]>,
-    pub socket: Option<Baseline>,
-}
 
 #[derive(Serialize)]
 pub struct Line {
     op: Operation,
     pub memory: Memory,
     pub us: f64,
-    /// The mean rank's bytes on the experts' side, over the time.
+    /// The mean over the ranks of the bytes that their experts receive or return, divided by the time.
     gbps: f64,
-    /// The same for those that it sends to other nodes.
+    /// The same for the bytes that cross between nodes.
     wire_gbps: f64,
-    /// In percent.
+    /// The call's rate, as a percentage of a plain copy's.
     pub roofline: f64,
 }
 
@@ -167,7 +122,7 @@ impl Report {
         self.results.iter().chain(&self.steps).filter(|line| line.op != Operation::Layout)
     }
 
-    /// What was measured, and on what, in phrases of which a sweep changes only some.
+    /// Phrases that describe the hardware and the shape. The chart shows those that all points share.
     pub fn facts(&self) -> Vec<String> {
         let Shape { mode, dtype, routing, ranks, tokens, hidden, experts, topk } = &self.shape;
         let shape = [

@@ -6,35 +6,38 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use ferry::Link;
 
+use super::measurement::{Baseline, Measured};
 use super::timing::median;
 use crate::machine::Rank;
+use crate::workload::Shape;
 
 const BUFFER_BYTES: usize = 1 << 20;
 const STREAM_BYTES: usize = 128 * BUFFER_BYTES;
 const STREAMS: usize = 5;
 const ROUND_TRIPS: usize = 1000;
-const PATIENCE: Duration = Duration::from_secs(60);
+const SOCKET_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Baseline {
-    /// What the slowest rank sends, while each streams to a rank of the next node.
-    pub stream_gbps: f64,
-    /// Half of a round trip of one token's bytes between rank 0 and its partner, both spinning.
-    pub one_way_us: f64,
+/// Adds the baseline to `measured` if the group's link is TCP. All ranks call it together.
+pub fn with_baseline(rank: &mut Rank, shape: &Shape, measured: Measured) -> Result<Measured> {
+    let is_tcp = rank.group.link() == Some(Link::Tcp);
+    Ok(Measured {
+        socket: is_tcp.then(|| measure(rank, shape.dispatched_bytes())).transpose()?,
+        ..measured
+    })
 }
 
-/// All ranks call it together, and get the same result.
-pub fn measure(rank: &mut Rank, token_bytes: usize) -> Result<Baseline> {
+/// All ranks get the same result.
+fn measure(rank: &mut Rank, token_bytes: usize) -> Result<Baseline> {
     let (own, nodes) = (rank.group.rank(), rank.group.nodes());
     let count = nodes.iter().max().map_or(1, |last| last + 1);
-    let members: Vec<Vec<usize>> = (0..count)
+    let ranks_by_node: Vec<Vec<usize>> = (0..count)
         .map(|node| (0..nodes.len()).filter(|&rank| nodes[rank] == node).collect())
         .collect();
     let partner = |rank: usize| {
-        let next = &members[(nodes[rank] + 1) % count];
-        next[members[nodes[rank]].partition_point(|&other| other < rank) % next.len()]
+        let next = &ranks_by_node[(nodes[rank] + 1) % count];
+        next[ranks_by_node[nodes[rank]].partition_point(|&other| other < rank) % next.len()]
     };
     let peers: Vec<usize> =
         (0..nodes.len()).filter(|&peer| peer == partner(own) || partner(peer) == own).collect();
@@ -56,8 +59,8 @@ pub fn measure(rank: &mut Rank, token_bytes: usize) -> Result<Baseline> {
     for (_, stream) in &streams {
         stream.set_nonblocking(false)?;
         stream
-            .set_read_timeout(Some(PATIENCE))
-            .and_then(|()| stream.set_write_timeout(Some(PATIENCE)))?;
+            .set_read_timeout(Some(SOCKET_TIMEOUT))
+            .and_then(|()| stream.set_write_timeout(Some(SOCKET_TIMEOUT)))?;
     }
     let mut sample = |_| {
         rank.barrier()?;
@@ -101,7 +104,8 @@ fn ping(mut stream: &TcpStream, bytes: usize, begins: bool) -> io::Result<f64> {
                 Ok(0) => return Err(io::Error::from(ErrorKind::UnexpectedEof)),
                 Ok(count) => done += count,
                 Err(error)
-                    if error.kind() != ErrorKind::WouldBlock || start.elapsed() > PATIENCE =>
+                    if error.kind() != ErrorKind::WouldBlock
+                        || start.elapsed() > SOCKET_TIMEOUT =>
                 {
                     return Err(error);
                 }

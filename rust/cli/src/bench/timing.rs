@@ -9,7 +9,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use ferry::{DType, DeviceKind, Graph, Group, Tensor};
 
-use super::report::Memory;
+use super::measurement::Memory;
 use crate::machine::{Hardware, Machine, Rank, in_parallel};
 
 const SAMPLES: usize = 7;
@@ -26,8 +26,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// All ranks make one together. `bytes` is about what all of them move in one call, and sets
-    /// the number of calls.
+    /// Captures repetitions of `call` in a graph. All ranks call it together. `bytes` is about what
+    /// all ranks move in one call, and sets the number of repetitions.
     pub fn capture(
         rank: &mut Rank,
         bytes: usize,
@@ -50,7 +50,7 @@ impl Batch {
     /// Microseconds per call, for each sample.
     pub fn time(&self, group: &Group) -> Result<Vec<f64>> {
         let sample = |_| {
-            // This one brings the ranks into step, and lets the host queue the next before it is due.
+            // An untimed replay brings the ranks into step, and lets the host queue the timed one early.
             self.graph.replay()?;
             let time = group.device().time(|| self.graph.replay())?;
             group.synchronize()?;
@@ -69,8 +69,8 @@ pub fn sample(
     Batch::capture(rank, bytes, call)?.time(&rank.group)
 }
 
-/// Times single calls, which all ranks begin at the same moment of their clocks: soon after the
-/// last call, and after a pause in which a GPU's proxy has stopped spinning.
+/// Times single calls, which all ranks begin at the same wall-clock time. The first samples come soon
+/// after another call. The second come after a pause, in which a GPU's proxy has stopped spinning.
 pub fn sample_alone(
     rank: &mut Rank,
     call: impl FnMut(&mut Group) -> ferry::Result<()>,
@@ -122,8 +122,8 @@ fn randomise(tensor: &mut Tensor) -> Result<()> {
     Ok(())
 }
 
-/// The bytes read plus written per second, in GB, when each GPU or core in use copies at once. Of
-/// a launched job, this process's GPU or host stands for the others.
+/// The GB/s, read plus written, when every GPU or core in use copies at once. Under a launcher only
+/// this process's GPU or host is measured, and the others are taken to be the same.
 pub fn copy_gbps(machine: &Machine, hardware: &Hardware, ranks: usize) -> Result<f64> {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     let (units, alike, bytes) = match machine.gpus {
@@ -145,7 +145,7 @@ pub fn copy_gbps(machine: &Machine, hardware: &Hardware, ranks: usize) -> Result
             let time = device.time(|| (0..2).try_for_each(|_| to.copy_from(&from)))?;
             Ok(4.0 * bytes as f64 / time.as_secs_f64() / 1e9)
         };
-        // Collected in full first, so that an error leaves nobody at the barrier.
+        // A thread takes every sample even after an error, so that it leaves none waiting at the barrier.
         let rates: Vec<Result<f64>> = (0..SAMPLES).map(|_| (together.wait(), rate()).1).collect();
         Ok(median(rates.into_iter().collect::<Result<_>>()?))
     })?;

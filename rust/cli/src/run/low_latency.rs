@@ -8,8 +8,8 @@ use ferry::{
 };
 use ferry_reference::{Token, low_latency_combine};
 
+use super::layer::{Outcome, POISON, timed, with_arena};
 use super::rows::{Delivered, Rows, gain, same_bits};
-use super::{Outcome, POISON, timed, with_arena};
 use crate::machine::{Hardware, Machine, Rank};
 use crate::workload::Workload;
 
@@ -45,7 +45,7 @@ pub fn run(
 
 struct Layer<'a> {
     rows: &'a Rows,
-    /// Of each expert.
+    /// The rows that each expert has room for.
     capacity: usize,
     received: Tensor,
     scales: Tensor,
@@ -54,7 +54,7 @@ struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    /// `step` has the tokens from `first` on.
+    /// Runs and checks one decoding step. `step` is the slice of the workload that begins at token `first`.
     fn step(&mut self, group: &mut Group, step: &Workload, first: usize) -> Result<()> {
         let (device, rank, hidden, rows) =
             (group.device().clone(), group.rank(), step.shape.hidden, self.rows);
@@ -91,7 +91,7 @@ impl<'a> Layer<'a> {
         Ok(())
     }
 
-    /// The experts work from what has arrived, which is checked on the way.
+    /// Checks the rows that have arrived, and computes the experts' results from those very rows.
     fn apply_experts(
         &mut self,
         group: &Group,

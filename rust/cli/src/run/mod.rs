@@ -1,23 +1,19 @@
 //! `ferry run`: one layer with stand-in experts, checked bit for bit.
 
+mod layer;
 mod low_latency;
 mod normal;
 mod rows;
 
 use std::fmt;
-use std::time::Duration;
 
 use anyhow::Result;
-use ferry::{Group, GroupOptions};
-use ferry_bootstrap::Setting;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use self::layer::{Cost, Outcome};
 use crate::machine::{Hardware, Machine};
 use crate::options::{DEFAULT_RANKS, Mode, Options};
 use crate::workload::{DECODE_TOKENS, Defaults, Shape, Workload};
-
-/// Fills outputs before a call, so that one left unwritten shows.
-const POISON: u8 = 0xa5;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -38,60 +34,10 @@ pub struct Report {
 
 #[derive(Serialize)]
 struct Timing {
-    /// On the slowest rank.
+    /// The slowest rank's time in microseconds.
     us: f64,
-    /// The mean rank's rows over that time.
+    /// The mean over the ranks of their rows' bytes, divided by that time.
     gbps: f64,
-}
-
-/// What one rank saw.
-#[derive(Default, Serialize, Deserialize)]
-struct Outcome {
-    /// The tokens that it received, and the rows of each of its experts.
-    tokens: usize,
-    rows_per_expert: Vec<usize>,
-    /// The rows that it sent to other nodes.
-    wire_rows: u64,
-    dispatch: Effort,
-    combine: Effort,
-    mismatch: Option<String>,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Effort {
-    time: Duration,
-    bytes: usize,
-}
-
-impl Outcome {
-    /// Goes on after a mismatch, so that the peers are not left waiting.
-    fn check(&mut self, is_right: bool, what: impl FnOnce() -> String) {
-        if !is_right && self.mismatch.is_none() {
-            self.mismatch = Some(what());
-        }
-    }
-}
-
-/// `FERRY_ARENA_BYTES`, if it is set, wins over the arena that the layer would fill. With 0, the
-/// layer runs in the caller's memory.
-fn with_arena(options: GroupOptions, bytes: usize) -> GroupOptions {
-    let is_set = Setting::from_env("FERRY_ARENA_BYTES").is_some();
-    if is_set { options } else { options.arena_bytes(bytes) }
-}
-
-/// Times `work` from a moment that is the same on all ranks.
-fn timed<T>(
-    group: &mut Group,
-    effort: &mut Effort,
-    work: impl FnOnce(&mut Group) -> ferry::Result<T>,
-) -> Result<T> {
-    let (device, mut value) = (group.device().clone(), None);
-    group.barrier()?;
-    effort.time += device.time(|| work(group).map(|result| value = Some(result)))?;
-    // No rank's next use of the driver may delay a peer that is still taking its time.
-    group.barrier()?;
-    group.synchronize()?;
-    Ok(value.expect("the work has run"))
 }
 
 pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
@@ -106,7 +52,7 @@ pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
             low_latency::run(machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?
         }
     };
-    let timing = |of: fn(&Outcome) -> &Effort| {
+    let timing = |of: fn(&Outcome) -> &Cost| {
         let us =
             outcomes.iter().map(|outcome| of(outcome).time.as_secs_f64() * 1e6).fold(0.0, f64::max);
         let bytes: usize = outcomes.iter().map(|outcome| of(outcome).bytes).sum();

@@ -1,4 +1,4 @@
-//! The layer in normal mode: a row per rank, in lent tensors.
+//! The layer in normal mode. A token reaches each rank once, in a lent (zero-copy) tensor.
 
 use std::ops::Range;
 
@@ -6,8 +6,8 @@ use anyhow::Result;
 use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
 use ferry_reference::{Token, combine, returned_rows};
 
+use super::layer::{Cost, Outcome, POISON, timed, with_arena};
 use super::rows::{Delivered, Rows, gain, same_bits};
-use super::{Effort, Outcome, POISON, timed, with_arena};
 use crate::machine::{Hardware, Machine};
 use crate::workload::Workload;
 
@@ -15,12 +15,12 @@ use crate::workload::Workload;
 const CHUNK_BYTES: usize = 8 << 20;
 
 pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outcome>)> {
-    let (held, tokens) = (workload.rows_per_rank(), workload.token_bytes());
+    let (rows_per_rank, tokens) = (workload.rows_per_rank(), workload.token_bytes());
     machine.check_memory(
         tokens,
-        2 * tokens + held.iter().sum::<usize>() * 3 * workload.shape.hidden,
+        2 * tokens + rows_per_rank.iter().sum::<usize>() * 3 * workload.shape.hidden,
     )?;
-    let (rows, most_rows) = (Rows::new(workload)?, held.into_iter().max().unwrap_or(0));
+    let (rows, most_rows) = (Rows::new(workload)?, rows_per_rank.into_iter().max().unwrap_or(0));
     let (options, arena) = workload.normal_options(
         most_rows * (workload.shape.dispatched_bytes() + 2 * workload.shape.hidden),
     );
@@ -35,7 +35,7 @@ struct Layer<'a> {
     outcome: Outcome,
 }
 
-/// What a rank's experts make of a token together: a factor for its row.
+/// The factor by which a rank's stand-in experts together multiply a token, given each one's weight.
 fn factor(slots: impl Iterator<Item = (f32, usize)>) -> f32 {
     slots.fold(0.0, |sum, (weight, expert)| sum + weight * gain(expert))
 }
@@ -53,36 +53,36 @@ impl Layer<'_> {
             let layout = group.layout(&ids, shape.experts)?;
             group.plan(&layout, &PlanOptions::default().weights(&weights))
         };
-        let held = make_plan(group)?.rows();
-        let mut received = group.lend(held, shape.hidden, input.dtype())?;
-        let mut scales = group.lend(held, columns, DType::F32)?;
-        let mut results = group.lend(held, shape.hidden, DType::BF16)?;
+        let received_rows = make_plan(group)?.rows();
+        let mut received = group.lend(received_rows, shape.hidden, input.dtype())?;
+        let mut scales = group.lend(received_rows, columns, DType::F32)?;
+        let mut results = group.lend(received_rows, shape.hidden, DType::BF16)?;
         let mut output = device.empty(ids.rows(), shape.hidden, DType::BF16)?;
 
         // Each call runs twice, so that the timed one does not touch memory for the first time.
-        let mut dispatch = |group: &mut Group, effort: &mut Effort| {
+        let mut dispatch = |group: &mut Group, cost: &mut Cost| {
             received.fill(POISON).and_then(|()| scales.fill(POISON))?;
-            timed(group, effort, |group| {
+            timed(group, cost, |group| {
                 let (plan, plain) = (make_plan(group)?, DispatchOptions::default());
                 let options =
                     if columns > 0 { plain.scales(&input_scales, &mut scales) } else { plain };
                 group.dispatch(&plan, &input, &mut received, options).map(|()| plan)
             })
         };
-        dispatch(group, &mut Effort::default())?;
+        dispatch(group, &mut Cost::default())?;
         self.outcome.wire_rows = group.traffic()?.wire_rows;
         let plan = dispatch(group, &mut self.outcome.dispatch)?;
         self.apply_experts(group, &plan, &received, &scales, &mut results)?;
-        for effort in [&mut Effort::default(), &mut self.outcome.combine] {
+        for cost in [&mut Cost::default(), &mut self.outcome.combine] {
             output.fill(POISON)?;
-            timed(group, effort, |group| {
+            timed(group, cost, |group| {
                 group.combine(&plan, &results, &mut output, CombineOptions::default())
             })?;
         }
         self.check_output(group, &output)?;
-        self.outcome.tokens = held;
-        self.outcome.dispatch.bytes = held * shape.dispatched_bytes();
-        self.outcome.combine.bytes = held * 2 * shape.hidden;
+        self.outcome.tokens = received_rows;
+        self.outcome.dispatch.bytes = received_rows * shape.dispatched_bytes();
+        self.outcome.combine.bytes = received_rows * 2 * shape.hidden;
         Ok(self.outcome)
     }
 
@@ -91,7 +91,7 @@ impl Layer<'_> {
         (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
     }
 
-    /// The experts work from what has arrived, which is checked on the way.
+    /// Checks the rows that have arrived, and computes the experts' results from those very rows.
     fn apply_experts(
         &mut self,
         group: &Group,
@@ -144,17 +144,19 @@ impl Layer<'_> {
                 chunk.clone().zip(output.read_rows::<bf16>(chunk)?.chunks(hidden))
             {
                 let token = Token { rank, index };
-                let share = |holder: usize| {
+                let partial_sum = |expert_rank: usize| {
                     let slots = routing
                         .routed_slots(token)
-                        .filter(|&(_, expert)| routing.rank_of(expert) == holder);
+                        .filter(|&(_, expert)| routing.rank_of(expert) == expert_rank);
                     self.rows.scaled(
                         self.rows.delivered(token),
                         factor(slots.map(|(slot, expert)| (workload.weights(token)[slot], expert))),
                     )
                 };
-                let expected =
-                    combine(hidden, returned_rows(&nodes, routing.expert_ranks(token), share));
+                let expected = combine(
+                    hidden,
+                    returned_rows(&nodes, routing.expert_ranks(token), partial_sum),
+                );
                 self.outcome
                     .check(same_bits(actual, &expected), || format!("combined token {index}"));
             }

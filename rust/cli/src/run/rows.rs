@@ -26,11 +26,11 @@ pub struct RankRows {
     pub scales: Vec<f32>,
 }
 
-/// Every rank's tokens: random, with a magnitude of their own.
+/// Every rank's tokens. Their values are random, and each token has its own magnitude.
 pub struct Rows {
     pub ranks: Vec<RankRows>,
     pub scale_columns: usize,
-    /// As a row travels.
+    /// The bytes of a dispatched row, without its scales.
     pub row_bytes: usize,
     hidden: usize,
 }

@@ -1,0 +1,73 @@
+//! The grammar of `ferry bench --sweep`.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail};
+
+use crate::limits::{MAX_RANKS, MAX_SMS, MAX_TOKENS};
+use crate::models::Model;
+
+/// One value on one axis.
+#[derive(Clone, Copy, Debug)]
+pub enum Setting {
+    Tokens(usize),
+    Ranks(usize),
+    Sms(usize),
+    Model(Model),
+}
+
+impl Setting {
+    fn parse(axis: &str, value: &str) -> Result<Self> {
+        let count = |least: usize, most: usize| {
+            let number = value.parse().ok().filter(|number| (least..=most).contains(number));
+            number.with_context(|| format!("{value:?} is not a number from {least} to {most}"))
+        };
+        Ok(match axis {
+            "tokens" => Self::Tokens(count(0, MAX_TOKENS)?),
+            "ranks" => Self::Ranks(count(1, MAX_RANKS)?),
+            "sms" => Self::Sms(count(1, MAX_SMS)?),
+            _ => {
+                Self::Model(Model::named(value).with_context(|| format!("{value:?} is no model"))?)
+            }
+        })
+    }
+
+    /// Its axis and its value.
+    pub fn words(self) -> (&'static str, String) {
+        match self {
+            Self::Tokens(count) => ("tokens", count.to_string()),
+            Self::Ranks(count) => ("ranks", count.to_string()),
+            Self::Sms(count) => ("sms", count.to_string()),
+            Self::Model(model) => ("model", model.name.to_owned()),
+        }
+    }
+}
+
+/// One `--sweep`: an axis, and its values unless it takes the default ones.
+#[derive(Clone, Debug)]
+pub struct Sweep {
+    pub axis: String,
+    pub values: Option<Vec<Setting>>,
+}
+
+impl FromStr for Sweep {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (axis, values) =
+            text.split_once('=').map_or((text, None), |(axis, values)| (axis, Some(values)));
+        if !["tokens", "ranks", "sms", "model"].contains(&axis) {
+            bail!("{axis:?} is not tokens, ranks, sms or model");
+        }
+        let parse = |values: &str| {
+            values.split(',').map(|value| Setting::parse(axis, value.trim())).collect()
+        };
+        Ok(Self { axis: axis.to_owned(), values: values.map(parse).transpose()? })
+    }
+}
+
+impl Sweep {
+    pub fn is_of_ranks(&self) -> bool {
+        self.axis == "ranks"
+    }
+}
