@@ -18,7 +18,8 @@ use crate::options::{DeviceChoice, Options, Placement};
 pub struct Machine {
     /// The number of visible GPUs, or 0 for the CPU executor.
     pub gpus: usize,
-    /// This process's place in the job, if a launcher has started it. No group joins with this copy.
+    /// This process's place in the job, if a launcher has started it. No group joins with this
+    /// copy.
     launched: Option<Rendezvous>,
     nodes: Option<usize>,
     link: Option<Link>,
@@ -28,7 +29,8 @@ pub struct Machine {
 /// What the work of one rank is given.
 pub struct Rank {
     pub group: Group,
-    /// Host-side collectives among the same ranks. They leave the GPU idle, and fail if a rank does.
+    /// Host-side collectives among the same ranks. They leave the GPU idle, and fail if a rank
+    /// does.
     pub bootstrap: Bootstrap,
 }
 
@@ -107,7 +109,8 @@ impl Machine {
         Ok(machine)
     }
 
-    /// Places the ranks without calling the GPU's driver, which the doctor does not trust to return.
+    /// Places the ranks without calling the GPU's driver, which the doctor does not trust to
+    /// return.
     pub fn without_gpus(placement: &Placement, launched: Option<Rendezvous>) -> Result<Self> {
         if let (Some(rendezvous), Some(ranks)) = (&launched, placement.ranks) {
             ensure!(
@@ -119,8 +122,8 @@ impl Machine {
         Ok(Self { gpus: 0, launched, nodes: placement.nodes, link: placement.link, sms: None })
     }
 
-    /// The number of ranks that the launcher has started. Without a launcher it is `default`, raised
-    /// to one rank for each node.
+    /// The number of ranks that the launcher has started. Without a launcher it is `default`,
+    /// raised to one rank for each node.
     pub fn default_ranks(&self, default: usize) -> usize {
         self.launched.as_ref().map_or(default.max(self.nodes.unwrap_or(1)), Rendezvous::ranks)
     }
@@ -181,7 +184,8 @@ impl Machine {
         Ok(outcomes.swap_remove(0))
     }
 
-    /// A rendezvous for each of this process's ranks. `--nodes` divides the ranks evenly and in order.
+    /// A rendezvous for each of this process's ranks. `--nodes` divides the ranks evenly and in
+    /// order.
     pub fn rendezvous(&self, ranks: usize) -> Result<Vec<Rendezvous>> {
         let all = match self.launched {
             Some(_) => Rendezvous::from_env()?.into_iter().collect(),
@@ -199,8 +203,8 @@ impl Machine {
     }
 }
 
-/// The number of GPUs to use, or 0 for the CPU executor. `--device cuda` counts at least one, so that
-/// opening it gives the error.
+/// The number of GPUs to use, or 0 for the CPU executor. `--device cuda` counts at least one, so
+/// that opening it gives the error.
 pub fn count_gpus(choice: DeviceChoice) -> Result<usize> {
     Ok(match choice {
         DeviceChoice::Cpu => 0,

@@ -32,8 +32,8 @@ fn main() -> ExitCode {
         unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     }
     if env::var_os("FERRY_DEVICE").is_some_and(|value| value.is_empty()) {
-        // SAFETY: no other thread has started. The library treats an empty variable as unset, and so
-        // must the parser of the flags.
+        // SAFETY: no other thread has started. The library treats an empty variable as unset, and
+        // so must the parser of the flags.
         unsafe { env::remove_var("FERRY_DEVICE") };
     }
     let command = CommandLine::parse().command;

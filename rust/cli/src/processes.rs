@@ -1,4 +1,5 @@
-//! Running each rank as a child process, because the NVSHMEM link allows only one rank in a process.
+//! Running each rank as a child process, because the NVSHMEM link allows only one rank in a
+//! process.
 
 use std::collections::HashSet;
 use std::io::{self, BufRead, BufReader, Write};
@@ -14,8 +15,8 @@ use crate::bench;
 use crate::options::{self, DEFAULT_RANKS};
 use crate::sweep::Sweep;
 
-/// Once a child has failed, the others get this long to print their own errors. They are then killed,
-/// because they may be waiting for it.
+/// Once a child has failed, the others get this long to print their own errors. They are then
+/// killed, because they may be waiting for it.
 const FAILURE_GRACE: Duration = Duration::from_secs(10);
 const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
 

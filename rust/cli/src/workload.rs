@@ -197,8 +197,8 @@ impl Workload {
     /// The group's options for normal mode, and the size of an arena for a few lent (zero-copy)
     /// tensors that have `lent_bytes` in all.
     pub fn normal_options(&self, lent_bytes: usize) -> (GroupOptions, usize) {
-        // This much staging is enough however the ranks form nodes. It is set only where rows are so
-        // large that the default might be less.
+        // This much staging is enough however the ranks form nodes. It is set only where rows are
+        // so large that the default might be less.
         let least = 20 * self.shape.ranks * self.shape.hidden;
         let staging = (least > (self.shape.ranks * (384 << 10)).max(32 << 20)).then_some(least);
         (

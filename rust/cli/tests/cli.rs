@@ -383,7 +383,8 @@ fn under_a_launcher_each_process_is_a_rank_and_the_first_reports() -> Result<()>
     Ok(())
 }
 
-/// The libraries in the dynamic section of the program, which the loader must find before it starts.
+/// The libraries in the dynamic section of the program, which the loader must find before it
+/// starts.
 #[gtest]
 fn it_starts_without_libibverbs_cuda_or_nvshmem() -> Result<()> {
     let program = fs::read(env::var("FERRY_PROGRAM")?)?;

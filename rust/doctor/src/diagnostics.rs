@@ -100,8 +100,8 @@ impl<'a> Diagnostics<'a> {
         let (link, why) = predict_link(self.job.link, &outcomes);
         tell(Update::Link(Choice::new(link, format!("{source}{why}"))));
 
-        // The control channel needs TCP between nodes, whatever carries the tokens. So TCP is always
-        // tried, but it is timed only if it would carry tokens.
+        // The control channel needs TCP between nodes, whatever carries the tokens. So TCP is
+        // always tried, but it is timed only if it would carry tokens.
         let has_failures =
             outcomes.iter().any(|(tried, totals)| *tried == link && totals.failed > 0);
         let carries_tokens = link == Link::Tcp || (self.job.link == Link::Auto && has_failures);
@@ -207,13 +207,15 @@ pub fn predict_link(asked: Link, outcomes: &[(Link, Totals)]) -> (Link, String) 
     }
 }
 
-/// If all pairs are slow, none stands out. `nominal` has the GB/s of each rank's share of its port.
+/// Warns if the typical pair is far below its ports' rate, because when all pairs are slow none
+/// stands out from the others. `nominal` has the GB/s of each rank's part of its port.
 pub fn against_ports(pairs: &[Pair], nominal: &[Option<f64>]) -> Option<Finding> {
-    let share = |pair: &Pair| {
+    let fraction = |pair: &Pair| {
         let ([one, other], gbps) = (pair.ranks.map(|rank| nominal[rank]), pair.gbps?);
         Some(gbps[0].min(gbps[1]) / one?.min(other?))
     };
-    let typical = plan::typical(pairs.iter().filter_map(share)).filter(|&share| share < 0.25)?;
+    let typical =
+        plan::typical(pairs.iter().filter_map(fraction)).filter(|&fraction| fraction < 0.25)?;
     let detail = format!("the typical pair reaches {:.1}% of its ports' rate", 100.0 * typical);
     let advice =
         "look for other traffic, drops or pauses on the switches, a narrow PCIe link, or PCIe ACS";

@@ -113,7 +113,7 @@ impl<'a> Host<'a> {
         Finding { advice: (!advice.is_empty()).then(|| advice.join("; ")), ..finding }
     }
 
-    /// What GDRCopy lacks, each with how to get it.
+    /// Each part of GDRCopy that is missing, with the advice for it.
     fn gdrcopy_lacks(&self) -> Vec<(String, &'static str)> {
         let library =
             self.gdrcopy.library.clone().err().map(|cause| (cause, "install GDRCopy's library"));
@@ -152,8 +152,9 @@ impl<'a> Host<'a> {
         Finding::new(Status::Warning, "gdrcopy", detail).advise(advice)
     }
 
-    /// These are NVSHMEM's conditions. It rings an adapter's doorbell from the GPU if the driver lets
-    /// it map that, and else from a thread.
+    /// Checks NVSHMEM's conditions for IBGDA. NVSHMEM rings the NIC's doorbell from the GPU if
+    /// NVIDIA's driver lets it map that register, and otherwise from a thread, which is the
+    /// CPU-assisted form.
     fn ibgda(&self) -> Finding {
         let is_on = |name| self.settings.get(name).is_some_and(Setting::is_on);
         let is_mlx5 = |driver: &Option<String>| driver.iter().any(|name| name.starts_with("mlx5"));
@@ -225,7 +226,8 @@ impl<'a> Host<'a> {
         self.dma_buf.is_ok() || self.has_peer_memory()
     }
 
-    /// Drivers ask for a capability in the first user namespace, the one that maps every user.
+    /// Whether the process has a capability in the initial user namespace, where drivers check for
+    /// it. That namespace is recognised by its mapping of every user id.
     fn is_capable(&self, capability: u32) -> bool {
         let held = self.field("proc/self/status", "CapEff:");
         let held = held.and_then(|bits| u64::from_str_radix(&bits, 16).ok()).unwrap_or(0);
@@ -241,7 +243,8 @@ impl<'a> Host<'a> {
     }
 }
 
-/// For a quoted list of `key=value;`.
+/// Whether the driver's `RegistryDwords`, a quoted list of `key=value;`, has
+/// `PeerMappingOverride=1`.
 fn overrides_peer_mapping(words: &str) -> bool {
     let entries = words.trim_matches('"').split(';').filter_map(|entry| entry.split_once('='));
     let mut entries = entries.map(|(key, value)| (key.trim(), value.trim()));

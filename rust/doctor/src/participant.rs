@@ -1,5 +1,5 @@
-//! Opening each rank's device. A rank whose GPU or variables are broken still takes part, on the CPU
-//! or with the defaults, so that the report names it and its peers do not wait for it.
+//! Opening each rank's device. A rank whose GPU or variables are broken still takes part, on the
+//! CPU or with the defaults, so that the report names it and its peers do not wait for it.
 
 use anyhow::{Result, anyhow};
 use ferry::interop::capabilities;

@@ -11,8 +11,9 @@ pub fn ordered(one: usize, other: usize) -> Ranks {
     [one.min(other), one.max(other)]
 }
 
-/// The peers that a rank tries, in order: its rail, and all ranks of the nodes before and after its
-/// own. Low-latency mode crosses the rails, and a fabric that does not shows it between any two nodes.
+/// The peers that a rank tries, in ascending order: its rail, and all ranks of the nodes before and
+/// after its own. Low-latency mode sends across the rails. A fabric whose rails are not joined
+/// fails that between any two nodes, so the neighbouring ones are enough.
 pub fn peers(topology: &Topology, rank: usize) -> Vec<usize> {
     let (own, nodes) = (topology.node_of(rank), topology.nodes());
     let beside = [own + 1, own + nodes - 1].map(|node| node % nodes);
@@ -48,8 +49,8 @@ pub fn rounds(pairs: &[Ranks], ranks: usize, rank: usize) -> Vec<Option<usize>> 
     rounds.into_iter().map(|round| round[rank]).collect()
 }
 
-/// What a healthy pair reaches. It is the upper quartile, since one slow node of three or four is in
-/// most pairs.
+/// The rate of a healthy pair. It is the upper quartile and not the median, because with three or
+/// four nodes a single slow one is in half of the pairs or more.
 pub fn typical(rates: impl Iterator<Item = f64>) -> Option<f64> {
     let mut rates: Vec<f64> = rates.collect();
     rates.sort_by(f64::total_cmp);

@@ -16,14 +16,16 @@ use crate::words::ranges;
 
 /// What a process's first rank tells the main thread.
 pub enum Message {
-    /// All ranks have taken stock. Only rank 0 has what they found.
+    /// All ranks have probed their links and checked their hosts. Only rank 0 has the results.
     Inventory(Vec<(Rank, Vec<Finding>)>),
     Update(Update),
-    /// After the transfers, and if those have ended well, again with rank 0's summary.
+    /// Sent after the transfers. If those could be finished, it is sent a second time, with an
+    /// error if rank 0's report has a failure.
     Ended(Result<()>),
 }
 
-/// Only the rank that has `summary` sends message. That brings what has failed, once the report is out.
+/// Takes one rank through all steps. Only the process's first rank has `summary`, and only it sends
+/// messages. Once the report has been printed, `summary` delivers what has failed in it.
 pub fn examine(
     participant: Participant,
     rendezvous: Rendezvous,
@@ -31,8 +33,9 @@ pub fn examine(
     summary: Option<Receiver<Option<String>>>,
 ) {
     let tell = |message| drop(summary.is_some().then(|| sender.send(message)));
-    // Only rank 0 knows who is missing from a step, and may come to it late by half the timeout,
-    // from a transfer with that very rank. So the others wait longer.
+    // Only rank 0 can name a rank that is missing from a step, so it must time out first. It may
+    // reach the step half a timeout late, after a transfer with that very rank, so the others wait
+    // longer.
     let timeout = participant.config.timeout;
     let timeout =
         if rendezvous.rank() == 0 { timeout } else { timeout.saturating_add(timeout / 2) };
@@ -53,7 +56,7 @@ pub fn examine(
     }));
 }
 
-/// For a rank that has met no others.
+/// Examines a rank that cannot reach the others.
 pub fn alone(participant: Participant) -> (Rank, Vec<Finding>) {
     let Participant { rank, device, config, mut findings, .. } = participant;
     let wire_bytes = wire_bytes(vec![1]).expect("the defaults fit two ranks");
@@ -113,13 +116,15 @@ fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Of a default group with nodes of these sizes. A single node is taken for one of two.
+/// The wire memory of a default group with nodes of these sizes. A single node needs none, so it is
+/// treated as one of two.
 fn wire_bytes(mut sizes: Vec<usize>) -> Result<usize> {
     sizes.resize(sizes.len().max(2), sizes[0]);
     Ok(GroupOptions::default().arena_bytes(0).cluster_bytes(&sizes)?.wire)
 }
 
-/// A group refuses ranks that differ in these. The checks go on with rank 0's link.
+/// Records a failure if the rank's kind of device or its link differs from rank 0's, as a group
+/// would refuse that. Returns rank 0's link, with which the checks go on.
 fn agree(participant: &mut Participant, bootstrap: &mut Bootstrap) -> Result<Link> {
     let kind =
         participant.device_choice.value.is_some().then(|| participant.device.kind().to_string());
@@ -139,7 +144,8 @@ fn agree(participant: &mut Participant, bootstrap: &mut Bootstrap) -> Result<Lin
     Ok(first[1].as_deref().unwrap_or_default().parse()?)
 }
 
-/// `node` has the ranks that map each other's memory, this one included.
+/// Explains why the rank's node has these ranks, and warns if others of its host are out of its
+/// reach.
 fn peer_access(participant: &mut Participant, bootstrap: &Bootstrap, node: &[usize]) -> Choice {
     let (places, settings) = (bootstrap.places(), bootstrap.settings());
     let own = &places[bootstrap.rank()];

@@ -9,11 +9,12 @@ use serde::{Deserialize, Serialize};
 use crate::update::{Pair, Update};
 use crate::words;
 
+/// One rank's row of the report.
 #[derive(Serialize, Deserialize)]
 pub struct Rank {
     /// `None` if the launcher's variables are refused.
     pub rank: Option<usize>,
-    /// `None` if the ranks have not met.
+    /// `None` if the ranks could not reach each other.
     pub node: Option<usize>,
     pub host: String,
     pub device: Choice,
@@ -25,11 +26,11 @@ pub struct Rank {
 #[derive(Default)]
 pub struct Report {
     pub ranks: Vec<Rank>,
-    /// Each with the ranks that it holds for. One about the whole job has none.
+    /// Each finding with the ranks that have it. A finding about the whole job has no ranks.
     pub findings: BTreeMap<Finding, Vec<usize>>,
-    /// By link and ranks.
+    /// The pairs, by link and ranks.
     pub pairs: BTreeMap<(String, [usize; 2]), Pair>,
-    /// `None` until the transfers have shown it.
+    /// The link that a group would use. It is `None` until the transfers have shown that.
     pub link: Option<Choice>,
 }
 
@@ -76,7 +77,7 @@ impl Report {
         findings.chain(self.pairs.values().map(|pair| pair.status)).max().unwrap_or(Status::Ok)
     }
 
-    /// What has failed, if anything has.
+    /// A count of the failures, such as `3 pairs failed`, if there are any.
     pub fn failure(&self) -> Option<String> {
         let pairs = self.pairs.values().filter(|pair| pair.status == Status::Failed).count();
         let checks =

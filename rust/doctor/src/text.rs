@@ -1,4 +1,4 @@
-//! The report for a reader. What many ranks have in common is said once.
+//! The report as text. What many ranks have in common is said once.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +20,8 @@ const CHOICES: [Column; 6] = [
     ("TCP address", |rank| &rank.network.tcp_address),
 ];
 
-/// What begins a sentence that holds for `ranks`, unless those are all.
+/// The prefix of a sentence that holds for `ranks`. It is empty if the sentence holds for the whole
+/// job.
 fn subject(report: &Report, ranks: &[usize]) -> String {
     match ranks.is_empty() || ranks.len() == report.ranks.len() {
         true => String::new(),
@@ -32,7 +33,7 @@ fn line(label: &str, text: &str) -> String {
     format!("{label:<13}{text}\n")
 }
 
-/// A row for each rank, and then where each column came from.
+/// A table with a row for each rank, followed by the reasons for each column's values.
 pub fn inventory(report: &Report) -> String {
     let number = |number: Option<usize>| number.map(|number| number.to_string());
     let row = |rank: &Rank| {
@@ -115,8 +116,8 @@ fn summary(report: &Report, pairs: &[&Pair]) -> String {
     )
 }
 
-/// One bad rank spoils all of its pairs. So the rank that is in the most comes first with all of
-/// them, and with the worst for an example.
+/// Lists bad pairs by rank, because one bad rank spoils all of its pairs. The rank that is in the
+/// most pairs comes first, with all of its peers and the details of its worst pair.
 fn by_culprit(report: &Report, label: &str, pairs: Vec<&Pair>) -> String {
     let mut of_rank = BTreeMap::<usize, BTreeMap<usize, &Pair>>::new();
     for pair in pairs {

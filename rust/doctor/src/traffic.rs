@@ -1,4 +1,5 @@
-//! Transfers on a link's own driver, each with a deadline and an outcome for each peer.
+//! One rank's test traffic, which goes straight through a link's driver. Every transfer has a
+//! deadline, and its own outcome for each peer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -9,7 +10,7 @@ use ferry_link::{Event, Put};
 
 /// Puts are sent from the first half of wire memory, and arrive in the second.
 const LARGEST_PUT: u64 = TRIAL_WIRE_BYTES as u64 / 2;
-/// More than a jumbo frame, so that a switch with a small MTU shows.
+/// Larger than a jumbo frame, so that a switch with too small an MTU makes even the trial fail.
 const SMALLEST_PUT: u64 = 16 << 10;
 const PUTS_IN_FLIGHT: u64 = 8;
 /// How long each end of a pair starts puts.
@@ -20,7 +21,8 @@ const DATA: u32 = 1;
 const RECEIPT: u32 = 2;
 const DONE: u32 = 3;
 
-/// The same for all ranks, so that the late puts of a stalled peer spoil no other's.
+/// The bytes that are sent. They are the same on all ranks, so that the late puts of a stalled peer
+/// cannot spoil the check of another peer's.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut bytes = vec![0; LARGEST_PUT as usize];
     fastrand::Rng::with_seed(0).fill(&mut bytes);
@@ -32,7 +34,8 @@ fn size_of_put(index: u64) -> u64 {
     (SMALLEST_PUT << (index / PUTS_IN_FLIGHT).min(16)).min(LARGEST_PUT)
 }
 
-/// A number that tells the puts to one peer from all others.
+/// A put whose number has its peer in the upper half, so that the numbers of two peers never
+/// collide.
 fn put(peer: usize, index: u64, signal: u32, bytes: u64) -> Put {
     let number = (peer as u64) << 32 | index;
     Put { number, peer, to: LARGEST_PUT, bytes, signal, ..Put::default() }
@@ -42,7 +45,8 @@ fn hung_up(peer: usize) -> String {
     format!("rank {peer} closed its connection")
 }
 
-/// Sends a little to all `peers` at once, so that however many are silent, it waits only once.
+/// Sends a small put on every path to each of `peers`, and returns those that fail. All go at once,
+/// so that however many peers are silent, the rank waits for one timeout only.
 pub fn try_out(link: &mut TrialLink, peers: &[usize]) -> Failures {
     let mut unsent = BTreeSet::new();
     for &peer in peers {
@@ -82,14 +86,15 @@ pub fn try_out(link: &mut TrialLink, peers: &[usize]) -> Failures {
     failures.into_iter().chain(silent).collect()
 }
 
-/// Comes before each [`time`], and before the peer's.
+/// Fills the sending half of wire memory, and clears the other. Both ends of a pair must have done
+/// so before either calls [`time`].
 pub fn reset(link: &mut TrialLink) -> Result<(), String> {
     let contents = [&PATTERN[..], &vec![0; LARGEST_PUT as usize]].concat();
     link.write(&contents).map_err(|error| error.to_string())
 }
 
-/// Both ends send in turn, first the one that `leads`. Returns this one's GB/s, once it has
-/// checked the other's bytes.
+/// Times a transfer with `peer`. The two ends send in turn, first the one that `leads`. Returns
+/// this end's GB/s, after checking the bytes that it has received.
 pub fn time(
     link: &mut TrialLink,
     peer: usize,
@@ -144,7 +149,7 @@ pub fn time(
     }
 }
 
-/// It may sleep for a moment, and return none.
+/// Polls the driver. If nothing has happened, it sleeps for a moment and returns no events.
 fn next_events(link: &mut TrialLink) -> Vec<Event> {
     let mut events = Vec::new();
     link.driver.poll(&mut events);
@@ -154,7 +159,8 @@ fn next_events(link: &mut TrialLink) -> Vec<Event> {
     events
 }
 
-/// PCIe can drop an adapter's writes to a GPU while the adapter reports success.
+/// Checks the bytes that have arrived, because PCIe can drop an adapter's writes to a GPU while the
+/// adapter reports success.
 fn check(link: &TrialLink, peer: usize, bytes: u64) -> Result<(), String> {
     let received = link.read(LARGEST_PUT, bytes).map_err(|error| error.to_string())?;
     let wrong = received.iter().zip(&*PATTERN).filter(|(one, other)| one != other).count();

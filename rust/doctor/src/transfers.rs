@@ -13,29 +13,31 @@ use crate::plan::{self, Ranks};
 use crate::traffic;
 use crate::update::{Pair, Update};
 
-/// How long a pair has for its timed transfer. It outlasts two retries of an adapter's default.
+/// How long a pair has for its timed transfer. It is longer than two of an RDMA adapter's default
+/// retries.
 const PAIR_TIMEOUT: Duration = Duration::from_secs(10);
-/// The same after two failures in a row, so that a port that dies does not hold up every round.
+/// The timeout after two failures in a row, so that a port that dies does not hold up every round.
 const SHORT_PAIR_TIMEOUT: Duration = Duration::from_secs(1);
-/// What a rank sends in one step, so that those of 1024 ranks fit in a message.
+/// The most causes that a rank sends to rank 0 in one step, so that those of 1024 ranks fit in a
+/// message.
 const CAUSES_PER_STEP: usize = 8;
 
 /// A rank's connections after their trial.
 pub struct Tried {
     pub link: Option<TrialLink>,
-    /// Both ends of a pair have it here, or neither.
+    /// The peers that failed. If one end of a pair lists the other, so does the other end.
     pub failures: Failures,
     pub totals: Totals,
 }
 
-/// Of all ranks.
+/// The outcome of a link's trial, over all ranks.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Totals {
     /// Pairs that failed.
     pub failed: usize,
-    /// Those of them that normal mode uses.
+    /// The failed pairs that are on a rail, and so are used by normal mode.
     pub on_rails: usize,
-    /// Whether any that failed had connected.
+    /// Whether any pair connected, and then failed its trial puts.
     pub in_trial: bool,
     /// Whether any rank's wire memory is on its GPU.
     pub on_gpu: bool,
@@ -54,7 +56,7 @@ pub struct Transfers<'a> {
     failures_in_a_row: usize,
 }
 
-/// Tries the connections to all `peers` but those in `failures`.
+/// Sends trial puts to all `peers` but those in `failures`. All ranks call it together.
 pub fn try_out(
     bootstrap: &mut Bootstrap,
     (peers, rail): (&[usize], &[usize]),
@@ -112,11 +114,13 @@ impl<'a> Transfers<'a> {
         }
     }
 
-    /// Reports the trial, and times the pairs of the rails that passed it. Returns all on rank 0.
+    /// Reports the trial, and times the pairs on the rails that passed it. Rank 0 gets all pairs
+    /// back.
     pub fn finish(mut self, mut tried: Tried) -> Result<Vec<Pair>> {
         self.report_trial(&tried.failures)?;
         self.time(&mut tried, &plan::rails(self.topology))?;
-        // So short a transfer may have met a busy moment, so a pair is slow only if it is so twice.
+        // Such a short transfer may have hit a busy moment, so a pair counts as slow only if it is
+        // slow twice.
         let slow: Vec<Ranks> = self.slow().into_keys().collect();
         let slow = self.bootstrap.all_gather(&slow)?.swap_remove(0);
         self.time(&mut tried, &slow)?;
@@ -129,7 +133,7 @@ impl<'a> Transfers<'a> {
         Ok(self.pairs.into_values().collect())
     }
 
-    /// Tells rank 0 of every pair.
+    /// Sends the trial's failures to rank 0, which then records every other pair as passed.
     pub fn report_trial(&mut self, failures: &Failures) -> Result<()> {
         let known = failures.iter().filter_map(|(&peer, cause)| Some((peer, Err(cause.clone()?))));
         let known: Vec<Outcome> = known.collect();
@@ -149,7 +153,8 @@ impl<'a> Transfers<'a> {
         Ok(())
     }
 
-    /// A rank has one partner at a time, and all pairs of a round go at once.
+    /// Times `pairs` in rounds. A rank has one partner in a round, and all pairs of a round run at
+    /// once.
     fn time(&mut self, tried: &mut Tried, pairs: &[Ranks]) -> Result<()> {
         let rank = self.bootstrap.rank();
         for partner in plan::rounds(pairs, self.topology.ranks(), rank) {
@@ -193,7 +198,8 @@ impl<'a> Transfers<'a> {
         (self.tell)(Update::Pair(pair.clone()));
     }
 
-    /// Each with what is typical. Pairs within a host have no wire between them, and are judged apart.
+    /// The slow pairs, each with the typical rate that it falls short of. Pairs within a host have
+    /// no wire between them, so they are compared only with each other.
     fn slow(&self) -> BTreeMap<Ranks, f64> {
         let host = |rank: usize| self.bootstrap.places()[rank].host;
         let mut slow = BTreeMap::new();
@@ -223,7 +229,7 @@ fn record(pair: &mut Pair, rank: usize, outcome: Result<f64, String>) {
         }
         Err(cause) => {
             (pair.status, pair.gbps) = (Status::Failed, None);
-            // The higher rank makes a pair's TCP calls, and so knows more.
+            // The higher rank is the one that connects over TCP, so it has the more exact cause.
             if end == 1 || pair.detail.is_none() {
                 pair.detail = Some(cause);
             }

@@ -19,7 +19,7 @@ pub struct Pair {
     pub detail: Option<String>,
 }
 
-/// One piece of progress. Only rank 0 learns of pairs.
+/// A report of progress. Only rank 0 learns of pairs.
 #[derive(Clone, Debug)]
 pub enum Update {
     /// A step has ended, so the rank is not stuck.

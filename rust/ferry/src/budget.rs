@@ -1,4 +1,5 @@
-//! What a group's kernels may use. Every rank computes the same from the same descriptions.
+//! The SMs, shared memory and L2 that a group's kernels may use. Every rank computes this budget
+//! from the same descriptions of all ranks' hardware, so all get the same.
 
 use std::collections::HashMap;
 
@@ -6,7 +7,7 @@ use ferry_core::abi;
 use ferry_executor::{Budget, Capabilities, DeviceKind};
 use serde::{Deserialize, Serialize};
 
-/// What one SM moves on the slowest path, combine from the caller's memory. See
+/// The GB/s that one SM moves on the slowest path, which is combine from the caller's memory. See
 /// docs/performance.md.
 const GBPS_PER_SM: f64 = 34.0;
 
@@ -14,7 +15,7 @@ const GBPS_PER_SM: f64 = 34.0;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hardware {
     is_gpu: bool,
-    /// A `u128` would not survive every JSON reader.
+    /// The GPU's UUID in two halves, because not every JSON reader takes a `u128`.
     uuid: [u64; 2],
     host: u64,
     sms: usize,
@@ -47,7 +48,8 @@ impl Hardware {
         u128::from(self.uuid[1]) << 64 | u128::from(self.uuid[0])
     }
 
-    /// Containers count as hosts, and may share a GPU.
+    /// Identifies the device. A GPU's key leaves out the host, because containers count as hosts
+    /// and may share a GPU.
     fn key(&self) -> (u128, u64) {
         (self.uuid(), if self.is_gpu { 0 } else { self.host })
     }
@@ -62,17 +64,20 @@ impl Hardware {
     }
 }
 
-/// The budget with the most SMs that the ranks can have at once, and the SMs that fill the link.
+/// Returns the largest budget that all ranks can have at once, and the default number of SMs, which
+/// is just enough to reach `link_gbps` or else the bandwidth between the ranks' devices.
 pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budget, u32) {
     let mut counts = HashMap::new();
     ranks.iter().for_each(|rank| *counts.entry(rank.key()).or_insert(0) += 1);
     let sharers = |rank: &Hardware| -> usize { counts[&rank.key()] };
     let least = |of: &dyn Fn(&Hardware) -> usize| ranks.iter().map(of).min().unwrap_or(0) as u32;
-    // Across nodes the blocks of a kernel wait for each other, so all must find room beside others.
+    // Across nodes the blocks of a kernel wait for each other, so all of them must fit on the GPU
+    // beside other kernels. Such a group therefore gets at most half of the SMs.
     let most_sms =
         least(&|rank| if rank.is_gpu { rank.sms / sharers(rank).max(nodes.min(2)) } else { 1 });
-    // Half of a GPU's L2 is far from any given SM, and tensors stream through it too. Ranks that
-    // take turns on a core lose more by switching than by missing its cache.
+    // Only half of a GPU's L2 is counted, because the other half is far from any given SM and
+    // tensors stream through it too. CPU ranks that share a core get a large figure, because they
+    // lose more by switching between rounds than by missing its cache.
     let cache_bytes = least(&|rank| match rank.is_gpu {
         true => rank.cache_bytes / 2 / sharers(rank),
         false if sharers(rank) > rank.sms => 8 << 20,
@@ -88,7 +93,8 @@ pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budge
         true => f64::from(first.memory_gbps) / ranks.len().max(2) as f64,
         false => first.nvlink_gbps(),
     });
-    // SMs come in pairs, and kernels that run in clusters need both.
+    // The default is even, because SMs come in pairs and other kernels' thread block clusters need
+    // both.
     (budget, ((gbps / GBPS_PER_SM / 2.0).ceil() as u32).saturating_mul(2).clamp(1, budget.sms))
 }
 

@@ -1,4 +1,5 @@
-//! What a rank knows of its own failure, and what it tells its peers.
+//! A rank's record of failures. Its kernels, its link and the control channel all report here, and
+//! the rank's calls ask here whether it has failed and why. `verdict.rs` finds the root cause.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,15 +14,15 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::verdict::{Evidence, Verdict};
 
-/// How long the announcement of a failure waits for the last puts to leave, and for a kernel to say
-/// which call it has met.
+/// The announcement of a failure waits this long for the rank's last puts to leave. A fault that
+/// the host has found also waits this long for a kernel's own, which names the call.
 const LAST_PUTS: Duration = Duration::from_millis(200);
 
-/// It starts afresh with each recovery.
+/// What has been reported since the group formed or last recovered.
 struct Record {
     evidence: Evidence,
     proxy: Option<ProxyHandle>,
-    /// Found by the host. It counts unless a kernel has one.
+    /// A fault that the host has found. A kernel's fault takes precedence.
     fault: Option<abi::Fault>,
     failed_at: Option<Instant>,
     verdict: Option<Verdict>,
@@ -59,19 +60,20 @@ impl Health {
         Self { rank, timeout, hosts, status, is_recorded: false.into(), record }
     }
 
-    /// Before the control channel starts or resumes.
+    /// Notes the link's current proxy. It must be called before the control channel starts or
+    /// resumes.
     pub fn watch(&self, link: &OpenLink) {
         let proxy = link.connection.proxy();
         self.record().proxy = proxy;
     }
 
-    /// For a recovery, while neither the control channel nor a proxy reports here.
+    /// Clears the record in a recovery. Neither the control channel nor a proxy may be reporting.
     pub fn forget(&self) {
         *self.record() = Record::new(self.rank, self.timeout);
         self.is_recorded.store(false, Ordering::Release);
     }
 
-    /// Makes `error` that of every call, whatever it was before.
+    /// Makes every call fail with `error`, in place of any earlier one.
     pub fn condemn(&self, error: Error) {
         self.record().verdict = Some(Verdict::own(self.rank, error));
         self.is_recorded.store(true, Ordering::Release);
@@ -82,7 +84,7 @@ impl Health {
         self.is_recorded.load(Ordering::Acquire) || self.status.fault().is_some()
     }
 
-    /// Whether a peer has said that it has.
+    /// Whether a peer has announced a failure.
     pub fn has_peer_failed(&self) -> bool {
         let first = self.record().evidence.first_blame.clone();
         first.is_some_and(|(blame, _)| blame.cause != Cause::Recovering)
@@ -116,7 +118,8 @@ impl Health {
         }
     }
 
-    /// An id out of range that has not been reported yet.
+    /// Returns an error for an expert id out of range, if a kernel has found one since the last
+    /// check.
     pub fn check_routing(&self) -> Result<()> {
         let Some(report) = self.status.take_unrouted() else { return Ok(()) };
         Err(Error::ExpertOutOfRange {
@@ -138,7 +141,8 @@ impl Health {
         self.status.abort();
     }
 
-    /// A rank waits for itself when it waits for its puts to leave, and so for their peer.
+    /// Records whom the rank is waiting for. A wait for itself means that its puts have not left,
+    /// and is recorded as a wait for the peer of the oldest put.
     fn note_wait(&self, record: &mut Record, wait: Wait, now: Instant) {
         let behind = record
             .proxy
@@ -151,8 +155,9 @@ impl Health {
             .handle_wait(Wait { peer: behind.unwrap_or(wait.peer), ..wait }, now);
     }
 
-    /// The verdict, once it is time to announce it. From the rank's last puts its peers may learn
-    /// more than it says, such as their own value in a mismatch.
+    /// The root cause, once it is time to announce it. The rank's last puts go first, because the
+    /// peers may learn more from those than from the announcement, such as their own value in a
+    /// mismatch.
     fn ripe_verdict(&self, is_urgent: bool) -> Option<Verdict> {
         let record = &mut *self.record();
         let waited = record.failed_at.get_or_insert_with(Instant::now).elapsed();
@@ -173,7 +178,8 @@ impl Watcher for Health {
         if departure == Departure::Died {
             record.evidence.first_death.get_or_insert((rank, Instant::now()));
         }
-        // The others may soon reuse memory that a call here is still reading.
+        // This rank has been masked, so the others may soon reuse memory that a call here is still
+        // reading.
         if departure == Departure::Failed(Blame { rank: self.rank, cause: Cause::Masked }) {
             self.find_fault(record, abi::FAULT_MASKED);
         }
@@ -197,7 +203,8 @@ impl Watcher for Health {
     fn remarks(&self) -> Vec<(usize, Remark)> {
         let (record, now) = (&mut *self.record(), Instant::now());
         let fault = self.status.fault().or(record.fault);
-        // A rank that has failed in a call is still held up there, as far as its peers are concerned.
+        // A rank that has failed in a call is still held up there, as far as its peers are
+        // concerned.
         let given_up = fault.map(|fault| Wait {
             peer: match record.evidence.broken_link {
                 Some((Some(peer), _)) => peer,

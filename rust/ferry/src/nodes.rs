@@ -19,7 +19,8 @@ pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology,
     };
     let mut unreachable = vec![Vec::new(); places.len()];
     if (0..places.len()).any(|one| (0..one).any(|other| is_apart(one, other))) {
-        // A launcher may hide the other GPUs, and then only trying tells.
+        // A launcher may hide the other GPUs from this process, so the only sure test of peer
+        // access is to map a small allocation of each peer's.
         let probe = Probe::new(device)?;
         let disabled = bootstrap
             .settings()

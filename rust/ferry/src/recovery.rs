@@ -1,7 +1,8 @@
 //! Carrying on without a rank.
 //!
-//! The survivors keep their ranks, their experts and every address, so recorded calls stay valid.
-//! They agree on who is masked, clear their signals, and make their connections anew.
+//! The survivors agree on which ranks are masked, fence those off, clear their own signals, and
+//! reconnect the link. They keep their ranks, their experts and every address, so captured graphs
+//! stay valid.
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -26,21 +27,26 @@ impl Group {
     }
 
     /// With [`GroupOptions::masking`](crate::GroupOptions::masking), makes the group usable again
-    /// after an error. The first call after one does so by itself; a graph's replay cannot.
+    /// after an error. The next call after an error recovers by itself, but a graph's replay
+    /// cannot.
     ///
-    /// It waits for the others to do the same. Those that have left, that a timeout has blamed, or
-    /// that do not come within the timeout are masked: they send nothing, and a slot that names one
-    /// of their experts counts as unused. A masked rank gets [`Error::Masked`].
+    /// It waits for the other ranks to do the same. A rank is masked if it has left, if a timeout
+    /// has blamed it, or if it does not come within the timeout. A masked rank sends nothing, a
+    /// top-k slot that names one of its experts counts as unused, and its own calls get
+    /// [`Error::Masked`].
     ///
-    /// Ranks may have failed in different calls. Each passes the `step` of its own work that has
-    /// failed, and all get the least. Layouts and plans must be made anew, and graphs that make their
-    /// own stay valid. If a call has failed and no method has said so yet, this returns that error
-    /// instead.
+    /// Ranks may have failed in different calls. So each passes the number of the `step` of its own
+    /// work that has failed, and all get back the lowest, from which they can repeat the work.
+    ///
+    /// Layouts and plans must be made anew. A graph that makes its own layouts and plans stays
+    /// valid. If a call has failed and no method has returned its error yet, this returns that
+    /// error instead.
     pub fn recover(&mut self, step: u64) -> Result<u64> {
         self.regroup(step, |_| false)
     }
 
-    /// Before a call.
+    /// Recovers before a call, if the caller has been given an error and no graph is being
+    /// captured.
     pub(crate) fn recover_if_due(&self) -> Result<()> {
         let is_due =
             self.state.topology.is_masking() && self.state.is_reported.load(Ordering::Relaxed);
@@ -50,7 +56,8 @@ impl Group {
         Ok(())
     }
 
-    /// `revise` may change whom this rank wants masked, and says whether it would be taken back.
+    /// Runs a recovery. `revise` may change the set of ranks that this rank wants masked, and
+    /// returns whether it is asking for masked ranks to be taken back.
     pub(crate) fn regroup(
         &self,
         step: u64,
@@ -85,7 +92,8 @@ impl Group {
                 state.threads.control.retire(error);
             }
             state.health.condemn(error.clone());
-            // A graph may still be replayed. This fails only if the context is lost.
+            // The caller may still replay a graph, so the rank fences off its own kernels. That
+            // fails only if the CUDA context is lost.
             let _ = state.window.fence(state.topology.local_rank_of(self.rank()));
         }
         state.is_reported.store(outcome.is_err(), Ordering::Relaxed);
@@ -94,7 +102,8 @@ impl Group {
 }
 
 impl RankState {
-    /// Tries again for as long as others are at fault.
+    /// Agrees on the masked ranks and restarts the group. If the restart fails because of another
+    /// rank, it begins again, with that rank masked if it is lost.
     fn reunite(&self, mut wish: Wish) -> Result<u64> {
         let rank = self.window.peers().rank as usize;
         loop {
@@ -110,7 +119,8 @@ impl RankState {
                 // All ranks get the same error, which names the one that the link blames.
                 Error::Link { rank, .. } if reunion.masked.contains(&rank) => (root, true),
                 Error::Link { rank, .. } => (rank, true),
-                // One with another error of its own retires.
+                // For any other error the bootstrap names the rank. If that is this one, it gives
+                // up.
                 _ => (blame.rank, blame.is_loss()),
             };
             if culprit == rank && !blame.is_loss() {
@@ -124,6 +134,7 @@ impl RankState {
         }
     }
 
+    /// Fences off the newly masked ranks of this node, clears the window's signals, and reconnects.
     fn restart(&self, Reunion { bootstrap, masked, alive, .. }: &mut Reunion) -> Result<()> {
         let (window, rank) = (&self.window, bootstrap.rank());
         let topology = self.topology.masking(masked.clone());
@@ -133,7 +144,7 @@ impl RankState {
             .partition(|peer| masked.contains(peer));
         let lost: Vec<usize> =
             lost.into_iter().filter(|peer| !self.masked.lock().contains(peer)).collect();
-        // A rank that has been masked does not strike back.
+        // A rank that has itself been fenced off must not fence off the ranks that masked it.
         if !window.is_replaced() && !lost.is_empty() && !window.is_fenced()? {
             let mut alive = lost.iter().filter(|peer| alive.contains(peer));
             alive.try_for_each(|&peer| window.fence(topology.local_rank_of(peer)))?;

@@ -1,5 +1,5 @@
-//! Forming a group: the ranks meet, check that they agree, map the windows of their node, and
-//! connect to the other nodes.
+//! Forming a group. The ranks open a bootstrap, check that their settings agree, map the windows of
+//! their node, and open the link to the other nodes.
 
 use std::env;
 use std::os::fd::AsFd;
@@ -24,7 +24,7 @@ use crate::rank_state::{RankState, ServiceThreads};
 const PROTOCOL: u32 = 6;
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<RankState> {
-    // Even a rank with bad options comes to the meeting, so that its peers learn the cause.
+    // Even a rank with bad options opens the bootstrap, so that its peers learn the cause.
     let timeout = options.resolved_timeout();
     let mut bootstrap = Bootstrap::open(rendezvous, timeout.clone().unwrap_or(DEFAULT_TIMEOUT))?;
     match timeout.and_then(|timeout| form(&mut bootstrap, device, options, timeout)) {
@@ -36,7 +36,8 @@ pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> 
     }
 }
 
-/// Returns the last step, which uses up the meeting.
+/// Takes every step of the set-up but the last, which it returns. That one turns the bootstrap into
+/// the control channel, so it needs to own it.
 fn form(
     bootstrap: &mut Bootstrap,
     device: &Device,
@@ -161,8 +162,9 @@ fn map_node(
     })
 }
 
-/// A kernel that waits for a peer must not have that peer's behind it in a queue. `neighbours` has
-/// each rank of this process on the same hardware, with its queue.
+/// Refuses ranks that would share a stream or a hardware queue. A kernel that waits for a peer
+/// would deadlock if that peer's kernel were queued behind it. `neighbours` has each rank of this
+/// process on the same hardware, with its queue.
 fn check_queues(
     device: &Device,
     rank: usize,

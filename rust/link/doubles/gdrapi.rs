@@ -1,8 +1,8 @@
-//! Stands in for GDRCopy's library in tests. It enforces the documented order and alignment, records
-//! each thread's calls, and fails where it is told to.
+//! Stands in for GDRCopy's library in tests. It enforces the documented order and alignment,
+//! records each thread's calls, and fails where it is told to.
 //!
-//! In a process with a CUDA context, the memory is that GPU's and the driver does the stores. Otherwise
-//! it is the host's.
+//! In a process with a CUDA context, the memory is that GPU's and the driver does the stores.
+//! Otherwise it is the host's.
 #![allow(clippy::missing_safety_doc, reason = "the contracts are those of `gdrapi.h`")]
 
 use std::cell::RefCell;
@@ -42,7 +42,8 @@ fn record(name: &str, bytes: Option<usize>) -> bool {
     })
 }
 
-/// Calls a function of the CUDA driver with up to four words. `None` if the process has not loaded it.
+/// Calls a function of the CUDA driver with up to four words. `None` if the process has not loaded
+/// it.
 unsafe fn cuda(name: &CStr, [a, b, c, d]: [usize; 4]) -> Option<c_int> {
     unsafe extern "C" {
         fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
@@ -108,7 +109,8 @@ pub extern "C" fn gdr_pin_buffer(
         return EINVAL;
     }
     let (mut context, mut stream) = (0, 0);
-    // SAFETY: both calls write through their pointers. The stream does not wait for the default one.
+    // SAFETY: both calls write through their pointers. The stream does not wait for the default
+    // one.
     unsafe {
         cuda(c"cuCtxGetCurrent", [&raw mut context as usize, 0, 0, 0]);
         cuda(c"cuStreamCreate", [&raw mut stream as usize, 1, 0, 0]);

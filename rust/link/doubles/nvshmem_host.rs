@@ -1,5 +1,5 @@
-//! Stands in for the host library of an NVSHMEM that Ferry has no kernels for. It has no other call,
-//! so a test also shows that none is made.
+//! Stands in for the host library of an NVSHMEM that Ferry has no kernels for. It has no other
+//! call, so a test also shows that none is made.
 
 use std::ffi::c_int;
 

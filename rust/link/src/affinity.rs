@@ -1,4 +1,4 @@
-//! Keeping a proxy on its adapter's NUMA node.
+//! Keeping a proxy thread on the NUMA node of its NIC.
 
 use std::fs;
 use std::net::IpAddr;
@@ -18,7 +18,7 @@ pub fn cores_near_address(address: IpAddr) -> Option<String> {
     cores_near(&Path::new("/sys/class/net").join(&interface.name))
 }
 
-/// A list such as `0-3,8`.
+/// The cores in a list such as `0-3,8`.
 fn parse(list: &str) -> impl Iterator<Item = usize> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -27,7 +27,8 @@ fn parse(list: &str) -> impl Iterator<Item = usize> {
     list.trim().split(',').filter_map(range).flatten()
 }
 
-/// Confines this thread to those of `cores` that it may use, if there are any.
+/// Confines this thread to those of `cores` that its affinity already allows, unless there are
+/// none.
 pub fn move_to(cores: &str) {
     let Ok(allowed) = sched_getaffinity(None) else { return };
     let mut near = CpuSet::new();
@@ -35,7 +36,7 @@ pub fn move_to(cores: &str) {
         .filter(|&core| core < CpuSet::MAX_CPU && allowed.is_set(core))
         .for_each(|core| near.set(core));
     if near.count() > 0 {
-        // Only slower if it fails.
+        // A failure only makes the proxy slower.
         let _ = sched_setaffinity(None, &near);
     }
 }

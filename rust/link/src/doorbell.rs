@@ -23,7 +23,8 @@ impl Doorbell {
         let _ = rustix::io::write(self, &1_u64.to_ne_bytes());
     }
 
-    /// Sleeps until it has rung since the last wait, or one of `others` is ready. It may return early.
+    /// Sleeps until it has rung since the last wait, or one of `others` is ready. It may return
+    /// early.
     pub fn wait<'a>(&'a self, others: impl IntoIterator<Item = PollFd<'a>>, timeout: Duration) {
         let mut fds: Vec<_> =
             [PollFd::new(self, PollFlags::IN)].into_iter().chain(others).collect();

@@ -23,7 +23,8 @@ pub struct Put {
     pub bytes: u64,
     /// The index of the peer's signal.
     pub signal: u32,
-    /// Whether it must arrive after every put that has been reported as sent. Such a put has no bytes.
+    /// Whether it must arrive after every put that has been reported as sent. Such a put has no
+    /// bytes.
     pub is_in_order: bool,
 }
 
@@ -54,8 +55,8 @@ pub trait Driver: Send {
     /// Sleeps until `poll` may have something to do, or the doorbell rings. It may return early.
     fn wait(&mut self, doorbell: &Doorbell, timeout: Duration);
 
-    /// Whether a peer's leaving shows as [`Event::Ended`]. If it does not, every put that a peer has
-    /// seen as sent must have arrived already, so that the next `poll` finds it.
+    /// Whether a peer's leaving shows as [`Event::Ended`]. If it does not, every put that a peer
+    /// has seen as sent must have arrived already, so that the next `poll` finds it.
     fn reports_ends(&self) -> bool {
         false
     }
@@ -67,7 +68,8 @@ pub struct Request<'a> {
     pub device: &'a Device,
     /// The ranks to connect to, in ascending order.
     pub peers: &'a [usize],
-    /// The peers on this rank's rail: those that normal mode sends its large puts to, or gets them from.
+    /// The peers on this rank's rail: those that normal mode sends its large puts to, or gets them
+    /// from.
     pub rail: &'a [usize],
     /// The size of the wire memory to allocate.
     pub wire_bytes: usize,

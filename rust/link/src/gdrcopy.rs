@@ -1,5 +1,5 @@
-//! GDRCopy, which lets the host store to GPU memory. It is opened at run time, and declared here from
-//! its documented API.
+//! GDRCopy, which lets the host store to GPU memory. It is opened at run time, and declared here
+//! from its documented API.
 
 use std::ffi::{c_int, c_ulong, c_void};
 use std::mem::ManuallyDrop;
@@ -11,9 +11,9 @@ use ferry_core::abi::Address;
 use crate::loader::loader_cause;
 
 pub const NAME: &str = "libgdrapi.so.2";
-/// All of its versions have the calls below.
+/// Every release with this major version has the calls in [`Library`].
 const MAJOR_VERSION: c_int = 2;
-/// What is mapped must begin on a page of the GPU's, and is pinned in whole ones.
+/// The GPU's page size. A mapping must begin on a page, and GDRCopy pins whole pages.
 const PAGE_BYTES: usize = 64 << 10;
 
 type Session = *mut c_void;
@@ -22,7 +22,7 @@ type Session = *mut c_void;
 #[derive(Clone, Copy)]
 struct Pin(c_ulong);
 
-/// Each call has the name of its function, without `gdr_`. The library is never closed.
+/// GDRCopy's functions, each under its name without `gdr_`. The library is never closed.
 #[derive(Clone, Copy)]
 pub struct Library {
     open: unsafe extern "C" fn() -> Session,
@@ -35,11 +35,12 @@ pub struct Library {
 }
 
 impl Library {
-    /// `None` if there is none of that name.
+    /// Loads the library. Returns `None` if it is not installed, and an error if it is the wrong
+    /// one.
     pub fn open(name: &str) -> Result<Option<Self>, String> {
         let lacking = |error| format!("{name} is not GDRCopy's library ({})", loader_cause(&error));
-        // SAFETY: the library's initialisers are its own, and the types are those of `gdrapi.h` in the
-        // version that is checked first.
+        // SAFETY: the library's initialisers are its own, and the types are those of `gdrapi.h` in
+        // the version that is checked first.
         unsafe {
             let Ok(code) = libloading::Library::new(name).map(ManuallyDrop::new) else {
                 return Ok(None);
@@ -65,7 +66,8 @@ impl Library {
         }
     }
 
-    /// `None` if its driver is missing, closed to this user, or of a version that the library refuses.
+    /// Opens `/dev/gdrdrv`. Returns `None` if the driver is missing, is closed to this user, or has
+    /// a version that the library refuses.
     pub fn connect(self) -> Option<Mapping> {
         // SAFETY: the call takes nothing.
         let session = unsafe { (self.open)() };
@@ -90,7 +92,7 @@ pub struct Mapping {
 
 // SAFETY: only `store` takes a shared reference, and GDRCopy's copy changes no state of its own.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: for the same reason as `Send`.
 unsafe impl Sync for Mapping {}
 
 fn check(call: &str, status: c_int) -> Result<(), String> {
@@ -129,7 +131,7 @@ impl Mapping {
         Ok(self)
     }
 
-    /// Where it begins for the GPU.
+    /// The mapping's address on the GPU.
     pub fn address(&self) -> Address {
         self.pages.start
     }

@@ -1,5 +1,9 @@
-//! The proxy's logic, without I/O or a clock: `handle_*` takes what has happened, and `poll_action`
-//! says what to do.
+//! The proxy's logic, as a state machine without I/O or a clock. The `handle_*` methods take what
+//! has happened, and `poll_action` says what to do.
+//!
+//! Most of it concerns peers that leave. The control channel and the link each notice that, in
+//! either order. A peer is declared gone only when its last puts are in, because kernels then stop
+//! waiting for it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -12,17 +16,18 @@ use crate::driver::{Event, Put};
 /// A GPU cannot wake its proxy, which therefore spins for this long after a command, and then naps.
 const SPIN: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(100);
-/// How long the link and the control channel each wait for the other's word of a peer's leaving.
+/// When only one of the link and the control channel has seen a peer leave, the proxy waits this
+/// long for the other.
 const SETTLE: Duration = Duration::from_millis(750);
 const LONG_SLEEP: Duration = Duration::from_secs(3600);
 
-/// What a machine has to know of its rank.
+/// What the state machine has to know of its rank.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub peers: Vec<usize>,
     pub wire_bytes: u64,
     pub signals: usize,
-    /// Whether the rank rings the doorbell.
+    /// Whether the rank rings the doorbell after a command, as only a CPU rank can.
     pub is_woken: bool,
     /// See `Driver::reports_ends`.
     pub reports_ends: bool,
@@ -35,7 +40,7 @@ pub enum Action {
         peer: usize,
         signal: u32,
     },
-    /// This many commands have left.
+    /// The puts of the first so many commands have been sent.
     Complete(u64),
     /// The peer will raise no more signals.
     Gone(usize),
@@ -44,18 +49,22 @@ pub enum Action {
         peer: usize,
         cause: String,
     },
+    /// The link as a whole has failed, with this cause.
     Fail(String),
 }
 
 /// What is known of a peer that is leaving.
 #[derive(Debug)]
 struct Leaving {
-    /// When the last was heard of it.
+    /// When it was first seen to be leaving, or when its last put arrived if that is later.
     since: Instant,
+    /// Whether the control channel has reported it.
     is_announced: bool,
     /// Whether more of its puts may be on their way.
     is_awaited: bool,
+    /// Whether it has closed its group in good order.
     has_closed: bool,
+    /// Why the link to it broke, if it did.
     cause: Option<String>,
 }
 
@@ -70,12 +79,14 @@ impl Leaving {
 pub struct Machine {
     config: Config,
     completed: u64,
-    /// The commands after those: the peer of each that has yet to leave.
+    /// The commands after the first `completed`: each one's peer, or `None` once its put has been
+    /// sent.
     pending: VecDeque<Option<usize>>,
     leaving: BTreeMap<usize, Leaving>,
     last_command: Instant,
     actions: VecDeque<Action>,
-    /// Those that are gone. The config keeps them, so that their commands stay valid.
+    /// The peers that are gone. They stay in `config`, so a command for one is dropped but is no
+    /// error.
     gone: Vec<usize>,
 }
 
@@ -86,7 +97,7 @@ impl Machine {
         Self { config, completed: 0, pending, leaving, last_command: now, actions, gone }
     }
 
-    /// The number of the command that it wants next.
+    /// The number of the next command to read from the queue.
     pub fn next_command(&self) -> u64 {
         self.completed + self.pending.len() as u64
     }
@@ -96,11 +107,13 @@ impl Machine {
         self.pending.front().copied().flatten()
     }
 
+    /// Whether the command may be taken now. One that must arrive in order waits for all earlier
+    /// puts.
     pub fn accepts(&self, command: &Command) -> bool {
         command.tag & abi::TAG_IN_ORDER == 0 || self.pending.is_empty()
     }
 
-    /// For the next command, if it accepts it.
+    /// Takes the next command, which [`Machine::accepts`] must have accepted.
     pub fn handle_command(&mut self, command: &Command, now: Instant) {
         let Command { from, to, bytes, signal, tag } = *command;
         let peer = (tag % abi::TAG_IN_ORDER) as usize;
@@ -132,7 +145,7 @@ impl Machine {
     pub fn handle_event(&mut self, event: Event, now: Instant) {
         match event {
             Event::Sent(number) => {
-                // A put to a peer that is gone has counted already.
+                // A put to a peer that is gone has been counted as completed already.
                 let index = number.checked_sub(self.completed);
                 index.and_then(|index| self.pending.get_mut(index as usize)).map(Option::take);
                 self.advance();
@@ -158,7 +171,8 @@ impl Machine {
         }
     }
 
-    /// The control channel says that a peer has left. One that has failed keeps its link open.
+    /// The control channel says that a peer has left. A peer that has failed keeps its connections
+    /// open, so their end is not awaited.
     pub fn handle_departure(&mut self, peer: usize, departure: &Departure, now: Instant) {
         self.note(peer, now, |leaving| {
             leaving.is_announced = true;
@@ -167,7 +181,8 @@ impl Machine {
         });
     }
 
-    /// A poll of the link, begun after every departure so far was known, has found nothing.
+    /// A poll of the driver has found nothing. The poll must have begun after the last
+    /// [`Machine::handle_departure`], so that it would have found that peer's puts.
     pub fn handle_quiet(&mut self, now: Instant) {
         let is_settled = |_: &usize, leaving: &mut Leaving| {
             leaving.is_announced && !leaving.is_awaited
@@ -294,7 +309,7 @@ mod tests {
     }
 
     #[gtest]
-    fn a_goodbye_does_not_overtake_the_last_puts() {
+    fn a_departure_does_not_overtake_the_last_puts() {
         let (mut machine, now) = machine(true);
         machine.handle_command(&command(3), now);
         machine.handle_departure(3, &Departure::Closed, now);

@@ -177,7 +177,8 @@ pub trait Trial {
     }
 }
 
-/// The peers that a rank cannot reach, each with the cause. `None` means that the peer has the cause.
+/// The peers that a rank cannot reach, each with the cause. `None` means that the peer has the
+/// cause.
 pub type Failures = BTreeMap<usize, Option<String>>;
 
 /// A rank's connections in a [`Trial`]: the link's own driver, without a proxy.

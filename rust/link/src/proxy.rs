@@ -1,4 +1,5 @@
-//! The thread between a rank's kernels and its link.
+//! The proxy: the thread that passes a rank's puts to the link's driver, and raises the signals of
+//! the puts that arrive. It does the I/O, and `machine.rs` makes the decisions.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -19,28 +20,29 @@ use crate::proxy_queue::ProxyQueue;
 
 /// How long a closed group's last puts may take to leave.
 const GRACE: Duration = Duration::from_secs(2);
-/// A spinning proxy gives way this often, in case it shares its core.
+/// A spinning proxy yields this often, in case it shares its core.
 const SPINS_PER_YIELD: u32 = 256;
 
-/// The data path's side of a proxy. Neither method may block.
+/// What a link reports to its group. The proxy thread calls it, so neither method may block.
 pub trait Observer: Send + Sync {
     /// `peer` has left, and all that it sent has arrived.
     fn peer_gone(&self, peer: usize);
 
-    /// The link has lost puts, perhaps only those to or from one peer.
+    /// The link has lost puts. `peer` is given if only the puts to or from that rank are affected.
     fn link_failed(&self, peer: Option<usize>, cause: String);
 }
 
+/// What other threads tell the proxy.
 enum Order {
     Departure {
         peer: usize,
         departure: Departure,
     },
-    /// Once the puts have left, or this time has passed.
+    /// End once the posted puts have been sent, or after this time.
     Stop(Duration),
 }
 
-/// A way to a proxy, which does not keep it running.
+/// Lets the group and the control channel talk to a proxy. It does not keep the proxy running.
 #[derive(Clone)]
 pub struct ProxyHandle {
     orders: Sender<Order>,
@@ -51,8 +53,9 @@ pub struct ProxyHandle {
 }
 
 impl ProxyHandle {
-    /// Has the proxy tell its observer once the puts of a peer that has left are in. Returns false
-    /// if there is no link to that peer.
+    /// Tells the proxy that a peer has left. The proxy calls [`Observer::peer_gone`] once that
+    /// peer's last puts have arrived. Returns false if the proxy has ended or is not connected to
+    /// the peer.
     pub fn peer_left(&self, peer: usize, departure: Departure) -> bool {
         self.peers.contains(&peer) && self.order(Order::Departure { peer, departure })
     }
@@ -72,13 +75,14 @@ impl ProxyHandle {
     }
 }
 
-/// Dropping it ends the thread, once the puts that are posted have left.
+/// The running thread. Dropping it ends the thread once the posted puts have been sent, or after
+/// two seconds.
 pub struct Proxy {
     handle: ProxyHandle,
     thread: Option<JoinHandle<()>>,
 }
 
-/// All that the thread works with.
+/// The state that moves to the proxy thread.
 pub(crate) struct Parts {
     pub rank: usize,
     pub config: Config,
@@ -91,7 +95,7 @@ pub(crate) struct Parts {
 }
 
 impl Proxy {
-    /// `cores` are those near the link's adapter, if they are known.
+    /// Starts the thread, on `cores` if they are given.
     pub(crate) fn start(parts: Parts, cores: Option<String>) -> io::Result<Self> {
         let (orders, received) = mpsc::channel();
         let (doorbell, queue) = (parts.doorbell.clone(), parts.queue.clone());
@@ -107,12 +111,12 @@ impl Proxy {
         Ok(Self { handle, thread: Some(thread) })
     }
 
-    /// For the control channel and the group.
+    /// A handle for other threads.
     pub fn handle(&self) -> ProxyHandle {
         self.handle.clone()
     }
 
-    /// Ends the thread without a wait for its puts.
+    /// Ends the thread without waiting for its puts.
     pub fn abandon(self) {
         self.handle.order(Order::Stop(Duration::ZERO));
     }

@@ -1,4 +1,5 @@
-//! The proxy's end of `abi::ProxyQueue`.
+//! The proxy's end of `abi::ProxyQueue`: a ring in pinned host memory, to which kernels write a
+//! command for each put. The rank's signals follow the ring.
 
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -14,10 +15,10 @@ use crate::signals::GpuSignals;
 
 #[derive(Clone)]
 pub struct ProxyQueue {
-    /// The signals follow the `abi::ProxyQueue`.
+    /// An `abi::ProxyQueue`, followed by a 64-bit count for each signal.
     memory: WireMemory,
     signals: usize,
-    /// With GDRCopy, the copy of them that kernels poll.
+    /// With GDRCopy, a copy of the signals on the GPU, which kernels poll instead.
     on_gpu: Option<Arc<GpuSignals>>,
 }
 
@@ -33,7 +34,7 @@ impl ProxyQueue {
         Ok(queue)
     }
 
-    /// Only while neither a kernel nor a proxy uses it.
+    /// Empties the ring and zeroes the signals. No kernel and no proxy may be using them.
     pub fn clear(&self) -> Result<(), String> {
         self.clear_on_host();
         self.on_gpu.iter().try_for_each(|signals| signals.clear())
@@ -49,22 +50,25 @@ impl ProxyQueue {
         self.memory.address()
     }
 
-    /// The command with this number, if it is posted and has not left.
+    /// The command with this number, if a kernel has posted it. It must not have been completed.
     pub fn command(&self, number: u64) -> Option<Command> {
-        // SAFETY: the entry is in the ring, and kernels leave it alone from its tag until it has left.
+        // SAFETY: the entry is in the ring. A kernel writes its tag last, and none writes it again
+        // before the proxy has completed it.
         self.is_posted(number).then(|| unsafe { self.entry(number).read_volatile() })
     }
 
-    /// Whether every command that is posted has left. Any thread may ask.
+    /// Whether every command that has been posted is completed. Any thread may ask.
     pub fn is_empty(&self) -> bool {
         !self.is_posted(self.word(offset_of!(abi::ProxyQueue, completed)).load(Acquire))
     }
 
+    /// Tells the kernels that the first `count` puts have been sent, so that they may reuse those
+    /// entries and their bytes.
     pub fn complete(&self, count: u64) {
         self.word(offset_of!(abi::ProxyQueue, completed)).store(count, Release);
     }
 
-    /// Only the proxy writes a signal.
+    /// Adds one to a signal. Only the proxy writes signals, so this needs no atomic addition.
     pub fn raise(&self, signal: u32) -> Result<(), String> {
         assert!((signal as usize) < self.signals);
         let count = self.word(size_of::<abi::ProxyQueue>() + 8 * signal as usize);
@@ -73,7 +77,9 @@ impl ProxyQueue {
         self.on_gpu.iter().try_for_each(|signals| signals.set(signal, raised))
     }
 
-    /// A CPU rank rings the doorbell after each command that a later look at the ring misses.
+    /// While this flag is set, a CPU rank rings the doorbell after each command. The proxy looks at
+    /// the ring once more after setting it, and the fence ensures that every command is seen or
+    /// rung for.
     pub fn set_sleeping(&self, sleeping: bool) {
         self.word(offset_of!(abi::ProxyQueue, sleeping)).store(sleeping.into(), Relaxed);
         fence(SeqCst);

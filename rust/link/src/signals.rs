@@ -1,4 +1,5 @@
-//! A rank's signals in its GPU's memory, where kernels poll them without a trip over PCIe.
+//! A copy of a rank's signals in its GPU's memory, where kernels poll them without a trip over
+//! PCIe. The proxy stores to it through GDRCopy.
 
 use ferry_bootstrap::{Setting, Settings};
 use ferry_core::abi::Address;
@@ -7,7 +8,7 @@ use ferry_executor::{Device, Gpu, WireMemory};
 use crate::gdrcopy::{self, Library, Mapping};
 
 pub struct GpuSignals {
-    /// Before the memory, which must outlive it.
+    /// It comes first, because it must be dropped before the memory.
     mapping: Mapping,
     _memory: WireMemory,
     count: usize,
@@ -48,7 +49,7 @@ impl GdrCopyFacts {
 }
 
 impl GpuSignals {
-    /// As zeros. `None` without a GPU and a working GDRCopy.
+    /// Makes `count` signals of zero. Returns `None` unless there is a GPU and GDRCopy works.
     pub fn new(device: &Device, count: usize, settings: &Settings) -> Option<Self> {
         let gpu = Gpu::of(device).filter(|_| gdrcopy_switch(settings).is_none())?;
         let attempt =
@@ -64,12 +65,12 @@ impl GpuSignals {
         signals
     }
 
-    /// For kernels.
+    /// Where kernels find the signals.
     pub fn address(&self) -> Address {
         self.mapping.address()
     }
 
-    /// It follows all that this thread has stored.
+    /// Sets a signal. The GPU sees it after all earlier stores of this thread.
     pub fn set(&self, signal: u32, count: u64) -> Result<(), String> {
         self.mapping.store(signal as usize, &[count])
     }
@@ -88,7 +89,8 @@ impl GpuSignals {
         let mapping = unsafe { session.map(memory.address(), 8 * count)? };
         let signals = Self { mapping, _memory: memory.clone(), count };
 
-        // A mapping that went elsewhere would otherwise show only as a timeout.
+        // Read a store back, because a mapping of the wrong memory would otherwise show only as a
+        // timeout.
         let (pattern, mut seen) = (fastrand::u64(1..), [0; 8]);
         signals.set(0, pattern)?;
         let offset = (signals.address() - memory.address()) as usize;

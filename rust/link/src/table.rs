@@ -21,11 +21,12 @@ pub enum Link {
     Verbs,
     /// TCP, over IPv4 or IPv6.
     Tcp,
-    /// Kernels post their own puts through NVSHMEM, which with IBGDA involves no host thread at all.
-    /// Each rank must be a process with a GPU, and masking must be off. NVSHMEM's own waits have no
-    /// deadline.
+    /// Kernels post their own puts through NVSHMEM, which with IBGDA involves no host thread at
+    /// all. Each rank must be a process with a GPU, and masking must be off. NVSHMEM's own waits
+    /// have no deadline.
     Nvshmem,
-    /// For Ferry's own tests: the threads of one process, with puts delayed and reordered by a seed.
+    /// For Ferry's own tests: the threads of one process, with puts delayed and reordered by a
+    /// seed.
     #[doc(hidden)]
     Simulated(u64),
 }

@@ -27,7 +27,8 @@ impl HostWire {
     /// The bytes of a put that is being sent.
     pub fn read(&self, range: Range<u64>) -> &[u8] {
         let (start, length) = self.locate(range);
-        // SAFETY: `locate` has checked the range, and no kernel writes it while the put is under way.
+        // SAFETY: `locate` has checked the range, and no kernel writes it while the put is under
+        // way.
         unsafe { slice::from_raw_parts(start, length) }
     }
 

@@ -1,4 +1,5 @@
-//! Timing the calls of low-latency mode, in which only the input of combine can be lent (zero-copy).
+//! Timing the calls of low-latency mode, in which only the input of combine can be lent
+//! (zero-copy).
 
 use anyhow::Result;
 use ferry::{Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan};

@@ -1,5 +1,5 @@
-//! `ferry bench`: each call's time, against the time that a plain copy of its bytes takes, and across
-//! nodes against a plain socket.
+//! `ferry bench`: each call's time, against the time that a plain copy of its bytes takes, and
+//! across nodes against a plain socket.
 
 mod chart;
 mod low_latency;
@@ -26,7 +26,8 @@ use crate::output::{print, write};
 use crate::sweep::Sweep;
 use crate::workload::{DECODE_TOKENS, Defaults, Workload};
 
-/// Prints each point as soon as it is measured. If one fails, the chart still shows the earlier ones.
+/// Prints each point as soon as it is measured. If one fails, the chart still shows the earlier
+/// ones.
 pub fn bench(options: &Options, sweeps: &[Sweep], chart: Option<&Path>) -> Result<()> {
     // Under a launcher the chart's path is not checked first, because a rank that gave up now would
     // leave its peers waiting.

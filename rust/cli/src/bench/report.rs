@@ -14,7 +14,8 @@ pub struct Line {
     op: Operation,
     pub memory: Memory,
     pub us: f64,
-    /// The mean over the ranks of the bytes that their experts receive or return, divided by the time.
+    /// The mean over the ranks of the bytes that their experts receive or return, divided by the
+    /// time.
     gbps: f64,
     /// The same for the bytes that cross between nodes.
     wire_gbps: f64,
@@ -122,7 +123,8 @@ impl Report {
         self.results.iter().chain(&self.steps).filter(|line| line.op != Operation::Layout)
     }
 
-    /// Phrases that describe the hardware and the shape. The chart shows those that all points share.
+    /// Phrases that describe the hardware and the shape. The chart shows those that all points
+    /// share.
     pub fn facts(&self) -> Vec<String> {
         let Shape { mode, dtype, routing, ranks, tokens, hidden, experts, topk } = &self.shape;
         let shape = [

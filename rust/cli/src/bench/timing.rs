@@ -50,7 +50,8 @@ impl Batch {
     /// Microseconds per call, for each sample.
     pub fn time(&self, group: &Group) -> Result<Vec<f64>> {
         let sample = |_| {
-            // An untimed replay brings the ranks into step, and lets the host queue the timed one early.
+            // An untimed replay brings the ranks into step, and lets the host queue the timed one
+            // early.
             self.graph.replay()?;
             let time = group.device().time(|| self.graph.replay())?;
             group.synchronize()?;
@@ -69,8 +70,9 @@ pub fn sample(
     Batch::capture(rank, bytes, call)?.time(&rank.group)
 }
 
-/// Times single calls, which all ranks begin at the same wall-clock time. The first samples come soon
-/// after another call. The second come after a pause, in which a GPU's proxy has stopped spinning.
+/// Times single calls, which all ranks begin at the same wall-clock time. The first samples come
+/// soon after another call. The second come after a pause, in which a GPU's proxy has stopped
+/// spinning.
 pub fn sample_alone(
     rank: &mut Rank,
     call: impl FnMut(&mut Group) -> ferry::Result<()>,
@@ -145,7 +147,8 @@ pub fn copy_gbps(machine: &Machine, hardware: &Hardware, ranks: usize) -> Result
             let time = device.time(|| (0..2).try_for_each(|_| to.copy_from(&from)))?;
             Ok(4.0 * bytes as f64 / time.as_secs_f64() / 1e9)
         };
-        // A thread takes every sample even after an error, so that it leaves none waiting at the barrier.
+        // A thread takes every sample even after an error, so that it leaves none waiting at the
+        // barrier.
         let rates: Vec<Result<f64>> = (0..SAMPLES).map(|_| (together.wait(), rate()).1).collect();
         Ok(median(rates.into_iter().collect::<Result<_>>()?))
     })?;

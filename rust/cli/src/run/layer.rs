@@ -40,8 +40,8 @@ impl Outcome {
     }
 }
 
-/// Gives the group an arena of `bytes`, unless `FERRY_ARENA_BYTES` is set. Setting that to 0 runs the
-/// layer in the caller's memory.
+/// Gives the group an arena of `bytes`, unless `FERRY_ARENA_BYTES` is set. Setting that to 0 runs
+/// the layer in the caller's memory.
 pub fn with_arena(options: GroupOptions, bytes: usize) -> GroupOptions {
     let is_set = Setting::from_env("FERRY_ARENA_BYTES").is_some();
     if is_set { options } else { options.arena_bytes(bytes) }
@@ -56,7 +56,8 @@ pub fn timed<T>(
     let (device, mut value) = (group.device().clone(), None);
     group.barrier()?;
     cost.time += device.time(|| work(group).map(|result| value = Some(result)))?;
-    // Without this barrier, a rank's next call into the driver could delay a peer that is being timed.
+    // Without this barrier, a rank's next call into the driver could delay a peer that is being
+    // timed.
     group.barrier()?;
     group.synchronize()?;
     Ok(value.expect("the work has run"))

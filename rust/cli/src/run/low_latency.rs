@@ -54,7 +54,8 @@ struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    /// Runs and checks one decoding step. `step` is the slice of the workload that begins at token `first`.
+    /// Runs and checks one decoding step. `step` is the slice of the workload that begins at token
+    /// `first`.
     fn step(&mut self, group: &mut Group, step: &Workload, first: usize) -> Result<()> {
         let (device, rank, hidden, rows) =
             (group.device().clone(), group.rank(), step.shape.hidden, self.rows);

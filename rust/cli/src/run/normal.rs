@@ -35,7 +35,8 @@ struct Layer<'a> {
     outcome: Outcome,
 }
 
-/// The factor by which a rank's stand-in experts together multiply a token, given each one's weight.
+/// The factor by which a rank's stand-in experts together multiply a token, given each one's
+/// weight.
 fn factor(slots: impl Iterator<Item = (f32, usize)>) -> f32 {
     slots.fold(0.0, |sum, (weight, expert)| sum + weight * gain(expert))
 }

@@ -1,4 +1,4 @@
-//! Who meets whom, and what counts as slow.
+//! Which pairs are tried, what counts as slow, and which link is predicted.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,5 @@
-//! Single steps of a group's set-up, for the `ferry` command, which takes them without forming a group.
+//! Single steps of a group's set-up, for the `ferry` command, which takes them without forming a
+//! group.
 
 use std::time::Duration;
 

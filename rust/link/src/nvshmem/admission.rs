@@ -1,20 +1,21 @@
-//! Whether a group can run on NVSHMEM. Every rank decides it alike, from what all have said.
+//! Whether a group can run on NVSHMEM. Every rank decides it from the same gathered facts, and so
+//! reaches the same answer.
 
 use std::collections::BTreeMap;
 
 use ferry_core::Error;
 use serde::{Deserialize, Serialize};
 
-/// A process's place in the NVSHMEM job that it has joined. It can join only one.
+/// A process's place in the NVSHMEM job that it has joined. A process can join only one job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobPlace {
     pub pe: i32,
     pub pes: i32,
-    /// Known if Ferry has started the job.
+    /// The job's name, if it was Ferry that started it and not the host program.
     pub job: Option<String>,
 }
 
-/// What a rank says of itself.
+/// What a rank tells the others before any of them starts NVSHMEM.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RankInfo {
     pub process: u64,
@@ -37,7 +38,7 @@ pub fn masking_refusal() -> Error {
     Error::invalid("masking", problem)
 }
 
-/// Each rank's PE, or the rank at fault and the cause.
+/// Returns each rank's PE (its index in the NVSHMEM job), or the rank at fault and the cause.
 pub fn admit(ranks: &[RankInfo]) -> Result<Vec<i32>, (usize, String)> {
     let mut processes = BTreeMap::new();
     for (rank, info) in ranks.iter().enumerate() {

@@ -1,4 +1,5 @@
-//! Waiting for the puts that kernels have left with NVSHMEM, which would be lost if the process ended.
+//! Waiting for the puts that kernels have left with NVSHMEM, which would be lost if the process
+//! ended.
 
 use std::sync::Arc;
 use std::thread;
@@ -18,7 +19,7 @@ const GRACE: Duration = Duration::from_secs(2);
 /// A wait that is no longer than this does not sleep.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// What a rank keeps of the NVSHMEM link. Dropping it waits up to two seconds for its puts.
+/// A rank's end of the NVSHMEM link. Dropping it waits up to two seconds for its puts.
 pub struct Flusher {
     runtime: Runtime,
     status: Arc<StatusBlock>,
@@ -35,7 +36,7 @@ impl Flusher {
         timeout: Duration,
         is_interrupted: fn(Duration) -> bool,
     ) -> Result<(), String> {
-        // After a fault a peer may be dead, and the kernel would then never end.
+        // After a fault a peer may be dead, and the flushing kernel would then never end.
         if self.status.fault().is_some() {
             return Ok(());
         }
@@ -74,7 +75,7 @@ impl Connection for Flusher {
 
 impl Drop for Flusher {
     fn drop(&mut self) {
-        // An earlier flush that is still there has failed, and the caller has been told.
+        // If an earlier flush is still running, it has failed and the caller has been told.
         if self.runtime.kernels.is_idle() == Ok(true)
             && let Err(cause) = self.flush_within(GRACE, |_| false)
         {

@@ -1,8 +1,8 @@
 //! This process's part in an NVSHMEM job, which lasts until the process ends.
 //!
-//! Finalising NVSHMEM and freeing its memory are barriers without a deadline, and closing a group must
-//! not wait for a peer. So Ferry never finalises it, and a closed group's memory is freed by the next
-//! group's set-up, where all ranks are together.
+//! Finalising NVSHMEM and freeing its memory are barriers without a deadline, and closing a group
+//! must not wait for a peer. So Ferry never finalises it, and a closed group's memory is freed by
+//! the next group's set-up, where all ranks are together.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -22,12 +22,12 @@ use super::watch::watch;
 const ALIGNMENT: usize = 4096;
 const SEE_ITS_OUTPUT: &str = "its own messages say why, and more with NVSHMEM_DEBUG=WARN";
 
-/// Symmetric memory, which is not freed before the last reference to this has gone.
+/// A block of the symmetric heap. It is not freed while any rank holds a reference to its own.
 pub struct Block {
     pub address: Address,
 }
 
-/// Proof that NVSHMEM runs, and has taken the kernels.
+/// A running NVSHMEM, with Ferry's kernels registered. Only [`Job::join`] makes one.
 #[derive(Clone)]
 pub struct Runtime {
     library: Library,
@@ -37,20 +37,20 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn begin_flush(&self) -> Result<(), String> {
-        // SAFETY: see the type.
+        // SAFETY: a `Runtime` exists only once NVSHMEM runs and the kernels are registered with it.
         unsafe { self.kernels.flush() }.map_err(|error| error.to_string())
     }
 }
 
 struct Allocation {
-    /// That of the meeting, and so the same on all ranks.
+    /// The name of the bootstrap that allocated it, which is the same on all ranks.
     name: String,
     address: Address,
     user: Weak<Block>,
 }
 
 pub struct Job {
-    /// That of the meeting, if Ferry has started it.
+    /// The name of the bootstrap that started NVSHMEM, unless the host program did.
     name: Option<String>,
     /// Set once Ferry has joined.
     gpu: Option<Gpu>,
@@ -60,20 +60,23 @@ pub struct Job {
 }
 
 impl Job {
-    /// `None` while another group is being set up, since ranks might take the two in different orders.
+    /// Takes the process's job for one group's set-up. It returns `None` instead of waiting for
+    /// another group, because ranks might set up the two groups in different orders, and deadlock.
     pub fn lock() -> Option<MutexGuard<'static, Self>> {
         static JOB: Mutex<Job> =
             Mutex::new(Job { name: None, gpu: None, allocations: Vec::new(), failure: None });
         JOB.try_lock()
     }
 
-    /// Bars later groups, since a thread may still be in NVSHMEM, and the ranks' heaps may differ.
+    /// Records a failed set-up. Later groups are refused, because a thread may still be inside
+    /// NVSHMEM and the ranks' heaps may now differ.
     pub fn fail(&mut self, error: &Error) {
         keep_bootstrap_loaded();
         self.failure = Some(error.to_string().split(';').next().unwrap_or_default().to_owned());
     }
 
-    /// This process's place, whoever has started NVSHMEM in it, or why no group on `gpu` can have one.
+    /// This process's place in the job if NVSHMEM has been started, by Ferry or by the host
+    /// program. It is an error if no group on `gpu` can use NVSHMEM in this process.
     pub fn place(&self, library: &Library, gpu: Gpu) -> Result<Option<JobPlace>, String> {
         if let Some(cause) = &self.failure {
             return Err(format!(
@@ -85,7 +88,8 @@ impl Job {
                 "NVSHMEM serves one GPU of a process, and an earlier group has another".to_owned()
             );
         }
-        // SAFETY: these only read the library's state, and the last two are valid once it has begun.
+        // SAFETY: these only read the library's state, and the last two are valid once it has
+        // begun.
         Ok(unsafe {
             has_begun(library).then(|| JobPlace {
                 pe: (library.my_pe)(),
@@ -95,7 +99,7 @@ impl Job {
         })
     }
 
-    /// Starts NVSHMEM unless it runs, and gives it the kernels.
+    /// Starts NVSHMEM unless it is running, and registers Ferry's kernels with it.
     pub fn join(
         &mut self,
         bootstrap: &mut Bootstrap,
@@ -115,17 +119,15 @@ impl Job {
 
         let (has_joined, module) = (self.gpu.is_some(), kernels.clone());
         let join = move || {
-            // A running NVSHMEM only counts this, and then outlasts its other users' finalising.
+            // If NVSHMEM is running, this only raises its reference count, so that it keeps running
+            // when the host program finalises it.
             start(&library, id.as_deref(), rank, ranks)?;
             // SAFETY: the module is linked with this version, and is never unloaded.
             check("take Ferry's kernels", unsafe { (library.module_init)(module.module().cast()) })
         };
-        watch(
-            bootstrap,
-            "start",
-            timeout,
-            move || if has_joined { Ok(()) } else { within(gpu, join) },
-        )?;
+        watch(bootstrap, "start", timeout, move || {
+            if has_joined { Ok(()) } else { in_context(gpu, join) }
+        })?;
         self.gpu = Some(gpu);
         if is_new {
             self.name = Some(bootstrap.name().to_owned());
@@ -133,7 +135,8 @@ impl Job {
         Ok(Runtime { library, gpu, kernels })
     }
 
-    /// Frees the blocks that no rank uses any more, and allocates one. Its contents are unspecified.
+    /// Frees the blocks that no rank uses any more, and allocates one. Its contents are
+    /// unspecified.
     pub fn allocate(
         &mut self,
         bootstrap: &mut Bootstrap,
@@ -166,7 +169,7 @@ impl Job {
             }
         };
         let task = format!("allocate {bytes} bytes");
-        let address = watch(bootstrap, &task, timeout, move || within(gpu, allocate))?;
+        let address = watch(bootstrap, &task, timeout, move || in_context(gpu, allocate))?;
         let block = Arc::new(Block { address });
         let (name, user) = (bootstrap.name().to_owned(), Arc::downgrade(&block));
         self.allocations.push(Allocation { name, address, user });
@@ -174,8 +177,8 @@ impl Job {
     }
 }
 
-/// NVSHMEM takes the GPU of the thread's context.
-fn within<T>(gpu: Gpu, work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+/// Runs `work` in the GPU's context, because NVSHMEM uses the GPU of the calling thread's context.
+fn in_context<T>(gpu: Gpu, work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
     gpu.within(work).map_err(|error| error.to_string())?
 }
 
@@ -199,7 +202,7 @@ fn empty_id() -> sys::nvshmemx_uniqueid_t {
     sys::nvshmemx_uniqueid_t { version: sys::VERSION_OF_ID, ..Default::default() }
 }
 
-/// Makes this process listen for the others of a new job, and returns what they need to call it.
+/// Makes this process listen for the others of a new job, and returns the unique id that they need.
 fn new_id(library: &Library) -> Result<Vec<i8>, String> {
     let mut id = empty_id();
     // SAFETY: the call writes through its pointer.
@@ -207,7 +210,7 @@ fn new_id(library: &Library) -> Result<Vec<i8>, String> {
     Ok(id.internal.to_vec())
 }
 
-/// Without an id, NVSHMEM has met its peers already.
+/// Initialises NVSHMEM. `id` is `None` if its bootstrap has been done already.
 fn start(library: &Library, id: Option<&[i8]>, rank: usize, ranks: usize) -> Result<(), String> {
     let (mut whole, mut attributes) = (empty_id(), sys::nvshmemx_init_attr_t::default());
     attributes.version = sys::VERSION_OF_ATTRIBUTES;
@@ -227,7 +230,8 @@ fn start(library: &Library, id: Option<&[i8]>, rank: usize, ranks: usize) -> Res
             None => (library.init)(0, ptr::null_mut()),
         }
     };
-    // 3.4.5 reports success even if all after the meeting has failed, and its next call would exit.
+    // Version 3.4.5 reports success even if everything after its bootstrap has failed, and its next
+    // call would end the process. So its status decides.
     match status(library) {
         sys::NVSHMEM_STATUS_NOT_INITIALIZED => {
             Err(format!("NVSHMEM could not meet its peers; {SEE_ITS_OUTPUT}"))
@@ -251,9 +255,10 @@ mod tests {
     use super::*;
     use crate::nvshmem::library::pinned;
 
-    /// A job of one PE, which is kept from the driver. The versions report that differently.
+    /// Starts a job of one PE that cannot find the CUDA driver. Each version reports that
+    /// differently.
     #[gtest]
-    fn a_start_that_fails_after_the_meeting_is_noticed_in_each_version() -> anyhow::Result<()> {
+    fn a_start_that_fails_after_the_bootstrap_is_noticed_in_each_version() -> anyhow::Result<()> {
         if env::var_os("NVSHMEM_CUDA_PATH").is_some_and(|path| path == "/nowhere") {
             let library = Library::find(&Settings::from_env()).unwrap();
             let outcome = start(&library, Some(&new_id(&library).unwrap()), 0, 1);

@@ -17,11 +17,11 @@ const NAME: &str = "libnvshmem_host.so.3";
 /// glibc's flag for a library that must be loaded already.
 const RTLD_NOLOAD: i32 = 4;
 
-/// The driver reads a fatbin's header in place.
+/// Aligns a fatbin, because the CUDA driver reads its header in place.
 #[repr(C, align(16))]
 struct Aligned<T: ?Sized>(T);
 
-/// For each version in `third_party/wheels/nvshmem.bzl`.
+/// Each version in `third_party/wheels/nvshmem.bzl`, with the fatbin that is linked for it.
 static KERNELS: &[(&str, &Aligned<[u8]>)] = include!(env!("FERRY_NVSHMEM_KERNELS"));
 
 /// bindgen wraps a function pointer in an `Option`.
@@ -29,7 +29,7 @@ type Present<T> = <T as IntoIterator>::Item;
 
 macro_rules! calls {
     ($($field:ident: $type:ident = $symbol:literal,)*) => {
-        /// It is never closed.
+        /// The functions of NVSHMEM's host library, which is never closed.
         #[derive(Clone, Copy, Debug)]
         pub struct Library {
             pub version: &'static str,
@@ -63,8 +63,9 @@ fn supported() -> String {
 }
 
 impl Library {
-    /// The one that the process has loaded, since two could not live side by side. Failing that, the
-    /// one in `NVSHMEM_HOME`, or else on the loader's path.
+    /// Takes the library that the process has already loaded, because two cannot live in one
+    /// process. If there is none, it loads the one in `NVSHMEM_HOME`, or else the one on the
+    /// loader's path.
     pub fn find(settings: &Settings) -> Result<Self, String> {
         if let Ok(code) = load(Path::new(NAME), RTLD_NOLOAD) {
             return Self::choose(&code, &format!("the {NAME} that this process has loaded"));
@@ -91,7 +92,8 @@ impl Library {
         Self::choose(&code, &path.display().to_string())
     }
 
-    /// The device library shares private structures with the host's, so only equal versions will do.
+    /// The device library shares private structures with the host's, so only equal versions will
+    /// do.
     fn choose(code: &unix::Library, name: &str) -> Result<Self, String> {
         let lacking =
             |error| format!("{name} is not NVSHMEM's host library ({})", loader_cause(&error));
@@ -112,8 +114,8 @@ impl Library {
     }
 }
 
-/// At exit NVSHMEM unloads the plugin in which it waits for its peers. A thread that has been left
-/// behind there would then crash the process. Returns whether the plugin is in use.
+/// Keeps NVSHMEM's bootstrap plugin loaded, and returns whether it was in use. NVSHMEM unloads it
+/// at exit, and a thread that is still waiting for its peers in that code would crash the process.
 pub fn keep_bootstrap_loaded() -> bool {
     load(Path::new("nvshmem_bootstrap_uid.so.3"), RTLD_NOLOAD).is_ok()
 }
@@ -123,7 +125,8 @@ fn load(path: &Path, flags: i32) -> Result<ManuallyDrop<unix::Library>, libloadi
     unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) }.map(ManuallyDrop::new)
 }
 
-/// Each pinned version with its `NVSHMEM_HOME`. Bazel names the STAMP beside which a wheel is unpacked.
+/// Each pinned version with its `NVSHMEM_HOME`. Bazel names the STAMP beside which a wheel is
+/// unpacked.
 #[cfg(test)]
 pub fn pinned() -> anyhow::Result<Vec<(String, PathBuf)>> {
     let pin = |pin: &str| {

@@ -1,7 +1,8 @@
-//! The link on which kernels post their own puts, through NVSHMEM. It has no proxy and no port.
+//! The link on which kernels post their own puts, through NVSHMEM. It has no proxy and no proxy
+//! queue.
 //!
-//! Wire memory and the signals are one block of NVSHMEM's symmetric heap. Like those of the verbs link,
-//! the steps of its set-up fail on all ranks alike.
+//! Wire memory and the signals are one block of NVSHMEM's symmetric heap. As with verbs, a step of
+//! the set-up that fails on one rank fails on all, with the same error.
 
 mod admission;
 mod flusher;
@@ -102,6 +103,8 @@ fn describe_rank(
     }
 }
 
+/// Starts or joins NVSHMEM, allocates the block, and tests every connection. `pes` has each rank's
+/// PE.
 fn set_up(
     bootstrap: &mut Bootstrap,
     window: &mut Window,
@@ -113,7 +116,8 @@ fn set_up(
     let (rank, timeout) = (bootstrap.rank(), Duration::from_nanos(window.peers().timeout_ns));
     let runtime = job.join(bootstrap, library, gpu, timeout)?;
 
-    // The wire is followed by the signals and the trial's boxes, which start as zeros, and the PEs.
+    // The block holds wire memory, the signals, the trial's boxes and the table of PEs, in that
+    // order. The signals and the boxes start as zeros.
     let boxes_at = (8 * layout.signals).next_multiple_of(size_of::<abi::TrialBox>());
     let pes_at = boxes_at + pes.len() * size_of::<abi::TrialBox>();
     let mut tables = vec![0; pes_at];

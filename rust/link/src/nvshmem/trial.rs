@@ -1,4 +1,5 @@
-//! A put each way on every connection, by the calls that the kernels use.
+//! The test that ends the set-up: a put each way on every connection, by the calls that kernels
+//! use.
 
 use std::slice;
 use std::time::Duration;
@@ -10,12 +11,13 @@ use ferry_executor::{Window, WireMemory};
 use super::job::Runtime;
 use super::watch::watch;
 
-/// An adapter gives up after about as long.
+/// About as long as an RDMA adapter retries by default.
 const LONGEST_TRIAL: Duration = Duration::from_secs(40);
-/// What the kernel gets beyond its own deadline, before it counts as stuck in NVSHMEM.
+/// The kernel counts as stuck inside NVSHMEM if it runs this long past its own deadline.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// `boxes` and `pes` are as in `abi::TrialArgs`, in a block that stays allocated if this fails.
+/// Exchanges a put with each of `peers`. All ranks call it together. `boxes` and `pes` are as in
+/// `abi::TrialArgs`, and their block must stay allocated if this fails.
 pub fn try_out(
     bootstrap: &mut Bootstrap,
     window: &Window,
@@ -39,8 +41,8 @@ pub fn try_out(
     peers.iter().for_each(|&peer| first[peer] = abi::TRIAL_SILENT);
     let trial = move || {
         let results = memory.address() as *mut u32;
-        // SAFETY: the memory has a word for each rank, and this thread keeps it until the kernel has
-        // ended. The host touches it only before and after.
+        // SAFETY: the memory has a word for each rank, and this thread keeps it until the kernel
+        // has ended. The host touches it only before and after.
         let results = unsafe {
             results.copy_from(first.as_ptr(), ranks);
             let ended = kernels.try_out(&args).and_then(|()| kernels.synchronize());

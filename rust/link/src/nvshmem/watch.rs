@@ -11,13 +11,14 @@ use ferry_core::{Result, interrupt};
 
 use super::admission::refusal;
 
-/// How long a rank waits for its call before it looks after its peers.
+/// The longest that a rank waits for its call before it checks on its peers.
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 /// How long NVSHMEM's `exit` is held up, for the cause to reach the peers and the caller.
 const EXIT_DELAY: Duration = Duration::from_secs(2);
 
-/// Runs `work` on a thread, and returns once it has succeeded on all ranks or failed on any. All call
-/// this together. A thread that is late is left behind. `task` continues "NVSHMEM did not".
+/// Runs `work` on a thread, and returns once it has succeeded on all ranks or failed on any. All
+/// ranks call it together. A thread that has not finished by then is abandoned. `task` completes
+/// the sentence "NVSHMEM did not ..." in an error.
 pub fn watch<T: Send + 'static>(
     bootstrap: &mut Bootstrap,
     task: &str,
@@ -68,8 +69,9 @@ pub fn watch<T: Send + 'static>(
     }
 }
 
-/// While it lives, `exit` on this thread first calls a function. That is safe where a handler for
-/// `atexit` would not be, because `exit` drops its thread's locals before it tears anything down.
+/// While this guard lives, a call of `exit` on its thread first runs a function. It uses a
+/// thread-local, because `exit` drops those before it tears anything down. An `atexit` handler
+/// could run too late.
 struct ExitNotice;
 
 struct Notify(Option<Box<dyn FnOnce()>>);

@@ -16,10 +16,10 @@ use crate::provider::{Connection, Provider, Refusal, Setup};
 use crate::proxied::{self, Connector, Opened};
 use crate::wire::HostWire;
 
-/// By rank.
+/// The mailboxes of a group, by rank.
 type Fabric = Vec<OnceLock<Mailbox>>;
 
-/// By the name of their meeting.
+/// The fabrics of this process, by the name of the bootstrap that made each.
 static FABRICS: Mutex<BTreeMap<String, Weak<Fabric>>> = Mutex::new(BTreeMap::new());
 
 struct Mailbox {
@@ -34,7 +34,8 @@ struct Simulated {
     wire: HostWire,
     fabric: Arc<Fabric>,
     random: fastrand::Rng,
-    /// By when each is due: the put, and whether its bytes have moved.
+    /// The puts under way, by due time and number. The flag says whether the bytes have been
+    /// copied.
     delayed: BTreeMap<(Instant, u64), (Put, bool)>,
 }
 
@@ -84,7 +85,7 @@ fn join_fabric(bootstrap: &mut Bootstrap, request: &Request, seed: u64) -> Resul
             cause: "a simulated link joins only the threads of one process".to_owned(),
         });
     }
-    // A rank that came first and has died since took its fabric with it.
+    // If the first rank died before the others came, they made a new fabric without its mailbox.
     for &peer in bootstrap.present() {
         fabric[peer].get_or_init(|| mailbox(None));
     }

@@ -24,28 +24,30 @@ use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Event, Put};
 use crate::wire::HostWire;
 
-/// A stream, and the put that its thread has written.
+/// What a writer thread reports: the index of a stream, and the number of a put that it has
+/// written.
 type Written = (usize, u64);
 
 const DEFAULT_STREAMS: i64 = 2;
 /// Writing this many bytes takes about as long as waking another thread to do so.
 const SMALL_BYTES: u64 = 192 << 10;
-/// Headers, and less than this of a put, are read through the proxy's own buffer.
+/// A put's bytes are read straight into wire memory while at least this many are missing. The rest,
+/// and the headers, go through a buffer of this size.
 const BUFFER_BYTES: u64 = 32 << 10;
-/// What is read from one socket before the others, and the ring, get a turn.
+/// The most that is read from one socket before the other sockets and the proxy's queue get a turn.
 const TURN_BYTES: u64 = 512 << 10;
 
 struct Stream {
     peer: usize,
-    /// Its place among the peer's streams, which is also its writer's.
+    /// Its index among the peer's streams. All streams with the same index share a writer thread.
     place: usize,
     socket: Arc<TcpStream>,
     /// `None` once nothing more will come.
     parser: Option<Parser>,
-    /// The puts in order that have come on it.
+    /// The number of in-order puts that have arrived on it.
     in_order: u64,
     outbox: Outbox,
-    /// Puts that its writer has. While that has any, the socket is its own to write.
+    /// The number of its puts that the writer thread has. Until that is 0, only that thread writes.
     with_writer: usize,
 }
 
@@ -64,12 +66,12 @@ pub struct Tcp {
     epoll: OwnedFd,
     buffer: Vec<u8>,
     doorbell: Doorbell,
-    /// By place. Each is started by its first large put.
+    /// The writer threads, by [`Stream::place`]. Each starts when it is first needed.
     writers: BTreeMap<usize, Writer>,
     written: (Sender<Written>, Receiver<Written>),
 }
 
-/// To each peer of the rank's rail.
+/// The number of streams that this rank wants to each peer on its rail.
 pub fn wanted_streams(bootstrap: &Bootstrap) -> Result<i64> {
     let wanted = bootstrap.settings().shared("SOCKET_NTHREADS", None);
     wanted.map_or(Ok(DEFAULT_STREAMS), |setting| Ok(setting.number(1, 255)?.min(16)))
@@ -156,7 +158,7 @@ impl Tcp {
         }
     }
 
-    /// Reads once. The end of the stream is an error too.
+    /// Reads from the socket once. The end of the stream is returned as an error.
     fn read(&mut self, index: usize, arrivals: &mut Vec<Arrival>) -> io::Result<()> {
         let stream = &mut self.streams[index];
         let (mut socket, Some(parser)) = (&*stream.socket, &mut stream.parser) else {
@@ -190,7 +192,7 @@ impl Tcp {
             .map_err(|what| io::Error::other(format!("it sent {what}")))
     }
 
-    /// Drops a stream, and says why.
+    /// Shuts a stream down after `error`, and returns the event that reports it.
     fn close(&mut self, index: usize, error: &io::Error) -> Event {
         let Stream { peer, socket, parser, .. } = &mut self.streams[index];
         let (peer, addresses) =
@@ -242,7 +244,7 @@ impl Driver for Tcp {
             }
         }
         let mut room = [MaybeUninit::uninit(); 64];
-        // Only a signal makes it fail, and the next poll makes up for that.
+        // This fails only if a Unix signal interrupts it, and then the next poll finds the sockets.
         if let Ok((ready, _)) = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
             ready.iter().for_each(|event| self.receive({ event.data }.u64() as usize, events));
         }

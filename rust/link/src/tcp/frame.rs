@@ -1,5 +1,7 @@
-//! A put on a stream: a header of `PUT` or `IN_ORDER`, the signal, the offset and the length, all little-endian,
-//! and then the bytes. No I/O.
+//! The format of a put on a stream, and its parser, which does no I/O.
+//!
+//! A frame is a header followed by the put's bytes. The header has `PUT` or `IN_ORDER`, the signal
+//! in 4 bytes, and the destination offset and the length in 8 each, all little-endian.
 
 use std::ops::Range;
 
@@ -18,7 +20,7 @@ pub fn header(put: &Put) -> [u8; HEADER_BYTES] {
     header
 }
 
-/// A put is whole.
+/// A put whose last byte has been read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arrival {
     pub signal: u32,
@@ -27,7 +29,7 @@ pub struct Arrival {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Parsed<'a> {
-    /// These belong at this offset, which is in bounds.
+    /// Bytes to store at this offset of wire memory. The range has been checked.
     Bytes(u64, &'a [u8]),
     Signal(Arrival),
 }
@@ -36,7 +38,7 @@ pub enum Parsed<'a> {
 pub struct Parser {
     wire_bytes: u64,
     header: Vec<u8>,
-    /// The put whose header has come: where its missing bytes belong, and its signal.
+    /// The put whose header has been read: where its missing bytes belong, and its signal.
     current: Option<(Range<u64>, Arrival)>,
 }
 
@@ -45,18 +47,21 @@ impl Parser {
         Self { wire_bytes, header: Vec::with_capacity(HEADER_BYTES), current: None }
     }
 
-    /// Where the stream's next bytes belong, if they are a put's.
+    /// The range of wire memory in which the stream's next bytes belong. It is empty if a header is
+    /// next.
     pub fn missing(&self) -> Range<u64> {
         self.current.as_ref().map_or(0..0, |(range, _)| range.clone())
     }
 
-    /// The caller has stored `count` of those. Returns the put's signal if that was all.
+    /// Notes that the caller has stored the first `count` missing bytes itself. Returns the put's
+    /// arrival if none is missing any more.
     pub fn skip(&mut self, count: u64) -> Option<Arrival> {
         self.current.as_mut()?.0.start += count;
         self.current.take_if(|(range, _)| range.is_empty()).map(|(_, signal)| signal)
     }
 
-    /// Takes any part of the stream. After an error the stream means nothing.
+    /// Parses the stream's next bytes, wherever they are cut. After an error the stream must be
+    /// dropped.
     pub fn feed<'a>(
         &mut self,
         mut bytes: &'a [u8],

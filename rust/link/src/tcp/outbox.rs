@@ -18,14 +18,14 @@ use crate::doorbell::Doorbell;
 use crate::driver::Put;
 use crate::wire::HostWire;
 
-/// Puts that go into one system call.
+/// The most puts that go into one system call.
 const MOST_FRAMES: usize = 16;
 
-/// The puts for one socket.
+/// The puts that wait to be written to one socket.
 #[derive(Default)]
 pub struct Outbox {
     puts: VecDeque<Put>,
-    /// Of the first one's frame.
+    /// How many bytes of the first put's frame have been written.
     written: usize,
 }
 
@@ -38,14 +38,15 @@ impl Outbox {
         self.puts.iter().map(|put| put.bytes).sum()
     }
 
-    /// A bare signal frees a slot, and need not wait behind the rows.
+    /// Queues a put. One without bytes goes next, after the frame that may be half written, because
+    /// it frees a slot for the peer and need not wait behind rows.
     pub fn push(&mut self, put: Put) {
         let place = if put.bytes == 0 { self.len().min(1) } else { self.len() };
         self.puts.insert(place, put);
     }
 
-    /// Writes once, and returns whether the socket took anything. If it has broken, the puts count as
-    /// sent, and reading from it finds its end.
+    /// Writes once, and returns whether the socket took anything. If the connection has broken, the
+    /// puts count as sent, and the failure is reported when the proxy next reads from the socket.
     pub fn write(
         &mut self,
         socket: &TcpStream,
@@ -82,16 +83,16 @@ impl Outbox {
 
 type Job = (usize, Arc<TcpStream>, Outbox);
 
-/// Such a thread.
+/// A thread that writes large puts to their sockets.
 pub struct Writer {
-    /// `None` tells it to end.
+    /// Dropping the sender ends the thread.
     jobs: Option<Sender<Job>>,
     doorbell: Doorbell,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Writer {
-    /// It calls `report(stream, put)` for each put that has left.
+    /// Starts the thread, which calls `report(stream, put)` for each put that it has written.
     pub fn start(wire: HostWire, report: impl Fn(usize, Put) + Send + 'static) -> io::Result<Self> {
         let ((jobs, received), doorbell) = (mpsc::channel(), Doorbell::new()?);
         let own = doorbell.clone();
@@ -100,7 +101,8 @@ impl Writer {
         Ok(Self { jobs: Some(jobs), doorbell, thread: Some(thread) })
     }
 
-    /// Takes over a stream's socket until these puts, and all that it was given before, have left.
+    /// Gives the thread more puts for a stream. No other thread may write to the socket until all
+    /// of the stream's puts have been reported.
     pub fn take(&self, stream: usize, socket: &Arc<TcpStream>, outbox: Outbox) {
         let _ = self.jobs.as_ref().map(|jobs| jobs.send((stream, socket.clone(), outbox)));
         self.doorbell.ring();

@@ -1,6 +1,8 @@
-//! TCP connections of which some may fail. A meeting's own are all or nothing.
+//! TCP connections for `ferry doctor`. The bootstrap's own `connect` fails on every rank if one
+//! pair fails, so the doctor makes its connections here, and learns of each pair separately.
 //!
-//! A caller begins with its rank, and with a random nonce that the callee has told only the meeting.
+//! The calling rank first sends a nonce and its rank. The nonce is the listener's, and is known
+//! only through the bootstrap, so it shows that the caller belongs to the job.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -22,10 +24,11 @@ use crate::driver::Request;
 use crate::probe::{Failures, TRIAL_WIRE_BYTES, Trial, TrialLink};
 use crate::wire::HostWire;
 
-/// The kernel repeats a lost SYN after 1, 3 and 7 seconds.
+/// Linux repeats a lost SYN after 1, 3 and 7 seconds.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 const NONCE_BYTES: usize = 16;
 
+/// What a rank that listens tells its peers.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Listening {
     address: SocketAddr,
@@ -116,7 +119,8 @@ fn call(address: SocketAddr) -> io::Result<TcpStream> {
     }
 }
 
-/// Ranks call the lower of their `peers`, each of which has its listening and its number of streams.
+/// Connects to the peers below this rank, and accepts those above it. `peers` says where each one
+/// listens, and how many streams it gets.
 fn dial(
     (rank, own): (usize, Listening),
     listener: &TcpListener,
@@ -147,7 +151,7 @@ fn dial(
         doorbell.wait(watched, Duration::from_millis(50));
 
         for (peer, mut socket) in std::mem::take(&mut calls) {
-            // A socket takes nothing until it is connected, and then all of so little.
+            // A socket takes no bytes until it has connected. It then takes so few in one write.
             match socket
                 .write_all(&[&peers[&peer].0.nonce[..], &(rank as u32).to_le_bytes()].concat())
             {

@@ -23,16 +23,17 @@ use super::options::{Options, Relaxed};
 /// Work requests that a queue pair has room for, in each direction.
 pub const DEPTH: usize = 16;
 
-/// An object of the library's, and the call that destroys it.
+/// An object of libibverbs, with the function that destroys it.
 struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T) -> c_int);
 
 // SAFETY: the library's objects may be used from any thread.
 unsafe impl<T> Send for Owned<T> {}
-// SAFETY: as above.
+// SAFETY: for the same reason as `Send`.
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    /// Straight after `call`, which sets `errno` if it fails.
+    /// Takes the result of the function named `call`. It reads `errno`, so no other call may come
+    /// between.
     fn new(
         call: &str,
         raw: *mut T,
@@ -64,7 +65,8 @@ fn failed(call: &str, error: io::Error) -> String {
     format!("{call} failed: {error}{}", hint.unwrap_or_default())
 }
 
-/// For a call that returns 0 or an `errno`. Some providers return -1 and set it instead.
+/// Converts the status of a call that returns 0 or an `errno`. Some of rdma-core's providers return
+/// -1 and set `errno` instead.
 fn outcome(status: c_int) -> io::Result<()> {
     match status {
         0 => Ok(()),
@@ -77,7 +79,8 @@ fn check(call: &str, status: c_int) -> Result<(), String> {
     outcome(status).map_err(|error| failed(call, error))
 }
 
-/// The fields are dropped in an order that the library allows.
+/// An open RDMA device, with one completion queue for all of its queue pairs. The fields are in the
+/// order in which libibverbs needs them destroyed.
 pub struct Adapter {
     library: &'static Library,
     completions: Owned<ibv_cq>,
@@ -108,18 +111,18 @@ pub struct Route<'a> {
     pub is_global: bool,
     pub mtu: u32,
     pub flow_label: u32,
-    /// Until then, an address that does not answer is asked again.
+    /// An address that does not answer is retried until this time.
     pub ask_until: Instant,
 }
 
-/// Bytes of registered memory for a peer's.
+/// One RDMA write, from registered wire memory to a peer's.
 #[derive(Clone, Copy)]
 pub struct Write {
     pub from: u64,
     pub bytes: u32,
     pub remote_address: u64,
     pub remote_key: u32,
-    /// If there is one, the peer gets a completion.
+    /// With an immediate, the write gives the peer a completion.
     pub immediate: Option<u32>,
 }
 
@@ -188,7 +191,8 @@ impl Adapter {
         }
         let own = |call, raw| Owned::new(call, raw, library.dereg_mr);
         let by_address = || match library.reg_mr_iova2 {
-            // SAFETY: the memory outlives the registration. A kernel ignores a flag that it lacks.
+            // SAFETY: the memory outlives the registration. An older Linux ignores the flag for
+            // relaxed ordering.
             Some(register) => own("ibv_reg_mr", unsafe {
                 register(domain, address as _, bytes, address, access.0)
             }),
@@ -197,7 +201,7 @@ impl Adapter {
             }
             None => {
                 let access = access.0 & !Access::IBV_ACCESS_RELAXED_ORDERING.0;
-                // SAFETY: as above.
+                // SAFETY: the memory outlives the registration.
                 own("ibv_reg_mr", unsafe {
                     (library.reg_mr)(domain, address as _, bytes, access as c_int)
                 })
@@ -220,7 +224,7 @@ impl Adapter {
         Ok(Registered { region: region?, memory, _adapter: self.clone() })
     }
 
-    /// With its receives posted, each with `id`.
+    /// Creates a queue pair, and fills its receive queue with requests that have this `id`.
     pub fn create_queue_pair(
         self: &Arc<Self>,
         port: u8,
@@ -261,7 +265,7 @@ impl Adapter {
         (0..DEPTH).try_for_each(|_| pair.post_receive(id)).map(|()| pair)
     }
 
-    /// The completions that are waiting, as far as they fit.
+    /// The completions that are waiting, as many as fit in `room`.
     pub fn poll<'a>(&self, room: &'a mut [ibv_wc]) -> &'a [ibv_wc] {
         // SAFETY: every provider has this operation, which fills no more than it has room for.
         let count = unsafe {
@@ -290,7 +294,8 @@ impl Adapter {
     /// Returns whether there was an event, after which the adapter is no longer armed.
     pub fn take_event(&self) -> bool {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the first call writes through its pointers, and the second takes the queue it named.
+        // SAFETY: the first call writes through its pointers, and the second takes the queue it
+        // named.
         unsafe {
             let has_event =
                 (self.library.get_cq_event)(self.channel.raw(), &mut queue, &mut context) == 0;
@@ -338,8 +343,9 @@ impl QueuePair {
         let of_path =
             Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         let mask = of_path | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
-        // On RoCE the kernel looks up the next hop here. It waits for a second, which is also the
-        // time between its requests, so one lost packet fails the call. The pair stays as it was.
+        // On RoCE, Linux resolves the next hop in this call. It waits for a second, which is also
+        // the time between its requests, so one lost packet fails the call. The queue pair is then
+        // unchanged, and the call can be repeated.
         for tries in 1.. {
             match outcome(self.try_to_modify(receiving, mask)) {
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {
@@ -356,7 +362,7 @@ impl QueuePair {
             qp_state: ibv_qp_state::IBV_QPS_RTS,
             timeout: options.timeout,
             retry_cnt: options.retries,
-            // Without end: the kernels' waits have their own deadline.
+            // 7 means no limit, which is safe because the kernels' waits have their own deadline.
             rnr_retry: 7,
             max_rd_atomic: 1,
             ..Default::default()
@@ -365,7 +371,7 @@ impl QueuePair {
         self.modify(sending, of_retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
     }
 
-    /// For one write with an immediate.
+    /// Posts a receive request. Each write with an immediate from the peer uses one up.
     pub fn post_receive(&self, id: u64) -> Result<(), String> {
         let (mut request, mut refused) =
             (ibv_recv_wr { wr_id: id, ..Default::default() }, ptr::null_mut());
@@ -379,7 +385,7 @@ impl QueuePair {
         })
     }
 
-    /// Every write gets a completion with `id`.
+    /// Posts a write, whose completion will have this `id`.
     pub fn post_write(&self, id: u64, source: &Registered, write: &Write) -> Result<(), String> {
         // SAFETY: the region is alive.
         let lkey = unsafe { (*source.region.raw()).lkey };

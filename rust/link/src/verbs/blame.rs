@@ -1,8 +1,8 @@
-//! Whose fault it is when paths fail.
+//! Choosing the rank to blame when paths between ranks fail during set-up.
 //!
-//! Neither end of a path can tell which is broken, and a lookup may fail at only one. So the rank that
-//! is on the most of them is blamed, which keeps a recovery from masking a bad port's partners one
-//! after the other.
+//! Neither end of a path can tell which end is broken, and resolving an address may fail at only
+//! one. So the rank that is on the most failed paths is blamed. Otherwise a recovery could mask the
+//! healthy partners of a bad port, one after the other.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,10 +13,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::provider::Refusal;
 
-/// That a rank reports. They tell a bad port from its partners, and every rank gets all reports.
+/// The most failures that a rank reports. Two are enough to tell a bad port from its partners, and
+/// the reports must stay small because every rank gets all of them.
 pub const MOST_FAILURES: usize = 2;
 
-/// The attempts since a rank's link last worked in which one of its paths has failed.
+/// Counts the attempts at set-up in which one of this rank's paths has failed, since the link last
+/// worked. It breaks the tie between the two ends of a path.
 #[derive(Default)]
 pub struct Strikes(AtomicUsize);
 
@@ -28,7 +30,8 @@ struct Report {
 }
 
 impl Strikes {
-    /// All ranks call it together, each with the peers that it cannot reach and the causes.
+    /// Refuses the link, naming one rank, if any path has failed. All ranks call it together, each
+    /// with the peers that it cannot reach and the causes.
     pub fn judge(
         &self,
         bootstrap: &mut Bootstrap,
@@ -51,7 +54,7 @@ impl Strikes {
 }
 
 type Reports<'a> = BTreeMap<usize, &'a Report>;
-/// By rank, the other ends.
+/// For each rank, the other ends of its failed paths.
 type Paths = BTreeMap<usize, BTreeSet<usize>>;
 
 fn failed_paths(reports: &Reports) -> Paths {
@@ -65,8 +68,8 @@ fn failed_paths(reports: &Reports) -> Paths {
     paths
 }
 
-/// Of ranks on as many paths, one that has failed before, then one that has seen a failure itself,
-/// and then the lowest.
+/// The rank on the most failed paths, with a cause. A tie goes to the rank with the most strikes,
+/// then to one that has reported a failure itself, and then to the lowest.
 fn culprit<'a>(reports: &Reports<'a>, paths: &Paths) -> Option<(usize, &'a str)> {
     let (&rank, others) = paths.iter().min_by_key(|(rank, others)| {
         Reverse((others.len(), reports[rank].strikes, !reports[rank].failures.is_empty()))
@@ -82,7 +85,7 @@ mod tests {
 
     use super::*;
 
-    /// From each rank with the peers that it names and its strikes, the culprit and the cause.
+    /// The culprit and the cause, given each rank with the peers that it reports and its strikes.
     fn blamed(ranks: &[(usize, &[usize], usize)]) -> Option<String> {
         let report = |&(rank, peers, strikes): &(usize, &[usize], _)| {
             let failures = peers.iter().map(|&peer| (peer, format!("{rank} to {peer}"))).collect();

@@ -1,4 +1,5 @@
-//! Which port each rank takes, and which GIDs two ranks use. Errors are in words that follow the rank.
+//! Which port each rank takes, and which GIDs two ranks use. An error here completes a sentence
+//! that has already named the rank.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::options::Options;
 use super::sysfs::{Gid, Port, Sysfs, describe_distance};
 
-/// The ranks of this rank's host, and its place among them.
+/// The ranks of this rank's host, and its index among them.
 pub fn neighbours(bootstrap: &Bootstrap) -> (Vec<usize>, usize) {
     let (rank, places) = (bootstrap.rank(), bootstrap.places());
     let neighbours: Vec<usize> =
@@ -72,8 +73,8 @@ pub fn shortlist(
             reasons.push(rule.to_owned());
         }
     };
-    // A much slower port is for storage or management, however near. So is Ethernet beside
-    // InfiniBand.
+    // A much slower port is taken to be for storage or management, however near it is. So is an
+    // Ethernet port on a host that also has InfiniBand.
     let fastest = |ports: &[Port]| ports.iter().map(|port| port.gbps).max().unwrap_or(0);
     let gbps = fastest(&ports);
     narrow(&mut ports, "much slower ports are passed over", &|port| 3 * port.gbps >= gbps);
@@ -96,8 +97,8 @@ pub fn is_near(sysfs: &Sysfs, options: &Options, gpu: Option<&str>, port: &Port)
     sysfs.distance(gpu, &port.adapter) <= options.gpu_direct_within
 }
 
-/// Gives each rank of a host the one of its best ports that the fewest before it have, and of those
-/// the one whose adapter the fewest have.
+/// Spreads the ranks of a host over their best ports. In turn, each takes the port that the fewest
+/// earlier ranks have taken. A tie goes to the port whose adapter has the fewest.
 pub fn spread<'a>(ranks: impl Iterator<Item = &'a Vec<Port>>) -> Vec<&'a Port> {
     let mut taken: Vec<&Port> = Vec::new();
     for best in ranks {
@@ -202,7 +203,7 @@ impl Addresses {
         Err(format!("{port} has no GID {wanted}; its table has [{}]", entries.join(", ")))
     }
 
-    /// The GID that the rank uses with a peer that has all of its kinds.
+    /// The rank's preferred GID, which it uses with any peer that has one of the same kind.
     pub fn first(&self) -> &Gid {
         self.gids.values().next().expect("a rank has a GID")
     }
@@ -237,7 +238,7 @@ impl Addresses {
         }
     }
 
-    /// The two ends of a connection.
+    /// Chooses a GID of the same kind and RoCE version for each end of a connection.
     pub fn pair(ours: (usize, &Self), theirs: (usize, &Self)) -> Result<[Endpoint; 2], String> {
         let endpoint = |(rank, addresses): (usize, &Self), gid: &Gid| Endpoint {
             rank,
@@ -258,7 +259,7 @@ impl Addresses {
 }
 
 /// The flow label of one of a connection's queue pairs. RoCE v2 folds it into the UDP source port,
-/// by which switches and bonds choose a path, so those of a connection differ in their low 14 bits.
+/// by which switches and bonds choose a path. So a connection's labels differ in their low 14 bits.
 pub fn flow_label(rank: usize, peer: usize, index: usize) -> u32 {
     let first = fastrand::Rng::with_seed((rank as u64) << 32 | peer as u64).u32(1..(1 << 14) - 128);
     first + index as u32

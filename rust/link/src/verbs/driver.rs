@@ -1,4 +1,4 @@
-//! Puts as RDMA writes with immediate, which take turns on a connection's queue pairs.
+//! Puts as RDMA writes whose immediate is the signal. A peer's puts go round its queue pairs.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use super::sysfs::Sysfs;
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Event, Put};
 
-/// The immediate of a trial, which raises no signal.
+/// The immediate of the writes that test the paths during set-up. It raises no signal.
 const TRIAL: u32 = u32::MAX;
 /// Two packets of the largest MTU.
 const TRIAL_BYTES: u64 = 8192;
@@ -28,14 +28,15 @@ pub struct Connection {
     pub ends: [Endpoint; 2],
     pub remote_address: u64,
     pub remote_key: u32,
-    /// Those that it uses, the next one first.
+    /// Its queue pairs, as indices into [`Verbs::queues`]. They rotate with each put.
     pub pairs: VecDeque<usize>,
 }
 
 pub struct Queue {
     pub pair: QueuePair,
     pub peer: usize,
-    /// Each write, with the put that it ends. The first `posted` are with the adapter.
+    /// The writes that have not completed. The last write of each put has the put's number. The
+    /// first `posted` have been given to the adapter.
     writes: VecDeque<(Write, Option<u64>)>,
     posted: usize,
 }
@@ -46,7 +47,8 @@ impl Queue {
     }
 }
 
-/// The queue pairs go first, so that no write outlives the memory.
+/// The verbs link's driver. `queues` is dropped before `wire`, so that no write outlives the
+/// memory.
 pub struct Verbs {
     pub queues: Vec<Queue>,
     pub wire: Registered,
@@ -162,7 +164,8 @@ impl Driver for Verbs {
         loop {
             let completions = self.adapter.poll(&mut room);
             completions.iter().for_each(|completion| self.complete(completion, events));
-            // A poll may report nothing only if there is nothing, and trials are not reported.
+            // The proxy takes an empty poll to mean that nothing has arrived. A trial's completions
+            // make no event, so after those the completion queue is polled again.
             if completions.is_empty() || !events.is_empty() {
                 return events.append(&mut self.failures);
             }

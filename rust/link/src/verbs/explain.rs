@@ -61,14 +61,14 @@ fn meaning(status: u32) -> (&'static str, &'static str) {
     }
 }
 
-/// `port_state` is that of this end, now.
+/// Describes a failed work request. `port_state` is the current state of this end's port.
 pub fn failure(ends: &[Endpoint; 2], status: u32, vendor: u32, port_state: &str) -> String {
     let (name, cause) = meaning(status);
     let vendor = if vendor == 0 { String::new() } else { format!(", vendor error {vendor:#x}") };
     describe(ends, &format!("failed with status {status} ({name}{vendor})"), cause, port_state)
 }
 
-/// For a put that has neither completed nor failed.
+/// Describes a put that has neither completed nor failed.
 pub fn silence(ends: &[Endpoint; 2], waited: std::time::Duration, port_state: &str) -> String {
     describe(
         ends,

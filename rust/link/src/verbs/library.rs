@@ -15,7 +15,7 @@ macro_rules! functions {
         required { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }
         optional { $($optional:ident($($optional_argument:ty),*) -> $optional_result:ty;)* }
     ) => {
-        /// Each has the name of its function, without `ibv_`.
+        /// The functions of libibverbs, each under its name without `ibv_`.
         pub struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             $(pub $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> $optional_result>,)*
@@ -67,7 +67,7 @@ functions! {
     }
 }
 
-/// It is never closed.
+/// Loads the library on first use. It is never closed.
 pub fn library() -> Result<&'static Library, String> {
     static LIBRARY: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(Library::open);
     LIBRARY.as_ref().map_err(|error| {

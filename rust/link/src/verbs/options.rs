@@ -8,10 +8,11 @@ use ipnet::IpNet;
 
 use super::sysfs;
 
-/// The longest that a trial waits, however patient the adapters are.
+/// The longest that the trial writes may take, however long `IB_TIMEOUT` lets an adapter retry.
 const LONGEST_TRIAL: Duration = Duration::from_secs(40);
 
-/// Whether the adapter may reorder its writes on PCIe. A signal never passes its bytes either way.
+/// Whether the adapter may reorder its writes on PCIe. A signal never overtakes its bytes either
+/// way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relaxed {
     Off,
@@ -26,11 +27,11 @@ pub type Given<T> = Option<(T, Setting)>;
 pub struct Options {
     pub disabled: Option<Setting>,
     pub adapters: Given<NameList>,
-    /// How the name of every adapter that is used begins.
+    /// Only adapters whose names begin with this are used.
     pub prefix: Option<Setting>,
     /// An adapter and a port for each local rank in turn.
     pub mapping: Given<Vec<(String, u8)>>,
-    /// Whether local ranks go round the adapters, however far they are.
+    /// If it is set, local ranks take the adapters round-robin, whatever their distance on PCIe.
     pub round_robin: Option<Setting>,
     pub gid_index: Given<usize>,
     pub family: Given<Family>,
@@ -81,8 +82,9 @@ fn parse_level(setting: &Setting) -> Result<u32> {
     }
 }
 
-/// NVSHMEM's default, which users copy, means "any" in both families. NCCL ignores a malformed
-/// block, so a site's files may have one.
+/// Parses `IB_ADDR_RANGE`. Users copy NVSHMEM's default, `::/0`, so an empty prefix admits both
+/// families. NCCL ignores a malformed block, so a site's settings may have one, and only Ferry's
+/// own variable is refused for it.
 fn parse_range(setting: &Setting) -> Result<Given<IpNet>> {
     match setting.parse::<IpNet>("a block such as 10.0.0.0/8") {
         Ok(range) => Ok((range.prefix_len() > 0).then(|| (range, setting.clone()))),
@@ -156,7 +158,8 @@ impl Options {
         })
     }
 
-    /// How long a trial waits. Peers must still be waiting when it gives up.
+    /// How long the trial writes may take. It is at most half of the bootstrap's `timeout`, so that
+    /// the peers are still waiting when this rank gives up.
     pub fn trial_timeout(&self, timeout: Duration) -> Duration {
         (self.retry_time().min(LONGEST_TRIAL) + Duration::from_secs(1)).min(timeout / 2)
     }

@@ -1,5 +1,5 @@
-//! The verbs link for `ferry doctor`: it takes the steps in `setup.rs`, explains each choice, and goes
-//! on past a rank or a pair that fails.
+//! The verbs link for `ferry doctor`: it takes the steps in `setup.rs`, explains each choice, and
+//! goes on past a rank or a pair that fails.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -132,8 +132,8 @@ impl Selection {
         Choice::new(value, own.reason_for(&gid, options))
     }
 
-    /// Where the adapter lies on PCIe, and the `NET_GDR_LEVEL` that judges it. It is an error if the
-    /// adapter is too far from the GPU for GPUDirect RDMA.
+    /// Where the adapter lies on PCIe, and the `NET_GDR_LEVEL` that judges it. It is an error if
+    /// the adapter is too far from the GPU for GPUDirect RDMA.
     pub fn nearness(&self) -> Result<String, String> {
         let (options, port) = self.chosen().map_err(|_| "there is no port")?;
         let gpu = Some(self.gpu.as_deref().ok_or("the rank has no GPU")?);
@@ -152,7 +152,8 @@ impl Selection {
         Some((port.adapter.clone(), self.sysfs.driver(&port.adapter)))
     }
 
-    /// Checks that the adapter registers the GPU's memory. [`Selection::prepare`] only logs why not.
+    /// Checks that the adapter registers the GPU's memory. [`Selection::prepare`] only logs why
+    /// not.
     fn register_on_gpu(&self, request: &Request) -> Result<(), String> {
         let (options, port) = self.chosen()?;
         let memory = WireMemory::on_gpu(request.device, request.wire_bytes);

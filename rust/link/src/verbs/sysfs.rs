@@ -21,16 +21,17 @@ impl std::fmt::Display for Port {
     }
 }
 
-/// An entry of a port's table.
+/// An entry of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gid {
     pub index: usize,
     pub address: Ipv6Addr,
-    /// Of RoCE. InfiniBand counts as 1.
+    /// The version of RoCE. InfiniBand counts as 1.
     pub version: u8,
 }
 
-/// The largest distances under one switch, under one root port, and on one NUMA node, and any.
+/// The largest [`Sysfs::distance`] under one PCIe switch, under one root port, on one NUMA node,
+/// and of all.
 pub const ONE_SWITCH: u32 = 4;
 pub const ONE_ROOT_PORT: u32 = 99;
 pub const ONE_SOCKET: u32 = 200;
@@ -46,7 +47,7 @@ pub fn describe_distance(distance: u32) -> &'static str {
     }
 }
 
-/// The root of the tree.
+/// A sysfs tree, by the path of its root.
 #[derive(Clone)]
 pub struct Sysfs(pub PathBuf);
 
@@ -54,7 +55,7 @@ fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }
 
-/// In order, with the numbers in names compared as numbers.
+/// The names in a folder, sorted so that `mlx5_2` comes before `mlx5_10`.
 fn list(folder: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<String> =
@@ -73,7 +74,8 @@ impl Sysfs {
         self.0.join("class/infiniband").join(name)
     }
 
-    /// Every port that can have RC queue pairs. Those of EFA, which cannot, name no link layer.
+    /// Every port that can have RC queue pairs. EFA's ports cannot, and show that by naming no link
+    /// layer.
     pub fn ports(&self) -> Vec<Port> {
         let of_adapter = |adapter: String| {
             let ports = self.adapter(&adapter).join("ports");
@@ -97,13 +99,13 @@ impl Sysfs {
         Some(link.file_name()?.to_string_lossy().into_owned())
     }
 
-    /// Such as `ACTIVE` or `DOWN`.
+    /// A port's state, such as `ACTIVE` or `DOWN`.
     pub fn state(&self, port: &Port) -> String {
         let state = read(self.port(port).join("state"));
         state.rsplit(' ').next().filter(|state| !state.is_empty()).unwrap_or("gone").to_owned()
     }
 
-    /// The entries that are in use. A container cannot read those of other network namespaces.
+    /// The GIDs that a port has in use. A container cannot read those of other network namespaces.
     pub fn gids(&self, port: &Port) -> Vec<Gid> {
         let folder = self.port(port);
         let entry = |index: String| {
@@ -125,8 +127,9 @@ impl Sysfs {
         list(folder.join("gids")).into_iter().take(256).filter_map(entry).collect()
     }
 
-    /// How far an adapter is from the GPU at a PCI address: the links between them under one root
-    /// port, or else more, by whether they share a root complex or a NUMA node.
+    /// How far an adapter is from the GPU at a PCI address. Under one root port it is the number of
+    /// PCIe hops between them. Otherwise it is larger, by whether they share a root complex or a
+    /// NUMA node.
     pub fn distance(&self, gpu: Option<&str>, adapter: &str) -> u32 {
         let place = |link: PathBuf| {
             let folder = link.canonicalize().ok()?;
