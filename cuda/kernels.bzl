@@ -6,6 +6,7 @@ A row yields the kernel's Bazel target, its check for register spills, its varia
 from cuda/common/abi.h. The compiler then asks for the kernel's CPU twin in rust/executor/cpu.
 """
 
+load("//cuda/simulator:defs.bzl", "simulated_kernel")
 load("//tools/cuda:defs.bzl", "cuda_module")
 
 def _kernel(name, src, overlaps = False, posts_puts = False, has_unmasked_build = False):
@@ -69,12 +70,15 @@ FATBINS = {
     if target
 }
 
+# Each build of each kernel, as an object file for the simulator.
+SIMULATED_KERNELS = [fatbin + "_simulated" for fatbin in FATBINS.values()]
+
 # The sources that are also linked with NVSHMEM.
 INTERNODE_SOURCES = ["//%s:%s" % (kernel.package, kernel.src) for kernel in KERNELS if kernel.posts_puts]
 
 # buildifier: disable=unnamed-macro
 def kernel_modules(deps):
-    """Declares a cuda_module for each build of each kernel in the calling package.
+    """Declares a cuda_module, and an object for the simulator, for each build of each kernel in the calling package.
 
     Args:
       deps: the cuda_library targets that the kernels include.
@@ -83,7 +87,7 @@ def kernel_modules(deps):
         if kernel.package != native.package_name():
             continue
         native.exports_files([kernel.src], visibility = ["//cuda:__subpackages__"])
-        for target, copts in [(kernel.target, []), (kernel.unmasked_target, ["-DFERRY_WITHOUT_MASKING"])]:
+        for build, target, copts in [("full", kernel.target, []), ("unmasked", kernel.unmasked_target, ["-DFERRY_WITHOUT_MASKING"])]:
             if target:
                 cuda_module(
                     name = target,
@@ -92,6 +96,7 @@ def kernel_modules(deps):
                     visibility = ["//cuda:__pkg__", "//rust/executor:__pkg__"],
                     deps = deps,
                 )
+                simulated_kernel(name = target + "_simulated", kernel = kernel, build = build, copts = copts, deps = deps)
 
 def _write_rust(name, lines):
     native.genrule(name = name, outs = [name + ".rs"], cmd = "cat >$@ <<'EOF'\n%s\nEOF" % "\n".join(lines))

@@ -24,7 +24,7 @@ find_sources() {
     [[ -f $file ]] || continue
     case ${file##*/} in
       *.rs) rust+=("$file") ;;
-      *.cu | *.cuh | *.h) cuda+=("$file") ;;
+      *.cc | *.cu | *.cuh | *.h) cuda+=("$file") ;;
       *.bazel | *.bzl | WORKSPACE) starlark+=("$file") ;;
       *.py | *.pyi) python+=("$file") ;;
       *.sh) shell+=("$file") ;;

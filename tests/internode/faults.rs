@@ -161,6 +161,7 @@ fn refused_at_set_up(name: &str, values: [&str; 2], cause: &str) -> Result<()> {
     )
 }
 
+#[cfg(not(feature = "simulator"))]
 #[gtest]
 fn an_interface_that_one_rank_lacks_is_named_on_all() -> Result<()> {
     refused_at_set_up(
@@ -170,11 +171,13 @@ fn an_interface_that_one_rank_lacks_is_named_on_all() -> Result<()> {
     )
 }
 
+#[cfg(not(feature = "simulator"))]
 #[gtest]
 fn ranks_that_choose_different_links_are_told() -> Result<()> {
     refused_at_set_up("FERRY_LINK", ["tcp", "auto"], "ranks disagree on the link in set-up")
 }
 
+#[cfg(not(feature = "simulator"))]
 #[gtest]
 fn a_bad_variable_does_not_turn_verbs_into_tcp() -> Result<()> {
     refused_at_set_up("NCCL_IB_SL", ["0", "16"], "NCCL_IB_SL: \"16\" is not a number from -1 to 15")

@@ -161,6 +161,7 @@ fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
     })
 }
 
+#[cfg(not(feature = "simulator"))]
 #[googletest::gtest]
 fn up_to_64_ranks_on_the_cpu() -> Result<()> {
     [24, 33, 64].into_iter().try_for_each(|ranks| {

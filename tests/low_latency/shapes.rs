@@ -92,6 +92,7 @@ fn any_scenario(executor: Executor) -> Result<()> {
     )
 }
 
+#[cfg(not(feature = "simulator"))]
 #[gtest]
 fn up_to_64_ranks_on_the_cpu() -> Result<()> {
     each(
@@ -107,6 +108,7 @@ fn up_to_64_ranks_on_the_cpu() -> Result<()> {
     )
 }
 
+#[cfg(not(feature = "simulator"))]
 #[gtest]
 fn staging_follows_tokens_and_not_experts() -> Result<()> {
     let room = LowLatencyOptions::new(128, 7168, 256, 8);

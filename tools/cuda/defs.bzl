@@ -1,6 +1,7 @@
 """The CUDA rules. See docs/building.md."""
 
 load("//third_party:wheels/nvshmem.bzl", "NVSHMEM_VERSIONS")
+load("//tools/cuda/private:host.bzl", _host_object = "host_object", _host_shared_library = "host_shared_library")
 load(
     "//tools/cuda/private:rules.bzl",
     _cuda_library = "cuda_library",
@@ -13,6 +14,8 @@ load("//tools/toolchains:wheels.bzl", "nvshmem_repository_name")
 
 cuda_library = _cuda_library
 cuda_module = _cuda_module
+host_object = _host_object
+host_shared_library = _host_shared_library
 
 # By version, the oldest first.
 NVSHMEM_STAMPS = {

@@ -155,6 +155,11 @@ pub trait Backend: Any + Send {
     /// Allocates GPU memory for GPUDirect RDMA.
     fn memory_for_adapter(&self, bytes: usize) -> Result<Arc<dyn ForAdapter>>;
 
+    /// Whether kernels ring the proxy's doorbell when they post a put, which a GPU's cannot.
+    fn wakes_proxy(&self) -> bool {
+        false
+    }
+
     /// # Safety
     ///
     /// The memory that `work` names must be valid until it has run, or until its last replay.

@@ -179,6 +179,10 @@ impl Backend for Cpu {
         })
     }
 
+    fn wakes_proxy(&self) -> bool {
+        true
+    }
+
     unsafe fn submit(&mut self, work: &Work) -> Result<()> {
         match &mut self.recording {
             Some(recording) => recording.push(*work),

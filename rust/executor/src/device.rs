@@ -125,7 +125,11 @@ impl Device {
         Self::new(Box::new(backend), context.capabilities.clone(), stream)
     }
 
-    fn new(backend: Box<dyn Backend>, capabilities: Capabilities, stream: usize) -> Self {
+    pub(crate) fn new(
+        backend: Box<dyn Backend>,
+        capabilities: Capabilities,
+        stream: usize,
+    ) -> Self {
         Self(Arc::new(Inner {
             capabilities,
             stream,

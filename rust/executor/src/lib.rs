@@ -23,6 +23,7 @@ mod pool;
 mod probe;
 mod queue;
 mod restart;
+pub mod simulator;
 mod status;
 mod tensor;
 mod window;

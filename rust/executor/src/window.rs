@@ -209,7 +209,7 @@ impl Window {
 
     /// A handle with which the link wakes this rank. A GPU's kernels poll, and so have none.
     pub fn waker(&self) -> Option<Waker> {
-        (self.device.kind() == DeviceKind::Cpu).then(|| Waker(self.open().0.own.clone()))
+        self.device.queue().backend.wakes_proxy().then(|| Waker(self.open().0.own.clone()))
     }
 
     /// Drops `keep_alive` once the window is dropped and the calls queued by then have ended.

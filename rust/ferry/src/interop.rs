@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 
 use ferry_core::{DType, Result, check_limit};
 pub use ferry_executor::interop::{allocate_in_captures, capabilities, is_idle, move_to_stream};
+pub use ferry_executor::simulator::{Simulation, SimulationOptions};
 use ferry_executor::{CaptureGuard, Tensor};
 pub use ferry_layout::interop::{in_slot_order, keep_weights, slot_row};
 use ferry_layout::{CallerTables, Layout};

@@ -5,6 +5,7 @@ mod data;
 mod outcomes;
 mod processes;
 mod ranks;
+mod simulator;
 mod slab;
 
 pub use data::{
@@ -13,6 +14,7 @@ pub use data::{
 pub use outcomes::{failure, finish_calls, host};
 pub use processes::{Job, Process, free_address, in_parallel};
 pub use ranks::{Executor, ExecutorKind, capture, options};
+pub use simulator::{Hosts, for_each_seed, simulation};
 pub use slab::{Memory, POISON, Slab};
 
 /// Calls `$body` with `$real` as the Rust type of a floating-point dtype.
@@ -40,7 +42,7 @@ macro_rules! with_real {
 /// an [`Executor`] that returns `anyhow::Result<()>`.
 ///
 /// Every case that needs a GPU is marked `#[ignore]`, and no other. The `_gpu` targets run them by
-/// passing `--ignored`.
+/// passing `--ignored`. `//tests:kernels` has the feature `simulator`, and gets only `name::body`.
 #[macro_export]
 macro_rules! on_both_executors {
     ($($name:ident $(=> $body:expr)?),* $(,)?) => {$($crate::cases!($name [$($body)?]);)*};
@@ -51,12 +53,14 @@ macro_rules! on_both_executors {
 #[macro_export]
 macro_rules! on_every_topology {
     ($($name:ident $(=> $body:expr)?),* $(,)?) => {$($crate::cases!($name [$($body)?]
+        #[cfg(not(feature = "simulator"))]
         #[googletest::gtest]
         fn cpu_nodes() -> anyhow::Result<()> {
             let seed = $crate::rng(module_path!()).u64(..);
             body($crate::Executor::CPU.across(3, ferry::Link::Simulated(seed)))
         }
 
+        #[cfg(not(feature = "simulator"))]
         #[googletest::gtest]
         #[ignore = "needs a GPU"]
         fn cuda_nodes() -> anyhow::Result<()> {
@@ -72,20 +76,22 @@ macro_rules! cases {
         $crate::cases!($name [super::$name] $($more)*);
     };
     ($name:ident [$body:expr] $($more:item)*) => {
-        mod $name {
+        pub mod $name {
             #[allow(unused_imports)]
             use super::*;
 
-            fn body(executor: $crate::Executor) -> anyhow::Result<()> {
+            pub fn body(executor: $crate::Executor) -> anyhow::Result<()> {
                 let body: fn($crate::Executor) -> anyhow::Result<()> = $body;
                 body(executor)
             }
 
+            #[cfg(not(feature = "simulator"))]
             #[googletest::gtest]
             fn cpu() -> anyhow::Result<()> {
                 body($crate::Executor::CPU)
             }
 
+            #[cfg(not(feature = "simulator"))]
             #[googletest::gtest]
             #[ignore = "needs a GPU"]
             fn cuda() -> anyhow::Result<()> {

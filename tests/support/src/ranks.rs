@@ -6,15 +6,22 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use ferry::interop::Simulation;
 use ferry::{DType, Device, Graph, Group, GroupOptions, Link, Rendezvous};
 
 use crate::POISON;
+use crate::simulator::{Hosts, simulation};
 
 /// What runs a test's kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExecutorKind {
     Cpu,
     Cuda,
+    /// The kernels' own source on the host, under the schedule of this seed.
+    Simulator {
+        seed: u64,
+        hosts: Hosts,
+    },
 }
 
 /// Where a test's ranks run: on which executor, and on how many nodes.
@@ -55,9 +62,19 @@ pub fn capture<T>(
     barrier().map(|()| captured)
 }
 
+/// Ferry's own tables will reuse this memory, so an entry that it forgets to write shows.
+fn poison_heap(device: &Device) -> Result<()> {
+    const BYTES: usize = 2 << 20;
+    Ok(device.empty(BYTES, 1, DType::U8)?.write(&vec![POISON; BYTES])?)
+}
+
 impl Executor {
     pub const CPU: Self = Self { kind: ExecutorKind::Cpu, nodes: None };
     pub const CUDA: Self = Self { kind: ExecutorKind::Cuda, nodes: None };
+
+    pub const fn simulator(seed: u64, hosts: Hosts) -> Self {
+        Self { kind: ExecutorKind::Simulator { seed, hosts }, nodes: None }
+    }
 
     /// Whether the ranks run on a real GPU, for which tests choose other sizes.
     pub const fn is_gpu(self) -> bool {
@@ -94,9 +111,9 @@ impl Executor {
         let device = match self.kind {
             ExecutorKind::Cpu => Device::cpu(),
             ExecutorKind::Cuda => Device::cuda(rank % Device::cuda_count()?)?,
+            ExecutorKind::Simulator { .. } => bail!("simulated GPUs exist only as a whole group"),
         };
-        // Ferry's own tables will reuse this memory, so an entry that it forgets to write shows.
-        device.empty(2 << 20, 1, DType::U8)?.fill(POISON)?;
+        poison_heap(&device)?;
         Ok(device)
     }
 
@@ -106,31 +123,7 @@ impl Executor {
         ranks: usize,
         work: impl Fn(Device, Rendezvous) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let work = &work;
-        let outcomes: Vec<Result<T>> = thread::scope(|scope| {
-            let rank = move |(on_host, rendezvous): (Rendezvous, Rendezvous)| {
-                let small = options().arena_bytes(0).staging_bytes(64 << 10);
-                if self.is_gpu() {
-                    ON_HOST.set(Some(Group::join(&Device::cpu(), on_host, &small)?));
-                }
-                work(self.device(rendezvous.rank())?, self.place(rendezvous))
-            };
-            let pairs = Rendezvous::threads(ranks).into_iter().zip(Rendezvous::threads(ranks));
-            let threads: Vec<_> = pairs.map(|pair| scope.spawn(move || rank(pair))).collect();
-            let join = |thread: thread::ScopedJoinHandle<_>| {
-                thread.join().unwrap_or_else(|_| Err(anyhow!("it panicked")))
-            };
-            threads.into_iter().map(join).collect()
-        });
-        let errors: Vec<String> = (outcomes.iter().enumerate())
-            .filter_map(|(rank, outcome)| {
-                Some(format!("rank {rank}: {:#}", outcome.as_ref().err()?))
-            })
-            .collect();
-        if !errors.is_empty() {
-            bail!("{}", errors[..errors.len().min(16)].join("\n"));
-        }
-        outcomes.into_iter().collect()
+        self.run_threads_on(self.simulation(ranks)?.as_ref(), ranks, work)
     }
 
     /// [`Executor::run_threads`], with the ranks joined in a group.
@@ -140,10 +133,77 @@ impl Executor {
         options: &GroupOptions,
         work: impl Fn(&mut Group) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
+        self.run_on(self.simulation(ranks)?.as_ref(), ranks, options, work)
+    }
+
+    /// [`Executor::run`] on the GPUs of `simulation`, for a test that looks at that afterwards.
+    pub fn run_on<T: Send>(
+        self,
+        simulation: Option<&Simulation>,
+        ranks: usize,
+        options: &GroupOptions,
+        work: impl Fn(&mut Group) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
         let options =
             &self.nodes.iter().fold(options.clone(), |options, &(_, link)| options.link(link));
-        self.run_threads(ranks, |device, rendezvous| {
-            work(&mut Group::join(&device, rendezvous, options)?)
+        self.run_threads_on(simulation, ranks, |device, rendezvous| {
+            let rank = rendezvous.rank();
+            // A rank that fails to join enters lockstep too, since the others wait for it there.
+            let mut joined = Group::join(&device, rendezvous, options);
+            let mut work = || work(joined.as_mut().map_err(|error| error.clone())?);
+            match (simulation, self.kind) {
+                (Some(simulation), ExecutorKind::Simulator { hosts: Hosts::InLockstep, .. }) => {
+                    // SAFETY: the group outlives the call, and no case that recovers runs in lockstep.
+                    unsafe { simulation.in_lockstep(rank, work) }
+                }
+                _ => work(),
+            }
         })
+    }
+
+    fn simulation(self, ranks: usize) -> Result<Option<Simulation>> {
+        let ExecutorKind::Simulator { seed, .. } = self.kind else { return Ok(None) };
+        simulation(seed, ranks).map(Some)
+    }
+
+    fn run_threads_on<T: Send>(
+        self,
+        simulation: Option<&Simulation>,
+        ranks: usize,
+        work: impl Fn(Device, Rendezvous) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let device = |rank| {
+            let Some(simulation) = simulation else { return self.device(rank) };
+            poison_heap(simulation.device(rank)).map(|()| simulation.device(rank).clone())
+        };
+        let (device, work) = (&device, &work);
+        let outcomes: Vec<Result<T>> = thread::scope(|scope| {
+            let rank = move |(on_host, rendezvous): (Rendezvous, Rendezvous)| {
+                let small = options().arena_bytes(0).staging_bytes(64 << 10);
+                if self.is_gpu() {
+                    ON_HOST.set(Some(Group::join(&Device::cpu(), on_host, &small)?));
+                }
+                work(device(rendezvous.rank())?, self.place(rendezvous))
+            };
+            let pairs = Rendezvous::threads(ranks).into_iter().zip(Rendezvous::threads(ranks));
+            let threads: Vec<_> = pairs.map(|pair| scope.spawn(move || rank(pair))).collect();
+            let join = |thread: thread::ScopedJoinHandle<_>| {
+                thread.join().unwrap_or_else(|_| Err(anyhow!("it panicked")))
+            };
+            threads.into_iter().map(join).collect()
+        });
+        // Every rank's error would only repeat this one.
+        if let Some(failure) = simulation.and_then(Simulation::failure) {
+            bail!("the simulation failed: {failure}");
+        }
+        let errors: Vec<String> = (outcomes.iter().enumerate())
+            .filter_map(|(rank, outcome)| {
+                Some(format!("rank {rank}: {:#}", outcome.as_ref().err()?))
+            })
+            .collect();
+        if !errors.is_empty() {
+            bail!("{}", errors[..errors.len().min(16)].join("\n"));
+        }
+        outcomes.into_iter().collect()
     }
 }

@@ -11,25 +11,25 @@ _SPILL_CHECKED_ARCH = "sm_90a"
 
 _SHARED_PTX = {"sm_80": ["sm_80"], "sm_90": ["sm_90a", "sm_100a"]}
 
-_HeadersInfo = provider(
+HeadersInfo = provider(
     doc = "What a cuda_library lets its dependents include.",
     fields = {"files": "A depset of its headers and those of its dependencies."},
 )
 
 def _headers(files, deps):
-    return depset(files, transitive = [dep[_HeadersInfo].files for dep in deps])
+    return depset(files, transitive = [dep[HeadersInfo].files for dep in deps])
 
 def _cuda_library_impl(ctx):
     return [
         DefaultInfo(files = depset(ctx.files.hdrs)),
-        _HeadersInfo(files = _headers(ctx.files.hdrs, ctx.attr.deps)),
+        HeadersInfo(files = _headers(ctx.files.hdrs, ctx.attr.deps)),
     ]
 
 cuda_library = rule(
     doc = "Headers, which are included by their path from the workspace's root.",
     implementation = _cuda_library_impl,
     attrs = {
-        "deps": attr.label_list(providers = [_HeadersInfo]),
+        "deps": attr.label_list(providers = [HeadersInfo]),
         "hdrs": attr.label_list(allow_files = [".cuh", ".h"]),
     },
 )
@@ -97,7 +97,7 @@ def _cuda_module_impl(ctx):
 
 _MODULE_ATTRS = TOOLCHAIN_ATTRS | {
     "copts": attr.string_list(),
-    "deps": attr.label_list(providers = [_HeadersInfo]),
+    "deps": attr.label_list(providers = [HeadersInfo]),
     "_compile": file_attr("//tools/cuda/private:compile.sh"),
     "_cuda": file_attr("@cuda//:STAMP"),
     "_fatbinary": file_attr("//tools/cuda/private:fatbinary.sh"),

@@ -1,0 +1,33 @@
+//! The kernels' own source, run on the host by `cuda/simulator` under hostile schedules.
+//!
+//! A failure names its seed, and `FERRY_TEST_SEED=N` replays it. `FERRY_TEST_SEEDS=N` runs that
+//! many seeds of each case. A place such as `+0x1a2b` in a message is an offset in the simulator's
+//! library: `addr2line -i -e bazel-bin/cuda/simulator/libsimulator.so 0x1a2b` gives its lines.
+
+mod cases;
+
+// The tables of the other suites, of which `cases` runs a part.
+#[allow(dead_code, unused_imports)]
+#[path = "../internode/faults.rs"]
+mod internode_faults;
+#[allow(dead_code)]
+#[path = "../layout/main.rs"]
+mod layout;
+#[allow(dead_code)]
+#[path = "../intranode/lifetimes.rs"]
+mod lifetimes;
+#[allow(dead_code)]
+#[path = "../low_latency/faults.rs"]
+mod low_latency_faults;
+#[allow(dead_code)]
+#[path = "../low_latency/ordering.rs"]
+mod low_latency_ordering;
+#[allow(dead_code, unused_imports)]
+#[path = "../low_latency/shapes.rs"]
+mod low_latency_shapes;
+#[allow(dead_code)]
+#[path = "../intranode/faults.rs"]
+mod normal_faults;
+#[allow(dead_code)]
+#[path = "../intranode/shapes.rs"]
+mod normal_shapes;
