@@ -307,7 +307,7 @@ fn without_verbs_there_is_one_warning() -> Result<()> {
     Ok(())
 }
 
-/// Had they been threads, that would have been the refusal.
+/// If the ranks were threads, the error would say that NVSHMEM needs a process for each.
 #[gtest]
 fn for_nvshmem_the_ranks_are_processes_and_their_error_is_said_once() -> Result<()> {
     let home = ("NVSHMEM_HOME", "/nowhere");
@@ -383,7 +383,8 @@ fn under_a_launcher_each_process_is_a_rank_and_the_first_reports() -> Result<()>
     Ok(())
 }
 
-/// The libraries in the dynamic section of the program, which the loader must find before it starts.
+/// The libraries in the dynamic section of the program, which the loader must find before it
+/// starts.
 #[gtest]
 fn it_starts_without_libibverbs_cuda_or_nvshmem() -> Result<()> {
     let program = fs::read(env::var("FERRY_PROGRAM")?)?;
