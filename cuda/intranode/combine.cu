@@ -168,7 +168,6 @@ class Combiner {
     const ptx::Policy policy = evicts_first ? ptx::evict_first() : ptx::evict_normal();
     const Range tokens = channel_tokens(plan_.tokens);
     const uint32_t lane = lane_index(), chunks = this->chunks().value;
-    const bool is_single = returns_singly(args_);
     TermFinder finder(args_);
     for (uint32_t unit = index; unit < tokens.size() * chunks; unit += reducers) {
       const uint32_t token = tokens.begin + unit / this->chunks(), chunk = unit % this->chunks();
@@ -193,7 +192,7 @@ class Combiner {
       const uint32_t sequence = (position - state.first_position) * chunks + chunk;
       const bool in_ring = summand.has_row && !state.rows;
       const char* row = place(reinterpret_cast<Address>(state.rows), position, offset);
-      if (is_single) {
+      if (returns_singly(args_)) {
         if (!rings().await_entry(unit)) return false;
         if (summand.output) summand.loaded = rings().entry_flag(unit);
         row = rings().single_slot(channel_.rank(), unit, lane);
