@@ -2,6 +2,7 @@
 //! counters.
 
 use anyhow::{Result, ensure};
+use ferry::interop::GroupExt;
 use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
 use ferry_reference::{Routing, Token, combine};
 use ferry_test_support::{
@@ -283,6 +284,7 @@ fn the_bytes_between_each_pair_of_ranks(executor: Executor) -> Result<()> {
     };
     for scenario in [by_rank, Scenario { per_expert: Some(1), ..by_rank }] {
         let traffic = executor.run(4, &scenario.options(), |group| {
+            group.set_eager(false);
             scenario.check_rank(group)?;
             Ok(group.traffic()?)
         })?;

@@ -21,7 +21,7 @@ use crate::options::{DEFAULT_TIMEOUT, GroupOptions, Layouts};
 use crate::rank_state::{RankState, ServiceThreads};
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 6;
+const PROTOCOL: u32 = 7;
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<RankState> {
     // Even a rank with bad options opens the bootstrap, so that its peers learn the cause.

@@ -58,7 +58,11 @@ impl<'a> Call<'a> {
 
     pub fn new_plan(&self, rows: u32) -> abi::PlanHeader {
         let restarts = field!(self.own(), WindowHeader.membership.restarts).get();
-        abi::PlanHeader { id: self.epoch as u32, rows, restarts, reserved: 0 }
+        abi::PlanHeader { id: self.epoch as u32, rows, restarts, most_tokens: 0 }
+    }
+
+    pub fn is(&self, operation: u32) -> bool {
+        self.signature.values[abi::FIELD_OPERATION as usize] == operation
     }
 
     pub fn rank(&self) -> usize {

@@ -3,6 +3,7 @@
 //! callback.
 
 use std::ops::Deref;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ferry_core::abi::{self, Address, Descriptor, Mailbox};
 
@@ -11,10 +12,10 @@ use crate::memory::{Memory, Place, field};
 use crate::routing::Tiles;
 use crate::wait::Awaited;
 
-/// A call that all ranks have entered with the same signature.
+/// A normal-mode call on one node.
 pub struct Channel<'a> {
     call: Call<'a>,
-    /// By peer: what this rank told it, and what it told this rank.
+    /// By peer: what this rank told it, and what it told this rank. They are empty before the exchange.
     pub ours: Vec<Descriptor>,
     pub theirs: Vec<Descriptor>,
 }
@@ -28,43 +29,57 @@ impl<'a> Deref for Channel<'a> {
 }
 
 impl<'a> Channel<'a> {
-    /// Sends each peer the descriptor that `describe` gives, waits for theirs, and checks the
-    /// signatures.
-    pub fn enter(mut call: Call<'a>, describe: impl Fn(usize) -> Descriptor) -> Outcome<Self> {
-        let epochs = field!(call.own(), WindowHeader.epochs).at(0);
-        call.epoch = epochs.get() + 1;
-        epochs.set(call.epoch);
-        let ours = (0..call.ranks())
-            .map(|peer| Descriptor { signature: call.signature, ..describe(peer) });
-        let mut channel = Self { ours: ours.collect(), theirs: Vec::new(), call };
-        for peer in channel.present_ranks() {
-            let out = channel.outbox(peer);
-            field!(out, Mailbox.descriptor).set(channel.ours[peer]);
-            field!(out, Mailbox.filled).set(0);
-            field!(out, Mailbox.freed).set(0);
-            channel.signal(peer, field!(out, Mailbox.epoch), channel.epoch);
-        }
-        channel.await_entries(|peer| field!(channel.inbox(peer), Mailbox.epoch))?;
-        for peer in 0..channel.ranks() {
-            let theirs = field!(channel.inbox(peer), Mailbox.descriptor).get();
-            if !channel.masked().has(peer) {
-                channel.agree(peer, &theirs.signature)?;
-            } else if channel.ours[peer].sent_rows != 0 {
-                return Err(channel.fail(abi::FAULT_STALE, peer, 0, 0));
-            }
-            channel.theirs.push(theirs);
-        }
-        Ok(channel)
+    /// Gives the call its epoch. The call takes place only once it publishes its descriptors.
+    pub fn begin(mut call: Call<'a>) -> Self {
+        call.epoch = field!(call.own(), WindowHeader.epochs).at(0).get() + 1;
+        Self { call, ours: Vec::new(), theirs: Vec::new() }
     }
 
-    /// Enters a call that follows `plan`. `rest` has the fields that are the same for all peers.
-    pub fn follow(call: Call<'a>, plan: &abi::PlanView, rest: Descriptor) -> Outcome<Self> {
-        let tiles = Tiles::new(call.memory, plan.tiles, plan.tokens, call.ranks());
-        let source_end: &[u32] = call.memory.read(plan.source_end, call.ranks());
-        Self::enter(call, |peer| Descriptor {
+    /// Sends each peer the descriptor that `describe` gives. That also publishes what this rank has
+    /// written to eager buffers.
+    pub fn publish(&mut self, describe: impl Fn(usize) -> Descriptor) {
+        field!(self.own(), WindowHeader.epochs).at(0).set(self.epoch);
+        self.ours = (0..self.ranks())
+            .map(|peer| Descriptor { signature: self.signature, ..describe(peer) })
+            .collect();
+        for peer in self.present_ranks() {
+            let out = self.outbox(peer);
+            self.descriptor(out).set(self.ours[peer]);
+            field!(out, Mailbox.filled).atomic().store(0, Relaxed);
+            field!(out, Mailbox.freed).atomic().store(0, Relaxed);
+            self.signal(peer, field!(out, Mailbox.epoch), self.epoch);
+        }
+    }
+
+    /// Publishes this rank's descriptors, waits for those of the peers, and checks the signatures.
+    pub fn exchange(&mut self, describe: impl Fn(usize) -> Descriptor) -> Outcome {
+        self.publish(describe);
+        self.await_entries(|peer| field!(self.inbox(peer), Mailbox.epoch))?;
+        self.theirs = vec![Descriptor::default(); self.ranks()];
+        for peer in 0..self.ranks() {
+            if !self.masked().has(peer) {
+                self.theirs[peer] = self.descriptor(self.inbox(peer)).get();
+                self.agree(peer, &self.theirs[peer].signature)?;
+            } else if self.ours[peer].sent_rows != 0 {
+                return Err(self.fail(abi::FAULT_STALE, peer, 0, 0));
+            }
+        }
+        Ok(())
+    }
+
+    /// The exchange of a call that follows `plan`. `rest` has the fields that are the same for all
+    /// peers.
+    pub fn follow(&mut self, plan: &abi::PlanView, rest: Descriptor) -> Outcome {
+        let tiles = Tiles::new(self.memory, plan.tiles, plan.tokens, self.ranks());
+        let source_end: &[u32] = self.memory.read(plan.source_end, self.ranks());
+        self.exchange(|peer| Descriptor {
             held_begin: peer.checked_sub(1).map_or(0, |before| source_end[before]),
             ..sent_to(&tiles, peer, rest)
         })
+    }
+
+    fn descriptor(&self, mailbox: Place<Mailbox>) -> Place<Descriptor> {
+        field!(mailbox, Mailbox.descriptors).at(self.epoch as usize % 2)
     }
 
     pub fn inbox(&self, peer: usize) -> Place<Mailbox> {
@@ -75,10 +90,14 @@ impl<'a> Channel<'a> {
         field!(self.window(peer), WindowHeader.mailboxes).at(0).at(self.rank())
     }
 
+    /// The most tokens that any rank has.
+    pub fn most_tokens(&self) -> u32 {
+        self.theirs.iter().map(|theirs| theirs.tokens).max().unwrap_or(0)
+    }
+
     /// Rounds of `round_tokens` that the rank with the most tokens needs.
     pub fn rounds(&self, round_tokens: usize) -> usize {
-        let most = self.theirs.iter().map(|theirs| theirs.tokens).max().unwrap_or(0);
-        (most as usize).div_ceil(round_tokens)
+        (self.most_tokens() as usize).div_ceil(round_tokens)
     }
 
     pub fn announce(&self, step: usize) {
@@ -122,6 +141,7 @@ pub fn round_of(tokens: u32, round: usize, length: usize) -> std::ops::Range<usi
 
 /// The twin of `cuda/intranode/barrier.cu`.
 pub fn barrier(memory: Memory, args: &abi::BarrierArgs) -> Outcome {
-    let call = Call::new(memory, &args.peers, args.signature, 0)?;
-    Channel::enter(call, |_| Descriptor::default())?.take_step(1)
+    let mut channel = Channel::begin(Call::new(memory, &args.peers, args.signature, 0)?);
+    channel.exchange(|_| Descriptor::default())?;
+    channel.take_step(1)
 }

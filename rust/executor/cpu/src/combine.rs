@@ -12,10 +12,15 @@ use ferry_core::abi::{self, Descriptor};
 
 use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, staging};
+use crate::eager::is_eager;
+use crate::eager_combine;
 use crate::memory::{Memory, Place, Rows, field};
-use crate::routing::{Tiles, in_slot_order, rows_of};
+use crate::routing::{Tiles, rows_of};
 use crate::rows::Stores;
 use crate::sum::sum;
+use crate::terms::{
+    TermFinder, biases, return_single_row, returns_rows_as_they_are, returns_singly, single_rows,
+};
 
 /// The state of the two rings with one peer: one in each direction. Counts are in chunks.
 struct PeerRings {
@@ -25,8 +30,10 @@ struct PeerRings {
     expected: usize,
     arrived: usize,
     consumed: usize,
-    /// The chunks to return to the peer in all, those put into the ring there, and those that it
-    /// has taken out.
+    /// What this rank has last told the peer in `Mailbox::freed`.
+    granted: usize,
+    /// The chunks to return to the peer in all, those put into the ring there, and the peer's
+    /// `Mailbox::freed`.
     to_send: usize,
     sent: usize,
     freed: usize,
@@ -38,14 +45,19 @@ struct Combiner<'a> {
     tiles: Tiles<'a>,
     peers: Vec<PeerRings>,
     chunks: usize,
+    finder: TermFinder<'a>,
     /// The weights and rows of the current sum. It is kept only to reuse its allocation.
     terms: Vec<(f32, &'a [u8])>,
 }
 
 pub fn run(memory: Memory, args: &abi::CombineArgs) -> Outcome {
     let call = Call::new(memory, &args.peers, args.signature, args.plan.header)?;
+    let mut channel = Channel::begin(call);
+    if is_eager(memory, &args.plan, args.token_limit) {
+        return eager_combine::run(channel, args);
+    }
     let descriptor = Descriptor { rows_offset: args.input_offset, ..Descriptor::default() };
-    let channel = Channel::follow(call, &args.plan, descriptor)?;
+    channel.follow(&args.plan, descriptor)?;
     let chunks = args.chunks_per_row.value as usize;
     let mut combiner = Combiner {
         args,
@@ -53,10 +65,12 @@ pub fn run(memory: Memory, args: &abi::CombineArgs) -> Outcome {
         tiles: Tiles::new(memory, args.plan.tiles, args.plan.tokens, channel.ranks()),
         peers: (0..channel.ranks()).map(|peer| peer_rings(&channel, args, peer, chunks)).collect(),
         chunks,
+        finder: TermFinder::new(memory, args),
         terms: Vec::new(),
     };
     // A unit is one chunk of one of this rank's tokens.
     let mut units = 0..args.plan.tokens as usize * chunks;
+    combiner.free_slots(&units);
     loop {
         for peer in channel.present_ranks() {
             (combiner.peers[peer].arrived, combiner.peers[peer].freed) = counts(&channel, peer);
@@ -64,6 +78,7 @@ pub fn run(memory: Memory, args: &abi::CombineArgs) -> Outcome {
         }
         let unfinished = units.len();
         combiner.reduce(&mut units);
+        combiner.free_slots(&units);
         let peers = &combiner.peers;
         let waits = |&peer: &usize| {
             peers[peer].arrived < peers[peer].expected || peers[peer].sent < peers[peer].to_send
@@ -83,14 +98,16 @@ pub fn run(memory: Memory, args: &abi::CombineArgs) -> Outcome {
 
 fn peer_rings(channel: &Channel, args: &abi::CombineArgs, peer: usize, chunks: usize) -> PeerRings {
     let (ours, theirs) = (&channel.ours[peer], &channel.theirs[peer]);
-    let own_rows = peer == channel.rank() && args.partial_reducers == 0;
+    let own_rows = peer == channel.rank() && returns_rows_as_they_are(args);
     let reads = own_rows || theirs.rows_offset != 0;
     let rows_in = ours.sent_rows as usize;
     let rows_out = if own_rows || ours.rows_offset != 0 { 0 } else { theirs.sent_rows as usize };
     let input = if own_rows { args.input } else { args.peers.windows[peer] + theirs.rows_offset };
     let input = Rows::new(channel.memory, input, args.row_bytes);
     let read = if reads { rows_in * input.row_bytes } else { 0 };
-    channel.count_traffic(peer, rows_out * input.row_bytes, read);
+    if !returns_singly(args) {
+        channel.count_traffic(peer, rows_out * input.row_bytes, read);
+    }
     PeerRings {
         rows: reads
             .then(|| Rows { address: input.address_of(theirs.held_begin as usize), ..input }),
@@ -98,6 +115,7 @@ fn peer_rings(channel: &Channel, args: &abi::CombineArgs, peer: usize, chunks: u
         to_send: rows_out * chunks,
         arrived: 0,
         consumed: 0,
+        granted: 0,
         sent: 0,
         freed: 0,
     }
@@ -136,19 +154,37 @@ impl<'a> Combiner<'a> {
         staging(&self.args.peers, source) + index as u64 * u64::from(self.args.chunk_bytes)
     }
 
+    /// The same if rows return singly: the slot for a top-k slot of `unit` on `source`.
+    fn single_slot(&self, source: usize, unit: usize, topk_slot: usize) -> abi::Address {
+        let entry = unit % self.args.ring_depth.value as usize;
+        let index = entry * self.args.plan.topk as usize + topk_slot;
+        staging(&self.args.peers, source) + index as u64 * u64::from(self.args.chunk_bytes)
+    }
+
     /// Fills the free slots of the ring of `source`.
     fn push(&mut self, source: usize) {
         let (args, channel, rings) = (self.args, self.channel, &self.peers[source]);
         let (memory, input) = (channel.memory, self.matrix(args.input));
-        let chunks = rings.sent..rings.to_send.min(rings.freed + args.ring_depth.value as usize);
+        let ahead = if returns_singly(args) { 0 } else { args.ring_depth.value as usize };
+        let chunks = rings.sent..rings.to_send.min(rings.freed + ahead);
         if chunks.is_empty() {
             return;
         }
         for chunk in chunks.clone() {
             let held = channel.ours[source].held_begin as usize + chunk / self.chunks;
             let bytes = self.bytes_of(chunk);
+            if returns_singly(args) {
+                let token: u32 = memory.entry(args.plan.source_token, held);
+                let unit = token as usize * self.chunks + chunk % self.chunks;
+                for (topk_slot, row) in single_rows(memory, args, held) {
+                    let slot = memory.write(self.single_slot(source, unit, topk_slot), bytes.len());
+                    return_single_row(slot, row.map(|row| &row[bytes.clone()]));
+                    channel.count_traffic(source, bytes.len(), 0);
+                }
+                continue;
+            }
             let slot = memory.write(self.slot(source, channel.rank(), chunk), bytes.len());
-            if args.partial_reducers == 0 {
+            if returns_rows_as_they_are(args) {
                 Stores::Cached.copy(slot, &input.row(held)[bytes]);
                 continue;
             }
@@ -162,63 +198,63 @@ impl<'a> Combiner<'a> {
         channel.wake(source);
     }
 
-    /// Sums units from the front of `units` for as long as their partial sums have all arrived, and
-    /// frees the slots.
+    /// Sums units from the front of `units` for as long as their terms have all arrived.
     fn reduce(&mut self, units: &mut Range<usize>) {
-        let (args, channel) = (self.args, self.channel);
+        let (args, memory, rank) = (self.args, self.channel.memory, self.channel.rank());
         let stores = Stores::for_bytes(self.tiles.tokens * args.row_bytes as usize);
-        let before: Vec<usize> = self.peers.iter().map(|rings| rings.consumed).collect();
         // If this rank still has chunks to send, it goes back to that after half a ring, so that
         // both ends of a ring work at once. Otherwise it sums all that it can.
         let pushes = self.peers.iter().any(|rings| rings.sent < rings.to_send);
         let most = if pushes { (args.ring_depth.value as usize).div_ceil(2) } else { usize::MAX };
-        let ranks: Vec<usize> = (0..channel.ranks()).collect();
+        let mut found = Vec::new();
         for unit in units.clone().take(most) {
             let (token, bytes) = (unit / self.chunks, self.bytes_of(unit));
-            let by_topk_slot = (args.sent_ids != 0)
-                .then(|| in_slot_order(channel.memory, args, token, |rank| rank));
-            let expert_ranks = || {
-                (by_topk_slot.as_ref().unwrap_or(&ranks).iter().copied()).filter_map(
-                    |expert_rank| Some((expert_rank, self.tiles.position(token, expert_rank)?)),
-                )
-            };
+            self.finder.find(token, &mut found);
             let is_missing =
                 |rings: &PeerRings| rings.rows.is_none() && rings.consumed == rings.arrived;
-            if expert_ranks().any(|(expert_rank, _)| is_missing(&self.peers[expert_rank])) {
+            if found.iter().any(|term| is_missing(&self.peers[term.expert_rank])) {
                 break;
             }
-            let mut terms = std::mem::take(&mut self.terms);
-            terms.clear();
-            for bias in args.bias.into_iter().filter(|&bias| bias != 0) {
-                terms.push((1.0, &self.matrix(bias).row(token)[bytes.clone()]));
+            self.terms.clear();
+            self.terms.extend(biases(memory, args, token).map(|row| (1.0, &row[bytes.clone()])));
+            for term in &found {
+                let chunk = term.position * self.chunks + unit % self.chunks;
+                let slot = match returns_singly(args) {
+                    true => self.single_slot(rank, unit, term.index),
+                    false => self.slot(rank, term.expert_rank, chunk),
+                };
+                let rings = &mut self.peers[term.expert_rank];
+                let row = match rings.rows {
+                    Some(rows) => &rows.row(term.position)[bytes.clone()],
+                    None => {
+                        rings.consumed = chunk + 1;
+                        memory.read(slot, bytes.len())
+                    }
+                };
+                self.terms.push((term.weight, row));
             }
-            for (expert_rank, position) in expert_ranks() {
-                let slot = self.slot(channel.rank(), expert_rank, self.peers[expert_rank].consumed);
-                let rings = &mut self.peers[expert_rank];
-                rings.consumed += usize::from(rings.rows.is_none());
-                terms.push((
-                    1.0,
-                    match rings.rows {
-                        Some(rows) => &rows.row(position)[bytes.clone()],
-                        None => channel.memory.read(slot, bytes.len()),
-                    },
-                ));
-            }
-            sum(
-                args.element_type,
-                &terms,
-                &mut self.matrix(args.output).row_mut(token)[bytes],
-                stores,
-            );
-            self.terms = terms;
+            let output = &mut self.matrix(args.output).row_mut(token)[bytes];
+            sum(args.element_type, &self.terms, output, stores);
             units.start += 1;
         }
         stores.finish();
-        for (expert_rank, rings) in self.peers.iter().enumerate() {
-            if rings.consumed != before[expert_rank] {
-                let freed = field!(channel.outbox(expert_rank), Mailbox.freed);
-                freed.atomic().store(rings.consumed as u32, Release);
-                channel.wake(expert_rank);
+    }
+
+    /// Tells the expert ranks which slots are free, now that only `units` remain to be summed.
+    fn free_slots(&mut self, units: &Range<usize>) {
+        let end = units.end.min(units.start + self.args.ring_depth.value as usize);
+        let (token, chunk) = (end / self.chunks, end % self.chunks);
+        for (expert_rank, rings) in self.peers.iter_mut().enumerate() {
+            let freed = if returns_singly(self.args) {
+                let begun = self.tiles.position(token, expert_rank).map_or(0, |_| chunk);
+                self.tiles.before(token, expert_rank) * self.chunks + begun
+            } else {
+                rings.consumed
+            };
+            if std::mem::replace(&mut rings.granted, freed) != freed {
+                let signal = field!(self.channel.outbox(expert_rank), Mailbox.freed);
+                signal.atomic().store(freed as u32, Release);
+                self.channel.wake(expert_rank);
             }
         }
     }

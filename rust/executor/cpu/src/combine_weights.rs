@@ -5,19 +5,21 @@ use ferry_core::abi::{self, Descriptor};
 use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, staging};
 use crate::memory::Memory;
-use crate::routing::{Tiles, held_rows, slot_value, take_round};
+use crate::routing::{Ids, Tiles, held_rows, slot_value, take_round};
 use crate::sum::canonical;
 
 pub fn run(memory: Memory, args: &abi::CombineWeightsArgs) -> Outcome {
     let plan = &args.plan;
     let (topk, length) = (plan.topk as usize, args.round_tokens as usize);
     let call = Call::new(memory, &args.peers, args.signature, plan.header)?;
-    let channel = Channel::follow(call, plan, Descriptor::default())?;
+    let mut channel = Channel::begin(call);
+    channel.follow(plan, Descriptor::default())?;
     let tiles = Tiles::new(memory, plan.tiles, plan.tokens, channel.ranks());
     let inbox = |source, expert_rank: usize, offset: usize| {
         staging(&args.peers, source) + (4 * (expert_rank * length + offset) * topk) as u64
     };
-    let value = |index| slot_value(memory, plan, args.input, index);
+    let held_ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
+    let value = |index| slot_value(plan, args.input, held_ids, index);
 
     let mut held: Vec<_> = held_rows(memory, plan, channel.ranks()).collect();
     for round in 0..channel.rounds(length).max(1) {

@@ -3,7 +3,8 @@
 //! It writes rows straight into outputs that are lent (in a window, so zero-copy), and stages them
 //! for the other ranks. One thread does the work of the movers and of the signalling warp, and
 //! copies whole rows from memory to memory, so it reads a token once for each destination. It finds
-//! where a round ends in `source_token`, and does not use `Mailbox::round_end`.
+//! where a round ends in `source_token`, and does not use `Mailbox::round_end`. It stores scales at any strides, so it needs no
+//! `DispatchArgs::held_scales` to transpose them from.
 
 use std::ops::Range;
 
@@ -12,6 +13,7 @@ use ferry_core::abi::{self, Descriptor};
 
 use crate::call::{Call, Outcome};
 use crate::channel::{Channel, round_of, staging};
+use crate::eager::{eager_tokens, is_eager, stage_tokens};
 use crate::memory::Memory;
 use crate::routing::{Tiles, held_rows, rows_of, take_round};
 use crate::rows::{RowPlace, RowShape, Stores};
@@ -25,8 +27,11 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
         scales_offset: args.output_scales_offset,
         ..Descriptor::default()
     };
-    let call = Call::new(memory, &args.peers, args.signature, plan.header)?;
-    let channel = Channel::follow(call, plan, descriptor)?;
+    let mut channel = Channel::begin(Call::new(memory, &args.peers, args.signature, plan.header)?);
+    if is_eager(memory, plan, args.token_limit) {
+        return run_eagerly(channel, args);
+    }
+    channel.follow(plan, descriptor)?;
     channel.check_waiting(channel.present_ranks().map(|peer| (peer, peer)))?;
     let mut held: Vec<_> = held_rows(memory, plan, channel.ranks()).collect();
     let most_rows = held.iter().map(Range::len).sum::<usize>().max(plan.tokens as usize);
@@ -58,6 +63,43 @@ pub fn run(memory: Memory, args: &abi::DispatchArgs) -> Outcome {
     zero_padding(dispatcher.shape, args);
     dispatcher.count_traffic();
     channel.take_step(rounds + 1)
+}
+
+/// The twin of `cuda/intranode/eager_dispatch.cuh`.
+fn run_eagerly(mut channel: Channel, args: &abi::DispatchArgs) -> Outcome {
+    let (memory, plan) = (channel.memory, &args.plan);
+    let header: abi::PlanHeader = memory.place(plan.header).get();
+    let epoch = if args.is_staged == 0 { channel.epoch } else { header.id.into() };
+    if args.is_staged == 0 {
+        let rows = abi::EagerRows {
+            input: args.input,
+            input_scales: args.input_scales,
+            row_bytes: args.row_bytes,
+            scale_columns: args.scale_columns,
+            staged_bytes: args.staged_bytes,
+            token_limit: args.token_limit,
+        };
+        stage_tokens(&channel, &rows, plan.tokens);
+        channel.exchange(|_| Descriptor::default())?;
+    }
+
+    let shape = RowShape { memory, bytes: args.row_bytes, scale_columns: args.scale_columns };
+    let stores = Stores::for_bytes(header.rows as usize * args.row_bytes as usize);
+    let token_bytes = args.row_bytes as usize + 4 * args.scale_columns as usize;
+    for (source, held) in held_rows(memory, plan, channel.ranks()).enumerate() {
+        channel.count_traffic(source, 0, held.len() * token_bytes);
+        let staged = eager_tokens(&args.peers, source, epoch);
+        for held in held {
+            let token: u32 = memory.entry(plan.source_token, held);
+            let from = shape.staged(staged + u64::from(token) * u64::from(args.staged_bytes));
+            for row in rows_of(memory, plan, held) {
+                shape.copy(shape.in_matrix(args.output, args.output_scales, row), from, stores);
+            }
+        }
+    }
+    stores.finish();
+    zero_padding(shape, args);
+    Ok(())
 }
 
 struct Dispatcher<'a> {

@@ -5,7 +5,7 @@ use ferry_core::{EvenSplit, abi};
 
 use crate::call::Masked;
 use crate::memory::Memory;
-use crate::routing::{Ids, Tiles};
+use crate::routing::{Ids, Tiles, number_tiles};
 
 pub fn run(memory: Memory, args: &abi::LayoutArgs) {
     let (tokens, ranks) = (args.tokens as usize, args.ranks as usize);
@@ -53,10 +53,5 @@ pub fn run(memory: Memory, args: &abi::LayoutArgs) {
         per_expert.copy_from_slice(memory.read(args.given_counts, args.experts as usize));
     }
 
-    for row in tiles.chunks_mut(ranks) {
-        for (tile, count) in row.iter_mut().zip(&mut *per_rank) {
-            tile.before = *count;
-            *count += tile.bits.count_ones();
-        }
-    }
+    number_tiles(tiles, per_rank);
 }

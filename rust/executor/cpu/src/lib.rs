@@ -10,6 +10,8 @@ mod channel;
 mod combine;
 mod combine_weights;
 mod dispatch;
+mod eager;
+mod eager_combine;
 mod expand;
 mod fp8;
 mod internode;
@@ -17,9 +19,12 @@ mod layout;
 mod low_latency;
 mod memory;
 mod plan;
+mod planning;
+mod routes;
 mod routing;
 mod rows;
 mod sum;
+mod terms;
 mod wait;
 mod wake;
 
@@ -49,7 +54,7 @@ pub unsafe fn run(kernel: &Kernel) {
         }
         Kernel::Expand(args) => return expand::run(memory, args),
         Kernel::Barrier(args) => channel::barrier(memory, args),
-        Kernel::Plan(args) => plan::run(memory, args),
+        Kernel::Plan(args) => planning::run(memory, args),
         Kernel::Dispatch(args) => dispatch::run(memory, args),
         Kernel::Combine(args) => combine::run(memory, args),
         Kernel::CombineWeights(args) => combine_weights::run(memory, args),

@@ -102,17 +102,17 @@ pub struct Tiles<'a> {
     ranks: usize,
 }
 
-impl Tiles<'_> {
+impl<'a> Tiles<'a> {
     pub fn count(tokens: u32, ranks: usize) -> usize {
         (tokens as usize / TILE_TOKENS + 1) * ranks
     }
 
     pub fn new(memory: Memory, address: Address, tokens: u32, ranks: usize) -> Self {
-        Self {
-            all: memory.read(address, Self::count(tokens, ranks)),
-            tokens: tokens as usize,
-            ranks,
-        }
+        Self::of(memory.read(address, Self::count(tokens, ranks)), tokens, ranks)
+    }
+
+    pub fn of(all: &'a [abi::Tile], tokens: u32, ranks: usize) -> Self {
+        Self { all, tokens: tokens as usize, ranks }
     }
 
     /// How many tokens before `token` go to `rank`.
@@ -125,6 +125,16 @@ impl Tiles<'_> {
     pub fn position(&self, token: usize, rank: usize) -> Option<usize> {
         let tile = self.all[token / TILE_TOKENS * self.ranks + rank];
         (tile.bits >> (token % TILE_TOKENS) & 1 != 0).then(|| self.before(token, rank))
+    }
+}
+
+/// Fills in `Tile::before` from the tiles' bits, and adds each rank's tokens to `per_rank`.
+pub fn number_tiles(tiles: &mut [abi::Tile], per_rank: &mut [u32]) {
+    for row in tiles.chunks_mut(per_rank.len()) {
+        for (tile, count) in row.iter_mut().zip(&mut *per_rank) {
+            tile.before = *count;
+            *count += tile.bits.count_ones();
+        }
     }
 }
 
@@ -166,8 +176,14 @@ pub fn held_rows(
     ends.scan(0, |begin, &end| Some(std::mem::replace(begin, end as usize)..end as usize))
 }
 
-/// What `CombineWeightsArgs::input` has for slot `index` of the held tokens.
-pub fn slot_value(memory: Memory, plan: &abi::PlanView, input: Address, index: usize) -> f32 {
+/// What `CombineWeightsArgs::input` has for slot `index` of the held tokens, given that struct's
+/// `held_ids`.
+pub fn slot_value(plan: &abi::PlanView, input: Address, held_ids: Ids, index: usize) -> f32 {
+    let memory = held_ids.memory;
+    if held_ids.address != 0 {
+        let row = index / plan.topk as usize;
+        return if held_ids.get(index) < 0 { 0.0 } else { memory.entry(input, row) };
+    }
     if plan.slot_row == 0 {
         return memory.entry(input, index);
     }

@@ -129,13 +129,13 @@ impl<'a> Combiner<'a> {
 
     fn make_partial_sum(&mut self, to: Address, held: usize) {
         let (args, memory, topk) = (self.args, self.rounds.memory, self.args.plan.topk as usize);
+        let ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
         if self.is_of_weights() {
             let values = memory.write(to, topk).iter_mut().zip(held * topk..);
             return values
-                .for_each(|(to, slot)| *to = slot_value(memory, &args.plan, args.input, slot));
+                .for_each(|(to, slot)| *to = slot_value(&args.plan, args.input, ids, slot));
         }
         if args.sent_ids != 0 {
-            let ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
             let last = (0..topk).rfind(|slot| ids.get(held * topk + slot) >= 0);
             self.topk_slot_of(to).set(last.unwrap_or(0) as u32);
         }

@@ -62,7 +62,8 @@ pub fn enter(memory: Memory, args: &abi::InternodeEntryArgs) -> Outcome {
         let first = entry.first_expert_count(network.local_rank());
         let experts =
             (0..split.range(network.rank()).len()).map(|local| count(first + local).sum());
-        record_totals(&network, plan, &count(network.local_rank()).collect::<Vec<_>>(), experts)?;
+        let source_rows: Vec<u32> = count(network.local_rank()).collect();
+        record_totals(&network, plan, &args.expert_copies, &source_rows, experts, 0)?;
     }
     if args.round_tokens == 0 {
         return network.await_all_completed();
