@@ -128,6 +128,12 @@ impl Machine {
         self.launched.as_ref().map_or(default.max(self.nodes.unwrap_or(1)), Rendezvous::ranks)
     }
 
+    /// How many of `ranks` share a GPU, or the host's memory. Under a launcher that is taken to be one
+    /// rank to a GPU if the host has several, and otherwise all of them.
+    pub fn ranks_on_a_device(&self, ranks: usize) -> usize {
+        if self.is_launched() && self.gpus > 1 { 1 } else { ranks.div_ceil(self.gpus.max(1)) }
+    }
+
     pub fn is_launched(&self) -> bool {
         self.launched.is_some()
     }

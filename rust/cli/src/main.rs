@@ -10,7 +10,9 @@ mod output;
 mod processes;
 mod recording;
 mod run;
+mod selection;
 mod sweep;
+mod variant;
 mod workload;
 
 use std::env;
@@ -56,8 +58,8 @@ fn execute(command: Command) -> Result<()> {
         .with_ansi(io::stderr().is_terminal())
         .init();
     match command {
-        Command::Bench { options, sweep, chart } => {
-            bench::bench(&options, &sweep, chart.as_deref())
+        Command::Bench { options, selection, sweep, chart } => {
+            bench::bench(&options, &selection, &sweep, chart.as_deref())
         }
         Command::Doctor(placement) => doctor::doctor(&placement),
         Command::Run(options) => {

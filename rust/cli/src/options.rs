@@ -10,7 +10,9 @@ use serde::Serialize;
 
 use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_SMS, MAX_TOKENS, MAX_TOPK};
 use crate::models::{MODELS, Model};
+use crate::selection::Selection;
 use crate::sweep::Sweep;
+use crate::variant::VariantFlags;
 
 /// The number of ranks without a launcher or `--ranks`. `bench` on the CPU takes fewer.
 pub const DEFAULT_RANKS: usize = 8;
@@ -32,7 +34,11 @@ pub enum Command {
         #[command(flatten)]
         options: Options,
 
-        /// Repeat for each value of tokens, ranks, sms or model; several sweeps multiply
+        #[command(flatten)]
+        selection: Selection,
+
+        /// Repeat for each value of tokens, ranks, sms, model, layout, fused, weights, scales or
+        /// round-once; several sweeps multiply
         #[arg(long, value_name = "AXIS[=VALUE,...]")]
         sweep: Vec<Sweep>,
 
@@ -82,6 +88,9 @@ pub struct Options {
     /// SMs per rank on a GPU
     #[arg(long, value_name = "N", value_parser = count(1, MAX_SMS))]
     pub sms: Option<usize>,
+
+    #[command(flatten)]
+    pub variant: VariantFlags,
 
     #[command(flatten)]
     pub placement: Placement,

@@ -2,10 +2,33 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
 use crate::limits::{MAX_RANKS, MAX_SMS, MAX_TOKENS};
 use crate::models::Model;
+use crate::variant::{Layout, Scales};
+
+const AXES: [&str; 9] =
+    ["tokens", "ranks", "sms", "model", "layout", "fused", "weights", "scales", "round-once"];
+
+/// The value of an axis whose flag takes no value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Switch {
+    Off,
+    On,
+}
+
+fn word(choice: &impl ValueEnum) -> String {
+    choice.to_possible_value().expect("none is hidden").get_name().to_owned()
+}
+
+fn choice<T: ValueEnum>(value: &str) -> Result<T> {
+    let words: Vec<_> = T::value_variants().iter().map(word).collect();
+    T::from_str(value, false)
+        .ok()
+        .with_context(|| format!("{value:?} is not {}", words.join(" or ")))
+}
 
 /// One value on one axis.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +37,11 @@ pub enum Setting {
     Ranks(usize),
     Sms(usize),
     Model(Model),
+    Layout(Layout),
+    Fused(Switch),
+    Weights(Switch),
+    Scales(Scales),
+    RoundOnce(Switch),
 }
 
 impl Setting {
@@ -26,6 +54,11 @@ impl Setting {
             "tokens" => Self::Tokens(count(0, MAX_TOKENS)?),
             "ranks" => Self::Ranks(count(1, MAX_RANKS)?),
             "sms" => Self::Sms(count(1, MAX_SMS)?),
+            "layout" => Self::Layout(choice(value)?),
+            "fused" => Self::Fused(choice(value)?),
+            "weights" => Self::Weights(choice(value)?),
+            "scales" => Self::Scales(choice(value)?),
+            "round-once" => Self::RoundOnce(choice(value)?),
             _ => {
                 Self::Model(Model::named(value).with_context(|| format!("{value:?} is no model"))?)
             }
@@ -39,6 +72,11 @@ impl Setting {
             Self::Ranks(count) => ("ranks", count.to_string()),
             Self::Sms(count) => ("sms", count.to_string()),
             Self::Model(model) => ("model", model.name.to_owned()),
+            Self::Layout(layout) => ("layout", word(&layout)),
+            Self::Fused(switch) => ("fused", word(&switch)),
+            Self::Weights(switch) => ("weights", word(&switch)),
+            Self::Scales(scales) => ("scales", word(&scales)),
+            Self::RoundOnce(switch) => ("round-once", word(&switch)),
         }
     }
 }
@@ -56,9 +94,7 @@ impl FromStr for Sweep {
     fn from_str(text: &str) -> Result<Self> {
         let (axis, values) =
             text.split_once('=').map_or((text, None), |(axis, values)| (axis, Some(values)));
-        if !["tokens", "ranks", "sms", "model"].contains(&axis) {
-            bail!("{axis:?} is not tokens, ranks, sms or model");
-        }
+        ensure!(AXES.contains(&axis), "{axis:?} is not one of {}", AXES.join(", "));
         let parse = |values: &str| {
             values.split(',').map(|value| Setting::parse(axis, value.trim())).collect()
         };

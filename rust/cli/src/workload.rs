@@ -13,6 +13,7 @@ use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_TOKENS, MAX_TOPK};
 use crate::models::{DEEPSEEK_V3, GRANITE_1B, Model};
 use crate::options::{Mode, Options, Precision};
 use crate::recording::Recording;
+use crate::variant::Variant;
 
 /// The tokens of one rank in one low-latency call, unless `--tokens` says otherwise.
 pub const DECODE_TOKENS: usize = 128;
@@ -37,6 +38,9 @@ pub struct Shape {
     pub hidden: usize,
     pub experts: usize,
     pub topk: usize,
+    /// `None` in low-latency mode.
+    #[serde(flatten)]
+    pub variant: Option<Variant>,
 }
 
 impl Shape {
@@ -57,12 +61,13 @@ impl Shape {
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { mode, dtype, routing, ranks, tokens, hidden, experts, topk } = self;
+        let Self { mode, dtype, routing, ranks, tokens, hidden, experts, topk, variant } = self;
         writeln!(
             f,
             "shape     {ranks} ranks x {tokens} tokens, hidden {hidden}, top-{topk} of {experts}, {dtype}, {mode} mode"
         )?;
-        writeln!(f, "routing   {routing}")
+        writeln!(f, "routing   {routing}")?;
+        variant.unwrap_or_default().fmt(f)
     }
 }
 
@@ -75,6 +80,14 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(options: &Options, defaults: &Defaults) -> Result<Self> {
+        let variant = options
+            .variant
+            .resolve(options.mode == Mode::LowLatency, options.dtype == Precision::Fp8)?;
+        let workload = Self::route(options, defaults)?;
+        Ok(Self { shape: Shape { variant, ..workload.shape }, ..workload })
+    }
+
+    fn route(options: &Options, defaults: &Defaults) -> Result<Self> {
         let ranks = options.placement.ranks.unwrap_or(defaults.ranks);
         let tokens = options.tokens.unwrap_or(defaults.tokens);
         let asked = |value: Option<usize>, of_model: fn(Model) -> usize| {
@@ -151,6 +164,7 @@ impl Workload {
                 hidden: recording.hidden.unwrap_or(GRANITE_1B.hidden),
                 experts,
                 topk,
+                variant: None,
             },
             routing: Routing::new(
                 experts,
@@ -203,7 +217,7 @@ impl Workload {
         let staging = (least > (self.shape.ranks * (384 << 10)).max(32 << 20)).then_some(least);
         (
             staging.into_iter().fold(GroupOptions::default(), GroupOptions::staging_bytes),
-            lent_bytes + 4096,
+            lent_bytes.saturating_add(4096),
         )
     }
 
@@ -219,14 +233,30 @@ impl Workload {
         self.routing.all_tokens().count() * 2 * self.shape.hidden
     }
 
-    /// The number of tokens that each rank receives in a dispatch.
-    pub fn rows_per_rank(&self) -> Vec<usize> {
+    /// The rank of each row that `token` gets in normal mode.
+    pub fn rank_of_each_row(&self, token: Token) -> Vec<usize> {
+        let routing = &self.routing;
+        if !self.shape.variant.is_some_and(Variant::is_per_expert) {
+            return routing.expert_ranks(token);
+        }
+        routing.experts_of(token).into_iter().map(|expert| routing.rank_of(expert)).collect()
+    }
+
+    /// The rows that each rank receives in normal mode.
+    pub fn received_rows(&self) -> Vec<usize> {
         let mut rows = vec![0; self.shape.ranks];
         self.routing
             .all_tokens()
-            .flat_map(|token| self.routing.expert_ranks(token))
+            .flat_map(|token| self.rank_of_each_row(token))
             .for_each(|rank| rows[rank] += 1);
         rows
+    }
+
+    /// The most rows that a rank could receive with any routing of this shape.
+    pub fn worst_case_rows(&self) -> usize {
+        let Shape { ranks, tokens, experts, topk, variant, .. } = self.shape;
+        let is_per_expert = variant.is_some_and(Variant::is_per_expert);
+        ranks * tokens * if is_per_expert { topk.min(experts.div_ceil(ranks)) } else { 1 }
     }
 }
 

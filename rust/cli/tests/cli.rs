@@ -2,6 +2,7 @@
 
 mod command;
 mod sweep;
+mod variants;
 
 use std::ffi::CStr;
 use std::net::TcpListener;

@@ -54,7 +54,10 @@ fn a_sweep_that_fails_keeps_its_rows_and_names_the_point() -> Result<()> {
         contains_substring("at --ranks 1: 2 nodes need")
     );
     for (sweep, cause) in [
-        ("hidden=1", "\"hidden\" is not tokens, ranks, sms or model"),
+        ("hidden=1", "\"hidden\" is not one of tokens, ranks, sms, model, layout, fused"),
+        ("layout=dense", "\"dense\" is not per-rank or per-expert"),
+        ("weights=1", "\"1\" is not off or on"),
+        ("round-once --round-once", "--sweep round-once is for an option that is set already"),
         ("sms=4,0", "\"0\" is not a number from 1 to 128"),
         ("ranks --nodes 2 --link nvshmem", "--sweep ranks does not work with --link nvshmem"),
         ("tokens --tokens 4", "--sweep tokens is for an option that is set already"),

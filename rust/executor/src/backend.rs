@@ -45,6 +45,8 @@ pub struct Capabilities {
     pub shared_bytes: usize,
     /// The GPU's L2, or a guess at the caches that the cores can count on together.
     pub cache_bytes: usize,
+    /// The size of the GPU's memory, or of the host's.
+    pub memory_bytes: usize,
     /// The nominal bandwidth of the GPU's memory, in GB/s.
     pub memory_gbps: f64,
     /// The major number of the compute capability, such as 9 for Hopper.

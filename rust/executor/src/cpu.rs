@@ -23,6 +23,7 @@ pub struct Cpu {
 
 pub fn capabilities() -> Capabilities {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let system = rustix::system::sysinfo();
     Capabilities {
         kind: DeviceKind::Cpu,
         name: "CPU".to_owned(),
@@ -33,6 +34,7 @@ pub fn capabilities() -> Capabilities {
         // An H100's. On the CPU it decides only the size of the chunks into which rows are cut.
         shared_bytes: 227 << 10,
         cache_bytes: cores * (2 << 20),
+        memory_bytes: system.totalram as usize * system.mem_unit as usize,
         memory_gbps: 0.0,
         generation: 0,
     }

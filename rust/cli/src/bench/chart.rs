@@ -6,8 +6,8 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::measurement::Memory;
 use super::report::{Line, Report};
+use crate::selection::Memory;
 
 /// Sizes in pixels.
 const FONT: u32 = 15;
@@ -29,8 +29,14 @@ pub fn draw(points: &[(String, Report)]) -> Result<String> {
     let notes = notes(points);
     let width_of = |text: &String| CHARACTER * text.chars().count() as u32;
     let names = points.iter().map(|(name, _)| width_of(name)).max().unwrap_or(0) + MARGIN;
-    let calls = points[0].1.transfers().count();
-    let width = notes.iter().map(width_of).fold(names + calls as u32 * (BAR + LABEL), u32::max);
+    let mut calls = Vec::new();
+    for name in points.iter().flat_map(|(_, report)| report.transfers()).map(Line::name) {
+        if !calls.contains(&name) {
+            calls.push(name);
+        }
+    }
+    let width =
+        notes.iter().map(width_of).fold(names + calls.len() as u32 * (BAR + LABEL), u32::max);
     let rows = (notes.len() + 1 + points.len()) as u32;
 
     let mut svg = String::new();
@@ -44,13 +50,15 @@ pub fn draw(points: &[(String, Report)]) -> Result<String> {
         let column = |row, index: usize| {
             Area::clone(row).shrink((names + index as u32 * (BAR + LABEL), 0), (BAR + LABEL, ROW))
         };
-        for (index, line) in points[0].1.transfers().enumerate() {
-            write(&column(&table[0], index), &line.name(), 0)?;
+        for (index, call) in calls.iter().enumerate() {
+            write(&column(&table[0], index), call, 0)?;
         }
         for (row, (name, report)) in table[1..].iter().zip(points) {
             write(row, name, 0)?;
-            for (index, line) in report.transfers().enumerate() {
-                draw_bar(&column(row, index), line)?;
+            for (index, call) in calls.iter().enumerate() {
+                if let Some(line) = report.transfers().find(|line| line.name() == *call) {
+                    draw_bar(&column(row, index), line)?;
+                }
             }
         }
         page.present()?;

@@ -4,24 +4,41 @@
 use anyhow::Result;
 use ferry::{Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan};
 
-use super::measurement::{Measured, Measurement, Memory, Operation};
+use super::measurement::{Measured, Measurement};
 use super::socket::with_baseline;
 use super::timing::{random_tensor, sample, sample_alone};
 use crate::machine::{Hardware, Machine, Rank};
+use crate::selection::{Memory, Operation, Selection};
 use crate::workload::Workload;
 
-pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Measured>)> {
+pub fn measure(
+    machine: &Machine,
+    workload: &Workload,
+    selection: &Selection,
+) -> Result<(Hardware, Vec<Measured>)> {
     machine.check_memory(0, 2 * workload.shape.experts * workload.token_bytes())?;
     let (options, arena) = workload.low_latency_options(workload.shape.tokens.max(1))?;
     machine.run(workload.shape.ranks, options.arena_bytes(arena), |rank| {
-        let mut measured = measure_rank(rank, workload, Memory::Lent)?;
-        measured.calls.extend(measure_rank(rank, workload, Memory::Caller)?.calls);
+        let memories = selection.memories();
+        let mut measured = measure_rank(rank, workload, selection, memories[0])?;
+        for &memory in &memories[1..] {
+            measured.calls.extend(measure_rank(rank, workload, selection, memory)?.calls);
+        }
         measured.calls.sort_by_key(|measurement| measurement.op as u8);
-        with_baseline(rank, &workload.shape, measured)
+        if selection.is_all() {
+            with_baseline(rank, &workload.shape, measured)
+        } else {
+            Ok(measured)
+        }
     })
 }
 
-fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<Measured> {
+fn measure_rank(
+    rank: &mut Rank,
+    workload: &Workload,
+    selection: &Selection,
+    memory: Memory,
+) -> Result<Measured> {
     let group = &mut rank.group;
     let (shape, device) = (&workload.shape, group.device().clone());
     let (hidden, capacity) = (shape.hidden, shape.ranks * shape.tokens.max(1));
@@ -76,28 +93,25 @@ fn measure_rank(rank: &mut Rank, workload: &Workload, memory: Memory) -> Result<
         row_bytes,
         wire_bytes,
     };
-    let mut calls = vec![
-        measurement(
-            Operation::Dispatch,
-            sample(rank, all_bytes, |group| dispatch(group, false).map(drop))?,
-            dispatched,
-        ),
-        measurement(
-            Operation::Combine,
-            sample(rank, all_bytes, |group| combine(group, &plan, false))?,
-            combined,
-        ),
-    ];
+    let mut calls = Vec::new();
+    if selection.has(Operation::Dispatch, true) {
+        let samples = sample(rank, all_bytes, |group| dispatch(group, false).map(drop))?;
+        calls.push(measurement(Operation::Dispatch, samples, dispatched));
+    }
+    if selection.has(Operation::Combine, true) {
+        let samples = sample(rank, all_bytes, |group| combine(group, &plan, false))?;
+        calls.push(measurement(Operation::Combine, samples, combined));
+    }
     // A split combine copies its input, even if that is lent.
     let split = (memory == Memory::Caller).then_some(Operation::Split);
-    for op in [Operation::Step].into_iter().chain(split) {
+    for op in [Operation::Step].into_iter().chain(split).filter(|&op| selection.has(op, true)) {
         let split = op == Operation::Split;
         let step = |group: &mut Group| {
             dispatch(group, split).and_then(|plan| combine(group, &plan, split))
         };
         calls.push(measurement(op, sample(rank, all_bytes, step)?, both));
     }
-    let times_alone = rank.group.link().is_some() && memory == Memory::Lent;
+    let times_alone = rank.group.link().is_some() && memory == Memory::Lent && selection.is_all();
     let alone = times_alone
         .then(|| sample_alone(rank, |group| dispatch(group, false).map(drop)))
         .transpose()?;

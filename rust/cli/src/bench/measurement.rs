@@ -2,24 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Operation {
-    Layout,
-    Dispatch,
-    Combine,
-    /// A low-latency dispatch and its combine, in turn.
-    Step,
-    /// A step in which each call's send and receive halves are queued separately.
-    Split,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Memory {
-    Lent,
-    Caller,
-}
+use crate::selection::{Memory, Operation};
 
 /// One rank's part in one result.
 #[derive(Serialize, Deserialize)]
@@ -36,12 +19,14 @@ pub struct Measurement {
     pub wire_bytes: usize,
 }
 
-/// All that one rank has measured. On one node, only `calls` is filled in.
+/// All that one rank has measured. On one node, only `calls` and `max_rows` are filled in.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Measured {
     pub calls: Vec<Measurement>,
     /// The rows that one dispatch sends to other nodes.
     pub wire_rows: u64,
+    /// The rows of a fused dispatch's output.
+    pub max_rows: Option<usize>,
     /// Normal mode again, with a tenth of the tokens.
     pub tenth: Vec<Measurement>,
     /// Samples of one low-latency dispatch by itself: soon after another, and after a pause.

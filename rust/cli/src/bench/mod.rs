@@ -23,12 +23,18 @@ use self::report::Report;
 use crate::machine::Machine;
 use crate::options::{DEFAULT_RANKS, Mode, Options, from_shell};
 use crate::output::{print, write};
+use crate::selection::Selection;
 use crate::sweep::Sweep;
 use crate::workload::{DECODE_TOKENS, Defaults, Workload};
 
 /// Prints each point as soon as it is measured. If one fails, the chart still shows the earlier
 /// ones.
-pub fn bench(options: &Options, sweeps: &[Sweep], chart: Option<&Path>) -> Result<()> {
+pub fn bench(
+    options: &Options,
+    selection: &Selection,
+    sweeps: &[Sweep],
+    chart: Option<&Path>,
+) -> Result<()> {
     // Under a launcher the chart's path is not checked first, because a rank that gave up now would
     // leave its peers waiting.
     let rank = Rendezvous::from_env()?.map(|rendezvous| rendezvous.rank());
@@ -36,7 +42,7 @@ pub fn bench(options: &Options, sweeps: &[Sweep], chart: Option<&Path>) -> Resul
         check_chart(path)?;
     }
     let mut reports = Vec::new();
-    let outcome = measure_points(options, sweeps, rank.unwrap_or(0) == 0, &mut reports);
+    let outcome = measure_points(options, selection, sweeps, rank.unwrap_or(0) == 0, &mut reports);
     let drawn = chart.filter(|_| !reports.is_empty()).map_or(Ok(()), |path| {
         fs::write(from_shell(path), chart::draw(&reports)?).with_context(|| no_chart(path))
     });
@@ -62,6 +68,7 @@ pub fn check_chart(path: &Path) -> Result<()> {
 
 fn measure_points(
     options: &Options,
+    selection: &Selection,
     sweeps: &[Sweep],
     is_shown: bool,
     reports: &mut Vec<(String, Report)>,
@@ -70,15 +77,16 @@ fn measure_points(
     let progress = progress_bar(points.len(), is_shown && !sweeps.is_empty());
     for point in points {
         progress.set_message(point.name(""));
-        let report = measure(&point.options, &mut copy_rates).map_err(|error| match sweeps {
-            [] => error,
-            _ => error.context(format!("at {}", point.name("--"))),
-        })?;
+        let report =
+            measure(&point.options, selection, &mut copy_rates).map_err(|error| match sweeps {
+                [] => error,
+                _ => error.context(format!("at {}", point.name("--"))),
+            })?;
         progress.inc(1);
         let Some(report) = report else { continue };
         progress.suspend(|| match sweeps.is_empty() || options.placement.json {
             true => print(&report, options.placement.json),
-            false => write(&point.table(&report, reports.is_empty())),
+            false => write(&point.table(&report, reports.last().map(|(_, last)| last))),
         })?;
         reports.push((point.name(""), report));
     }
@@ -94,7 +102,11 @@ fn progress_bar(points: usize, is_shown: bool) -> ProgressBar {
 
 /// Measures one point. Returns `None` in a process that does not print the report. `copy_rates`
 /// caches the copy bandwidth for each number of ranks.
-fn measure(options: &Options, copy_rates: &mut BTreeMap<usize, f64>) -> Result<Option<Report>> {
+fn measure(
+    options: &Options,
+    selection: &Selection,
+    copy_rates: &mut BTreeMap<usize, f64>,
+) -> Result<Option<Report>> {
     let machine = &Machine::new(options)?;
     let (ranks, tokens) = if machine.gpus > 0 { (DEFAULT_RANKS, 4096) } else { (2, 2048) };
     let tokens = if options.mode == Mode::Normal { tokens } else { DECODE_TOKENS };
@@ -102,11 +114,12 @@ fn measure(options: &Options, copy_rates: &mut BTreeMap<usize, f64>) -> Result<O
         options,
         &Defaults { ranks: machine.default_ranks(ranks), tokens, built_in: false },
     )?;
-    let (hardware, measured) = match options.mode {
-        Mode::Normal => normal::measure(machine, &workload)?,
-        Mode::LowLatency => {
+    selection.check(workload.shape.variant)?;
+    let (hardware, measured) = match workload.shape.variant {
+        Some(variant) => normal::measure(machine, &workload, variant, selection)?,
+        None => {
             workload = workload.slice(0..options.tokens.unwrap_or(DECODE_TOKENS));
-            low_latency::measure(machine, &workload)?
+            low_latency::measure(machine, &workload, selection)?
         }
     };
     if !machine.reports() {

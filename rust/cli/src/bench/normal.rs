@@ -1,102 +1,257 @@
-//! Timing the calls of normal mode, in which a token reaches each rank once.
+//! Timing the calls of normal mode.
 
-use anyhow::Result;
-use ferry::{CombineOptions, DType, DispatchOptions, Group, PlanOptions, Tensor};
+use anyhow::{Result, ensure};
+use ferry::interop::capabilities;
+use ferry::{DType, DispatchOptions, Group, Layout, Plan, PlanOptions, Tensor};
 
-use super::measurement::{Measured, Measurement, Memory, Operation};
+use super::measurement::{Measured, Measurement};
 use super::socket::with_baseline;
-use super::timing::{Batch, random_tensor, sample};
+use super::timing::{Batch, empty_tensor, random_tensor, randomise, sample};
 use crate::machine::{Hardware, Machine, Rank};
+use crate::selection::{Memory, Operation, Selection};
+use crate::variant::Variant;
 use crate::workload::Workload;
 
-pub fn measure(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Measured>)> {
-    let (shape, rows_per_rank) = (&workload.shape, workload.rows_per_rank());
-    let row_bytes = shape.dispatched_bytes().max(2 * shape.hidden);
-    machine.check_memory(
-        0,
-        2 * (rows_per_rank.iter().sum::<usize>() + shape.ranks * shape.tokens) * row_bytes,
-    )?;
-    let (options, arena) =
-        workload.normal_options(rows_per_rank.iter().max().unwrap_or(&0) * row_bytes);
-    let tenth = workload.slice(0..shape.tokens.div_ceil(10));
-    let rows_of_tenth = tenth.rows_per_rank();
+/// A fused dispatch is also timed together with its combine if no rank has more tokens than this.
+const STEP_TOKENS: usize = 512;
 
+/// What all ranks time.
+struct Job<'a> {
+    workload: &'a Workload,
+    variant: Variant,
+    /// The rows that each rank receives.
+    rows: Vec<usize>,
+    /// The rows of a fused dispatch's output. Any other has exactly those that it needs.
+    max_rows: Option<usize>,
+    ops: Vec<Operation>,
+    memories: Vec<Memory>,
+}
+
+pub fn measure(
+    machine: &Machine,
+    workload: &Workload,
+    variant: Variant,
+    selection: &Selection,
+) -> Result<(Hardware, Vec<Measured>)> {
+    let (shape, rows) = (&workload.shape, workload.received_rows());
+    let most_rows = rows.iter().max().copied().unwrap_or(0);
+    let has_step = selection.has(Operation::Step, variant.fused && shape.tokens <= STEP_TOKENS);
+    let mut ops = vec![Operation::Dispatch, Operation::Combine];
+    ops.retain(|&op| selection.has(op, true));
+    ops.extend(has_step.then_some(Operation::Step));
+    let mut memories = selection.memories();
+    let has_layout =
+        selection.has(Operation::Layout, !variant.fused) && memories.contains(&Memory::Caller);
+    memories.retain(|&memory| memory == Memory::Caller || !variant.is_per_expert());
+
+    let (dispatched, combined) = (shape.dispatched_bytes(), 2 * shape.hidden);
+    let all_rows = rows.iter().sum::<usize>() + shape.ranks * shape.tokens;
+    machine.check_memory(0, 2 * all_rows * dispatched.max(combined))?;
+    let usual_rows = affordable_rows(machine, workload)?.max(most_rows);
+    let max_rows = variant.fused.then(|| selection.max_rows.unwrap_or(usual_rows));
+    let room = max_rows.unwrap_or(most_rows);
+    ensure!(room >= most_rows, "--max-rows is {room}, but a rank receives {most_rows} rows");
+    let row_bytes = if has_step { dispatched + combined } else { dispatched.max(combined) };
+    let lent_rows = if memories.contains(&Memory::Lent) { room } else { 0 };
+    let (options, arena) = workload.normal_options(lent_rows.saturating_mul(row_bytes));
+
+    let job = Job { workload, variant, rows, max_rows, ops, memories };
+    let tenth = &workload.slice(0..shape.tokens.div_ceil(10));
+    let job_of_tenth = Job {
+        workload: tenth,
+        rows: tenth.received_rows(),
+        ops: vec![Operation::Dispatch, Operation::Combine],
+        memories: job.memories[..1].to_vec(),
+        ..job
+    };
     machine.run(shape.ranks, options.arena_bytes(arena), |rank| {
         let (ids, _) = workload.upload(rank.group.device(), rank.group.rank())?;
-        let layout = measure_layout(rank, &ids, shape.experts, shape.tokens * shape.topk)?;
-        let mut measured =
-            measure_calls(rank, workload, &rows_per_rank, &[Memory::Lent, Memory::Caller])?;
-        measured.calls.insert(0, layout);
+        let layout = has_layout
+            .then(|| measure_layout(rank, &ids, shape.experts, shape.tokens * shape.topk))
+            .transpose()?;
+        let mut measured = measure_calls(rank, &job)?;
+        measured.calls.splice(..0, layout);
+        if !selection.is_all() {
+            return Ok(measured);
+        }
         if rank.group.link().is_some() {
-            measured.tenth = measure_calls(rank, &tenth, &rows_of_tenth, &[Memory::Lent])?.calls;
+            measured.tenth = measure_calls(rank, &job_of_tenth)?.calls;
         }
         with_baseline(rank, shape, measured)
     })
 }
 
-/// Times dispatch and combine, with the experts' rows in each kind of memory.
-fn measure_calls(
-    rank: &mut Rank,
-    workload: &Workload,
-    rows_per_rank: &[usize],
-    memories: &[Memory],
-) -> Result<Measured> {
-    let (shape, hidden) = (&workload.shape, workload.shape.hidden);
-    let (dtype, scale_columns) = shape.dispatched();
-    let (dispatched, combined) = (shape.dispatched_bytes(), 2 * hidden);
-    let all_rows = rows_per_rank.iter().sum::<usize>() + shape.ranks * shape.tokens;
-    let (ids, weights) = workload.upload(rank.group.device(), rank.group.rank())?;
-    let (tokens, rows) = (ids.rows(), rows_per_rank[rank.group.rank()]);
-    let layout = rank.group.layout(&ids, shape.experts)?;
-    let plan_options = PlanOptions::default().weights(&weights).max_rows(rows);
-    let (mut timings, mut wire_rows) = (Vec::new(), 0);
+/// The rows that are enough for any routing, or fewer if the outputs of dispatch and the inputs of
+/// combine would then take more than three quarters of a device's memory.
+fn affordable_rows(machine: &Machine, workload: &Workload) -> Result<usize> {
+    let shape = &workload.shape;
+    let sharers = machine.ranks_on_a_device(shape.ranks);
+    let bytes = capabilities(&machine.device(0)?).memory_bytes / 4 * 3 / sharers;
+    Ok(workload.worst_case_rows().min(bytes / (shape.dispatched_bytes() + 2 * shape.hidden)))
+}
 
-    let input = random_tensor(&rank.group, Memory::Caller, tokens, hidden, dtype)?;
-    let input_scales =
-        random_tensor(&rank.group, Memory::Caller, tokens, scale_columns, DType::F32)?;
-    for &memory in memories {
-        let mut output = random_tensor(&rank.group, memory, rows, hidden, dtype)?;
-        let mut scales = random_tensor(&rank.group, memory, rows, scale_columns, DType::F32)?;
-        let mut dispatch = |group: &mut Group| {
-            let (plan, plain) = (group.plan(&layout, &plan_options)?, DispatchOptions::default());
-            let options =
-                if scale_columns > 0 { plain.scales(&input_scales, &mut scales) } else { plain };
-            group.dispatch(&plan, &input, &mut output, options)
+/// One rank's inputs, and the calls that it makes with them.
+struct Calls<'a> {
+    job: &'a Job<'a>,
+    ids: Tensor,
+    weights: Tensor,
+    /// `None` if dispatch is fused, and so starts from the ids.
+    layout: Option<Layout>,
+    input: Tensor,
+    input_scales: Tensor,
+    /// What a weighted combine multiplies by, with a row per rank.
+    row_weights: Tensor,
+    /// The rows in use, and the rows of the tensors on the experts' side.
+    rows: usize,
+    room: usize,
+}
+
+impl<'a> Calls<'a> {
+    fn new(group: &mut Group, job: &'a Job) -> Result<Self> {
+        let (shape, rows) = (&job.workload.shape, job.rows[group.rank()]);
+        let (room, (dtype, scale_columns)) = (job.max_rows.unwrap_or(rows), shape.dispatched());
+        let (ids, weights) = job.workload.upload(group.device(), group.rank())?;
+        let layout = (!job.variant.fused).then(|| group.layout(&ids, shape.experts)).transpose()?;
+        let random =
+            |rows, columns, dtype| random_tensor(group, Memory::Caller, rows, columns, dtype);
+        Ok(Self {
+            input: random(ids.rows(), shape.hidden, dtype)?,
+            input_scales: random(ids.rows(), scale_columns, DType::F32)?,
+            row_weights: random(room, 1, DType::F32)?,
+            job,
+            ids,
+            weights,
+            layout,
+            rows,
+            room,
+        })
+    }
+
+    fn plan_options(&self) -> PlanOptions<'_> {
+        let shape = &self.job.workload.shape;
+        self.job.variant.plan_options(&self.weights, self.room, shape.ranks * shape.tokens)
+    }
+
+    /// The rows and the scales that dispatch fills.
+    fn received(&self, group: &Group, memory: Memory) -> Result<(Tensor, Tensor)> {
+        let make = |rows, columns, dtype| empty_tensor(group, memory, rows, columns, dtype);
+        Ok((
+            make(self.room, self.input.columns(), self.input.dtype())?,
+            self.job.variant.output_scales(self.room, self.input_scales.columns(), make)?,
+        ))
+    }
+
+    /// The input and the output of combine.
+    fn returned(&self, group: &Group, memory: Memory) -> Result<(Tensor, Tensor)> {
+        let hidden = self.input.columns();
+        let mut results = empty_tensor(group, memory, self.room, hidden, DType::BF16)?;
+        randomise(group.device(), &mut results, self.rows)?;
+        Ok((results, group.device().empty(self.ids.rows(), hidden, DType::BF16)?))
+    }
+
+    fn dispatch(
+        &self,
+        group: &mut Group,
+        (output, scales): &mut (Tensor, Tensor),
+    ) -> ferry::Result<Plan> {
+        let (plain, plan_options) = (DispatchOptions::default(), self.plan_options());
+        let options =
+            if scales.columns() > 0 { plain.scales(&self.input_scales, scales) } else { plain };
+        let Some(layout) = &self.layout else {
+            let (ids, experts) = (&self.ids, self.job.workload.shape.experts);
+            return group.plan_and_dispatch(
+                ids,
+                experts,
+                &plan_options,
+                &self.input,
+                output,
+                options,
+            );
         };
-        let before = rank.group.traffic()?.wire_rows;
-        dispatch(&mut rank.group)?;
-        wire_rows = rank.group.traffic()?.wire_rows - before;
-        timings.push((
-            Operation::Dispatch,
-            memory,
-            dispatched,
-            sample(rank, all_rows * dispatched, dispatch)?,
-        ));
+        let plan = group.plan(layout, &plan_options)?;
+        group.dispatch(&plan, &self.input, output, options).map(|()| plan)
     }
 
-    let plan = rank.group.plan(&layout, &plan_options)?;
-    let mut output = random_tensor(&rank.group, Memory::Caller, tokens, hidden, DType::BF16)?;
-    for &memory in memories {
-        let input = random_tensor(&rank.group, memory, rows, hidden, DType::BF16)?;
-        let samples = sample(rank, all_rows * combined, |group| {
-            group.combine(&plan, &input, &mut output, CombineOptions::default())
-        })?;
-        timings.push((Operation::Combine, memory, combined, samples));
+    fn combine(
+        &self,
+        group: &mut Group,
+        plan: &Plan,
+        (results, output): &mut (Tensor, Tensor),
+    ) -> ferry::Result<()> {
+        let variant = self.job.variant;
+        let weights = plan.weights().filter(|_| variant.is_per_expert());
+        let options = variant.combine_options(weights.unwrap_or(&self.row_weights));
+        group.combine(plan, results, output, options)
     }
-    // A combine puts as many rows on the wire as its dispatch did.
-    let measurement = |(op, memory, bytes, samples)| Measurement {
-        op,
-        memory,
-        samples,
-        token_bytes: tokens * bytes,
-        row_bytes: rows * bytes,
-        wire_bytes: wire_rows as usize * bytes,
+
+    /// `bytes` is about what all ranks move in one call.
+    fn sample(
+        &self,
+        rank: &mut Rank,
+        op: Operation,
+        memory: Memory,
+        bytes: usize,
+    ) -> Result<Vec<f64>> {
+        let group = &mut rank.group;
+        if op == Operation::Combine {
+            let mut returned = self.returned(group, memory)?;
+            let layout = group.layout(&self.ids, self.job.workload.shape.experts)?;
+            let plan = group.plan(&layout, &self.plan_options())?;
+            return sample(rank, bytes, |group| self.combine(group, &plan, &mut returned));
+        }
+        let mut received = self.received(group, memory)?;
+        let mut returned =
+            (op == Operation::Step).then(|| self.returned(group, memory)).transpose()?;
+        sample(rank, bytes, |group| {
+            let plan = self.dispatch(group, &mut received)?;
+            returned.as_mut().map_or(Ok(()), |returned| self.combine(group, &plan, returned))
+        })
+    }
+
+    /// The rows that one dispatch of this rank sends to other nodes.
+    fn count_wire_rows(&self, group: &mut Group) -> Result<u64> {
+        if group.link().is_none() {
+            return Ok(0);
+        }
+        let before = group.traffic()?.wire_rows;
+        self.dispatch(group, &mut self.received(group, self.job.memories[0])?)?;
+        Ok(group.traffic()?.wire_rows - before)
+    }
+
+    /// The rows that come back to this rank from other nodes if they return singly.
+    fn count_single_wire_rows(&self, group: &Group) -> usize {
+        let (nodes, workload) = (group.nodes(), self.job.workload);
+        let tokens = workload.routing.tokens(group.rank());
+        let ranks = tokens.flat_map(|token| workload.rank_of_each_row(token));
+        ranks.filter(|&rank| nodes[rank] != nodes[group.rank()]).count()
+    }
+}
+
+fn measure_calls(rank: &mut Rank, job: &Job) -> Result<Measured> {
+    let (shape, calls) = (&job.workload.shape, Calls::new(&mut rank.group, job)?);
+    let all_rows = job.rows.iter().sum::<usize>() + shape.ranks * shape.tokens;
+    let wire_rows = calls.count_wire_rows(&mut rank.group)?;
+    let returned_wire_rows = match job.variant.round_once {
+        true => calls.count_single_wire_rows(&rank.group),
+        false => wire_rows as usize,
     };
-    Ok(Measured {
-        calls: timings.into_iter().map(measurement).collect(),
-        wire_rows,
-        ..Measured::default()
-    })
+    let mut measured = Measured { wire_rows, max_rows: job.max_rows, ..Measured::default() };
+    for &op in &job.ops {
+        let dispatched = if op == Operation::Combine { 0 } else { shape.dispatched_bytes() };
+        let combined = if op == Operation::Dispatch { 0 } else { 2 * shape.hidden };
+        let bytes = dispatched + combined;
+        for &memory in &job.memories {
+            measured.calls.push(Measurement {
+                op,
+                memory,
+                samples: calls.sample(rank, op, memory, all_rows * bytes)?,
+                token_bytes: calls.ids.rows() * bytes,
+                row_bytes: calls.rows * bytes,
+                wire_bytes: wire_rows as usize * dispatched + returned_wire_rows * combined,
+            });
+        }
+    }
+    Ok(measured)
 }
 
 /// Layout is local and takes no SM budget, so ranks that share a device take turns.

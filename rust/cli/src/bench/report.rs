@@ -4,9 +4,10 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::measurement::{Baseline, Measured, Measurement, Memory, Operation};
+use super::measurement::{Baseline, Measured, Measurement};
 use super::timing::median;
 use crate::machine::Hardware;
+use crate::selection::{Memory, Operation};
 use crate::workload::Shape;
 
 #[derive(Serialize)]
@@ -45,6 +46,8 @@ pub struct Report {
     hardware: Hardware,
     #[serde(flatten)]
     shape: Shape,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_rows: Option<usize>,
     wire_rows: u64,
     /// Bytes read and written, by all devices together.
     copy_gbps: f64,
@@ -105,6 +108,7 @@ impl Report {
         };
         Self {
             wire_rows: ranks.iter().map(|rank| rank.wire_rows).sum(),
+            max_rows: ranks[0].max_rows,
             copy_gbps,
             socket: ranks[0].socket,
             results,
@@ -118,15 +122,18 @@ impl Report {
         }
     }
 
-    /// The calls that move rows.
+    /// The calls that move rows, or the layout if nothing else was timed.
     pub fn transfers(&self) -> impl Iterator<Item = &Line> {
-        self.results.iter().chain(&self.steps).filter(|line| line.op != Operation::Layout)
+        let is_alone = self.results.len() + self.steps.len() == 1;
+        let lines = self.results.iter().chain(&self.steps);
+        lines.filter(move |line| is_alone || line.op != Operation::Layout)
     }
 
     /// Phrases that describe the hardware and the shape. The chart shows those that all points
     /// share.
     pub fn facts(&self) -> Vec<String> {
-        let Shape { mode, dtype, routing, ranks, tokens, hidden, experts, topk } = &self.shape;
+        let Shape { mode, dtype, routing, ranks, tokens, hidden, experts, topk, variant } =
+            &self.shape;
         let shape = [
             format!("{ranks} ranks"),
             format!("{tokens} tokens a rank"),
@@ -136,13 +143,16 @@ impl Report {
             format!("{dtype} dispatch"),
             format!("{mode} mode"),
         ];
-        self.hardware.facts().chain(shape).collect()
+        self.hardware.facts().chain(shape).chain(variant.unwrap_or_default().facts()).collect()
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.hardware, self.shape)?;
+        if let Some(rows) = self.max_rows {
+            writeln!(f, "room      {rows} rows on each rank")?;
+        }
         writeln!(f, "copy      {:.0} GB/s, read plus written", self.copy_gbps)?;
         let has_wire = self.wire_rows > 0;
         if has_wire {

@@ -1,21 +1,28 @@
 //! `ferry bench --sweep`: the same measurement at many points.
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 
-use super::report::Report;
+use super::report::{Line, Report};
 use crate::models::MODELS;
 use crate::options::{Mode, Options};
-use crate::sweep::{Setting, Sweep};
+use crate::sweep::{Setting, Sweep, Switch};
 
 const WIDTH: usize = 18;
 
 /// Sets the option of `setting`, and returns whether it had a value already.
 fn apply(setting: Setting, options: &mut Options) -> bool {
+    let flags = &mut options.variant;
     match setting {
         Setting::Tokens(tokens) => options.tokens.replace(tokens).is_some(),
         Setting::Ranks(ranks) => options.placement.ranks.replace(ranks).is_some(),
         Setting::Sms(sms) => options.sms.replace(sms).is_some(),
         Setting::Model(model) => options.model.replace(model).is_some(),
+        Setting::Layout(layout) => flags.layout.replace(layout).is_some(),
+        Setting::Fused(switch) => flags.fused.replace(switch == Switch::On).is_some(),
+        Setting::Weights(switch) => flags.weights.replace(switch == Switch::On).is_some(),
+        Setting::Scales(scales) => flags.scales.replace(scales).is_some(),
+        Setting::RoundOnce(switch) => flags.round_once.replace(switch == Switch::On).is_some(),
     }
 }
 
@@ -28,8 +35,17 @@ fn settings(sweep: &Sweep, mode: Mode) -> Vec<Setting> {
         ("tokens", Mode::LowLatency) => [1, 8, 32, 128].map(Setting::Tokens).into(),
         ("ranks", _) => [2, 4, 8, 16].map(Setting::Ranks).into(),
         ("sms", _) => [2, 4, 8, 16].map(Setting::Sms).into(),
+        ("layout", _) => every(Setting::Layout),
+        ("fused", _) => every(Setting::Fused),
+        ("weights", _) => every(Setting::Weights),
+        ("scales", _) => every(Setting::Scales),
+        ("round-once", _) => every(Setting::RoundOnce),
         _ => MODELS.map(Setting::Model).into(),
     })
+}
+
+fn every<T: ValueEnum>(setting: fn(T) -> Setting) -> Vec<Setting> {
+    T::value_variants().iter().cloned().map(setting).collect()
 }
 
 /// One measurement of a sweep.
@@ -68,8 +84,8 @@ impl Point {
         words.map(|(axis, value)| format!("{prefix}{axis} {value}")).collect::<Vec<_>>().join(" ")
     }
 
-    /// Its row of the table, under the heading if it is the first.
-    pub fn table(&self, report: &Report, is_first: bool) -> String {
+    /// Its row of the table, under a heading unless the `previous` row had the same calls.
+    pub fn table(&self, report: &Report, previous: Option<&Report>) -> String {
         let settings = self.settings.iter().map(|setting| setting.words());
         let calls = report
             .transfers()
@@ -79,6 +95,11 @@ impl Point {
         .chain(calls)
         .map(|(name, value)| (format!("{name:>WIDTH$}"), format!("{value:>WIDTH$}")))
         .unzip();
-        if is_first { format!("{heading}\n{row}\n") } else { format!("{row}\n") }
+        let names = |report: &Report| report.transfers().map(Line::name).collect::<Vec<_>>();
+        if previous.map(names) != Some(names(report)) {
+            format!("{heading}\n{row}\n")
+        } else {
+            format!("{row}\n")
+        }
     }
 }

@@ -7,10 +7,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use fastrand::Rng;
-use ferry::{DType, DeviceKind, Graph, Group, Tensor};
+use ferry::{DType, Device, DeviceKind, Graph, Group, Tensor};
 
-use super::measurement::Memory;
 use crate::machine::{Hardware, Machine, Rank, in_parallel};
+use crate::selection::Memory;
 
 const SAMPLES: usize = 7;
 
@@ -94,6 +94,19 @@ pub fn sample_alone(
     Ok([soon, (0..3).map(|_| sample(1100)).collect::<Result<_>>()?])
 }
 
+pub fn empty_tensor(
+    group: &Group,
+    memory: Memory,
+    rows: usize,
+    columns: usize,
+    dtype: DType,
+) -> ferry::Result<Tensor> {
+    match memory {
+        Memory::Lent => group.lend(rows, columns, dtype),
+        Memory::Caller => group.device().empty(rows, columns, dtype),
+    }
+}
+
 /// A tensor of finite random values, whichever floating-point type it has.
 pub fn random_tensor(
     group: &Group,
@@ -102,26 +115,35 @@ pub fn random_tensor(
     columns: usize,
     dtype: DType,
 ) -> Result<Tensor> {
-    let mut tensor = match memory {
-        Memory::Lent => group.lend(rows, columns, dtype)?,
-        Memory::Caller => group.device().empty(rows, columns, dtype)?,
-    };
-    randomise(&mut tensor)?;
+    let mut tensor = empty_tensor(group, memory, rows, columns, dtype)?;
+    randomise(group.device(), &mut tensor, rows)?;
     Ok(tensor)
 }
 
-fn randomise(tensor: &mut Tensor) -> Result<()> {
-    let row_bytes = tensor.columns() * tensor.dtype().size();
-    let step = (4_usize << 20).div_ceil(row_bytes.max(1));
-    let mut bytes = vec![0; step.min(tensor.rows()) * row_bytes];
+/// Fills the first `rows` of a row-major tensor. The host writes only the first 4 MiB, and the device
+/// repeats them, which is far quicker on a GPU.
+pub fn randomise(device: &Device, tensor: &mut Tensor, rows: usize) -> Result<()> {
+    assert!(rows <= tensor.rows());
+    let (columns, dtype) = (tensor.columns(), tensor.dtype());
+    let row_bytes = columns * dtype.size();
+    let mut filled = (4_usize << 20).div_ceil(row_bytes.max(1)).min(rows);
+    let mut bytes = vec![0; filled * row_bytes];
     Rng::with_seed(2).fill(&mut bytes);
     // No Inf or NaN, and no subnormals, which some processors take a hundred cycles over.
     bytes.iter_mut().for_each(|byte| *byte = *byte & 0xbf | 0x20);
-    for first in (0..tensor.rows()).step_by(step) {
-        let rows = first..tensor.rows().min(first + step);
-        tensor.write_rows(rows.clone(), &bytes[..rows.len() * row_bytes])?;
+    tensor.write_rows(0..filled, &bytes)?;
+    while filled < rows {
+        let count = filled.min(rows - filled);
+        let part = |first: usize| {
+            let data = tensor.as_ptr().wrapping_byte_add(first * row_bytes);
+            // SAFETY: both parts lie in the tensor and do not overlap. Its memory is not reused
+            // before the copy has run, since the device works in order.
+            unsafe { device.wrap(data, [count, columns], [columns, 1], dtype) }
+        };
+        part(filled)?.copy_from(&part(0)?)?;
+        filled += count;
     }
-    Ok(())
+    Ok(device.synchronize()?)
 }
 
 /// The GB/s, read plus written, when every GPU or core in use copies at once. Under a launcher only
@@ -137,7 +159,7 @@ pub fn copy_gbps(machine: &Machine, hardware: &Hardware, ranks: usize) -> Result
         let device = machine.device(rank)?;
         let (mut from, to) =
             (device.empty(bytes, 1, DType::U8)?, device.empty(bytes, 1, DType::U8)?);
-        randomise(&mut from)?;
+        randomise(&device, &mut from, bytes)?;
         Ok((device, from, to))
     })?;
     let together = Barrier::new(pairs.len());

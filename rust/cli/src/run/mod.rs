@@ -7,7 +7,7 @@ mod rows;
 
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use self::layer::{Cost, Outcome};
@@ -41,6 +41,10 @@ struct Timing {
 }
 
 pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
+    ensure!(
+        options.variant == Default::default(),
+        "--layout, --fused, --weights, --scales and --round-once are for `ferry bench`"
+    );
     let tokens = if options.mode == Mode::Normal { 256 } else { DECODE_TOKENS };
     let workload = Workload::new(
         options,

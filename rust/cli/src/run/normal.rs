@@ -15,7 +15,7 @@ use crate::workload::Workload;
 const CHUNK_BYTES: usize = 8 << 20;
 
 pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outcome>)> {
-    let (rows_per_rank, tokens) = (workload.rows_per_rank(), workload.token_bytes());
+    let (rows_per_rank, tokens) = (workload.received_rows(), workload.token_bytes());
     machine.check_memory(
         tokens,
         2 * tokens + rows_per_rank.iter().sum::<usize>() * 3 * workload.shape.hidden,

@@ -127,6 +127,8 @@ fn describe(device: sys::CUdevice) -> Result<Capabilities> {
         sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         cache_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+        // SAFETY: the call writes through the pointer that it is given.
+        memory_bytes: unsafe { output(|bytes| cuda!(cuDeviceTotalMem_v2(bytes, device)))? },
         // The memory makes two transfers in each clock cycle.
         memory_gbps: (2 * kilohertz * bus_bits / 8) as f64 / 1e6,
         generation: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,

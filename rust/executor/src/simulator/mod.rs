@@ -58,6 +58,7 @@ impl Simulation {
                 sms,
                 shared_bytes: 227 << 10,
                 cache_bytes,
+                memory_bytes: 80 << 30,
                 memory_gbps: 3352.0,
                 generation: 9,
             };

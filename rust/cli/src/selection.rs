@@ -1,0 +1,80 @@
+//! The options that only `ferry bench` has: which calls it times, and with what room.
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use crate::variant::Variant;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Operation {
+    Layout,
+    Dispatch,
+    Combine,
+    /// A dispatch and its combine, in turn
+    Step,
+    /// A low-latency step in which each call's send and receive halves are queued separately
+    Split,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Memory {
+    Lent,
+    Caller,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct Selection {
+    /// Time only these calls
+    #[arg(long, value_enum, value_name = "CALL,...", value_delimiter = ',')]
+    only: Vec<Operation>,
+
+    /// Time only with lent tensors, or only with the caller's own
+    #[arg(long, value_enum)]
+    memory: Option<Memory>,
+
+    /// Rows of a fused dispatch's output; by default the worst case, as far as memory allows
+    #[arg(long, value_name = "N")]
+    pub max_rows: Option<usize>,
+}
+
+impl Selection {
+    /// Refuses what the calls do not have. `variant` is `None` in low-latency mode.
+    pub fn check(&self, variant: Option<Variant>) -> Result<()> {
+        let is_lent = self.memory == Some(Memory::Lent);
+        ensure!(
+            self.max_rows.is_none() || variant.is_some_and(|variant| variant.fused),
+            "--max-rows needs --fused or --layout per-expert"
+        );
+        ensure!(
+            !(is_lent && variant.is_some_and(Variant::is_per_expert)),
+            "the per-expert layout uses only the caller's memory"
+        );
+        for (op, name, exists, mode) in [
+            (Operation::Layout, "layout", variant.is_some(), "normal"),
+            (Operation::Split, "split", variant.is_none(), "low-latency"),
+        ] {
+            if self.only.contains(&op) {
+                ensure!(exists, "--only {name} is for {mode} mode");
+                ensure!(!is_lent, "--only {name} uses only the caller's memory");
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether to time `op`. `is_usual` says whether it is timed without `--only`.
+    pub fn has(&self, op: Operation, is_usual: bool) -> bool {
+        if self.only.is_empty() { is_usual } else { self.only.contains(&op) }
+    }
+
+    /// Whether to time all that there is, with the extra measurements across nodes.
+    pub fn is_all(&self) -> bool {
+        self.only.is_empty() && self.memory.is_none()
+    }
+
+    pub fn memories(&self) -> Vec<Memory> {
+        self.memory.map_or(vec![Memory::Lent, Memory::Caller], |memory| vec![memory])
+    }
+}

@@ -1,0 +1,118 @@
+//! The variants of normal mode's calls, and timing only some calls.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use googletest::prelude::{contains_substring, expect_eq, expect_that, gtest, near};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::command::{ferry, refusal, report};
+
+/// Every token chooses every expert, so a rank gets 2 x 5 tokens, and three rows for each.
+const DENSE: &str = "--ranks 2 --tokens 5 --experts 6 --topk 6 --hidden 256";
+
+fn lines(report: &Value) -> impl Iterator<Item = &Value> {
+    ["results", "steps"].into_iter().filter_map(|field| report[field].as_array()).flatten()
+}
+
+fn calls(report: &Value) -> String {
+    let name = |line: &Value| format!("{} {}", line["op"], line["memory"]).replace('"', "");
+    lines(report).map(name).collect::<Vec<_>>().join(", ")
+}
+
+fn number(of: &Value, field: &str) -> f64 {
+    of[field].as_f64().unwrap_or(f64::NAN)
+}
+
+#[gtest]
+fn the_flags_choose_the_calls() -> Result<()> {
+    let both = "dispatch lent, dispatch caller, combine lent, combine caller";
+    for (flags, expected) in [
+        ("", format!("layout caller, {both}")),
+        ("--fused --weights", format!("{both}, step lent, step caller")),
+        ("--layout per-expert", "dispatch caller, combine caller, step caller".to_owned()),
+        ("--layout per-expert --only combine", "combine caller".to_owned()),
+        ("--only step,layout --memory caller", "layout caller, step caller".to_owned()),
+        ("--mode low-latency --only combine --memory lent", "combine lent".to_owned()),
+        ("--mode low-latency --only split", "split caller".to_owned()),
+    ] {
+        expect_eq!(calls(&report(Path::new(""), &format!("bench {DENSE} {flags}"))?), expected);
+    }
+    let large = report(Path::new(""), "bench --layout per-expert --tokens 513 --hidden 8")?;
+    expect_eq!(calls(&large), "dispatch caller, combine caller");
+    expect_eq!(large["max_rows"], json!(2 * 513 * 8));
+    Ok(())
+}
+
+#[gtest]
+fn rates_count_the_rows_in_use() -> Result<()> {
+    // The rows of a rank, and those that it sends to the other node and gets back.
+    for (flags, rows, sent, returned) in [
+        ("--fused", 10.0, 5.0, 5.0),
+        ("--layout per-expert --scales column-major", 30.0, 5.0, 5.0),
+        ("--layout per-expert --weights --round-once", 30.0, 5.0, 15.0),
+    ] {
+        let place = "--nodes 2 --link tcp --dtype fp8 --max-rows 100 --only dispatch,combine,step";
+        let report = report(Path::new(""), &format!("bench {DENSE} {place} {flags}"))?;
+        expect_eq!((&report["max_rows"], report.get("tenth")), (&json!(100), None));
+        for line in lines(&report) {
+            let dispatched = if line["op"] == "combine" { 0.0 } else { 256.0 + 8.0 };
+            let combined = if line["op"] == "dispatch" { 0.0 } else { 512.0 };
+            let bytes = |field| number(line, field) * number(line, "us") * 1e3;
+            let copied = bytes("roofline") / 100.0 * number(&report, "copy_gbps");
+            expect_that!(bytes("gbps"), near(rows * (dispatched + combined), 0.01));
+            expect_that!(bytes("wire_gbps"), near(sent * dispatched + returned * combined, 0.01));
+            expect_that!(copied, near(2.0 * (5.0 + rows) * (dispatched + combined), 0.01));
+        }
+    }
+    Ok(())
+}
+
+#[gtest]
+fn every_variant_can_be_swept() -> Result<()> {
+    let sweeps = "--sweep layout --sweep scales --sweep weights --sweep round-once=on,off";
+    let arguments = format!("bench {DENSE} --dtype fp8 {sweeps} --only step --json");
+    let output = String::from_utf8(ferry(Path::new(""), &[], &arguments)?.stdout)?;
+    let point = |line| {
+        let report: Value = serde_json::from_str(line)?;
+        Ok(json!(["layout", "fused", "scales", "weights", "round_once"].map(|key| &report[key])))
+    };
+    let points = output.lines().map(point).collect::<Result<Vec<_>>>()?;
+    expect_eq!(points.len(), 16);
+    expect_eq!(points[1], json!(["per-rank", false, "row-major", false, false]));
+    expect_eq!(points[14], json!(["per-expert", true, "column-major", true, true]));
+    Ok(())
+}
+
+#[gtest]
+fn points_with_other_calls_get_their_own_columns() -> Result<()> {
+    let folder = TempDir::new()?;
+    let output = ferry(folder.path(), &[], &format!("bench {DENSE} --sweep fused --chart c"))?;
+    let table = String::from_utf8(output.stdout)?;
+    let starts: Vec<_> = table.lines().filter_map(|line| line.split_whitespace().next()).collect();
+    expect_eq!(starts, ["fused", "off", "fused", "on"]);
+    let chart = fs::read_to_string(folder.path().join("c"))?;
+    expect_eq!((chart.matches("step, lent").count(), chart.matches(" µs").count()), (1, 4 + 6));
+    Ok(())
+}
+
+#[gtest]
+fn flags_that_do_not_apply_are_refused() -> Result<()> {
+    for (flags, cause) in [
+        ("--mode low-latency --round-once", "are for normal mode"),
+        ("--scales column-major", "--scales needs --dtype fp8"),
+        ("--layout per-expert --sweep fused=off", "the per-expert layout is always fused"),
+        ("--layout per-expert --memory lent", "uses only the caller's memory"),
+        ("--only split", "--only split is for low-latency mode"),
+        ("--mode low-latency --only layout", "--only layout is for normal mode"),
+        ("--only layout --memory lent", "--only layout uses only the caller's memory"),
+        ("--max-rows 100", "--max-rows needs --fused or --layout per-expert"),
+        ("--layout per-expert --max-rows 29", "--max-rows is 29, but a rank receives 30 rows"),
+    ] {
+        let arguments = format!("bench {DENSE} {flags}");
+        expect_that!(refusal(Path::new(""), &[], &arguments)?, contains_substring(cause));
+    }
+    Ok(())
+}
