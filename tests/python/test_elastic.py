@@ -1,13 +1,17 @@
 """`ElasticBuffer` and `EPBuffer`."""
 
+import ctypes
+import functools
 import itertools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep
+import ferry_ep
 from oracle import Routing, add, assert_same, pick
-from ranks import EVERYWHERE, on_ranks
+from ranks import EVERYWHERE, PAIRS, on_ranks
 
 MOST, HIDDEN, EXPERTS, TOPK = 70, 136, 16, 6
 
@@ -245,3 +249,95 @@ def test_a_graph_without_the_host_wait_replays_on_new_data(site, multiple, expan
         ]
         assert torch.equal(output, x * site.put(torch.tensor(copies).bfloat16())[:, None])
         assert ends[-1] == len(routing.held())
+
+
+def serving_dispatch(site, buffer, expands):
+    """A dispatch without the host's wait, with every option that gives it a table to fill."""
+    routing = Routing(site, topk=TOPK)
+    (ids, weights), load = routing.own(), site.put(torch.zeros(4, dtype=torch.int32))
+    x = site.put(
+        routing.data("x", HIDDEN, torch.float8_e4m3fn)[site.rank],
+        routing.data("scales", 3, torch.float32)[site.rank],
+    )
+    options = dict(num_experts=EXPERTS, expert_alignment=8, do_expand=expands, do_cpu_sync=False)
+    return lambda: buffer.dispatch(
+        x, ids, weights, load, use_tma_aligned_col_major_sf=True, do_handle_copy=True, **options
+    )
+
+
+class Operators(TorchDispatchMode):
+    """Lists the operators that torch runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        self.names.append(str(operator))
+        return operator(*arguments, **keywords or {})
+
+
+def without_poison(buffer):
+    buffer._rank.allocate = ferry_ep._torch.allocator(buffer._rank.device)
+    buffer._rank.lend = lambda *_: None
+    return buffer
+
+
+@on_ranks("cpu", "cuda")
+def test_a_serving_step_runs_no_operator_of_torch(site):
+    for expands, multiple in itertools.product([False, True], repeat=2):
+        buffer = without_poison(new_buffer(site, allow_multiple_reduction=multiple))
+        dispatch = serving_dispatch(site, buffer, expands)
+        results = site.put(torch.zeros(len(dispatch()[2]), HIDDEN).bfloat16())
+        with torch.inference_mode(), Operators() as seen:
+            buffer.combine(results, dispatch()[3])
+        assert [name for name in seen.names if "empty" not in name] == []
+
+
+def node_types(call):
+    """The `CUgraphNodeType` of each node that capturing `call` gives. A kernel's is 0."""
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(64)
+    graph, nodes = torch.cuda.CUDAGraph(keep_graph=True), (ctypes.c_void_p * 64)()
+    with torch.cuda.graph(graph):
+        call()
+    raw = ctypes.c_void_p(graph.raw_cuda_graph())
+    assert driver.cuGraphGetNodes(raw, nodes, ctypes.byref(count)) == 0
+    types = [ctypes.c_int(-1) for _ in range(count.value)]
+    for node, kind in zip(nodes, types, strict=False):
+        assert driver.cuGraphNodeGetType(ctypes.c_void_p(node), ctypes.byref(kind)) == 0
+    return [kind.value for kind in types]
+
+
+@on_ranks("cuda")
+def test_a_fresh_dispatch_is_two_kernels_and_a_combine_is_one(site):
+    for expands, multiple in itertools.product([False, True], repeat=2):
+        buffer = without_poison(new_buffer(site, allow_multiple_reduction=multiple))
+        dispatch = serving_dispatch(site, buffer, expands)
+        _, _, weights, handle, _ = dispatch()
+        results = site.put(torch.zeros(len(weights), HIDDEN).bfloat16())
+        assert node_types(dispatch) == [0, 0]
+        assert node_types(functools.partial(buffer.combine, results, handle)) == [0]
+
+
+@on_ranks(*PAIRS)
+def test_statistics_may_have_another_type_or_strides(site):
+    buffer, routing = new_buffer(site), Routing(site, topk=TOPK)
+    ids = routing.own()[0]
+    for load in (site.put(torch.ones(8).long()), site.put(torch.ones(16).int())[::2]):
+        buffer.dispatch(ids, ids, None, load, EXPERTS)
+        assert load.tolist() == [count + 1 for count in routing.counts()]
+
+
+@on_ranks(*PAIRS)
+def test_a_caller_who_does_not_overlap_gets_the_largest_budget(site):
+    buffer, ids = new_buffer(site, prefer_overlap_with_compute=False), Routing(site).own()[0]
+    # The two ranks share the GPU, and the CPU counts as one SM.
+    most = (
+        1
+        if site.device == "cpu"
+        else torch.cuda.get_device_properties(0).multi_processor_count // 2
+    )
+    sms = buffer.get_theoretical_num_sms(EXPERTS, TOPK)
+    assert sms == max(most + most % 2, 4)
+    assert buffer.dispatch(ids, ids, num_experts=EXPERTS)[3].num_sms == sms
+    assert buffer.dispatch(ids, ids, num_experts=EXPERTS, num_sms=2)[3].num_sms == 2

@@ -197,7 +197,9 @@ def test_a_warning_that_is_made_an_error_leaves_no_peer_waiting(site):
         pytest.raises([errors.PeerError, RuntimeWarning][site.rank]) as raised,
     ):
         warnings.simplefilter("error")
-        group.dispatch(ids, ids, ids.float(), 2)
+        # The warning comes when the dispatch has been queued, so the peer's next call is refused.
+        arrived = group.dispatch(ids, ids, ids.float(), 2)
+        group.combine(arrived.rows.float(), arrived.plan)
     dist.barrier()
     assert site.rank == 1 or (raised.value.peer == 1 and "refused" in str(raised.value))
 

@@ -12,7 +12,7 @@ pub use ferry_executor::interop::{allocate_in_captures, capabilities, is_idle, m
 pub use ferry_executor::simulator::{Simulation, SimulationOptions};
 use ferry_executor::{CaptureGuard, Tensor};
 pub use ferry_layout::interop::{
-    PlanCopies, copy_tables, in_slot_order, keep_weights, slot_row, with_slot_rows,
+    PlanCopies, copy_tables, in_slot_order, keep_weights, sent_ids, slot_row, with_slot_rows,
     without_node_sums,
 };
 use ferry_layout::{CallerTables, DispatchOptions, Layout, Plan, PlanOptions};

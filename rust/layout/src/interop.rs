@@ -57,3 +57,8 @@ pub fn with_slot_rows<'a>(
 pub fn slot_row(plan: &Plan) -> Option<&Tensor> {
     plan.slot_row.as_ref()
 }
+
+/// This rank's own ids, `[tokens, topk]` of `i16`, with -1 for every slot that was not routed.
+pub fn sent_ids(plan: &Plan) -> &Tensor {
+    &plan.sent_ids
+}

@@ -77,6 +77,13 @@ def main() -> None:
         v2._rank,
         lambda: v2.dispatch(x, ids, weights, num_experts=EXPERTS, do_cpu_sync=False),
     )
+    fp8 = (x.to(torch.float8_e4m3fn), torch.ones(TOKENS, HIDDEN // 128, device=group.device))
+    serving = dict(do_cpu_sync=False, do_expand=True, use_tma_aligned_col_major_sf=True)
+    report(
+        "ElasticBuffer.dispatch, expanded FP8",
+        v2._rank,
+        lambda: v2.dispatch(fp8, ids, weights, num_experts=EXPERTS, **serving),
+    )
     report("ElasticBuffer.combine", v2._rank, lambda: v2.combine(rows, elastic))
     report("Group.dispatch", group._rank, lambda: group.dispatch(x, ids, weights, EXPERTS))
     leaf = x.clone().requires_grad_()

@@ -35,6 +35,11 @@ def split_scales(x: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:
     return x if isinstance(x, tuple) else (x, None)
 
 
+def version(tensor: torch.Tensor) -> int:
+    """How often torch has written the tensor in place. It does not count for inference tensors."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def biases(bias: Bias) -> tuple[torch.Tensor, ...]:
     if isinstance(bias, tuple):
         require(len(bias) == 2, "bias: a tuple must have two tensors")

@@ -22,6 +22,9 @@ class InOrder:
     def __exit__(self, failure: object, *_: object) -> None:
         pass
 
+    def follow_caller(self) -> None:
+        """Makes the call wait for all that is on the caller's stream, whatever its event covers."""
+
     def finish(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> EventOverlap:
         return EventOverlap(EventHandle._on(None) if self._is_async else None)
 
@@ -51,6 +54,9 @@ class Beside(InOrder):
         if failure is not None or not self._is_async:
             follow(self._caller, self._stream)
         torch.cuda.set_stream(self._caller)
+
+    def follow_caller(self) -> None:
+        follow(self._stream, self._caller)
 
     def finish(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> EventOverlap:
         for tensor in outputs:

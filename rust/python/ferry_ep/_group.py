@@ -18,10 +18,22 @@ _LIMIT = 1 << 62
 
 
 class Plan:
-    """Where a dispatch has sent each row, which `combine` needs. Only `dispatch` makes one."""
+    """Where a dispatch has sent each row, which `combine` needs. Only `dispatch` makes one.
 
-    def __init__(self, handle: Any, tokens: int) -> None:
-        self._handle, self._tokens = handle, tokens
+    Attributes:
+        dropped_rows: With `drop_overflow`, `[1]` of int32 on the group's device: how many rows this
+            rank had no room for. Otherwise `None`.
+    """
+
+    def __init__(
+        self,
+        handle: Any,
+        tokens: int,
+        dropped_rows: Tensor | None = None,
+        zeroes_tail: bool = True,
+    ) -> None:
+        self._handle, self._tokens, self._zeroes_tail = handle, tokens, zeroes_tail
+        self.dropped_rows = dropped_rows
 
 
 class Dispatched(NamedTuple):
@@ -31,7 +43,7 @@ class Dispatched(NamedTuple):
     order holds within each expert's rows.
 
     Attributes:
-        rows: `[rows, hidden]`. Rows that hold no token are zeros.
+        rows: `[rows, hidden]`. Rows that hold no token are zeros, but see `zero_tail`.
         weights: With `per_expert`, `[rows]`. Otherwise `[rows, topk]`, with 0 for the experts of
             other ranks.
         rows_per_expert: `[local experts]` of int32: each expert's tokens, not counting padding.
@@ -99,6 +111,9 @@ class Group:
         per_expert: bool = True,
         alignment: int = 1,
         max_rows: int | None = None,
+        max_tokens: int | None = None,
+        drop_overflow: bool = False,
+        zero_tail: bool = True,
     ) -> Dispatched:
         """Sends each token to its experts' ranks. Gradients flow to `x` and the weights.
 
@@ -113,6 +128,13 @@ class Group:
             alignment: Each expert's rows begin on a multiple of it.
             max_rows: Makes room for this many rows. The host then does not wait to learn how many
                 arrive, so a CUDA graph can capture the call.
+            max_tokens: A bound on the tokens that reach this rank, such as the tokens of all ranks
+                together. It makes the plan smaller, and needs `max_rows` and `per_expert`.
+            drop_overflow: Drops the last rows if more than `max_rows` arrive, instead of ending the
+                group. A dropped row adds nothing in `combine`, and `Plan.dropped_rows` counts them.
+                It needs `max_tokens`.
+            zero_tail: Whether to zero the rows from the last one in use up to `max_rows`. If not,
+                they may hold anything, and so may those of the gradient of `combine`'s `x`.
         """
         # torch would refuse arguments that do not fit the operator's schema without telling the
         # peers, so they are checked here first.
@@ -124,13 +146,17 @@ class Group:
             self._refuse(f"alignment: it is {alignment}, but rows are not per expert")
         if max_rows is not None and not (isinstance(max_rows, _COUNTS) and 0 <= max_rows < _LIMIT):
             self._refuse(f"max_rows: {max_rows!r} is not a number of rows")
+        if max_tokens is not None and not (
+            isinstance(max_tokens, _COUNTS) and 0 <= max_tokens < _LIMIT
+        ):
+            self._refuse(f"max_tokens: {max_tokens!r} is not a number of tokens")
         if not (
             isinstance(x, Tensor)
             and isinstance(topk_idx, Tensor)
             and isinstance(topk_weights, Tensor)
         ):
             self._refuse("x, topk_idx and topk_weights must be tensors")
-        rows, weights, counts, ids, handle = _ops.dispatch(
+        rows, weights, counts, ids, handle, dropped = _ops.dispatch(
             x,
             topk_idx,
             topk_weights.float(),
@@ -138,13 +164,17 @@ class Group:
             (num_experts + self.ranks - 1 - self.rank) // self.ranks,
             alignment if per_expert else 0,
             -1 if max_rows is None else max_rows,
+            -1 if max_tokens is None else max_tokens,
+            bool(drop_overflow),
+            bool(zero_tail),
             self._number,
         )
-        return Dispatched(
-            rows, weights, counts, None if per_expert else ids, Plan(handle, x.shape[0])
-        )
+        plan = Plan(handle, x.shape[0], dropped if drop_overflow else None, bool(zero_tail))
+        return Dispatched(rows, weights, counts, None if per_expert else ids, plan)
 
-    def combine(self, x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
+    def combine(
+        self, x: Tensor, plan: Plan, weights: Tensor | None = None, *, round_once: bool = False
+    ) -> Tensor:
         """Returns the sum of each token's rows, `[tokens, hidden]`. Gradients flow to both tensors.
 
         Args:
@@ -152,6 +182,8 @@ class Group:
                 Rows that hold no token are ignored.
             plan: The plan of that dispatch. It serves any number of combines.
             weights: `[rows]`, to multiply each row by. If one rank gives them, all must.
+            round_once: Sums all of a token's rows in float32 on the token's own rank, and rounds
+                only the result. More rows cross the links. If one rank asks for it, all must.
         """
         if not (
             isinstance(x, Tensor)
@@ -160,7 +192,15 @@ class Group:
         ):
             self._refuse("combine takes a tensor, the plan of a dispatch, and a tensor or None")
         weights = None if weights is None else weights.float()
-        return _ops.combine(x, weights, plan._handle, plan._tokens, self._number)
+        return _ops.combine(
+            x,
+            weights,
+            plan._handle,
+            plan._tokens,
+            bool(round_once),
+            plan._zeroes_tail,
+            self._number,
+        )
 
     def lend(self, rows: int, hidden: int, dtype: torch.dtype) -> Tensor:
         """Returns an uninitialised zero-copy ("lent") tensor for the experts' output.

@@ -3,11 +3,15 @@ from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
+from ferry_ep._rank import PlanRequest
+
 __version__: str
 SEGMENT_FUNCTIONS: tuple[int, int]
 
 # The raw stream to run on, and the SM budget, or 0 for the group's own.
 LaunchConfig: TypeAlias = tuple[int, int]
+# The rows to send, the tensor that receives them, and the same for their scales.
+Rows: TypeAlias = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]
 
 def this_host() -> int: ...
 def private_stream(gpu: int) -> int: ...
@@ -29,6 +33,7 @@ class State:
 class NativeGroup:
     nodes: list[int]
     sms: int
+    most_sms: int
     arena_bytes: int
     library_ns: int
     def barrier(self, launch: LaunchConfig) -> None: ...
@@ -47,6 +52,16 @@ class Padding:
     ZERO_GAPS: ClassVar[Padding]
     ZERO_ALL: ClassVar[Padding]
 
+class SumOrder:
+    BY_RANK: ClassVar[SumOrder]
+    BY_SLOT: ClassVar[SumOrder]
+    WITHOUT_NODES: ClassVar[SumOrder]
+    ONCE: ClassVar[SumOrder]
+
+class Counted:
+    rows: int
+    def __init__(self, native: NativeGroup, launch: LaunchConfig, request: PlanRequest) -> None: ...
+
 class Plan:
     tokens: int
     topk: int
@@ -57,28 +72,25 @@ class Plan:
         self,
         native: NativeGroup,
         launch: LaunchConfig,
-        topk_idx: Tensor,
-        experts: int,
+        request: PlanRequest,
+        counted: Counted | None,
+        rows: Rows,
+        padding: Padding,
         *,
+        source_end: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        rows_per_expert: Tensor | None = None,
         weights: Tensor | None = None,
-        alignment: int | None = None,
-        max_rows: int | None = None,
-        given: tuple[Tensor, Tensor] | None = None,
-        keeps_weights: bool = False,
+        expert_end: tuple[Tensor, int] | None = None,
+        expert_load: Tensor | None = None,
+        sent_idx: Tensor | None = None,
     ) -> None: ...
     @staticmethod
     def count(
         native: NativeGroup, launch: LaunchConfig, topk_idx: Tensor, outputs: Sequence[Tensor]
     ) -> None: ...
     def copy(self, launch: LaunchConfig, tables: Sequence[tuple[str, Tensor]]) -> None: ...
-    def dispatch(
-        self,
-        launch: LaunchConfig,
-        input: Tensor,
-        output: Tensor,
-        scales: tuple[Tensor, Tensor] | None,
-        padding: Padding,
-    ) -> None: ...
+    def dispatch(self, launch: LaunchConfig, rows: Rows, padding: Padding) -> None: ...
     def combine(
         self,
         launch: LaunchConfig,
@@ -86,7 +98,8 @@ class Plan:
         output: Tensor,
         weights: Tensor | None,
         biases: Sequence[Tensor],
-        by_slot: bool,
+        order: SumOrder,
+        slot_rows: Tensor | None = None,
     ) -> None: ...
     def move_weights(
         self, launch: LaunchConfig, input: Tensor, output: Tensor, is_back: bool

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ferry_ep import _native
-from ferry_ep._rank import ZERO_ALL, Rank, matrix, refuse
+from ferry_ep._rank import BY_RANK, ONCE, ZERO_ALL, ZERO_GAPS, PlanRequest, Rank, matrix, refuse
 from ferry_ep._torch import internals
 from ferry_ep.errors import ArgumentError
 
@@ -30,6 +30,8 @@ class _Route:
     plan: _native.Plan
     per_expert: bool
     id_type: torch.dtype
+    padding: _native.Padding
+    local_experts: int
 
 
 _numbers = itertools.count()
@@ -124,40 +126,55 @@ def _dispatch(
     local_experts: int,
     alignment: int,
     max_rows: int,
+    max_tokens: int,
+    drops_overflow: bool,
+    zeroes_tail: bool,
     group: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """An `alignment` of 0 gives a row per rank, and `max_rows` of -1 exact sizes.
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """An `alignment` of 0 gives a row per rank. `max_rows` and `max_tokens` are -1 if not given.
 
     A compiler's cache outlives the group, so every shape must follow from the arguments alone.
     That is why `local_experts` is one of them.
     """
     rank = _ranks[group]
     launch = (rank.stream(), 0)
+    request = PlanRequest(
+        topk_idx.contiguous(),
+        experts,
+        weights.contiguous(),
+        alignment or None,
+        None if max_rows < 0 else max_rows,
+        None if max_tokens < 0 else max_tokens,
+        drops_overflow,
+    )
+    topk, padding = matrix("topk_idx", topk_idx), ZERO_ALL if zeroes_tail else ZERO_GAPS
+    rows, counted = rank.count(launch, request)
+    moved = rank.with_outputs(rows, x.contiguous(), None, not alignment)
+    counts, dropped = rank.vector(local_experts), rank.vector(int(drops_overflow))
+    ids = rank.empty(0 if alignment else rows, topk, topk_idx.dtype)
+    weights = (
+        rank.vector(rows, torch.float32) if alignment else rank.empty(rows, topk, torch.float32)
+    )
     plan = _native.Plan(
         rank.native,
         launch,
-        topk_idx.contiguous(),
-        experts,
-        weights=weights.contiguous(),
-        alignment=alignment or None,
-        max_rows=None if max_rows < 0 else max_rows,
+        request,
+        counted,
+        moved,
+        padding,
+        topk_idx=None if alignment else ids,
+        rows_per_expert=counts,
+        weights=weights,
     )
-    rows, _ = rank.dispatch(plan, launch, x.contiguous(), lends=not alignment, padding=ZERO_ALL)
-    counts = rank.vector(local_experts)
-    ids = rank.empty(0 if alignment else plan.rows, plan.topk, topk_idx.dtype)
-    if alignment:
-        weights = rank.vector(plan.rows, torch.float32)
-        plan.copy(launch, [("weights", weights), ("rows_per_expert", counts)])
-    else:
-        weights = rank.empty(plan.rows, plan.topk, torch.float32)
-        plan.copy(launch, [("weights", weights), ("rows_per_expert", counts), ("topk_idx", ids)])
-    handle = _new_handle(_Route(rank, plan, alignment > 0, topk_idx.dtype))
-    return rows, weights, counts, ids, handle
+    if drops_overflow:
+        plan.copy(launch, [("dropped_rows", dropped)])
+    handle = _new_handle(_Route(rank, plan, alignment > 0, topk_idx.dtype, padding, local_experts))
+    return moved[1], weights, counts, ids, handle, dropped
 
 
 def _fake_dispatch(*inputs: Any) -> tuple[Tensor, ...]:
     """Empty tensors in the shapes of `_dispatch`'s results, for a compiler to trace."""
-    x, topk_idx, weights, _, local_experts, alignment, max_rows, _ = inputs
+    x, topk_idx, weights, _, local_experts, alignment, max_rows, _, drops_overflow, _, _ = inputs
     rows: Any = torch.library.get_ctx().new_dynamic_size() if max_rows < 0 else max_rows
     topk = topk_idx.shape[1]
     return (
@@ -166,6 +183,7 @@ def _fake_dispatch(*inputs: Any) -> tuple[Tensor, ...]:
         x.new_empty(local_experts, dtype=torch.int32),
         topk_idx.new_empty(0 if alignment else rows, topk),
         torch.empty((), dtype=torch.int64, device="cpu"),
+        x.new_empty(int(drops_overflow), dtype=torch.int32),
     )
 
 
@@ -180,22 +198,37 @@ def _dispatch_backward(ctx: Any, rows: Tensor, weights: Tensor, *_: Any) -> tupl
     # Both calls are collective, so they run even if this rank needs neither gradient.
     for_x = None
     if ctx.dtype in (torch.bfloat16, torch.float16, torch.float32):
-        for_x = combine(rows, None, ctx.handle, ctx.tokens, ctx.group)
+        for_x = _sum_rows(rows, ctx.handle, ctx.tokens, ctx.group)
     elif ctx.dtype.is_floating_point:
-        for_x = combine(rows.float(), None, ctx.handle, ctx.tokens, ctx.group).to(ctx.dtype)
-    return for_x, None, move_weights(weights, ctx.handle, ctx.slots, True, ctx.group), *[None] * 5
+        for_x = _sum_rows(rows.float(), ctx.handle, ctx.tokens, ctx.group).to(ctx.dtype)
+    return for_x, None, move_weights(weights, ctx.handle, ctx.slots, True, ctx.group), *[None] * 8
 
 
-def _combine(x: Tensor, weights: Tensor | None, handle: Tensor, tokens: int, group: int) -> Tensor:
+def _sum_rows(rows: Tensor, handle: Tensor, tokens: int, group: int) -> Tensor:
+    """The gradient of a dispatch of rows."""
+    return combine(rows, None, handle, tokens, False, True, group)
+
+
+def _combine(
+    x: Tensor,
+    weights: Tensor | None,
+    handle: Tensor,
+    tokens: int,
+    rounds_once: bool,
+    zeroes_tail: bool,
+    group: int,
+) -> Tensor:
+    """`zeroes_tail` repeats the dispatch's argument, since a compiler cannot look into a handle."""
     route = _route(handle, group)
     output = route.rank.empty(tokens, matrix("x", x), x.dtype)
     weights = None if weights is None else weights.contiguous()
-    route.plan.combine((route.rank.stream(), 0), x.contiguous(), output, weights, (), False)
+    order = ONCE if rounds_once else BY_RANK
+    route.plan.combine((route.rank.stream(), 0), x.contiguous(), output, weights, (), order)
     return output
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weights, ctx.handle, _, ctx.group = inputs
+    x, weights, ctx.handle, _, _, ctx.zeroes_tail, ctx.group = inputs
     ctx.rows = x.shape[0]
     ctx.save_for_backward(x if weights is not None and weights.requires_grad else None, weights)
 
@@ -204,18 +237,35 @@ def _combine_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     x, weights = ctx.saved_tensors
     rows, for_weights = dispatch_again(gradient, ctx.handle, ctx.rows, ctx.group), None
     if weights is None:
-        return rows, *[None] * 4
+        return rows, *[None] * 6
+    # A tail that is not zeroed may hold anything, and none of it may reach a weight's gradient.
+    is_used = None
+    if not ctx.zeroes_tail:
+        is_used = used_rows(weights.detach(), ctx.handle, ctx.group)
+        weights = torch.where(is_used, weights, 0)
     if x is not None:
         # Rows that hold no token get zeros here, and may have NaN in `x`.
         x = torch.where((rows != 0) | x.isfinite(), x, 0)
         for_weights = (rows.float() * x.float()).sum(1).view_as(weights)
-    return (rows * weights.reshape(-1, 1)).to(rows.dtype), for_weights, *[None] * 3
+        if is_used is not None:
+            for_weights = torch.where(is_used, for_weights, 0)
+    return (rows * weights.reshape(-1, 1)).to(rows.dtype), for_weights, *[None] * 5
+
+
+def _used_rows(weights: Tensor, handle: Tensor, group: int) -> Tensor:
+    """Whether each row comes before the tail, in the shape of `weights`."""
+    route = _route(handle, group)
+    rank, table = route.rank, "expert_begin" if route.per_expert else "source_end"
+    ends = rank.vector(route.local_experts + 1 if route.per_expert else rank.ranks)
+    route.plan.copy((rank.stream(), 0), [(table, ends)])
+    return (torch.arange(len(weights), device=rank.device) < ends[-1]).view(weights.shape)
 
 
 def _dispatch_again(x: Tensor, handle: Tensor, rows: int, group: int) -> Tensor:
     route = _route(handle, group)
-    launch, lends = (route.rank.stream(), 0), not route.per_expert
-    return route.rank.dispatch(route.plan, launch, x.contiguous(), lends=lends, padding=ZERO_ALL)[0]
+    moved = route.rank.with_outputs(route.plan.rows, x.contiguous(), None, not route.per_expert)
+    route.plan.dispatch((route.rank.stream(), 0), moved, route.padding)
+    return moved[1]
 
 
 def _move_weights(
@@ -243,7 +293,7 @@ dispatch = _operator("dispatch", _dispatch, _fake_dispatch, _save_dispatch, _dis
 combine = _operator(
     "combine",
     _combine,
-    lambda x, weights, handle, tokens, group: x.new_empty(tokens, x.shape[1]),
+    lambda x, weights, handle, tokens, *_: x.new_empty(tokens, x.shape[1]),
     _save_combine,
     _combine_backward,
 )
@@ -252,7 +302,7 @@ dispatch_again = _operator(
     _dispatch_again,
     lambda x, handle, rows, group: x.new_empty(rows, x.shape[1]),
     _save_shape,
-    lambda ctx, rows: (combine(rows, None, ctx.handle, ctx.shape[0], ctx.group), *[None] * 3),
+    lambda ctx, rows: (_sum_rows(rows, ctx.handle, ctx.shape[0], ctx.group), *[None] * 3),
 )
 move_weights = _operator(
     "_move_weights",
@@ -260,4 +310,11 @@ move_weights = _operator(
     lambda weights, handle, shape, is_back, group: weights.new_empty(shape),
     _save_shape,
     _move_weights_backward,
+)
+used_rows = _operator(
+    "_used_rows",
+    _used_rows,
+    lambda weights, handle, group: weights.new_empty(weights.shape, dtype=torch.bool),
+    lambda ctx, inputs, output: None,
+    lambda ctx, _: (None, None, None),
 )

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -21,6 +22,15 @@ UNTOUCHED = _native.Padding.UNTOUCHED
 ZERO_GAPS = _native.Padding.ZERO_GAPS
 ZERO_ALL = _native.Padding.ZERO_ALL
 
+# How combine groups and orders its sums.
+BY_RANK = _native.SumOrder.BY_RANK
+BY_SLOT = _native.SumOrder.BY_SLOT
+WITHOUT_NODES = _native.SumOrder.WITHOUT_NODES
+ONCE = _native.SumOrder.ONCE
+
+# A plan's tables hold rows as int32.
+_MOST_ROWS = (1 << 31) - 2
+
 _open: "weakref.WeakSet[Rank]" = weakref.WeakSet()
 
 
@@ -33,6 +43,24 @@ class Options(NamedTuple):
     timeout: float | None = None
     low_latency: tuple[int, int, int, int] | None = None
     masking: bool = False
+
+
+class PlanRequest(NamedTuple):
+    """What a fresh dispatch is planned from, with the options of Rust's `PlanOptions`.
+
+    `alignment` is `None` for a row per rank. If the routing is to follow DeepEP's layout tensors
+    rather than `topk_idx`, `given` has the tokens per expert and each token's ranks.
+    """
+
+    topk_idx: torch.Tensor
+    experts: int
+    weights: torch.Tensor | None
+    alignment: int | None
+    max_rows: int | None
+    max_tokens: int | None = None
+    drops_overflow: bool = False
+    keeps_weights: bool = False
+    given: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
 class Rank:
@@ -99,39 +127,48 @@ class Rank:
         tensor = self.arena.take((rows - 1) * strides[0] + (columns - 1) * strides[1] + 1, dtype)
         return None if tensor is None else tensor.as_strided_((rows, columns), strides)
 
-    def dispatch(
+    def count(
+        self, launch: "_native.LaunchConfig", request: PlanRequest
+    ) -> tuple[int, _native.Counted | None]:
+        """The rows of a fresh dispatch's outputs, and the count that found them, if one had to."""
+        rows = request.max_rows
+        if rows is None:
+            counted = _native.Counted(self.native, launch, request)
+            return counted.rows, counted
+        # The library checks these too, but only after the outputs have been allocated.
+        if not 0 <= rows <= _MOST_ROWS:
+            raise ArgumentError(f"the number of rows is {rows}, but must be 0 to {_MOST_ROWS}")
+        if request.experts > _MOST_ROWS:
+            raise ArgumentError(f"num_experts: {request.experts} is not a number of experts")
+        return operator.index(rows), None
+
+    def with_outputs(
         self,
-        plan: _native.Plan,
-        launch: "_native.LaunchConfig",
+        rows: int,
         x: torch.Tensor,
-        scales: torch.Tensor | None = None,
-        *,
+        scales: torch.Tensor | None,
         lends: bool,
-        padding: _native.Padding = UNTOUCHED,
         scale_strides: Sequence[int] | None = None,
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Allocates the output rows and scales, and dispatches into them.
+    ) -> "_native.Rows":
+        """Allocates the output rows and scales of a dispatch, and pairs them with the inputs.
 
         `lends` allows them to be lent. Small outputs never are, since lending would take longer
         than the copy that it saves.
         """
-        rows, columns = plan.rows, matrix("x", x)
-        output = None
+        columns, output = matrix("x", x), None
         if lends and rows * columns * x.itemsize > MIB:
             output = self.lend(rows, columns, x.dtype)
         lends = output is not None
         if output is None:
-            output = self.empty(rows, columns, x.dtype)
+            output = self.allocate((rows, columns), (columns, 1), x.dtype)
         if scales is None:
-            plan.dispatch(launch, x, output, None, padding)
-            return output, None
+            return x, output, None
         columns = matrix("the scales", scales)
         strides = scale_strides or (columns, 1)
         arrived = self.lend(rows, columns, scales.dtype, strides) if lends else None
         if arrived is None:
             arrived = self.allocate((rows, columns), strides, scales.dtype)
-        plan.dispatch(launch, x, output, (scales, arrived), padding)
-        return output, arrived
+        return x, output, (scales, arrived)
 
     def local_weights(
         self,

@@ -30,6 +30,9 @@ pub struct NativeGroup {
     nodes: Vec<usize>,
     #[pyo3(get)]
     sms: usize,
+    /// The largest SM budget that a call can have.
+    #[pyo3(get)]
+    most_sms: usize,
     #[pyo3(get)]
     arena_bytes: usize,
     library_ns: AtomicU64,
@@ -49,9 +52,12 @@ pub struct State {
 pub struct LaunchConfig(usize, usize);
 
 impl NativeGroup {
-    pub fn new(group: Group, reader: Reader) -> Self {
+    pub fn new(mut group: Group, reader: Reader) -> ferry::Result<Self> {
         let (nodes, sms, arena_bytes) = (group.nodes(), group.sms(), group.arena_bytes());
-        Self {
+        // The group lowers a budget to its largest. Every call sets its own budget.
+        group.set_sms(abi::MAX_CHANNELS as usize)?;
+        Ok(Self {
+            most_sms: group.sms(),
             group: Mutex::new(Some(group)),
             reader,
             process: process::id(),
@@ -59,7 +65,7 @@ impl NativeGroup {
             sms,
             arena_bytes,
             library_ns: AtomicU64::new(0),
-        }
+        })
     }
 
     /// Queues a collective call. If the call fails, the group has told the peers already. The
@@ -102,8 +108,7 @@ impl NativeGroup {
     ) -> PyResult<T> {
         let outcome = signals::wait(py, || {
             let mut group = self.group.lock();
-            let group =
-                group.as_mut().ok_or_else(|| Error::invalid("the group", "it is closed"))?;
+            let group = group.as_mut().ok_or_else(closed)?;
             let start = Instant::now();
             let outcome = work(group);
             self.library_ns.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
@@ -117,6 +122,10 @@ impl NativeGroup {
             (_, Err(error)) => Err(raise(error)),
         }
     }
+}
+
+fn closed() -> Error {
+    Error::invalid("the group", "it is closed")
 }
 
 fn warn(py: Python<'_>, error: &Error) -> PyResult<()> {
@@ -185,12 +194,14 @@ impl NativeGroup {
                 is_awaited: group.is_awaited(),
             })
         };
-        signals::wait(py, read)?.ok_or_else(|| raise(Error::invalid("the group", "it is closed")))
+        signals::wait(py, read)?.ok_or_else(|| raise(closed()))
     }
 
-    /// A block of the arena, or `None` if the arena has no room.
+    /// A block of the arena, or `None` if the arena has no room. It raises no fault of the group's,
+    /// since a dispatch allocates its output before the call that would recover from that fault.
     fn lend(&self, py: Python<'_>, bytes: usize) -> PyResult<Option<Block>> {
-        self.with_group(py, |group| Ok(group.try_lend(bytes, 1, DType::U8)?.map(Block::new)))
+        let lend = || self.group.lock().as_ref().ok_or_else(closed)?.try_lend(bytes, 1, DType::U8);
+        Ok(signals::wait(py, lend)?.map_err(raise)?.map(Block::new))
     }
 
     fn is_lent(&self, py: Python<'_>, tensor: &Object) -> PyResult<bool> {

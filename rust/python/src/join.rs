@@ -107,7 +107,7 @@ pub fn join(
     // SAFETY: torch aligns to 512, and reuses a graph's memory only in that graph's order.
     unsafe { interop::allocate_in_captures(group.device(), Arc::new(borrow)) };
     let reader = Reader::new(py, group.device().clone(), gpu.map(|(ordinal, _)| ordinal))?;
-    Ok(NativeGroup::new(group, reader))
+    NativeGroup::new(group, reader).map_err(raise)
 }
 
 fn form(

@@ -3,6 +3,7 @@
 //! It reads torch's tensors through DLPack or their Python methods, and so does not link to torch.
 //! Only Ferry's own packages call it, and it trusts them in one respect: until the work that uses a
 //! tensor has ended, they keep the tensor valid, and order other work on it with the call's stream.
+//! They also check the entries of any table of rows that they give to a combine.
 
 mod arena;
 mod description;
@@ -12,6 +13,7 @@ mod group;
 mod join;
 mod low_latency;
 mod normal;
+mod request;
 mod signals;
 mod tensors;
 
@@ -40,6 +42,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<group::NativeGroup>()?;
     module.add_class::<normal::Plan>()?;
     module.add_class::<normal::Padding>()?;
+    module.add_class::<normal::SumOrder>()?;
+    module.add_class::<request::Counted>()?;
     module.add_class::<low_latency::Cast>()?;
     module.add_class::<low_latency::LowLatencyPlan>()?;
     module.add_class::<low_latency::InFlight>()?;

@@ -1,12 +1,13 @@
 //! The calls of normal mode.
 
-use ferry::interop::{self, GroupExt};
-use ferry::{CombineOptions, DispatchOptions, Group, PlanOptions};
+use ferry::interop::{self, GroupExt, PlanCopies};
+use ferry::{CombineOptions, DispatchOptions, Group, Tensor};
 use pyo3::prelude::*;
 
-use crate::errors::{invalid, raise};
+use crate::errors::invalid;
 use crate::group::{LaunchConfig, NativeGroup};
-use crate::tensors::Object;
+use crate::request::{Counted, Request};
+use crate::tensors::{Object, Reader};
 
 /// A [`ferry::Plan`], with the calls that follow it.
 #[pyclass(frozen, module = "ferry_ep._native")]
@@ -38,55 +39,108 @@ impl From<Padding> for ferry::Padding {
     }
 }
 
-/// One of a plan's tables, or a view of one, which is made only if it is asked for.
-enum Table<'a> {
-    Whole(&'a ferry::Tensor),
-    Part(ferry::Tensor),
+/// How a combine groups and orders its sums, as `abi::SumOrder` describes.
+#[pyclass(frozen, from_py_object, module = "ferry_ep._native", rename_all = "SCREAMING_SNAKE_CASE")]
+#[derive(Clone, Copy)]
+pub enum SumOrder {
+    ByRank,
+    BySlot,
+    WithoutNodes,
+    Once,
+}
+
+impl SumOrder {
+    fn options<'a>(self) -> CombineOptions<'a> {
+        let options = CombineOptions::default();
+        match self {
+            Self::ByRank => options,
+            Self::BySlot => interop::in_slot_order(options, true),
+            Self::WithoutNodes => interop::without_node_sums(options),
+            Self::Once => options.round_once(),
+        }
+    }
+}
+
+/// The rows that a dispatch sends, the tensor that receives them, and the same for their scales.
+#[derive(FromPyObject)]
+pub struct Rows<'py>(Object<'py>, Object<'py>, Option<(Object<'py>, Object<'py>)>);
+
+/// The scales that a dispatch sends, and the tensor that receives them.
+type Scales = Option<(Tensor, Tensor)>;
+
+impl Rows<'_> {
+    fn read(&self, reader: &Reader) -> PyResult<(Tensor, Tensor, Scales)> {
+        let Self(input, output, scales) = self;
+        let (input, output) = (reader.read("x", input)?, reader.read("the output", output)?);
+        let scales = scales.as_ref().map(|(input, output)| {
+            let input = reader.read("the scales", input)?;
+            PyResult::Ok((input, reader.read("the output's scales", output)?))
+        });
+        Ok((input, output, scales.transpose()?))
+    }
+}
+
+fn dispatch_options(scales: &mut Scales, padding: Padding) -> DispatchOptions<'_> {
+    let options = DispatchOptions::default().padding(padding.into());
+    scales.iter_mut().fold(options, |options, (input, output)| options.scales(input, output))
 }
 
 #[pymethods]
 impl Plan {
-    /// Computes a layout and makes its plan. If the routing is to follow DeepEP's layout tensors
-    /// rather than `topk_idx`, `given` has the tokens per expert and each token's ranks.
+    /// Makes a plan and dispatches along it. `counted` is the count of the same request, and is
+    /// `None` if the request has `max_rows`. The keywords are the fields of [`PlanCopies`].
     #[new]
     #[pyo3(signature = (
-        native, launch, topk_idx, experts, *, weights=None, alignment=None, max_rows=None,
-        given=None, keeps_weights=false
+        native, launch, request, counted, rows, padding, *, source_end=None, topk_idx=None,
+        rows_per_expert=None, weights=None, expert_end=None, expert_load=None, sent_idx=None
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         native: Bound<'_, NativeGroup>,
         launch: LaunchConfig,
-        topk_idx: &Object,
-        experts: usize,
+        request: &Object,
+        counted: Option<&Counted>,
+        rows: Rows,
+        padding: Padding,
+        source_end: Option<&Object>,
+        topk_idx: Option<&Object>,
+        rows_per_expert: Option<&Object>,
         weights: Option<&Object>,
-        alignment: Option<usize>,
-        max_rows: Option<usize>,
-        given: Option<(Object, Object)>,
-        keeps_weights: bool,
+        expert_end: Option<(Object, usize)>,
+        expert_load: Option<&Object>,
+        sent_idx: Option<&Object>,
     ) -> PyResult<Self> {
         let reader = &native.get().reader;
-        let (ids, weights) =
-            (reader.read("topk_idx", topk_idx)?, reader.optional("topk_weights", weights)?);
-        let given = given.map(|(counts, ranks)| {
-            PyResult::Ok([
-                reader.read("num_tokens_per_expert", &counts)?,
-                reader.read("is_token_in_rank", &ranks)?,
-            ])
-        });
-        let given = given.transpose()?;
-        let options = interop::keep_weights(PlanOptions::default(), keeps_weights);
-        let options = weights.iter().fold(options, PlanOptions::weights);
-        let options = alignment.into_iter().fold(options, PlanOptions::per_expert);
-        let options = max_rows.into_iter().fold(options, PlanOptions::max_rows);
+        let request = Request::read(reader, request)?;
+        let (input, mut output, mut scales) = rows.read(reader)?;
+        let table =
+            |tensor: Option<&Object>| tensor.map(|it| reader.table("an output", it)).transpose();
+        let (source_end, topk_idx) = (table(source_end)?, table(topk_idx)?);
+        let (rows_per_expert, weights) = (table(rows_per_expert)?, table(weights)?);
+        let (expert_end, alignment) = expert_end.unzip();
+        let (expert_end, sent_idx) = (table(expert_end.as_ref())?, table(sent_idx)?);
+        let expert_load = reader.optional("the experts' load", expert_load)?;
+        let copies = PlanCopies {
+            source_end: source_end.as_ref(),
+            source_token: None,
+            topk_idx: topk_idx.as_ref(),
+            rows_per_expert: rows_per_expert.as_ref(),
+            weights: weights.as_ref(),
+            expert_end: expert_end.as_ref().zip(alignment),
+            expert_load: expert_load.as_ref(),
+            sent_idx: sent_idx.as_ref(),
+        };
+        let plan_options = interop::copy_tables(request.options(), copies);
+        let options = dispatch_options(&mut scales, padding);
         let plan = native.get().call(native.py(), launch, |group| {
-            let layout = match &given {
-                Some(given) => group.given_layout(&ids, given.each_ref()),
-                None => group.layout(&ids, experts),
-            };
-            group.plan(&layout?, &options)
+            let own_layout = if counted.is_none() { request.layout(group)? } else { None };
+            let layout = counted.map_or(&own_layout, |counted| &counted.layout);
+            let plan = (request.routing(layout.as_ref()), &plan_options);
+            let size = counted.map(|counted| counted.size.clone());
+            group.plan_and_dispatch_from(plan, size, &input, &mut output, options)
         })?;
-        Ok(Self { plan, native: native.unbind(), tokens: ids.rows(), topk: ids.columns() })
+        let (tokens, topk) = (request.ids.rows(), request.ids.columns());
+        Ok(Self { plan, native: native.unbind(), tokens, topk })
     }
 
     /// Fills the tokens per rank, the tokens per expert and each token's ranks, and makes no plan.
@@ -128,22 +182,15 @@ impl Plan {
         tables: Vec<(String, Object)>,
     ) -> PyResult<()> {
         let (native, plan) = (self.native.get(), &self.plan);
-        let (bounds, device) = (plan.expert_begin(), &native.reader.device);
-        // SAFETY: it is that table without its last or first row, and a copy only reads it.
-        let bounds_from = |row: usize| unsafe {
-            let first = bounds.as_ptr().byte_add(4 * row);
-            device.wrap(first, [bounds.rows() - 1, 1], [1, 1], bounds.dtype()).map_err(raise)
-        };
         let pair = |(name, output): (String, Object)| {
             let table = match &*name {
-                "source_end" => Some(Table::Whole(plan.source_end())),
-                "source_token" => Some(Table::Whole(plan.source_token())),
-                "topk_idx" => Some(Table::Whole(plan.topk_idx())),
-                "rows_per_expert" => Some(Table::Whole(plan.rows_per_expert())),
-                "expert_begin" => Some(Table::Part(bounds_from(0)?)),
-                "expert_end" => Some(Table::Part(bounds_from(1)?)),
-                "weights" => plan.weights().map(Table::Whole),
-                "slot_row" => interop::slot_row(plan).map(Table::Whole),
+                "source_end" => Some(plan.source_end()),
+                "source_token" => Some(plan.source_token()),
+                "topk_idx" => Some(plan.topk_idx()),
+                "expert_begin" => Some(plan.expert_begin()),
+                "dropped_rows" => plan.dropped_rows(),
+                "slot_row" => interop::slot_row(plan),
+                "sent_idx" => Some(interop::sent_ids(plan)),
                 _ => None,
             };
             Ok((
@@ -153,35 +200,26 @@ impl Plan {
         };
         let pairs = tables.into_iter().map(pair).collect::<PyResult<Vec<_>>>()?;
         native.queue(py, launch, |_| {
-            pairs.into_iter().try_for_each(|(table, mut output)| match table {
-                Table::Whole(table) => output.copy_from(table),
-                Table::Part(table) => output.copy_from(&table),
-            })
+            pairs.into_iter().try_for_each(|(table, mut output)| output.copy_from(table))
         })
     }
 
     fn dispatch(
         &self,
+        py: Python<'_>,
         launch: LaunchConfig,
-        input: &Object,
-        output: &Object,
-        scales: Option<(Object, Object)>,
+        rows: Rows,
         padding: Padding,
     ) -> PyResult<()> {
-        let (py, native) = (input.py(), self.native.get());
-        let read = |name, tensor: &Object| native.reader.read(name, tensor);
-        let (input, mut output) = (read("x", input)?, read("the output", output)?);
-        let scales = scales.map(|(input, output)| {
-            PyResult::Ok((read("the scales", &input)?, read("the output's scales", &output)?))
-        });
-        let mut scales = scales.transpose()?;
-        let options = DispatchOptions::default().padding(padding.into());
-        let options = scales
-            .iter_mut()
-            .fold(options, |options, (input, output)| options.scales(input, output));
+        let native = self.native.get();
+        let (input, mut output, mut scales) = rows.read(&native.reader)?;
+        let options = dispatch_options(&mut scales, padding);
         native.call(py, launch, |group| group.dispatch(&self.plan, &input, &mut output, options))
     }
 
+    /// `slot_rows` is the table of [`interop::with_slot_rows`], which the caller must have checked.
+    #[pyo3(signature = (launch, input, output, weights, biases, order, slot_rows=None))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's arguments")]
     fn combine(
         &self,
         launch: LaunchConfig,
@@ -189,7 +227,8 @@ impl Plan {
         output: &Object,
         weights: Option<&Object>,
         biases: Vec<Object>,
-        by_slot: bool,
+        order: SumOrder,
+        slot_rows: Option<&Object>,
     ) -> PyResult<()> {
         let (py, native) = (input.py(), self.native.get());
         let read = |name, tensor: &Object| native.reader.read(name, tensor);
@@ -197,7 +236,8 @@ impl Plan {
         let weights = native.reader.optional("the weights", weights)?;
         let biases =
             biases.iter().map(|bias| read("a bias", bias)).collect::<PyResult<Vec<_>>>()?;
-        let options = interop::in_slot_order(CombineOptions::default(), by_slot);
+        let slot_rows = native.reader.optional("the slots' rows", slot_rows)?;
+        let options = slot_rows.iter().fold(order.options(), interop::with_slot_rows);
         let options = biases
             .iter()
             .fold(weights.iter().fold(options, CombineOptions::weights), CombineOptions::bias);

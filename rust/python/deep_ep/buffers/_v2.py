@@ -1,6 +1,6 @@
 """DeepEP's V2 API, which `ElasticBuffer` and `EPBuffer` offer with different signatures."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,32 +8,36 @@ from torch import Tensor
 from deep_ep import _sizes
 from deep_ep._checks import Bias, Rows, UsageError, biases, require, split_scales
 from deep_ep._domains import domain_sizes
-from deep_ep.buffers import _single_rounding
+from deep_ep.buffers import _edits
 from deep_ep.buffers._base import Base
-from deep_ep.buffers._handle import EPHandle, most_expanded_rows
+from deep_ep.buffers._handle import EPHandle, by_scaleup_rank, most_expanded_rows
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
 from ferry_ep._bootstrap import Peers
-from ferry_ep._rank import UNTOUCHED, ZERO_ALL, ZERO_GAPS, Options, collective, matrix
+from ferry_ep._rank import (
+    BY_SLOT,
+    ONCE,
+    UNTOUCHED,
+    WITHOUT_NODES,
+    ZERO_ALL,
+    ZERO_GAPS,
+    Options,
+    PlanRequest,
+    collective,
+    matrix,
+)
+from ferry_ep._torch import internals
 from ferry_ep.errors import UnsupportedError
 
 Received = tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]
 
+# The positional arguments of `_native.Plan`, after the group.
+_FreshDispatch = tuple[
+    "_native.LaunchConfig", PlanRequest, _native.Counted | None, "_native.Rows", _native.Padding
+]
+
+_NOTHING: tuple[Tensor | None, ...] = ()
 _UNSUPPORTED = ("engram_", "pp_", "lb_", "all_gather", "resize")
-
-
-class Routing(NamedTuple):
-    """The arguments of a dispatch that a handle may stand in for."""
-
-    handle: EPHandle | None
-    topk_idx: Tensor | None
-    num_experts: int | None
-    num_max_tokens_per_rank: int | None
-    expert_alignment: int | None
-    do_expand: bool
-    do_cpu_sync: bool | None
-    do_handle_copy: bool
-    statistics: Tensor | None
 
 
 class V2(Base):
@@ -126,10 +130,13 @@ class V2(Base):
         sm_read_gbs: float = 200,
         sm_write_gbs: float = 50,
     ) -> int:
-        """Ferry's default SM budget, or at least 64 without `prefer_overlap_with_compute`."""
-        return _sizes.align(
-            max(self._rank.native.sms, 4 if self.prefer_overlap_with_compute else 64), 2
-        )
+        """The SMs of a call without `num_sms`, rounded up to an even number of at least 4.
+
+        It is Ferry's default, or without `prefer_overlap_with_compute` the group's largest.
+        """
+        native = self._rank.native
+        sms = native.sms if self.prefer_overlap_with_compute else native.most_sms
+        return max(sms + sms % 2, 4)
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """A value for `num_qps`, which Ferry accepts and ignores."""
@@ -185,102 +192,143 @@ class V2(Base):
 
         Returns the rows, their local expert ids and weights, a handle, and an event.
         """
-        routing = Routing(
-            handle,
-            topk_idx,
-            num_experts,
-            num_max_tokens_per_rank,
-            expert_alignment,
-            do_expand,
-            do_cpu_sync,
-            do_handle_copy,
-            cumulative_local_expert_recv_stats,
-        )
         with self._streams.call(previous_event, async_with_compute_stream) as call:
             rank, (data, scales) = self._rank, split_scales(x)
-            launch = (
-                rank.stream(),
-                num_sms or (handle.num_sms if handle else self.get_theoretical_num_sms(0, 0)),
-            )
+            statistics, checked = cumulative_local_expert_recv_stats, _NOTHING
             if handle is None:
-                handle = self._new_handle(launch, routing, topk_weights)
+                launch = (rank.stream(), num_sms or self.get_theoretical_num_sms(0, 0))
+                tokens = num_max_tokens_per_rank or self.num_max_tokens_per_rank
+                alignment = expert_alignment or 1
+                request = self._request(
+                    topk_idx, topk_weights, num_experts, tokens, alignment, do_expand, do_cpu_sync
+                )
+                count, counted = rank.count(launch, request)
+                topk, id_type = request.topk_idx.shape[1], request.topk_idx.dtype
             else:
-                _check_cached(routing, handle)
-            plan, ids, weights, tables = handle._plan, None, None, []
-            if not handle.do_expand:
-                ids = rank.empty(plan.rows, plan.topk, handle._id_type)
-                tables.append(("topk_idx", ids))
+                if _edits.may_be_edited(handle):
+                    call.follow_caller()
+                    _edits.check_unedited(handle, self.num_scaleup_ranks)
+                    checked = _edits.tensors(handle)
+                require(
+                    topk_idx is None and not do_cpu_sync,
+                    "with a handle there is no topk_idx or do_cpu_sync",
+                )
+                settings = (num_experts, num_max_tokens_per_rank, expert_alignment, do_expand)
+                _check_repeated(handle, settings)
+                launch, do_expand = (rank.stream(), num_sms or handle.num_sms), handle.do_expand
+                count, topk, id_type = handle._plan.rows, handle._plan.topk, handle._id_type
+
+            strides = (1, _sizes.align(count, 4)) if use_tma_aligned_col_major_sf else None
+            moved = rank.with_outputs(count, data, scales, not do_expand, strides)
+            ids, weights = None if do_expand else rank.empty(count, topk, id_type), None
             if topk_weights is not None:
                 weights = (
-                    rank.vector(plan.rows, torch.float32)
-                    if handle.do_expand
-                    else rank.empty(plan.rows, plan.topk, torch.float32)
+                    rank.vector(count, torch.float32)
+                    if do_expand
+                    else rank.empty(count, topk, torch.float32)
                 )
-                if routing.handle is None:
-                    tables.append(("weights", weights))
-                else:
-                    plan.move_weights(launch, topk_weights, weights, False)
-            if tables:
-                plan.copy(launch, tables)
+            padding = (ZERO_GAPS if do_expand else ZERO_ALL) if do_zero_padding else UNTOUCHED
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
-            zeroed = ZERO_GAPS if handle.do_expand else ZERO_ALL
-            column_major = use_tma_aligned_col_major_sf
-            rows, arrived = rank.dispatch(
-                plan,
-                launch,
-                data,
-                scales,
-                lends=not handle.do_expand,
-                padding=zeroed if do_zero_padding else UNTOUCHED,
-                scale_strides=(1, _sizes.align(plan.rows, 4)) if column_major else None,
-            )
-            inputs = (data, scales, routing.topk_idx, topk_weights, routing.statistics)
+
+            if handle is None:
+                handle = self._plan_and_dispatch(
+                    (launch, request, counted, moved, padding),
+                    (ids, weights, statistics),
+                    tokens,
+                    alignment,
+                    do_handle_copy,
+                )
+            else:
+                if topk_weights is not None and weights is not None:
+                    handle._plan.move_weights(launch, topk_weights, weights, False)
+                if ids is not None:
+                    handle._plan.copy(launch, [("topk_idx", ids)])
+                handle._plan.dispatch(launch, moved, padding)
+            rows, arrived = moved[1], None if moved[2] is None else moved[2][1]
+            inputs = (data, scales, topk_idx, topk_weights, statistics, *checked)
             event = call.finish(inputs, (rows, arrived, ids, weights, *handle._tensors()))
             return rows if arrived is None else (rows, arrived), ids, weights, handle, event
 
-    def _new_handle(
-        self, launch: "_native.LaunchConfig", routing: Routing, weights: Tensor | None
-    ) -> EPHandle:
-        rank, ids, experts = self._rank, routing.topk_idx, routing.num_experts
+    def _request(
+        self,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        experts: int | None,
+        tokens: int,
+        alignment: int,
+        expands: bool,
+        syncs: bool | None,
+    ) -> PlanRequest:
         if ids is None or experts is None:
             raise UsageError("without a handle, dispatch needs topk_idx and num_experts")
-        topk, alignment = matrix("topk_idx", ids), routing.expert_alignment or 1
-        tokens = routing.num_max_tokens_per_rank or self.num_max_tokens_per_rank
+        rank, topk = self._rank, matrix("topk_idx", ids)
         if ids.shape[0] > tokens or alignment < 1:
             raise UsageError(
                 f"there are {len(ids)} tokens, num_max_tokens_per_rank is {tokens}, "
                 f"and expert_alignment is {alignment}"
             )
-        most = None
-        if routing.do_cpu_sync is not None and not routing.do_cpu_sync:
-            most = rank.ranks * tokens
-            if routing.do_expand:
-                most = most_expanded_rows(most, topk, len(rank.local_experts(experts)), alignment)
+        held = None if syncs is None or syncs else rank.ranks * tokens
+        if not expands:
+            return PlanRequest(ids, experts, weights, None, held, None, False, True)
+        rows = held and most_expanded_rows(held, topk, len(rank.local_experts(experts)), alignment)
+        return PlanRequest(ids, experts, weights, alignment, rows, held)
+
+    def _plan_and_dispatch(
+        self,
+        call: _FreshDispatch,
+        outputs: tuple[Tensor | None, Tensor | None, Tensor | None],
+        tokens: int,
+        alignment: int,
+        copies_ids: bool,
+    ) -> EPHandle:
+        """Queues a fresh dispatch, which fills the handle's tensors and `outputs` as it plans.
+
+        Those are the received ids and weights, and the statistics.
+        """
+        rank, (launch, request, *_), (ids, weights, statistics) = self._rank, call, outputs
+        experts, sent = len(rank.local_experts(request.experts)), request.topk_idx
+        counts, expert_end = rank.vector(experts), rank.vector(experts)
+        # `_edits` needs torch to count the writes to these, which it would not in inference mode.
+        with internals._InferenceMode(False):
+            source_end = scaleup_end = rank.vector(rank.ranks)
+            copy = rank.empty(sent.shape[0], sent.shape[1], sent.dtype) if copies_ids else None
+        # The planning kernel adds to statistics of DeepEP's type. torch adds to any others.
+        is_native = (
+            statistics is not None
+            and (statistics.dtype, statistics.shape) == (torch.int32, (experts,))
+            and statistics.is_contiguous()
+        )
         plan = _native.Plan(
             rank.native,
-            launch,
-            ids,
-            experts,
+            *call,
+            source_end=source_end,
+            topk_idx=ids,
+            rows_per_expert=counts,
             weights=weights,
-            alignment=alignment if routing.do_expand else None,
-            max_rows=most,
-            keeps_weights=True,
+            expert_end=(expert_end, alignment),
+            expert_load=statistics if is_native else None,
+            sent_idx=copy,
         )
-        handle = EPHandle(
+        if statistics is not None and not is_native:
+            statistics.add_(counts)
+        if self.num_scaleup_ranks < rank.ranks:
+            with internals._InferenceMode(False):
+                scaleup_end = by_scaleup_rank(source_end, self.num_scaleup_ranks)
+        return EPHandle(
             rank,
             plan,
-            ids.clone() if routing.do_handle_copy else ids,
-            num_experts=experts,
+            sent if copy is None else copy,
+            source_end=source_end,
+            scaleup_end=scaleup_end,
+            rows_per_expert=counts,
+            expert_end=expert_end,
+            num_experts=request.experts,
             num_max_tokens_per_rank=tokens,
             expert_alignment=alignment,
-            do_expand=bool(routing.do_expand),
+            do_expand=request.alignment is not None,
             num_sms=launch[1],
-            num_scaleup_ranks=self.num_scaleup_ranks,
         )
-        if routing.statistics is not None:
-            routing.statistics.add_(handle.num_unaligned_recv_tokens_per_expert)
-        return handle
 
     def combine(
         self,
@@ -297,34 +345,43 @@ class V2(Base):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Returns the rows to their source ranks, and sums each token's rows there.
 
-        `topk_weights` are brought back beside the rows. As in DeepEP, they multiply nothing.
+        `topk_weights` are brought back beside the rows. As in DeepEP, they multiply nothing. With
+        `do_expand`, a token's rows and weights are those that `handle.recv_src_metadata` names.
         """
         with self._streams.call(previous_event, async_with_compute_stream) as call:
-            require(isinstance(handle, EPHandle), "handle: it is not an EPHandle")
+            may_be_edited, hidden = _edits.may_be_edited(handle), matrix("x", x)
             rank, plan, terms, weights = self._rank, handle._plan, biases(bias), None
-            launch = (rank.stream(), num_sms or handle.num_sms)
+            launch, order = (rank.stream(), num_sms or handle.num_sms), self._sum_order(handle)
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
-            # Ferry's combine rounds a partial sum on each rank that has several rows of a token,
-            # and on each node. Where the options rule that out, the sum is made in another way.
-            if (handle.do_expand and not self.allow_multiple_reduction) or (
-                self._has_nodes and not (self.allow_multiple_reduction and self.allow_hybrid_mode)
-            ):
-                output = _single_rounding.combine(
-                    handle, launch, x, terms, self.allow_multiple_reduction
-                )
-            else:
-                output = rank.empty(plan.tokens, matrix("x", x), x.dtype)
-                plan.combine(launch, x, output, None, terms, True)
+            edited, checked = None, _NOTHING
+            if may_be_edited:
+                # The metadata is made when it is read, which may have been after `previous_event`.
+                call.follow_caller()
+                edited = _edits.slot_rows(handle, self.num_scaleup_ranks, len(x), order is ONCE)
+                checked = _edits.tensors(handle)
+            output = rank.empty(plan.tokens, hidden, x.dtype)
+            plan.combine(launch, x, output, None, terms, order, edited and edited.given)
             if topk_weights is not None:
-                weights = rank.empty(plan.tokens, plan.topk, torch.float32)
-                own = (
-                    topk_weights
-                    if handle.do_expand
-                    else rank.local_weights(plan, launch, topk_weights, handle._id_type)
-                )
+                weights, own = rank.empty(plan.tokens, plan.topk, torch.float32), topk_weights
+                if not handle.do_expand:
+                    own = rank.local_weights(plan, launch, own, handle._id_type)
+                elif edited is not None:
+                    if own.shape not in ((len(x),), (len(x), 1)):
+                        problem = f"its shape is {list(own.shape)}, but x has {len(x)} rows"
+                        raise UsageError(f"topk_weights: {problem}")
+                    own = edited.planned_weights(own.flatten(), plan.rows)
                 plan.move_weights(launch, own, weights, True)
-            return output, weights, call.finish((x, topk_weights, *terms), (output, weights))
+            event = call.finish((x, topk_weights, *terms, *checked), (output, weights))
+            return output, weights, event
+
+    def _sum_order(self, handle: EPHandle) -> _native.SumOrder:
+        """The order that rounds where DeepEP does, given the buffer's options."""
+        if handle.do_expand and not self.allow_multiple_reduction:
+            return ONCE
+        if self._has_nodes and not (self.allow_multiple_reduction and self.allow_hybrid_mode):
+            return WITHOUT_NODES
+        return BY_SLOT
 
 
 def _longer_timeout(on_host: float, on_gpu: float) -> float | None:
@@ -336,13 +393,9 @@ class _NoSuchMethod(UnsupportedError, AttributeError):
     """An unsupported method. It is an `AttributeError` too, so that `hasattr` returns false."""
 
 
-def _check_cached(routing: Routing, handle: EPHandle) -> None:
-    require(isinstance(handle, EPHandle), "handle: it is not an EPHandle")
-    require(
-        routing.topk_idx is None and not routing.do_cpu_sync,
-        "with a handle there is no topk_idx or do_cpu_sync",
-    )
-    for name in ("num_experts", "num_max_tokens_per_rank", "expert_alignment", "do_expand"):
-        given, kept = getattr(routing, name), getattr(handle, name)
-        if given is not None and given != kept:
-            raise UsageError(f"{name} is {given}, but the handle's is {kept}")
+def _check_repeated(handle: EPHandle, settings: tuple[int | None, ...]) -> None:
+    """Checks the arguments that a dispatch along `handle` repeats, or leaves at `None`."""
+    names = ("num_experts", "num_max_tokens_per_rank", "expert_alignment", "do_expand")
+    for name, given in zip(names, settings, strict=True):
+        if given is not None and given != getattr(handle, name):
+            raise UsageError(f"{name} is {given}, but the handle's is {getattr(handle, name)}")

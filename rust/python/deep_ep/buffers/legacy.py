@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from deep_ep import _sizes
-from deep_ep._checks import Bias, NoGroupError, Rows, UsageError, biases, require, split_scales
+from deep_ep._checks import (
+    Bias,
+    NoGroupError,
+    Rows,
+    UsageError,
+    biases,
+    require,
+    split_scales,
+    version,
+)
 from deep_ep._sizes import Config
 from deep_ep.buffers._attach import attach_plan, attached_plan
 from deep_ep.buffers._low_latency import LowLatency
@@ -14,7 +23,7 @@ from deep_ep.buffers._masks import Masks
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
 from ferry_ep._bootstrap import Peers
-from ferry_ep._rank import Options, Rank, collective, matrix
+from ferry_ep._rank import BY_RANK, UNTOUCHED, Options, PlanRequest, Rank, collective, matrix
 
 Handle = tuple[Tensor | None, ...]
 
@@ -127,7 +136,7 @@ class Buffer(LowLatency, Masks):
                 rank.native, (rank.stream(), 0), topk_idx, (by_rank, by_expert, in_rank)
             )
             if ranks > _sizes.MAX_TOPK:
-                in_rank._counted_at = _version(in_rank)  # type: ignore[attr-defined]
+                in_rank._counted_at = version(in_rank)  # type: ignore[attr-defined]
             if ranks > _GROUP:
                 whole = (
                     in_rank
@@ -174,6 +183,8 @@ class Buffer(LowLatency, Masks):
                     topk_idx is None and topk_weights is None, "with a handle there is no top-k"
                 )
                 plan = _plan_of(handle)
+                moved = rank.with_outputs(plan.rows, data, scales, True)
+                plan.dispatch(launch, moved, UNTOUCHED)
             elif is_token_in_rank is None or num_tokens_per_expert is None:
                 raise UsageError(
                     "without a handle, dispatch needs the results of get_dispatch_layout"
@@ -183,39 +194,44 @@ class Buffer(LowLatency, Masks):
                 require(topk_weights is None or topk_idx is not None, "topk_weights needs topk_idx")
                 if rank.ranks > _sizes.MAX_TOPK:
                     _check_marks(is_token_in_rank)
-                plan = _native.Plan(
-                    rank.native,
-                    launch,
+                request = PlanRequest(
                     rank.empty(len(data), 1, torch.int32).fill_(-1)
                     if topk_idx is None
                     else topk_idx,
                     0,
-                    weights=topk_weights,
-                    max_rows=num_worst_tokens or None,
+                    topk_weights,
+                    None,
+                    num_worst_tokens or None,
                     given=(num_tokens_per_expert, is_token_in_rank),
                 )
-            # The GPU is idle after the host's wait for the counts, so the long kernel that moves
-            # the rows is queued before the copies of the tables.
-            rows, arrived = rank.dispatch(plan, launch, data, scales, lends=True)
-            if handle is None and is_token_in_rank is not None:
+                topk, ranks = matrix("topk_idx", request.topk_idx), rank.ranks
                 # With up to eight ranks DeepEP returns a matrix, of which callers read one column.
-                ranks = rank.ranks
                 ends = (
                     rank.vector(ranks)
                     if ranks > _GROUP
                     else rank.allocate((ranks, ranks), (1, 0), torch.int32)
                 )
-                tables = [("source_end", ends)]
+                count, counted = rank.count(launch, request)
+                moved = rank.with_outputs(count, data, scales, True)
                 if topk_idx is not None:
-                    ids = rank.empty(plan.rows, plan.topk, topk_idx.dtype)
-                    tables.append(("topk_idx", ids))
+                    ids = rank.empty(count, topk, topk_idx.dtype)
                 if topk_weights is not None:
-                    weights = rank.empty(plan.rows, plan.topk, torch.float32)
-                    tables.append(("weights", weights))
-                plan.copy(launch, tables)
+                    weights = rank.empty(count, topk, torch.float32)
+                plan = _native.Plan(
+                    rank.native,
+                    launch,
+                    request,
+                    counted,
+                    moved,
+                    UNTOUCHED,
+                    source_end=ends,
+                    topk_idx=ids,
+                    weights=weights,
+                )
                 made, counts = _new_handle(rank, plan, ends, is_token_in_rank), plan.counts or []
                 if expert_alignment > 1:
                     counts = [_sizes.align(count, expert_alignment) for count in counts]
+            rows, arrived = moved[1], None if moved[2] is None else moved[2][1]
             inputs = (data, scales, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert)
             event = call.finish(inputs, (rows, arrived, ids, weights, ends))
         return rows if arrived is None else (rows, arrived), ids, weights, counts, made, event
@@ -240,22 +256,18 @@ class Buffer(LowLatency, Masks):
         with self._streams.call(previous_event, async_finish) as call:
             launch = (rank.stream(), Buffer.num_sms if config is None else config._sms)
             output = rank.empty(plan.tokens, matrix("x", x), x.dtype)
-            plan.combine(launch, x, output, None, terms, False)
+            plan.combine(launch, x, output, None, terms, BY_RANK)
             if topk_weights is not None:
                 # The weights are combined as ordinary rows, so they may have any number of columns.
                 weights = rank.empty(
                     plan.tokens, matrix("topk_weights", topk_weights), topk_weights.dtype
                 )
-                plan.combine(launch, topk_weights, weights, None, (), False)
+                plan.combine(launch, topk_weights, weights, None, (), BY_RANK)
             event = call.finish((x, topk_weights, *terms), (output, weights))
         return output, weights, event
 
     internode_dispatch = dispatch
     internode_combine = combine
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _check_marks(in_rank: Tensor) -> None:
@@ -264,7 +276,7 @@ def _check_marks(in_rank: Tensor) -> None:
     Top-k cannot name more, so the unedited result of `get_dispatch_layout` needs no check.
     """
     matrix("is_token_in_rank", in_rank)
-    if getattr(in_rank, "_counted_at", None) == _version(in_rank) or not len(in_rank):
+    if getattr(in_rank, "_counted_at", None) == version(in_rank) or not len(in_rank):
         return
     require(
         not (in_rank.is_cuda and torch.cuda.is_current_stream_capturing()),
