@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod emulation;
 mod limits;
 mod machine;
 mod models;
@@ -39,6 +40,10 @@ fn main() -> ExitCode {
         unsafe { env::remove_var("FERRY_DEVICE") };
     }
     let command = CommandLine::parse().command;
+    if let Command::Bench { emulation, .. } = &command {
+        // SAFETY: as above.
+        unsafe { emulation.export() };
+    }
     match processes::play(&command).unwrap_or_else(|| execute(command).map(|()| ExitCode::SUCCESS))
     {
         Ok(code) => code,
@@ -58,7 +63,7 @@ fn execute(command: Command) -> Result<()> {
         .with_ansi(io::stderr().is_terminal())
         .init();
     match command {
-        Command::Bench { options, selection, sweep, chart } => {
+        Command::Bench { options, selection, sweep, chart, .. } => {
             bench::bench(&options, &selection, &sweep, chart.as_deref())
         }
         Command::Doctor(placement) => doctor::doctor(&placement),

@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use ferry::Link;
 use serde::Serialize;
 
+use crate::emulation::Emulation;
 use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_SMS, MAX_TOKENS, MAX_TOPK};
 use crate::models::{MODELS, Model};
 use crate::selection::Selection;
@@ -36,6 +37,9 @@ pub enum Command {
 
         #[command(flatten)]
         selection: Selection,
+
+        #[command(flatten)]
+        emulation: Emulation,
 
         /// Repeat for each value of tokens, ranks, sms, model, layout, fused, weights, scales or
         /// round-once; several sweeps multiply

@@ -105,6 +105,8 @@ fn flags_that_do_not_apply_are_refused() -> Result<()> {
         ("--scales column-major", "--scales needs --dtype fp8"),
         ("--layout per-expert --sweep fused=off", "the per-expert layout is always fused"),
         ("--layout per-expert --memory lent", "uses only the caller's memory"),
+        ("--own-gpu", "need a GPU"),
+        ("--far-data", "need a GPU"),
         ("--only split", "--only split is for low-latency mode"),
         ("--mode low-latency --only layout", "--only layout is for normal mode"),
         ("--only layout --memory lent", "--only layout uses only the caller's memory"),

@@ -8,7 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_core::abi::{self, Address};
-use ferry_core::{Kernel, Result};
+use ferry_core::{Error, Kernel, Result};
+
+/// The unit in which a GPU maps memory.
+pub const PAGE_BYTES: usize = 2 << 20;
 
 /// The two executors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,12 +74,26 @@ pub struct Build {
     pub uses_nvshmem: bool,
 }
 
+/// How a GPU of compute capability 9.0 or later launches a kernel. The default is a plain launch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LaunchOptions {
+    /// Whether the kernel runs in the remote memory synchronization domain. A fence waits only for
+    /// the writes of its own domain, so Ferry's fences and those of a GEMM beside it do not delay
+    /// each other. Kernels of a stream stay in order across domains. Kernels that run at once in
+    /// different domains need system scope to synchronize, which all signals between ranks have.
+    pub in_remote_domain: bool,
+    /// Whether a kernel that is written for it may start while the one before it is still ending
+    /// (programmatic dependent launch).
+    pub may_overlap: bool,
+}
+
 /// One launch in a device's queue.
 #[derive(Clone, Copy)]
 pub struct Work {
     pub kernel: Kernel,
     pub grid: Grid,
     pub build: Build,
+    pub options: LaunchOptions,
 }
 
 impl Work {
@@ -93,7 +110,12 @@ impl Work {
     fn of_copy_kernel(args: abi::CopyArgs) -> Self {
         let blocks = args.bytes.div_ceil(abi::COPY_BLOCK_BYTES.into()).clamp(1, 1 << 30) as u32;
         let grid = Grid { blocks, warps: abi::COPY_WARPS, shared_bytes: 0 };
-        Self { kernel: Kernel::Copy(args), grid, build: Build::default() }
+        Self {
+            kernel: Kernel::Copy(args),
+            grid,
+            build: Build::default(),
+            options: LaunchOptions::default(),
+        }
     }
 }
 
@@ -109,6 +131,11 @@ pub trait Region: Send + Sync {
     fn bytes(&self) -> usize {
         let Range { start, end } = self.addresses();
         (end - start) as usize
+    }
+
+    /// The addresses of each allocation that is mapped in it.
+    fn parts(&self) -> Vec<Range<Address>> {
+        vec![self.addresses()]
     }
 }
 
@@ -144,6 +171,16 @@ pub trait Backend: Any + Send {
     /// Allocates device memory. If `shared`, it also returns a descriptor through which other
     /// processes can map the memory.
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)>;
+
+    /// Allocates a region that begins with `header_bytes` of device memory, a multiple of
+    /// [`PAGE_BYTES`], and goes on in pinned host memory. Only this process can map it.
+    fn allocate_far(
+        &self,
+        _header_bytes: usize,
+        _data_bytes: usize,
+    ) -> Result<(Box<dyn Region>, OwnedFd)> {
+        Err(Error::invalid("far data", "only a real GPU can keep a window's data in host memory"))
+    }
 
     /// Maps memory that a peer has allocated as `shared`.
     fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>>;

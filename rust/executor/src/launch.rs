@@ -117,12 +117,13 @@ impl<'a> LaunchContext<'a> {
             is_masking: self.window.peers().is_masking != 0,
             uses_nvshmem: self.window.internode().is_some_and(|internode| internode.pes != 0),
         };
+        let options = self.window.options().launch;
         let memory: Arc<dyn Send + Sync> = self.window.memory();
         let mut queue = self.device().queue();
         queue.keep(memory);
         // SAFETY: the modes are trusted with the addresses, as `LaunchContext` says. The memory of
         // operands and tables is reused only in the queue's order, or else the queue keeps it.
-        unsafe { queue.submit(&Work { kernel, grid, build }) }
+        unsafe { queue.submit(&Work { kernel, grid, build, options }) }
     }
 }
 

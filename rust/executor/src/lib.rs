@@ -29,7 +29,7 @@ mod tensor;
 mod window;
 mod wire;
 
-pub use backend::{Capabilities, DeviceKind, Grid};
+pub use backend::{Capabilities, DeviceKind, Grid, LaunchOptions};
 pub use capture_guard::CaptureGuard;
 pub use cuda::gpu::Gpu;
 pub use cuda::nvshmem::NvshmemKernels;
@@ -39,5 +39,5 @@ pub use launch::{Budget, LaunchContext, Operand, Provenance};
 pub use probe::Probe;
 pub use status::StatusBlock;
 pub use tensor::Tensor;
-pub use window::{Identity, Window};
+pub use window::{Identity, Window, WindowOptions};
 pub use wire::{Waker, WireMemory};

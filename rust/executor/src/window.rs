@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use ferry_core::abi::{self, Address, WindowHeader};
-use ferry_core::{DType, Directory, Result, Topology, WindowLayout, WireLayout};
+use ferry_core::{DType, Directory, Error, Result, Topology, WindowLayout, WireLayout};
 use parking_lot::Mutex;
 
-use crate::backend::{Capabilities, DeviceKind, Region, Work};
+use crate::backend::{Capabilities, DeviceKind, LaunchOptions, PAGE_BYTES, Region, Work};
 use crate::closing::close;
 use crate::device::Device;
 use crate::pool::Pool;
@@ -38,6 +38,25 @@ pub struct Identity {
     pub serial: u64,
     /// The size of the mapping.
     pub bytes: u64,
+}
+
+/// Where a window's memory is, and how kernels are launched on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WindowOptions {
+    /// It applies to the kernels of the group's calls, but not to copies and fills.
+    pub launch: LaunchOptions,
+    /// Whether all that follows the header and its tables is in pinned host memory, for tests. That
+    /// moves the window's parts, so the ranks of a node must agree on it.
+    pub has_far_data: bool,
+}
+
+/// Moves all parts back, so that the first begins a page.
+fn past_header_pages(layout: WindowLayout) -> WindowLayout {
+    let WindowLayout { staging, eager, low_latency, arena } = layout;
+    let gap = staging.start.next_multiple_of(PAGE_BYTES) - staging.start;
+    let [staging, eager, low_latency, arena] =
+        [staging, eager, low_latency, arena].map(|part| part.start + gap..part.end + gap);
+    WindowLayout { staging, eager, low_latency, arena }
 }
 
 fn this_process() -> u64 {
@@ -66,6 +85,7 @@ impl Region for Memory {
 pub struct Window {
     device: Device,
     layout: WindowLayout,
+    options: WindowOptions,
     /// The memory and its arena, until the window is dropped.
     open: Option<(Arc<Memory>, Arc<Pool>)>,
     status: Arc<StatusBlock>,
@@ -89,13 +109,22 @@ impl Window {
         topology: &Topology,
         rank: usize,
         timeout: Duration,
+        options: WindowOptions,
     ) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let status = Arc::new(StatusBlock::new(device)?);
         let mut queue = device.queue();
         queue.join_for_host("joining a group")?;
         queue.free_closed();
-        let (own, fd) = queue.backend.allocate(layout.bytes(), true)?;
+        let layout = if options.has_far_data { past_header_pages(layout) } else { layout };
+        let (own, fd) = if options.has_far_data {
+            let header_bytes = layout.staging.start;
+            let (own, fd) =
+                queue.backend.allocate_far(header_bytes, layout.bytes() - header_bytes)?;
+            (own, Some(fd))
+        } else {
+            queue.backend.allocate(layout.bytes(), true)?
+        };
         let own: Arc<dyn Region> = own.into();
         let clear = Work::fill(own.address(), 0, size_of::<WindowHeader>());
         // A new memfd is zeros already, and takes memory only where it is used.
@@ -137,6 +166,7 @@ impl Window {
             open: Some((memory.clone(), Pool::new(memory, layout.arena.clone()))),
             identity: Identity { process: this_process(), queue: device.queue_id(), serial, bytes },
             layout,
+            options,
             status,
             fd,
             peers,
@@ -168,6 +198,12 @@ impl Window {
             .then(|| WINDOWS.lock().get(&identity.serial).and_then(Weak::upgrade));
         let region = match nearby.flatten() {
             Some(region) => self.device.queue().backend.adopt(&*region).map(|()| region)?,
+            None if self.options.has_far_data => {
+                return Err(Error::invalid(
+                    "far data",
+                    "a node's ranks must be threads of one process",
+                ));
+            }
             None => self.device.queue().backend.import(fd, identity.bytes as usize)?.into(),
         };
         self.peers.windows[local_rank] = region.address();
@@ -238,6 +274,10 @@ impl Window {
     /// Where the window's parts lie.
     pub fn layout(&self) -> &WindowLayout {
         &self.layout
+    }
+
+    pub(crate) fn options(&self) -> WindowOptions {
+        self.options
     }
 
     /// What a kernel needs to reach the ranks of its node.

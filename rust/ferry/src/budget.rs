@@ -7,6 +7,8 @@ use ferry_core::abi;
 use ferry_executor::{Budget, Capabilities, DeviceKind};
 use serde::{Deserialize, Serialize};
 
+use crate::interop::emulation;
+
 /// The GB/s that one SM moves on the slowest path, which is combine from the caller's memory. See
 /// docs/performance.md.
 const GBPS_PER_SM: f64 = 34.0;
@@ -23,6 +25,8 @@ pub struct Hardware {
     cache_bytes: usize,
     memory_gbps: u32,
     generation: usize,
+    /// See [`emulation::OWN_GPU`].
+    acts_alone: bool,
 }
 
 impl Hardware {
@@ -36,6 +40,7 @@ impl Hardware {
             cache_bytes: device.cache_bytes,
             memory_gbps: device.memory_gbps as u32,
             generation: device.generation,
+            acts_alone: device.kind == DeviceKind::Cuda && emulation::is_on(emulation::OWN_GPU),
         }
     }
 
@@ -79,6 +84,7 @@ pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budge
     // tensors stream through it too. CPU ranks that share a core get a large figure, because they
     // lose more by switching between rounds than by missing its cache.
     let cache_bytes = least(&|rank| match rank.is_gpu {
+        true if rank.acts_alone => rank.cache_bytes / 2,
         true => rank.cache_bytes / 2 / sharers(rank),
         false if sharers(rank) > rank.sms => 8 << 20,
         false => rank.cache_bytes / rank.sms / 2,
@@ -91,7 +97,7 @@ pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budge
         is_eager: true,
     };
     let first = &ranks[0];
-    let gbps = link_gbps.unwrap_or(match sharers(first) == ranks.len() {
+    let gbps = link_gbps.unwrap_or(match sharers(first) == ranks.len() && !first.acts_alone {
         true => f64::from(first.memory_gbps) / ranks.len().max(2) as f64,
         false => first.nvlink_gbps(),
     });
@@ -117,6 +123,7 @@ mod tests {
             cache_bytes,
             memory_gbps: 3352,
             generation: 9,
+            acts_alone: false,
         }
     }
 
@@ -127,6 +134,18 @@ mod tests {
         expect_eq!(agree(&node, 1, Some(50.0)).1, 2);
         expect_eq!(agree(&node, 1, Some(1e12)).1, 128);
         expect_eq!(agree(&node, 2, Some(1e12)).1, 66);
+    }
+
+    #[gtest]
+    fn ranks_that_act_alone_get_the_budget_of_a_node_but_share_the_sms() {
+        let node: Vec<_> = (0..8).map(|gpu| hopper(gpu, 132)).collect();
+        let alone = Hardware { acts_alone: true, ..hopper(0, 132) };
+        let (budget, default_sms) = agree(&node, 1, None);
+        expect_eq!(
+            agree(&vec![alone.clone(); 8], 1, None),
+            (Budget { sms: 16, ..budget }, default_sms)
+        );
+        expect_eq!(agree(&vec![alone; 16], 1, None), (Budget { sms: 8, ..budget }, 8));
     }
 
     #[gtest]

@@ -2,6 +2,7 @@
 //! change it.
 
 pub mod diagnostics;
+pub mod emulation;
 pub mod fault_injection;
 
 use std::collections::BTreeSet;

@@ -28,6 +28,7 @@ mod options;
 mod rank_state;
 mod recovery;
 mod setup;
+mod switches;
 mod verdict;
 
 pub use ferry_bootstrap::Rendezvous;

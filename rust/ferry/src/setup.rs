@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
+use ferry_executor::interop::capabilities;
 use ferry_executor::{Device, DeviceKind, Identity, Window};
 use ferry_internode::AcrossNodes;
 use ferry_intranode::OneNode;
@@ -16,9 +17,11 @@ use ferry_link::Setup;
 
 use crate::budget::{self, Hardware};
 use crate::health::Health;
+use crate::interop::emulation;
 use crate::nodes;
 use crate::options::{DEFAULT_TIMEOUT, GroupOptions, Layouts};
 use crate::rank_state::{RankState, ServiceThreads};
+use crate::switches::window_options;
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
 const PROTOCOL: u32 = 7;
@@ -46,6 +49,7 @@ fn form(
 ) -> Result<impl FnOnce(Bootstrap) -> Result<RankState> + use<>> {
     let (rank, choice) = (bootstrap.rank(), options.resolved_link()?);
     options.check_budget()?;
+    let window_options = window_options(bootstrap.settings(), capabilities(device))?;
     let or_default = |value: Option<String>| value.unwrap_or_else(|| "the default".to_owned());
     agree(
         bootstrap,
@@ -56,6 +60,7 @@ fn form(
             ("the link's GB/s", or_default(options.link_gbps.map(|gbps| gbps.to_string()))),
             ("the link", choice.to_string()),
             ("masking", (if options.masking { "it on" } else { "it off" }).to_owned()),
+            (emulation::FAR_DATA, u8::from(window_options.has_far_data).to_string()),
         ],
     )?;
     let (topology, hardware) = nodes::discover(bootstrap, device)?;
@@ -80,7 +85,7 @@ fn form(
         ],
     )?;
 
-    let mut window = Window::create(device, layout, &topology, rank, timeout)?;
+    let mut window = Window::create(device, layout, &topology, rank, timeout, window_options)?;
     let nodes = NodeMap::new(device, &topology)?;
     map_node(bootstrap, &mut window, &topology, &hardware)?;
     let health = Arc::new(Health::new(rank, timeout, bootstrap.hosts(), window.status().clone()));

@@ -32,9 +32,13 @@ pub struct Executor {
     pub nodes: Option<(usize, Link)>,
 }
 
-/// The options that tests start from: a timeout that ends a broken test, and a modest arena.
+/// The options that tests start from: a timeout that ends a broken test, and a modest arena. Their
+/// variables override both.
 pub fn options() -> GroupOptions {
-    let options = GroupOptions::default().arena_bytes(256 << 20);
+    let mut options = GroupOptions::default();
+    if env::var_os("FERRY_ARENA_BYTES").is_none() {
+        options = options.arena_bytes(256 << 20);
+    }
     if env::var_os("FERRY_TIMEOUT").is_some() {
         options
     } else {

@@ -15,11 +15,12 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ferry::Rendezvous;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::report::Report;
+use crate::emulation::Emulation;
 use crate::machine::Machine;
 use crate::options::{DEFAULT_RANKS, Mode, Options, from_shell};
 use crate::output::{print, write};
@@ -108,6 +109,10 @@ fn measure(
     copy_rates: &mut BTreeMap<usize, f64>,
 ) -> Result<Option<Report>> {
     let machine = &Machine::new(options)?;
+    ensure!(
+        machine.gpus > 0 || Emulation::from_env().facts().next().is_none(),
+        "--own-gpu and --far-data, and their variables, need a GPU"
+    );
     let (ranks, tokens) = if machine.gpus > 0 { (DEFAULT_RANKS, 4096) } else { (2, 2048) };
     let tokens = if options.mode == Mode::Normal { tokens } else { DECODE_TOKENS };
     let mut workload = Workload::new(

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::measurement::{Baseline, Measured, Measurement};
 use super::timing::median;
+use crate::emulation::Emulation;
 use crate::machine::Hardware;
 use crate::selection::{Memory, Operation};
 use crate::workload::Shape;
@@ -44,6 +45,8 @@ struct Alone {
 pub struct Report {
     #[serde(flatten)]
     hardware: Hardware,
+    #[serde(flatten)]
+    emulation: Emulation,
     #[serde(flatten)]
     shape: Shape,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -118,6 +121,7 @@ impl Report {
                 .zip(alone(1))
                 .map(|(us, after_idle_us)| Alone { us, after_idle_us }),
             hardware,
+            emulation: Emulation::from_env(),
             shape,
         }
     }
@@ -143,13 +147,19 @@ impl Report {
             format!("{dtype} dispatch"),
             format!("{mode} mode"),
         ];
-        self.hardware.facts().chain(shape).chain(variant.unwrap_or_default().facts()).collect()
+        self.hardware
+            .facts()
+            .chain(self.emulation.facts())
+            .chain(shape)
+            .chain(variant.unwrap_or_default().facts())
+            .collect()
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.hardware, self.shape)?;
+        self.emulation.facts().try_for_each(|fact| writeln!(f, "emulated  {fact}"))?;
         if let Some(rows) = self.max_rows {
             writeln!(f, "room      {rows} rows on each rank")?;
         }

@@ -9,6 +9,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use ferry::{DType, Device, DeviceKind, Graph, Group, Tensor};
 
+use crate::emulation::Emulation;
 use crate::machine::{Hardware, Machine, Rank, in_parallel};
 use crate::selection::Memory;
 
@@ -35,6 +36,7 @@ impl Batch {
     ) -> Result<Self> {
         let device = rank.group.device().clone();
         let per_batch: usize = match (device.kind(), rank.group.link()) {
+            _ if Emulation::from_env().has_far_data() => 256 << 20,
             (DeviceKind::Cuda, None) => 30 << 30,
             (DeviceKind::Cuda, Some(_)) => 3 << 30,
             _ => 256 << 20,

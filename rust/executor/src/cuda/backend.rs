@@ -9,6 +9,7 @@ use ferry_core::abi::Address;
 
 use super::context::Context;
 use super::driver::{cuda, output};
+use super::far::FarMapping;
 use super::gpu::Gpu;
 use super::memory::{self, Mapping, Purpose};
 use super::pinned::Pinned;
@@ -80,6 +81,15 @@ impl Backend for Cuda {
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)> {
         let purpose = if shared { Purpose::Peers } else { Purpose::Own };
         let (mapping, fd) = Mapping::allocate(self.context(), bytes, purpose)?;
+        Ok((Box::new(mapping), fd))
+    }
+
+    fn allocate_far(
+        &self,
+        header_bytes: usize,
+        data_bytes: usize,
+    ) -> Result<(Box<dyn Region>, OwnedFd)> {
+        let (mapping, fd) = FarMapping::allocate(self.context(), header_bytes, data_bytes)?;
         Ok((Box::new(mapping), fd))
     }
 

@@ -5,11 +5,13 @@ use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
-use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
+use cudarc::driver::sys::{
+    self, CUfunction_attribute as Attribute, CUlaunchAttributeID as LaunchId,
+};
 use ferry_core::{Error, KernelKind, Result};
 
 use super::driver::{Entered, cuda, output};
-use crate::backend::{Capabilities, Grid, Work};
+use crate::backend::{Capabilities, Grid, LaunchOptions, Work};
 
 /// Aligns an embedded fatbin, whose header the driver reads in place.
 #[repr(C, align(16))]
@@ -114,7 +116,9 @@ impl Kernels {
     /// The memory that `work` names must be valid until it has run.
     pub unsafe fn submit(&self, _: &Entered, stream: sys::CUstream, work: &Work) -> Result<()> {
         // SAFETY: the caller's promise. The table pairs each kernel with its struct.
-        unsafe { self.select(work).launch(stream, work.kernel.arguments(), work.grid) }
+        unsafe {
+            self.select(work).launch(stream, work.kernel.arguments(), work.grid, work.options)
+        }
     }
 
     fn select(&self, work: &Work) -> Function {
@@ -156,14 +160,32 @@ impl Function {
     /// # Safety
     ///
     /// `args` must be the one struct that the kernel takes, and the memory it names valid.
-    pub unsafe fn launch(self, stream: sys::CUstream, args: &[u8], grid: Grid) -> Result<()> {
-        let mut overlap = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+    pub unsafe fn launch(
+        self,
+        stream: sys::CUstream,
+        args: &[u8],
+        grid: Grid,
+        options: LaunchOptions,
+    ) -> Result<()> {
+        let unused = sys::CUlaunchAttribute {
+            id: LaunchId::CU_LAUNCH_ATTRIBUTE_IGNORE,
             pad: [0; 4],
             // SAFETY: a union of plain data.
             value: unsafe { mem::zeroed() },
         };
-        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let (mut attributes, mut count) = ([unused; 2], 0);
+        if options.may_overlap && self.overlaps {
+            attributes[count].id = LaunchId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attributes[count].value.programmaticStreamSerializationAllowed = 1;
+            count += 1;
+        }
+        // A captured launch keeps its domain, as an attribute of the graph's node.
+        if options.in_remote_domain {
+            attributes[count].id = LaunchId::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN;
+            attributes[count].value.memSyncDomain =
+                sys::CUlaunchMemSyncDomain::CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+            count += 1;
+        }
         let config = sys::CUlaunchConfig {
             gridDimX: grid.blocks,
             gridDimY: 1,
@@ -173,8 +195,8 @@ impl Function {
             blockDimZ: 1,
             sharedMemBytes: grid.shared_bytes,
             hStream: stream,
-            attrs: &mut overlap,
-            numAttrs: self.overlaps.into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: count as u32,
         };
         let mut parameters = [args.as_ptr().cast_mut().cast()];
         // SAFETY: the caller's promise. The driver copies the struct.

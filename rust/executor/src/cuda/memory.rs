@@ -18,7 +18,7 @@ use crate::backend::Region;
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// Physical memory. A mapping keeps it alive by itself.
-struct Handle(sys::CUmemGenericAllocationHandle);
+pub struct Handle(pub sys::CUmemGenericAllocationHandle);
 
 impl Drop for Handle {
     fn drop(&mut self) {
@@ -48,33 +48,30 @@ fn location(context: &Context) -> sys::CUmemLocation {
     }
 }
 
-impl Mapping {
-    pub fn allocate(
-        context: &'static Context,
-        bytes: usize,
-        purpose: Purpose,
-    ) -> Result<(Self, Option<OwnedFd>)> {
-        let _entered = context.enter()?;
-        let shared = purpose == Purpose::Peers;
-        let properties = sys::CUmemAllocationProp {
-            type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            requestedHandleTypes: if shared {
-                DESCRIPTOR
-            } else {
-                HandleType::CU_MEM_HANDLE_TYPE_NONE
-            },
-            location: location(context),
-            win32HandleMetaData: ptr::null_mut(),
-            allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
-                compressionType: 0,
-                gpuDirectRDMACapable: (purpose == Purpose::Adapter).into(),
-                usage: 0,
-                reserved: [0; 4],
-            },
-        };
+pub fn properties(location: sys::CUmemLocation, purpose: Purpose) -> sys::CUmemAllocationProp {
+    sys::CUmemAllocationProp {
+        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: match purpose {
+            Purpose::Peers => DESCRIPTOR,
+            _ => HandleType::CU_MEM_HANDLE_TYPE_NONE,
+        },
+        location,
+        win32HandleMetaData: ptr::null_mut(),
+        allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
+            compressionType: 0,
+            gpuDirectRDMACapable: (purpose == Purpose::Adapter).into(),
+            usage: 0,
+            reserved: [0; 4],
+        },
+    }
+}
+
+impl Handle {
+    /// Allocates whole pages on the GPU, whose context must be current. Also returns their bytes.
+    pub fn allocate(context: &Context, bytes: usize, purpose: Purpose) -> Result<(Self, usize)> {
+        let properties = properties(location(context), purpose);
         let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: each call writes through the pointers that it is given, and the exported
-        // descriptor is new.
+        // SAFETY: each call writes through the pointers that it is given.
         unsafe {
             let unit =
                 output(|unit| cuda!(cuMemGetAllocationGranularity(unit, &properties, minimum)))?;
@@ -89,16 +86,32 @@ impl Mapping {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Err(exhausted),
                 status => check("cuMemCreate", status)?,
             }
-            let handle = Handle(handle);
-            let export = || {
-                output(|fd: *mut RawFd| {
-                    cuda!(cuMemExportToShareableHandle(fd.cast(), handle.0, DESCRIPTOR, 0))
-                })
-                .map(|fd| OwnedFd::from_raw_fd(fd))
-            };
-            let fd = shared.then(export).transpose()?;
-            Ok((Self::map(context, &handle, rounded)?, fd))
+            Ok((Self(handle), rounded))
         }
+    }
+
+    /// A descriptor for memory that was allocated for peers.
+    pub fn export(&self) -> Result<OwnedFd> {
+        // SAFETY: the call writes a new descriptor through the pointer that it is given.
+        unsafe {
+            output(|fd: *mut RawFd| {
+                cuda!(cuMemExportToShareableHandle(fd.cast(), self.0, DESCRIPTOR, 0))
+            })
+            .map(|fd| OwnedFd::from_raw_fd(fd))
+        }
+    }
+}
+
+impl Mapping {
+    pub fn allocate(
+        context: &'static Context,
+        bytes: usize,
+        purpose: Purpose,
+    ) -> Result<(Self, Option<OwnedFd>)> {
+        let _entered = context.enter()?;
+        let (handle, rounded) = Handle::allocate(context, bytes, purpose)?;
+        let fd = (purpose == Purpose::Peers).then(|| handle.export()).transpose()?;
+        Ok((Self::map(context, &handle, rounded)?, fd))
     }
 
     pub fn import(context: &'static Context, fd: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
@@ -127,10 +140,15 @@ impl Mapping {
 /// Lets the GPU of `context` read and write `region`.
 pub fn grant(context: &Context, region: &dyn Region) -> Result<()> {
     let _entered = context.enter()?;
+    region.parts().into_iter().try_for_each(|part| allow(location(context), part))
+}
+
+/// Lets a GPU or the host read and write a whole allocation. A context must be current.
+pub fn allow(location: sys::CUmemLocation, part: Range<Address>) -> Result<()> {
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    let access = sys::CUmemAccessDesc { location: location(context), flags };
-    // SAFETY: the region is mapped.
-    unsafe { cuda!(cuMemSetAccess(region.address(), region.bytes(), &access, 1)) }
+    let access = sys::CUmemAccessDesc { location, flags };
+    // SAFETY: the driver refuses a range that is not mapped.
+    unsafe { cuda!(cuMemSetAccess(part.start, (part.end - part.start) as usize, &access, 1)) }
 }
 
 impl Region for Mapping {

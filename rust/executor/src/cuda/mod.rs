@@ -8,6 +8,7 @@
 pub mod backend;
 pub mod context;
 pub mod driver;
+mod far;
 pub mod gpu;
 mod kernels;
 mod memory;

@@ -89,7 +89,8 @@ impl NvshmemKernels {
         let _entered = self.stream.context.enter()?;
         // SAFETY: the caller's promise.
         unsafe {
-            function.launch(self.stream.raw, args, Grid { blocks: 1, warps, shared_bytes: 0 })
+            let grid = Grid { blocks: 1, warps, shared_bytes: 0 };
+            function.launch(self.stream.raw, args, grid, Default::default())
         }
     }
 }
