@@ -11,7 +11,7 @@ use ferry_scenarios::layer::{self, Layer};
 use ferry_scenarios::step::{Step, WAYS};
 use ferry_scenarios::tour::Tour;
 use ferry_test_support::{
-    Executor, Job, Memory, Slab, capture, failure, host, on_both_executors, on_every_topology,
+    Executor, Job, Slab, capture, failure, host, on_both_executors, on_every_topology,
 };
 
 use crate::harm::{Harm, TIMEOUT, await_stop};
@@ -75,10 +75,13 @@ fn graphs_outlive_every_loss(executor: Executor) -> Result<()> {
         layer::Scenario { captured: true, per_expert: Some(2), weighted: true, ..work.layer };
     let order = [3, 0, 5, 1, 2];
     let play = |group: &mut Group| {
-        let (mut slab, mut layer) =
-            (Slab::new(false), Layer::new(&scenario, group, Memory::Mixed, 0)?);
+        let (mut slab, mut layer_slab) = (Slab::new(false), Slab::new(false));
+        let mut layers = Vec::new();
+        for way in scenario.ways() {
+            let mut layer = Layer::new(scenario, way, group, &mut layer_slab, 0)?;
+            layers.push((capture(group, |group| layer.queue(group))?.0, layer));
+        }
         let mut step = Step::new(work.step, WAYS[1], group, &mut slab)?;
-        let (layer_graph, _) = capture(group, |group| layer.queue(group))?;
         let (step_graph, ()) = capture(group, |group| step.queue(group))?;
         for losses in 0..=order.len() {
             step.masked = group.masked();
@@ -86,7 +89,9 @@ fn graphs_outlive_every_loss(executor: Executor) -> Result<()> {
                 step.masked.len() == losses
                     && order[..losses].iter().all(|rank| step.masked.contains(rank))
             );
-            layer.check(group, losses, |_, _| layer_graph.replay())?;
+            for (graph, layer) in &mut layers {
+                layer.check(group, &mut layer_slab, losses, |_, _| graph.replay())?;
+            }
             slab.poison();
             step.describe(&mut slab, losses);
             slab.upload()?;
@@ -95,7 +100,7 @@ fn graphs_outlive_every_loss(executor: Executor) -> Result<()> {
             if order.get(losses).is_none_or(|&rank| rank == group.rank()) {
                 break;
             }
-            let graph = [&layer_graph, &step_graph][losses % 2];
+            let graph = [&layers[0].0, &step_graph, &layers[1].0][losses % 3];
             let error =
                 graph.replay().and_then(|()| group.synchronize()).err().context("it passed")?;
             ensure!(blamed(&error).is_some_and(|it| it.0 == order[losses]), "{error}");

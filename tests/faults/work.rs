@@ -16,7 +16,7 @@ pub struct Work {
 }
 
 impl Work {
-    /// Staging is small enough that a layer takes several rounds.
+    /// A layer runs eagerly and then not. Staging is small enough that the latter takes several rounds.
     pub fn new(ranks: usize) -> Self {
         let (experts, hidden) = (2 * ranks + 1, 96);
         let layer = layer::Scenario {

@@ -5,8 +5,10 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use ferry::interop::{self, GroupExt, PlanCopies, Routing};
 use ferry::{
     CombineOptions, DType, Device, DispatchOptions, Error, Group, Plan, PlanOptions, Rendezvous,
+    Tensor,
 };
 use ferry_test_support::{
     Executor, Job, capture, failure, host, on_both_executors, on_every_topology, options,
@@ -31,6 +33,124 @@ fn dispatch(group: &mut Group, plan: &Plan, hidden: usize, dtype: DType) -> ferr
         &mut group.lend(plan.rows(), hidden, dtype)?,
         DispatchOptions::default(),
     )
+}
+
+/// [`plan_for`] and [`dispatch`] in one call, with room for `rows`. Rank `r` sends bytes of `r + 1`.
+fn fused(
+    group: &mut Group,
+    options: &PlanOptions,
+    rows: usize,
+    hidden: usize,
+) -> ferry::Result<Tensor> {
+    let (device, ranks) = (group.device().clone(), group.ranks());
+    let ids: Vec<i32> = (0..ranks as i32).cycle().take(2 * ranks).collect();
+    let ids = device.upload(&ids, 2, ranks)?;
+    let input = device.upload(&vec![group.rank() as u8 + 1; 2 * hidden], 2, hidden)?;
+    let mut output = device.upload(&vec![0_u8; rows * hidden], rows, hidden)?;
+    group.plan_and_dispatch(
+        &ids,
+        ranks,
+        options,
+        &input,
+        &mut output,
+        DispatchOptions::default(),
+    )?;
+    Ok(output)
+}
+
+fn options_that_do_not_go_together_are_refused(executor: Executor) -> Result<()> {
+    let errors = executor.run(2, &options(), |group| {
+        let (device, plain) = (group.device().clone(), PlanOptions::default());
+        let (by_rank, by_expert) =
+            (plan_for(group, &plain)?, plan_for(group, &plain.per_expert(1))?);
+        let empty = |rows, columns, dtype| device.empty(rows, columns, dtype);
+        let (rows, mut result) = (empty(4, 8, DType::BF16)?, empty(2, 8, DType::BF16)?);
+        let (table, weights) = (empty(4, 2, DType::I32)?, empty(4, 1, DType::F32)?);
+        let ids = device.upload(&[0_i32, 1, 0, 1], 2, 2)?;
+        let layout = group.layout(&ids, 2)?;
+        let given =
+            group.given_layout(&ids, [layout.tokens_per_expert(), layout.token_in_rank()])?;
+        let given = group.plan(&given, &plain)?;
+        let copying = |copies| interop::copy_tables(plain.max_rows(4), copies);
+        let none = PlanCopies::default();
+        let mut errors = Vec::new();
+        for options in [
+            plain.per_expert(1).max_tokens(4),
+            plain.max_rows(4).max_tokens(4),
+            plain.per_expert(1).max_rows(4).drop_overflow(),
+            copying(PlanCopies { source_token: Some(&table), ..none }),
+            copying(PlanCopies { expert_load: Some(&weights), ..none }),
+            copying(PlanCopies { sent_idx: Some(&ids), ..none }),
+        ] {
+            errors.push(failure(group, |group| plan_for(group, &options))?);
+        }
+        errors.push(failure(group, |group| fused(group, &plain.max_rows(5), 4, 8))?);
+        errors.push(failure(group, |group| {
+            let (plan, options) = ((Routing::Ids(&ids, 2), &plain), DispatchOptions::default());
+            group.plan_and_dispatch_from(
+                plan,
+                None,
+                &result,
+                &mut empty(4, 8, DType::BF16)?,
+                options,
+            )
+        })?);
+        let (sum, once) = (CombineOptions::default, || CombineOptions::default().round_once());
+        for (plan, options) in [
+            (&by_rank, interop::with_slot_rows(sum(), &table)),
+            (&by_expert, interop::with_slot_rows(sum(), &ids)),
+            (&by_expert, interop::with_slot_rows(once().weights(&weights), &table)),
+            (&given, once()),
+        ] {
+            errors.push(failure(group, |group| group.combine(plan, &rows, &mut result, options))?);
+        }
+        RoundTrip::check(group, 0)?;
+        Ok(errors)
+    })?;
+    expect_eq!(
+        errors[1],
+        [
+            "max_tokens: it needs max_rows and a row per expert",
+            "max_tokens: it needs max_rows and a row per expert",
+            "drop_overflow: it needs max_rows, max_tokens and a row per expert",
+            "the source tokens: its shape is [4, 2], but that of the plan's table is [4, 1]",
+            "the experts' load: its dtype is f32, but must be i32",
+            "the copy of topk_idx: a plan from a layout has none",
+            "the output: its shape is [4, 8], but [the plan's rows, hidden] is [5, 8]",
+            "max_rows: it is needed unless the rows were counted",
+            "the slots' rows: they need a plan with a row per expert",
+            "the slots' rows: its shape is [2, 2], but [held tokens, topk] is [4, 2]",
+            "the slots' rows: one rounding takes no weights with them",
+            "the plan: this needs a routing that follows the ids",
+        ]
+    );
+    Ok(())
+}
+
+/// An eager call has no closing barrier, so a rank that has all it needs completes it.
+fn the_peer_of_a_rank_that_overflows_fails_once_it_needs_that_rank(
+    executor: Executor,
+) -> Result<()> {
+    let drops = PlanOptions::default().per_expert(1).drop_overflow();
+    for is_eager in [true, false] {
+        for options in [[PlanOptions::default(); 2], [drops.max_tokens(3), drops.max_tokens(4)]] {
+            let errors = executor.run(2, &self::options(), |group| {
+                group.set_eager(is_eager);
+                let rank = group.rank();
+                let call = |group: &mut Group| fused(group, &options[rank], 3 + rank, 1);
+                if rank == 0 || !is_eager {
+                    return failure(group, call);
+                }
+                ensure!(call(group)?.read::<u8>()? == [1, 1, 2, 2]);
+                failure(group, Group::barrier)
+            })?;
+            let cause = "rank 0 receives 4 rows in call 1, but its plan has room for 3";
+            let call = if is_eager { "barrier" } else { "dispatch" };
+            let told = format!("{call} (call 2) needs rank 0, which has failed: {cause}");
+            expect_eq!(errors, [cause, told.as_str()]);
+        }
+    }
+    Ok(())
 }
 
 fn a_call_that_all_refuse_leaves_the_group_usable(executor: Executor) -> Result<()> {
@@ -119,7 +239,28 @@ fn a_rank_that_refuses_alone_is_named(executor: Executor) -> Result<()> {
 
 fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
     type Call = fn(&mut Group, &[Plan; 2], usize) -> ferry::Result<()>;
-    let cases: [(Call, &str, [&str; 2]); 5] = [
+    let cases: [(Call, &str, [&str; 2]); 7] = [
+        (
+            |group, plans, rank| {
+                let empty = |rows| group.device().empty(rows, 8, DType::BF16);
+                let (input, mut output, sum) = (empty(4)?, empty(2)?, CombineOptions::default());
+                group.combine(
+                    &plans[0],
+                    &input,
+                    &mut output,
+                    if rank == 0 { sum } else { sum.round_once() },
+                )
+            },
+            "the order of the sum",
+            ["by rank", "rounded once"],
+        ),
+        (
+            |group, _, rank| {
+                fused(group, &PlanOptions::default().per_expert(1 + rank), 4, 8).map(drop)
+            },
+            "the arrangement of rows",
+            ["a row per expert, aligned to 1", "a row per expert, aligned to 2"],
+        ),
         (
             |group, plans, rank| dispatch(group, &plans[0], 8 + rank, DType::U8),
             "the hidden size",
@@ -150,8 +291,10 @@ fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
             ["a row per expert, aligned to 1", "a row per expert, aligned to 2"],
         ),
     ];
-    for (call, what, values) in cases {
+    let ways = [true, false].into_iter().take(if executor.nodes.is_some() { 1 } else { 2 });
+    for (is_eager, (call, what, values)) in ways.flat_map(|way| cases.map(|case| (way, case))) {
         executor.run(2, &options(), |group| {
+            group.set_eager(is_eager);
             let (rank, worst_case) = (group.rank(), PlanOptions::default().max_rows(4));
             let plans = [plan_for(group, &worst_case)?, plan_for(group, &worst_case)?];
             let error = failure(group, |group| call(group, &plans, rank))?;
@@ -170,6 +313,18 @@ fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+/// An eager dispatch kernel compares no signatures if it follows its plan in one call.
+fn a_fused_call_compares_the_shapes_of_its_rows(executor: Executor) -> Result<()> {
+    let errors = executor.run(2, &options(), |group| {
+        failure(group, |group| fused(group, &PlanOptions::default(), 4, 8 + group.rank()))
+    })?;
+    expect_eq!(
+        errors[0],
+        "ranks disagree on the hidden size in plan and dispatch (call 1): rank 0 has 8, rank 1 has 9"
+    );
     Ok(())
 }
 
@@ -227,15 +382,24 @@ fn a_silent_peer_is_named_and_the_device_stays_usable(executor: Executor) -> Res
 }
 
 fn a_late_rank_leaves_the_memory_of_a_failed_call_alone(executor: Executor) -> Result<()> {
+    [true, false].into_iter().try_for_each(|is_eager| come_late(executor, is_eager))
+}
+
+/// An eager call finds its rows staged, so the late rank completes it and fails only in its next.
+fn come_late(executor: Executor, is_eager: bool) -> Result<()> {
     let barrier = Barrier::new(2);
     let errors = executor.run(2, &options().timeout(Duration::from_secs(2)), |group| {
+        group.set_eager(is_eager);
         let plan = plan_for(group, &PlanOptions::default())?;
         let (input, mut output) =
             (group.device().upload(&[1_u8; 32], 2, 16)?, group.lend(4, 16, DType::U8)?);
         (0..3).try_for_each(|_| group.barrier())?;
         (group.rank() == 1).then(|| barrier.wait());
+        let mut received = None;
         let error = failure(group, |group| {
-            group.dispatch(&plan, &input, &mut output, DispatchOptions::default())
+            group.dispatch(&plan, &input, &mut output, DispatchOptions::default())?;
+            received = Some(group.synchronize().and_then(|()| output.read::<u8>())?);
+            group.barrier()
         });
         let filled = output.fill(7).and_then(|()| group.device().synchronize());
         (group.rank() == 0).then(|| barrier.wait());
@@ -244,6 +408,7 @@ fn a_late_rank_leaves_the_memory_of_a_failed_call_alone(executor: Executor) -> R
             filled.and_then(|()| output.read::<u8>())? == [7; 64]
                 && !group.is_lent(&group.lend(1, 1, DType::U8)?)
         );
+        ensure!(received == (is_eager && group.rank() == 1).then(|| vec![1; 64]), "{received:?}");
         error
     })?;
     let late =
@@ -378,6 +543,7 @@ fn tables_that_a_kernel_could_not_trust_are_refused(executor: Executor) -> Resul
 
 on_every_topology!(
     a_rank_that_refuses_alone_is_named,
+    options_that_do_not_go_together_are_refused,
     ranks_that_disagree_are_told_both_values,
     too_many_rows_end_the_group_with_both_numbers,
     a_silent_peer_is_named_and_the_device_stays_usable,
@@ -389,6 +555,8 @@ on_every_topology!(
 );
 
 on_both_executors!(
+    a_fused_call_compares_the_shapes_of_its_rows,
+    the_peer_of_a_rank_that_overflows_fails_once_it_needs_that_rank,
     a_call_that_all_refuse_leaves_the_group_usable,
     a_late_rank_leaves_the_memory_of_a_failed_call_alone
 );

@@ -10,7 +10,7 @@ use ferry_test_support::{
     random_reals,
 };
 
-use ferry_scenarios::layer::{BASE, Scenario};
+use ferry_scenarios::layer::{BASE, Order, Scenario};
 
 const RANKS: usize = 3;
 
@@ -90,7 +90,10 @@ fn kept_plans_serve_in_any_order(executor: Executor) -> Result<()> {
                 .collect::<Result<Vec<_>>>()?;
             let plans =
                 trips.iter().map(|trip| trip.plan(group)).collect::<ferry::Result<Vec<_>>>()?;
-            for (sms, order) in [(2, [3, 0, 2, 1]), (9, [1, 3, 2, 0])] {
+            for (sms, order, is_eager) in
+                [(2, [3, 0, 2, 1], false), (9, [1, 3, 2, 0], true), (5, [2, 1, 0, 3], false)]
+            {
+                group.set_eager(is_eager);
                 group.set_sms(sms)?;
                 order.into_iter().try_for_each(|index| trips[index].queue(group, &plans[index]))?;
                 group.synchronize()?;
@@ -273,34 +276,50 @@ fn a_rank_may_allocate_and_copy_while_its_peer_waits(executor: Executor) -> Resu
         .map(drop)
 }
 
-/// A token crosses between two ranks once in each direction, however many experts it has there.
+/// A token crosses between two ranks once in each direction, however many experts it has there. Only
+/// with one rounding does each of its rows return.
 fn the_bytes_between_each_pair_of_ranks(executor: Executor) -> Result<()> {
     let by_rank = Scenario {
+        tokens: &[20, 33, 1, 9],
         topk: 8,
         dispatched: DType::F8E4M3,
         scale_columns: 4,
         memories: &[Memory::Mixed],
         ..BASE
     };
-    for scenario in [by_rank, Scenario { per_expert: Some(1), ..by_rank }] {
+    let by_expert = Scenario { per_expert: Some(1), ..by_rank };
+    let scenarios = [by_rank, by_expert, Scenario { order: Order::RoundOnce, ..by_expert }];
+    for (scenario, way) in scenarios.iter().flat_map(|it| it.ways().map(move |way| (it, way))) {
         let traffic = executor.run(4, &scenario.options(), |group| {
-            group.set_eager(false);
-            scenario.check_rank(group)?;
+            scenario.check_way(group, way, 0)?;
             Ok(group.traffic()?)
         })?;
         let routing = scenario.routing(0);
-        let lends = |rank, call| scenario.per_expert.is_none() && Memory::Mixed.lends(rank, call);
+        // An eager dispatch writes to no peer's output.
+        let lends = |rank, call| {
+            scenario.per_expert.is_none()
+                && Memory::Mixed.lends(rank, call)
+                && !(way.is_eager && call == 0)
+        };
         for (rank, peer) in (0..4).flat_map(|rank| (0..4).map(move |peer| (rank, peer))) {
             let tokens =
                 |from, to| if from == to { 0 } else { routing.tokens_sent(from, to) as u64 };
             let (sent, received) = (tokens(rank, peer), tokens(peer, rank));
+            let rows: usize =
+                routing.tokens(peer).map(|token| routing.experts_on(token, rank).len()).sum();
+            let is_single = scenario.order == Order::RoundOnce && rank != peer;
+            let returned = if is_single { rows as u64 } else { received };
             let only_if = |condition, bytes| if condition { bytes } else { 0 };
             let written = only_if(lends(peer, 0), sent * (512 + 16))
-                + only_if(!lends(rank, 1), received * 1024);
+                + only_if(!lends(rank, 1), returned * 1024);
             let read = only_if(!lends(rank, 0), received * (512 + 16))
                 + only_if(lends(peer, 1), sent * 1024);
             let actual = (traffic[rank].written[peer], traffic[rank].read[peer]);
-            googletest::expect_eq!(actual, (written, read), "rank {rank} with rank {peer}");
+            googletest::expect_eq!(
+                actual,
+                (written, read),
+                "rank {rank} with rank {peer}, {way:?}"
+            );
         }
     }
     Ok(())

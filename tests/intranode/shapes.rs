@@ -1,5 +1,6 @@
 //! Normal mode's table of scenarios. Unless a scenario says otherwise, it runs with lent tensors,
-//! with the caller's own, and with a mix of both in one call.
+//! with the caller's own, and with a mix of both in one call. On one node it does so eagerly and
+//! not, and with planning fused into the dispatch and not.
 
 use anyhow::Result;
 use ferry::{DType, Group, Padding};
@@ -7,7 +8,7 @@ use ferry_test_support::{Executor, Job, Memory, Pattern, check_property, on_ever
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use ferry_scenarios::layer::{BASE, Scenario};
+use ferry_scenarios::layer::{BASE, Order, Room, Scenario};
 
 const FP8: Scenario =
     Scenario { dispatched: DType::F8E4M3, hidden: 2880, scale_columns: 23, ..BASE };
@@ -31,6 +32,12 @@ const CRAMPED: Scenario = Scenario {
     staging_bytes: 64 << 10,
     ..BASE
 };
+
+const ONCE: Scenario = Scenario { order: Order::RoundOnce, ..BASE };
+/// Each rank would have about 190 rows with their padding.
+const DROPS: Scenario = Scenario { room: Room::DropsBeyond(150), ..PER_EXPERT };
+const COLUMNS: Scenario =
+    Scenario { column_major_scales: true, hidden: 144, scale_columns: 37, ..FP8 };
 
 fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
     scenarios.into_iter().try_for_each(|scenario| scenario.check(executor))
@@ -103,41 +110,56 @@ fn any_scenario(executor: Executor) -> Result<()> {
         select(vec![Padding::Untouched, Padding::ZeroGaps, Padding::ZeroAll]),
         0..=2_usize,
     );
-    let rest = (any::<[bool; 5]>(), 1..=16_usize, select(vec![128 << 10, 32 << 20]));
-    check_property(32, (shape, types, plan, rest), |(shape, types, plan, rest)| {
-        let (
-            (ranks, tokens, hidden, experts, topk),
-            (pattern, dispatched, combined, scale_columns),
-        ) = (shape, types);
-        let ((per_expert, padding, biases), (flags, sms, staging_bytes)) = (plan, rest);
-        let [narrow_ids, column_major_scales, captured, weighted, misaligned] = flags;
-        // The worst case of a row per expert is too large to check quickly.
-        let captured = captured && (per_expert.is_none() || topk * hidden < 4000);
-        let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
-        Scenario {
-            ranks,
-            tokens,
-            hidden,
-            experts,
-            topk,
-            pattern,
-            id_type,
-            dispatched,
-            combined,
-            scale_columns,
-            column_major_scales,
-            per_expert,
-            captured,
-            padding,
-            weighted,
-            biases,
-            misaligned,
-            sms,
-            staging_bytes,
-            memories: &[Memory::Mixed, Memory::Lent],
-        }
-        .check(executor)
-    })
+    let rest = (any::<[bool; 6]>(), 1..=16_usize, select(vec![128 << 10, 32 << 20]));
+    let choices = (
+        select(vec![Order::ByRank, Order::BySlot, Order::WithoutNodeSums, Order::RoundOnce]),
+        prop_oneof![Just(Room::Exact), (0..200_usize).prop_map(Room::DropsBeyond)],
+    );
+    check_property(
+        32,
+        (shape, types, plan, rest, choices),
+        |(shape, types, plan, rest, (order, room))| {
+            let (
+                (ranks, tokens, hidden, experts, topk),
+                (pattern, dispatched, combined, scale_columns),
+            ) = (shape, types);
+            let ((per_expert, padding, biases), (flags, sms, staging_bytes)) = (plan, rest);
+            let [narrow_ids, column_major_scales, captured, weighted, misaligned, has_slot_rows] =
+                flags;
+            let has_slot_rows =
+                has_slot_rows && per_expert.is_some() && !(weighted && order == Order::RoundOnce);
+            // The worst case of a row per expert is too large to check quickly.
+            let captured = captured && (per_expert.is_none() || topk * hidden < 4000);
+            let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
+            Scenario {
+                ranks,
+                tokens,
+                hidden,
+                experts,
+                topk,
+                pattern,
+                id_type,
+                dispatched,
+                combined,
+                scale_columns,
+                column_major_scales,
+                per_expert,
+                captured,
+                room: if per_expert.is_some() { room } else { Room::Exact },
+                is_given: false,
+                order,
+                has_slot_rows,
+                padding,
+                weighted,
+                biases,
+                misaligned,
+                sms,
+                staging_bytes,
+                memories: &[Memory::Mixed, Memory::Lent],
+            }
+            .check(executor)
+        },
+    )
 }
 
 /// Above 32 ranks, a lane of a warp handles two. One process has too few hardware queues for so
@@ -157,6 +179,8 @@ fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
             Group::join(&device, rendezvous, &scenario.options().arena_bytes(32 << 20))?;
         scenario.check_rank(&mut group)?;
         Scenario { per_expert: Some(2), ..scenario }.check_rank(&mut group)?;
+        Scenario { per_expert: Some(2), order: Order::RoundOnce, ..scenario }
+            .check_rank(&mut group)?;
         Scenario { per_expert: Some(2), biases: 1, ..scenario }.check_rank(&mut group)
     })
 }
@@ -217,6 +241,38 @@ on_every_topology! {
         both_ways(on, Scenario { hidden: 2056, topk, sms, ..CRAMPED })
     }),
     routing_in_many_rounds => |on| both_ways(on, Scenario { tokens: &[5000, 777], hidden: 8, topk: 16, sms: 3, ..CRAMPED }),
+    routing_around_the_end_of_a_round => |on| both_ways(on, Scenario { tokens: &[351, 352, 353, 704], hidden: 8, ..CRAMPED }),
+    a_given_layout => |on| each(on, [false, true].map(|captured| Scenario { is_given: true, captured, hidden: 64, ..BASE })),
+    one_token_beside_thousands => |on| both_ways(on, Scenario { tokens: &[1, 3000, 0, 1], hidden: 64, sms: 3, memories: &[Memory::Mixed], ..CRAMPED }),
+    room_for_tokens_apart_from_rows => |on| each(on, [false, true].map(|captured| {
+        Scenario { room: Room::MaxTokens, captured, padding: Padding::ZeroAll, hidden: 64, ..PER_EXPERT }
+    })),
+    rows_that_overflow_are_dropped => |on| each(on, [
+        Scenario { hidden: 64, padding: Padding::ZeroAll, ..DROPS },
+        Scenario { hidden: 64, room: Room::DropsBeyond(0), biases: 1, ..DROPS },
+        Scenario { hidden: 64, room: Room::DropsBeyond(1000), weighted: false, ..DROPS },
+        Scenario { per_expert: Some(16), room: Room::DropsBeyond(37), captured: true, padding: Padding::ZeroGaps, ..COLUMNS },
+    ]),
+    sums_in_slot_order => |on| [Order::BySlot, Order::WithoutNodeSums].into_iter().try_for_each(|order| {
+        both_ways(on, Scenario { order, ranks: 6, hidden: 136, topk: 6, combined: DType::F32, biases: 1, ..BASE })
+    }),
+    rows_in_the_callers_order => |on| each(on, [(Order::ByRank, true), (Order::BySlot, false), (Order::RoundOnce, false)].map(|(order, weighted)| {
+        Scenario { has_slot_rows: true, order, weighted, hidden: 136, ..DROPS }
+    })),
+    one_rounding => |on| [None, Some(4)].into_iter().try_for_each(|per_expert| {
+        each(on, [(false, 0), (true, 0), (true, 2)].map(|(weighted, biases)| Scenario { per_expert, weighted, biases, hidden: 264, ..ONCE }))
+    }),
+    one_rounding_of_repeated_experts => |on| both_ways(on, Scenario { pattern: Pattern::OneExpert, weighted: true, hidden: 67, misaligned: true, ..ONCE }),
+    one_rounding_of_dropped_rows => |on| each(on, [false, true].map(|weighted| Scenario { order: Order::RoundOnce, weighted, captured: weighted, hidden: 64, ..DROPS })),
+    one_rounding_of_many_chunks => |on| [64 << 10, 32 << 20].into_iter().try_for_each(|staging_bytes| {
+        both_ways(on, Scenario { tokens: &[21, 5], hidden: 7176, dispatched: DType::U8, combined: DType::F32, biases: usize::from(staging_bytes < 1 << 20), staging_bytes, ..ONCE })
+    }),
+    one_rounding_of_top_32 => |on| both_ways(on, Scenario { ranks: 5, tokens: &[40, 3], hidden: 32, experts: 300, topk: 32, biases: 2, ..ONCE }),
+    one_rounding_past_long_runs_of_unrouted_tokens => |on| each(on, [64 << 10, 32 << 20].map(|staging_bytes| {
+        Scenario { per_expert: Some(1), tokens: &[20, 400], hidden: 64, pattern: Pattern::Padded, sms: 2, staging_bytes, ..ONCE }
+    })),
+    scales_in_columns_around_gaps => |on| each(on, [Padding::Untouched, Padding::ZeroGaps].map(|padding| Scenario { per_expert: Some(16), padding, ..COLUMNS })),
+    scales_in_columns_with_a_budget_beyond_half_of_the_gpu => |on| both_ways(on, Scenario { ranks: 1, tokens: &[300], sms: 128, ..COLUMNS }),
     ranks_as_processes,
     more_ranks_than_lanes,
     shapes_and_budgets_change_between_calls,

@@ -59,6 +59,26 @@ simulated! { normal_shapes, Hosts::InLockstep =>
     every_type: one_node(1);
     ranks_without_experts: one_node(1), nodes(1);
     shapes_and_budgets_change_between_calls: one_node(1);
+    routing_around_the_end_of_a_round: one_node(1);
+    a_given_layout: one_node(1);
+    one_token_beside_thousands: one_node(1);
+    room_for_tokens_apart_from_rows: one_node(1);
+    rows_that_overflow_are_dropped: one_node(1);
+    sums_in_slot_order: one_node(1);
+    rows_in_the_callers_order: one_node(1);
+    one_rounding: one_node(1);
+    one_rounding_of_repeated_experts: one_node(1);
+    one_rounding_of_dropped_rows: one_node(1);
+    one_rounding_of_many_chunks: one_node(1);
+    one_rounding_of_top_32: one_node(1);
+    one_rounding_past_long_runs_of_unrouted_tokens: one_node(1);
+    scales_in_columns_around_gaps: one_node(1);
+    scales_in_columns_with_a_budget_beyond_half_of_the_gpu: one_node(1);
+}
+
+simulated! { normal_eager, Hosts::InLockstep =>
+    eager_and_other_layers_back_to_back: one_node(1);
+    batches_right_at_the_eager_limit: one_node(1);
 }
 
 simulated! { low_latency_shapes, Hosts::InLockstep =>

@@ -26,6 +26,9 @@ mod low_latency_ordering;
 #[path = "../low_latency/shapes.rs"]
 mod low_latency_shapes;
 #[allow(dead_code)]
+#[path = "../intranode/eager.rs"]
+mod normal_eager;
+#[allow(dead_code)]
 #[path = "../intranode/faults.rs"]
 mod normal_faults;
 #[allow(dead_code)]

@@ -92,6 +92,40 @@ pub fn returned_rows<T: Real>(
     by_node.into_values().map(|sums| combine(sums[0].len(), sums)).collect()
 }
 
+/// [`returned_rows`] in slot order, from the token's [`Routing::expert_ranks_by_slot`]. A node's sum
+/// takes the place of the last of its ranks.
+pub fn returned_rows_by_slot<T: Real>(
+    nodes: &[usize],
+    expert_ranks: Vec<usize>,
+    partial_sum_of: impl Fn(usize) -> Vec<T>,
+) -> Vec<Vec<T>> {
+    if nodes.iter().all(|&node| node == 0) {
+        return expert_ranks.into_iter().map(partial_sum_of).collect();
+    }
+    let mut rows = Vec::new();
+    for (index, &rank) in expert_ranks.iter().enumerate() {
+        let is_near = |other: &&usize| nodes[**other] == nodes[rank];
+        if expert_ranks[index + 1..].iter().filter(is_near).count() == 0 {
+            let sums: Vec<_> =
+                expert_ranks.iter().filter(is_near).map(|&rank| partial_sum_of(rank)).collect();
+            rows.push(combine(sums[0].len(), sums));
+        }
+    }
+    rows
+}
+
+/// A token's result with one rounding. `rows` are `(weight, row)`: one for each of
+/// [`Routing::experts_of`] with a row per expert, and else one for each of
+/// [`Routing::expert_ranks_by_slot`]. A weight returns as a sum of one term, so -0 becomes +0.
+pub fn combine_once<T: Real, R: AsRef<[T]>>(
+    hidden: usize,
+    biases: impl IntoIterator<Item = R>,
+    rows: impl IntoIterator<Item = (f32, R)>,
+) -> Vec<T> {
+    let rows = rows.into_iter().map(|(weight, row)| (0.0 + weight, row));
+    partial_sum(hidden, biases.into_iter().map(|bias| (1.0, bias)).chain(rows))
+}
+
 /// One rank's part of a token's result, when the call has weights or a row per expert. Otherwise
 /// the rank's row itself is its partial sum. `rows` are `(weight, row)` in the order of
 /// [`Routing::experts_on`]; without weights, each weight is 1.
@@ -153,6 +187,13 @@ mod tests {
             combine(1, returned_rows(nodes, vec![0, 1, 2], partial_sum_of))[0].to_f32()
         };
         expect_eq!([sum(&[0, 0, 0]), sum(&[0, 1, 1]), sum(&[0, 1, 0])], [258.0, 258.0, 256.0]);
+    }
+
+    #[gtest]
+    fn in_slot_order_a_node_comes_where_its_last_rank_does() {
+        let rows =
+            returned_rows_by_slot(&[0, 1, 0], vec![0, 1, 2], |rank| vec![[1.0, 2.0, 4.0][rank]]);
+        expect_eq!(rows, [[2.0_f32], [5.0]]);
     }
 
     #[gtest]

@@ -40,6 +40,25 @@ pub struct ExpertPlan {
     pub expert_begin: Vec<i32>,
 }
 
+impl ExpertPlan {
+    /// Keeps only the first `rows` rows, padding included. Returns the others that hold a token.
+    pub fn drop_overflow(&mut self, rows: usize) -> Vec<ExpertRow> {
+        for begin in &mut self.expert_begin {
+            *begin = (*begin).min(rows as i32);
+        }
+        self.rows.drain(rows.min(self.rows.len())..).flatten().collect()
+    }
+
+    /// `[local experts]`: the rows of each, without its padding.
+    pub fn rows_per_expert(&self) -> Vec<i32> {
+        let rows_of = |ends: &[i32]| &self.rows[ends[0] as usize..ends[1] as usize];
+        self.expert_begin
+            .windows(2)
+            .map(|ends| rows_of(ends).iter().flatten().count() as i32)
+            .collect()
+    }
+}
+
 /// What one local expert receives in low-latency mode.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PackedExpert {
@@ -142,6 +161,13 @@ mod tests {
         let tokens: Vec<_> = plan.rows.iter().map(|row| row.map(|row| row.token)).collect();
         expect_eq!(tokens, [Some(A), None, Some(A), Some(B), Some(C), None]);
         expect_eq!(plan.expert_begin, [0, 2, 6]);
+    }
+
+    #[gtest]
+    fn the_last_rows_are_dropped() {
+        let mut plan = routing().expert_plan(1, 2);
+        expect_eq!(plan.drop_overflow(4), [ExpertRow { token: C, expert: 3 }]);
+        expect_eq!((plan.rows_per_expert(), plan.expert_begin), (vec![1, 2], vec![0, 2, 4]));
     }
 
     #[gtest]

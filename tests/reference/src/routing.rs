@@ -135,6 +135,15 @@ impl Routing {
         (0..self.ranks()).filter(|&rank| self.reaches(token, rank)).collect()
     }
 
+    /// The same ranks, in the order of the last slot that each serves.
+    pub fn expert_ranks_by_slot(&self, token: Token) -> Vec<usize> {
+        let mut ranks = self.expert_ranks(token);
+        ranks.sort_by_key(|&rank| {
+            self.routed_slots(token).filter(|&(_, expert)| self.rank_of(expert) == rank).max()
+        });
+        ranks
+    }
+
     /// How many tokens `source` sends to `expert_rank`.
     pub fn tokens_sent(&self, source: usize, expert_rank: usize) -> usize {
         self.tokens(source).filter(|&token| self.reaches(token, expert_rank)).count()
@@ -179,6 +188,9 @@ mod tests {
         let token = Token { rank: 0, index: 0 };
         expect_eq!(routing.experts_of(token), [3, 0]);
         expect_eq!(routing.expert_ranks(token), [0, 1]);
+        expect_eq!(routing.expert_ranks_by_slot(token), [0, 1]);
+        let other = Routing::new(4, 3, vec![vec![0, 3, 1], vec![]]);
+        expect_eq!(other.expert_ranks_by_slot(token), [1, 0]);
         expect_eq!(routing.row_weight(token, 3, &[1.0, 2.0, 4.0, 8.0, 16.0]), 9.0);
         expect_eq!(routing.out_of_range(0), [(0, 4, 4)]);
     }
