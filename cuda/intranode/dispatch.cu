@@ -94,10 +94,10 @@ class Dispatcher {
     // Publish the stores to lent outputs, and wait until the peers have gathered from the staging.
     if (!channel_.take_step(kLastStep, ok)) return;
 
-    // Transpose the scales.
-    const uint32_t blocks = args_.resident_blocks;
-    if (!args_.held_scales || blockIdx.x >= blocks || !channel_.await_own_blocks(kLastStep)) return;
-    transpose_scales(args_, channel_.plan().rows, warp_among(blocks), blocks * warp_count(),
+    // Transpose the scales. The last blocks do so, since all others have started before them.
+    const uint32_t blocks = args_.resident_blocks, from_end = gridDim.x - 1 - blockIdx.x;
+    if (!args_.held_scales || from_end >= blocks || !channel_.await_own_blocks(kLastStep)) return;
+    transpose_scales(args_, channel_.plan().rows, warp * blocks + from_end, blocks * warp_count(),
                      [&](uint32_t held) { return held_scales(args_, held); });
   }
 

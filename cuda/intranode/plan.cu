@@ -75,6 +75,9 @@ class Planner {
   /// to the most that any rank needs for this channel.
   FERRY_DEVICE bool exchange(uint32_t& rounds) const {
     __syncthreads();
+    // Routing may have found that the layout is older than the membership.
+    const Call& call = channel_.call;
+    if (call.is_masking() && __syncthreads_or(threadIdx.x == 0 && call.has_failed())) return false;
     const auto describe = [&](uint32_t, Descriptor& ours) { ours.tokens = args_.plan.tokens; };
     const auto on_peer = [&](uint32_t peer, const Descriptor&, const Descriptor& theirs) {
       sources_[peer].tokens = theirs.tokens;

@@ -229,6 +229,8 @@ class Router {
       if (!args_.topk_idx) call.fail(FAULT_STALE, own.expert_rank);
       own.expert = NO_EXPERT;
     }
+    if (records && exists && args_.kept_ids)
+      at<uint16_t>(args_.kept_ids)[index_in(tiles)] = own.expert;
     if (records && exists && args_.topk_idx) record_id(index_in(tiles), choice.id, own.expert);
 
     const uint32_t first_lane = lane_index() - slot_, packed = own.expert_rank << 16 | own.expert;

@@ -163,6 +163,9 @@ typedef struct PlanArgs {
   Address tiles;
   Address ids;
   Address tokens_per_expert;
+  /// Optional, on one node: the plan's own copy of a layout's `ids`, which a replayed graph may
+  /// rewrite.
+  Address kept_ids;
   /// `[tokens][topk]` float32, optional.
   Address weights;
   /// `[capacity][topk]` ids of `id_bytes` each: the local expert of each top-k slot of each held

@@ -21,8 +21,8 @@ pub struct Budget {
     pub shared_bytes: u32,
     /// Bytes of staging that one rank can expect to stay in the cache.
     pub cache_bytes: u32,
-    /// Blocks that are sure to be on the GPU together, even beside another kernel of that size. Only
-    /// that many blocks of a kernel may wait for each other.
+    /// How many blocks of a kernel may wait for each other: half of the GPU, so that two such kernels
+    /// cannot keep each other's blocks from starting.
     pub resident_sms: u32,
     /// Whether small batches are sent eagerly. Only tests and benchmarks turn that off.
     pub is_eager: bool,

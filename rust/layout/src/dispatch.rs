@@ -30,7 +30,8 @@ pub struct DispatchOptions<'a> {
 impl<'a> DispatchOptions<'a> {
     /// Moves the scales of quantised rows with them, from `[tokens, n]` to `[rows, n]`. They are
     /// `f32` or `i32`, with any strides. Peers write straight to the outputs only if the outputs
-    /// for the rows and for the scales are both lent (zero-copy).
+    /// for the rows and for the scales are both lent (zero-copy), the scales are row-major, and the
+    /// batch is not small enough to be sent eagerly.
     pub fn scales(self, input: &'a Tensor, output: &'a mut Tensor) -> Self {
         Self { scales: Some((input, output)), ..self }
     }

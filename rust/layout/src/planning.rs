@@ -11,7 +11,7 @@
 use std::sync::Arc;
 
 use ferry_core::{DType, Error, EvenSplit, Result, abi, check_limit};
-use ferry_executor::{LaunchContext, Tensor};
+use ferry_executor::{LaunchContext, Tensor, interop};
 
 use crate::expand::Expansion;
 use crate::layout::{self, CallerTables, Layout, NodeMap};
@@ -160,6 +160,9 @@ impl<'a> PlanRequest<'a> {
         let is_one_kernel = self.transport.plans_in_one_kernel();
         let table = |rows, columns| device.empty(rows, columns, DType::I32);
         let tile_rows = (shape.tokens / abi::TILE_TOKENS) as usize + 1;
+        // The caller's layout may be in a graph, whose next replay rewrites its ids.
+        let copies_ids = self.topk_idx.is_none();
+        let own_ids = || device.empty(self.sent_ids.rows(), topk, DType::I16).map(Arc::new);
         let plan = Plan {
             header: table(size_of::<abi::PlanHeader>() / 4, 1)?,
             tiles: device.empty(tile_rows, context.ranks(), DType::I64)?,
@@ -173,7 +176,7 @@ impl<'a> PlanRequest<'a> {
             dropped: options.drops_overflow.then(|| table(1, 1)).transpose()?,
             weights: None,
             keeps_weights: options.keeps_weights,
-            sent_ids: self.sent_ids.clone(),
+            sent_ids: if copies_ids { own_ids()? } else { self.sent_ids.clone() },
             follows_ids: self.count.follows_ids != 0,
             counts: size.counts,
             shape,
@@ -195,6 +198,10 @@ impl<'a> PlanRequest<'a> {
         let mut args = abi::PlanArgs {
             signature: plan.signature(abi::OP_PLAN, &weighted),
             plan: plan.view(context)?,
+            kept_ids: plan::optional(
+                context,
+                (copies_ids && is_one_kernel).then_some(&plan.sent_ids),
+            ),
             held_ids: context.table(&plan.held_ids),
             expert_copies: options.copies.of_experts(context, &plan)?,
             token_copies: if is_one_kernel { token_copies } else { abi::zeroed() },
@@ -240,7 +247,7 @@ impl PendingPlan<'_> {
         dispatch: Option<abi::DispatchArgs>,
     ) -> Result<Plan> {
         let Self { request, mut plan, args, expansion, weights } = self;
-        let PlanRequest { transport, options, topk_idx, own_layout, .. } = request;
+        let PlanRequest { transport, options, topk_idx, own_layout, sent_ids, .. } = request;
         let is_one_kernel = transport.plans_in_one_kernel();
         match dispatch.filter(|_| is_one_kernel) {
             Some(dispatch) => transport.plan_and_dispatch(context, args, dispatch)?,
@@ -250,6 +257,9 @@ impl PendingPlan<'_> {
         if !is_one_kernel {
             expansion.map_or(Ok(()), |expansion| expansion.queue(context, &plan))?;
             dispatch.map_or(Ok(()), |dispatch| transport.dispatch(context, dispatch))?;
+            if topk_idx.is_none() {
+                interop::alias(&plan.sent_ids).copy_from(&sent_ids)?;
+            }
             options.copies.queue_token_copies(&plan, topk_idx)?;
         }
         let weights = weights.map(|weights| weights.finish(context, &plan)).transpose()?;

@@ -78,6 +78,11 @@ impl<'a> Router<'a> {
         let (tiles, split) = (Tiles::count(plan.tokens, ranks), EvenSplit::new(experts, ranks));
         if args.topk_idx == 0 {
             let counts = if args.tokens_per_expert == 0 { 0 } else { experts };
+            if args.kept_ids != 0 {
+                memory
+                    .write::<u16>(args.kept_ids, slots)
+                    .copy_from_slice(memory.read(args.ids, slots));
+            }
             return Self {
                 args,
                 tiles: memory.read(args.tiles, tiles).to_vec(),
