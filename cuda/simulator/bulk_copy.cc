@@ -90,7 +90,10 @@ void start_bulk_load(Thread& thread, void* shared, const void* global, uint32_t 
   state.bytes += bytes;
   if (arrives) count_arrival(simulation, state);
   ++block.loads_in_flight;
-  simulation.schedule.after(block.copy_pace, [=, &block, &simulation, &state] {
+  Schedule& schedule = simulation.schedule;
+  const uint64_t delay =
+      schedule.delay(block.copy_pace) + simulation.latency(block.launch.gpu, global);
+  schedule.at(schedule.now() + delay, [=, &block, &simulation, &state] {
     memcpy(shared, global, bytes);
     --block.loads_in_flight;
     state.bytes -= bytes;
@@ -104,6 +107,8 @@ struct BulkStores::Store {
   const char* shared;
   uint32_t bytes;
   uint32_t lane;
+  /// When it has crossed to another rank, if latencies are being counted.
+  uint64_t crossed_at;
   /// How far the thread has taken the store, whatever the schedule has done with it.
   enum { kStarted, kCommitted, kKnownRead, kKnownComplete } stage = kStarted;
   bool is_read = false;
@@ -125,13 +130,15 @@ void BulkStores::start(Thread& thread, void* global, const void* shared, uint32_
   const Block& block = thread.warp->block;
   check_copy(block, shared, global, bytes);
   std::erase_if(stores_, [](const auto& store) { return store->has_landed; });
-  const auto store =
-      std::make_shared<Store>(global, static_cast<const char*>(shared), bytes, thread.lane());
+  Simulation& simulation = thread.warp->simulation;
+  Schedule& schedule = simulation.schedule;
+  const uint64_t latency = simulation.latency(block.launch.gpu, global);
+  const auto store = std::make_shared<Store>(global, static_cast<const char*>(shared), bytes,
+                                             thread.lane(), schedule.now() + latency);
   stores_.push_back(store);
-  Schedule& schedule = thread.warp->simulation.schedule;
   const uint64_t read_at = schedule.now() + schedule.delay(block.copy_pace);
   schedule.at(read_at, [store] { store->read(); });
-  schedule.at(read_at + schedule.delay(block.copy_pace), [store] { store->land(); });
+  schedule.at(read_at + schedule.delay(block.copy_pace) + latency, [store] { store->land(); });
 }
 
 template <class Visit>
@@ -154,11 +161,15 @@ void BulkStores::wait_until_read(const Thread& thread) {
   });
 }
 
-void BulkStores::wait_until_complete(const Thread& thread) {
+void BulkStores::wait_until_complete(Thread& thread) {
   wait_until_read(thread);
-  for_each_own(thread, [](Store& store) {
-    if (store.stage == Store::kKnownRead) store.stage = Store::kKnownComplete;
+  uint64_t crossed_at = 0;
+  for_each_own(thread, [&](Store& store) {
+    if (store.stage != Store::kKnownRead) return;
+    store.stage = Store::kKnownComplete;
+    crossed_at = std::max(crossed_at, store.crossed_at);
   });
+  thread.warp->park_until(thread, crossed_at);
 }
 
 void BulkStores::fence(const Thread& thread) {

@@ -29,7 +29,7 @@ class BulkStores {
   void start(Thread& thread, void* global, const void* shared, uint32_t bytes);
   void commit(const Thread& thread);
   void wait_until_read(const Thread& thread);
-  void wait_until_complete(const Thread& thread);
+  void wait_until_complete(Thread& thread);
   void fence(const Thread& thread);
 
   /// Whether any still needs the block's shared memory.

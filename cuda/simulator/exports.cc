@@ -7,8 +7,9 @@ using simulator::Simulation;
 #pragma GCC visibility push(default)
 extern "C" {
 
-Simulation* ferry_simulator_create(uint64_t seed, uint32_t ranks, uint32_t sms) {
-  return new Simulation(seed, ranks, sms);
+Simulation* ferry_simulator_create(uint64_t seed, uint32_t ranks, uint32_t sms,
+                                   bool counts_latencies) {
+  return new Simulation(seed, ranks, sms, counts_latencies);
 }
 
 void ferry_simulator_destroy(Simulation* simulation) { delete simulation; }
@@ -21,10 +22,19 @@ void ferry_simulator_launch(Simulation* simulation, uint32_t rank, const simulat
   simulation->launch(rank, *kernel, args, {blocks, warps, shared_bytes}, overlaps);
 }
 
+void ferry_simulator_set_window(Simulation* simulation, uint32_t rank, Address start,
+                                uint64_t bytes) {
+  simulation->set_window(rank, start, bytes);
+}
+
 simulator::Outcome ferry_simulator_run(Simulation* simulation) { return simulation->run(); }
 
 void ferry_simulator_pass_time(Simulation* simulation, uint64_t nanoseconds) {
   simulation->pass_time(nanoseconds);
+}
+
+void ferry_simulator_record_failure(Simulation* simulation, const char* message) {
+  simulation->record_failure(message);
 }
 
 /// How many of the rank's launches have not ended.
@@ -36,6 +46,9 @@ uint64_t ferry_simulator_queued(const Simulation* simulation, uint32_t rank) {
 const char* ferry_simulator_failure(const Simulation* simulation) {
   return simulation->has_failed() ? simulation->failure().c_str() : nullptr;
 }
+
+/// `Schedule::now`.
+uint64_t ferry_simulator_now(const Simulation* simulation) { return simulation->schedule.now(); }
 
 /// `Schedule::fingerprint`.
 uint64_t ferry_simulator_fingerprint(const Simulation* simulation) {

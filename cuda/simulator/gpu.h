@@ -72,6 +72,8 @@ class Gpu {
   Simulation& simulation;
   const uint32_t rank;
   const uint32_t sms;
+  Address window_start = 0;
+  uint64_t window_bytes = 0;
   Link link;
   /// The launches that have not been retired, the oldest first.
   std::deque<std::unique_ptr<Launch>> stream;

@@ -44,7 +44,7 @@ void Link::start_put(const Command& command) {
   if (is_in_order) resumes_at_ = all_sent_at_;
   const uint64_t read_at = std::max(schedule.now(), resumes_at_) + schedule.delay(pace_);
   all_sent_at_ = std::max(all_sent_at_, read_at + schedule.delay(pace_));
-  const uint64_t written_at = read_at + schedule.delay(pace_);
+  const uint64_t written_at = read_at + schedule.delay(pace_) + schedule.latency();
   uint64_t signalled_at = written_at + schedule.delay(pace_);
   uint64_t& all_arrived_at = all_arrived_at_[peer];
   if (is_in_order) signalled_at = std::max(signalled_at, all_arrived_at);

@@ -6,10 +6,21 @@ namespace simulator {
 namespace {
 
 /// Returns the calling thread, and notes from where in its kernel it has called.
-[[gnu::always_inline]] inline Thread& enter() {
+[[gnu::always_inline]] inline Thread& enter(bool continues_loads = false) {
   Thread& thread = this_thread();
   thread.site = __builtin_return_address(0);
+  thread.has_far_load &= continues_loads;
   return thread;
+}
+
+/// Waits while an access crosses to another rank, if it does and latencies are being counted.
+bool cross_to(Thread& thread, const void* address) {
+  Warp& warp = *thread.warp;
+  const Schedule& schedule = warp.simulation.schedule;
+  if (!schedule.counts_latencies()) return false;
+  const uint64_t latency = warp.simulation.latency(warp.block.launch.gpu, address);
+  warp.park_until(thread, schedule.now() + latency);
+  return latency > 0;
 }
 
 /// Makes a change that other threads can see. They may run just before it, and just after it.
@@ -48,7 +59,7 @@ uint64_t nanoseconds() {
 // Warps and blocks.
 
 const LaneValues& meet_warp(Collective kind, uint32_t mask, uint64_t value) {
-  Thread& thread = enter();
+  Thread& thread = enter(/*continues_loads=*/kind == Collective::kShuffle);
   if (mask != ~0u) fail("the simulator has only collectives of whole warps");
   return thread.warp->meet(thread, kind, value);
 }
@@ -85,11 +96,17 @@ void* shared_pointer(uint32_t offset) {
   return enter().warp->block.memory.static_shared() + offset;
 }
 
+void begin_load(const void* address) {
+  Thread& thread = enter(/*continues_loads=*/true);
+  if (!thread.has_far_load) thread.has_far_load = cross_to(thread, address);
+}
+
 // Hosts and real proxies use some signals at the same time, so these accesses are atomic.
 
 uint64_t load_signal(const void* signal, uint32_t bytes) {
   Thread& thread = enter();
   check_signal(signal, bytes);
+  cross_to(thread, signal);
   const uint32_t shift = reinterpret_cast<uint64_t>(signal) % 8 * 8;
   const uint64_t mask = ~uint64_t{0} >> (64 - 8 * bytes) << shift;
   thread.warp->poll(thread, word_of(signal), mask);
@@ -99,6 +116,7 @@ uint64_t load_signal(const void* signal, uint32_t bytes) {
 void store_signal(void* signal, uint32_t bytes, uint64_t value) {
   Thread& thread = enter();
   check_signal(signal, bytes);
+  cross_to(thread, signal);
   Warp& warp = *thread.warp;
   warp.offer_preemption(thread);
   const bool has_changed =
@@ -110,8 +128,9 @@ void store_signal(void* signal, uint32_t bytes, uint64_t value) {
   end_atomic(signal, has_changed);
 }
 
-void begin_atomic(const void*) {
+void begin_atomic(const void* word) {
   Thread& thread = enter();
+  cross_to(thread, word);
   thread.warp->offer_preemption(thread);
 }
 

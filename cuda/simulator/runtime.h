@@ -80,6 +80,9 @@ char* dynamic_shared_memory();
 uint32_t shared_offset(const void* pointer);
 void* shared_pointer(uint32_t offset);
 
+/// Precedes an ordinary load from global memory.
+void begin_load(const void* address);
+
 /// Loads a signal of 4 or 8 bytes. A thread that keeps finding the same values sleeps until one of
 /// them changes.
 uint64_t load_signal(const void* signal, uint32_t bytes);

@@ -25,6 +25,7 @@ Pace Schedule::transfer_pace() {
 }
 
 uint64_t Schedule::delay(Pace pace) {
+  if (counts_latencies_) return 0;
   if (one_in(pace.stall_odds)) return below(2u << below(kLongestStall));
   return below(kUsualDelay << pace.slowness);
 }

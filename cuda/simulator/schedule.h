@@ -4,6 +4,13 @@
 // a put) is an event with a random delay. The delays span many orders of magnitude, so that one
 // party often stands still until all others have gone as far as they can without it. One generator
 // draws all of them, and no choice depends on an address or on real time, so a seed replays a run.
+//
+// A schedule can instead count link latencies. Time then passes only while something crosses from
+// one rank to another, one unit for each crossing, so a call lasts as long as its longest chain of
+// them. A crossing is a put, or one of these on another rank's window: a signal, an atomic
+// operation, a bulk copy, or a run of loads by `__ldg` and its like with only shuffles between
+// them. Ordinary stores are free, as they travel ahead of their signal, and plain loads cannot be
+// seen.
 #ifndef CUDA_SIMULATOR_SCHEDULE_H_
 #define CUDA_SIMULATOR_SCHEDULE_H_
 
@@ -24,7 +31,10 @@ struct Pace {
 
 class Schedule {
  public:
-  explicit Schedule(uint64_t seed) : state_(seed) {}
+  Schedule(uint64_t seed, bool counts_latencies)
+      : state_(seed), counts_latencies_(counts_latencies) {}
+
+  bool counts_latencies() const { return counts_latencies_; }
 
   /// A random number below `limit`.
   uint32_t below(uint32_t limit) {
@@ -45,6 +55,9 @@ class Schedule {
   /// Nanoseconds until the next event of something with this pace.
   uint64_t delay(Pace pace);
 
+  /// The time that a crossing to another rank adds to that.
+  uint64_t latency() const { return counts_latencies_; }
+
   uint64_t now() const { return now_; }
   void pass_time(uint64_t nanoseconds) { now_ += nanoseconds; }
 
@@ -54,6 +67,8 @@ class Schedule {
 
   /// Runs the earliest event. Returns false if there is none.
   bool run_next();
+
+  bool has_event_now() const { return !events_.empty() && events_.front().time <= now_; }
 
   uint64_t events_run() const { return events_run_; }
 
@@ -72,6 +87,7 @@ class Schedule {
   }
 
   uint64_t state_;
+  bool counts_latencies_;
   uint64_t now_ = 0;
   uint64_t events_added_ = 0;
   uint64_t events_run_ = 0;

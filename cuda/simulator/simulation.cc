@@ -15,18 +15,19 @@ constexpr uint32_t kEventsPerRun = 10'000;
 /// Enough polls for a warp that was wrongly taken to spin to get on.
 constexpr uint32_t kFewPolls = 12;
 /// Enough polls for a `SpinTimeout` to notice why it should give up, and then to do so.
-constexpr uint32_t kManyPolls = 2000;
+constexpr uint32_t kManyPolls = 1200;
 
 }  // namespace
 
-Simulation::Simulation(uint64_t seed, uint32_t ranks, uint32_t sms) : schedule(seed), seed_(seed) {
+Simulation::Simulation(uint64_t seed, uint32_t ranks, uint32_t sms, bool counts_latencies)
+    : schedule(seed, counts_latencies), seed_(seed) {
   for (uint32_t rank = 0; rank < ranks; ++rank) {
     gpus.push_back(std::make_unique<Gpu>(*this, rank, sms));
   }
 }
 
 void Simulation::begin_lockstep() {
-  schedule = Schedule(seed_);
+  schedule = Schedule(seed_, schedule.counts_latencies());
   is_lockstep_ = true;
 }
 
@@ -42,6 +43,20 @@ void Simulation::launch(uint32_t rank, const Kernel& kernel, const void* args, G
   if (is_lockstep_ && internode) gpu.link.take_over(*internode);
 }
 
+void Simulation::set_window(uint32_t rank, Address start, uint64_t bytes) {
+  gpus[rank]->window_start = start;
+  gpus[rank]->window_bytes = bytes;
+}
+
+uint64_t Simulation::latency(const Gpu& gpu, const void* address) const {
+  if (!schedule.counts_latencies()) return 0;
+  const auto is_far_window = [&](const auto& other) {
+    const uint64_t offset = reinterpret_cast<Address>(address) - other->window_start;
+    return other.get() != &gpu && offset < other->window_bytes;
+  };
+  return std::ranges::any_of(gpus, is_far_window) ? schedule.latency() : 0;
+}
+
 Outcome Simulation::run() {
   if (has_failed()) return Outcome::kFailed;
   return run_catching_traps(*this, [this] { return run_events(); });
@@ -54,7 +69,9 @@ Outcome Simulation::run_events() {
     gpu->advance();
   }
   for (uint32_t events = 0; events < kEventsPerRun && !has_idle_gpu_; ++events) {
-    if (!schedule.run_next() && !unstick()) {
+    // A warp that sleeps by mistake must not lose a latency by it.
+    if (schedule.counts_latencies() && !schedule.has_event_now()) unstick(1);
+    if (!schedule.run_next() && !unstick(is_lockstep_ ? 2 : 1)) {
       if (!is_lockstep_) return Outcome::kStuck;
       record_failure(describe_deadlock());
     }
@@ -103,7 +120,7 @@ void Simulation::wake_all(uint32_t polls) {
 
 /// With no event left, tries ever harder to get a sleeping warp going. Returns false if it gives
 /// up.
-bool Simulation::unstick() {
+bool Simulation::unstick(uint32_t most_wakings) {
   // Ordinary stores, hosts and real proxies wake nobody.
   bool has_woken = false;
   for_each_warp([&](Warp& warp) {
@@ -112,7 +129,7 @@ bool Simulation::unstick() {
     has_woken = true;
   });
   if (has_woken) return true;
-  if (vain_wakings_ >= (is_lockstep_ ? 2 : 1)) return false;
+  if (vain_wakings_ >= most_wakings) return false;
   wake_all(vain_wakings_++ == 0 ? kFewPolls : kManyPolls);
   return true;
 }

@@ -37,7 +37,7 @@ enum class Outcome : uint32_t {
 /// Only one host thread at a time may use it.
 class Simulation {
  public:
-  Simulation(uint64_t seed, uint32_t ranks, uint32_t sms);
+  Simulation(uint64_t seed, uint32_t ranks, uint32_t sms, bool counts_latencies);
 
   // For the host.
 
@@ -47,6 +47,9 @@ class Simulation {
 
   /// Queues a launch. It draws nothing from the schedule, so hosts may call it in any order.
   void launch(uint32_t rank, const Kernel& kernel, const void* args, Grid grid, bool overlaps);
+
+  /// Says where the rank's window is, so that accesses to it by other ranks count as crossings.
+  void set_window(uint32_t rank, Address start, uint64_t bytes);
 
   Outcome run();
 
@@ -71,6 +74,9 @@ class Simulation {
   /// Follows a change at `address`, and wakes the warps that wait for it.
   void wake_sleepers(const void* address);
 
+  /// The time that an access by `gpu` to `address` adds for crossing to another rank.
+  uint64_t latency(const Gpu& gpu, const void* address) const;
+
   void note_progress() { vain_wakings_ = 0; }
   void note_idle_gpu() { has_idle_gpu_ = true; }
 
@@ -84,7 +90,7 @@ class Simulation {
   void for_each_warp(Visit visit) const;
 
   Outcome run_events();
-  bool unstick();
+  bool unstick(uint32_t most_wakings);
   void wake_all(uint32_t polls);
   std::string describe_deadlock() const;
 

@@ -88,6 +88,12 @@ void Warp::park(Thread& thread) {
   switch_from(thread, thread.lane());
 }
 
+void Warp::park_until(Thread& thread, uint64_t time) {
+  if (time <= schedule_.now()) return;
+  schedule_.at(time, [this, lane = thread.lane_bit()] { resume(lane); });
+  park(thread);
+}
+
 void Warp::resume(uint32_t lanes) {
   runnable_ |= lanes;
   wake();

@@ -25,6 +25,8 @@ struct Thread : Coordinates {
   Fiber fiber;
   /// The place in the kernel's code from which it last called the simulator, for messages.
   const void* site;
+  /// Whether it has waited for a load from another rank, which further loads overlap with.
+  bool has_far_load;
 
   uint32_t lane() const { return thread_index.x % kLanes; }
   uint32_t lane_bit() const { return 1u << lane(); }
@@ -61,6 +63,9 @@ class Warp {
 
   /// Suspends `thread` until `resume` names its lane.
   void park(Thread& thread);
+
+  /// Suspends `thread` until `time`, if that is in the future.
+  void park_until(Thread& thread, uint64_t time);
 
   // For the rest of the simulator.
 

@@ -18,10 +18,10 @@ fn simulate(
     })
 }
 
-/// Makes a test `table::case::topology` for each `case: topology(seeds), ...;`, where a topology is
-/// `one_node` or `nodes`.
+/// Makes a test `table::case::topology` for each row `case: hosts, topology(seeds), ...;`. `hosts` is
+/// a variant of [`Hosts`]. The topology `nodes` spreads the ranks, and any other only names the test.
 macro_rules! simulated {
-    ($table:ident, $hosts:expr => $($case:ident: $($topology:ident($seeds:literal)),+;)*) => {
+    ($table:ident => $($case:ident: $hosts:ident, $($topology:ident($seeds:literal)),+;)*) => {
         mod $table {$(
             mod $case {$(
                 #[googletest::gtest]
@@ -29,48 +29,102 @@ macro_rules! simulated {
                     use crate::cases::*;
                     let name = concat!(module_path!(), "::", stringify!($topology));
                     let across = stringify!($topology) == "nodes";
-                    simulate(name, $seeds, $hosts, across, crate::$table::$case::body)
+                    simulate(name, $seeds, Hosts::$hosts, across, crate::$table::$case::body)
                 }
             )+}
         )*}
     };
 }
 
-simulated! { layout, Hosts::InLockstep =>
-    int32_ids: one_node(1);
-    padding_goes_nowhere: one_node(1);
-    a_repeated_expert_counts_once: one_node(1);
-    the_first_id_out_of_range_is_reported: one_node(1);
-    the_most_experts_and_slots: one_node(1);
-    fewer_experts_than_ranks: one_node(1);
-    token_counts_around_every_boundary: one_node(1);
-    an_id_beyond_32_bits_is_not_taken_for_its_low_half: one_node(1);
+simulated! { layout =>
+    int32_ids: InLockstep, one_node(1);
+    padding_goes_nowhere: InLockstep, one_node(1);
+    a_repeated_expert_counts_once: InLockstep, one_node(1);
+    the_first_id_out_of_range_is_reported: InLockstep, one_node(1);
+    the_most_experts_and_slots: InLockstep, one_node(1);
+    fewer_experts_than_ranks: InLockstep, one_node(1);
+    token_counts_around_every_boundary: InLockstep, one_node(1);
+    an_id_beyond_32_bits_is_not_taken_for_its_low_half: InLockstep, one_node(1);
 }
 
-simulated! { normal_shapes, Hosts::InLockstep =>
-    a_small_layer: one_node(3), nodes(3);
-    nobody_has_tokens: one_node(1), nodes(1);
-    one_rank_gets_everything: one_node(1), nodes(1);
-    every_slot_names_one_expert: one_node(1);
-    ids_out_of_range_are_not_routed: one_node(1), nodes(1);
-    a_large_expert_alignment: one_node(1), nodes(1);
-    scales_with_any_strides: one_node(1), nodes(1);
-    misaligned_tensors: one_node(1), nodes(1);
-    every_type: one_node(1);
-    ranks_without_experts: one_node(1), nodes(1);
-    shapes_and_budgets_change_between_calls: one_node(1);
+simulated! { normal_shapes =>
+    a_small_layer: InLockstep, one_node(3), nodes(3);
+    nobody_has_tokens: InLockstep, one_node(1), nodes(1);
+    one_rank_gets_everything: InLockstep, one_node(1), nodes(1);
+    every_slot_names_one_expert: InLockstep, one_node(1);
+    ids_out_of_range_are_not_routed: InLockstep, one_node(1), nodes(1);
+    a_large_expert_alignment: InLockstep, one_node(1), nodes(1);
+    scales_with_any_strides: InLockstep, one_node(1);
+    misaligned_tensors: InLockstep, one_node(1), nodes(1);
+    every_type: InLockstep, one_node(1);
+    ranks_without_experts: InLockstep, one_node(1), nodes(1);
+    shapes_and_budgets_change_between_calls: InLockstep, one_node(1);
 }
 
-simulated! { low_latency_shapes, Hosts::InLockstep =>
-    a_small_step: one_node(3), nodes(3);
-    every_cast_of_every_type: one_node(1);
-    rows_that_are_quantised_already: one_node(1), nodes(1);
-    the_scales_of_a_large_step: one_node(1), nodes(1);
-    misaligned_tensors: one_node(1), nodes(1);
-    every_pattern: one_node(1), nodes(1);
-    ids_out_of_range_are_not_routed: one_node(1), nodes(1);
-    combine_leaves_out_masked_slots: one_node(1), nodes(1);
-    top_32_of_4096: one_node(1), nodes(1);
-    uneven_experts: one_node(1), nodes(1);
-    any_sm_budget: one_node(1), nodes(1);
+simulated! { low_latency_shapes =>
+    a_small_step: InLockstep, one_node(3), nodes(3);
+    every_cast_of_every_type: InLockstep, one_node(1);
+    rows_that_are_quantised_already: InLockstep, one_node(1), nodes(1);
+    the_scales_of_a_large_step: InLockstep, one_node(1), nodes(1);
+    misaligned_tensors: InLockstep, one_node(1), nodes(1);
+    every_pattern: InLockstep, one_node(1), nodes(1);
+    ids_out_of_range_are_not_routed: InLockstep, one_node(1), nodes(1);
+    combine_leaves_out_masked_slots: InLockstep, one_node(1), nodes(1);
+    top_32_of_4096: InLockstep, one_node(1), nodes(1);
+    uneven_experts: InLockstep, one_node(1), nodes(1);
+    any_sm_budget: InLockstep, one_node(1), nodes(1);
+}
+
+simulated! { lifetimes =>
+    kept_plans_serve_in_any_order: InLockstep, one_node(1), nodes(1);
+    a_graph_keeps_what_it_uses: InLockstep, one_node(1), nodes(1);
+    the_bytes_between_each_pair_of_ranks: InLockstep, one_node(1);
+}
+
+simulated! { low_latency_ordering =>
+    calls_in_flight_up_to_the_limit: InLockstep, one_node(1), nodes(1);
+    a_send_half_waits_for_no_peer: Free, one_node(1), nodes(1);
+}
+
+simulated! { protocols =>
+    dispatch_in_many_rounds: InLockstep, one_node(3), nodes(1);
+    rings_of_one_slot: InLockstep, one_node(3);
+    short_rows_in_runs: InLockstep, one_node(3);
+    rows_in_several_chunks: InLockstep, one_node(3), nodes(1);
+    more_terms_than_buffers: InLockstep, one_node(2);
+    a_plan_in_many_rounds: InLockstep, one_node(1), nodes(1);
+    padding_in_a_graph: InLockstep, one_node(1), nodes(1);
+    a_lent_output_is_complete_when_dispatch_ends: InLockstep, one_node(2), nodes(1);
+    more_ranks_than_lanes: InLockstep, one_node(1);
+    steps_back_to_back: InLockstep, one_node(3), nodes(3);
+    a_hot_rank_returns_its_rows_in_batches: InLockstep, nodes(3);
+    the_build_for_masking: InLockstep, one_node(1), nodes(1);
+    a_masked_rank: Free, one_node(1), nodes(1);
+}
+
+simulated! { normal_faults =>
+    a_call_that_all_refuse_leaves_the_group_usable: InLockstep, one_node(1);
+    a_rank_that_refuses_alone_is_named: Free, one_node(1), nodes(1);
+    ranks_that_disagree_are_told_both_values: Free, one_node(1), nodes(1);
+    too_many_rows_end_the_group_with_both_numbers: Free, one_node(1), nodes(1);
+    a_silent_peer_is_named_and_the_device_stays_usable: Free, one_node(1), nodes(1);
+    a_late_rank_leaves_the_memory_of_a_failed_call_alone: Free, one_node(1);
+    a_peer_that_has_closed_is_named: Free, one_node(1), nodes(1);
+}
+
+simulated! { low_latency_faults =>
+    calls_that_all_refuse_leave_the_group_usable: InLockstep, one_node(1);
+    a_batch_that_is_too_large_on_one_rank_fails_on_all: Free, one_node(1), nodes(1);
+    ranks_that_disagree_are_told_both_values: Free, one_node(1), nodes(1);
+    a_peer_that_has_closed_is_named: Free, one_node(1), nodes(1);
+    a_late_rank_does_not_trust_the_rows_of_a_lender_that_gave_up: Free, one_node(1);
+    a_replay_beyond_the_calls_in_flight_is_an_error: InLockstep, one_node(1);
+}
+
+// These cases put their ranks on two nodes themselves.
+simulated! { internode_faults =>
+    calls_that_all_refuse_leave_the_group_usable: InLockstep, two_nodes(1);
+    a_rank_that_refuses_alone_is_named_everywhere: Free, two_nodes(1);
+    every_rank_is_told_of_one_that_disagrees: Free, two_nodes(1);
+    the_ranks_of_a_node_may_receive_in_different_orders: InLockstep, two_nodes(2);
 }

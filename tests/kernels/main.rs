@@ -5,6 +5,9 @@
 //! library: `addr2line -i -e bazel-bin/cuda/simulator/libsimulator.so 0x1a2b` gives its lines.
 
 mod cases;
+mod latencies;
+mod protocols;
+mod schedules;
 
 // The tables of the other suites, of which `cases` runs a part.
 #[allow(dead_code, unused_imports)]

@@ -107,17 +107,20 @@ inline float __fmaf_rn(float a, float b, float c) {
 // Loads and stores with hints for the caches, which the simulator does not have.
 
 template <class T>
-T __ldg(const T* from) {
+__forceinline__ T __ldg(const T* from) {
+  simulator::begin_load(from);
   return *from;
 }
 
 template <class T>
-T __ldcg(const T* from) {
+__forceinline__ T __ldcg(const T* from) {
+  simulator::begin_load(from);
   return *from;
 }
 
 template <class T>
-T __ldcs(const T* from) {
+__forceinline__ T __ldcs(const T* from) {
+  simulator::begin_load(from);
   return *from;
 }
 

@@ -14,7 +14,7 @@ pub use data::{
 pub use outcomes::{failure, finish_calls, host};
 pub use processes::{Job, Process, free_address, in_parallel};
 pub use ranks::{Executor, ExecutorKind, capture, options};
-pub use simulator::{Hosts, for_each_seed, simulation};
+pub use simulator::{Hosts, for_each_seed, simulation, simulation_options};
 pub use slab::{Memory, POISON, Slab};
 
 /// Calls `$body` with `$real` as the Rust type of a floating-point dtype.

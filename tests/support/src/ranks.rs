@@ -10,7 +10,7 @@ use ferry::interop::Simulation;
 use ferry::{DType, Device, Graph, Group, GroupOptions, Link, Rendezvous};
 
 use crate::POISON;
-use crate::simulator::{Hosts, simulation};
+use crate::simulator::{Hosts, simulation, simulation_options};
 
 /// What runs a test's kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,6 +153,8 @@ impl Executor {
             let mut work = || work(joined.as_mut().map_err(|error| error.clone())?);
             match (simulation, self.kind) {
                 (Some(simulation), ExecutorKind::Simulator { hosts: Hosts::InLockstep, .. }) => {
+                    // The others would deadlock without this rank, which takes longer to find.
+                    let work = || work().inspect_err(|_| simulation.stop());
                     // SAFETY: the group outlives the call, and no case that recovers runs in lockstep.
                     unsafe { simulation.in_lockstep(rank, work) }
                 }
@@ -163,7 +165,7 @@ impl Executor {
 
     fn simulation(self, ranks: usize) -> Result<Option<Simulation>> {
         let ExecutorKind::Simulator { seed, .. } = self.kind else { return Ok(None) };
-        simulation(seed, ranks).map(Some)
+        simulation(simulation_options(seed, ranks)).map(Some)
     }
 
     fn run_threads_on<T: Send>(
@@ -192,15 +194,16 @@ impl Executor {
             };
             threads.into_iter().map(join).collect()
         });
-        // Every rank's error would only repeat this one.
-        if let Some(failure) = simulation.and_then(Simulation::failure) {
-            bail!("the simulation failed: {failure}");
-        }
-        let errors: Vec<String> = (outcomes.iter().enumerate())
+        let mut errors: Vec<String> = (outcomes.iter().enumerate())
             .filter_map(|(rank, outcome)| {
                 Some(format!("rank {rank}: {:#}", outcome.as_ref().err()?))
             })
             .collect();
+        // Every rank that was waiting for its GPU repeats the failure of the simulation.
+        if let Some(failure) = simulation.and_then(Simulation::failure) {
+            errors.retain(|error| !error.contains(&failure));
+            errors.push(format!("the simulation failed: {failure}"));
+        }
         if !errors.is_empty() {
             bail!("{}", errors[..errors.len().min(16)].join("\n"));
         }

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use ferry::interop::{Simulation, SimulationOptions};
 
 use crate::data::rng;
@@ -21,12 +21,16 @@ pub enum Hosts {
     Free,
 }
 
-/// Starts a simulation with the library that `FERRY_TEST_SIMULATOR` names.
-pub fn simulation(seed: u64, ranks: usize) -> Result<Simulation> {
-    let library = env::var_os("FERRY_TEST_SIMULATOR").context("FERRY_TEST_SIMULATOR is not set")?;
+/// The options with which a case runs under `seed`.
+pub fn simulation_options(seed: u64, ranks: usize) -> SimulationOptions {
     // With a small cache, even a small case takes several rounds, and wraps its rings.
-    let cache_bytes = [50 << 20, 1 << 20, 128 << 10][rng(seed).usize(..3)];
-    let options = SimulationOptions { seed, ranks, sms: SMS, cache_bytes };
+    let cache_bytes = [50 << 20, 1 << 20, 128 << 10][(seed % 3) as usize];
+    SimulationOptions { seed, ranks, sms: SMS, cache_bytes, counts_latencies: false }
+}
+
+/// Starts a simulation with the library that `FERRY_TEST_SIMULATOR` names.
+pub fn simulation(options: SimulationOptions) -> Result<Simulation> {
+    let library = env::var_os("FERRY_TEST_SIMULATOR").context("FERRY_TEST_SIMULATOR is not set")?;
     // SAFETY: Bazel sets the variable to the library that it has built from this tree.
     Ok(unsafe { Simulation::new(Path::new(&library), options) }?)
 }
@@ -46,6 +50,7 @@ pub fn for_each_seed(name: &str, count: u64, test: impl Fn(u64) -> Result<()>) -
     (0..count.max(1)).map(|index| first.wrapping_add(index)).try_for_each(|seed| {
         // The harness shows this if the test fails, be it by a panic or by a failed expectation.
         println!("running with FERRY_TEST_SEED={seed}");
-        test(seed).with_context(|| format!("FERRY_TEST_SEED={seed}"))
+        // The harness shows only an error's outermost context, so the causes go into that.
+        test(seed).map_err(|error| anyhow!("FERRY_TEST_SEED={seed}: {error:#}"))
     })
 }

@@ -57,7 +57,12 @@ impl Mark for Launches {
 
 impl Backend for SimulatedGpu {
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)> {
-        self.memory.allocate(bytes, shared)
+        let (region, fd) = self.memory.allocate(bytes, shared)?;
+        // The window is the last shared memory that a rank allocates as it joins a group.
+        if shared {
+            self.hosts.with_engine(|engine| engine.set_window(self.rank, region.address(), bytes));
+        }
+        Ok((region, fd))
     }
 
     fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>> {

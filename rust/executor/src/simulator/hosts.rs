@@ -47,8 +47,8 @@ impl Hosts {
         Self { state: Mutex::new(state), resumed: Condvar::new() }
     }
 
-    pub fn inspect<T>(&self, read: impl FnOnce(&Engine) -> T) -> T {
-        read(&self.state.lock().engine)
+    pub fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        work(&mut self.state.lock().engine)
     }
 
     /// # Safety

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::time::Duration;
 
+use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
 use libloading::Library;
 
@@ -27,10 +28,13 @@ struct Functions {
     destroy: unsafe extern "C" fn(Handle),
     begin_lockstep: unsafe extern "C" fn(Handle),
     launch: unsafe extern "C" fn(Handle, u32, *const c_void, *const u8, u32, u32, u32, bool),
+    set_window: unsafe extern "C" fn(Handle, u32, Address, u64),
     run: unsafe extern "C" fn(Handle) -> Outcome,
     pass_time: unsafe extern "C" fn(Handle, u64),
+    record_failure: unsafe extern "C" fn(Handle, *const c_char),
     queued: unsafe extern "C" fn(Handle, u32) -> u64,
     failure: unsafe extern "C" fn(Handle) -> *const c_char,
+    now: unsafe extern "C" fn(Handle) -> u64,
     fingerprint: unsafe extern "C" fn(Handle) -> u64,
 }
 
@@ -63,7 +67,13 @@ impl Engine {
     /// # Safety
     ///
     /// `path` must name the simulator's library, built from the same sources as this crate.
-    pub unsafe fn new(path: &Path, seed: u64, ranks: usize, sms: usize) -> Result<Self> {
+    pub unsafe fn new(
+        path: &Path,
+        seed: u64,
+        ranks: usize,
+        sms: usize,
+        counts_latencies: bool,
+    ) -> Result<Self> {
         // SAFETY: by the caller's promise, the symbols are those of `exports.cc`.
         unsafe {
             let library = ManuallyDrop::new(Library::new(path).map_err(loader_error)?);
@@ -71,15 +81,23 @@ impl Engine {
                 destroy: find(&library, "ferry_simulator_destroy")?,
                 begin_lockstep: find(&library, "ferry_simulator_begin_lockstep")?,
                 launch: find(&library, "ferry_simulator_launch")?,
+                set_window: find(&library, "ferry_simulator_set_window")?,
                 run: find(&library, "ferry_simulator_run")?,
                 pass_time: find(&library, "ferry_simulator_pass_time")?,
+                record_failure: find(&library, "ferry_simulator_record_failure")?,
                 queued: find(&library, "ferry_simulator_queued")?,
                 failure: find(&library, "ferry_simulator_failure")?,
+                now: find(&library, "ferry_simulator_now")?,
                 fingerprint: find(&library, "ferry_simulator_fingerprint")?,
             };
-            let create: unsafe extern "C" fn(u64, u32, u32) -> Handle =
+            let create: unsafe extern "C" fn(u64, u32, u32, bool) -> Handle =
                 find(&library, "ferry_simulator_create")?;
-            Ok(Self { library, functions, handle: create(seed, ranks as u32, sms as u32), ranks })
+            Ok(Self {
+                library,
+                functions,
+                handle: create(seed, ranks as u32, sms as u32, counts_latencies),
+                ranks,
+            })
         }
     }
 
@@ -114,6 +132,12 @@ impl Engine {
         Ok(())
     }
 
+    pub fn set_window(&mut self, rank: usize, start: Address, bytes: usize) {
+        assert!(rank < self.ranks);
+        // SAFETY: the handle is valid, the rank exists, and the address is only compared with others.
+        unsafe { (self.functions.set_window)(self.handle, rank as u32, start, bytes as u64) }
+    }
+
     /// Runs the queued kernels of all ranks for a while.
     pub fn run(&mut self) -> Outcome {
         // SAFETY: the handle is valid, and so is the memory of each launch.
@@ -123,6 +147,11 @@ impl Engine {
     pub fn pass_time(&mut self, time: Duration) {
         // SAFETY: the handle is valid.
         unsafe { (self.functions.pass_time)(self.handle, time.as_nanos() as u64) }
+    }
+
+    pub fn record_failure(&mut self, message: &CStr) {
+        // SAFETY: the handle is valid, and the simulation copies the string.
+        unsafe { (self.functions.record_failure)(self.handle, message.as_ptr()) }
     }
 
     /// How many of the rank's launches have not ended.
@@ -139,6 +168,11 @@ impl Engine {
             let message = (self.functions.failure)(self.handle);
             (!message.is_null()).then(|| CStr::from_ptr(message).to_string_lossy().into_owned())
         }
+    }
+
+    pub fn now(&self) -> u64 {
+        // SAFETY: the handle is valid.
+        unsafe { (self.functions.now)(self.handle) }
     }
 
     pub fn fingerprint(&self) -> u64 {

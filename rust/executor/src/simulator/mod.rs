@@ -29,6 +29,9 @@ pub struct SimulationOptions {
     pub sms: usize,
     /// The size that each GPU reports for its L2, by which rounds and rings are sized.
     pub cache_bytes: usize,
+    /// Whether time passes only while something crosses from one rank to another, instead of under
+    /// a hostile schedule. `cuda/simulator/schedule.h` says what counts as a crossing.
+    pub counts_latencies: bool,
 }
 
 /// The simulated GPUs of one group.
@@ -44,9 +47,10 @@ impl Simulation {
     ///
     /// The library must be `//cuda/simulator`, built from the same sources as this crate.
     pub unsafe fn new(library: &Path, options: SimulationOptions) -> Result<Self> {
-        let SimulationOptions { seed, ranks, sms, cache_bytes } = options;
+        let SimulationOptions { seed, ranks, sms, cache_bytes, counts_latencies } = options;
         // SAFETY: the caller's promise.
-        let hosts = Arc::new(Hosts::new(unsafe { Engine::new(library, seed, ranks, sms)? }, ranks));
+        let engine = unsafe { Engine::new(library, seed, ranks, sms, counts_latencies)? };
+        let hosts = Arc::new(Hosts::new(engine, ranks));
         let device = |rank: usize| {
             // Apart from the options, these are an H100's.
             let capabilities = Capabilities {
@@ -94,13 +98,24 @@ impl Simulation {
         work()
     }
 
+    /// Fails the simulation, which ends every rank's wait for its device.
+    pub fn stop(&self) {
+        self.hosts.with_engine(|engine| engine.record_failure(c"it was stopped"));
+    }
+
     /// Why the simulation has failed, if it has: a kernel has deadlocked, trapped or broken a rule.
     pub fn failure(&self) -> Option<String> {
-        self.hosts.inspect(Engine::failure)
+        self.hosts.with_engine(|engine| engine.failure())
+    }
+
+    /// The virtual time since lockstep began. With [`SimulationOptions::counts_latencies`], it is
+    /// the number of one-way latencies in series.
+    pub fn now(&self) -> u64 {
+        self.hosts.with_engine(|engine| engine.now())
     }
 
     /// A hash of the schedule so far.
     pub fn fingerprint(&self) -> u64 {
-        self.hosts.inspect(Engine::fingerprint)
+        self.hosts.with_engine(|engine| engine.fingerprint())
     }
 }
