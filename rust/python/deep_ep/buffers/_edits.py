@@ -8,13 +8,14 @@ read at all counts as edited. Frameworks read the other tensors in every step, a
 only a replacement, or a write that torch has counted, leads to a comparison.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from deep_ep._checks import UsageError, require, version
+from deep_ep._checks import UsageError, version
 from deep_ep.buffers._handle import EPHandle, by_scaleup_rank
 
 _SETTINGS = (
@@ -24,6 +25,7 @@ _SETTINGS = (
     "token_metadata_at_forward",
     "channel_linked_list",
 )
+_settings_of = operator.attrgetter(*_SETTINGS)
 _ENDS = "psum_num_recv_tokens_per_scaleup_rank"
 _METADATA = "recv_src_metadata"
 _UNCHANGED = "Ferry cannot follow a change to it"
@@ -55,10 +57,14 @@ class SlotRows(NamedTuple):
 
 def may_be_edited(handle: EPHandle) -> bool:
     """Whether the handle's tensors need a check. It refuses a change to anything else at once."""
-    require(isinstance(handle, EPHandle), "handle: it is not an EPHandle")
-    for name, made in zip(_SETTINGS, handle._settings, strict=True):
-        if (value := getattr(handle, name)) is not made and (made is None or value != made):
-            raise UsageError(f"handle.{name} was {made}, and is now {value}: {_UNCHANGED}")
+    if not isinstance(handle, EPHandle):
+        raise UsageError("handle: it is not an EPHandle")
+    if _settings_of(handle) != handle._settings:
+        for name, value, made in zip(
+            _SETTINGS, _settings_of(handle), handle._settings, strict=True
+        ):
+            if value != made:
+                raise UsageError(f"handle.{name} was {made}, and is now {value}: {_UNCHANGED}")
     return _METADATA in handle.__dict__ or _has_new_ids(handle) or _has_new_ends(handle)
 
 

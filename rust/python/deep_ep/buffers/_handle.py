@@ -26,7 +26,6 @@ class EPHandle:
         rank: Rank,
         plan: _native.Plan,
         topk_idx: Tensor,
-        *,
         source_end: Tensor,
         scaleup_end: Tensor,
         rows_per_expert: Tensor,
@@ -42,12 +41,8 @@ class EPHandle:
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.expert_alignment, self.do_expand = expert_alignment, do_expand
         self.num_recv_tokens, counts = plan.held, plan.counts
-        if counts is None:
-            self.num_recv_tokens_per_expert_list: list[int] = []
-            self.num_expanded_tokens = most_expanded_rows(
-                self.num_recv_tokens, plan.topk, rows_per_expert.numel(), expert_alignment
-            )
-        else:
+        self.num_recv_tokens_per_expert_list: list[int] = []
+        if counts is not None:
             self.num_recv_tokens_per_expert_list = [
                 align(count, expert_alignment) for count in counts
             ]
@@ -62,6 +57,12 @@ class EPHandle:
         self._ids, self._ends = topk_idx, scaleup_end
         self._versions = (version(topk_idx), version(scaleup_end))
         self._metadata_as_read: Tensor | None = None
+
+    @functools.cached_property
+    def num_expanded_tokens(self) -> int:
+        """The rows with `do_expand`: exact if the host waited for counts, and else the most."""
+        plan, experts = self._plan, len(self.num_unaligned_recv_tokens_per_expert)
+        return most_expanded_rows(plan.held, plan.topk, experts, self.expert_alignment)
 
     @functools.cached_property
     def recv_src_metadata(self) -> Tensor:

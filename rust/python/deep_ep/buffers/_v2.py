@@ -1,6 +1,7 @@
 """DeepEP's V2 API, which `ElasticBuffer` and `EPBuffer` offer with different signatures."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,11 +24,14 @@ from ferry_ep._rank import (
     ZERO_GAPS,
     Options,
     PlanRequest,
+    Rank,
     collective,
     matrix,
 )
 from ferry_ep._torch import internals
 from ferry_ep.errors import UnsupportedError
+
+T = TypeVar("T")
 
 Received = tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]
 
@@ -289,10 +293,7 @@ class V2(Base):
         rank, (launch, request, *_), (ids, weights, statistics) = self._rank, call, outputs
         experts, sent = len(rank.local_experts(request.experts)), request.topk_idx
         counts, expert_end = rank.vector(experts), rank.vector(experts)
-        # `_edits` needs torch to count the writes to these, which it would not in inference mode.
-        with internals._InferenceMode(False):
-            source_end = scaleup_end = rank.vector(rank.ranks)
-            copy = rank.empty(sent.shape[0], sent.shape[1], sent.dtype) if copies_ids else None
+        source_end, copy = _with_versions(_own_tables, rank, sent if copies_ids else None)
         # The planning kernel adds to statistics of DeepEP's type. torch adds to any others.
         is_native = (
             statistics is not None
@@ -312,22 +313,22 @@ class V2(Base):
         )
         if statistics is not None and not is_native:
             statistics.add_(counts)
+        scaleup_end = source_end
         if self.num_scaleup_ranks < rank.ranks:
-            with internals._InferenceMode(False):
-                scaleup_end = by_scaleup_rank(source_end, self.num_scaleup_ranks)
+            scaleup_end = _with_versions(by_scaleup_rank, source_end, self.num_scaleup_ranks)
         return EPHandle(
             rank,
             plan,
             sent if copy is None else copy,
-            source_end=source_end,
-            scaleup_end=scaleup_end,
-            rows_per_expert=counts,
-            expert_end=expert_end,
-            num_experts=request.experts,
-            num_max_tokens_per_rank=tokens,
-            expert_alignment=alignment,
-            do_expand=request.alignment is not None,
-            num_sms=launch[1],
+            source_end,
+            scaleup_end,
+            counts,
+            expert_end,
+            request.experts,
+            tokens,
+            alignment,
+            request.alignment is not None,
+            launch[1],
         )
 
     def combine(
@@ -382,6 +383,20 @@ class V2(Base):
         if self._has_nodes and not (self.allow_multiple_reduction and self.allow_hybrid_mode):
             return WITHOUT_NODES
         return BY_SLOT
+
+
+def _own_tables(rank: Rank, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Room for the sources' ends, and for a copy of `ids` if they are given."""
+    copy = None if ids is None else rank.empty(ids.shape[0], ids.shape[1], ids.dtype)
+    return rank.vector(rank.ranks), copy
+
+
+def _with_versions(make: Callable[..., T], *arguments: Any) -> T:
+    """Makes tensors outside inference mode, so that torch counts their writes for `_edits`."""
+    if not torch.is_inference_mode_enabled():
+        return make(*arguments)
+    with internals._InferenceMode(False):
+        return make(*arguments)
 
 
 def _longer_timeout(on_host: float, on_gpu: float) -> float | None:
