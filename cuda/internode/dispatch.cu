@@ -34,8 +34,8 @@ class Dispatcher : public DispatchRounds<Dispatcher> {
   FERRY_DEVICE void pack(uint32_t token, char* record) {
     mover_.move(
         row_of(args_.input, args_.row_bytes, args_.input_scales, token),
-        [&] { return staged_row(record, args_.row_bytes); }, args_.row_bytes, args_.scale_columns,
-        ptx::evict_first(), ptx::evict_normal());
+        [&] { return record ? staged_row(record, args_.row_bytes) : RowPlace{}; }, args_.row_bytes,
+        args_.scale_columns, ptx::evict_first(), ptx::evict_normal());
   }
 
   /// Copies this task's part of the rank's tokens in one word of a message to the output.

@@ -211,7 +211,8 @@ class Packer {
   /// Copies the scales of a token that the caller has already quantised.
   FERRY_DEVICE void copy_scales(uint32_t token) const {
     const RowPlace from = row_of(0, 0, args_.input_scales, token);
-    const RowPlace to = staged_row(records_[threadIdx.x], args_.row_bytes);
+    char* record = records_[threadIdx.x];
+    const RowPlace to = record ? staged_row(record, args_.row_bytes) : RowPlace{};
     for (ScaleRun scales(from, {0, args_.scale_columns}); scales.store(to);) {
       scales = ScaleRun(from, scales.rest());
     }
