@@ -24,17 +24,14 @@ FERRY_DEVICE uint32_t low_latency_slot(uint64_t epoch, uint32_t slots) {
   return __popc(slots) == 1 ? epoch & (slots - 1) : epoch % slots;
 }
 
-/// Whether a send of call `epoch` would exceed the calls in flight or, with `kChecksRepeat`, a
-/// receive would repeat an earlier one. Lane `i` of a warp passes the last call `received` in slot
-/// `i`, and only the lane with the slot in question can return true.
-template <bool kChecksRepeat>
+/// Whether a send of call `epoch` would exceed the calls in flight, or a receive would repeat an
+/// earlier one. Lane `i` of a warp passes the last call `received` in slot `i`, and only the lane
+/// with the slot in question can return true.
 FERRY_DEVICE bool is_out_of_order(bool sends, uint64_t epoch, uint32_t slot, uint32_t slots,
                                   uint32_t in_flight, uint64_t received) {
   const uint32_t lane = lane_index();
-  if constexpr (kChecksRepeat) {
-    if (!sends) return lane == slot && received >= epoch;
-  }
-  return sends && lane == wrap(slot + in_flight, slots) && received + in_flight < epoch;
+  if (!sends) return lane == slot && received >= epoch;
+  return lane == wrap(slot + in_flight, slots) && received + in_flight < epoch;
 }
 
 /// Whether the call may run: the rank has not `failed`, the plan is not stale, and the call is not

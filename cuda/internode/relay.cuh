@@ -37,9 +37,12 @@ class Relay {
   FERRY_DEVICE const CallSignature& signature() const { return state().signature; }
 
   /// Finds the call's epoch and slot, and returns whether the call may go on. The counters that it
-  /// reads change only after every block has come this far, so all blocks find the same.
+  /// reads are the block's own, or change only after every block has come this far, so all blocks
+  /// find the same.
   FERRY_DEVICE bool begin(Address plan_header) const {
-    return __syncthreads_and(warp_index() != 0 || load_call_state(plan_header));
+    if (!__syncthreads_and(warp_index() != 0 || load_call_state(plan_header))) return false;
+    if (runs(HALF_RECEIVE) && warp_index() == warp_count() - 1) record_receive();
+    return true;
   }
 
   /// Where this rank writes its message for the node that `connection` leads to.
@@ -105,9 +108,7 @@ class Relay {
                            await_local_rank(local_rank, &own.forwarded[local_rank], epoch))) {
       return false;
     }
-    if (blockIdx.x != 0) return true;
-    if (local_rank == 0) network.state().received[slot()] = epoch;
-    if (args_.wait_ns) report_waits();
+    if (blockIdx.x == 0 && args_.wait_ns) report_waits();
     return true;
   }
 
@@ -159,16 +160,30 @@ class Relay {
         network.internode.returns_bytes);
   }
 
-  /// One warp finds the call's epoch, slot and full signature, and checks that a send does not
-  /// exceed the calls in flight. Unlike the kernels for one node, it does not detect a repeated
-  /// receive.
+  FERRY_DEVICE uint64_t& last_received(uint32_t block, uint32_t slot) const {
+    return network.call.self()->low_latency_received[block][slot];
+  }
+
+  /// A warp records that the receive half has begun, for its block and for some that the grid
+  /// lacks.
+  FERRY_DEVICE void record_receive() const {
+#pragma unroll 1
+    for (uint32_t block = blockIdx.x + lane_index() * gridDim.x; block < MAX_CHANNELS;
+         block += kWarpSize * gridDim.x) {
+      last_received(block, slot()) = network.call.epoch;
+    }
+  }
+
+  /// One warp finds the call's epoch, slot and full signature. It also checks that a send does not
+  /// exceed the calls in flight, and that a receive is not repeated.
   FERRY_DEVICE bool load_call_state(Address plan_header) const {
     const InternodeState& own = network.state();
     const SendReceipt& receipt = *at<SendReceipt>(args_.receipt);
     const bool sends = runs(HALF_SEND);
     const uint64_t epoch = __ldcg(sends ? &own.sent[network.local_rank()] : &receipt.epoch) + sends;
     const uint64_t forwarded = __ldcg(&own.forwarded[network.local_rank()]);
-    const uint64_t received = __ldcg(&own.received[lane_index() % MAX_LOW_LATENCY_SLOTS]);
+    const uint64_t received =
+        __ldcg(&last_received(blockIdx.x, lane_index() % MAX_LOW_LATENCY_SLOTS));
     const uint32_t failed = __ldcg(&network.call.self()->failed);
     CallSignature signature = network.call.full_signature(plan_header);
     if (!sends) signature.values[FIELD_REFUSALS] = __ldcg(&receipt.refusals);
@@ -178,8 +193,7 @@ class Relay {
       state() = {.forwarded = forwarded, .slot = slot, .signature = signature};
     }
     __syncwarp();
-    const bool out_of_order =
-        is_out_of_order<false>(sends, epoch, slot, args_.slots, in_flight, received);
+    const bool out_of_order = is_out_of_order(sends, epoch, slot, args_.slots, in_flight, received);
     return may_run(network.call, in_flight, failed, plan_header, out_of_order);
   }
 

@@ -143,7 +143,7 @@ class Exchange {
     }
     __syncwarp();
     const uint32_t in_flight = slots / 2;
-    const bool out_of_order = is_out_of_order<true>(sends, epoch, slot, slots, in_flight, received);
+    const bool out_of_order = is_out_of_order(sends, epoch, slot, slots, in_flight, received);
     return may_run(call, in_flight, failed, plan_header, out_of_order);
   }
 

@@ -5,6 +5,7 @@ use std::process;
 use std::sync::Barrier;
 
 use anyhow::{Context, Result, ensure};
+use ferry::interop::{GroupExt, fault_injection};
 use ferry::{DType, Error, Group, Link, LowLatencyDispatch};
 use ferry_scenarios::tour::Tour;
 use ferry_scenarios::{layer, step};
@@ -108,6 +109,34 @@ fn the_ranks_of_a_node_may_receive_in_different_orders(executor: Executor) -> Re
     two_nodes(executor).run(4, &step::BASE.options(), work).map(drop)
 }
 
+/// With `is_overtaken` a later call is received first, and forwards the rows of both.
+fn a_repeated_receive_is_an_error(executor: Executor) -> Result<()> {
+    for (executor, is_overtaken) in
+        [(executor, false), (two_nodes(executor), false), (two_nodes(executor), true)]
+    {
+        let done = Barrier::new(4);
+        let outcomes = executor.run(4, &step::BASE.options(), |group| {
+            let mut slab = Slab::new(false);
+            let mut step = step::Step::new(step::BASE, step::WAYS[1], group, &mut slab)?;
+            step.describe(&mut slab, 0);
+            slab.upload()?;
+            let call = group.send_dispatch_owned(step.dispatch.request())?;
+            if is_overtaken {
+                group.low_latency_dispatch(step.dispatch.request())?;
+            }
+            let outcome = match group.rank() {
+                3 => fault_injection::receive_twice(call),
+                _ => call.receive(),
+            };
+            let outcome = outcome.and_then(|_| group.synchronize());
+            done.wait();
+            Ok(outcome)
+        })?;
+        expect_eq!(outcomes[3], Err(Error::TooManyInFlight { limit: 2 }));
+    }
+    Ok(())
+}
+
 /// Dispatch is the call that is refused. Combine needs more still: 229,760 bytes.
 fn too_little_staging_is_refused_with_what_it_takes(executor: Executor) -> Result<()> {
     let scenario = layer::Scenario { hidden: 7168, staging_bytes: 64 << 10, ..layer::BASE };
@@ -144,6 +173,7 @@ on_both_executors!(
     a_rank_that_refuses_alone_is_named_everywhere,
     every_rank_is_told_of_one_that_disagrees,
     the_ranks_of_a_node_may_receive_in_different_orders,
+    a_repeated_receive_is_an_error,
     too_little_staging_is_refused_with_what_it_takes,
     a_process_that_has_died_is_named,
 );

@@ -244,8 +244,6 @@ typedef struct InternodeState {
   uint64_t awaited[2][WIRE_SLOTS];
   Schedule schedule;
 
-  /// By low-latency slot: the last call that was received in it.
-  uint64_t received[MAX_LOW_LATENCY_SLOTS];
   /// By low-latency slot and expert rank: the value that its signal of `Internode::return_signals`
   /// has once all rows that this rank expects have arrived.
   uint64_t returns_due[MAX_LOW_LATENCY_SLOTS][MAX_RANKS];

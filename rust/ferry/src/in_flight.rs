@@ -128,6 +128,12 @@ impl<T> OwnedInFlight<T> {
         self.receive_and_check()
     }
 
+    /// Queues the receive half, and leaves the call to be received again.
+    pub(crate) fn receive_early(&mut self) -> Result<()> {
+        let _guard = CaptureGuard::take(self.state.window.device());
+        self.call.as_mut().map_or(Ok(()), |call| call.queue_receive(&self.state.context(1)))
+    }
+
     fn receive_and_check(&mut self) -> Result<T> {
         let call = self.call.take().expect("a call is received once");
         let result = self.queue_receive(call)?;

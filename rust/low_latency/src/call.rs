@@ -61,6 +61,11 @@ impl<T> Call<'_, T> {
 impl<T> SentCall<T> {
     /// Queues the receive half.
     pub fn receive(mut self, context: &LaunchContext) -> Result<T> {
+        self.queue_receive(context).map(|()| self.result)
+    }
+
+    /// The same, but keeps the call. The kernel reports a fault if it runs twice.
+    pub fn queue_receive(&mut self, context: &LaunchContext) -> Result<()> {
         self.launch.provenance.check_membership("the send half", context)?;
         if !self.launch.provenance.is_current(context) {
             let problem = "a graph must capture both halves of a call, or neither";
@@ -72,8 +77,7 @@ impl<T> SentCall<T> {
             context.table(tensor);
         }
         (self.keep_result)(&self.result, context);
-        self.launch.queue(context, HALF_RECEIVE)?;
-        Ok(self.result)
+        self.launch.queue(context, HALF_RECEIVE)
     }
 }
 

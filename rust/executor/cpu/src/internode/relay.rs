@@ -42,8 +42,7 @@ impl<'a> Relay<'a> {
         let mut network =
             Network::new(Call::new(memory, &args.peers, args.signature, plan_header)?, internode);
         let sent = SENT(network.state()).at(network.local_rank()).get();
-        let received = field!(network.state(), InternodeState.received);
-        begin_call(&mut network.call, args, sent, received)?;
+        begin_call(&mut network.call, args, sent)?;
         Ok(Self { network, args })
     }
 

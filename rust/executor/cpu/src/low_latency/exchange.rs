@@ -36,14 +36,9 @@ impl<'a> Deref for Exchange<'a> {
 /// Gives `call` its epoch, and records that its halves have run. It fails if a send exceeds the
 /// calls in flight, or if a receive is repeated.
 ///
-/// `sent` is the number of calls sent so far, and `received` has the last one received in each
-/// slot.
-pub fn begin_call(
-    call: &mut Call,
-    args: &abi::LowLatencyCall,
-    sent: u64,
-    received: Place<[u64; abi::MAX_LOW_LATENCY_SLOTS as usize]>,
-) -> Outcome {
+/// `sent` is the number of calls sent so far.
+pub fn begin_call(call: &mut Call, args: &abi::LowLatencyCall, sent: u64) -> Outcome {
+    let received = field!(call.own(), WindowHeader.low_latency_received).at(0);
     let sends = args.halves & abi::HALF_SEND != 0;
     let receipt = call.memory.place::<abi::SendReceipt>(args.receipt);
     call.epoch = if sends { sent + 1 } else { receipt.get().epoch };
@@ -79,8 +74,7 @@ impl<'a> Exchange<'a> {
     ) -> Outcome<Self> {
         let mut call = Call::new(memory, &args.peers, args.signature, plan_header)?;
         let epochs = field!(call.own(), WindowHeader.low_latency_epochs).at(0);
-        let received = field!(call.own(), WindowHeader.low_latency_received).at(0);
-        begin_call(&mut call, args, epochs.get(), received)?;
+        begin_call(&mut call, args, epochs.get())?;
         epochs.set(epochs.get().max(call.epoch));
         Ok(Self { slot: (call.epoch % u64::from(args.slots)) as usize, call, args })
     }
