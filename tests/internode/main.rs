@@ -6,4 +6,5 @@ mod faults;
 mod gdrcopy;
 mod nvshmem;
 mod scale;
+mod single_rows;
 mod topologies;

@@ -63,12 +63,12 @@ simulated! { normal_shapes =>
     a_given_layout: InLockstep, one_node(1);
     one_token_beside_thousands: InLockstep, one_node(1);
     room_for_tokens_apart_from_rows: InLockstep, one_node(1);
-    rows_that_overflow_are_dropped: InLockstep, one_node(1);
-    sums_in_slot_order: InLockstep, one_node(1);
+    rows_that_overflow_are_dropped: InLockstep, one_node(1), nodes(1);
+    sums_in_slot_order: InLockstep, one_node(1), nodes(1);
     rows_in_the_callers_order: InLockstep, one_node(1);
     one_rounding: InLockstep, one_node(1);
     one_rounding_of_repeated_experts: InLockstep, one_node(1);
-    one_rounding_of_dropped_rows: InLockstep, one_node(1);
+    one_rounding_of_dropped_rows: InLockstep, one_node(1), nodes(1);
     one_rounding_of_many_chunks: InLockstep, one_node(1);
     one_rounding_of_top_32: InLockstep, one_node(1);
     one_rounding_past_long_runs_of_unrouted_tokens: InLockstep, one_node(1);
@@ -147,4 +147,14 @@ simulated! { internode_faults =>
     a_rank_that_refuses_alone_is_named_everywhere: Free, two_nodes(1);
     every_rank_is_told_of_one_that_disagrees: Free, two_nodes(1);
     the_ranks_of_a_node_may_receive_in_different_orders: InLockstep, two_nodes(2);
+    a_repeated_receive_is_an_error: Free, two_nodes(1);
+}
+
+// These cases choose their own nodes.
+simulated! { single_rows =>
+    only_the_rows_that_exist_cross_the_wire: InLockstep, nodes(1);
+    any_top_k_and_pattern: InLockstep, nodes(1);
+    rows_may_be_dropped_or_elsewhere: InLockstep, nodes(1);
+    wide_rows_go_in_slices_of_columns: InLockstep, nodes(1);
+    masked_ranks_return_nothing: Free, nodes(1);
 }

@@ -37,3 +37,6 @@ mod normal_faults;
 #[allow(dead_code)]
 #[path = "../intranode/shapes.rs"]
 mod normal_shapes;
+#[allow(dead_code, unused_imports)]
+#[path = "../internode/single_rows.rs"]
+mod single_rows;

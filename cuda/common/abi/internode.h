@@ -16,12 +16,13 @@
 //   Tile [node size][words]   in a plan only: which of them go to each rank of the node
 //   at `head_bytes`:          the records, in token order
 //
-// A normal-mode combine. A message is its records alone, in token order. Staging has:
+// A normal-mode combine, in which `tokens` counts cells (see `InternodeCombineArgs`). A message is
+// its records alone, in the order of their cells. Staging has:
 //
 //   [INTERNODE_COMBINE_BUFFERS] x buffer_bytes:
 //     PartialSumList [ranks][words]
 //     at `head_bytes`: [ranks][tokens] records, the staged partial sums for each source rank
-//   [WIRE_SLOTS][tokens] records: this node's sums for the rank's own tokens
+//   [WIRE_SLOTS][tokens] records: this node's rows for the rank's own tokens
 //
 // A low-latency slot of the window:
 //
@@ -55,7 +56,7 @@ typedef struct InternodeEntryArgs {
   Address tokens_per_expert;
   /// For `OP_PLAN`.
   ExpertCopies expert_copies;
-  /// The `Rounds::tokens` of the kernel that follows, or 0 if none does.
+  /// The tokens in a round of the kernel that follows, or 0 if none does.
   uint32_t round_tokens;
   uint32_t reserved;
 } InternodeEntryArgs;
@@ -67,7 +68,8 @@ typedef struct InternodeRefuseArgs {
 } InternodeRefuseArgs;
 
 /// How a normal-mode call is cut into rounds. Round `r` has `tokens` tokens of every rank, from
-/// token `r * tokens` on. What a message carries for one token is a *record*.
+/// token `r * tokens` on. What a message carries for one token is a *record*. A combine counts
+/// cells in place of tokens, here and in `PartialSumList`.
 typedef struct Rounds {
   /// The size of a full message in a dispatch or plan, and of a staging buffer in a combine.
   uint64_t buffer_bytes;
@@ -109,15 +111,24 @@ typedef struct InternodeDispatchArgs {
 /// A token's result is `round(0 + bias 0 + bias 1 + the sum of each node in node order)`. A node's
 /// sum is `round(0 + the partial sum of each of its ranks in rank order)`.
 ///
-/// A record is a row, padded to 16 bytes. With `base.sent_ids`, sums go in top-k slot order
-/// instead. Partial sums are then always staged, and a record has 16 more bytes, which begin with
-/// the last top-k slot that the partial sum serves.
+/// A record is a row, padded to 16 bytes. With `SUM_BY_SLOT`, sums go in top-k slot order instead.
+/// Partial sums are then always staged, and a record has 16 more bytes, which begin with the last
+/// top-k slot that the partial sum serves.
+///
+/// With `SUM_WITHOUT_NODES` and `SUM_ONCE` nodes make no sums, and the result is that of one node.
+/// A token then has a *cell* for each top-k slot, and a record is the row of one cell. Otherwise a
+/// token is one cell.
 ///
 /// For `OP_COMBINE_WEIGHTS` a row is `topk` float32, whose values `CombineWeightsArgs` defines.
 typedef struct InternodeCombineArgs {
   CombineArgs base;
   Internode internode;
   Rounds rounds;
+  /// If a token has a cell for each top-k slot, `topk` rounded up to a power of two. Otherwise 0.
+  uint32_t token_cells;
+  /// The bytes from one row of the input, the output or a bias to the next. It exceeds
+  /// `base.row_bytes` if the call combines only some of the columns.
+  uint32_t row_stride;
 } InternodeCombineArgs;
 
 /// The rows that an expert rank returns to one source rank in a low-latency combine.

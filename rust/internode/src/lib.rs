@@ -38,9 +38,22 @@ impl AcrossNodes {
     }
 }
 
-/// The arguments with which the entry kernel prepares for a kernel that runs `rounds`.
-fn entry_for(rounds: &abi::Rounds) -> abi::InternodeEntryArgs {
-    abi::InternodeEntryArgs { round_tokens: rounds.tokens, ..abi::zeroed() }
+/// The arguments with which the entry kernel prepares for a kernel whose rounds have that many tokens.
+fn entry_for(round_tokens: u32) -> abi::InternodeEntryArgs {
+    abi::InternodeEntryArgs { round_tokens, ..abi::zeroed() }
+}
+
+/// The combine of at most `bytes` of each row, from byte `first` on.
+fn slice_of(args: abi::CombineArgs, first: u32, bytes: u32) -> abi::CombineArgs {
+    let skip = |rows: u64| if rows == 0 { 0 } else { rows + u64::from(first) };
+    abi::CombineArgs {
+        input: skip(args.input),
+        input_offset: skip(args.input_offset),
+        output: skip(args.output),
+        bias: args.bias.map(skip),
+        row_bytes: bytes.min(args.row_bytes - first),
+        ..args
+    }
 }
 
 fn grid(context: &LaunchContext) -> Grid {
@@ -99,20 +112,33 @@ impl Transport for AcrossNodes {
         base.chunk_bytes = chunk_bytes(base.row_bytes, LARGEST_CHUNK);
         let warps = context.budget.buffers(base.chunk_bytes, 0, 0).min(abi::INTERNODE_WARPS);
         let shared_bytes = Budget::shared_bytes_for(warps, base.chunk_bytes, 0);
-        self.enter(context, base.signature, base.plan, entry_for(&rounds))?;
+        self.enter(context, base.signature, base.plan, entry_for(rounds.tokens))?;
         let args = abi::InternodeDispatchArgs { base, internode: self.0, rounds };
         context
             .launch(Kernel::InternodeDispatch(args), Grid { warps, shared_bytes, ..grid(context) })
     }
 
     fn combine(&self, context: &LaunchContext, mut base: abi::CombineArgs) -> Result<()> {
-        // To be summed in top-k slot order, a row must name its slot. A lent row has no room for
-        // that, so it is staged like any other.
-        base.input_offset = if base.sent_ids == 0 { base.input_offset } else { 0 };
-        let rounds = rounds::for_combine(context, &self.0, &base)?;
-        self.enter(context, base.signature, base.plan, entry_for(&rounds))?;
-        let args = abi::InternodeCombineArgs { base, internode: self.0, rounds };
-        context.launch(Kernel::InternodeCombine(args), grid(context))
+        let token_cells = match base.sum_order {
+            abi::SUM_WITHOUT_NODES | abi::SUM_ONCE => base.plan.topk.next_power_of_two(),
+            _ => 0,
+        };
+        // To be summed on its node in top-k slot order, a row must name its slot. A lent row has no
+        // room for that, so it is staged like any other.
+        if base.sum_order == abi::SUM_BY_SLOT {
+            base.input_offset = 0;
+        }
+        let (internode, row_stride) = (self.0, base.row_bytes);
+        let args =
+            abi::InternodeCombineArgs { base, internode, token_cells, row_stride, ..abi::zeroed() };
+        let (rounds, slice_bytes) = rounds::for_combine(context, &args)?;
+        let round_tokens = rounds.tokens / token_cells.max(1);
+        (0..row_stride).step_by(slice_bytes as usize).try_for_each(|first| {
+            self.enter(context, base.signature, base.plan, entry_for(round_tokens))?;
+            let base = slice_of(base, first, slice_bytes);
+            let args = abi::InternodeCombineArgs { base, rounds, ..args };
+            context.launch(Kernel::InternodeCombine(args), grid(context))
+        })
     }
 
     fn combine_weights(
@@ -120,7 +146,16 @@ impl Transport for AcrossNodes {
         context: &LaunchContext,
         args: abi::CombineWeightsArgs,
     ) -> Result<()> {
-        let abi::CombineWeightsArgs { peers, signature, plan, input, output, .. } = args;
+        let abi::CombineWeightsArgs {
+            peers,
+            signature,
+            plan,
+            input,
+            output,
+            held_ids,
+            id_bytes,
+            ..
+        } = args;
         let (row_bytes, element_type) = (4 * plan.topk, abi::TYPE_F32);
         self.combine(
             context,
@@ -130,6 +165,8 @@ impl Transport for AcrossNodes {
                 plan,
                 input,
                 output,
+                held_ids,
+                id_bytes,
                 row_bytes,
                 element_type,
                 ..abi::zeroed()

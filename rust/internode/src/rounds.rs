@@ -10,6 +10,8 @@ use ferry_executor::LaunchContext;
 /// The largest message, unless one token needs more. A put of this size takes the fastest links 20
 /// µs. Larger ones only make the pipeline of rounds slower to fill and to drain.
 const LARGEST_MESSAGE: u64 = 1 << 20;
+/// A slice of columns this wide fits the default staging with any topology and any top-k.
+const NARROW_SLICE: u32 = 1024;
 /// About how many bytes a warp should move in one task.
 const TASK_BYTES: u32 = 32 << 10;
 
@@ -20,13 +22,14 @@ struct Candidate {
     staging_bytes: u64,
 }
 
-/// Finds the largest round that fits a wire slot and staging. `measure` lays out a round of a given
-/// size.
+/// Finds the largest round that fits a wire slot and staging. The smallest has `fewest` tokens, a
+/// power of two. `measure` lays out a round of a given size.
 fn choose(
     context: &LaunchContext,
     internode: &abi::Internode,
     signature: &abi::CallSignature,
     record_bytes: u32,
+    fewest: u32,
     measure: impl Fn(abi::Rounds) -> Candidate,
 ) -> Result<abi::Rounds> {
     let available = context.window.peers().staging_bytes;
@@ -36,12 +39,14 @@ fn choose(
     let fits = |candidate: &Candidate| {
         candidate.message_bytes <= internode.wire_slot_bytes
             && candidate.staging_bytes <= available
-            && (candidate.message_bytes <= LARGEST_MESSAGE || candidate.rounds.tokens == 1)
+            && (candidate.message_bytes <= LARGEST_MESSAGE || candidate.rounds.tokens == fewest)
     };
-    let sizes = (0..=(32 * abi::MAX_ROUND_WORDS).ilog2()).rev().map(|power| of_size(1 << power));
+    let sizes = (fewest.ilog2()..=(32 * abi::MAX_ROUND_WORDS).ilog2())
+        .rev()
+        .map(|power| of_size(1 << power));
     sizes.into_iter().find(fits).map(|candidate| candidate.rounds).ok_or_else(|| {
         let (least, slots) =
-            (of_size(1), (internode.node_count + internode.source_slots - 2) * WIRE_SLOTS);
+            (of_size(fewest), (internode.node_count + internode.source_slots - 2) * WIRE_SLOTS);
         let wire_bytes = least.message_bytes.next_multiple_of(128) * u64::from(slots);
         let what = operation_name(signature.values[abi::FIELD_OPERATION as usize]);
         Error::StagingTooSmall { what, needed: least.staging_bytes.max(wire_bytes), available }
@@ -69,7 +74,7 @@ pub fn for_dispatch(
     record_bytes: u32,
     extra_bitmaps: u32,
 ) -> Result<abi::Rounds> {
-    let rounds = choose(context, internode, signature, record_bytes, |rounds| {
+    let rounds = choose(context, internode, signature, record_bytes, 1, |rounds| {
         let tiles = (1 + extra_bitmaps) * rounds.words * size_of::<abi::Tile>() as u32;
         let head_bytes = u64::from(tiles.next_multiple_of(128));
         let records = u64::from(rounds.tokens) * u64::from(record_bytes);
@@ -85,16 +90,38 @@ pub fn for_dispatch(
     Ok(abi::Rounds { parts, ..rounds })
 }
 
-/// The rounds of a combine.
+/// The rounds of a combine, and how many bytes of each row a kernel takes.
+///
+/// A round must hold all cells of a token from every rank. Where a cell for each top-k slot makes that
+/// too much, the rows are combined in slices of columns, which need no more room than one whole row.
 pub fn for_combine(
     context: &LaunchContext,
-    internode: &abi::Internode,
-    args: &abi::CombineArgs,
+    args: &abi::InternodeCombineArgs,
+) -> Result<(abi::Rounds, u32)> {
+    let mut bytes = args.base.row_bytes;
+    let narrowest = match args.token_cells {
+        0 => bytes,
+        cells => (bytes / cells / 16 * 16).clamp(16, NARROW_SLICE),
+    };
+    loop {
+        match for_slice(context, args, bytes) {
+            Err(_) if bytes > narrowest => bytes = (bytes / 2).next_multiple_of(16).max(narrowest),
+            rounds => return Ok((rounds?, bytes)),
+        }
+    }
+}
+
+/// The rounds of a combine of `bytes` of each row.
+fn for_slice(
+    context: &LaunchContext,
+    all: &abi::InternodeCombineArgs,
+    bytes: u32,
 ) -> Result<abi::Rounds> {
-    let tag_bytes = if args.sent_ids == 0 { 0 } else { 16 };
-    let (ranks, record_bytes) =
-        (context.ranks() as u64, args.row_bytes.next_multiple_of(16) + tag_bytes);
-    let rounds = choose(context, internode, &args.signature, record_bytes, |rounds| {
+    let (args, internode) = (&all.base, &all.internode);
+    let tag_bytes = if args.sum_order == abi::SUM_BY_SLOT { 16 } else { 0 };
+    let (ranks, record_bytes) = (context.ranks() as u64, bytes.next_multiple_of(16) + tag_bytes);
+    let cells = all.token_cells.max(1);
+    let rounds = choose(context, internode, &args.signature, record_bytes, cells, |rounds| {
         let lists = ranks * u64::from(rounds.words) * size_of::<abi::PartialSumList>() as u64;
         let head_bytes = lists.next_multiple_of(128);
         let message_bytes = u64::from(rounds.tokens) * u64::from(record_bytes);
@@ -106,12 +133,13 @@ pub fn for_combine(
                 + u64::from(WIRE_SLOTS) * message_bytes,
         }
     })?;
-    let partials = if args.input_offset == 0 {
-        parts(&rounds, sparseness(context, &args.signature))
-    } else {
-        1
-    };
     // A sum loads several rows for each that it stores, so its tasks get half as many tokens.
     let sums = (2 * parts(&rounds, 1)).min(rounds.tokens.min(32));
-    Ok(abi::Rounds { parts: [partials, sums, sums], ..rounds })
+    // Only one rank, and so only one node, serves the cell of a top-k slot.
+    let (sparseness, merges) = match all.token_cells {
+        0 => (sparseness(context, &args.signature), sums),
+        _ => (context.ranks() as u32, parts(&rounds, internode.node_count / 2)),
+    };
+    let partials = if args.input_offset == 0 { parts(&rounds, sparseness) } else { 1 };
+    Ok(abi::Rounds { parts: [partials, merges, sums], ..rounds })
 }

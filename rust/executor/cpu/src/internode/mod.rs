@@ -3,6 +3,7 @@
 //! A twin uses the same memory layouts, messages and signals as its kernel, but one thread does the
 //! work of the whole grid. Each module says how else it differs.
 
+mod cells;
 mod combine;
 mod dispatch;
 mod entry;

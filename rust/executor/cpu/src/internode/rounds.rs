@@ -17,6 +17,12 @@ pub const FILLED: Table = |state| field!(state, InternodeState.filled);
 pub const FREED: Table = |state| field!(state, InternodeState.freed);
 pub const WIRE_SLOTS: usize = abi::WIRE_SLOTS as usize;
 
+/// The positions of the set bits, in order.
+pub fn set_bits(bits: u32) -> impl Iterator<Item = usize> {
+    let rest = std::iter::successors(Some(bits), |bits| Some(bits & bits.wrapping_sub(1)));
+    rest.take_while(|&bits| bits != 0).map(|bits| bits.trailing_zeros() as usize)
+}
+
 /// A set of a round's tokens, with one `Tile` for each word of 32.
 pub struct Bitmap<T>(pub T);
 
@@ -43,12 +49,8 @@ impl<T: AsRef<[Tile]>> Bitmap<T> {
 
     /// The offsets in the round of the set's tokens, in order.
     pub fn offsets(&self) -> impl Iterator<Item = usize> {
-        let of_word = |(word, tile): (usize, &Tile)| {
-            let rest =
-                std::iter::successors(Some(tile.bits), |bits| Some(bits & bits.wrapping_sub(1)));
-            rest.take_while(|&bits| bits != 0)
-                .map(move |bits| 32 * word + bits.trailing_zeros() as usize)
-        };
+        let of_word =
+            |(word, tile): (usize, &Tile)| set_bits(tile.bits).map(move |bit| 32 * word + bit);
         self.0.as_ref().iter().enumerate().flat_map(of_word)
     }
 }
@@ -112,11 +114,6 @@ impl<'a> Rounds<'a> {
 
     pub fn words(&self) -> usize {
         self.sizes.words as usize
-    }
-
-    /// This rank's tokens of a round, as offsets in it.
-    pub fn own_offsets(&self, round: usize) -> Range<usize> {
-        0..self.tiles.tokens.saturating_sub(round * self.round_tokens()).min(self.round_tokens())
     }
 
     pub fn record(&self, first: Address, index: usize) -> Address {
