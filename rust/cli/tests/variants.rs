@@ -27,6 +27,27 @@ fn number(of: &Value, field: &str) -> f64 {
 }
 
 #[gtest]
+fn every_variant_verifies() -> Result<()> {
+    let shape = "run --ranks 4 --tokens 40 --hidden 300 --dtype fp8";
+    let plain = report(Path::new(""), shape)?;
+    for place in ["", "--nodes 2 --link tcp"] {
+        for flags in [
+            "--weights --scales column-major",
+            "--fused --weights --round-once",
+            "--layout per-expert",
+            "--layout per-expert --weights --scales column-major",
+            "--layout per-expert --weights --round-once",
+        ] {
+            let report = report(Path::new(""), &format!("{shape} {place} {flags}"))?;
+            for field in ["verified", "rows_per_rank", "rows_per_expert"] {
+                expect_eq!(report[field], plain[field], "{field} of {place} {flags}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[gtest]
 fn the_flags_choose_the_calls() -> Result<()> {
     let both = "dispatch lent, dispatch caller, combine lent, combine caller";
     for (flags, expected) in [

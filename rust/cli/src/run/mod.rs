@@ -1,5 +1,6 @@
 //! `ferry run`: one layer with stand-in experts, checked bit for bit.
 
+mod experts;
 mod layer;
 mod low_latency;
 mod normal;
@@ -7,7 +8,7 @@ mod rows;
 
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
 
 use self::layer::{Cost, Outcome};
@@ -41,20 +42,14 @@ struct Timing {
 }
 
 pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
-    ensure!(
-        options.variant == Default::default(),
-        "--layout, --fused, --weights, --scales and --round-once are for `ferry bench`"
-    );
     let tokens = if options.mode == Mode::Normal { 256 } else { DECODE_TOKENS };
     let workload = Workload::new(
         options,
         &Defaults { ranks: machine.default_ranks(DEFAULT_RANKS), tokens, built_in: true },
     )?;
-    let (hardware, outcomes) = match options.mode {
-        Mode::Normal => normal::run(machine, &workload)?,
-        Mode::LowLatency => {
-            low_latency::run(machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?
-        }
+    let (hardware, outcomes) = match workload.shape.variant {
+        Some(variant) => normal::run(machine, &workload, variant)?,
+        None => low_latency::run(machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?,
     };
     let timing = |of: fn(&Outcome) -> &Cost| {
         let us =

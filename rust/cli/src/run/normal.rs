@@ -1,20 +1,26 @@
-//! The layer in normal mode. A token reaches each rank once, in a lent (zero-copy) tensor.
+//! The layer in normal mode. The experts' rows are in lent (zero-copy) tensors.
 
 use std::ops::Range;
 
 use anyhow::Result;
-use ferry::{CombineOptions, DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
-use ferry_reference::{Token, combine, returned_rows};
+use ferry::{DType, DispatchOptions, Group, Plan, PlanOptions, Tensor, bf16};
+use ferry_reference::Token;
 
+use super::experts::{Term, expected};
 use super::layer::{Cost, Outcome, POISON, timed, with_arena};
-use super::rows::{Delivered, Rows, gain, same_bits};
+use super::rows::{Delivered, Rows, same_bits};
 use crate::machine::{Hardware, Machine};
+use crate::variant::{Scales, Variant};
 use crate::workload::Workload;
 
 /// The host looks at this much of a tensor at a time.
 const CHUNK_BYTES: usize = 8 << 20;
 
-pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outcome>)> {
+pub fn run(
+    machine: &Machine,
+    workload: &Workload,
+    variant: Variant,
+) -> Result<(Hardware, Vec<Outcome>)> {
     let (rows_per_rank, tokens) = (workload.received_rows(), workload.token_bytes());
     machine.check_memory(
         tokens,
@@ -25,20 +31,25 @@ pub fn run(machine: &Machine, workload: &Workload) -> Result<(Hardware, Vec<Outc
         most_rows * (workload.shape.dispatched_bytes() + 2 * workload.shape.hidden),
     );
     machine.run(workload.shape.ranks, with_arena(options, arena), |rank| {
-        Layer { workload, rows: &rows, outcome: Outcome::default() }.run(&mut rank.group)
+        Layer { workload, variant, rows: &rows, outcome: Outcome::default() }.run(&mut rank.group)
     })
 }
 
 struct Layer<'a> {
     workload: &'a Workload,
+    variant: Variant,
     rows: &'a Rows,
     outcome: Outcome,
 }
 
-/// The factor by which a rank's stand-in experts together multiply a token, given each one's
-/// weight.
-fn factor(slots: impl Iterator<Item = (f32, usize)>) -> f32 {
-    slots.fold(0.0, |sum, (weight, expert)| sum + weight * gain(expert))
+/// The scales in row-major order.
+fn read_by_row(scales: Tensor, order: Scales) -> Result<Vec<f32>> {
+    if order == Scales::RowMajor {
+        return Ok(scales.read()?);
+    }
+    let (rows, columns) = (scales.rows(), scales.columns());
+    let stored = scales.transposed().read::<f32>()?;
+    Ok((0..rows * columns).map(|index| stored[index % columns * rows + index / columns]).collect())
 }
 
 impl Layer<'_> {
@@ -50,38 +61,61 @@ impl Layer<'_> {
         if columns > 0 { input.write(&own.fp8) } else { input.write(&own.values) }?;
         let input_scales = device.upload(&own.scales, ids.rows(), columns)?;
 
+        let variant = self.variant;
         let make_plan = |group: &mut Group| {
             let layout = group.layout(&ids, shape.experts)?;
-            group.plan(&layout, &PlanOptions::default().weights(&weights))
+            let options = PlanOptions::default().weights(&weights);
+            group.plan(
+                &layout,
+                &if variant.is_per_expert() { options.per_expert(1) } else { options },
+            )
         };
         let received_rows = make_plan(group)?.rows();
+        let fused = variant.plan_options(&weights, received_rows, shape.ranks * shape.tokens);
         let mut received = group.lend(received_rows, shape.hidden, input.dtype())?;
-        let mut scales = group.lend(received_rows, columns, DType::F32)?;
         let mut results = group.lend(received_rows, shape.hidden, DType::BF16)?;
         let mut output = device.empty(ids.rows(), shape.hidden, DType::BF16)?;
 
         // Each call runs twice, so that the timed one does not touch memory for the first time.
         let mut dispatch = |group: &mut Group, cost: &mut Cost| {
-            received.fill(POISON).and_then(|()| scales.fill(POISON))?;
-            timed(group, cost, |group| {
-                let (plan, plain) = (make_plan(group)?, DispatchOptions::default());
+            received.fill(POISON)?;
+            let mut scales =
+                variant.output_scales(received_rows, columns, |rows, columns, dtype| {
+                    let mut scales = group.lend(rows, columns, dtype)?;
+                    scales.fill(POISON).map(|()| scales)
+                })?;
+            let plan = timed(group, cost, |group| {
+                let plain = DispatchOptions::default();
                 let options =
                     if columns > 0 { plain.scales(&input_scales, &mut scales) } else { plain };
+                if variant.fused {
+                    return group.plan_and_dispatch(
+                        &ids,
+                        shape.experts,
+                        &fused,
+                        &input,
+                        &mut received,
+                        options,
+                    );
+                }
+                let plan = make_plan(group)?;
                 group.dispatch(&plan, &input, &mut received, options).map(|()| plan)
-            })
+            })?;
+            anyhow::Ok((plan, read_by_row(scales, variant.scales)?))
         };
         dispatch(group, &mut Cost::default())?;
         self.outcome.wire_rows = group.traffic()?.wire_rows;
-        let plan = dispatch(group, &mut self.outcome.dispatch)?;
-        self.apply_experts(group, &plan, &received, &scales, &mut results)?;
+        let (plan, scales) = dispatch(group, &mut self.outcome.dispatch)?;
+        let row_weights = self.apply_experts(group, &plan, &received, &scales, &mut results)?;
+        let row_weights = device.upload(&row_weights, received_rows, 1)?;
         for cost in [&mut Cost::default(), &mut self.outcome.combine] {
             output.fill(POISON)?;
             timed(group, cost, |group| {
-                group.combine(&plan, &results, &mut output, CombineOptions::default())
+                group.combine(&plan, &results, &mut output, variant.combine_options(&row_weights))
             })?;
         }
         self.check_output(group, &output)?;
-        self.outcome.tokens = received_rows;
+        self.outcome.tokens = plan.source_end().read::<i32>()?[shape.ranks - 1] as usize;
         self.outcome.dispatch.bytes = received_rows * shape.dispatched_bytes();
         self.outcome.combine.bytes = received_rows * 2 * shape.hidden;
         Ok(self.outcome)
@@ -93,17 +127,24 @@ impl Layer<'_> {
     }
 
     /// Checks the rows that have arrived, and computes the experts' results from those very rows.
+    /// Returns each row's weight for combine.
     fn apply_experts(
         &mut self,
         group: &Group,
         plan: &Plan,
         received: &Tensor,
-        scales: &Tensor,
+        scales: &[f32],
         results: &mut Tensor,
-    ) -> Result<()> {
+    ) -> Result<Vec<f32>> {
         let (routing, rows) = (&self.workload.routing, self.rows);
         let (topk, first_expert) = (routing.topk(), group.local_experts(routing.experts()).start);
-        let expected = routing.rank_plan(group.rank());
+        let mut expected = routing.rank_plan(group.rank());
+        let by_expert = self.variant.is_per_expert().then(|| routing.expert_plan(group.rank(), 1));
+        if let Some(by_expert) = &by_expert {
+            expected.rows = by_expert.rows.iter().flatten().map(|row| row.token).collect();
+            // The table has room for the tokens of all ranks.
+            expected.local_ids.resize(routing.ranks() * self.workload.shape.tokens * topk, -1);
+        }
         let ids = plan.topk_idx().read::<i64>()?;
         let weights = plan.weights().expect("they were sent").read::<f32>()?;
         let counts = plan.rows_per_expert().read::<i32>()?;
@@ -113,51 +154,43 @@ impl Layer<'_> {
         });
         self.outcome.rows_per_expert = counts.into_iter().map(|count| count as usize).collect();
 
+        let mut row_weights = Vec::new();
         for chunk in self.chunks(plan.rows()) {
-            let (bytes, scales) =
-                (received.read_rows::<u8>(chunk.clone())?, scales.read_rows::<f32>(chunk.clone())?);
+            let bytes = received.read_rows::<u8>(chunk.clone())?;
             let mut outputs: Vec<bf16> = Vec::new();
             for (index, row) in chunk.clone().enumerate() {
                 let arrived = Delivered {
                     bytes: &bytes[index * rows.row_bytes..][..rows.row_bytes],
-                    scales: &scales[index * rows.scale_columns..][..rows.scale_columns],
+                    scales: &scales[row * rows.scale_columns..][..rows.scale_columns],
                 };
                 let is_right =
                     expected.rows.get(row).is_some_and(|&token| rows.delivered(token) == arrived);
                 self.outcome.check(is_right, || format!("dispatched row {row}"));
-                let local = (row * topk..(row + 1) * topk).filter(|&slot| ids[slot] >= 0);
-                outputs.extend(rows.scaled(
-                    arrived,
-                    factor(local.map(|slot| (weights[slot], first_expert + ids[slot] as usize))),
-                ));
+                let term = if let Some(by_expert) = &by_expert {
+                    let expert = by_expert.rows.get(row).copied().flatten().map(|row| row.expert);
+                    Term::of_expert(self.variant, weights[row], expert.unwrap_or(0))
+                } else {
+                    let local = (row * topk..(row + 1) * topk).filter(|&slot| ids[slot] >= 0);
+                    let slots =
+                        local.map(|slot| (weights[slot], first_expert + ids[slot] as usize));
+                    Term::of_rank(self.variant, slots)
+                };
+                outputs.extend(rows.scaled(arrived, term.factor));
+                row_weights.push(term.weight);
             }
             results.write_rows(chunk, &outputs)?;
         }
-        Ok(())
+        Ok(row_weights)
     }
 
     fn check_output(&mut self, group: &Group, output: &Tensor) -> Result<()> {
-        let (rank, nodes) = (group.rank(), group.nodes());
-        let (workload, hidden) = (self.workload, self.workload.shape.hidden);
-        let routing = &workload.routing;
+        let (rank, nodes, hidden) = (group.rank(), group.nodes(), self.workload.shape.hidden);
         for chunk in self.chunks(output.rows()) {
             for (index, actual) in
                 chunk.clone().zip(output.read_rows::<bf16>(chunk)?.chunks(hidden))
             {
                 let token = Token { rank, index };
-                let partial_sum = |expert_rank: usize| {
-                    let slots = routing
-                        .routed_slots(token)
-                        .filter(|&(_, expert)| routing.rank_of(expert) == expert_rank);
-                    self.rows.scaled(
-                        self.rows.delivered(token),
-                        factor(slots.map(|(slot, expert)| (workload.weights(token)[slot], expert))),
-                    )
-                };
-                let expected = combine(
-                    hidden,
-                    returned_rows(&nodes, routing.expert_ranks(token), partial_sum),
-                );
+                let expected = expected(self.workload, self.variant, self.rows, &nodes, token);
                 self.outcome
                     .check(same_bits(actual, &expected), || format!("combined token {index}"));
             }
