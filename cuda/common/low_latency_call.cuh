@@ -1,12 +1,13 @@
-// How a low-latency kernel finds its slot, and whether its call may run. The kernels for
-// one node (cuda/low_latency/exchange.cuh) and for several (cuda/internode/relay.cuh) keep their
-// counters in different places, but follow these same rules.
+// How a low-latency kernel finds its slot, whether its call may run, and how it fetches a token.
+// The kernels for one node (cuda/low_latency/exchange.cuh) and for several
+// (cuda/internode/relay.cuh) keep their counters in different places, but follow these same rules.
 //
 // With F calls in flight there are 2F low-latency slots, and call n may be sent only after call
 // n - F has been received. The host checks that too, but cannot see what a CUDA graph replays.
 #ifndef CUDA_COMMON_LOW_LATENCY_CALL_CUH_
 #define CUDA_COMMON_LOW_LATENCY_CALL_CUH_
 
+#include "cuda/common/mover.cuh"
 #include "cuda/common/wait.cuh"
 
 namespace ferry {
@@ -40,6 +41,20 @@ FERRY_DEVICE bool may_run(const Call& call, uint32_t in_flight, uint32_t failed,
                           Address plan_header, bool out_of_order) {
   return !call.is_failure(failed) && call.may_follow(plan_header) &&
          (!out_of_order || call.fail(FAULT_OUT_OF_TURN, call.peers.rank, in_flight));
+}
+
+/// Copies a staged token, with `scale_columns` of its scales, to the `RowPlace` that
+/// `destination()` gives in each lane. If both fit the mover's buffer, one load fetches them.
+template <class Destination>
+FERRY_DEVICE void move_token(Mover& mover, const LowLatencyDispatchArgs& args, const RowPlace& from,
+                             uint32_t scale_columns, Destination destination) {
+  if (scale_columns > 0 && args.staged_bytes <= args.call.chunk_bytes) {
+    mover.move_staged(lane_index() == 0 ? from.row : nullptr, 0, destination, args.row_bytes,
+                      scale_columns, ptx::evict_normal(), ptx::evict_first());
+  } else {
+    mover.move(from, destination, args.row_bytes, scale_columns, ptx::evict_normal(),
+               ptx::evict_first());
+  }
 }
 
 }  // namespace ferry

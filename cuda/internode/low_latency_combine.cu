@@ -13,8 +13,8 @@
 // Combines alternate between two outgoing buffers, and reuse one once its puts have completed. A
 // buffer holds twice the rows that a rank gets under an even load. A rank with more sends them in
 // batches, and waits between those for its link, but never for a peer.
+#include "cuda/common/low_latency_choice.cuh"
 #include "cuda/common/mover.cuh"
-#include "cuda/common/routing.cuh"
 #include "cuda/common/sum.cuh"
 #include "cuda/internode/relay.cuh"
 
@@ -216,32 +216,28 @@ class Combiner {
   /// up another token's rows.
   FERRY_DEVICE void sum_tokens() const {
     const uint32_t runs = call_.runs_per_row.value;
-    Range own = Range{0, call_.tokens * runs}.run(warp_index() * gridDim.x + blockIdx.x,
-                                                  call_.runs_per_warp);
+    const Range all = Range{0, call_.tokens * runs}.run(warp_index() * gridDim.x + blockIdx.x,
+                                                        call_.runs_per_warp);
+    bool has_unmatched = false;
 #pragma unroll 1
-    while (own.size() > 0) {
+    for (Range own = all; own.size() > 0;) {
       const uint32_t token = own.begin / call_.runs_per_row, first = own.begin - token * runs;
       const uint32_t end = min(runs, first + own.size());
-      const uint32_t index = token * call_.topk + lane_index();
-      const bool exists = lane_index() < call_.topk;
+      const Choice choice = PendingChoice(args_, token).resolve(args_);
+      has_unmatched |= choice.is_unmatched;
       Sum sum(terms_[warp_index()]);
-      sum.add(exists ? row_of(index) : nullptr,
-              exists ? __ldcg(at<float>(args_.weights) + index) : 0);
+      sum.add(row_of(choice.route), choice.weight);
       sum.store<1, 8>(at<char>(args_.output) + uint64_t{token} * args_.row_bytes,
                       {first * kWarpBytes, min(end * kWarpBytes, args_.row_bytes)},
                       args_.element_type);
       own.begin += end - first;
     }
+    if (__any_sync(kAllLanes, has_unmatched)) check_ids(args_, network().call, all);
   }
 
-  /// The row that came back for a top-k slot, which is an index into `[tokens][topk]`. Null if the
-  /// slot is unrouted, or the caller's `topk_idx` leaves it out.
-  FERRY_DEVICE const char* row_of(uint32_t slot) const {
-    const uint32_t route = __ldcg(at<uint32_t>(args_.plan.slot_source) + slot);
-    if (route == NO_ROUTE ||
-        (args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[slot] < 0)) {
-      return nullptr;
-    }
+  /// The row that came back for the route of a `Choice`. Null if the term is left out.
+  FERRY_DEVICE const char* row_of(uint32_t route) const {
+    if (route == NO_ROUTE) return nullptr;
     const uint32_t expert = route >> 16, index = expert_begin(expert) + (route & 0xffff);
     if (network().rank_info(split().rank_of(expert)).node != all_.internode.node) {
       return network().wire(returned_offset(index));

@@ -179,11 +179,9 @@ class Dispatcher {
       const uint32_t route = lane_index() < call_.topk ? __ldcg(routes + lane_index()) : NO_ROUTE;
       const uint32_t record = __ldcg(routes + call_.topk);
       if (!__any_sync(kAllLanes, experts().contains(route >> 16))) continue;
-      mover.move(
-          staged_row(source.message + layout().record_offset(source.tokens, record),
-                     args_.row_bytes),
-          [&] { return accept(rank, token, route); }, args_.row_bytes, args_.scale_columns,
-          ptx::evict_normal(), ptx::evict_first());
+      char* staged = source.message + layout().record_offset(source.tokens, record);
+      move_token(mover, args_, staged_row(staged, args_.row_bytes), args_.scale_columns,
+                 [&] { return accept(rank, token, route); });
     }
     // The end of the kernel completes the bulk stores, but they must have read shared memory by
     // then.

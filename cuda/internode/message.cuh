@@ -78,7 +78,10 @@ FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const
     const uint32_t position = take_number(slot, counters + slot.expert);
     if (!slot.exists) continue;
     const uint32_t route = slot.is_routed() ? slot.expert << 16 | position : NO_ROUTE;
-    if (first_node == 0) at<uint32_t>(args.plan.slot_source)[slot.index] = route;
+    if (first_node == 0) {
+      at<uint32_t>(args.plan.slot_source)[slot.index] =
+          slot.out_of_range ? ROUTE_OUT_OF_RANGE : route;
+    }
     if (slot.out_of_range) first_unrouted = min(first_unrouted, uint32_t(slot.index));
 #pragma unroll 1
     for (uint32_t node = first_node; node < network.nodes(); node += gridDim.x) {

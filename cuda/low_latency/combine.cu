@@ -11,8 +11,8 @@
 //
 // The caller may overwrite lent rows as soon as the kernel ends. So each block tells every rank
 // that lends when it has finished reading, and such a rank waits to hear that from all peers.
+#include "cuda/common/low_latency_choice.cuh"
 #include "cuda/common/mover.cuh"
-#include "cuda/common/routing.cuh"
 #include "cuda/common/vector.cuh"
 #include "cuda/low_latency/exchange.cuh"
 
@@ -39,7 +39,8 @@ class Combiner {
           load_return(args_.input_offset ? spread_thread_index() : spread_warp_index() / chunks());
     }
     const Range runs = own_runs();
-    Choice choice = runs.size() > 0 ? choice_of(runs.begin / runs_per_row()) : Choice{};
+    PendingChoice pending;
+    if (runs.size() > 0) pending = {args_, runs.begin / runs_per_row()};
 
     // Send: write the rows or their indices to their source ranks, and signal every rank.
     if (!exchange_.begin()) return;
@@ -52,24 +53,30 @@ class Combiner {
       exchange_.finish_send(args_.input_offset);
     }
 
-    // Wait until every rank has sent.
-    if (!exchange_.runs(HALF_RECEIVE) || !exchange_.await_senders(senders_)) return;
+    if (!exchange_.runs(HALF_RECEIVE)) return;
+
+    // Match the first token's ids while the signals travel, and wait until every rank has sent.
+    const Choice choice = pending.resolve(args_);
+    if (!exchange_.await_senders(senders_)) return;
     // A rank that lends still has to wait for its readers. That is safe, since their kernels
     // already have their SMs, or are on other GPUs.
     ptx::admit_next_kernel();
 
     // Sum the rows of this rank's tokens.
+    bool has_unmatched = choice.is_unmatched;
     if (runs.size() > 0)
       with_real_type(args_.element_type, [&]<class Type>(Type) {
         if ((args_.output | args_.row_bytes) % kVectorBytes == 0) {
-          sum_tokens<Type, true>(runs, choice);
+          sum_tokens<Type, true>(runs, choice, has_unmatched);
         } else {
-          sum_tokens<Type, false>(runs, choice);
+          sum_tokens<Type, false>(runs, choice, has_unmatched);
         }
       });
 
     // Give lent rows back to the ranks that lent them.
     finish_lent_reads();
+
+    if (__any_sync(kAllLanes, has_unmatched)) check_ids(args_, exchange_.call, own_runs());
   }
 
  private:
@@ -145,26 +152,10 @@ class Combiner {
                                                              call_.runs_per_warp);
   }
 
-  /// In lane `k`, top-k slot `k` of one of this rank's tokens. `route` is its entry of
-  /// `LowLatencyPlanView::slot_source`.
-  struct Choice {
-    uint32_t route = NO_ROUTE;
-    float weight = 0;
-    bool left_out = false;
-  };
-
-  FERRY_DEVICE Choice choice_of(uint32_t token) const {
-    if (lane_index() >= call_.topk) return {};
-    const uint32_t index = token * call_.topk + lane_index();
-    return {__ldcg(at<uint32_t>(args_.plan.slot_source) + index),
-            __ldcg(at<float>(args_.weights) + index),
-            args_.topk_idx && IdTable{args_.topk_idx, args_.id_bytes}[index] < 0};
-  }
-
-  /// Where the row for a top-k slot is. Null if the slot is left out of the sum.
+  /// Where the row for a term is. Null if the term is left out of the sum.
   FERRY_DEVICE const char* row_of(uint32_t token, const Choice& choice) const {
-    if (choice.route == NO_ROUTE || choice.left_out) return nullptr;
-    const uint32_t expert_rank = choice.route >> 8,
+    if (choice.route == NO_ROUTE) return nullptr;
+    const uint32_t expert_rank = choice.route >> 8 & 0xff,
                    topk_slot = token * call_.topk + (choice.route & 0xff);
     const uint64_t lent = senders_[expert_rank].rows_offset();
     if (!lent && !keeps_rows_for(expert_rank)) return pushed_row(exchange_.rank(), topk_slot);
@@ -178,7 +169,7 @@ class Combiner {
   ///
   /// This does not use the more general `Sum` of the internode kernels, which takes 0.4 µs longer.
   template <class Type, bool kAligned>
-  FERRY_DEVICE void sum_tokens(Range own, Choice choice) const {
+  FERRY_DEVICE void sum_tokens(Range own, Choice choice, bool& has_unmatched) const {
     constexpr uint32_t kInFlight = kAligned ? 8 : 1;
     const uint32_t runs = runs_per_row().value;
     uint32_t token = own.begin / runs_per_row(), run = own.begin - token * runs;
@@ -186,13 +177,14 @@ class Combiner {
     for (uint32_t left = own.size(); left > 0; --left, ++run) {
       if (run == runs) {
         run = 0;
-        choice = choice_of(++token);
+        choice = PendingChoice(args_, ++token).resolve(args_);
+        has_unmatched |= choice.is_unmatched;
         own_row = row_of(token, choice);
       }
       const uint32_t offset = run * kWarpBytes + lane_index() * kVectorBytes;
       const bool inside = offset < args_.row_bytes;
       Floats<Type> sum;
-      for (uint32_t first = 0; first < call_.topk; first += kInFlight) {
+      for (uint32_t first = 0; first < args_.terms; first += kInFlight) {
         uint4 vectors[kInFlight] = {};
 #pragma unroll
         for (uint32_t i = 0; i < kInFlight; ++i) {

@@ -59,6 +59,11 @@ class Dispatcher {
   }
 
  private:
+  /// `record_row` has the counts of this many peers in flight.
+  static constexpr uint32_t kPeersAtOnce = 4;
+  /// `copy_scales` has this many of a row's scales in flight.
+  static constexpr uint32_t kScalesAtOnce = 16;
+
   FERRY_DEVICE uint32_t ranks() const { return exchange_.ranks(); }
   FERRY_DEVICE DispatchSlot slot(uint32_t rank) const { return {args_, exchange_, rank}; }
 
@@ -82,13 +87,12 @@ class Dispatcher {
     return true;
   }
 
-  /// How many rows come from the sources before position `order` of `source_at`. The `Return`s are
-  /// in that order, and combine follows it, so no two ranks begin by pushing to the same rank.
-  FERRY_DEVICE uint32_t rows_before(uint32_t order) const {
+  /// How many rows come from all sources together.
+  FERRY_DEVICE uint32_t total_rows() const {
     uint32_t rows = 0;
 #pragma unroll 1
-    for (uint32_t earlier = lane_index(); earlier < order; earlier += kWarpSize) {
-      rows += slot(exchange_.rank()).totals()[source_at(earlier)];
+    for (uint32_t source = lane_index(); source < ranks(); source += kWarpSize) {
+      rows += slot(exchange_.rank()).totals()[source];
     }
     return __reduce_add_sync(kAllLanes, rows);
   }
@@ -106,7 +110,7 @@ class Dispatcher {
 #pragma unroll 1
     for (uint32_t expert = index; expert <= experts; expert += count) {
       if (expert == experts) {
-        const PlanHeader header = exchange_.call.new_plan(rows_before(ranks()));
+        const PlanHeader header = exchange_.call.new_plan(total_rows());
         if (lane_index() == 0) *at<PlanHeader>(args_.plan.header) = header;
         return;
       }
@@ -173,25 +177,40 @@ class Dispatcher {
       const Item item = next;
       if (index + movers < end) next = load_item(index + movers);
       if (__all_sync(kAllLanes, item.route.row == NO_ROUTE)) continue;
-      mover.move(
-          slot(source_at(item.order)).staged(item.token), [&] { return record_row(item); },
-          args_.row_bytes, scale_columns, ptx::evict_normal(), ptx::evict_first());
+      move_token(mover, args_, slot(source_at(item.order)).staged(item.token), scale_columns,
+                 [&] { return record_row(item); });
     }
     // The end of the kernel completes the stores, but they must have left shared memory.
     ptx::bulk_wait_read();
   }
 
   /// If this lane's top-k slot has a row here, records its source and returns where it goes.
+  ///
+  /// Combine pushes rows in the order of the `Return`s, so those take the peers in turn: the first
+  /// row of each, then the second of each that has one, and so on. The rows in flight then always
+  /// spread over all links. This rank's own rows come last, since combine may have no need to copy
+  /// them, and would otherwise leave some blocks with less to do than others.
   FERRY_DEVICE RowPlace record_row(const Item& item) const {
-    const bool has_row = item.route.row != NO_ROUTE;
+    if (item.route.row == NO_ROUTE) return {};
+    const DispatchSlot own = slot(exchange_.rank());
     const uint32_t source = source_at(item.order), expert = item.route.row >> 16;
-    uint32_t position = item.route.row & 0xffff;
-#pragma unroll 8
-    for (uint32_t earlier = 0; earlier < source; ++earlier) {
-      if (has_row) position += slot(exchange_.rank()).counts(expert)[earlier];
+    const bool is_own = source == exchange_.rank();
+    const uint32_t turn = is_own ? MAX_LOW_LATENCY_TOKENS * MAX_TOPK : item.route.index;
+    uint32_t position = item.route.row & 0xffff, index = is_own ? item.route.index : 0;
+#pragma unroll 1
+    for (uint32_t first = 0; first < ranks(); first += kPeersAtOnce) {
+      uint32_t counts[kPeersAtOnce] = {}, totals[kPeersAtOnce] = {};
+#pragma unroll
+      for (uint32_t i = 0, peer = first; i < kPeersAtOnce; ++i, ++peer) {
+        if (peer < source) counts[i] = own.counts(expert)[peer];
+        if (peer < ranks() && peer != exchange_.rank()) totals[i] = own.totals()[peer];
+      }
+#pragma unroll
+      for (uint32_t i = 0; i < kPeersAtOnce; ++i) {
+        position += counts[i];
+        index += min(totals[i], turn + (first + i < source));
+      }
     }
-    const uint32_t index = rows_before(item.order) + item.route.index;
-    if (!has_row) return {};
 
     const uint32_t row = expert * capacity() + position;
     at<uint32_t>(args_.source_token)[row] = item.token;
@@ -208,20 +227,22 @@ class Dispatcher {
            position;
   }
 
-  /// Copies the scales apart from the rows. The warps that work on one expert take its rows
-  /// round-robin, one in each lane.
+  /// Copies the scales apart from the rows. A task is `kScalesAtOnce` columns of one expert, so
+  /// that a row's loads from its source rank do not follow one another. The warps that work on one
+  /// task take its rows round-robin, one in each lane.
   FERRY_DEVICE void gather_scales() const {
     const uint32_t experts = split_of(args_).of(exchange_.rank()).size();
     const uint32_t warps = gridDim.x * (warp_count() - call_.movers);
-    const uint32_t warps_per_expert = max(warps / max(experts, 1u), 1u);
+    const uint32_t tasks = experts * ceil_div(args_.scale_columns, kScalesAtOnce);
+    const uint32_t warps_per_task = max(warps / max(tasks, 1u), 1u);
     const DispatchSlot own = slot(exchange_.rank());
 #pragma unroll 1
-    for (uint32_t i = spread_warp_index() - gridDim.x * call_.movers;
-         i < experts * warps_per_expert; i += warps) {
-      const uint32_t expert = i % experts;
+    for (uint32_t i = spread_warp_index() - gridDim.x * call_.movers; i < tasks * warps_per_task;
+         i += warps) {
+      const uint32_t expert = i % tasks % experts, column = i % tasks / experts * kScalesAtOnce;
 #pragma unroll 1
-      for (uint32_t row = i / experts * kWarpSize + lane_index();;
-           row += warps_per_expert * kWarpSize) {
+      for (uint32_t row = i / tasks * kWarpSize + lane_index();;
+           row += warps_per_task * kWarpSize) {
         uint32_t source = 0, position = row;
 #pragma unroll 4
         for (uint32_t peer = 0, end = 0; peer < ranks(); ++peer) {
@@ -230,29 +251,27 @@ class Dispatcher {
         }
         if (source == ranks()) break;
         copy_scales(scales_of(expert, row),
-                    slot(source).staged(own.list(expert, source)[position]).scales);
+                    slot(source).staged(own.list(expert, source)[position]).scales, column);
       }
       __syncwarp();
     }
   }
 
-  /// One thread copies one row's scales. It can load whole vectors, since staged scales are padded.
-  FERRY_DEVICE void copy_scales(uint32_t* to, const uint32_t* from) const {
-    constexpr uint32_t kVectors = 4;
-#pragma unroll 1
-    for (uint32_t first = 0; first < args_.scale_columns; first += 4 * kVectors) {
-      uint4 vectors[kVectors] = {};
+  /// One thread copies one row's scales from column `first`, up to `kScalesAtOnce` of them. It can
+  /// load whole vectors, since staged scales are padded.
+  FERRY_DEVICE void copy_scales(uint32_t* to, const uint32_t* from, uint32_t first) const {
+    uint4 vectors[kScalesAtOnce / 4] = {};
 #pragma unroll
-      for (uint32_t i = 0, column = first; i < kVectors; ++i, column += 4) {
-        if (column < args_.scale_columns)
-          vectors[i] = __ldcg(reinterpret_cast<const uint4*>(from + column));
-      }
+    for (uint32_t i = 0, column = first; i < kScalesAtOnce / 4; ++i, column += 4) {
+      if (column < args_.scale_columns)
+        vectors[i] = __ldcg(reinterpret_cast<const uint4*>(from + column));
+    }
+    to += uint64_t{first} * capacity();
 #pragma unroll
-      for (uint32_t i = 0; i < 4 * kVectors; ++i, to += capacity()) {
-        const uint4& vector = vectors[i / 4];
-        const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
-        if (first + i < args_.scale_columns) __stcg(to, words[i % 4]);
-      }
+    for (uint32_t i = 0; i < kScalesAtOnce; ++i, to += capacity()) {
+      const uint4& vector = vectors[i / 4];
+      const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+      if (first + i < args_.scale_columns) __stcg(to, words[i % 4]);
     }
   }
 

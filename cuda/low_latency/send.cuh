@@ -55,7 +55,9 @@ class Router {
         theirs.list(local, exchange.rank())[position] = slot.token;
       if (slot.is_routed() || (is_own && !slot.names_expert)) {
         at<uint32_t>(args_.plan.slot_source)[slot.index] =
-            slot.is_routed() ? peer << 8 | slot.first_slot : NO_ROUTE;
+            slot.is_routed()    ? slot.expert << 16 | peer << 8 | slot.first_slot
+            : slot.out_of_range ? ROUTE_OUT_OF_RANGE
+                                : NO_ROUTE;
       }
       if (slot.out_of_range)
         first_unrouted = min(first_unrouted, static_cast<uint32_t>(slot.index));

@@ -90,6 +90,11 @@ simulated! { low_latency_shapes =>
     every_pattern: InLockstep, one_node(1), nodes(1);
     ids_out_of_range_are_not_routed: InLockstep, one_node(1), nodes(1);
     combine_leaves_out_masked_slots: InLockstep, one_node(1), nodes(1);
+    combine_finds_rows_by_expert: InLockstep, one_node(1), nodes(1);
+    a_warp_matches_the_ids_of_several_tokens: InLockstep, one_node(1), nodes(1);
+    combine_leaves_out_the_ids_that_were_out_of_range: InLockstep, one_node(1), nodes(1);
+    scales_in_the_load_of_their_row_or_not: InLockstep, one_node(1), nodes(1);
+    sources_with_unequal_loads_take_turns: InLockstep, one_node(1);
     top_32_of_4096: InLockstep, one_node(1), nodes(1);
     uneven_experts: InLockstep, one_node(1), nodes(1);
     any_sm_budget: InLockstep, one_node(1), nodes(1);
@@ -104,6 +109,8 @@ simulated! { lifetimes =>
 simulated! { low_latency_ordering =>
     calls_in_flight_up_to_the_limit: InLockstep, one_node(1), nodes(1);
     a_send_half_waits_for_no_peer: Free, one_node(1), nodes(1);
+    combine_serves_its_peers_in_turn: InLockstep, one_node(1);
+    only_some_ranks_split_a_dispatch_with_the_default_sms: InLockstep, one_node(1), nodes(1);
 }
 
 simulated! { protocols =>
@@ -133,6 +140,8 @@ simulated! { normal_faults =>
 }
 
 simulated! { low_latency_faults =>
+    an_id_that_was_not_dispatched_is_named: Free, one_node(1), nodes(1);
+    combine_leaves_out_the_ids_of_a_masked_rank: Free, one_node(1), nodes(1);
     calls_that_all_refuse_leave_the_group_usable: InLockstep, one_node(1);
     a_batch_that_is_too_large_on_one_rank_fails_on_all: Free, one_node(1), nodes(1);
     ranks_that_disagree_are_told_both_values: Free, one_node(1), nodes(1);

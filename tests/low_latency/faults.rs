@@ -4,11 +4,14 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ferry::{Cast, DType, Error, Group, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan};
+use ferry::{
+    Cast, DType, Error, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions,
+    LowLatencyPlan,
+};
 use ferry_test_support::{Executor, Slab, failure, on_both_executors, on_every_topology, options};
 use googletest::prelude::{contains_substring, each, expect_eq, expect_that};
 
-use ferry_scenarios::step::{BASE, Scenario, Step, WAYS};
+use ferry_scenarios::step::{BASE, CombineIds, Scenario, Step, WAYS};
 
 const PAIR: Scenario = Scenario { ranks: 2, ..BASE };
 
@@ -40,12 +43,25 @@ fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()
                 LowLatencyDispatch::new(&input, &ids, 2, &mut output).cast(Cast::Fp8, &mut scales),
             )
         };
+        let plan = dispatch(group, 2, 16, 8)?;
+        let combine = |group: &mut Group, tokens, topk, weighted| {
+            let (input, ids) =
+                (device.empty(32, 8, DType::F32)?, device.empty(tokens, topk, DType::I32)?);
+            let (weights, mut output) =
+                (device.empty(tokens, weighted, DType::F32)?, device.empty(tokens, 8, DType::F32)?);
+            group.low_latency_combine(
+                LowLatencyCombine::new(&plan, &input, &weights, &mut output).topk_idx(&ids),
+            )
+        };
         let errors = [
             failure(group, |group| dispatch(group, 768, 512, 8))?,
             failure(group, |group| dispatch(group, 1, 16, 8192))?,
             failure(group, |group| dispatch(group, 0, 0, 8))?,
             failure(group, |group| cast(group, DType::I8, 2))?,
             failure(group, |group| cast(group, DType::F16, 1))?,
+            failure(group, |group| combine(group, 3, 1, 1))?,
+            failure(group, |group| combine(group, 2, 33, 33))?,
+            failure(group, |group| combine(group, 2, 3, 1))?,
         ];
         PAIR.check_rank(group)?;
         Ok(errors)
@@ -58,6 +74,9 @@ fn calls_that_all_refuse_leave_the_group_usable(executor: Executor) -> Result<()
             "the maximum tokens of a low-latency call is 0, but must be from 1 to 65536",
             "the input: its dtype is i8, but a cast takes bf16, f16 or f32",
             "the output's scales: its shape is [1, 32], but [local experts * scales, ranks * max_tokens] is [2, 32]",
+            "the number of dispatched tokens to combine is 3, but must be from 0 to 2",
+            "top-k is 33, but must be from 1 to 32",
+            "the weights: its shape is [2, 1], but [tokens, topk] is [2, 3]",
         ]
     );
     let without_room =
@@ -106,6 +125,63 @@ fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
         each(contains_substring("disagree on splitting the halves in low-latency combine"))
     );
     Ok(())
+}
+
+/// Dispatches 16 tokens to experts 0 and 1, but the first to 3 instead of 1. Then combines them,
+/// with `last_id` in the last slot.
+fn combine_with_last_id(group: &mut Group, is_split: bool, last_id: i64) -> ferry::Result<()> {
+    let (device, hidden) = (group.device().clone(), 256);
+    let mut ids = [0, 1].repeat(16);
+    ids[1] = 3;
+    let (mut tokens, sent) =
+        (device.upload(&vec![1_f32; 16 * hidden], 16, hidden)?, device.upload(&ids, 16, 2)?);
+    let mut rows = group.lend(2 * 32, hidden, DType::F32)?;
+    let plan = group.low_latency_dispatch(LowLatencyDispatch::new(&tokens, &sent, 4, &mut rows))?;
+    ids[31] = last_id;
+    let (given, weights) = (device.upload(&ids, 16, 2)?, device.upload(&[1_f32; 32], 16, 2)?);
+    let request = LowLatencyCombine::new(&plan, &rows, &weights, &mut tokens).topk_idx(&given);
+    match is_split {
+        true => group.send_combine(request)?.receive(),
+        false => group.low_latency_combine(request),
+    }
+}
+
+fn an_id_that_was_not_dispatched_is_named(executor: Executor) -> Result<()> {
+    // Another token's expert, the first id out of range, and two that alias ids when narrowed.
+    for (id, is_split) in [(3, false), (4, true), (0xffff, false), ((1 << 32) + 1, true)] {
+        let done = Barrier::new(2);
+        let errors = executor.run(2, &PAIR.options().sms(1), |group| {
+            let error = failure(group, |group| {
+                combine_with_last_id(group, is_split, [1, id][group.rank()])?;
+                group.synchronize()?;
+                dispatch(group, 1, 1, 8)
+            });
+            done.wait();
+            error
+        })?;
+        let cause = format!(
+            "topk_idx: on rank 1, token 15, slot 1 names expert {id} in low-latency combine \
+             (call 2), but the dispatch did not send that token there"
+        );
+        expect_eq!(errors[1], cause);
+        expect_that!(errors[0], contains_substring(cause));
+    }
+    Ok(())
+}
+
+fn combine_leaves_out_the_ids_of_a_masked_rank(executor: Executor) -> Result<()> {
+    let combine_ids = CombineIds::Redrawn { topk: 6, fewer_tokens: 1 };
+    let scenario = Scenario { combine_ids, ..BASE };
+    let play = |group: &mut Group| {
+        if group.rank() == 2 {
+            return Ok(());
+        }
+        failure(group, Group::barrier)?;
+        group.recover(0)?;
+        ensure!(group.masked() == [2]);
+        scenario.check_rank(group)
+    };
+    executor.run(BASE.ranks, &scenario.options().masking(true), play).map(drop)
 }
 
 fn a_peer_that_has_closed_is_named(executor: Executor) -> Result<()> {
@@ -176,6 +252,8 @@ fn a_failed_allocation_gives_needed_and_free(executor: Executor) -> Result<()> {
 }
 
 on_every_topology!(
+    combine_leaves_out_the_ids_of_a_masked_rank,
+    an_id_that_was_not_dispatched_is_named,
     a_batch_that_is_too_large_on_one_rank_fails_on_all,
     ranks_that_disagree_are_told_both_values,
     a_peer_that_has_closed_is_named,

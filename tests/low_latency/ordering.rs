@@ -5,8 +5,13 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ferry::{CombineOptions, DType, DispatchOptions, Error, Group, PlanOptions, Rendezvous};
-use ferry_test_support::{Executor, Slab, capture, on_every_topology, options, rng};
+use ferry::interop::{GroupExt, returns_of};
+use ferry::{
+    CombineOptions, DType, DeviceKind, DispatchOptions, Error, Group, PlanOptions, Rendezvous,
+};
+use ferry_test_support::{
+    Executor, Slab, capture, on_both_executors, on_every_topology, options, rng,
+};
 
 use ferry_scenarios::step::{BASE, Payload, Scenario, Step, WAYS};
 
@@ -216,7 +221,60 @@ fn waiting_time_is_charged_to_the_late_peer(executor: Executor) -> Result<()> {
     Ok(())
 }
 
+/// Without a budget the grid is not normal mode's, and must not depend on who splits a call.
+fn only_some_ranks_split_a_dispatch_with_the_default_sms(executor: Executor) -> Result<()> {
+    executor
+        .run(BASE.ranks, &options().link_gbps(1.0).low_latency(BASE.room()), |group| {
+            let is_cpu = group.device().kind() == DeviceKind::Cpu;
+            ensure!(is_cpu || group.low_latency_sms() > group.sms(), "it has the normal budget");
+            let mut slab = Slab::new(false);
+            let step = &mut prepared(group, &mut slab, 1)?[0];
+            let plan = match group.rank() % 2 {
+                0 => group.send_dispatch(step.dispatch.request())?.receive()?,
+                _ => group.low_latency_dispatch(step.dispatch.request())?,
+            };
+            group.low_latency_combine(step.combine.request(&plan))?;
+            step.record(&plan)?;
+            group.synchronize()?;
+            slab.verify()?;
+            BASE.check_rank(group)?;
+            group.set_sms(1)?;
+            ensure!(group.low_latency_sms() == 1);
+            BASE.check_rank(group)
+        })
+        .map(drop)
+}
+
+/// A rank that served one peer after another would use one link at a time.
+fn combine_serves_its_peers_in_turn(executor: Executor) -> Result<()> {
+    let scenario = Scenario { ranks: 6, tokens: &[2, 16, 0, 9, 9, 1], ..BASE };
+    let play = |group: &mut Group| {
+        let (rank, routing, mut slab) = (group.rank(), scenario.routing(0), Slab::new(false));
+        let mut step = Step::new(scenario, WAYS[3], group, &mut slab)?;
+        step.describe(&mut slab, 0);
+        slab.upload()?;
+        let plan = group.low_latency_dispatch(step.dispatch.request())?;
+        let rows = |source| -> usize {
+            routing.tokens(source).map(|token| routing.experts_on(token, rank).len()).sum()
+        };
+        let peers = || (0..scenario.ranks).filter(|&peer| peer != rank);
+        let turns = 0..scenario.max_tokens * scenario.topk;
+        let mut expected: Vec<usize> =
+            turns.flat_map(|turn| peers().filter(move |&peer| turn < rows(peer))).collect();
+        expected.extend(vec![rank; rows(rank)]);
+        let returns = returns_of(&plan).read::<i32>()?;
+        let sources: Vec<usize> =
+            returns.chunks(2).take(expected.len()).map(|entry| entry[1] as usize >> 26).collect();
+        ensure!(sources == expected, "{sources:?} is not {expected:?}");
+        Ok(())
+    };
+    executor.run(scenario.ranks, &scenario.options(), play).map(drop)
+}
+
+on_both_executors!(combine_serves_its_peers_in_turn);
+
 on_every_topology!(
+    only_some_ranks_split_a_dispatch_with_the_default_sms,
     calls_in_flight_up_to_the_limit,
     a_send_half_waits_for_no_peer,
     graphs_and_modes_mix_in_any_order,

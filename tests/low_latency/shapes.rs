@@ -8,13 +8,14 @@ use googletest::prelude::{expect_eq, expect_le, gtest};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use ferry_scenarios::step::{BASE, Payload, Scenario};
+use ferry_scenarios::step::{BASE, CombineIds, Payload, Scenario};
 
 const CASTS: [Payload; 3] =
     [Payload::Cast(Cast::Fp8), Payload::Cast(Cast::Fp8PowerOfTwo), Payload::Cast(Cast::Fp8Ue8m0)];
 const REALS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 /// A step with enough tokens that dispatch moves the scales separately from their rows.
 const LARGE: Scenario = Scenario { tokens: &[70, 3, 0, 33], max_tokens: 70, ..BASE };
+const REDRAWN: CombineIds = CombineIds::Redrawn { topk: 5, fewer_tokens: 0 };
 
 fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
     scenarios.into_iter().try_for_each(|scenario| scenario.check(executor))
@@ -59,15 +60,21 @@ fn any_scenario(executor: Executor) -> Result<()> {
     );
     let payloads = select([&CASTS[..], &[Payload::AsIs, Payload::Scaled(1)]].concat());
     let types = (select(&Pattern::VALID[..]), select(&REALS[..]), payloads, select(&REALS[..]));
+    let ids = prop_oneof![
+        Just(CombineIds::None),
+        Just(CombineIds::Thinned),
+        (1..=32_usize, 0..3_usize)
+            .prop_map(|(topk, fewer_tokens)| CombineIds::Redrawn { topk, fewer_tokens })
+    ];
     check_property(
         32,
-        (shape, types, any::<[bool; 3]>(), 1..=16_usize),
-        |(shape, types, flags, sms)| {
+        (shape, types, any::<[bool; 3]>(), 1..=16_usize, ids),
+        |(shape, types, flags, sms, combine_ids)| {
             let (
                 (ranks, tokens, spare, hidden, experts, topk),
                 (pattern, input, payload, combined),
             ) = (shape, types);
-            let [narrow_ids, masked, misaligned] = flags;
+            let [narrow_ids, timed, misaligned] = flags;
             let max_tokens = tokens.iter().max().expect("there are ranks") + spare;
             let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
             Scenario {
@@ -82,8 +89,8 @@ fn any_scenario(executor: Executor) -> Result<()> {
                 input,
                 payload,
                 combined,
-                masked,
-                timed: masked,
+                combine_ids,
+                timed,
                 misaligned,
                 sms,
             }
@@ -156,7 +163,20 @@ on_every_topology! {
     ranks_without_tokens => |on| each(on, [&[0, 7, 0][..], &[0]].map(|tokens| Scenario { ranks: 16, tokens, ..BASE })),
     every_pattern => |on| each(on, Pattern::VALID.map(|pattern| Scenario { pattern, id_type: DType::I32, ..BASE })),
     ids_out_of_range_are_not_routed => |on| Scenario { pattern: Pattern::OutOfRange, ..BASE }.check(on),
-    combine_leaves_out_masked_slots => |on| Scenario { masked: true, ..BASE }.check(on),
+    combine_leaves_out_masked_slots => |on| Scenario { combine_ids: CombineIds::Thinned, ..BASE }.check(on),
+    combine_finds_rows_by_expert => |on| each(on, [(4, 0), (1, 0), (9, 2), (32, 5)].map(|(topk, fewer_tokens)| {
+        Scenario { combine_ids: CombineIds::Redrawn { topk, fewer_tokens }, ..BASE }
+    })),
+    a_warp_matches_the_ids_of_several_tokens => |on| Scenario { combine_ids: REDRAWN, sms: 1, id_type: DType::I32, ..LARGE }.check(on),
+    combine_leaves_out_the_ids_that_were_out_of_range => |on| each(on, [CombineIds::Thinned, REDRAWN].map(|combine_ids| {
+        Scenario { pattern: Pattern::OutOfRange, combine_ids, ..BASE }
+    })),
+    sources_with_unequal_loads_take_turns => |on| each(on, [Pattern::OneRank, Pattern::Uniform].map(|pattern| {
+        Scenario { ranks: 7, tokens: &[2, 16, 0, 9, 9, 1, 13], pattern, ..BASE }
+    })),
+    scales_in_the_load_of_their_row_or_not => |on| each(on, [(7168, 56), (8192, 64), (8192, 65), (600, 130)].map(|(hidden, columns)| {
+        Scenario { input: DType::F8E4M3, payload: Payload::Scaled(columns), hidden, ..BASE }
+    })),
     top_16_of_896_on_16_ranks => |on| Scenario { ranks: 16, tokens: &[2], max_tokens: 2, hidden: 3584, experts: 896, topk: 16, ..BASE }.check(on),
     top_32_of_4096 => |on| each(on, [1, 5].map(|ranks| Scenario { ranks, hidden: 16, experts: 4096, topk: 32, ..BASE })),
     uneven_experts => |on| each(on, [(3, 256), (7, 10), (4, 2)].map(|(ranks, experts)| Scenario { ranks, experts, hidden: 128, ..BASE })),

@@ -8,6 +8,7 @@ import torch
 
 import deep_ep
 from ferry_ep import _native
+from ferry_ep.errors import FerryError
 from oracle import Routing, assert_same, pick
 from ranks import EVERYWHERE, PAIRS, on_ranks
 from test_normal import layout_of
@@ -151,6 +152,59 @@ def test_a_step_with_each_cast_and_each_way_to_finish(site):
         step.check()
         expected += step.counts.cpu()
     assert_same(load, expected)
+
+
+@on_ranks(*EVERYWHERE)
+def test_combine_finds_rows_by_expert(site):
+    buffer = new_buffer(site)
+    for seed, (tokens, slots) in enumerate(
+        [(MOST, [3, 2, 1, 0]), (MOST, [2, 0]), (5, [1, 1, 3, 0, 1, 2])]
+    ):
+        step = Step(site, seed)
+        step.dispatch(buffer)
+        step.ids, step.weights, step.factors = (
+            table[:tokens, slots].contiguous() for table in (step.ids, step.weights, step.factors)
+        )
+        finish(*step.combine(buffer, zero_copy=seed == 0, return_recv_hook=seed == 1))
+        step.check()
+
+
+@on_ranks(*PAIRS)
+def test_an_id_that_was_not_dispatched_is_an_error(site):
+    buffer, step = new_buffer(site), Step(site)
+    step.dispatch(buffer)
+    if site.rank == 0:
+        step.ids[3, 2] = 9
+    with pytest.raises(FerryError, match="on rank 0, token 3, slot 2 names expert 9 in low-lat"):
+        step.combine(buffer)
+        step.output.cpu()
+        step.dispatch(buffer)
+        step.counts.cpu()
+        step.dispatch(buffer)
+
+
+@on_ranks("cpu")
+def test_a_handle_that_no_longer_describes_its_dispatch_is_refused(site):
+    buffer, step = new_buffer(site), Step(site)
+    step.dispatch(buffer)
+    sources, ranges, *sizes = step.handle
+
+    def refuse(handle, message):
+        with pytest.raises(FerryError, match=message):
+            buffer.low_latency_combine(step.results, step.ids, step.weights, handle)
+
+    refuse((sources, ranges + 1, *sizes), "layout_range is not from the same dispatch")
+    refuse((sources, ranges, 6, HIDDEN, EXPERTS), "6 tokens a rank and 16 experts, but .* 12 and")
+    refuse((sources, ranges, MOST, HIDDEN, 32), "and 32 experts, but its dispatch had 12 and 16")
+    step.handle = (sources, ranges.clone(), *sizes)
+    step.combine(buffer)
+    step.check()
+    sources.zero_()
+    refuse(step.handle, "has been edited")
+    with torch.inference_mode():
+        step.dispatch(buffer)
+        step.combine(buffer)
+    step.check()
 
 
 @on_ranks(*EVERYWHERE)

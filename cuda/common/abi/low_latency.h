@@ -8,8 +8,12 @@
 
 #include "cuda/common/abi/normal.h"
 
-/// In a table of routes, a top-k slot that goes nowhere.
-enum Route { NO_ROUTE = 0xffffffffu };
+/// In a table of routes, the top-k slots that go nowhere.
+enum Route {
+  NO_ROUTE = 0xffffffffu,
+  /// Only in `LowLatencyPlanView::slot_source`: the slot's id was out of range.
+  ROUTE_OUT_OF_RANGE = 0xfffeffffu,
+};
 
 /// The bits of `LowLatencyCall::halves`.
 enum Half {
@@ -85,13 +89,15 @@ typedef struct Return {
 /// The tables that a low-latency dispatch fills and its combines follow. It is DeepEP's handle.
 typedef struct LowLatencyPlanView {
   /// `[tokens][topk]` uint32, written by the send half: where combine finds the row of each top-k
-  /// slot of this rank's tokens. An entry is `expert rank << 8 | first`, where `first` is the
-  /// token's first top-k slot that names the same expert, or else `NO_ROUTE`.
+  /// slot of this rank's tokens. An entry is a `Route`, or has the expert in its upper 16 bits. On
+  /// one node its lower bits are `expert rank << 8 | first`, where `first` is the token's first
+  /// top-k slot that names the same expert.
   Address slot_source;
   /// A `PlanHeader`, written by the receive half.
   Address header;
-  /// Written by the receive half: a `Return` for each row received, in any order. The table has
-  /// room for `most_returns`.
+  /// Written by the receive half: a `Return` for each row received, in the order in which combine
+  /// sends them. On one node that takes the peers in turn, and ends with this rank's own rows. The
+  /// table has room for `most_returns`.
   Address returns;
   uint64_t most_returns;
 } LowLatencyPlanView;
@@ -148,7 +154,8 @@ typedef struct LowLatencyDispatchArgs {
 } LowLatencyDispatchArgs;
 
 /// The arguments of a low-latency combine. A token's result is `round(0 + fma(weight, row) over its
-/// routed top-k slots in order)`, rounded as in `CombineArgs`.
+/// terms in order)`, rounded as in `CombineArgs`. `call.topk` is the dispatch's, and `call.tokens`
+/// may be less than the dispatch's.
 ///
 /// On one node, its low-latency slot holds two tables of `[max_tokens][topk]`, for this rank's
 /// tokens. At the start are uint32 row indices, written by expert ranks whose rows are read in
@@ -162,9 +169,10 @@ typedef struct LowLatencyCombineArgs {
   /// Where `input` is in this rank's window if it is lent (zero-copy), else 0. Peers read lent rows
   /// in place, so the receive half ends only when they have.
   uint64_t input_offset;
-  /// Receive half: `[tokens][topk]` float32.
+  /// Receive half: `[tokens][terms]` float32.
   Address weights;
-  /// `[tokens][topk]` ids, optional: a top-k slot that is negative here is left out of the sum.
+  /// `[tokens][terms]` ids, optional: the expert whose row each term has, or a negative number to
+  /// leave the term out. Without them the terms are the dispatch's top-k slots.
   Address topk_idx;
   /// `[tokens]` rows.
   Address output;
@@ -177,7 +185,8 @@ typedef struct LowLatencyCombineArgs {
   /// Whether the rows for this rank's own tokens stay in `input`, for the receive half to read
   /// there, even if it is not lent.
   uint32_t keeps_own_rows;
-  uint32_t reserved;
+  /// The terms of each token's sum, at most `MAX_TOPK`.
+  uint32_t terms;
   Divisor chunks_per_row;
 } LowLatencyCombineArgs;
 

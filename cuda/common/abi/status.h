@@ -28,6 +28,9 @@ enum FaultKind {
   FAULT_MASKED,
   /// A wait for another warp of the same block, or for a copy, timed out.
   FAULT_STALLED,
+  /// Top-k slot `field` of token `ours` names expert `theirs` in a low-latency combine, but the
+  /// dispatch did not send that token there.
+  FAULT_NOT_DISPATCHED,
 };
 
 /// Why a rank stopped. A kernel writes it once, and `kind` last, since the host polls that.

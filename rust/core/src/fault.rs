@@ -118,6 +118,14 @@ pub fn own_error(fault: &abi::Fault, rank: usize) -> Error {
         abi::FAULT_STALE => {
             Error::invalid(operation, "its layout or plan was made before the group recovered")
         }
+        abi::FAULT_NOT_DISPATCHED => {
+            let (token, slot, id) = (fault.ours, fault.field, fault.theirs);
+            let problem = format!(
+                "on rank {rank}, token {token}, slot {slot} names expert {id} in {operation} \
+                 (call {call}), but the dispatch did not send that token there"
+            );
+            Error::invalid("topk_idx", problem)
+        }
         _ => Error::Stalled { rank, operation, call },
     }
 }

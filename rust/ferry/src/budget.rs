@@ -106,6 +106,15 @@ pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budge
     (budget, ((gbps / GBPS_PER_SM / 2.0).ceil() as u32).saturating_mul(2).clamp(1, budget.sms))
 }
 
+/// The SMs of a low-latency call whose caller has set no budget, given the largest budget.
+///
+/// Nothing else runs during a decoding step, so it takes the largest grid that still does both
+/// halves in one kernel. A split call takes the same. The ranks of a node must agree on the grid,
+/// and none of them knows whether its peers split a dispatch.
+pub fn default_low_latency_sms(largest: &Budget) -> u32 {
+    largest.sms.min(largest.resident_sms)
+}
+
 #[cfg(test)]
 mod tests {
     use googletest::prelude::*;
@@ -146,6 +155,15 @@ mod tests {
             (Budget { sms: 16, ..budget }, default_sms)
         );
         expect_eq!(agree(&vec![alone; 16], 1, None), (Budget { sms: 8, ..budget }, 8));
+    }
+
+    #[gtest]
+    fn decoding_takes_half_of_the_smallest_gpu_or_its_share_of_one() {
+        let sms = |ranks: &[Hardware], nodes| default_low_latency_sms(&agree(ranks, nodes, None).0);
+        let node: Vec<_> = (0..8).map(|gpu| hopper(gpu, 132)).collect();
+        expect_eq!([sms(&node, 1), sms(&node, 2)], [66, 66]);
+        expect_eq!(sms(&[hopper(0, 132), hopper(1, 78)], 1), 39);
+        expect_eq!(sms(&vec![hopper(0, 132); 8], 1), 16);
     }
 
     #[gtest]

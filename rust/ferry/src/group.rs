@@ -38,7 +38,8 @@ use crate::setup;
 pub struct Group {
     pub(crate) state: Arc<RankState>,
     pub(crate) sequence: Arc<Sequence>,
-    sms: u32,
+    /// The SM budget that the caller has set, if any.
+    pub(crate) sms: Option<u32>,
     pub(crate) is_eager: bool,
 }
 
@@ -59,12 +60,8 @@ impl Group {
     /// group has from 1 to 1024 ranks.
     pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
         let state = setup::join(device, rendezvous, options)?;
-        let mut group = Self {
-            sms: state.default_sms,
-            is_eager: true,
-            state: Arc::new(state),
-            sequence: Arc::default(),
-        };
+        let mut group =
+            Self { sms: None, is_eager: true, state: Arc::new(state), sequence: Arc::default() };
         options.sms.map_or(Ok(()), |sms| group.set_sms(sms))?;
         Ok(group)
     }
@@ -101,14 +98,15 @@ impl Group {
         EvenSplit::new(experts, self.ranks()).range(self.rank())
     }
 
-    /// The SM budget: the most SMs that a call now takes. On the CPU it is 1.
+    /// The SM budget: the most SMs that a call now takes. On the CPU it is 1. The default budget
+    /// does not hold for low-latency calls; see [`GroupOptions::sms`].
     pub fn sms(&self) -> usize {
-        self.sms as usize
+        self.sms.unwrap_or(self.state.default_sms) as usize
     }
 
     /// Changes [`GroupOptions::sms`] for later calls. All ranks must do so between the same calls.
     pub fn set_sms(&mut self, sms: usize) -> Result<()> {
-        self.sms = check_sms(sms)?.min(self.state.budget.sms);
+        self.sms = Some(check_sms(sms)?.min(self.state.budget.sms));
         Ok(())
     }
 
@@ -166,7 +164,7 @@ impl Group {
     /// that this rank will not make the call, so that they do not wait for it.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&LaunchContext) -> Result<T>) -> Result<T> {
         let _guard = CaptureGuard::take(self.device());
-        let mut context = self.state.context(self.sms);
+        let mut context = self.state.context(self.sms() as u32);
         context.budget.is_eager = self.is_eager;
         self.recover_if_due()?;
         self.state.check()?;

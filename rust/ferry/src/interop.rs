@@ -18,9 +18,10 @@ pub use ferry_layout::interop::{
 };
 use ferry_layout::{CallerTables, DispatchOptions, Layout, Plan, PlanOptions};
 pub use ferry_layout::{PlanSize, Routing};
-pub use ferry_low_latency::with_plan_tables;
 use ferry_low_latency::{LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, combine, dispatch};
+pub use ferry_low_latency::{returns_of, with_plan_tables};
 
+use crate::budget::default_low_latency_sms;
 use crate::group::Group;
 pub use crate::in_flight::OwnedInFlight;
 
@@ -51,6 +52,15 @@ pub trait GroupExt {
     /// Whether later calls send small batches eagerly, as they do by default. All ranks must choose
     /// alike. Tests turn it off to reach the protocols for large batches with small ones.
     fn set_eager(&mut self, is_eager: bool);
+
+    /// The SM budget, if the caller has set one.
+    fn chosen_sms(&self) -> Option<usize>;
+
+    /// Undoes [`Group::set_sms`] and the option of that name, so that later calls get the defaults.
+    fn unset_sms(&mut self);
+
+    /// The most SMs that a low-latency call now takes.
+    fn low_latency_sms(&self) -> usize;
 
     /// [`Group::send_dispatch`], with a result that borrows nothing.
     fn send_dispatch_owned(
@@ -106,6 +116,18 @@ impl GroupExt for Group {
 
     fn set_eager(&mut self, is_eager: bool) {
         self.is_eager = is_eager;
+    }
+
+    fn chosen_sms(&self) -> Option<usize> {
+        self.sms.map(|sms| sms as usize)
+    }
+
+    fn unset_sms(&mut self) {
+        self.sms = None;
+    }
+
+    fn low_latency_sms(&self) -> usize {
+        self.sms.unwrap_or_else(|| default_low_latency_sms(&self.state.budget)) as usize
     }
 
     fn count_tokens(&mut self, topk_idx: &Tensor, outputs: [&mut Tensor; 3]) -> Result<()> {

@@ -1,13 +1,14 @@
 //! A group's calls in low-latency mode, for decoding.
 
 use ferry_core::{Error, Result};
-use ferry_executor::LaunchContext;
+use ferry_executor::{Budget, LaunchContext};
 use ferry_low_latency::{
     Call, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Slots, combine, dispatch,
 };
 
 use crate::group::Group;
 use crate::in_flight::{InFlight, OwnedInFlight};
+use crate::interop::GroupExt;
 
 impl Group {
     /// Sends each token to each of its experts. It needs no [`Layout`](crate::Layout) or
@@ -61,6 +62,8 @@ impl Group {
                     "it was set up without `GroupOptions::low_latency`",
                 ));
             };
+            let budget = Budget { sms: self.low_latency_sms() as u32, ..context.budget };
+            let context = &LaunchContext { budget, ..*context };
             self.sequence.begin(slots.calls_in_flight, || begin(context, slots))
         })
     }

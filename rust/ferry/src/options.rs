@@ -54,7 +54,8 @@ pub struct GroupOptions {
 
 impl GroupOptions {
     /// The SM budget: the most SMs that a call takes, from 1 to 128. By default it is just enough
-    /// to reach the bandwidth of [`GroupOptions::link_gbps`].
+    /// to reach the bandwidth of [`GroupOptions::link_gbps`], and low-latency calls take up to half
+    /// of the GPU instead.
     ///
     /// Ferry lowers it to the GPU's SMs divided by the ranks that share the GPU. Across nodes it
     /// also lowers it to half of the GPU.

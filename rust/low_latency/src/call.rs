@@ -1,7 +1,7 @@
 //! What dispatch and combine share: sizing a block, and running the halves.
 
 use ferry_core::abi::{self, HALF_RECEIVE, HALF_SEND};
-use ferry_core::{DType, Error, Kernel, Result, chunk_bytes};
+use ferry_core::{DType, Error, Kernel, Result, chunk_bytes, staged_bytes};
 use ferry_executor::{Budget, Grid, LaunchContext, Provenance, Tensor, interop};
 
 use crate::intranode::OneNode;
@@ -14,6 +14,9 @@ const RUN_BYTES: u32 = 512;
 /// Movers copy a row in chunks of at most this size. It lets three warps in four have a buffer in
 /// shared memory, and more movers than that are no faster.
 const LARGEST_CHUNK: u32 = 7168;
+/// A token with scales moves in one load if it takes at most this much. That covers 8192 FP8
+/// elements with their scales.
+const LARGEST_WHOLE_TOKEN: u32 = 8448;
 
 /// A dispatch or combine that has been checked, and of which nothing is queued yet.
 pub struct Call<'a, T> {
@@ -127,6 +130,8 @@ pub(crate) struct Common<'a> {
     pub signature: &'a [(abi::SignatureField, u32)],
     /// The size of a row that the movers copy through shared memory.
     pub row_bytes: u32,
+    /// The scales that are staged behind that row.
+    pub scale_columns: u32,
     /// The most rows that the movers may have to copy.
     pub moved_rows: u32,
     /// The size of a row that passes through registers, to be staged or summed.
@@ -156,7 +161,10 @@ impl Common<'_> {
             let operand = context.operand("wait_ns", tensor).dtype(&[DType::I64])?;
             operand.shape(context.ranks(), 1, "[ranks, 1]")?.address()
         });
-        let chunk_bytes = chunk_bytes(self.row_bytes, LARGEST_CHUNK);
+        let chunk_bytes = match staged_bytes(self.row_bytes, self.scale_columns) {
+            whole @ ..=LARGEST_WHOLE_TOKEN if self.scale_columns > 0 => whole,
+            _ => chunk_bytes(self.row_bytes, LARGEST_CHUNK),
+        };
         let chunks = self.moved_rows.saturating_mul(self.row_bytes.div_ceil(chunk_bytes));
         let runs = self.vector_bytes.div_ceil(RUN_BYTES);
         let Geometry { blocks, warps, most_movers, channels } =

@@ -1,6 +1,6 @@
 //! Checks a low-latency combine, and turns it into a kernel.
 
-use ferry_core::{DType, Result, abi, check_hidden};
+use ferry_core::{DType, Result, abi, check_hidden, check_limit, check_topk};
 use ferry_executor::{LaunchContext, Tensor, interop};
 
 use crate::call::{Call, Common, Launch, transport_of};
@@ -39,7 +39,13 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
         Self { plan, input, weights, output, topk_idx: None, wait_ns: None }
     }
 
-    /// Leaves out the slots that are negative in these `[tokens, topk]` ids.
+    /// Sums the rows of the experts that these `[tokens, topk]` ids name, in the order of their
+    /// slots, and leaves out the slots that are negative. A token may name the experts that it was
+    /// dispatched to in any order and any number of times. So `topk` may differ from the
+    /// dispatch's, and `tokens` may be less, to sum only the first tokens.
+    ///
+    /// Any other id is a fault, with two exceptions that are left out: an expert on a masked rank,
+    /// and an id out of range in a token for which the dispatch had one too.
     pub fn topk_idx(self, topk_idx: &'o Tensor) -> Self {
         Self { topk_idx: Some(topk_idx), ..self }
     }
@@ -60,12 +66,17 @@ pub fn combine<'o>(
 ) -> Result<Call<'o, ()>> {
     let LowLatencyCombine { plan, input, weights, output, topk_idx, wait_ns } = request;
     plan.provenance.check("the plan", context)?;
-    let (tokens, columns, dtype) = (plan.tokens(), input.columns(), input.dtype());
+    let (columns, dtype) = (input.columns(), input.dtype());
+    let (tokens, terms) = match topk_idx {
+        Some(ids) => (ids.rows(), check_topk(ids.columns())?),
+        None => (plan.tokens(), plan.shape.topk),
+    };
+    check_limit("the number of dispatched tokens to combine", tokens, 0, plan.tokens() as u32)?;
     let hidden = check_hidden(columns)?;
     let row_bytes = hidden * dtype.size() as u32;
     let by_slot = |name, tensor, types| {
         let operand = context.operand(name, tensor).dtype(types)?;
-        operand.shape(tokens, plan.shape.topk as usize, "[tokens, topk]")?.address()
+        operand.shape(tokens, terms as usize, "[tokens, topk]")?.address()
     };
     let transport = transport_of(context);
     // The receive half may read the input only if that cannot have changed since the send half. The
@@ -82,6 +93,7 @@ pub fn combine<'o>(
             (abi::FIELD_VARIANT, split.into()),
         ],
         row_bytes,
+        scale_columns: 0,
         vector_bytes: row_bytes,
         routers: 0,
         moved_rows: if lent.is_some() {
@@ -117,7 +129,7 @@ pub fn combine<'o>(
         element_type: dtype as u32,
         id_bytes: topk_idx.map_or(0, |ids| ids.dtype().size() as u32),
         keeps_own_rows: (may_lend && (input.as_ptr() as usize).is_multiple_of(16)).into(),
-        reserved: 0,
+        terms,
         chunks_per_row: abi::Divisor::new(row_bytes.div_ceil(call.chunk_bytes)),
     };
     let kernel = transport.combine_kernel(context, slots, plan, args)?;

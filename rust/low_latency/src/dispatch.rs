@@ -194,6 +194,7 @@ pub fn dispatch<'o>(
             (abi::FIELD_VARIANT, args.cast),
         ],
         row_bytes: args.row_bytes,
+        scale_columns: args.scale_columns,
         moved_rows: capacity as u32,
         vector_bytes,
         routers: args.routers,

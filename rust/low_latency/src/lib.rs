@@ -22,5 +22,5 @@ mod transport;
 pub use call::{Call, SentCall};
 pub use combine::{LowLatencyCombine, combine};
 pub use dispatch::{Cast, LowLatencyDispatch, dispatch, with_plan_tables};
-pub use plan::LowLatencyPlan;
+pub use plan::{LowLatencyPlan, returns_of};
 pub use slots::{LowLatencyOptions, Slots};

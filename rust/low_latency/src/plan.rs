@@ -70,3 +70,11 @@ impl LowLatencyPlan {
             .map(|table| context.table(table))
     }
 }
+
+/// The plan's `abi::Return`s, as `[most rows, 2]` of `i32`. Tests check their order, which shows in
+/// no result.
+///
+/// It is a function rather than a method so that it stays out of the public API.
+pub fn returns_of(plan: &LowLatencyPlan) -> &Tensor {
+    &plan.returns
+}

@@ -33,6 +33,8 @@ pub struct NativeGroup {
     /// The largest SM budget that a call can have.
     #[pyo3(get)]
     most_sms: usize,
+    /// The SM budget that the group was made with, unless that is the default.
+    chosen_sms: Option<usize>,
     #[pyo3(get)]
     arena_bytes: usize,
     library_ns: AtomicU64,
@@ -54,10 +56,12 @@ pub struct LaunchConfig(usize, usize);
 impl NativeGroup {
     pub fn new(mut group: Group, reader: Reader) -> ferry::Result<Self> {
         let (nodes, sms, arena_bytes) = (group.nodes(), group.sms(), group.arena_bytes());
+        let chosen_sms = group.chosen_sms();
         // The group lowers a budget to its largest. Every call sets its own budget.
         group.set_sms(abi::MAX_CHANNELS as usize)?;
         Ok(Self {
             most_sms: group.sms(),
+            chosen_sms,
             group: Mutex::new(Some(group)),
             reader,
             process: process::id(),
@@ -92,7 +96,10 @@ impl NativeGroup {
         self.with_group(py, |group| {
             // SAFETY: torch's streams are in the primary context, and are never destroyed.
             unsafe { interop::move_to_stream(group.device(), stream as _)? };
-            group.set_sms(if sms == 0 { self.sms } else { sms.min(abi::MAX_CHANNELS as usize) })?;
+            match if sms == 0 { self.chosen_sms } else { Some(sms) } {
+                Some(sms) => group.set_sms(sms.min(abi::MAX_CHANNELS as usize))?,
+                None => group.unset_sms(),
+            }
             work(group)
         })
     }

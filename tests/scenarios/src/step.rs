@@ -21,6 +21,21 @@ pub enum Payload {
     Scaled(usize),
 }
 
+/// The ids that a combine is given.
+#[derive(Clone, Copy, Debug)]
+pub enum CombineIds {
+    None,
+    /// The dispatch's, with further slots set to -1.
+    Thinned,
+    /// Each token has `topk` slots, drawn at random from the dispatch's, so that they are permuted,
+    /// repeated and left out. Every third token keeps its first slots as they were. The last
+    /// `fewer_tokens` tokens are not combined.
+    Redrawn {
+        topk: usize,
+        fewer_tokens: usize,
+    },
+}
+
 /// The shapes and options of a step.
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
@@ -36,8 +51,7 @@ pub struct Scenario {
     pub input: DType,
     pub payload: Payload,
     pub combined: DType,
-    /// Whether combine gets ids of its own, in which further slots are -1.
-    pub masked: bool,
+    pub combine_ids: CombineIds,
     /// Whether dispatch is asked for its waiting times, which are not checked here.
     pub timed: bool,
     pub misaligned: bool,
@@ -57,7 +71,7 @@ pub const BASE: Scenario = Scenario {
     input: DType::BF16,
     payload: Payload::Cast(Cast::Fp8),
     combined: DType::BF16,
-    masked: false,
+    combine_ids: CombineIds::None,
     timed: false,
     misaligned: false,
     sms: 4,
@@ -145,7 +159,7 @@ pub struct DispatchTensors {
 pub struct CombineTensors {
     input: Tensor,
     weights: Tensor,
-    mask: Option<Tensor>,
+    pub ids: Option<Tensor>,
     output: Tensor,
 }
 
@@ -167,7 +181,7 @@ impl DispatchTensors {
 impl CombineTensors {
     pub fn request<'a>(&'a mut self, plan: &'a LowLatencyPlan) -> LowLatencyCombine<'a, 'a> {
         let request = LowLatencyCombine::new(plan, &self.input, &self.weights, &mut self.output);
-        self.mask.iter().fold(request, LowLatencyCombine::topk_idx)
+        self.ids.iter().fold(request, LowLatencyCombine::topk_idx)
     }
 }
 
@@ -182,6 +196,12 @@ impl Step {
             Payload::Cast(Cast::Fp8Ue8m0) => (DType::F8E4M3, s.hidden.div_ceil(512), DType::I32),
             Payload::Cast(_) => (DType::F8E4M3, s.hidden.div_ceil(128), DType::F32),
             Payload::Scaled(columns) => (s.input, columns, DType::I32),
+        };
+        let (sums, terms) = match s.combine_ids {
+            CombineIds::Redrawn { topk, fewer_tokens } => {
+                (tokens.saturating_sub(fewer_tokens), topk)
+            }
+            _ => (tokens, s.topk),
         };
         let expert_output = slab.place_in(
             group,
@@ -210,9 +230,12 @@ impl Step {
             },
             combine: CombineTensors {
                 input: expert_output,
-                weights: place("weights", tokens, s.topk, DType::F32)?,
-                mask: s.masked.then(|| place("mask", tokens, s.topk, s.id_type)).transpose()?,
-                output: place("combined rows", tokens, s.hidden, s.combined)?,
+                weights: place("weights", sums, terms, DType::F32)?,
+                ids: match s.combine_ids {
+                    CombineIds::None => None,
+                    _ => Some(place("combine's ids", sums, terms, s.id_type)?),
+                },
+                output: place("combined rows", sums, s.hidden, s.combined)?,
             },
             tables: [
                 place("rows_per_expert", experts, 1, DType::I32)?,
@@ -326,6 +349,24 @@ impl Step {
         }
     }
 
+    /// What this rank's combine is given, or goes by if it is given no ids. Ids on masked ranks and
+    /// out of range are still there.
+    fn combine_ids(&self, seed: usize) -> Vec<i64> {
+        let (s, weights) = (self.scenario, &self.combine.weights);
+        let mut random = rng(("combine's ids", seed, self.rank));
+        let mut ids = Vec::new();
+        for (token, own) in
+            s.routing(seed).ids(self.rank).chunks(s.topk).take(weights.rows()).enumerate()
+        {
+            ids.extend((0..weights.columns()).map(|slot| match s.combine_ids {
+                CombineIds::Thinned if random.bool() => -1,
+                CombineIds::Redrawn { .. } if token % 3 < 2 => own[random.usize(..s.topk)],
+                _ => own.get(slot).copied().unwrap_or(-1),
+            }));
+        }
+        ids
+    }
+
     fn describe_combine<T: Real>(
         &self,
         slab: &mut Slab,
@@ -340,20 +381,14 @@ impl Step {
                 packed[local].rows.iter().flat_map(|&token| row(token, expert)).collect();
             slab.give(&tensors.input, local * s.ranks * s.max_tokens, &rows);
         }
-        let mut ids = vec![Vec::new(); s.ranks];
-        let mut random = rng(("mask", seed, self.rank));
-        ids[self.rank] = routing
-            .ids(self.rank)
-            .iter()
-            .map(|&id| if s.masked && random.bool() { -1 } else { id })
-            .collect();
-        tensors
-            .mask
-            .iter()
-            .for_each(|mask| slab.give(mask, 0, &id_bytes(&ids[self.rank], s.id_type)));
-        let remaining = Routing::new(s.experts, s.topk, ids);
-        for token in routing.tokens(self.rank) {
-            let weights = random_weights((seed, token), s.topk);
+        let (mut ids, terms) = (vec![Vec::new(); s.ranks], tensors.weights.columns());
+        ids[self.rank] = self.combine_ids(seed);
+        if let Some(given) = &tensors.ids {
+            slab.give(given, 0, &id_bytes(&ids[self.rank], s.id_type));
+        }
+        let remaining = Routing::new(s.experts, terms, ids).without(&self.masked);
+        for token in remaining.tokens(self.rank) {
+            let weights = random_weights((seed, token), terms);
             slab.give(&tensors.weights, token.index, &weights);
             let result: Vec<T> =
                 low_latency_combine(&remaining, token, s.hidden, &weights, |expert| {

@@ -118,6 +118,18 @@ impl<'a> Call<'a> {
         self.record(Fault { kind, peer: peer as u32, ours, theirs, ..Fault::default() })
     }
 
+    /// Records `FAULT_NOT_DISPATCHED`.
+    pub fn fail_not_dispatched(&self, token: usize, slot: usize, id: u64) -> Failed {
+        self.record(Fault {
+            kind: abi::FAULT_NOT_DISPATCHED,
+            peer: self.rank() as u32,
+            field: slot as u32,
+            ours: token as u64,
+            theirs: id,
+            ..Fault::default()
+        })
+    }
+
     /// Fails unless `peer` has the same signature. The fault names the first field that differs.
     pub fn agree(&self, peer: usize, theirs: &CallSignature) -> Outcome {
         let mut pairs = (0..).zip(self.signature.values.into_iter().zip(theirs.values));

@@ -22,6 +22,22 @@ Handle = tuple[Tensor, Tensor, int, int, int]
 Hook = Callable[[], None] | None
 
 
+def _refuse_edits(handle: Handle) -> None:
+    """DeepEP follows the entries of a handle, but Ferry follows the plan that they describe."""
+    sources, ranges, tokens, _, experts = handle
+    own_ranges, own_tokens, own_experts = sources._dispatched  # type: ignore[attr-defined]
+    if tokens != own_tokens or experts != own_experts:
+        raise UsageError(
+            f"handle: it has {tokens} tokens a rank and {experts} experts, "
+            f"but its dispatch had {own_tokens} and {own_experts}"
+        )
+    # Torch counts no edits of a tensor that was made in inference mode.
+    if not sources.is_inference() and (sources._version or own_ranges._version):
+        raise UsageError("handle: its src_info or layout_range has been edited since the dispatch")
+    if ranges is not own_ranges and not torch.equal(ranges, own_ranges):
+        raise UsageError("handle: its layout_range is not from the same dispatch as its src_info")
+
+
 class LowLatency(Base):
     low_latency_mode: bool
     _combine_buffer: Tensor | None = None
@@ -111,6 +127,7 @@ class LowLatency(Base):
             is_split=bool(return_recv_hook),
         )
         attach_plan(sources, plan, rank)
+        sources._dispatched = (ranges, tokens, num_experts)  # type: ignore[attr-defined]
         handle = (sources, ranges, tokens, hidden, num_experts)
         event = (
             self._event((x, topk_idx, output, scales, counts, handle, load, waits))
@@ -137,6 +154,9 @@ class LowLatency(Base):
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Returns each token's weighted sum, an event, and a hook as in `low_latency_dispatch`.
 
+        Rows are found by expert, so `topk_idx` may name a token's experts in any order, leave some
+        out or repeat them. An expert that the token was not dispatched to is an error.
+
         `use_logfmt` is accepted, but rows still travel uncompressed.
         """
         if extensions:
@@ -144,6 +164,7 @@ class LowLatency(Base):
         plan = attached_plan(handle[0], _native.LowLatencyPlan)
         if plan is None:
             raise UsageError("handle: it is not from low_latency_dispatch")
+        _refuse_edits(handle)
         if zero_copy:
             if self._combine_buffer is None:
                 raise UsageError("zero_copy needs get_next_low_latency_combine_buffer")

@@ -78,7 +78,10 @@ impl Dispatcher<'_> {
                 routes[slot.index + slot.token] = (expert as u32) << 16 | counts[expert];
                 counts[expert] += 1;
             }
-            slot_source[slot.index] = routes[slot.token * (self.topk + 1) + slot.first_slot];
+            slot_source[slot.index] = match slot.expert {
+                None if slot.id != -1 => abi::ROUTE_OUT_OF_RANGE,
+                _ => routes[slot.token * (self.topk + 1) + slot.first_slot],
+            };
         });
         counts.iter_mut().fold(0, |before, count| before + std::mem::replace(count, before));
         routes
@@ -202,7 +205,7 @@ pub fn combine(memory: Memory, all: &abi::InternodeLowLatencyCombineArgs) -> Out
     if relay.runs(abi::HALF_RECEIVE) {
         relay.await_messages()?;
         combiner.await_rows()?;
-        sum_tokens(memory, args, |_, route| combiner.row_of(route));
+        sum_tokens(relay, args, |_, route| combiner.row_of(route))?;
         relay.await_all_completed()?;
     }
     Ok(())

@@ -4,10 +4,11 @@
 //! window, so zero-copy), the rows for this rank's own tokens go through its low-latency slot like
 //! any others.
 
+use ferry_core::EvenSplit;
 use ferry_core::abi::{self, Address};
 
 use super::exchange::{Exchange, Sender};
-use crate::call::Outcome;
+use crate::call::{Call, Outcome};
 use crate::memory::{Memory, Place, Rows, field};
 use crate::routing::Ids;
 use crate::rows::Stores;
@@ -24,7 +25,8 @@ pub fn run(memory: Memory, args: &Args) -> Outcome {
     }
     if exchange.runs(abi::HALF_RECEIVE) {
         let senders = exchange.await_senders()?;
-        sum_tokens(memory, args, |token, route| row_of(&exchange, args, &senders, token, route));
+        let row_of = |token, route| row_of(&exchange, args, &senders, token, route);
+        sum_tokens(&exchange, args, row_of)?;
         finish_lent_reads(&exchange, args, &senders)?;
     }
     Ok(())
@@ -60,22 +62,43 @@ fn send(exchange: &Exchange, args: &Args) {
 
 /// Sums the rows of each of this rank's tokens. `row_of(token, route)` finds the row that an entry
 /// of `slot_source` stands for.
-pub fn sum_tokens(memory: Memory, args: &Args, row_of: impl Fn(usize, u32) -> Address) {
-    let (tokens, topk) = (args.call.tokens as usize, args.call.topk as usize);
+pub fn sum_tokens(call: &Call, args: &Args, row_of: impl Fn(usize, u32) -> Address) -> Outcome {
+    let (memory, tokens, width) = (call.memory, args.call.tokens as usize, args.terms as usize);
+    let topk = args.call.topk as usize;
     let routes: &[u32] = memory.read(args.plan.slot_source, tokens * topk);
-    let weights: &[f32] = memory.read(args.weights, tokens * topk);
-    let ids = Ids { memory, address: args.topk_idx, id_bytes: args.id_bytes };
+    let weights: &[f32] = memory.read(args.weights, tokens * width);
     let output = Rows::new(memory, args.output, args.row_bytes);
-    let counts = |&index: &usize| {
-        routes[index] != abi::NO_ROUTE && (args.topk_idx == 0 || ids.get(index) >= 0)
-    };
-    let mut terms = Vec::with_capacity(topk);
-    for token in 0..tokens {
+    let mut terms = Vec::with_capacity(width);
+    for (token, (routes, weights)) in routes.chunks(topk).zip(weights.chunks(width)).enumerate() {
         terms.clear();
-        terms.extend((token * topk..(token + 1) * topk).filter(counts).map(|index| {
-            (weights[index], memory.read(row_of(token, routes[index]), output.row_bytes))
-        }));
+        for (slot, &weight) in weights.iter().enumerate() {
+            let route = route_of(call, args, routes, token, slot)?;
+            if ![abi::NO_ROUTE, abi::ROUTE_OUT_OF_RANGE].contains(&route) {
+                terms.push((weight, memory.read(row_of(token, route), output.row_bytes)));
+            }
+        }
         sum(args.element_type, &terms, output.row_mut(token), Stores::Cached);
+    }
+    Ok(())
+}
+
+/// Which of a token's `routes` the caller's top-k slot asks for, as in
+/// `cuda/common/low_latency_choice.cuh`.
+fn route_of(call: &Call, args: &Args, routes: &[u32], token: usize, slot: usize) -> Outcome<u32> {
+    if args.topk_idx == 0 {
+        return Ok(routes[slot]);
+    }
+    let ids = Ids { memory: call.memory, address: args.topk_idx, id_bytes: args.id_bytes };
+    let Ok(id) = u64::try_from(ids.get(token * args.terms as usize + slot)) else {
+        return Ok(abi::NO_ROUTE);
+    };
+    let is_expert = id < args.call.experts.into();
+    let wanted = if is_expert { id as u32 } else { abi::ROUTE_OUT_OF_RANGE >> 16 };
+    let split = || EvenSplit::new(args.call.experts as usize, call.ranks());
+    match routes.iter().find(|&route| route >> 16 == wanted) {
+        Some(&route) => Ok(route),
+        None if is_expert && call.masked().has(split().part_of(id as usize)) => Ok(abi::NO_ROUTE),
+        None => Err(call.fail_not_dispatched(token, slot, id)),
     }
 }
 
@@ -86,7 +109,7 @@ fn row_of(
     token: usize,
     route: u32,
 ) -> Address {
-    let (rank, expert_rank) = (exchange.rank(), (route >> 8) as usize);
+    let (rank, expert_rank) = (exchange.rank(), (route >> 8 & 0xff) as usize);
     let topk_slot = token * args.call.topk as usize + (route & 0xff) as usize;
     match senders[expert_rank].rows_offset {
         0 => pushed_row(exchange, args, rank, topk_slot),

@@ -86,8 +86,11 @@ impl Dispatcher<'_> {
             let slot = slot.unless(|expert| masked.has(self.split.part_of(expert)));
             slot.report_if_unrouted(memory, call.peers.status, call.experts);
             let expert_rank = slot.expert.map(|expert| self.split.part_of(expert));
-            slot_source[slot.index] = expert_rank
-                .map_or(abi::NO_ROUTE, |expert_rank| (expert_rank << 8 | slot.first_slot) as u32);
+            slot_source[slot.index] = match slot.expert.zip(expert_rank) {
+                Some((expert, rank)) => (expert << 16 | rank << 8 | slot.first_slot) as u32,
+                None if slot.id == -1 => abi::NO_ROUTE,
+                None => abi::ROUTE_OUT_OF_RANGE,
+            };
             if let Some((expert, expert_rank)) = slot.new_expert().zip(expert_rank) {
                 let local = expert - self.split.range(expert_rank).start;
                 let (counts, routes) = &mut tables[expert_rank];
@@ -101,18 +104,21 @@ impl Dispatcher<'_> {
         let (args, memory, rank) = (self.args, self.shape.memory, self.exchange.rank());
         let count = |source, expert| memory.entry(self.counts(rank, source), expert);
         let packed = Packed::new(self.exchange, args, count);
-        let returns: &mut [abi::Return] = memory.write(args.plan.returns, packed.rows);
-        let mut next = returns.iter_mut();
+        let mut turns = Vec::with_capacity(packed.rows);
         for source in self.exchange.present_ranks() {
             let routes: &[u32] =
                 memory.read(self.routes(rank, source), senders[source].tokens * self.topk);
             let routed = routes.iter().enumerate().filter(|(_, route)| **route != abi::NO_ROUTE);
-            for ((index, &route), entry) in routed.zip(&mut next) {
+            for (turn, (index, &route)) in routed.enumerate() {
                 let token = index / self.topk;
                 let row = packed.store(route, source, token, self.staged(source, token));
-                *entry = abi::Return { row, origin: (source << 26 | index) as u32 };
+                let entry = abi::Return { row, origin: (source << 26 | index) as u32 };
+                turns.push(((source == rank, turn, source), entry));
             }
         }
+        turns.sort_unstable_by_key(|&(turn, _)| turn);
+        let returns: &mut [abi::Return] = memory.write(args.plan.returns, packed.rows);
+        returns.iter_mut().zip(turns).for_each(|(to, (_, entry))| *to = entry);
         packed.finish();
     }
 }
