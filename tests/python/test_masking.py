@@ -174,3 +174,19 @@ def test_a_forked_child_does_not_hide_the_death_of_its_parent(tmp_path):
     for rank in ranks:
         rank.join()
     assert [rank.exitcode for rank in ranks] == [0, -signal.SIGKILL]
+
+
+@on_ranks("cpu_pair")
+def test_a_dispatch_that_first_asks_the_arena_for_its_output_still_recovers(site):
+    group, x = ferry_ep.Group(masking=True), torch.ones(1, 1024)
+    ids = torch.tensor([[site.rank]])
+
+    def dispatch():
+        return group.dispatch(x, ids, x[:, :1], 2, per_expert=False, max_rows=512).rows
+
+    assert dispatch().sum() == 1024
+    dist.barrier()
+    if site.rank == 1:
+        return group.close()
+    assert interrupted(dispatch) == 1
+    assert dispatch().sum() == 1024 and group.masked == [1]
