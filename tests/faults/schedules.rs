@@ -1,4 +1,4 @@
-//! Seeded faults on the simulated link. The timeout is a minute, so a hang ends in a timeout, which
+//! Seeded faults, on the simulated link and on one node. The timeout is a minute, so a hang ends in a timeout, which
 //! no schedule accepts.
 
 use std::thread;
@@ -165,5 +165,17 @@ impl Schedule {
 fn a_thousand_schedules_end_without_a_hang_or_a_wrong_row() -> Result<()> {
     let errors = in_parallel(1000, 10, |seed| Schedule::new(seed).check())?;
     expect_that!(errors.into_iter().filter(|&errors| errors > 0).count(), gt(750));
+    Ok(())
+}
+
+/// Here a rank may complete an eager call in which its peers fail.
+#[gtest]
+fn schedules_on_one_node_end_as_well() -> Result<()> {
+    let errors = in_parallel(300, 10, |seed| {
+        let mut schedule = Schedule::new(seed);
+        schedule.nodes.fill(0);
+        schedule.check()
+    })?;
+    expect_that!(errors.into_iter().filter(|&errors| errors > 0).count(), gt(225));
     Ok(())
 }

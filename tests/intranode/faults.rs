@@ -13,7 +13,9 @@ use ferry::{
 use ferry_test_support::{
     Executor, Job, capture, failure, host, on_both_executors, on_every_topology, options,
 };
-use googletest::prelude::{contains_substring, each, eq, expect_eq, expect_that};
+use googletest::prelude::{
+    contains_substring, each, ends_with, eq, expect_eq, expect_that, starts_with,
+};
 
 use crate::lifetimes::RoundTrip;
 
@@ -413,7 +415,13 @@ fn come_late(executor: Executor, is_eager: bool) -> Result<()> {
     })?;
     let late =
         "rank 0 waited 2s for rank 1 in dispatch (call 6): it is alive, but has not got that far";
-    expect_eq!(errors, [late; 2]);
+    if is_eager {
+        expect_eq!(errors[0], late);
+        expect_that!(errors[1], starts_with("rank 0 waited 2s for rank 1 in "));
+        expect_that!(errors[1], ends_with("it is alive, but has not got that far"));
+    } else {
+        expect_eq!(errors, [late; 2]);
+    }
     Ok(())
 }
 
