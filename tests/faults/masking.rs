@@ -75,12 +75,13 @@ fn graphs_outlive_every_loss(executor: Executor) -> Result<()> {
         layer::Scenario { captured: true, per_expert: Some(2), weighted: true, ..work.layer };
     let order = [3, 0, 5, 1, 2];
     let play = |group: &mut Group| {
-        let (mut slab, mut layer_slab) = (Slab::new(false), Slab::new(false));
         let mut layers = Vec::new();
         for way in scenario.ways() {
-            let mut layer = Layer::new(scenario, way, group, &mut layer_slab, 0)?;
-            layers.push((capture(group, |group| layer.queue(group))?.0, layer));
+            let mut slab = Slab::new(false);
+            let mut layer = Layer::new(scenario, way, group, &mut slab, 0)?;
+            layers.push((capture(group, |group| layer.queue(group))?.0, layer, slab));
         }
+        let mut slab = Slab::new(false);
         let mut step = Step::new(work.step, WAYS[1], group, &mut slab)?;
         let (step_graph, ()) = capture(group, |group| step.queue(group))?;
         for losses in 0..=order.len() {
@@ -89,8 +90,8 @@ fn graphs_outlive_every_loss(executor: Executor) -> Result<()> {
                 step.masked.len() == losses
                     && order[..losses].iter().all(|rank| step.masked.contains(rank))
             );
-            for (graph, layer) in &mut layers {
-                layer.check(group, &mut layer_slab, losses, |_, _| graph.replay())?;
+            for (graph, layer, slab) in &mut layers {
+                layer.check(group, slab, losses, |_, _| graph.replay())?;
             }
             slab.poison();
             step.describe(&mut slab, losses);
@@ -108,7 +109,7 @@ fn graphs_outlive_every_loss(executor: Executor) -> Result<()> {
         }
         Ok(())
     };
-    executor.run(6, &work.options().masking(true), play).map(drop)
+    executor.run(6, &work.options().arena_bytes(64 << 20).masking(true), play).map(drop)
 }
 
 fn the_call_after_the_error_recovers_by_itself(executor: Executor) -> Result<()> {
