@@ -136,6 +136,8 @@ simulated! { normal_faults =>
     too_many_rows_end_the_group_with_both_numbers: Free, one_node(1), nodes(1);
     a_silent_peer_is_named_and_the_device_stays_usable: Free, one_node(1), nodes(1);
     a_late_rank_leaves_the_memory_of_a_failed_call_alone: Free, one_node(1);
+    the_peer_of_a_rank_that_overflows_fails_once_it_needs_that_rank: Free, one_node(1);
+    a_fused_call_compares_the_shapes_of_its_rows: Free, one_node(1);
     a_peer_that_has_closed_is_named: Free, one_node(1), nodes(1);
 }
 

@@ -3,7 +3,7 @@
 mod calls;
 mod expected;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use ferry::{DType, Group, GroupOptions, Padding};
 use ferry_reference::Routing;
 use ferry_test_support::{Executor, Memory, Pattern, Slab, capture, options};
@@ -123,7 +123,8 @@ impl Scenario {
     pub fn check(self, executor: Executor) -> Result<()> {
         let options = if executor.nodes.is_some() { self.options_across() } else { self.options() };
         let outcome = executor.run(self.ranks, &options, |group| self.check_rank(group));
-        outcome.map(drop).with_context(|| format!("{self:?}"))
+        // The harness shows only an error's outermost context, so the causes go into that.
+        outcome.map(drop).map_err(|error| anyhow!("{error:#}\nin {self:?}"))
     }
 
     /// Runs this rank's part of the layer in an existing group.
