@@ -100,7 +100,8 @@ class Router {
         first_unrouted_(shared.take<uint32_t>(1)) {
     const uint32_t tokens_per_warp = kWarpSize / args.topk, in_warp = lane_index() / args.topk;
     slot_ = lane_index() - in_warp * plan_.topk;
-    offset_ = in_warp < tokens_per_warp ? warp_index() * tokens_per_warp + in_warp : ~0u;
+    const uint32_t first_token = warp_index() * tokens_per_warp;
+    offset_ = in_warp < tokens_per_warp ? first_token + in_warp : ~0u;
   }
 
   /// Forgets all tokens. A `__syncthreads` must follow.
