@@ -16,8 +16,11 @@
 // - A *channel* is one block of a kernel, which works with the same block of every peer.
 // - An *epoch* is the number of a call, from 1. Signals carry it, so they need no reset.
 // - A *masked* rank has been dropped from the group, which goes on without it.
-// - A *top-k slot* is one of a token's `topk` choices of expert. A *ring slot* holds one chunk of a
-//   row in a normal-mode combine. A *low-latency slot* holds the data of one low-latency call.
+// - A *step* is a barrier among the same channel of all ranks of a node, within one call.
+// - There are five kinds of slot. A *top-k slot* is one of a token's `topk` choices of expert. A
+//   *ring slot* holds one chunk of a row in a normal-mode combine. A *low-latency slot* holds the
+//   data of one low-latency call. Across nodes, a *wire slot* holds one round's message on one
+//   connection, and a *source slot* holds one rank's message in its forwarder's window.
 #ifndef CUDA_COMMON_ABI_H_
 #define CUDA_COMMON_ABI_H_
 

@@ -2,7 +2,8 @@
 // cuda/common/abi/nodes.h defines the names and draws the memory.
 //
 // A put copies bytes from this rank's wire memory to a peer's, and then adds one to a signal there.
-// Puts may arrive in any order. Each kernel is compiled twice: one build writes its puts into the
+// Only a put with `TAG_IN_ORDER` is ordered: it does not overtake earlier ones to its peer. All
+// others arrive in any order. Each kernel is compiled twice: one build writes its puts into the
 // `ProxyQueue` for a host thread to post, and the other posts them itself through NVSHMEM.
 #ifndef CUDA_INTERNODE_NETWORK_CUH_
 #define CUDA_INTERNODE_NETWORK_CUH_

@@ -128,8 +128,8 @@ class Dispatcher {
     return channel_.enter(plan_.header, describe, on_peer);
   }
 
-  /// The main loop of the signalling warp. It tells each peer where its rows of a round end one
-  /// round early, so that the movers do not have to wait for the load of that number.
+  /// The main loop of the signalling warp. In round r it already exchanges with each peer where
+  /// the rows of round r + 1 end, so that the movers never wait for the load of that number.
   FERRY_DEVICE bool signal_rounds(uint32_t rounds) const {
     const auto for_each_peer = [&](auto work) {
       for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) work(peer);

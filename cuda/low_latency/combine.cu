@@ -54,7 +54,7 @@ class Combiner {
 
     // Wait until every rank has sent.
     if (!exchange_.runs(HALF_RECEIVE) || !exchange_.await_senders(senders_)) return;
-    // A rank that lends still has to wait for its readers. That is safe, since their kernels
+    // Admitting the next kernel is safe although a lender still waits for its readers: they
     // already have their SMs, or are on other GPUs.
     ptx::admit_next_kernel();
 
@@ -68,7 +68,7 @@ class Combiner {
         }
       });
 
-    // Give lent rows back to the ranks that lent them.
+    // Tell each peer that its lent rows have been read, and wait until this rank's have been.
     finish_lent_reads();
   }
 

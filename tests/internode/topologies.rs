@@ -1,4 +1,4 @@
-//! Nodes of various sizes, played by separate processes that talk over TCP.
+//! Nodes of various sizes, emulated by separate processes that talk over TCP.
 
 use anyhow::{Result, ensure};
 use ferry::{Group, GroupOptions, Link, LowLatencyOptions};

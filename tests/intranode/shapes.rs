@@ -36,7 +36,7 @@ fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Re
     scenarios.into_iter().try_for_each(|scenario| scenario.check(executor))
 }
 
-/// With a row per rank, and with a row per expert.
+/// With a row per token, and with a row per expert.
 fn both_ways(executor: Executor, scenario: Scenario) -> Result<()> {
     each(executor, [scenario, Scenario { per_expert: Some(4), weighted: true, ..scenario }])
 }

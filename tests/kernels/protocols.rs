@@ -14,7 +14,7 @@ const SMALL: layer::Scenario =
     layer::Scenario { ranks: 3, tokens: &[40, 9, 23], experts: 9, sms: 1, ..layer::BASE };
 const CRAMPED: layer::Scenario = layer::Scenario { staging_bytes: 64 << 10, ..SMALL };
 
-/// With a row per rank, and with a row per expert, for which expert ranks make partial sums.
+/// With a row per token, and with a row per expert, for which expert ranks make partial sums.
 fn both_ways(executor: Executor, scenario: layer::Scenario) -> Result<()> {
     scenario.check(executor)?;
     let per_expert = Some(2);

@@ -4,7 +4,8 @@
 // A dispatch sends a token once to each node that it goes to. It goes to one rank there, the
 // sender's *forwarder*, from whose window the node's other ranks read it. A rank has a forwarder on
 // every other node, and the ranks whose forwarder it is are its *sources*. Each such pair has a
-// `Connection`, which both ranks number like this:
+// `Connection`. Each rank numbers its own connections as follows, so the two ends of one usually
+// know it by different numbers:
 //
 //   0 .. nodes - 2                     to the rank's forwarders, from the next node on
 //   nodes - 1 .. nodes - 2 + sources   to its sources, in rank order
@@ -31,8 +32,8 @@
 //   at `bitmaps_offset`:   [2][WIRE_SLOTS][bitmaps][MAX_ROUND_WORDS] of `Tile`; see rounds.cuh
 //   then the directory:    the five tables that `Internode` points to
 //
-// So there are four kinds of slot: wire slots, source slots, low-latency slots (low_latency.h), and
-// the top-k slots of a token. internode.h has the layout of the messages and of staging.
+// cuda/common/abi.h lists all kinds of slot. internode.h has the layout of the messages and of
+// staging.
 #ifndef CUDA_COMMON_ABI_NODES_H_
 #define CUDA_COMMON_ABI_NODES_H_
 

@@ -94,7 +94,8 @@ enum OperationMode {
 /// with the lowest index, since the others are often its consequence. Ranks that have refused
 /// different calls are not in the same call, the other fields mean different things in different
 /// operations, and ranks that differ in anything tend to differ in their plans too.
-/// `cuda/common/wait.cuh` asserts those three places.
+/// `cuda/common/wait.cuh` therefore asserts that `FIELD_REFUSALS` is first, `FIELD_OPERATION`
+/// second and `FIELD_PLAN` last.
 enum SignatureField {
   /// Calls that the rank has refused so far. The kernel fills it in.
   FIELD_REFUSALS = 0,

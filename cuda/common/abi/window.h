@@ -1,13 +1,14 @@
-// A window is the memory of a rank that all ranks of its node map. It starts as zeros, and has four
-// parts: a `WindowHeader` with the signals, the staging buffers of normal mode, the low-latency
-// slots, and the arena from which lent (zero-copy) tensors are allocated.
+// A window is the memory of a rank that all ranks of its node map. It starts as zeros, and has
+// these parts: a `WindowHeader` with the signals; with several nodes, the tables that `nodes.h`
+// lists; the staging buffers of normal mode; the low-latency slots; and the arena from which lent
+// (zero-copy) tensors are allocated.
 #ifndef CUDA_COMMON_ABI_WINDOW_H_
 #define CUDA_COMMON_ABI_WINDOW_H_
 
 #include "cuda/common/abi/nodes.h"
 
-/// The call header of normal mode on one node: what one channel of the sender tells the same
-/// channel of one peer as a call begins.
+/// What one channel of the sender tells the same channel of one peer as a normal-mode call begins
+/// on one node.
 typedef struct Descriptor {
   CallSignature signature;
   /// How many tokens the sender has.

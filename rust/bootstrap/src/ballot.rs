@@ -1,18 +1,20 @@
-//! Agreeing on a membership, without I/O or a clock.
+//! The vote in a recovery, by which the ranks agree on whom to mask. It has no I/O and no clock.
 //!
-//! Every rank tells all others whom it wants masked, and adds whom they want. The sets only grow, so
-//! they come to rest. A rank decides once all that it has not masked want the same in the same round.
-//! If one of those then wants more, the meeting that follows fails, and a later round begins.
+//! Every rank proposes a set of ranks to mask, and adds the other ranks' sets to its own. The sets
+//! only grow, so they converge. A rank decides once every rank outside its set proposes the same
+//! set in the same round. If one of those enlarges its set afterwards, the bootstrap that follows
+//! the vote fails, and a later round begins.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+/// The ranks that one rank wants masked in one round of the vote.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Proposal {
     pub(crate) round: u64,
     pub(crate) masked: BTreeSet<usize>,
-    /// The caller's own. It need not agree.
+    /// The step that the rank passed to `Group::recover`. Proposals match even if theirs differ.
     pub(crate) step: u64,
 }
 
@@ -22,7 +24,7 @@ impl Proposal {
     }
 }
 
-/// What is known of a peer.
+/// A peer as the vote sees it: whether it has left, and its latest proposal.
 #[derive(Clone, Copy)]
 pub(crate) struct Voter<'a> {
     pub(crate) rank: usize,
@@ -30,25 +32,29 @@ pub(crate) struct Voter<'a> {
     pub(crate) proposal: Option<&'a Proposal>,
 }
 
+/// The state of the vote, as one rank sees it.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Standing {
-    /// With the least step.
+    /// All ranks that are not masked agree. The value is the lowest step in their proposals.
     Agreed(u64),
-    /// These do not want the same yet.
+    /// These peers have not yet made a proposal that matches this rank's.
     Open(Vec<usize>),
     /// The others go on without this rank.
     Masked,
 }
 
+/// One rank's part in the vote.
 pub(crate) struct Ballot {
     pub(crate) rank: usize,
     pub(crate) own: Proposal,
-    /// Whether the rank, if it is masked, waits for a later round that has it.
+    /// Whether the rank asks to be readmitted. If a peer's proposal masks it, it then moves on to
+    /// the next round instead of giving up.
     pub(crate) insists: bool,
 }
 
 impl Ballot {
-    /// Takes in what the peers want. If that changes `own`, they must be told before it counts.
+    /// Merges the peers' proposals into `own`. If that changes `own`, the caller must send it to
+    /// the peers before it acts on the result.
     pub(crate) fn revise(&mut self, voters: &[Voter]) -> Standing {
         loop {
             let before = self.own.clone();
@@ -72,7 +78,8 @@ impl Ballot {
                     None => {}
                 }
             }
-            // Only now, since those that have left may have masked this rank first.
+            // A peer may have masked this rank before it left, and a masked peer's proposal is
+            // ignored. So the peers that have left are masked only after theirs have been read.
             self.own
                 .masked
                 .extend(voters.iter().filter(|voter| voter.has_left).map(|voter| voter.rank));

@@ -279,7 +279,7 @@ impl Bootstrap {
             }
         });
         // A process has stopped listening when it gets here. So whoever passes this step can use
-        // the name or the port for another group without meeting a straggler of this one.
+        // the name or the port for another group without reaching a straggler of this one.
         let nonce = u64::from_le_bytes(new_nonce()?.as_chunks().0[0]);
         // Rank 0 may still be waiting for others, and may have begun long after this rank.
         let step = match is_over_tcp && rank != 0 {

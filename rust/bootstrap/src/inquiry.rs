@@ -1,8 +1,8 @@
 //! Finding the rank that holds up a call, without I/O or a clock.
 //!
-//! A rank that has waited for a while asks the peers that it waits for. One that is waiting too
-//! answers with its own suspect, so the answer travels back along the chain. A healthy group says
-//! nothing.
+//! A rank that has waited for a while asks the peers that it waits for. If rank 0 waits for 3, it
+//! asks 3. If 3 is waiting for 5, it asks 5, and passes what it learns on to 0. The rank at the end
+//! of such a chain is the *suspect*. A healthy group sends no messages.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -16,22 +16,22 @@ use crate::reminder::Reminder;
 const ASK_INTERVAL: Duration = Duration::from_millis(150);
 /// A peer that takes longer to answer is stopped or cut off.
 const SILENCE: Duration = Duration::from_secs(1);
-/// A wait that is not reported for this long has ended.
+/// A wait counts as ended once the kernel has not reported it for this long.
 const MEMORY: Duration = Duration::from_millis(500);
 
-/// What a kernel says of a long wait. See `abi::Status::waiting`.
+/// A kernel's report of a long wait: for which peer, and in which call. See `abi::Status::waiting`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Wait {
     pub peer: usize,
     pub operation: u32,
     pub call: u32,
-    /// `None` where it is not known.
+    /// How many calls of the other mode the rank has begun, modulo 2^16, if that is known.
     pub other_calls: Option<u16>,
 }
 
 impl Wait {
-    /// From a kernel's word.
+    /// Unpacks the word that a kernel has written to `abi::Status::waiting`.
     pub fn decode(word: u64) -> Self {
         Self {
             peer: (word % (1 << abi::WAIT_OPERATION_SHIFT)) as usize,
@@ -41,8 +41,8 @@ impl Wait {
         }
     }
 
-    /// The two modes have separate signals, so kernels cannot see that they are in different ones.
-    /// It is so if each rank is in a call that the other has not begun.
+    /// Whether two ranks wait in different modes, each in a call that the other has not begun. The
+    /// modes have separate signals, so the kernels cannot detect this.
     fn crosses(&self, other: &Self) -> bool {
         let is_normal = |wait: &Self| !ferry_core::is_low_latency(wait.operation);
         let is_ahead = |one: &Self, other: &Self| {
@@ -55,11 +55,11 @@ impl Wait {
 /// How a rank holds up a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Absence {
-    /// It waits too, and has not found out for whom.
+    /// The rank is waiting too, and has not found out who holds it up.
     Waiting,
-    /// It answers, and waits for nobody.
+    /// The rank answers, and is waiting for nobody.
     Late,
-    /// It does not answer.
+    /// The rank does not answer.
     Silent,
 }
 
@@ -73,7 +73,7 @@ impl Absence {
         }
     }
 
-    /// For an error or a warning.
+    /// The clause that explains this in an error or a warning.
     pub fn describe(self) -> &'static str {
         match self {
             Self::Waiting => "it is waiting too, so puts between the nodes may be lost",
@@ -91,12 +91,12 @@ pub struct Suspect {
     pub absence: Absence,
 }
 
-/// What inquiries say to each other.
+/// A message from one rank's [`Inquiry`] to another's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Remark {
-    /// What holds you up?
+    /// Asks the receiver whether it is waiting, and who holds it up.
     Question,
-    /// The sender's own wait, and its suspect.
+    /// Gives the sender's own wait and its suspect, if it has them.
     Answer(Option<Wait>, Option<Suspect>),
 }
 
@@ -106,11 +106,13 @@ struct Lead {
     seen: Instant,
     asked: Option<Instant>,
     is_unanswered: bool,
-    /// For how long it may be unanswered before it is repeated. A peer in a recovery drops it.
+    /// How long a question may go unanswered before it is repeated. Questions must be repeated
+    /// because a peer that is in a recovery drops them.
     repeat_after: Duration,
     suspect: Option<Suspect>,
 }
 
+/// What is known about the call in which this rank is waiting.
 #[derive(Debug)]
 struct Case {
     wait: Wait,
@@ -120,7 +122,8 @@ struct Case {
     reminder: Reminder,
 }
 
-/// One rank's part: `handle_*` takes what has happened, and `poll_*` says what to do.
+/// One rank's part in the search. The `handle_*` methods take what has happened, and the `poll_*`
+/// methods say what to do.
 #[derive(Debug)]
 pub struct Inquiry {
     rank: usize,
@@ -131,12 +134,12 @@ pub struct Inquiry {
 }
 
 impl Inquiry {
-    /// `timeout` is the group's.
+    /// Makes the inquiry of `rank`. The group's `timeout` decides when warnings are due.
     pub fn new(rank: usize, timeout: Duration) -> Self {
         Self { rank, timeout, case: None, askers: Vec::new(), disagreement: None }
     }
 
-    /// The rank is waiting, or has given up doing so.
+    /// Records that a kernel of this rank is waiting, or has given up a wait.
     pub fn handle_wait(&mut self, wait: Wait, now: Instant) {
         self.expire(now);
         self.case
@@ -158,7 +161,7 @@ impl Inquiry {
         }
     }
 
-    /// Takes a peer's remark.
+    /// Records a peer's question or answer.
     pub fn handle_remark(&mut self, peer: usize, remark: Remark) {
         let Remark::Answer(theirs, suspect) = remark else { return self.askers.push(peer) };
         let Some(case) = &mut self.case else { return };
@@ -176,7 +179,7 @@ impl Inquiry {
         }
     }
 
-    /// Remarks, and whom they are for.
+    /// Returns the questions and answers that are due, each with the rank to send it to.
     pub fn poll_remarks(&mut self, now: Instant) -> Vec<(usize, Remark)> {
         self.expire(now);
         let answer = Remark::Answer(self.case.as_ref().map(|case| case.wait), self.suspect(now));
@@ -198,7 +201,7 @@ impl Inquiry {
         remarks
     }
 
-    /// A wait that is due for a warning, how long it has lasted, and for whom.
+    /// If a warning is due, returns the wait, how long it has lasted, and who holds it up.
     pub fn poll_warning(&mut self, now: Instant) -> Option<(Wait, Duration, Suspect)> {
         let suspect = self.suspect(now)?;
         let case = self.case.as_mut()?;
@@ -228,7 +231,7 @@ impl Inquiry {
             .max_by_key(|suspect| suspect.absence.certainty())
     }
 
-    /// Whether a question is still open that may yet turn out to meet silence.
+    /// Whether some peer is slow to answer, but not yet slow enough to count as silent.
     pub fn is_in_doubt(&self, now: Instant) -> bool {
         let is_slow = |lead: &Lead| {
             lead.is_unanswered
@@ -242,7 +245,8 @@ impl Inquiry {
         self.disagreement.as_ref()
     }
 
-    /// A kernel reports one peer at a time, so a peer stays a lead for as long as it does not answer.
+    /// Forgets the waits that are no longer reported. A kernel reports only one peer at a time, so
+    /// a peer that has not answered is kept even if it is not reported.
     fn expire(&mut self, now: Instant) {
         self.case.take_if(|case| now - case.seen > MEMORY);
         if let Some(case) = &mut self.case {

@@ -1,4 +1,5 @@
-//! The survivors of a loss agree on a membership, and meet again over the control channel.
+//! The control channel's part of a recovery. The survivors vote on whom to mask (`ballot.rs`),
+//! and then get a new [`Bootstrap`], whose messages travel over the control channel.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -14,34 +15,35 @@ use crate::deadline::Deadline;
 use crate::messenger::{Departure, Message, Messenger};
 use crate::reminder::Reminder;
 
-/// What a rank brings to a recovery.
+/// What a rank asks for when it enters a recovery.
 #[derive(Clone, Debug, Default)]
 pub struct Wish {
-    /// Those that have left are masked in any case.
+    /// The ranks that it wants masked. Ranks that have left are masked even if they are not here.
     pub masked: BTreeSet<usize>,
-    /// All learn the least.
+    /// The step that the caller has reached. Every rank learns the lowest that any has given.
     pub step: u64,
-    /// Whether the rank, if the others have masked it, waits for them to take it back.
+    /// Whether the rank asks to be readmitted: if the others have masked it, it waits for them to
+    /// take it back instead of failing at once.
     pub insists: bool,
 }
 
-/// A membership that all its ranks have agreed on.
+/// A recovery whose vote has ended: the agreed membership, and the means to set the group up again.
 pub struct Reunion<'a> {
     channel: &'a Channel,
     round: u64,
-    /// Of the ranks that are not masked.
+    /// A bootstrap among the ranks that are not masked.
     pub bootstrap: Bootstrap,
     #[allow(missing_docs)]
     pub masked: BTreeSet<usize>,
     /// The masked ranks that have not died, and so may still be at work.
     pub alive: BTreeSet<usize>,
-    /// The least of the wishes' steps.
+    /// The lowest [`Wish::step`] of the ranks that are not masked.
     pub step: u64,
 }
 
 impl Control {
-    /// Waits for the others, and masks those that do not come within the timeout. The watcher hears
-    /// nothing from here until [`Reunion::finish`].
+    /// Votes with the other ranks, and masks those that do not join the vote within the timeout.
+    /// The watcher is told nothing from this call until [`Reunion::finish`].
     pub fn reunite(&self, wish: Wish) -> Result<Reunion<'_>> {
         let channel = &*self.channel;
         let (own, step) = channel.vote(wish)?;
@@ -85,7 +87,8 @@ impl Control {
 }
 
 impl Reunion<'_> {
-    /// Ends the meeting, unless it has failed on any rank, and makes the membership the group's.
+    /// Ends the recovery's bootstrap, and puts the agreed membership into effect. It returns an
+    /// error instead if the bootstrap has failed on any rank.
     pub fn finish(&mut self) -> Result<()> {
         self.bootstrap.finish()?;
         let state = &mut *self.channel.state();
@@ -99,7 +102,7 @@ impl Reunion<'_> {
 }
 
 impl Channel {
-    /// Returns what is agreed, and the least step.
+    /// Runs the vote. Returns the agreed proposal, and the lowest step that any rank has given.
     fn vote(&self, Wish { masked, step, insists }: Wish) -> Result<(Proposal, u64)> {
         let (rank, timeout) = (self.rank, self.first_bootstrap.timeout());
         let (mut deadline, mut reminder) = (Deadline::after(timeout), Reminder::new(timeout));
@@ -113,7 +116,8 @@ impl Channel {
             }
             let (standing, is_over) = (ballot.revise(&voters(&state)), deadline.is_over());
             if standing == Standing::Masked {
-                // Those that have masked its accuser are not to wait for it.
+                // Some ranks may have masked the peer that masked this rank, and so ignore that
+                // peer's proposal. This rank proposes to mask itself, so they do not wait for it.
                 let own = Proposal { masked: [rank].into(), ..ballot.own };
                 self.tell_all(&Note::Proposal(Some(own)));
                 return Err(Error::Masked { rank });
@@ -125,7 +129,8 @@ impl Channel {
                     .filter(is_new)
                     .is_some_and(|theirs| theirs.masked.contains(&rank))
             };
-            // Alone, a rank that the others have masked would form a second group.
+            // A rank that asks to be readmitted gives up if it has masked all its peers or the time
+            // is over. If it went on alone, it would form a second group.
             let is_alone = ballot.own.masked.len() == state.peers.len() || is_over;
             if ballot.own.masked.contains(&rank)
                 || insists && is_alone && state.peers.values().any(is_unwanted)
@@ -146,7 +151,8 @@ impl Channel {
             };
             reminder.warn(rank, &absent, deadline, "join the recovery");
             if is_over {
-                // Those that have come may only be yet to hear of the others' absence.
+                // A peer that has joined this round may differ only because it has not yet timed
+                // out on those that have not joined. So those are masked first.
                 let has_come = |peer: &usize| {
                     state.peers[peer]
                         .proposal
@@ -181,19 +187,21 @@ fn voters(state: &State) -> Vec<Voter<'_>> {
         .collect()
 }
 
-/// A meeting's messages, which the control channel's thread receives for it.
+/// The messenger of a recovery's bootstrap. The control channel's thread receives the messages, and
+/// this takes them from the peers' inboxes.
 struct Relay {
     channel: Arc<Channel>,
     own: Proposal,
 }
 
 impl Relay {
-    /// Whether a peer's inbox is this meeting's.
+    /// Whether the peer's latest proposal matches this rank's, so that its inbox has messages for
+    /// this bootstrap.
     fn is_with(&self, peer: &Peer) -> bool {
         peer.proposal.as_ref().is_some_and(|theirs| theirs.matches(&self.own))
     }
 
-    /// Why a peer will send nothing more for it.
+    /// Why the peer will send nothing more for this bootstrap: it has left, or made a new proposal.
     fn end_of(&self, rank: usize, peer: &Peer) -> Option<Departure> {
         let moved_on = Blame { rank, cause: Cause::Recovering };
         peer.left.clone().or_else(|| (!self.is_with(peer)).then_some(Departure::Failed(moved_on)))

@@ -13,7 +13,7 @@ pub fn doctor(placement: &Placement) -> Result<()> {
     let options = Options {
         link,
         is_cpu_only: device == DeviceChoice::Cpu,
-        plays_nodes: nodes.is_some(),
+        emulates_nodes: nodes.is_some(),
         json,
         open_device,
         print: output::write,

@@ -37,7 +37,7 @@ fn main() -> ExitCode {
         unsafe { env::remove_var("FERRY_DEVICE") };
     }
     let command = CommandLine::parse().command;
-    match processes::play(&command).unwrap_or_else(|| execute(command).map(|()| ExitCode::SUCCESS))
+    match processes::spawn(&command).unwrap_or_else(|| execute(command).map(|()| ExitCode::SUCCESS))
     {
         Ok(code) => code,
         Err(error) => {

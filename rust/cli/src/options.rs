@@ -95,7 +95,7 @@ pub struct Placement {
     #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
     pub ranks: Option<usize>,
 
-    /// Play this many nodes on one machine
+    /// Emulate this many nodes on one machine
     #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
     pub nodes: Option<usize>,
 

@@ -22,7 +22,7 @@ const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
 
 /// Runs `command` in child processes if it needs them. Returns `None` if this process is to execute
 /// the command itself, as it is when a launcher or this function has started it.
-pub fn play(command: &options::Command) -> Option<Result<ExitCode>> {
+pub fn spawn(command: &options::Command) -> Option<Result<ExitCode>> {
     let (options::Command::Run(options) | options::Command::Bench { options, .. }) = command else {
         return None;
     };

@@ -18,7 +18,8 @@ pub enum Error {
     #[error("{what} is {value}, but must be from {min} to {max}")]
     Limit { what: &'static str, value: u64, min: u64, max: u64 },
 
-    /// A call needs more staging than the group was created with.
+    /// A call needs more staging than the group was created with, or in low-latency mode larger
+    /// low-latency slots.
     #[error("{what} needs {needed} bytes of staging, but the group has {available}")]
     StagingTooSmall { what: &'static str, needed: u64, available: u64 },
 

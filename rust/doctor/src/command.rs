@@ -57,10 +57,10 @@ impl Doctor {
         // Only the process's first rank sends messages. The others hold a sender too, so that the
         // channel closes when the last rank has ended.
         let ((sender, messages), (summary, awaited)) = (mpsc::channel(), mpsc::channel());
-        let mut awaited = Some(awaited);
+        let mut first = Some(rank::FirstRank { report_failure: awaited });
         for (participant, rendezvous) in participants.iter().cloned().zip(ranks) {
-            let (sender, awaited) = (sender.clone(), awaited.take());
-            let work = move || rank::examine(participant, rendezvous, &sender, awaited);
+            let (sender, first) = (sender.clone(), first.take());
+            let work = move || rank::examine(participant, rendezvous, &sender, first);
             thread::Builder::new().spawn(work).context("cannot start a thread for each rank")?;
         }
         drop(sender);
@@ -78,6 +78,7 @@ impl Doctor {
                 }
                 Ok(Message::Update(update)) => report.update(update),
                 Ok(Message::Ended(outcome)) => break outcome,
+                Ok(Message::Exit(_)) => unreachable!("a rank sends `Ended` first"),
                 Err(error) => break Err(error),
             }
         };
@@ -98,8 +99,8 @@ impl Doctor {
         // Exiting would tear down the drivers under a rank that is still closing its connections.
         let _ = messages.recv_timeout(MARGIN);
         match last? {
-            Message::Ended(outcome) => outcome,
-            _ => unreachable!("a rank's last message is its end"),
+            Message::Exit(outcome) => outcome,
+            _ => unreachable!("only `Exit` follows `Ended`"),
         }
     }
 

@@ -19,7 +19,7 @@ pub struct Options {
     /// Whether `--device cpu` or `FERRY_DEVICE=cpu` rules out the GPUs.
     pub is_cpu_only: bool,
     /// Whether `--nodes` divides a host into several nodes.
-    pub plays_nodes: bool,
+    pub emulates_nodes: bool,
     /// `--json`.
     pub json: bool,
     /// Opens a rank's device, given the number of GPUs and the local rank.

@@ -19,20 +19,27 @@ pub enum Message {
     /// All ranks have probed their links and checked their hosts. Only rank 0 has the results.
     Inventory(Vec<(Rank, Vec<Finding>)>),
     Update(Update),
-    /// Sent after the transfers. If those could be finished, it is sent a second time, with an
-    /// error if rank 0's report has a failure.
+    /// The checks and transfers have ended, or an error has cut them short.
     Ended(Result<()>),
+    /// Follows a successful `Ended` once the report has been printed. It has an error if rank 0's
+    /// report has a failure, and the process exits with it.
+    Exit(Result<()>),
 }
 
-/// Takes one rank through all steps. Only the process's first rank has `summary`, and only it sends
-/// messages. Once the report has been printed, `summary` delivers what has failed in it.
+/// What only the first rank of a process is given.
+pub struct FirstRank {
+    /// Once the report has been printed, delivers what has failed in it, if anything.
+    pub report_failure: Receiver<Option<String>>,
+}
+
+/// Takes one rank through all steps. Only the process's first rank sends messages.
 pub fn examine(
     participant: Participant,
     rendezvous: Rendezvous,
     sender: &Sender<Message>,
-    summary: Option<Receiver<Option<String>>>,
+    first: Option<FirstRank>,
 ) {
-    let tell = |message| drop(summary.is_some().then(|| sender.send(message)));
+    let tell = |message| drop(first.is_some().then(|| sender.send(message)));
     // Only rank 0 can name a rank that is missing from a step, so it must time out first. It may
     // reach the step half a timeout late, after a transfer with that very rank, so the others wait
     // longer.
@@ -49,8 +56,8 @@ pub fn examine(
         return tell(Message::Ended(Err(error)));
     }
     tell(Message::Ended(Ok(())));
-    let failure = summary.as_ref().and_then(|summary| summary.recv().ok()?);
-    tell(Message::Ended(match bootstrap.all_gather(&failure) {
+    let failure = first.as_ref().and_then(|first| first.report_failure.recv().ok()?);
+    tell(Message::Exit(match bootstrap.all_gather(&failure) {
         Ok(mut all) => all.swap_remove(0).map_or(Ok(()), |failure| Err(anyhow!(failure))),
         Err(error) => Err(error.into()),
     }));
@@ -150,7 +157,7 @@ fn peer_access(participant: &mut Participant, bootstrap: &Bootstrap, node: &[usi
     let (places, settings) = (bootstrap.places(), bootstrap.settings());
     let own = &places[bootstrap.rank()];
     let on_host = (0..places.len()).filter(|&peer| places[peer].host == own.host);
-    let (apart, played): (Vec<usize>, Vec<usize>) =
+    let (apart, emulated): (Vec<usize>, Vec<usize>) =
         on_host.filter(|peer| !node.contains(peer)).partition(|&peer| places[peer] == *own);
 
     let mut why = match participant.device.kind() {
@@ -158,12 +165,12 @@ fn peer_access(participant: &mut Participant, bootstrap: &Bootstrap, node: &[usi
         _ => "the ranks of its host share memory",
     }
     .to_owned();
-    if !played.is_empty() {
+    if !emulated.is_empty() {
         let id = settings.get("FERRY_NODE_ID").or(settings.get("NCCL_HOSTID"));
         let id = id.map_or("another rank's FERRY_NODE_ID", |setting| &setting.name);
         why += &format!(
             ", but {} divides the host",
-            if participant.config.options.plays_nodes { "--nodes" } else { id }
+            if participant.config.options.emulates_nodes { "--nodes" } else { id }
         );
     }
     if !apart.is_empty() {

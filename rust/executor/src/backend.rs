@@ -139,7 +139,7 @@ pub trait Mark: Any + Send {
 /// An executor: a queue that runs work in order, and the memory for that work. The device's lock is
 /// held around every call.
 pub trait Backend: Any + Send {
-    /// Allocates device memory. If `shared`, it also returns a descriptor through which other
+    /// Allocates device memory. If `shared`, it also returns a file descriptor through which other
     /// processes can map the memory.
     fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)>;
 

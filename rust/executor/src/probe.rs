@@ -22,7 +22,7 @@ impl Probe {
         Ok(Self { device: device.clone(), region, fd: fd.expect("it is shared") })
     }
 
-    /// The descriptor that peers pass to [`Probe::reach`].
+    /// The file descriptor that peers pass to [`Probe::reach`].
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }

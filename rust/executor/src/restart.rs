@@ -43,7 +43,7 @@ impl Window {
     }
 
     /// Clears all signals and the fault. No rank of `topology` may be in a call. If the memory is
-    /// replaced, this returns the new memory's descriptor, which the node's other ranks pass to
+    /// replaced, this returns the new memory's file descriptor, which the node's peers pass to
     /// [`Window::follow`].
     pub fn restart(&self, topology: &Topology) -> Result<Option<OwnedFd>> {
         let (rank, traffic) = (self.peers().rank as usize, self.traffic()?);

@@ -27,7 +27,7 @@ use crate::wire::Waker;
 /// This process's own windows, by serial number. Ranks that are threads share one mapping of each.
 static WINDOWS: Mutex<BTreeMap<u64, Weak<dyn Region>>> = Mutex::new(BTreeMap::new());
 
-/// What a peer needs to know of a window besides its descriptor.
+/// What a peer needs to know of a window besides its file descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
     /// Differs between processes.
@@ -145,12 +145,12 @@ impl Window {
         })
     }
 
-    /// What the peers pass to [`Window::attach`] with the descriptor.
+    /// What the peers pass to [`Window::attach`] with the file descriptor.
     pub fn identity(&self) -> Identity {
         self.identity
     }
 
-    /// The descriptor through which peers map the window. Only the first call returns it.
+    /// The file descriptor through which peers map the window. Only the first call returns it.
     pub fn take_fd(&mut self) -> Option<OwnedFd> {
         self.fd.take()
     }
@@ -173,8 +173,8 @@ impl Window {
         Ok(())
     }
 
-    /// Lets the kernels reach other nodes. `shared` owns the memory and the descriptor that `sizes`
-    /// refers to, and lives as long as the window's memory.
+    /// Lets the kernels reach other nodes. `shared` owns the memory and the file descriptor that
+    /// `sizes` refers to, and lives as long as the window's memory.
     pub fn connect(
         &mut self,
         directory: &Directory,

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use crate::rank_state::RankState;
 
 /// Numbers a rank's low-latency calls, and limits how far they run ahead of the oldest that is not
-/// received. A call that ran further ahead would reuse the staging of that one.
+/// received. A call that ran further ahead would reuse that one's low-latency slot.
 #[derive(Default)]
 pub(crate) struct Sequence(Mutex<Calls>);
 

@@ -50,8 +50,8 @@ impl Group {
     }
 
     /// Sends `input`, `[tokens, hidden]` of any type, to the ranks that hold the tokens' experts.
-    /// `output` is `[plan.rows(), hidden]`. With a row per rank, the call is fastest if `output` is
-    /// [lent](Group::lend).
+    /// `output` is `[plan.rows(), hidden]`. With a row per token, the call is fastest if `output`
+    /// is [lent](Group::lend).
     pub fn dispatch(
         &mut self,
         plan: &Plan,
@@ -66,12 +66,12 @@ impl Group {
     }
 
     /// Sums each token's rows of `input`, `[plan.rows(), hidden]` of BF16, FP16 or FP32, into
-    /// `output`, `[tokens, hidden]`. With a row per rank and no weights, it is fastest if `input`
+    /// `output`, `[tokens, hidden]`. With a row per token and no weights, it is fastest if `input`
     /// is lent.
     ///
     /// The order of the sum is fixed, so the result depends only on the input and the topology:
     ///
-    /// 1. Each rank that received the token makes one *partial sum*. With a row per rank and no
+    /// 1. Each rank that received the token makes one *partial sum*. With a row per token and no
     ///    weights, that is simply its row. Otherwise it is the sum of `weight * row` over that
     ///    rank's rows of the token, as fused multiply-adds in slot order, rounded to the input's
     ///    type.
@@ -105,7 +105,7 @@ impl Group {
     /// The reverse of [`Group::dispatch_weights`], for the weights' gradients. It takes values in
     /// the shape of [`Plan::weights`], and returns `[tokens, topk]`.
     ///
-    /// With a row per rank, a slot gets the sum of its values on the ranks that received the token,
+    /// With a row per token, a slot gets the sum of its values on the ranks that hold the token,
     /// grouped by node as in [`Group::combine`]. With a row per expert it gets the value of its
     /// expert's row, or 0 if it was not routed.
     pub fn combine_weights(&mut self, plan: &Plan, weights: &Tensor) -> Result<Tensor> {

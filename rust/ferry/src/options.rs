@@ -91,7 +91,7 @@ impl GroupOptions {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Reserves staging memory for low-latency calls. Without it, a group refuses them.
+    /// Reserves the slots for low-latency calls. Without it, a group refuses them.
     pub fn low_latency(self, options: LowLatencyOptions) -> Self {
         Self { low_latency: Some(options), ..self }
     }
@@ -111,8 +111,8 @@ impl GroupOptions {
         Self { masking, ..self }
     }
 
-    /// The bytes that each of `ranks` ranks on one node allocates for the group: signals, the
-    /// staging of both modes, and the arena. A GPU rounds them up to its page size.
+    /// The bytes that each of `ranks` ranks on one node allocates for the group: signals,
+    /// staging, the low-latency slots and the arena. A GPU rounds them up to its page size.
     pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
         Ok(self.cluster_bytes(&[ranks])?.window)
     }

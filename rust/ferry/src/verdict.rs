@@ -1,4 +1,4 @@
-//! Who is to blame for a rank's failure, from what its kernels, its link and its peers have said.
+//! Finds the root cause of a rank's failure, from what its kernels, link and peers have reported.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,15 +7,17 @@ use ferry_bootstrap::{Absence, Departure, Inquiry, Suspect};
 use ferry_core::{Blame, Cause, Error, Scene, abi, blame_for, operation_name, own_error};
 
 /// How long an error waits for the control channel to say why a peer has left.
-const LAST_WORDS: Duration = Duration::from_secs(1);
-/// How long it waits for the inquiry, which may only have begun with the failure.
-const DELIBERATION: Duration = Duration::from_millis(1600);
-/// How long a call may go on waiting once another rank has failed.
-const REPRIEVE: Duration = Duration::from_millis(400);
-/// The same once one has died, which may only have exited after that call without closing.
-const LAST_CALL: Duration = Duration::from_millis(1200);
+const DEPARTURE_WAIT: Duration = Duration::from_secs(1);
+/// How long an error waits for the inquiry to name a suspect. The inquiry may have begun only when
+/// the kernel failed.
+const SUSPECT_WAIT: Duration = Duration::from_millis(1600);
+/// How long a call may go on waiting for a slow peer once some other rank has reported a failure.
+const PEER_WAIT_AFTER_FAILURE: Duration = Duration::from_millis(400);
+/// How long it may do so once some other rank has died. This is longer, because that rank may just
+/// have finished the call and exited without closing its group.
+const PEER_WAIT_AFTER_DEATH: Duration = Duration::from_millis(1200);
 
-/// How a failure ends.
+/// The outcome of a failure: the error for this rank's caller, and the root cause for its peers.
 #[derive(Clone)]
 pub struct Verdict {
     pub error: Error,
@@ -23,22 +25,24 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    /// For an error of the rank's own.
+    /// The verdict for an error that arose on this rank.
     pub fn own(rank: usize, error: Error) -> Self {
         Self { blame: Blame::of(rank, &error), error }
     }
 }
 
-/// What is known since the group formed or recovered.
+/// What this rank has learnt about failures since the group formed or last recovered.
 pub struct Evidence {
     rank: usize,
     timeout: Duration,
     pub departures: BTreeMap<usize, Departure>,
     /// The first failure that a peer has announced, and when.
     pub first_blame: Option<(Blame, Instant)>,
+    /// The first peer that has died, and when this rank heard of it.
     pub first_death: Option<(usize, Instant)>,
     pub inquiry: Inquiry,
-    /// How the link has failed, and towards whom, if no kernel had before.
+    /// The peer to which the link has failed, if known, and the cause. It is set only if the link
+    /// failed before any kernel did.
     pub broken_link: Option<(Option<usize>, String)>,
 }
 
@@ -56,18 +60,21 @@ impl Evidence {
         }
     }
 
-    /// Whether the present call is to stop waiting, though not for a rank that is gone.
+    /// Whether the present call should stop waiting although the peer that it waits for is still
+    /// there: another rank has failed or died, or the two are in calls of different modes.
     pub fn is_futile(&mut self) -> bool {
         let has_waited = |since: Instant, time| self.inquiry.waited_since(since) > time;
-        if let Some((rank, since)) = self.first_death.filter(|death| has_waited(death.1, LAST_CALL))
+        if let Some((rank, since)) =
+            self.first_death.filter(|death| has_waited(death.1, PEER_WAIT_AFTER_DEATH))
         {
             self.first_blame.get_or_insert((Blame { rank, cause: Cause::Died }, since));
         }
-        self.first_blame.as_ref().is_some_and(|first| has_waited(first.1, REPRIEVE))
+        self.first_blame.as_ref().is_some_and(|first| has_waited(first.1, PEER_WAIT_AFTER_FAILURE))
             || self.inquiry.disagreement().is_some()
     }
 
-    /// `None` while more may become known, `waited` after the fault.
+    /// Finds the root cause of a kernel's fault, which was seen `waited` ago. Returns `None` if the
+    /// caller should ask again later, because more may become known.
     pub fn judge(&self, fault: &abi::Fault, waited: Duration, hosts: &[String]) -> Option<Verdict> {
         let (rank, peer, now) = (self.rank, fault.peer as usize, Instant::now());
         let (operation, call) = (operation_name(fault.operation), fault.call);
@@ -82,21 +89,23 @@ impl Evidence {
             (_, Some((Some(far), cause)), _) if is_silent(*far) => {
                 Blame { rank: *far, cause: Cause::Unreachable(format!("on rank {rank}, {cause}")) }
             }
-            (_, Some((Some(_), _)), None) if suspect.is_none() && waited < DELIBERATION => {
+            (_, Some((Some(_), _)), None) if suspect.is_none() && waited < SUSPECT_WAIT => {
                 return None;
             }
             (_, Some((_, cause)), _) => return of_link(cause.clone()),
-            // A peer that has left after a failure may have been killed for it.
+            // A peer that has left after a failure may have been killed because of it, so a known
+            // failure is blamed in preference to the departure.
             (abi::FAULT_PEER_GONE, _, known) => {
                 match (self.departures.get(&peer).cloned(), known) {
                     (Some(Departure::Failed(blame)), _) | (_, Some(blame)) => blame,
                     (Some(departure), None) => departure.blame(peer),
-                    // A kernel can see a peer's failure in its window, and a proxy on its link.
+                    // The control channel has reported nothing. A kernel has seen the failure in
+                    // the peer's window, or the proxy has seen it on the link.
                     (None, None) if is_silent(peer) => {
                         let cause = "it does not answer, and its link has closed".to_owned();
                         Blame { rank: peer, cause: Cause::Unreachable(cause) }
                     }
-                    (None, None) if waited < suspect.map_or(DELIBERATION, |_| LAST_WORDS) => {
+                    (None, None) if waited < suspect.map_or(SUSPECT_WAIT, |_| DEPARTURE_WAIT) => {
                         return None;
                     }
                     (None, None) => {
@@ -114,7 +123,7 @@ impl Evidence {
                     Absence::Late => !self.inquiry.is_in_doubt(now),
                     Absence::Waiting => false,
                 });
-                if !is_clear && waited < DELIBERATION {
+                if !is_clear && waited < SUSPECT_WAIT {
                     return None;
                 }
                 let timeout = self.timeout;

@@ -7,7 +7,7 @@ use crate::combine::CombineOptions;
 use crate::plan::Plan;
 use crate::planning::PlanOptions;
 
-/// With a row per rank, delivers all of a token's weights. By default the weights of the slots
+/// With a row per token, delivers all of a token's weights. By default the weights of the slots
 /// whose experts are on other ranks arrive as 0.
 pub fn keep_weights(mut options: PlanOptions<'_>, keeps_weights: bool) -> PlanOptions<'_> {
     options.keeps_weights = keeps_weights;

@@ -15,7 +15,7 @@ pub(crate) const NEEDS_IDS: &str = "this needs a routing that follows the ids";
 /// A rank *holds* the tokens that reach at least one of its experts. They are ordered by source
 /// rank and then by source token. A *slot* is one of a token's top-k choices.
 ///
-/// A plan has either *a row per rank*, where each held token has one row, or *a row per expert*,
+/// A plan has either *a row per token*, where each held token has one row, or *a row per expert*,
 /// where it has one for each of its local experts. [`PlanOptions::per_expert`] chooses. If
 /// [`PlanOptions::max_rows`] was given, the tables of held tokens have that many rows.
 ///
@@ -65,7 +65,7 @@ impl Plan {
         &self.held_ids
     }
 
-    /// The weights, if they were sent. With a row per rank they are `[rows, topk]`, and 0 where
+    /// The weights, if they were sent. With a row per token they are `[rows, topk]`, and 0 where
     /// [`Plan::topk_idx`] is -1. With a row per expert they are `[rows, 1]`: the sum over the slots
     /// that name the row's expert, and 0 for padding.
     pub fn weights(&self) -> Option<&Tensor> {

@@ -21,7 +21,7 @@ const MAX_ALIGNMENT: u32 = 1 << 16;
 /// Tables hold a row as an `i32`, and also as `-2 - row`.
 const MAX_ROWS: u32 = i32::MAX as u32 - 1;
 
-/// What kind of plan to make. By default it has a row per rank, exact sizes and no weights.
+/// What kind of plan to make. By default it has a row per token, exact sizes and no weights.
 ///
 /// All ranks must choose the same options, except that their values of `max_rows` may differ.
 #[derive(Clone, Copy, Debug, Default)]
@@ -51,7 +51,7 @@ impl<'a> PlanOptions<'a> {
     /// Makes room for `rows` instead of waiting to learn how many arrive, so that a graph can
     /// capture the call. If more arrive, the group ends with [`Error::Overflow`].
     ///
-    /// With a row per rank, the tokens of all ranks together are always enough. With a row per
+    /// With a row per token, the tokens of all ranks together are always enough. With a row per
     /// expert, multiply that by `min(topk, local experts)` and add `alignment - 1` for each local
     /// expert.
     pub fn max_rows(self, rows: usize) -> Self {

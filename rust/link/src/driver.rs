@@ -33,6 +33,9 @@ pub struct Put {
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Event {
     /// The bytes of the put with this number may be reused. A put may be reported more than once.
+    ///
+    /// Unless [`Driver::reports_ends`] is true, the put must also have arrived, so that the peer's
+    /// next `poll` finds it. Otherwise the peer could miss the last puts of a rank that leaves.
     Sent(u64),
     /// All bytes of a peer's put are in place, so its signal may be raised.
     Arrived { peer: usize, signal: u32 },

@@ -2,7 +2,8 @@
 //!
 //! A link has one operation, the *put*: it copies a range of this rank's *wire memory* (the buffer
 //! that the NIC or the socket reads and writes) into a peer's, and then adds one to a *signal*, a
-//! counter that the peer's kernels poll. Puts may arrive in any order.
+//! counter that the peer's kernels poll. Puts may arrive in any order, except for those that
+//! are marked [`Put::is_in_order`].
 //!
 //! On most links, kernels write their puts to a queue in host memory. The rank's *proxy*, a thread,
 //! passes them to the link's [`Driver`], and raises the signals of the puts that arrive. With

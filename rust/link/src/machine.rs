@@ -75,6 +75,7 @@ impl Leaving {
     }
 }
 
+/// The proxy's state machine: which puts are still under way, and which peers are leaving.
 #[derive(Debug)]
 pub struct Machine {
     config: Config,

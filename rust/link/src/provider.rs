@@ -41,7 +41,8 @@ pub trait Provider {
     ) -> Result<Box<dyn Connection>, Refusal>;
 }
 
-/// A rank's end of an open link. It must live for as long as the rank's kernels may run.
+/// A rank's end of an open link, to all of its peers. It must live for as long as the rank's
+/// kernels may run. (An `abi::Connection` is something else: a source rank and one forwarder.)
 ///
 /// Dropping it waits up to two seconds for the puts that have been posted.
 pub trait Connection: Send + Sync {
@@ -49,8 +50,9 @@ pub trait Connection: Send + Sync {
     /// [`Connection::reconnect`].
     fn proxy(&self) -> Option<ProxyHandle>;
 
-    /// Waits until the puts that finished kernels have posted past the proxy have arrived, or
-    /// returns why they have not. For the puts in a proxy's queue, see [`ProxyHandle::is_idle`].
+    /// On a link whose kernels post their own puts, waits until those of all finished kernels have
+    /// arrived, or returns why they have not. For a link with a proxy, see
+    /// [`ProxyHandle::is_idle`].
     fn flush(&self) -> Result<(), String>;
 
     /// Closes the connections to the peers at once, without waiting for the puts under way.

@@ -1,4 +1,5 @@
 //! The set-up that all links with a proxy share. Such a link supplies only a [`Connector`].
+//! The proxy thread itself is in `proxy.rs`.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;

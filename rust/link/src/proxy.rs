@@ -1,5 +1,6 @@
 //! The proxy: the thread that passes a rank's puts to the link's driver, and raises the signals of
 //! the puts that arrive. It does the I/O, and `machine.rs` makes the decisions.
+//! `proxied.rs` starts it when a link opens.
 
 use std::num::NonZero;
 use std::sync::Arc;

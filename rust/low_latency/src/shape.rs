@@ -1,4 +1,4 @@
-//! The shape of a call, and where it puts the parts of its messages in a staging slot.
+//! The shape of a call, and where it puts the parts of its messages in a low-latency slot.
 //!
 //! A *route* is one top-k choice of one token. `abi::LowLatencyDispatchArgs`,
 //! `abi::LowLatencyCombineArgs` and their internode forms describe the parts.

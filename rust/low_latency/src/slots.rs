@@ -1,4 +1,4 @@
-//! How much staging memory low-latency mode needs.
+//! How much memory the low-latency slots need.
 
 use ferry_core::{
     Error, EvenSplit, LowLatencyWire, Result, Topology, abi, check_experts, check_hidden,
@@ -7,7 +7,7 @@ use ferry_core::{
 
 use crate::shape::{ALIGNMENT, Shape, check_max_tokens};
 
-/// The largest low-latency call that a group is to serve, from which its staging memory is sized.
+/// The largest low-latency call that a group is to serve, from which its slots are sized.
 /// A call of another shape works too, if it fits in the same bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -68,7 +68,7 @@ impl LowLatencyOptions {
     }
 }
 
-/// The staging slots in each window of a group. There are two for each call that may be in flight.
+/// The low-latency slots in each window of a group: two for each call that may be in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slots {
     /// See [`LowLatencyOptions::calls_in_flight`].

@@ -49,7 +49,7 @@ pub trait Transport {
     ) -> Kernel;
 
     /// Whether a combine's receive half can read rows from the expert rank's input, without
-    /// staging.
+    /// a copy into the low-latency slot.
     fn reads_in_place(&self) -> bool;
 
     /// The shared memory that a combine needs for its tables.

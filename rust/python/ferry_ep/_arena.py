@@ -105,7 +105,7 @@ class GpuArena(Arena):
         with self._lock:
             if self._pool is None:
                 return None
-            # Asking in vain would look like running out of memory to torch's observers.
+            # Check first, since torch reports a failed allocation to its out-of-memory observers.
             if size > self._room:
                 self._room = self._largest_free_block()
             if size > self._room:

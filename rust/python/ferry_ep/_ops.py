@@ -126,7 +126,7 @@ def _dispatch(
     max_rows: int,
     group: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """An `alignment` of 0 gives a row per rank, and `max_rows` of -1 exact sizes.
+    """An `alignment` of 0 gives a row per token, and `max_rows` of -1 exact sizes.
 
     A compiler's cache outlives the group, so every shape must follow from the arguments alone.
     That is why `local_experts` is one of them.

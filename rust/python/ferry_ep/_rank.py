@@ -140,7 +140,7 @@ class Rank:
         weights: torch.Tensor,
         id_type: torch.dtype,
     ) -> torch.Tensor:
-        """For a row per rank: `weights`, with 0 in the slots whose experts are elsewhere."""
+        """For a row per token: `weights`, with 0 in the slots whose experts are elsewhere."""
         ids = self.empty(plan.held, plan.topk, id_type)
         if weights.shape != ids.shape:
             problem = f"its shape is {list(weights.shape)}, but must be {list(ids.shape)}"

@@ -26,7 +26,7 @@ pub struct Scenario {
     pub combined: DType,
     pub scale_columns: usize,
     pub column_major_scales: bool,
-    /// With a row per expert, the alignment of each expert's rows. `None` gives a row per rank.
+    /// With a row per expert, the alignment of each expert's rows. `None` gives a row per token.
     pub per_expert: Option<usize>,
     /// Whether the plan has room for the worst case, and the layer is captured and replayed as a
     /// graph.

@@ -47,7 +47,7 @@ impl Memory {
 
     /// Adds one to an eventfd.
     pub fn ring(self, doorbell: RawFd) {
-        // SAFETY: see the type. A descriptor in the arguments stays open as their memory does.
+        // SAFETY: see the type. A file descriptor in the arguments stays open, like their memory.
         let doorbell = unsafe { BorrowedFd::borrow_raw(doorbell) };
         // This fails only if the counter is full, and then it is readable anyway.
         let _ = rustix::io::write(doorbell, &1_u64.to_ne_bytes());

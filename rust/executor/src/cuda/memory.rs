@@ -74,7 +74,7 @@ impl Mapping {
         };
         let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         // SAFETY: each call writes through the pointers that it is given, and the exported
-        // descriptor is new.
+        // file descriptor is new.
         unsafe {
             let unit =
                 output(|unit| cuda!(cuMemGetAllocationGranularity(unit, &properties, minimum)))?;
@@ -104,7 +104,7 @@ impl Mapping {
     pub fn import(context: &'static Context, fd: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
         let _entered = context.enter()?;
         let fd = ptr::without_provenance_mut(fd.as_raw_fd() as usize);
-        // SAFETY: the driver checks the descriptor, which it takes in place of a pointer.
+        // SAFETY: the driver checks the file descriptor, which it takes in place of a pointer.
         let handle = unsafe {
             output(|handle| cuda!(cuMemImportFromShareableHandle(handle, fd, DESCRIPTOR)))?
         };

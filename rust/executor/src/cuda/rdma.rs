@@ -62,7 +62,7 @@ impl ForAdapter for RdmaMemory {
         }
         let _entered = self.context.enter()?;
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-        // SAFETY: the range is mapped, and the call writes a new descriptor through its pointer.
+        // SAFETY: the range is mapped, and the call writes a new file descriptor to its pointer.
         unsafe {
             output(|fd: *mut RawFd| {
                 cuda!(cuMemGetHandleForAddressRange(

@@ -24,7 +24,8 @@ pub fn request_id(pair: usize, is_receive: bool) -> u64 {
     2 * pair as u64 + u64::from(is_receive)
 }
 
-pub struct Connection {
+/// The queue pairs to one peer, and the address and key of that peer's wire memory.
+pub struct PeerQueues {
     pub ends: [Endpoint; 2],
     pub remote_address: u64,
     pub remote_key: u32,
@@ -53,7 +54,7 @@ pub struct Verbs {
     pub queues: Vec<Queue>,
     pub wire: Registered,
     pub adapter: Arc<Adapter>,
-    pub connections: BTreeMap<usize, Connection>,
+    pub connections: BTreeMap<usize, PeerQueues>,
     pub largest_write: u64,
     pub sysfs: Sysfs,
     pub is_armed: bool,

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::adapter::{Adapter, Registered, Route};
 use super::choice::{Addresses, flow_label, neighbours, shortlist, spread};
-use super::driver::{Connection, Queue, Verbs, request_id};
+use super::driver::{PeerQueues, Queue, Verbs, request_id};
 use super::library::library;
 use super::options::Options;
 use super::sysfs::{Port, Sysfs};
@@ -260,7 +260,7 @@ fn connect(
             )
         })?;
     }
-    let connection = Connection {
+    let connection = PeerQueues {
         ends,
         remote_address: theirs.wire,
         remote_key: theirs.key,

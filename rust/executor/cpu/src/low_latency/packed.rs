@@ -1,5 +1,5 @@
-//! The parts of a low-latency dispatch that are the same on one node and on several: staging a
-//! token, and writing the output, in which each expert's rows are packed together.
+//! The parts of a low-latency dispatch that are the same on one node and on several: storing a
+//! token to send, and writing the output, in which each expert's rows are packed together.
 
 use ferry_core::{EvenSplit, abi};
 
