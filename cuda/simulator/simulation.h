@@ -9,9 +9,13 @@
 // A simulation fails if a kernel deadlocks, traps, misaligns an access, overruns its shared memory
 // or misuses a barrier. Races show as wrong outputs, which the tests compare with the reference.
 //
-// It cannot see a missing acquire, release or fence between ordinary accesses, which are
-// sequentially consistent here, nor a missing proxy fence before a bulk copy. It does not run the
-// PTX text, the code for GPUs without TMA or for NVSHMEM, and it says nothing of speed.
+// What it cannot see:
+// - A missing acquire, release or fence between ordinary accesses, which are sequentially
+// consistent.
+// - A missing proxy fence between an ordinary access and a later bulk copy.
+// - A missing `__syncwarp` where a shuffle or a vote makes the lanes meet anyway.
+// - A race that needs a thread to be preempted between two ordinary accesses.
+// - The PTX text, the code for GPUs without TMA or for NVSHMEM, and speed.
 #ifndef CUDA_SIMULATOR_SIMULATION_H_
 #define CUDA_SIMULATOR_SIMULATION_H_
 

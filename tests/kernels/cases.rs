@@ -58,12 +58,16 @@ simulated! { normal_shapes =>
     misaligned_tensors: InLockstep, one_node(1), nodes(1);
     every_type: InLockstep, one_node(1);
     ranks_without_experts: InLockstep, one_node(1), nodes(1);
+    rank_counts_that_do_not_divide_the_experts: InLockstep, one_node(1);
+    short_rows_go_round_their_rings_in_runs: InLockstep, one_node(1);
+    only_some_ranks_have_biases_or_misaligned_rows: InLockstep, one_node(1);
     shapes_and_budgets_change_between_calls: InLockstep, one_node(1);
 }
 
 simulated! { low_latency_shapes =>
     a_small_step: InLockstep, one_node(3), nodes(3);
     every_cast_of_every_type: InLockstep, one_node(1);
+    odd_hidden_sizes: InLockstep, one_node(1);
     rows_that_are_quantised_already: InLockstep, one_node(1), nodes(1);
     the_scales_of_a_large_step: InLockstep, one_node(1), nodes(1);
     misaligned_tensors: InLockstep, one_node(1), nodes(1);

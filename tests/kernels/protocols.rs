@@ -122,7 +122,7 @@ on_every_topology! {
     },
     // One rank holds every expert of every token, which is more than its outgoing buffer takes.
     a_hot_rank_returns_its_rows_in_batches => |on| {
-        step::Scenario { ranks: 6, tokens: &[8, 8, 5], max_tokens: 8, experts: 48, topk: 8, pattern: Pattern::OneRank, sms: 2, ..step::BASE }.check(on)
+        step::Scenario { ranks: 12, tokens: &[3], max_tokens: 3, hidden: 128, experts: 96, topk: 8, pattern: Pattern::OneRank, sms: 2, ..step::BASE }.check(on)
     },
     a_lent_output_is_complete_when_dispatch_ends,
     more_ranks_than_lanes,

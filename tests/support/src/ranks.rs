@@ -64,8 +64,7 @@ pub fn capture<T>(
 
 /// Ferry's own tables will reuse this memory, so an entry that it forgets to write shows.
 fn poison_heap(device: &Device) -> Result<()> {
-    const BYTES: usize = 2 << 20;
-    Ok(device.empty(BYTES, 1, DType::U8)?.write(&vec![POISON; BYTES])?)
+    Ok(device.empty(2 << 20, 1, DType::U8)?.fill(POISON)?)
 }
 
 impl Executor {
