@@ -58,7 +58,7 @@ class Combiner {
     // Match the first token's ids while the signals travel, and wait until every rank has sent.
     const Choice choice = pending.resolve(args_);
     if (!exchange_.await_senders(senders_)) return;
-    // A rank that lends still has to wait for its readers. That is safe, since their kernels
+    // Admitting the next kernel is safe although a lender still waits for its readers: they
     // already have their SMs, or are on other GPUs.
     ptx::admit_next_kernel();
 
@@ -73,7 +73,7 @@ class Combiner {
         }
       });
 
-    // Give lent rows back to the ranks that lent them.
+    // Tell each peer that its lent rows have been read, and wait until this rank's have been.
     finish_lent_reads();
 
     if (__any_sync(kAllLanes, has_unmatched)) check_ids(args_, exchange_.call, own_runs());

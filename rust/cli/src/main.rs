@@ -44,7 +44,7 @@ fn main() -> ExitCode {
         // SAFETY: as above.
         unsafe { emulation.export() };
     }
-    match processes::play(&command).unwrap_or_else(|| execute(command).map(|()| ExitCode::SUCCESS))
+    match processes::spawn(&command).unwrap_or_else(|| execute(command).map(|()| ExitCode::SUCCESS))
     {
         Ok(code) => code,
         Err(error) => {

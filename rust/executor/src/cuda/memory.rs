@@ -117,7 +117,7 @@ impl Mapping {
     pub fn import(context: &'static Context, fd: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
         let _entered = context.enter()?;
         let fd = ptr::without_provenance_mut(fd.as_raw_fd() as usize);
-        // SAFETY: the driver checks the descriptor, which it takes in place of a pointer.
+        // SAFETY: the driver checks the file descriptor, which it takes in place of a pointer.
         let handle = unsafe {
             output(|handle| cuda!(cuMemImportFromShareableHandle(handle, fd, DESCRIPTOR)))?
         };
