@@ -98,6 +98,27 @@ def test_reading_or_copying_a_handles_tensors_changes_nothing(site, multiple):
         assert_same(buffer.dispatch(weights, handle=handle, **options)[0], rows)
 
 
+@on_ranks(*PAIRS)
+def test_ids_may_be_overwritten_and_a_handles_tensors_offloaded_or_dropped(site):
+    buffer, routing = new_buffer(site), Routing(site, topk=TOPK, tokens=(9, 20))
+    for expands in (False, True):
+        ids, x = (tensor.clone() for tensor in routing.own())
+        options = dict(num_experts=EXPERTS, do_expand=expands, do_handle_copy=False)
+        rows, _, _, handle, _ = buffer.dispatch(x, ids, **options)
+        sums = buffer.combine(rows, handle)[0]
+        ids.copy_((ids + 5) % EXPERTS)
+        assert handle.topk_idx is ids
+        assert_same(buffer.combine(rows, handle)[0], sums)
+        assert_same(buffer.dispatch(x, handle=handle, do_expand=expands)[0], rows)
+
+        handle.topk_idx = routing.own()[0]
+        for change in (lambda tensor: tensor.to("cpu", torch.int64), lambda _: None):
+            for name in ("recv_src_metadata", "topk_idx", "psum_num_recv_tokens_per_scaleup_rank"):
+                setattr(handle, name, change(getattr(handle, name)))
+            assert_same(buffer.combine(rows, handle)[0], sums)
+            assert_same(buffer.dispatch(x, handle=handle, do_expand=expands)[0], rows)
+
+
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 @on_ranks(*PAIRS)
 def test_an_edit_that_cannot_be_followed_is_refused(site, mode):
@@ -118,9 +139,10 @@ def test_an_edit_that_cannot_be_followed_is_refused(site, mode):
             (write(metadata, (2, 0), 999), r"metadata\[2, 0\] is 999, but .* columns 2 and up"),
             (write(metadata, (2, 1), 7), r"metadata\[2, 1\] is 7"),
             (write(metadata, (slice(None), slice(2, None)), 0), "only a slot that had a row"),
-            (replace(metadata, x), r"it is \[1000, 136\] of torch.float32 .* must be \[140, 8\]"),
-            (replace(metadata, None), "it is a NoneType, not a tensor"),
+            (replace(metadata, x), r"it is \[1000, 136\] of torch.float32, but must be \[140, 8\]"),
+            (replace(metadata, []), "it is a list, not a tensor"),
             (write("topk_idx", (3, 2), 5), r"handle.topk_idx\[3, 2\] is 5"),
+            (replace("topk_idx", (ids + 1) % EXPERTS), r"handle.topk_idx\[0, 0\] is"),
             (replace("topk_idx", ids[1:]), "handle.topk_idx: it is"),
             (write(ends, 1, 0), r"scaleup_rank\[1\] is 0"),
             (replace("num_experts", 32), "num_experts was 16, and is now 32"),

@@ -2,6 +2,8 @@
 
 DeepEP's kernels read the handle's own tensors, so there an edit takes effect. Ferry's combine
 follows an edit of the slots' rows, `recv_src_metadata[:, 2:]`. Every other edit is refused.
+It is no edit to move a tensor to another device or type, to drop it by assigning `None`, or to
+overwrite ids that the dispatch did not copy.
 
 A kernel of the caller's can write the metadata without torch's knowledge, so metadata that has been
 read at all counts as edited. Frameworks read the other tensors in every step, and so for those
@@ -28,6 +30,7 @@ _SETTINGS = (
 _settings_of = operator.attrgetter(*_SETTINGS)
 _ENDS = "psum_num_recv_tokens_per_scaleup_rank"
 _METADATA = "recv_src_metadata"
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _UNCHANGED = "Ferry cannot follow a change to it"
 
 
@@ -65,19 +68,20 @@ def may_be_edited(handle: EPHandle) -> bool:
         ):
             if value != made:
                 raise UsageError(f"handle.{name} was {made}, and is now {value}: {_UNCHANGED}")
-    return _METADATA in handle.__dict__ or _has_new_ids(handle) or _has_new_ends(handle)
+    return _has_metadata(handle) or _has_new_ids(handle) or _has_new_ends(handle)
 
 
 def tensors(handle: EPHandle) -> tuple[Tensor | None, ...]:
     """The tensors that the checks read, of a handle that has passed them."""
     metadata = handle.__dict__.get(_METADATA)
-    return handle.topk_idx, getattr(handle, _ENDS), metadata, handle._metadata_as_read
+    read = (handle.topk_idx, getattr(handle, _ENDS), metadata, handle._metadata_as_read)
+    return tuple(each for each in read if each is not None and each.device == handle._ends.device)
 
 
 def check_unedited(handle: EPHandle, scaleup_ranks: int) -> None:
     """Refuses any edit, for a dispatch along the handle or a combine without `do_expand`."""
     rules = list(_rules_of_tables(handle, scaleup_ranks))
-    if _METADATA in handle.__dict__:
+    if _has_metadata(handle):
         metadata, made, _ = _metadata(handle)
         is_wrong = (metadata != made) & (made[:, :1] >= 0)
         if not handle.do_expand:
@@ -89,7 +93,7 @@ def check_unedited(handle: EPHandle, scaleup_ranks: int) -> None:
 
 def slot_rows(handle: EPHandle, scaleup_ranks: int, rows: int, is_once: bool) -> SlotRows | None:
     """The table for a combine of `rows` rows, or `None` if the plan's own serves."""
-    if not (handle.do_expand and _METADATA in handle.__dict__):
+    if not (handle.do_expand and _has_metadata(handle)):
         check_unedited(handle, scaleup_ranks)
         return None
     metadata, made, planned = _metadata(handle)
@@ -112,17 +116,25 @@ def slot_rows(handle: EPHandle, scaleup_ranks: int, rows: int, is_once: bool) ->
         rules.append(_Rule(_METADATA, metadata, is_extra, reason))
         table = torch.where(planned < 0, planned, table)
     _enforce(rules)
-    return SlotRows(table.contiguous(), planned)
+    return SlotRows(table.int().contiguous(), planned)
 
 
 def _has_new_ids(handle: EPHandle) -> bool:
-    ids = handle.topk_idx
-    return ids is not handle._ids or version(ids) != handle._versions[0]
+    ids, made = handle.topk_idx, handle._versions[0]
+    if ids is not handle._ids:
+        return ids is not None
+    return made is not None and version(ids) != made
 
 
 def _has_new_ends(handle: EPHandle) -> bool:
     ends = handle.psum_num_recv_tokens_per_scaleup_rank
-    return ends is not handle._ends or version(ends) != handle._versions[1]
+    if ends is not handle._ends:
+        return ends is not None
+    return version(ends) != handle._versions[1]
+
+
+def _has_metadata(handle: EPHandle) -> bool:
+    return handle.__dict__.get(_METADATA) is not None
 
 
 def _rules_of_tables(handle: EPHandle, scaleup_ranks: int) -> Iterator[_Rule]:
@@ -130,38 +142,38 @@ def _rules_of_tables(handle: EPHandle, scaleup_ranks: int) -> Iterator[_Rule]:
     if _has_new_ids(handle):
         made = rank.empty(plan.tokens, plan.topk, torch.int16)
         plan.copy((rank.stream(), 0), [("sent_idx", made)])
-        ids = _like(handle, "topk_idx", made, handle._id_type)
+        ids = _like(handle, "topk_idx", made)
         routed = torch.where((ids >= 0) & (ids < handle.num_experts), ids, -1)
         yield _Rule("topk_idx", ids, routed != made, _UNCHANGED)
     if _has_new_ends(handle):
         made = rank.vector(rank.ranks)
         plan.copy((rank.stream(), 0), [("source_end", made)])
         made = by_scaleup_rank(made, scaleup_ranks)
-        ends = _like(handle, _ENDS, made, torch.int32)
+        ends = _like(handle, _ENDS, made)
         yield _Rule(_ENDS, ends, ends != made, _UNCHANGED)
 
 
 def _metadata(handle: EPHandle) -> tuple[Tensor, Tensor, Tensor]:
     """The caller's metadata, and the two results of `EPHandle._metadata`."""
     made, planned = handle._metadata()
-    metadata = _like(handle, _METADATA, made, torch.int32)
+    metadata = _like(handle, _METADATA, made)
     if handle._metadata_as_read is not None:
         # If a graph has made the plan anew since the metadata was read, that is not an edit.
         metadata = torch.where((metadata == handle._metadata_as_read).all(), made, metadata)
     return metadata, made, planned
 
 
-def _like(handle: EPHandle, name: str, made: Tensor, dtype: torch.dtype) -> Tensor:
-    """The attribute `name`, which must have the shape and device of `made`."""
+def _like(handle: EPHandle, name: str, made: Tensor) -> Tensor:
+    """The attribute `name`, moved to `made`'s device. It must be integers in `made`'s shape."""
     tensor = getattr(handle, name)
     if not isinstance(tensor, Tensor):
         raise UsageError(f"handle.{name}: it is a {type(tensor).__name__}, not a tensor")
-    if (tensor.shape, tensor.dtype, tensor.device) != (made.shape, dtype, made.device):
+    if tensor.shape != made.shape or tensor.dtype not in _INTEGERS:
         raise UsageError(
-            f"handle.{name}: it is {list(tensor.shape)} of {tensor.dtype} on {tensor.device}, "
-            f"but must be {list(made.shape)} of {dtype} on {made.device}"
+            f"handle.{name}: it is {list(tensor.shape)} of {tensor.dtype}, "
+            f"but must be {list(made.shape)} of signed integers"
         )
-    return tensor
+    return tensor.to(made.device)
 
 
 def _enforce(rules: list[_Rule]) -> None:

@@ -35,6 +35,7 @@ class EPHandle:
         expert_alignment: int,
         do_expand: bool,
         num_sms: int,
+        owns_ids: bool,
     ) -> None:
         self._rank, self._plan, self._id_type = rank, plan, topk_idx.dtype
         self.topk_idx, self.num_experts, self.num_sms = topk_idx, num_experts, num_sms
@@ -52,10 +53,11 @@ class EPHandle:
         self.psum_num_recv_tokens_per_scaleup_rank = scaleup_end
         self.dst_buffer_slot_idx = source_end
 
-        # What the dispatch left, to tell later whether the caller has changed it.
+        # What the dispatch left, to tell later whether the caller has changed it. Ids that
+        # were not copied remain the caller's to overwrite, so they have no version here.
         self._settings = (num_experts, num_max_tokens_per_rank, do_expand, None, None)
         self._ids, self._ends = topk_idx, scaleup_end
-        self._versions = (version(topk_idx), version(scaleup_end))
+        self._versions = (version(topk_idx) if owns_ids else None, version(scaleup_end))
         self._metadata_as_read: Tensor | None = None
 
     @functools.cached_property

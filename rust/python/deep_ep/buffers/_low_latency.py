@@ -1,6 +1,7 @@
 """The low-latency methods of `Buffer`."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ Handle = tuple[Tensor, Tensor, int, int, int]
 Hook = Callable[[], None] | None
 
 
-def _refuse_edits(handle: Handle) -> None:
+def _check_handle(handle: Handle) -> None:
     """DeepEP follows the entries of a handle, but Ferry follows the plan that they describe."""
     sources, ranges, tokens, _, experts = handle
     own_ranges, own_tokens, own_experts = sources._dispatched  # type: ignore[attr-defined]
@@ -31,10 +32,19 @@ def _refuse_edits(handle: Handle) -> None:
             f"handle: it has {tokens} tokens a rank and {experts} experts, "
             f"but its dispatch had {own_tokens} and {own_experts}"
         )
-    # Torch counts no edits of a tensor that was made in inference mode.
+    # Torch counts no writes to a tensor that was made in inference mode. A write that it has
+    # counted may only have restored the same values, so it is no error.
     if not sources.is_inference() and (sources._version or own_ranges._version):
-        raise UsageError("handle: its src_info or layout_range has been edited since the dispatch")
-    if ranges is not own_ranges and not torch.equal(ranges, own_ranges):
+        warnings.warn(
+            "handle: its src_info or layout_range has been written since the dispatch, "
+            "but Ferry follows the dispatch",
+            stacklevel=2,
+        )
+    if ranges is own_ranges or ranges is None:
+        return
+    # A graph cannot wait for the comparison.
+    is_captured = own_ranges.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not is_captured and not torch.equal(ranges.to(own_ranges.device), own_ranges):
         raise UsageError("handle: its layout_range is not from the same dispatch as its src_info")
 
 
@@ -164,7 +174,7 @@ class LowLatency(Base):
         plan = attached_plan(handle[0], _native.LowLatencyPlan)
         if plan is None:
             raise UsageError("handle: it is not from low_latency_dispatch")
-        _refuse_edits(handle)
+        _check_handle(handle)
         if zero_copy:
             if self._combine_buffer is None:
                 raise UsageError("zero_copy needs get_next_low_latency_combine_buffer")

@@ -329,6 +329,7 @@ class V2(Base):
             alignment,
             request.alignment is not None,
             launch[1],
+            copies_ids,
         )
 
     def combine(
