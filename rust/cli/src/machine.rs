@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use ferry::interop::GroupExt;
 use ferry::interop::diagnostics::resolved_timeout;
 use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
 use ferry_bootstrap::Bootstrap;
@@ -12,7 +13,7 @@ use ferry_reference::even_split;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::options::{DeviceChoice, Options, Placement};
+use crate::options::{DeviceChoice, Mode, Options, Placement};
 
 /// This process's devices, and how its ranks are placed on them.
 pub struct Machine {
@@ -24,6 +25,7 @@ pub struct Machine {
     nodes: Option<usize>,
     link: Option<Link>,
     sms: Option<usize>,
+    mode: Mode,
 }
 
 /// What the work of one rank is given.
@@ -56,7 +58,7 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    fn of(Rank { group, bootstrap }: &mut Rank) -> Result<Self> {
+    fn of(Rank { group, bootstrap }: &mut Rank, mode: Mode) -> Result<Self> {
         let device = group.device();
         let uuids: BTreeSet<String> = bootstrap
             .all_gather(&ferry::interop::capabilities(device).uuid.to_string())?
@@ -68,7 +70,7 @@ impl Hardware {
             device_name: device.name().to_owned(),
             gpus: if is_gpu { uuids.len() } else { 0 },
             hosts: bootstrap.places().iter().map(|place| place.host).collect::<BTreeSet<_>>().len(),
-            sms: is_gpu.then(|| group.sms()),
+            sms: is_gpu.then(|| sms_in(mode, group)),
             nodes: group.nodes().into_iter().max().map_or(1, |last| last + 1),
             link: group.link().map(|link| link.to_string()),
         })
@@ -82,6 +84,14 @@ impl Hardware {
         let sms = self.sms.map(|sms| format!("{sms} SMs a rank"));
         let nodes = self.link.as_ref().map(|link| format!("{} nodes over {link}", self.nodes));
         [Some(device), sms, nodes].into_iter().flatten()
+    }
+}
+
+/// The SMs that a rank's kernels use. Without `--sms`, each mode has its own default.
+fn sms_in(mode: Mode, group: &Group) -> usize {
+    match mode {
+        Mode::Normal => group.sms(),
+        Mode::LowLatency => group.low_latency_sms(),
     }
 }
 
@@ -104,7 +114,7 @@ impl Machine {
     pub fn new(options: &Options) -> Result<Self> {
         let gpus = count_gpus(options.placement.device)?;
         let machine = Self::without_gpus(&options.placement, Rendezvous::from_env()?)?;
-        let machine = Self { gpus, sms: options.sms, ..machine };
+        let machine = Self { gpus, sms: options.sms, mode: options.mode, ..machine };
         machine.device(0)?;
         Ok(machine)
     }
@@ -119,7 +129,8 @@ impl Machine {
                 rendezvous.ranks()
             );
         }
-        Ok(Self { gpus: 0, launched, nodes: placement.nodes, link: placement.link, sms: None })
+        let (nodes, link) = (placement.nodes, placement.link);
+        Ok(Self { gpus: 0, launched, nodes, link, sms: None, mode: Mode::Normal })
     }
 
     /// The number of ranks that the launcher has started. Without a launcher it is `default`,
@@ -180,7 +191,9 @@ impl Machine {
             let bootstrap = Bootstrap::open(for_command, resolved_timeout(options)?)?;
             let mut rank = Rank { group, bootstrap };
             match work(&mut rank) {
-                Ok(result) => Ok((Hardware::of(&mut rank)?, rank.bootstrap.all_gather(&result)?)),
+                Ok(result) => {
+                    Ok((Hardware::of(&mut rank, self.mode)?, rank.bootstrap.all_gather(&result)?))
+                }
                 Err(error) => {
                     rank.bootstrap.fail(&format!("{error:#}"));
                     Err(error)
