@@ -13,9 +13,7 @@ use ferry::{
 use ferry_test_support::{
     Executor, Job, capture, failure, host, on_both_executors, on_every_topology, options,
 };
-use googletest::prelude::{
-    contains_substring, each, ends_with, eq, expect_eq, expect_that, starts_with,
-};
+use googletest::prelude::{contains_substring, each, eq, expect_eq, expect_that};
 
 use crate::lifetimes::RoundTrip;
 
@@ -388,6 +386,7 @@ fn a_late_rank_leaves_the_memory_of_a_failed_call_alone(executor: Executor) -> R
 }
 
 /// An eager call finds its rows staged, so the late rank completes it and fails only in its next.
+/// Its error still names the call in which its peer waited.
 fn come_late(executor: Executor, is_eager: bool) -> Result<()> {
     let barrier = Barrier::new(2);
     let errors = executor.run(2, &options().timeout(Duration::from_secs(2)), |group| {
@@ -415,13 +414,7 @@ fn come_late(executor: Executor, is_eager: bool) -> Result<()> {
     })?;
     let late =
         "rank 0 waited 2s for rank 1 in dispatch (call 6): it is alive, but has not got that far";
-    if is_eager {
-        expect_eq!(errors[0], late);
-        expect_that!(errors[1], starts_with("rank 0 waited 2s for rank 1 in "));
-        expect_that!(errors[1], ends_with("it is alive, but has not got that far"));
-    } else {
-        expect_eq!(errors, [late; 2]);
-    }
+    expect_eq!(errors, [late; 2]);
     Ok(())
 }
 

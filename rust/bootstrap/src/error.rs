@@ -42,7 +42,7 @@ impl SetupError {
         what: &str,
     ) -> Self {
         let cause = format!("{} did not {what}", name_ranks(missing));
-        let cause = Cause::Absent { waiter: rank, timeout: deadline.timeout(), cause };
+        let cause = Cause::Absent { waiter: rank, call: None, timeout: deadline.timeout(), cause };
         Self::Elsewhere(Blame { rank: missing[0], cause })
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::fault::operation_name;
 
 /// Longer causes are cut, so that a message with one fits in a socket's buffer and is sent without
 /// a wait.
@@ -27,8 +28,9 @@ pub enum Cause {
     Closed,
     /// Its connection ended without a departure message.
     Died,
-    /// The rank `waiter` timed out while waiting for it.
-    Absent { waiter: usize, timeout: Duration, cause: String },
+    /// The rank `waiter` timed out while waiting for it. `call` has the `abi::OP_*` and the number
+    /// of the waiter's call, or is `None` in the set-up. Other ranks may hear of it in a later call.
+    Absent { waiter: usize, call: Option<(u32, u64)>, timeout: Duration, cause: String },
     /// It does not answer, and a link to it has broken with this error.
     Unreachable(String),
     /// It refused its own arguments to a call that others made.
@@ -88,7 +90,10 @@ impl Blame {
             Cause::Unreachable(cause) => format!("cannot be reached: {cause}"),
             Cause::Masked => return Error::Masked { rank: peer },
             Cause::Refused => return Error::PeerRefused { peer, host, operation, call },
-            Cause::Absent { waiter: rank, timeout, cause } => {
+            Cause::Absent { waiter: rank, call, timeout, cause } => {
+                let Scene { operation, call } = call.map_or(Scene::SET_UP, |(operation, call)| {
+                    Scene { operation: operation_name(operation), call }
+                });
                 return Error::Timeout { rank, peer, host, operation, call, timeout, cause };
             }
             Cause::Mismatch { what, ours, peer, theirs } => {

@@ -140,7 +140,8 @@ impl Evidence {
                         hosts[absent]
                     ));
                 }
-                Blame { rank: absent, cause: Cause::Absent { waiter: rank, timeout, cause } }
+                let call = Some((fault.operation, call));
+                Blame { rank: absent, cause: Cause::Absent { waiter: rank, call, timeout, cause } }
             }
             _ => match blame_for(fault, rank) {
                 Some(blame) => blame,
