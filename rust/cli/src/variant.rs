@@ -48,7 +48,7 @@ pub struct VariantFlags {
     pub round_once: Option<bool>,
 }
 
-/// What the flags come to. The default is a row per rank, planned and dispatched in two calls.
+/// What the flags come to. The default is a row per token, planned and dispatched in two calls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Variant {
     pub layout: Layout,

@@ -49,7 +49,8 @@ pub struct Group {
 pub struct Traffic {
     /// By peer: what this rank stored in the peer's memory, or sent to it over the link.
     pub written: Vec<u64>,
-    /// By peer: what this rank loaded from the peer's memory.
+    /// By peer: what this rank loaded from the peer's memory. That includes the dispatch of a small
+    /// batch, and one with scales in columns, even into a lent output.
     pub read: Vec<u64>,
     /// The rows that this rank's dispatches, in either mode, have sent to other nodes.
     pub wire_rows: u64,

@@ -78,7 +78,8 @@ impl GroupOptions {
 
     /// The size of the buffer through which normal mode copies rows that are not lent: 32 MiB by
     /// default, and at least 64 KiB. It must hold three rows. A larger batch passes through it in
-    /// rounds, so it serves any number of tokens.
+    /// rounds, so it serves any number of tokens. On one node, a rank also has two eager buffers
+    /// for planning and for small batches, each normally a quarter of this size.
     ///
     /// Across nodes it must hold three rows for each rank, and wire memory takes as much again. The
     /// default is then 3 MiB for each rank, from 32 to 384 MiB.
@@ -113,7 +114,8 @@ impl GroupOptions {
     }
 
     /// The bytes that each of `ranks` ranks on one node allocates for the group: signals,
-    /// staging, the low-latency slots and the arena. A GPU rounds them up to its page size.
+    /// staging, the eager buffers, the low-latency slots and the arena. A GPU rounds them up to its
+    /// page size.
     pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
         Ok(self.cluster_bytes(&[ranks])?.window)
     }

@@ -36,7 +36,7 @@ impl<'a> CombineOptions<'a> {
     /// Rounds only the result. Rows then return to their tokens singly, and are summed there in `f32`:
     /// first the biases, then `weight * row` as fused multiply-adds in top-k slot order. With a row per
     /// expert, a row takes the first slot that names its expert, and the result does not depend on
-    /// where the experts are. With a row per rank, a row takes the last slot that it serves.
+    /// where the experts are. With a row per token, a row takes the last slot that it serves.
     ///
     /// More rows cross the links this way. Either all ranks ask for it or none.
     pub fn round_once(self) -> Self {

@@ -5,7 +5,7 @@ use ferry_executor::Tensor;
 
 use crate::copies::PlanCopies;
 
-/// What kind of plan to make. By default it has a row per rank, exact sizes and no weights.
+/// What kind of plan to make. By default it has a row per token, exact sizes and no weights.
 ///
 /// All ranks must choose the same options, except for `drop_overflow` and the values of `max_rows`
 /// and `max_tokens`.
@@ -40,7 +40,7 @@ impl<'a> PlanOptions<'a> {
     /// capture the call. If more arrive, the group ends with
     /// [`Error::Overflow`](ferry_core::Error::Overflow).
     ///
-    /// With a row per rank, the tokens of all ranks together are always enough. With a row per
+    /// With a row per token, the tokens of all ranks together are always enough. With a row per
     /// expert, multiply that by `min(topk, local experts)` and add `alignment - 1` for each local
     /// expert.
     pub fn max_rows(self, rows: usize) -> Self {

@@ -131,7 +131,7 @@ def _dispatch(
     zeroes_tail: bool,
     group: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """An `alignment` of 0 gives a row per rank. `max_rows` and `max_tokens` are -1 if not given.
+    """An `alignment` of 0 gives a row per token. `max_rows` and `max_tokens` are -1 if not given.
 
     A compiler's cache outlives the group, so every shape must follow from the arguments alone.
     That is why `local_experts` is one of them.

@@ -48,7 +48,7 @@ class Options(NamedTuple):
 class PlanRequest(NamedTuple):
     """What a fresh dispatch is planned from, with the options of Rust's `PlanOptions`.
 
-    `alignment` is `None` for a row per rank. If the routing is to follow DeepEP's layout tensors
+    `alignment` is `None` for a row per token. If the routing is to follow DeepEP's layout tensors
     rather than `topk_idx`, `given` has the tokens per expert and each token's ranks.
     """
 

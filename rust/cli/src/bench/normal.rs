@@ -99,7 +99,7 @@ struct Calls<'a> {
     layout: Option<Layout>,
     input: Tensor,
     input_scales: Tensor,
-    /// What a weighted combine multiplies by, with a row per rank.
+    /// What a weighted combine multiplies by, with a row per token.
     row_weights: Tensor,
     /// The rows in use, and the rows of the tensors on the experts' side.
     rows: usize,

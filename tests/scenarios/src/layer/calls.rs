@@ -7,7 +7,7 @@ use ferry_test_support::{Slab, finish_calls};
 
 use super::{Order, Room, Scenario, Way};
 
-/// The alignment of `PlanCopies::expert_end` with a row per rank.
+/// The alignment of `PlanCopies::expert_end` with a row per token.
 pub(super) const END_ALIGNMENT: usize = 3;
 
 /// The tensors of one rank. They lie in a slab, which must outlive them.
