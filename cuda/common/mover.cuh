@@ -162,6 +162,27 @@ class Mover {
     start_plain_load(buffer_, from, bytes, barrier_);
   }
 
+  /// The same for several chunks at once. A lane whose `from` is not null loads one to its `offset`
+  /// in the buffer, a multiple of 16.
+  FERRY_DEVICE void load_each(const char* from, uint32_t offset, uint32_t bytes,
+                              ptx::Policy policy) {
+    ptx::bulk_wait_read();
+    __syncwarp();
+#if FERRY_HAS_TMA
+    if (from && alignment_bits(from, bytes) % 16 == 0) {
+      ptx::bulk_load_held(buffer_ + offset, from, bytes, barrier_, policy);
+      from = nullptr;
+    }
+#endif
+    for (uint32_t lanes = __ballot_sync(kAllLanes, from != nullptr); lanes; lanes &= lanes - 1) {
+      const uint32_t lane = lowest_bit(lanes);
+      hold_plain_load(buffer_ + __shfl_sync(kAllLanes, offset, lane), from_lane(from, lane), bytes,
+                      barrier_, copy_in);
+    }
+    __syncwarp();
+    if (lane_index() == 0) ptx::barrier_arrive(barrier_);
+  }
+
   FERRY_DEVICE void await_load() {
     await_copy(call_, barrier_, parity_);
     parity_ ^= 1;
@@ -213,19 +234,7 @@ class Mover {
                                 ptx::Policy store_policy) {
     const uint32_t scales_offset = ceil_div(row_bytes, 16) * 16;
     const uint32_t bytes = scales_offset + ceil_div(scale_columns, 4) * 16;
-    ptx::bulk_wait_read();
-    __syncwarp();
-#if FERRY_HAS_TMA
-    if (from) ptx::bulk_load_held(buffer_ + offset, from, bytes, barrier_, load_policy);
-#else
-    for (uint32_t lanes = __ballot_sync(kAllLanes, from != nullptr); lanes; lanes &= lanes - 1) {
-      const uint32_t lane = lowest_bit(lanes);
-      hold_plain_load(buffer_ + __shfl_sync(kAllLanes, offset, lane), from_lane(from, lane), bytes,
-                      barrier_, copy_in);
-    }
-#endif
-    __syncwarp();
-    if (lane_index() == 0) ptx::barrier_arrive(barrier_);
+    load_each(from, offset, bytes, load_policy);
     const RowPlace to = destination();
     await_load();
     store(to.row, row_bytes, store_policy, offset);
@@ -249,6 +258,10 @@ class Mover {
     ptx::fence_bulk_global();
     __syncwarp();
   }
+
+ protected:
+  FERRY_DEVICE char* buffer() const { return buffer_; }
+  FERRY_DEVICE uint32_t buffer_bytes() const { return buffer_bytes_; }
 
  private:
   const Call& call_;

@@ -109,11 +109,11 @@ FERRY_DEVICE void hold(const PlanArgs& args, uint32_t row, uint32_t slot, uint32
   at<float>(args.held_weights)[index] = local_expert < 0 && !args.keeps_weights ? 0 : weight;
 }
 
-/// The grid marks the rows past the last held one as empty.
-FERRY_DEVICE void fill_rest(const PlanArgs& args, uint32_t rows) {
+/// Thread `thread` of `threads` does its part of marking the held tokens from `rows` on as empty.
+FERRY_DEVICE void fill_rest(const PlanArgs& args, uint32_t rows, uint32_t thread,
+                            uint32_t threads) {
   const PlanView& plan = args.plan;
   const bool plans = makes_plan(args.signature);
-  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
   const uint64_t end = uint64_t{plan.capacity} * plan.topk;
 #pragma unroll 1
   for (uint64_t i = uint64_t{rows} * plan.topk + thread; i < end; i += threads) {

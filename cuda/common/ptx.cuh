@@ -129,16 +129,6 @@ FERRY_DEVICE void or_release_shared(uint32_t* word, uint32_t bits) {
                : "memory");
 }
 
-/// Increments `word`, which wraps to 0 after `last`. Returns the old value.
-FERRY_DEVICE uint32_t increment_shared(uint32_t* word, uint32_t last) {
-  uint32_t old;
-  asm volatile("atom.acq_rel.cta.shared.inc.u32 %0, [%1], %2;"
-               : "=r"(old)
-               : "r"(shared_address(word)), "r"(last)
-               : "memory");
-  return old;
-}
-
 /// With programmatic dependent launch, a kernel may start before the one before it has ended. It
 /// must call this before it touches global memory. It must not use `__ldg` on anything that kernels
 /// write, since the compiler may move such a load above this call.

@@ -41,8 +41,6 @@ struct alignas(8) Summand {
   bool has_row = false;
   /// Set once the row is in shared memory, so that its source may be overwritten.
   DoneFlag loaded;
-  /// Set once the sum is stored. Only the last term of a partial sum has it.
-  DoneFlag stored;
 };
 
 /// The state of one buffer of a pipeline. The loader's copy completes the mbarrier `full`, and the
@@ -51,25 +49,22 @@ struct Stage {
   uint64_t full;
   uint64_t empty;
   Summand summand;
-  uint32_t adders_done;
 };
-static_assert(sizeof(Stage) == BUFFER_STATE_BYTES);
+static_assert(sizeof(Stage) <= BUFFER_STATE_BYTES);
 
-/// The registers in which one warp sums its part of a chunk. A lane has `kVectors` vectors, the
-/// first at byte `first` of the chunk and the others `step` bytes apart.
+/// The registers in which one warp sums up to `kVectors * kWarpBytes` of a row.
 template <class Type, uint32_t kVectors>
 class Accumulator {
  public:
-  FERRY_DEVICE Accumulator(uint32_t first, uint32_t step) : first_(first), step_(step) {}
-
-  /// Adds a chunk of `bytes`, and reads no vector that begins after `last`.
-  FERRY_DEVICE void add(float weight, const char* from, uint32_t bytes, uint32_t last) {
+  /// Adds a chunk of `bytes`. It may read all `kVectors * kWarpBytes`, so the last buffer of a
+  /// block needs padding.
+  FERRY_DEVICE void add(float weight, const char* from, uint32_t bytes) {
     const auto add_vectors = [&](uint32_t begin, uint32_t end) {
       uint4 vectors[kVectors];
 #pragma unroll
       for (uint32_t i = begin; i < end; ++i) {
         // What is summed past the end of the chunk is never stored.
-        vectors[i] = ptx::load_shared(from + min(first_ + i * step_, last));
+        vectors[i] = ptx::load_shared(from + offset_of(i));
       }
 #pragma unroll
       for (uint32_t i = begin; i < end; ++i) sums_[i].add(weight, vectors[i]);
@@ -77,21 +72,18 @@ class Accumulator {
     // For a short chunk, skip the arithmetic on the vectors that lie past its end.
     constexpr uint32_t kShort = 4;
     add_vectors(0, kShort);
-    if (bytes > kShort * step_) add_vectors(kShort, kVectors);
+    if (bytes > kShort * kWarpBytes) add_vectors(kShort, kVectors);
   }
 
-  /// A partial sum stays in L2, since another reducer will soon read it. A result is streamed out.
-  FERRY_DEVICE void store(char* to, uint32_t bytes, bool is_partial_sum) const {
+  FERRY_DEVICE void store(char* to, uint32_t bytes) const {
     const bool aligned = alignment_bits(to, bytes) % kVectorBytes == 0;
 #pragma unroll
     for (uint32_t i = 0; i < kVectors; ++i) {
-      const uint32_t offset = first_ + i * step_;
+      const uint32_t offset = offset_of(i);
       if (offset >= bytes) break;
       const uint4 vector = sums_[i].narrow();
       if (!aligned) {
         store_ragged(to + offset, vector, bytes - offset);
-      } else if (is_partial_sum) {
-        __stcg(reinterpret_cast<uint4*>(to + offset), vector);
       } else {
         __stcs(reinterpret_cast<uint4*>(to + offset), vector);
       }
@@ -99,8 +91,10 @@ class Accumulator {
   }
 
  private:
-  uint32_t first_;
-  uint32_t step_;
+  FERRY_DEVICE static uint32_t offset_of(uint32_t vector) {
+    return vector * kWarpBytes + lane_index() * kVectorBytes;
+  }
+
   Floats<Type> sums_[kVectors];
 };
 
@@ -116,7 +110,6 @@ class Pipeline {
   FERRY_DEVICE static void prepare(Stage& stage, uint32_t adders) {
     ptx::barrier_init(&stage.full, 1);
     ptx::barrier_init(&stage.empty, adders);
-    stage.adders_done = 0;
   }
 
   /// The loader queues a term for each lane that `has` one, in the order of the lanes. It loads a
@@ -168,35 +161,26 @@ class Pipeline {
   /// gave up.
   template <class Type>
   FERRY_DEVICE bool add(uint32_t adder, uint32_t adders) {
-    const uint32_t first = adder * kWarpBytes + lane_index() * kVectorBytes;
-    const uint32_t step = adders * kWarpBytes;
+    // Each adder takes its own part of a buffer.
+    const uint32_t part = ceil_div(bytes_, adders * kWarpBytes) * kWarpBytes, first = adder * part;
     while (true) {
-      Accumulator<Type, ADDER_BYTES / kWarpBytes> sum(first, step);
-      Summand summand;
-      while (true) {
+      Accumulator<Type, ADDER_BYTES / kWarpBytes> sum;
+      char* output = nullptr;
+      uint32_t bytes;
+      while (!output) {
         Stage& stage = stages_[index_];
         if (!await_barrier(call_, &stage.full, parity_)) return false;
-        summand = stage.summand;
+        const Summand summand = stage.summand;
         if (summand.bytes == 0) return true;
-        if (first == 0 && summand.loaded) summand.loaded.set();
-        if (summand.has_row) {
-          sum.add(summand.weight, buffer(index_), summand.bytes, bytes_ - kVectorBytes);
-        }
-        if (summand.output) break;
-        release();
-      }
-      // The last adder to store its part sets `stored`. The adders count themselves in the stage,
-      // so such a sum releases its last stage only after the store.
-      if (!summand.stored) release();
-      sum.store(summand.output, summand.bytes, bool{summand.stored});
-      if (summand.stored) {
-        __syncwarp();
-        if (lane_index() == 0 &&
-            ptx::increment_shared(&stages_[index_].adders_done, adders - 1) == adders - 1) {
-          summand.stored.set();
+        if (first + lane_index() == 0 && summand.loaded) summand.loaded.set();
+        output = summand.output;
+        bytes = min(max(uint32_t{summand.bytes}, first) - first, part);
+        if (summand.has_row && bytes > 0) {
+          sum.add(summand.weight, buffer(index_) + first, bytes);
         }
         release();
       }
+      sum.store(output + first, bytes);
     }
   }
 
@@ -270,24 +254,21 @@ class SingleWarpReducer {
     char* output = from_lane(summand.output, last);
     for (uint32_t rest = summand.bytes;; rest -= bytes_, row += bytes_, output += bytes_) {
       const uint32_t bytes = min(rest, bytes_);
-      Accumulator<Type, SINGLE_WARP_BYTES / kWarpBytes> sum(lane_index() * kVectorBytes,
-                                                            kWarpBytes);
+      Accumulator<Type, SINGLE_WARP_BYTES / kWarpBytes> sum;
       for (uint32_t left = __ballot_sync(kAllLanes, loads); left;) {
         const uint32_t ahead = __popc(left & bits_below(lane_index()));
         load((left >> lane_index() & 1) && ahead < count_, ahead, row, bytes, policy);
 #pragma unroll 1
         for (uint32_t index = 0; index < count_ && left; ++index, left &= left - 1) {
           const float weight = __shfl_sync(kAllLanes, summand.weight, lowest_bit(left));
-          sum.add(weight, buffer(index), bytes, ~0u);
+          sum.add(weight, buffer(index), bytes);
         }
         __syncwarp();
       }
       if (rest <= bytes_ && summand.loaded) summand.loaded.set();
-      sum.store(output, bytes, __any_sync(kAllLanes, bool{summand.stored}));
+      sum.store(output, bytes);
       if (rest <= bytes_) break;
     }
-    __syncwarp();
-    if (summand.stored) summand.stored.set();
     return true;
   }
 

@@ -32,13 +32,13 @@ class Sum {
 
   /// Stores the range `bytes` of the row `round(0 + fma(weight, row) over the terms in order)`. The
   /// range begins on a multiple of 16. A lane keeps `kRuns` vectors of each of `kTerms` terms in
-  /// flight.
-  template <uint32_t kRuns, uint32_t kTerms>
+  /// flight. If the rows are `kStreamed`, they are read only this once, and leave L2 first.
+  template <uint32_t kRuns, uint32_t kTerms, bool kStreamed = false>
   FERRY_DEVICE void store(char* to, Range bytes, uint32_t element_type) const {
     __syncwarp();
     with_real_type(element_type, [&]<class Type>(Type) {
       if ((reinterpret_cast<Address>(to) | address_bits_ | bytes.end) % kVectorBytes == 0) {
-        store_aligned<Type, kRuns, kTerms>(to, bytes);
+        store_aligned<Type, kRuns, kTerms, kStreamed>(to, bytes);
       } else {
         store_unaligned<Type>(to, bytes);
       }
@@ -46,7 +46,7 @@ class Sum {
   }
 
  private:
-  template <class Type, uint32_t kRuns, uint32_t kTerms>
+  template <class Type, uint32_t kRuns, uint32_t kTerms, bool kStreamed>
   FERRY_DEVICE void store_aligned(char* to, Range bytes) const {
 #pragma unroll 1
     for (uint32_t first = bytes.begin + lane_index() * kVectorBytes; first < bytes.end;
@@ -62,7 +62,8 @@ class Sum {
 #pragma unroll
           for (uint32_t run = 0; run < kRuns; ++run) {
             if (first + run * kWarpBytes >= bytes.end) break;
-            vectors[i][run] = __ldcg(reinterpret_cast<const uint4*>(row + run * kWarpBytes));
+            const uint4* vector = reinterpret_cast<const uint4*>(row + run * kWarpBytes);
+            vectors[i][run] = kStreamed ? __ldcs(vector) : __ldcg(vector);
           }
         }
 #pragma unroll

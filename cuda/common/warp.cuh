@@ -158,6 +158,19 @@ class SharedMemory {
   uint32_t used_ = 0;
 };
 
+/// Brings a kernel's arguments into the constant cache while the kernel before is still running.
+/// They must begin with `Peers`, most of whose windows are unused.
+template <class Args>
+FERRY_DEVICE void touch_arguments(const Args& args) {
+  constexpr uint32_t kLineWords = 16, kWords = sizeof(args) / 4;
+  const uint32_t* words = reinterpret_cast<const uint32_t*>(&args);
+  uint32_t all = words[kWords - 1];
+#pragma unroll
+  for (uint32_t i = sizeof(Peers::windows) / 4; i < kWords; i += kLineWords) all ^= words[i];
+  // A use that does nothing, and that the compiler cannot drop.
+  if (all == 0x9e3779b9) __nanosleep(0);
+}
+
 }  // namespace ferry
 
 #endif  // CUDA_COMMON_WARP_CUH_

@@ -28,7 +28,8 @@ class Planner : public DispatchRounds<Planner> {
          i += gridDim.x * blockDim.x) {
       at<Tile>(plan.tiles)[i] = load_tile(at<Tile>(args_.tiles) + i);
     }
-    fill_rest(args_, at<PlanHeader>(plan.header)->rows);
+    fill_rest(args_, at<PlanHeader>(plan.header)->rows, blockIdx.x * blockDim.x + threadIdx.x,
+              gridDim.x * blockDim.x);
 
     // Exchange the routing.
     run_rounds(*this);

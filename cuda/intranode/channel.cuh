@@ -134,9 +134,11 @@ class Channel {
     __syncwarp();
     meanwhile();
     if (peer < ranks()) {
-      const Descriptor& theirs = inbox(peer).descriptors[parity];
-      ok = ok && (call.is_masked(peer) || (await_entry(peer, blockIdx.x) &&
-                                           call.agrees(peer, state().signature, theirs.signature)));
+      const bool is_masked = call.is_masked(peer);
+      ok = ok && (is_masked || await_entry(peer, blockIdx.x));
+      const Descriptor& received = inbox(peer).descriptors[parity];
+      const Descriptor theirs = load_after_signature(received);
+      ok = ok && (is_masked || call.agrees(peer, state().signature, received.signature));
       if (ok) on_peer(peer, ours, theirs);
     } else if (threadIdx.x >= MAX_NODE_RANKS) {
 #pragma unroll 1
@@ -218,6 +220,20 @@ class Channel {
   FERRY_DEVICE static State& state() {
     __shared__ State state;
     return state;
+  }
+
+  /// Starts to load the fields of a descriptor that follow its signature, so that they take the
+  /// same trip to L2 as the signature does.
+  FERRY_DEVICE static Descriptor load_after_signature(const Descriptor& received) {
+    return {.tokens = __ldcg(&received.tokens),
+            .sent_rows = __ldcg(&received.sent_rows),
+            .sent_begin = __ldcg(&received.sent_begin),
+            .sent_end = __ldcg(&received.sent_end),
+            .held_begin = __ldcg(&received.held_begin),
+            .scale_row_stride = __ldcg(&received.scale_row_stride),
+            .scale_column_stride = __ldcg(&received.scale_column_stride),
+            .rows_offset = __ldcg(&received.rows_offset),
+            .scales_offset = __ldcg(&received.scales_offset)};
   }
 
   FERRY_DEVICE void record_epoch() const {

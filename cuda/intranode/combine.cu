@@ -16,9 +16,8 @@
 //
 // Every rank plays both parts at once, so the warps of a block have roles:
 //
-//   token reducers      add the partial sums of this rank's tokens, and store the results
-//   partial reducers    weigh and add this rank's rows for a token, into its source rank's ring
-//   pushers             copy rows that need no sum or weight into their source ranks' rings
+//   reducers            add the partial sums of this rank's tokens, and store the results
+//   pushers             make this rank's partial sums, and copy them into their source ranks' rings
 //   signalling warps    two warps that send and poll the rings' counts
 //
 // `rust/intranode/src/roles.rs` chooses how many warps each role gets.
@@ -26,23 +25,19 @@
 
 #include "cuda/intranode/eager_combine.cuh"
 #include "cuda/intranode/rings.cuh"
+#include "cuda/intranode/summing_mover.cuh"
 
 namespace ferry {
 namespace {
-
-/// Queues terms from this rank's own tensors, which need no wait and are read only once.
-template <class Reducer>
-FERRY_DEVICE bool push_local(Reducer& reducer, bool has, const Summand& summand, const char* row) {
-  return reducer.push(has, summand, row, ptx::evict_first(), [] { return true; });
-}
 
 class Combiner {
  public:
   FERRY_DEVICE explicit Combiner(const CombineArgs& args)
       : args_(args), plan_(args.plan), channel_(args.peers, args.signature) {
     SharedMemory shared;
-    buffers_ =
-        shared.take<char>(pusher_offset(args.pushers) + (args.adders == 0 ? SINGLE_WARP_BYTES : 0));
+    const uint32_t padding =
+        args.adders == 0 ? SINGLE_WARP_BYTES : args.adders * ADDER_BYTES - args.stage_bytes;
+    buffers_ = shared.take<char>(pusher_offset(args.pushers) + padding);
     stages_ = shared.take<Stage>(reducer_stages() + args.pushers);
     states_ = shared.take<PeerRings>(channel_.ranks());
   }
@@ -65,13 +60,11 @@ class Combiner {
   }
 
  private:
-  FERRY_DEVICE uint32_t reducer_stages() const {
-    return (args_.token_reducers + args_.partial_reducers) * args_.stages;
-  }
+  FERRY_DEVICE uint32_t reducer_stages() const { return args_.reducers * args_.stages; }
 
   /// Where a pusher's buffers begin, after those of the reducers.
   FERRY_DEVICE uint32_t pusher_offset(uint32_t pusher) const {
-    return reducer_stages() * args_.stage_bytes + pusher * args_.claimed_chunks * args_.chunk_bytes;
+    return reducer_stages() * args_.stage_bytes + pusher * args_.pusher_bytes;
   }
 
   FERRY_DEVICE const Divisor& chunks() const { return args_.chunks_per_row; }
@@ -121,23 +114,17 @@ class Combiner {
     if (has_rings && warp == COMBINE_WARPS - 1) return rings().watch_peers();
     // If this rank's rows are lent, the host may have put every warp in a reducer. Should a peer's
     // not be lent, the last reducer is dropped to free the warp that watches the rings.
-    const uint32_t token_reducers =
-        min(args_.token_reducers, (COMBINE_WARPS - has_rings) / reducer_warps);
-    const uint32_t reducers = token_reducers + args_.partial_reducers;
+    const uint32_t reducers = min(args_.reducers, (COMBINE_WARPS - has_rings) / reducer_warps);
 
     if (warp < reducers * reducer_warps) {
       // Neighbouring warps run on different schedulers, so this spreads the adders evenly.
       const uint32_t index = warp % reducers, role = warp / reducers, first = index * args_.stages;
       char* buffers = buffers_ + first * args_.stage_bytes;
-      const auto load = [&](auto& reducer) {
-        return index < token_reducers ? load_tokens(reducer, index, token_reducers, has_rings)
-                                      : load_partial_sums(reducer, index);
-      };
       if (args_.adders == 0) {
         return with_real_type(args_.element_type, [&]<class Type>(Type) {
           SingleWarpReducer<Type> reducer(channel_.call, &stages_[first].full, buffers,
                                           args_.stages, args_.stage_bytes);
-          return load(reducer);
+          return load_tokens(reducer, index, reducers, has_rings);
         });
       }
       Pipeline pipeline(channel_.call, stages_ + first, buffers, args_.stages, args_.stage_bytes);
@@ -146,17 +133,18 @@ class Combiner {
           return pipeline.add<Type>(role - 1, args_.adders);
         });
       }
-      const bool ok = load(pipeline);
+      const bool ok = load_tokens(pipeline, index, reducers, has_rings);
       pipeline.close();
       return ok;
     }
     if (const uint32_t pusher = warp - reducers * reducer_warps; pusher < args_.pushers) {
-      return returns_singly(args_) ? push_single_rows(pusher) : push_rows(pusher);
+      if (returns_rows_as_they_are(args_)) return push_rows(pusher);
+      return returns_singly(args_) ? push_single_rows(pusher) : push_partial_sums(pusher);
     }
     return warp != COMBINE_WARPS - 2 || rings().announce_stores();
   }
 
-  /// The main loop of the loader of token reducer `index`. The reducers take the chunks of this
+  /// The main loop of the loader of reducer `index`. The reducers take the chunks of this
   /// channel's tokens round-robin.
   template <class Reducer>
   FERRY_DEVICE bool load_tokens(Reducer& reducer, uint32_t index, uint32_t reducers,
@@ -164,18 +152,19 @@ class Combiner {
     // Pushers store with `evict_last`, so their chunks would linger in L2 unless they are loaded
     // with `evict_first`, which also keeps other rows from displacing them. Without pushers, that
     // policy only slows the loads down.
-    const bool evicts_first = has_rings && args_.partial_reducers == 0;
-    const ptx::Policy policy = evicts_first ? ptx::evict_first() : ptx::evict_normal();
-    const Range tokens = channel_tokens(plan_.tokens);
+    const ptx::Policy policy = has_rings ? ptx::evict_first() : ptx::evict_normal();
     const uint32_t lane = lane_index(), chunks = this->chunks().value;
+    const uint32_t units = channel_tokens(plan_.tokens).size() * chunks;
     TermFinder finder(args_);
-    for (uint32_t unit = index; unit < tokens.size() * chunks; unit += reducers) {
-      const uint32_t token = tokens.begin + unit / this->chunks(), chunk = unit % this->chunks();
-      const uint32_t offset = chunk * args_.chunk_bytes;
+    for (uint32_t unit = index; unit < units; unit += reducers) {
+      const uint32_t token = states_[channel_.rank()].first_token + unit / this->chunks();
+      const uint32_t chunk = unit % this->chunks(), offset = chunk * args_.chunk_bytes;
       Summand summand = {.bytes = static_cast<uint16_t>(bytes_from(offset)), .has_row = true};
       if (std::is_same_v<Reducer, Pipeline> && (args_.bias[0] | args_.bias[1])) {
         const Address bias = lane == 0 ? args_.bias[0] : lane == 1 ? args_.bias[1] : 0;
-        if (!push_local(reducer, bias, summand, place(bias, token, offset))) return false;
+        const char* row = place(bias, token, offset);
+        if (!reducer.push(bias, summand, row, ptx::evict_first(), [] { return true; }))
+          return false;
       }
 
       // Give each lane one term.
@@ -208,44 +197,60 @@ class Combiner {
     return true;
   }
 
-  /// The main loop of the loader of a partial reducer. Finding a token's rows takes as long as
-  /// queueing them, so it claims several chunks, and finds the rows of all their tokens at once.
-  template <class Reducer>
-  FERRY_DEVICE bool load_partial_sums(Reducer& reducer, uint32_t index) const {
+  /// The main loop of a pusher that makes partial sums. Finding a token's rows takes a trip to L2,
+  /// so it claims several chunks, and finds the rows of all their tokens at once.
+  FERRY_DEVICE bool push_partial_sums(uint32_t pusher) const {
+    uint64_t* loaded = &stages_[reducer_stages() + pusher].full;
+    Mover::prepare(loaded);
+    SummingMover mover(channel_.call, buffers_ + pusher_offset(pusher), args_.pusher_bytes, loaded,
+                       args_.element_type);
     bool ok = true;
-    for (Claim claim = {channel_.peer_at(index % channel_.ranks())};
-         (claim = rings().await_claim(wrap(claim.source + 1, channel_.ranks()),
-                                      args_.claimed_chunks, ok));) {
+    uint32_t first = channel_.peer_at(pusher % channel_.ranks());
+    Claim sent;
+    const auto finish_sent = [&] {
+      if (!sent) return;
+      mover.drain();
+      if (lane_index() == 0) states_[sent.source].stored.finish(sent.chunk, 1);
+      sent = {};
+    };
+    while (true) {
+      const uint32_t most = args_.claimed_chunks;
+      const bool is_early = pusher < args_.early_pushers;
+      const Claim claim = sent ? rings().try_claim(first, most, is_early)
+                               : rings().await_claim(first, most, ok, is_early);
+      if (!claim && !sent) return ok;
+      if (!claim) {
+        finish_sent();
+        continue;
+      }
+      first = wrap(claim.source + 1, channel_.ranks());
+
       // Each token of the claim has a lane for each row that it may have.
-      PeerRings& state = states_[claim.source];
-      const uint32_t first = claim.chunk / chunks(), end = claim.chunk + claim.count;
-      const uint32_t position = first + (plan_.slot_row ? lane_index() / args_.topk : lane_index());
+      const uint32_t first_token = claim.chunk / chunks(), end = claim.chunk + claim.count;
+      const uint32_t token =
+          first_token + (plan_.slot_row ? lane_index() / args_.topk : lane_index());
+      const uint32_t first_row = states_[claim.source].first_row;
       int32_t row = -1;
-      if (position <= (end - 1) / chunks()) {
-        const uint64_t slots = uint64_t{state.first_row + first} * plan_.topk;
-        row = plan_.slot_row ? at<int32_t>(plan_.slot_row)[slots + lane_index()]
-                             : state.first_row + position;
+      if (token <= (end - 1) / chunks()) {
+        const uint64_t slots = uint64_t{first_row + first_token} * plan_.topk;
+        row =
+            plan_.slot_row ? at<int32_t>(plan_.slot_row)[slots + lane_index()] : first_row + token;
       }
       const float weight = row >= 0 && args_.weights ? at<float>(args_.weights)[row] : 1;
+
 #pragma unroll 1
       for (uint32_t chunk = claim.chunk; chunk < end; ++chunk) {
         const uint32_t offset = chunk % chunks() * args_.chunk_bytes;
-        Summand summand = {.weight = weight,
-                           .bytes = static_cast<uint16_t>(bytes_from(offset)),
-                           .has_row = row >= 0 && position == chunk / chunks()};
-        // A token whose rows were all dropped has one term, of zeros.
-        const uint32_t terms = max(__ballot_sync(kAllLanes, summand.has_row), 1u);
-        if (terms >> lane_index() == 1) {
-          summand.output = rings().slot(claim.source, channel_.rank(), chunk);
-          summand.stored = state.stored.flag(chunk);
-        }
-        if (!push_local(reducer, terms >> lane_index() & 1, summand,
-                        place(args_.input, row, offset))) {
+        const bool has_row = row >= 0 && token == chunk / chunks();
+        if (!mover.sum(rings().slot(claim.source, channel_.rank(), chunk),
+                       has_row ? place(args_.input, row, offset) : nullptr, weight, args_.weights,
+                       bytes_from(offset), finish_sent,
+                       [&] { return rings().await_slot(claim.source, chunk); })) {
           return false;
         }
+        sent = {claim.source, chunk, 1};
       }
     }
-    return ok;
   }
 
   /// The main loop of a pusher if rows return singly. A claim is one chunk of all of a held token's
@@ -337,6 +342,7 @@ class Combiner {
 
 extern "C" __global__ void __launch_bounds__(COMBINE_WARPS* kWarpSize, 1)
     ferry_combine(const __grid_constant__ CombineArgs args) {
+  touch_arguments(args);
   Combiner(args).run();
 }
 

@@ -278,13 +278,13 @@ class Dispatcher {
       const Range held = {peer.held_begin + peer.round_end[(round - 1) % 4],
                           peer.held_begin + peer.round_end[round % 4]};
       const uint32_t first_token = peer.tokens.begin + round * args_.round_tokens;
-      for (uint32_t first = held.begin; first < held.end; first += gatherer.batch()) {
-        if (skip-- > 0) continue;
-        skip = movers() - 1;
-        gatherer.gather({first, held.end}, true, [&](uint32_t, uint32_t token) {
-          return staged(source, round, token - first_token);
-        });
+      const uint32_t batches = (held.size() + gatherer.batch() - 1) / args_.batch_tokens;
+      for (; skip < batches; skip += movers()) {
+        gatherer.gather(
+            {held.begin + skip * gatherer.batch(), held.end}, true,
+            [&](uint32_t, uint32_t token) { return staged(source, round, token - first_token); });
       }
+      skip -= batches;
     }
   }
 
@@ -302,6 +302,7 @@ class Dispatcher {
 extern "C" __global__ void __launch_bounds__(DISPATCH_WARPS* kWarpSize, 1)
     ferry_dispatch(const __grid_constant__ DispatchArgs args) {
   __shared__ RoundBarriers barriers;
+  touch_arguments(args);
   Dispatcher(args, barriers).run();
 }
 

@@ -105,7 +105,7 @@ class EagerCombiner {
       Sum sum(*terms_);
       sum.add(own_row < 0 ? nullptr : row(args_.input, own_row),
               own_row >= 0 && args_.weights ? __ldcg(at<float>(args_.weights) + own_row) : 1);
-      sum.store<3, 2>(cell(source, token, channel_.rank()), bytes, args_.element_type);
+      sum.store<3, 2, true>(cell(source, token, channel_.rank()), bytes, args_.element_type);
     });
   }
 
@@ -162,6 +162,14 @@ class EagerCombiner {
     }
     sum.add(from, term.weight);
     sum.store<1, 8>(row(args_.output, token), bytes, args_.element_type);
+
+    // A cell is not read again, so L2 need not write it back to memory.
+    __syncwarp();
+    if (!from || in_place_[term.expert_rank]) return;
+#pragma unroll 4
+    for (uint32_t offset = bytes.begin; offset < bytes.end; offset += ptx::kLineBytes) {
+      ptx::discard_line(from + offset);
+    }
   }
 
   const CombineArgs& args_;

@@ -27,7 +27,7 @@ class Gatherer {
   }
 
   /// The most tokens in a batch.
-  FERRY_DEVICE uint32_t batch() const { return max(args_.batch_tokens, 1u); }
+  FERRY_DEVICE uint32_t batch() const { return args_.batch_tokens.value; }
 
   /// Copies the first batch of `tokens`, which are held tokens. `staged(held, token)` says where
   /// one lies, given its index on its source rank. If scales are transposed and it `keeps_scales`,
@@ -50,7 +50,7 @@ class Gatherer {
       return to;
     };
     char* from = is_first ? staged(held, token) : nullptr;
-    if (args_.batch_tokens == 0) {
+    if (args_.staged_bytes > args_.chunk_bytes) {
       return mover_.move(staged_row(from_lane(from, 0), args_.row_bytes), destination,
                          args_.row_bytes, args_.scale_columns, ptx::evict_normal(),
                          ptx::evict_first());

@@ -15,6 +15,8 @@ namespace ferry {
 struct Source {
   /// All of its tokens.
   uint32_t tokens;
+  /// The tiles that this channel takes of those.
+  Range tiles;
   /// Of the tokens that this channel of it sends here, those of the present round.
   Range round;
   /// This rank's own tokens that earlier channels send to it.
@@ -36,24 +38,23 @@ class Placement {
         totals_(shared.take<uint32_t>(columns_)),
         expert_begin_(shared.take<uint32_t>(columns_)) {}
 
+  /// Once the counts are added, the first warps *hold* the tokens that have arrived, while the last
+  /// ones *finish* the tables.
+  FERRY_DEVICE static uint32_t finishing_warps() { return warp_count() / 4; }
+  FERRY_DEVICE static uint32_t holding_warps() { return warp_count() - finishing_warps(); }
+
   /// The block adds up the counts that have arrived. Returns false, with a fault, if the rows do
   /// not fit the plan.
   FERRY_DEVICE bool add_counts() const {
     add_channels();
     __syncthreads();
-    add_sources();
-    __syncthreads();
-    if (is(args_.signature, OP_COUNT)) return true;
-    const Call& call = channel_.call;
-    if (held() > plan_.capacity) {
-      return call.fail(FAULT_OVERFLOW, channel_.rank(), plan_.capacity, held());
-    }
-    return !plan_.slot_row || __syncthreads_and(warp_index() != 0 || place_experts());
+    const uint32_t warp = warp_index();
+    return __syncthreads_and(warp == 0 ? place_experts() : warp != 1 || place_sources());
   }
 
-  /// The first block's last warp writes the plan's counts, or the status block's.
+  /// One warp of the first block writes the plan's counts, or the status block's.
   FERRY_DEVICE void record_counts() const {
-    if (blockIdx.x != 0 || warp_index() != PLAN_WARPS - 1) return;
+    if (blockIdx.x != 0 || warp_index() != holding_warps() - 1) return;
     const uint32_t most_tokens =
         largest_over_peers(channel_, [&](uint32_t peer) { return sources_[peer].tokens; });
     record_totals(channel_.call, plan_, args_.expert_copies, totals_ + 1, experts(), held(),
@@ -74,19 +75,21 @@ class Placement {
     round = {round.end, round_end(threadIdx.x)};
   }
 
-  /// The block records the tokens of a round. Its warps divide the sources among them.
+  /// The holding warps record the tokens of a round. They divide the sources among them.
   FERRY_DEVICE void hold_round(uint32_t round) const {
     constexpr uint32_t kInFlight = 4;
-    const uint32_t ranks = channel_.ranks(), sharers = max(PLAN_WARPS / ranks, 1u);
+    const uint32_t ranks = channel_.ranks(), sharers = max(holding_warps() / args_.ranks, 1u);
     const uint32_t step = sharers * kWarpSize;
 #pragma unroll 1
-    for (uint32_t part = warp_index(); part < ranks * sharers; part += PLAN_WARPS) {
-      const uint32_t source = part % ranks, slots = sources_[source].round.size() * plan_.topk;
+    for (uint32_t part = warp_index(); part < ranks * sharers; part += holding_warps()) {
+      const uint32_t source = part % args_.ranks,
+                     slots = sources_[source].round.size() * plan_.topk;
+      if (slots == 0) continue;
       const uint32_t first_token =
-          (channel_tiles(sources_[source].tokens).begin + round * args_.round_tiles) * TILE_TOKENS;
+          (sources_[source].tiles.begin + round * args_.round_tiles) * TILE_TOKENS;
       const uint2* routes = reinterpret_cast<const uint2*>(own().routes(source));
 #pragma unroll 1
-      for (uint32_t first = part / ranks * kWarpSize + lane_index(); first < slots;
+      for (uint32_t first = part / args_.ranks * kWarpSize + lane_index(); first < slots;
            first += kInFlight * step) {
         uint2 words[kInFlight] = {};
         float weights[kInFlight] = {};
@@ -107,14 +110,16 @@ class Placement {
     }
   }
 
-  /// The grid fills the entries of the tables that no token has.
+  /// The finishing warps of the grid fill the entries of the tables that no token has.
   FERRY_DEVICE void fill_padding() const {
-    fill_rest(args_, held());
+    const uint32_t warps = gridDim.x * finishing_warps();
+    const uint32_t warp = (warp_index() - holding_warps()) * gridDim.x + blockIdx.x;
+    const uint32_t thread = warp * kWarpSize + lane_index();
+    fill_rest(args_, held(), thread, warps * kWarpSize);
     if (!plan_.slot_row) return;
     float* weights = at<float>(args_.row_weights);
 #pragma unroll 1
-    for (uint32_t expert = warp_among(gridDim.x); expert < experts();
-         expert += gridDim.x * PLAN_WARPS) {
+    for (uint32_t expert = warp; expert < experts(); expert += warps) {
 #pragma unroll 1
       for (uint32_t row = expert_begin_[expert] + totals_[1 + expert] + lane_index();
            row < expert_begin_[expert + 1]; row += kWarpSize) {
@@ -123,27 +128,29 @@ class Placement {
       }
     }
 #pragma unroll 1
-    for (uint32_t row = expert_begin_[experts()] + blockIdx.x * blockDim.x + threadIdx.x;
-         weights && row < plan_.output_rows; row += gridDim.x * blockDim.x) {
+    for (uint32_t row = expert_begin_[experts()] + thread; weights && row < plan_.output_rows;
+         row += warps * kWarpSize) {
       weights[row] = 0;
     }
   }
 
-  /// The block adds the tokens of earlier channels to the tiles that it has written.
+  /// The finishing warps add the tokens of earlier channels to the tiles that the block has
+  /// written.
   FERRY_DEVICE void complete_tiles() const {
-    const Range tiles = channel_tiles(plan_.tokens);
+    const Range tiles = sources_[channel_.rank()].tiles;
     const uint32_t ranks = channel_.ranks();
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < tiles.size() * ranks; i += blockDim.x) {
-      if (const uint32_t before = sources_[i % ranks].sent_before) {
+    for (uint32_t i = threadIdx.x - holding_warps() * kWarpSize; i < tiles.size() * ranks;
+         i += finishing_warps() * kWarpSize) {
+      if (const uint32_t before = sources_[i % args_.ranks].sent_before) {
         atomicAdd(&at<Tile>(plan_.tiles)[tiles.begin * ranks + i].before, before);
       }
     }
   }
 
-  /// The last block's last warp tells the host of this rank's first id that is out of range.
+  /// One warp of the first block tells the host of this rank's first id that is out of range.
   FERRY_DEVICE void report_first_unrouted() const {
-    if (blockIdx.x != gridDim.x - 1 || warp_index() != PLAN_WARPS - 2) return;
+    if (blockIdx.x != 0 || warp_index() != holding_warps() - 2) return;
     uint32_t first = 0;
     for (uint32_t channel = lane_index(); channel < gridDim.x; channel += kWarpSize) {
       first = max(first, __ldcg(own().sent(channel) + channel_.ranks()));
@@ -201,28 +208,45 @@ class Placement {
     }
   }
 
-  FERRY_DEVICE void add_sources() const {
-#pragma unroll 1
-    for (uint32_t column = threadIdx.x; column < columns_; column += blockDim.x) {
-      uint32_t total = 0;
-#pragma unroll 4
-      for (uint32_t i = column; i < channel_.ranks() * columns_; i += columns_) {
-        first_[i] += total;
-        total += from_source_[i];
-      }
-      totals_[column] = total;
+  /// Adds the earlier sources' tokens to `first_` in one column, and returns the tokens of all.
+  FERRY_DEVICE uint32_t add_sources(uint32_t column) const {
+    uint32_t total = 0;
+#pragma unroll 8
+    for (uint32_t i = column; i < channel_.ranks() * columns_; i += columns_) {
+      first_[i] += total;
+      total += from_source_[i];
     }
+    return totals_[column] = total;
+  }
+
+  /// A warp finds where each source's held tokens begin.
+  FERRY_DEVICE bool place_sources() const {
+    if (lane_index() != 0) return true;
+    const uint32_t held = add_sources(0);
+    return held <= plan_.capacity || is(args_.signature, OP_COUNT) ||
+           channel_.call.fail(FAULT_OVERFLOW, channel_.rank(), plan_.capacity, held);
   }
 
   /// A warp finds where each expert's rows begin.
   FERRY_DEVICE bool place_experts() const {
     const auto clipped = [&](uint64_t row) { return min(row, uint64_t{plan_.output_rows}); };
     const uint64_t rows = running_sum(
-        experts(), [&](uint32_t expert) { return padded(totals_[1 + expert], plan_.alignment); },
+        experts(),
+        [&](uint32_t expert) { return padded(add_sources(1 + expert), plan_.alignment); },
         [&](uint32_t expert, uint64_t before) { expert_begin_[expert] = clipped(before); });
     if (lane_index() != 0) return true;
     expert_begin_[experts()] = clipped(rows);
-    return has_room(channel_.call, plan_, rows);
+    // If the held tokens do not fit either, `place_sources` reports those.
+    return !plan_.slot_row || rows <= plan_.output_rows || held_by_all() > plan_.capacity ||
+           has_room(channel_.call, plan_, rows);
+  }
+
+  FERRY_DEVICE uint32_t held_by_all() const {
+    uint32_t held = 0;
+#pragma unroll 1
+    for (uint32_t source = 0; source < channel_.ranks(); ++source)
+      held += from_source_[source * columns_];
+    return held;
   }
 
   /// Records slot `index` of the round's message from `source`.
@@ -248,7 +272,7 @@ class Placement {
 
   const PlanArgs& args_;
   const PlanView& plan_;
-  const Channel& channel_;
+  const Channel channel_;
   Source* sources_;
   uint32_t columns_;
   /// `[ranks][columns]`: the number of the first token from this channel of each source.

@@ -4,8 +4,7 @@
 // 1. Each channel numbers its tokens, and writes its counts and their routes into the eager buffers
 //    of the expert ranks (`routes.cuh`).
 // 2. If a dispatch follows and the batch is small, the rank also stages its rows, so that they do
-// not
-//    have to wait for the counts.
+//    not have to wait for the counts.
 // 3. The descriptors publish all of that, and each block waits for all blocks of all ranks.
 // 4. Each block adds up the counts, and writes the tables for the tokens of its channel
 //    (`placement.cuh`).
@@ -28,10 +27,10 @@ class Planner {
 
   FERRY_DEVICE void run() const {
     const bool counts_only = is(args_.signature, OP_COUNT), plans = makes_plan(args_.signature);
-    const Range tiles = channel_tiles(args_.plan.tokens);
+    const Range tiles = channel_tiles(args_, args_.plan.tokens);
     router_.reset();
     ptx::await_previous_kernel();
-    Router::Choice choice = router_.load(tiles);
+    const Router::Choice choice = router_.load(tiles);
     if (!channel_.begin(is(args_.signature, OP_DISPATCH_WEIGHTS) ? &args_.plan : nullptr)) return;
 
     // Stage the rows of a small batch. Each block does a part, whichever tokens it routes.
@@ -40,34 +39,46 @@ class Planner {
                    eager_tokens(args_.peers, channel_.rank(), channel_.call.epoch), gridDim.x);
     }
 
-    // Pass 0 counts all of the channel's tokens, and sends their routes too if they are one round.
-    // Pass `r + 1` sends round `r` unless that is done, and records the tokens that arrive in it.
-    const bool is_one_round = tiles.size() <= args_.round_tiles;
-    for (uint32_t pass = 0, rounds = 1; pass <= rounds; ++pass) {
-      const uint32_t round = pass - 1;
-      if (pass > 1 && !channel_.take_step(2 * round - 1)) return;
-      const Range now = pass == 0                     ? tiles
-                        : is_one_round || counts_only ? Range{}
-                                                      : tiles.run(round, args_.round_tiles);
-      if (pass > 0) choice = router_.load(now);
-      router_.route(now, choice, pass == 0 && plans, !counts_only && (pass > 0 || is_one_round));
-      if (pass == 0) {
-        router_.send_counts();
-        if (!is_one_round) __syncthreads(), router_.reset(), __syncthreads();
-        continue;
-      }
-      router_.end_round();
-      if (!(round == 0 ? exchange(rounds) : next_round(round))) return;
-      if (round + 1 == rounds) ptx::admit_next_kernel();
-      if (round == 0 && !is(args_.signature, OP_DISPATCH_WEIGHTS)) placement_.record_counts();
-      if (counts_only) return;
-      placement_.hold_round(round);
+    // Number the channel's tokens, and send their counts and the first round of their routes.
+    if (tiles.size() <= args_.round_tiles || counts_only) [[likely]] {
+      router_.route(tiles, choice, plans, !counts_only);
+      router_.send_counts();
+    } else {
+      router_.route(tiles, choice, plans, false);
+      router_.send_counts();
+      __syncthreads();
+      router_.reset();
+      __syncthreads();
+      router_.route(tiles.run(0, args_.round_tiles), choice, false, true);
+    }
+    router_.end_round();
+
+    // Wait for those of all ranks, and record the counts and the tokens that have arrived.
+    uint32_t rounds = 1;
+    if (!exchange(rounds)) return;
+    if (rounds == 1) ptx::admit_next_kernel();
+    if (!is(args_.signature, OP_DISPATCH_WEIGHTS)) placement_.record_counts();
+    if (counts_only) return;
+    const bool holds = warp_index() < Placement::holding_warps();
+    if (holds) {
+      if (plans && args_.topk_idx) placement_.report_first_unrouted();
+      placement_.hold_round(0);
+    } else {
+      placement_.fill_padding();
+      if (plans) placement_.complete_tiles();
     }
 
-    // Complete the tables.
-    placement_.fill_padding();
-    if (plans) placement_.complete_tiles();
-    if (plans && args_.topk_idx) placement_.report_first_unrouted();
+    // Exchange the later rounds.
+    for (uint32_t round = 1; round < rounds; ++round) [[unlikely]] {
+      if (!channel_.take_step(2 * round - 1)) return;
+      const Range now = tiles.run(round, args_.round_tiles);
+      router_.route(now, router_.load(now), false, true);
+      router_.end_round();
+      if (!channel_.take_step(2 * round)) return;
+      placement_.begin_round();
+      __syncthreads();
+      if (holds) placement_.hold_round(round);
+    }
   }
 
  private:
@@ -81,22 +92,15 @@ class Planner {
     const auto describe = [&](uint32_t, Descriptor& ours) { ours.tokens = args_.plan.tokens; };
     const auto on_peer = [&](uint32_t peer, const Descriptor&, const Descriptor& theirs) {
       sources_[peer].tokens = theirs.tokens;
+      sources_[peer].tiles = channel_tiles(args_, theirs.tokens);
     };
     if (!channel_.exchange(describe, on_peer, gridDim.x)) return false;
-    const uint32_t tiles = largest_over_peers(
-        channel_, [&](uint32_t peer) { return channel_tiles(sources_[peer].tokens).size(); });
+    const uint32_t tiles =
+        largest_over_peers(channel_, [&](uint32_t peer) { return sources_[peer].tiles.size(); });
     if (tiles > args_.round_tiles && !is(args_.signature, OP_COUNT)) {
       rounds = ceil_div(tiles, args_.round_tiles);
     }
     return placement_.add_counts();
-  }
-
-  /// Publishes a later round, and waits for that of this channel on all ranks.
-  FERRY_DEVICE bool next_round(uint32_t round) const {
-    if (!channel_.take_step(2 * round)) return false;
-    placement_.begin_round();
-    __syncthreads();
-    return true;
   }
 
   const PlanArgs& args_;
@@ -112,6 +116,7 @@ class Planner {
 extern "C" __global__ void __launch_bounds__(PLAN_WARPS* kWarpSize, 1)
     ferry_plan(const __grid_constant__ PlanArgs args) {
   __shared__ Source sources[MAX_NODE_RANKS];
+  touch_arguments(args);
   Planner(args, sources).run();
 }
 

@@ -16,7 +16,9 @@
 // global memory, and one fence publishes the stores of all.
 //
 // A warp claims a chunk only once its slot is free. No warp therefore waits while it holds
-// something that another needs, and the rings cannot deadlock at any depth.
+// something that another needs, and the rings cannot deadlock at any depth. The exception is an
+// *early* claim, of the one chunk after the free slots, which lets a pusher make a partial sum
+// while the ring is full. That is safe as long as some pushers never claim early.
 #ifndef CUDA_INTRANODE_RINGS_CUH_
 #define CUDA_INTRANODE_RINGS_CUH_
 
@@ -126,14 +128,15 @@ class Rings {
   FERRY_DEVICE DoneFlag entry_flag(uint32_t unit) const { return own().consumed.flag(unit); }
 
   /// The warp claims up to `most` chunks whose slots are free. It tries the source ranks in order,
-  /// starting at `first`.
-  FERRY_DEVICE Claim try_claim(uint32_t first, uint32_t most) const {
+  /// starting at `first`. If it `is_early`, it may claim one more, and must `await_slot` for each.
+  FERRY_DEVICE Claim try_claim(uint32_t first, uint32_t most, bool is_early = false) const {
     for (uint32_t base = 0; base < channel_.ranks(); base += kWarpSize) {
       const bool looks = base + lane_index() < channel_.ranks();
       const uint32_t source = looks ? wrap(first + base + lane_index(), channel_.ranks()) : 0;
       PeerRings& state = states_[source];
       const uint32_t chunk = ptx::load_acquire_shared(&state.claimed);
-      const uint32_t allowed = looks ? ptx::load_acquire_shared(&state.allowed) : 0;
+      const uint32_t allowed =
+          looks ? min(ptx::load_acquire_shared(&state.allowed) + is_early, state.to_send) : 0;
       for (uint32_t lanes = __ballot_sync(kAllLanes, chunk < allowed); lanes; lanes &= lanes - 1) {
         const uint32_t lane = lowest_bit(lanes);
         const uint32_t count = min(min(most, allowed - chunk), depth() - slot_index(chunk));
@@ -153,10 +156,11 @@ class Rings {
 
   /// The warp waits for a claim. It gets none if all chunks are claimed, or if the wait gives up,
   /// which clears `ok`.
-  FERRY_DEVICE Claim await_claim(uint32_t first, uint32_t most, bool& ok) const {
+  FERRY_DEVICE Claim await_claim(uint32_t first, uint32_t most, bool& ok,
+                                 bool is_early = false) const {
     Claim claim;
     ok = await_block(channel_.call, [&] {
-      if ((claim = try_claim(first, most))) return true;
+      if ((claim = try_claim(first, most, is_early))) return true;
       const auto unclaimed = [](PeerRings& state) {
         return ptx::load_acquire_shared(&state.claimed) < state.to_send;
       };
@@ -165,6 +169,15 @@ class Rings {
       return false;
     });
     return claim;
+  }
+
+  /// The warp waits until the slot of a chunk that it has claimed is free.
+  FERRY_DEVICE bool await_slot(uint32_t source, uint32_t chunk) const {
+    return await_block(channel_.call, [&] {
+      if (ptx::load_acquire_shared(&states_[source].allowed) > chunk) return true;
+      __nanosleep(kBackoffNs);
+      return false;
+    });
   }
 
   FERRY_DEVICE bool has_arrived(uint32_t expert_rank, uint32_t chunk) const {

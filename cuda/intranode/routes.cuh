@@ -17,8 +17,9 @@
 namespace ferry {
 
 /// The tiles that this channel takes, of a rank that has `tokens`.
-FERRY_DEVICE Range channel_tiles(uint32_t tokens) {
-  return Range{0, tokens / TILE_TOKENS + 1}.part(blockIdx.x, gridDim.x);
+FERRY_DEVICE Range channel_tiles(const PlanArgs& args, uint32_t tokens) {
+  const uint32_t tiles = tokens / TILE_TOKENS + 1;
+  return {tiles * blockIdx.x / args.channels, tiles * (blockIdx.x + 1) / args.channels};
 }
 
 FERRY_DEVICE ExpertSplit split_of(const PlanArgs& args) {
@@ -130,10 +131,13 @@ class Router {
       const Choice choice = next;
       if (tiles.size() > args_.span_tiles) next = load({tiles.begin + args_.span_tiles, tiles.end});
       const bool exists = has_slot(tiles);
+      const bool warp_has_tokens = __any_sync(kAllLanes, exists);
       Marked marked = {};
-      if (__any_sync(kAllLanes, exists)) marked = mark(tiles, choice, exists, records);
+      if (warp_has_tokens) marked = mark(tiles, choice, exists, records);
       __syncthreads();
-      if (sends && exists) send(marked, tiles.begin * TILE_TOKENS + offset_ - round_first);
+      if (sends && warp_has_tokens) {
+        send(marked, exists, tiles.begin * TILE_TOKENS + offset_ - round_first);
+      }
       if (records) record_tiles(tiles);
       __syncthreads();
       advance_columns();
@@ -151,13 +155,16 @@ class Router {
       if (channel_.call.is_masked(peer)) continue;
       const Range experts = split.of(peer);
       uint32_t* counts = RouteBuffer(args_, channel_, peer).counts(channel_.rank(), blockIdx.x);
+      // Zeros complete the last sector, which L2 would otherwise have to fetch from memory.
 #pragma unroll 1
-      for (uint32_t i = lane_index(); i <= experts.size(); i += kWarpSize) {
-        counts[i] = i == 0 ? before_[rank_column(peer)] : tokens_of(experts.begin + i - 1);
+      for (uint32_t i = lane_index(); i < args_.counts_bytes / 4 - 1; i += kWarpSize) {
+        counts[i] = i == 0                ? before_[rank_column(peer)]
+                    : i <= experts.size() ? tokens_of(experts.begin + i - 1)
+                                          : 0;
       }
     }
     // The last threads do this, since the first warps are busy above.
-    if (const uint32_t i = blockDim.x - 1 - threadIdx.x; i <= ranks) {
+    if (const uint32_t i = blockDim.x - 1 - threadIdx.x; i <= (ranks | 7)) {
       RouteBuffer(args_, channel_, channel_.rank()).sent(blockIdx.x)[i] =
           i < ranks ? before_[rank_column(i)] : *first_unrouted_;
     }
@@ -174,10 +181,10 @@ class Router {
  private:
   /// What a thread knows of its slot and token once they are marked in their columns.
   struct Marked {
-    /// A bit for each rank that the token goes to.
-    uint64_t ranks;
     uint32_t expert;
     uint32_t expert_rank;
+    /// Whether this is the one slot of the token that looks after its `expert_rank`.
+    bool leads_rank;
     bool repeats;
     /// With a row per expert, it includes the weights of the later slots that repeat the expert.
     float weight;
@@ -201,9 +208,14 @@ class Router {
     return blockIdx.x == 0 ? at<uint32_t>(args_.tokens_per_expert)[expert] : 0;
   }
 
-  FERRY_DEVICE void set_bit(uint32_t column) const {
-    atomicOr(&bits_[column * args_.span_tiles + offset_ / TILE_TOKENS],
-             1u << offset_ % TILE_TOKENS);
+  FERRY_DEVICE uint32_t* word_of(uint32_t column) const {
+    return &bits_[column * args_.span_tiles + offset_ / TILE_TOKENS];
+  }
+
+  /// Enters this thread's token in `column`. Returns false if another of its slots has done so.
+  FERRY_DEVICE bool set_bit(uint32_t column) const {
+    const uint32_t bit = 1u << offset_ % TILE_TOKENS;
+    return !(atomicOr(word_of(column), bit) & bit);
   }
 
   /// How many of the channel's tokens before the span's token `offset` are in `column`.
@@ -221,7 +233,7 @@ class Router {
   /// A warp finds where its tokens go, and sets their bits in those columns.
   FERRY_DEVICE Marked mark(Range tiles, Choice choice, bool exists, bool records) const {
     const Call& call = channel_.call;
-    const bool names_expert = static_cast<uint64_t>(choice.id) < plan_.experts;
+    const bool names_expert = exists && static_cast<uint64_t>(choice.id) < plan_.experts;
     Marked own = {.expert = names_expert ? static_cast<uint32_t>(choice.id) : NO_EXPERT,
                   .weight = choice.weight};
     if (names_expert) own.expert_rank = split_of(args_).rank_of(own.expert);
@@ -234,25 +246,27 @@ class Router {
       at<uint16_t>(args_.kept_ids)[index_in(tiles)] = own.expert;
     if (records && exists && args_.topk_idx) record_id(index_in(tiles), choice.id, own.expert);
 
-    const uint32_t first_lane = lane_index() - slot_, packed = own.expert_rank << 16 | own.expert;
-#pragma unroll 4
-    for (uint32_t slot = 0; slot < plan_.topk; ++slot) {
-      const uint32_t other = __shfl_sync(kAllLanes, packed, first_lane + slot);
-      const float weight = __shfl_sync(kAllLanes, choice.weight, first_lane + slot);
-      if ((other & 0xffff) == NO_EXPERT) continue;
-      own.ranks |= uint64_t{1} << (other >> 16);
-      own.repeats |= other == packed && slot < slot_;
-      if (other == packed && slot > slot_ && plan_.slot_row) own.weight += weight;
+    const bool is_routed = own.expert != NO_EXPERT, is_repeated = is_routed && !set_bit(own.expert);
+    if (args_.follows_ids) {
+      own.leads_rank = is_routed && set_bit(rank_column(own.expert_rank));
+    } else if (exists) {
+      mark_given_ranks(tiles.begin * TILE_TOKENS + offset_);
     }
-    if (!exists) return own;
-    if (!args_.follows_ids) own.ranks = given_ranks(tiles.begin * TILE_TOKENS + offset_);
-
-    if (own.expert != NO_EXPERT) set_bit(own.expert);
-#pragma unroll 1
-    for (uint32_t rank = slot_; rank < channel_.ranks(); rank += plan_.topk) {
-      if (own.ranks >> rank & 1) set_bit(rank_column(rank));
-    }
+    if (__any_sync(kAllLanes, is_repeated)) [[unlikely]]
+      merge_repeats(own, choice.weight);
     return own;
+  }
+
+  /// A warp finds which slots repeat an expert, and adds their weights to those of the first.
+  FERRY_DEVICE void merge_repeats(Marked& own, float own_weight) const {
+#pragma unroll 1
+    for (uint32_t slot = 0; slot < plan_.topk; ++slot) {
+      const uint32_t lane = lane_index() - slot_ + slot;
+      const float weight = __shfl_sync(kAllLanes, own_weight, lane);
+      if (__shfl_sync(kAllLanes, own.expert, lane) != own.expert) continue;
+      own.repeats |= slot < slot_;
+      if (slot > slot_ && plan_.slot_row) own.weight += weight;
+    }
   }
 
   FERRY_DEVICE void record_id(uint32_t index, int64_t id, uint32_t expert) const {
@@ -263,24 +277,21 @@ class Router {
     if (id != -1 && static_cast<uint64_t>(id) >= plan_.experts) atomicMax(first_unrouted_, ~index);
   }
 
-  /// The ranks that the layout sends `token` to.
-  FERRY_DEVICE uint64_t given_ranks(uint32_t token) const {
+  /// Enters `token` in the columns of the ranks that the layout sends it to. Its slots share them
+  /// out.
+  FERRY_DEVICE void mark_given_ranks(uint32_t token) const {
     const TileTable tiles = {args_.tiles, channel_.ranks()};
-    uint64_t ranks = 0;
-#pragma unroll 4
-    for (uint32_t rank = 0; rank < channel_.ranks(); ++rank) {
-      ranks |= uint64_t{goes_there(tiles.tile(token, rank), token)} << rank;
+#pragma unroll 1
+    for (uint32_t rank = slot_; rank < channel_.ranks(); rank += plan_.topk) {
+      if (!goes_there(tiles.tile(token, rank), token)) continue;
+      if (!channel_.call.is_masked(rank) || channel_.call.fail(FAULT_STALE, rank)) {
+        set_bit(rank_column(rank));
+      }
     }
-    for (uint32_t rank = 0; channel_.call.is_masking() && rank < channel_.ranks(); ++rank) {
-      if (!(ranks >> rank & 1) || !channel_.call.is_masked(rank)) continue;
-      channel_.call.fail(FAULT_STALE, rank);
-      return 0;
-    }
-    return ranks;
   }
 
-  /// Writes this thread's slot to each rank that its token goes to.
-  FERRY_DEVICE void send(const Marked& own, uint32_t token_in_round) const {
+  /// A warp writes each of its slots to each rank that the slot's token goes to.
+  FERRY_DEVICE void send(const Marked& own, bool exists, uint32_t token_in_round) const {
     const SlotRoute elsewhere = {SlotRoute::kElsewhere, static_cast<uint16_t>(token_in_round), 0};
     SlotRoute here = elsewhere;
     if (own.expert != NO_EXPERT) {
@@ -288,14 +299,27 @@ class Router {
                     (own.repeats ? SlotRoute::kRepeats : 0);
       here.number = number_in(own.expert, offset_);
     }
+    // Each slot finds the token's place at one rank, and tells the token's other slots. If the
+    // layout decides the ranks, there may be more of them than slots.
 #pragma unroll 1
-    for (uint64_t left = own.ranks; left; left &= left - 1) {
-      const uint32_t low = left, peer = low ? lowest_bit(low) : 32 + lowest_bit(left >> 32);
-      const uint32_t index =
-          (number_in(rank_column(peer), offset_) - round_begin_[peer]) * plan_.topk + slot_;
-      const RouteBuffer theirs(args_, channel_, peer);
-      theirs.routes(channel_.rank())[index] = peer == own.expert_rank ? here : elsewhere;
-      if (args_.weights) theirs.weights(channel_.rank())[index] = own.weight;
+    for (uint32_t first = 0; first < (args_.follows_ids ? 1 : channel_.ranks());
+         first += plan_.topk) {
+      const uint32_t rank = args_.follows_ids ? own.expert_rank : first + slot_;
+      const bool leads = args_.follows_ids
+                             ? own.leads_rank
+                             : exists && rank < channel_.ranks() &&
+                                   *word_of(rank_column(rank)) >> offset_ % TILE_TOKENS & 1;
+      uint32_t place = ~0u;
+      if (leads) place = rank << 16 | (number_in(rank_column(rank), offset_) - round_begin_[rank]);
+#pragma unroll 4
+      for (uint32_t slot = 0; slot < plan_.topk; ++slot) {
+        const uint32_t its = __shfl_sync(kAllLanes, place, lane_index() - slot_ + slot);
+        if (its == ~0u || !exists) continue;
+        const uint32_t peer = its >> 16, index = (its & 0xffff) * plan_.topk + slot_;
+        const RouteBuffer theirs(args_, channel_, peer);
+        theirs.routes(channel_.rank())[index] = peer == own.expert_rank ? here : elsewhere;
+        if (args_.weights) theirs.weights(channel_.rank())[index] = own.weight;
+      }
     }
   }
 
@@ -326,7 +350,7 @@ class Router {
 
   const PlanArgs& args_;
   const PlanView& plan_;
-  const Channel& channel_;
+  const Channel channel_;
   uint32_t* bits_;
   uint32_t* before_;
   /// By rank: the channel's tokens that went there in earlier rounds.

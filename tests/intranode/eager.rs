@@ -45,7 +45,7 @@ fn eager_and_other_layers_back_to_back(executor: Executor) -> Result<()> {
             let way = Way { memory, is_eager: shared.u8(..4) != 0, is_fused: shared.bool() };
             Ok((shared.usize(1..8), Layer::new(scenario, way, group, &mut slab, 0)?))
         };
-        let count = if executor.is_gpu() { 100 } else { 24 };
+        let count = 100;
         let mut layers = (0..count).map(&mut layer).collect::<Result<Vec<_>>>()?;
         let queue = |group: &mut Group, layers: &mut [(usize, Layer)]| {
             layers.iter_mut().try_for_each(|(sms, layer)| {

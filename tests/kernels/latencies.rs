@@ -1,4 +1,5 @@
-//! How many one-way link latencies a call has in series, which no test on one GPU can show.
+//! How many link latencies a call has in series, which no test on one GPU can show. A signal, a
+//! store and a load that reach another rank count as one each.
 
 use anyhow::Result;
 use ferry::interop::{GroupExt, SimulationOptions};
@@ -56,11 +57,11 @@ fn step(group: &mut Group) -> Result<()> {
     Ok(group.combine(&plan, &rows, &mut output, CombineOptions::default())?)
 }
 
-/// The counts and the staged rows are published by one signal, and a load there and back fetches the rows.
+/// One signal publishes the counts and the staged rows, and then a load fetches the rows.
 #[gtest]
-fn a_fresh_dispatch_takes_three_latencies() -> Result<()> {
+fn a_fresh_dispatch_takes_two_latencies() -> Result<()> {
     for_each_seed("dispatch", 3, |seed| {
-        expect_eq!(latencies(seed, 1, |group| fresh_dispatch(group).map(drop))?, 3);
+        expect_eq!(latencies(seed, 1, |group| fresh_dispatch(group).map(drop))?, 2);
         Ok(())
     })
 }
@@ -68,20 +69,21 @@ fn a_fresh_dispatch_takes_three_latencies() -> Result<()> {
 #[gtest]
 fn its_combine_takes_one_more() -> Result<()> {
     for_each_seed("step", 3, |seed| {
-        expect_eq!(latencies(seed, 1, step)?, 4);
+        expect_eq!(latencies(seed, 1, step)?, 3);
         Ok(())
     })
 }
 
-/// The rounds of a large batch overlap, so this is what it pays beyond the time of its rows.
+/// One of these is the load of the rows. The rounds of a large batch overlap, so this is what it
+/// pays beyond the time of its rows.
 #[gtest]
-fn a_dispatch_that_is_not_eager_takes_more() -> Result<()> {
+fn a_dispatch_that_is_not_eager_takes_six() -> Result<()> {
     for_each_seed("large dispatch", 3, |seed| {
         let large = |group: &mut Group| {
             group.set_eager(false);
             fresh_dispatch(group).map(drop)
         };
-        expect_eq!(latencies(seed, 1, large)?, 8);
+        expect_eq!(latencies(seed, 1, large)?, 6);
         Ok(())
     })
 }

@@ -54,15 +54,16 @@ typedef struct DispatchArgs {
   /// The rest is for one node. If the output's scales are not row-major, this is scratch memory for
   /// `[capacity][scale_columns rounded up to 4]` of them, and `output_offset` is 0.
   Address held_scales;
-  /// How many staged tokens a mover gathers at once. With 0 a staged token is larger than
-  /// `chunk_bytes`, which is the size of a mover's buffer.
-  uint32_t batch_tokens;
+  /// How many staged tokens a mover gathers at once. Its buffer, of `chunk_bytes`, holds them all,
+  /// unless that is 1.
+  Divisor batch_tokens;
   /// The call is eager if `PlanHeader::most_tokens` is below this.
   uint32_t token_limit;
   /// Whether `OP_PLAN_DISPATCH` came just before, and so has staged the rows of an eager call.
   uint32_t is_staged;
-  /// The first blocks, which are sure to be on the GPU together and so may wait for each other.
+  /// How many blocks are sure to be on the GPU together, and so may wait for each other.
   uint32_t resident_blocks;
+  uint32_t reserved;
 } DispatchArgs;
 
 /// How a combine groups and orders the terms of a token's sum. Each group's sum is rounded.
@@ -74,8 +75,7 @@ enum SumOrder {
   /// As `SUM_BY_SLOT`, but nodes make no sums.
   SUM_WITHOUT_NODES,
   /// Ranks make no sums either: rows return singly, and the source rank applies `slot_weights`.
-  /// With
-  /// a row per expert, a row takes the place of the first top-k slot that names its expert.
+  /// With a row per expert, a row takes the place of the first top-k slot that names its expert.
   SUM_ONCE,
 };
 
@@ -117,25 +117,28 @@ typedef struct CombineArgs {
   Divisor ring_depth;
   /// A row moves in chunks of this size, a multiple of 128. A ring slot holds one chunk.
   uint32_t chunk_bytes;
-  /// The fields from here to `claimed_chunks` divide a block's warps and shared memory among the
+  /// The fields from here to `early_pushers` divide a block's warps and shared memory among the
   /// roles that `cuda/intranode/combine.cu` describes.
   ///
   /// A reducer is one loader warp and this many adder warps. With 0, the loader also adds. It then
   /// takes no bias, `stage_bytes` is at most `SINGLE_WARP_BYTES`, and the block needs that much
-  /// spare shared memory, since the loader reads past the end of a shorter buffer.
+  /// spare shared memory, since a warp that adds reads past the end of a shorter buffer. With
+  /// adders, it needs what a buffer lacks of `adders * ADDER_BYTES`.
   uint32_t adders;
   /// The buffers of each reducer, and their size. With adders, a buffer holds a whole chunk.
   uint32_t stages;
   uint32_t stage_bytes;
-  /// Reducers that make the results for this rank's tokens.
-  uint32_t token_reducers;
-  /// Reducers that make partial sums. 0 if the input's rows are the partial sums already.
-  uint32_t partial_reducers;
-  /// Warps that copy such rows to their source ranks.
+  uint32_t reducers;
+  /// Warps that return this rank's rows to their source ranks.
   uint32_t pushers;
-  /// The most chunks that a pusher or a partial reducer claims at once. A pusher's buffer holds
-  /// that many, so it gets more than 1 only if a chunk is exactly a row.
+  /// The most chunks that a pusher claims at once. If it only copies them, its buffer holds that
+  /// many, so it gets more than 1 only if a chunk is exactly a row.
   uint32_t claimed_chunks;
+  /// The size of a pusher's buffer.
+  uint32_t pusher_bytes;
+  /// The pushers that may claim a chunk before its ring slot is free. It is less than `pushers`,
+  /// and 0 at the largest ring depth.
+  uint32_t early_pushers;
   /// The size of an entry of `held_ids`.
   uint32_t id_bytes;
   /// A `SumOrder`.
@@ -144,6 +147,7 @@ typedef struct CombineArgs {
   uint32_t token_limit;
   /// As in `DispatchArgs`.
   uint32_t resident_blocks;
+  uint32_t reserved;
 } CombineArgs;
 
 /// The arguments of the kernel that combines one float32 for each top-k slot, such as the gradient

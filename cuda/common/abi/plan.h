@@ -197,7 +197,10 @@ typedef struct PlanArgs {
   /// The tiles that a block routes at a time, with a thread for each of their top-k slots.
   uint32_t span_tiles;
   uint32_t reserved;
+  /// `plan.topk`, `peers.ranks` and the blocks of the grid, as divisors.
   Divisor topk;
+  Divisor ranks;
+  Divisor channels;
 } PlanArgs;
 
 /// Which of its jobs a launch of `cuda/layout/expand.cu` does.

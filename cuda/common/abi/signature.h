@@ -31,7 +31,7 @@ enum Geometry {
   LAYOUT_SPAN_TOKENS = 128,
   /// Rounds of a staged dispatch that are in the window at once.
   DISPATCH_BUFFERS = 3,
-  /// The warps in a block of the planning kernel on one node.
+  /// The most warps in a block of the planning kernel on one node.
   PLAN_WARPS = 32,
   /// The most tiles that such a block routes at a time.
   PLAN_SPAN_TILES = 4,

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::interop::emulation;
 
-/// The GB/s that one SM moves on the slowest path, which is combine from the caller's memory. See
-/// docs/performance.md.
-const GBPS_PER_SM: f64 = 34.0;
+/// The GB/s that one SM moves on the slowest path, which is a weighted combine with a row per
+/// expert. See docs/performance.md.
+const GBPS_PER_SM: f64 = 19.0;
 
 /// One rank's device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -139,8 +139,8 @@ mod tests {
     #[gtest]
     fn the_default_fills_the_link() {
         let node: Vec<_> = (0..8).map(|gpu| hopper(gpu, 132)).collect();
-        expect_eq!(agree(&node, 1, None).1, 14);
-        expect_eq!(agree(&node, 1, Some(50.0)).1, 2);
+        expect_eq!(agree(&node, 1, None).1, 24);
+        expect_eq!(agree(&node, 1, Some(50.0)).1, 4);
         expect_eq!(agree(&node, 1, Some(1e12)).1, 128);
         expect_eq!(agree(&node, 2, Some(1e12)).1, 66);
     }
@@ -151,8 +151,8 @@ mod tests {
         let alone = Hardware { acts_alone: true, ..hopper(0, 132) };
         let (budget, default_sms) = agree(&node, 1, None);
         expect_eq!(
-            agree(&vec![alone.clone(); 8], 1, None),
-            (Budget { sms: 16, ..budget }, default_sms)
+            agree(&vec![alone.clone(); 4], 1, None),
+            (Budget { sms: 33, ..budget }, default_sms)
         );
         expect_eq!(agree(&vec![alone; 16], 1, None), (Budget { sms: 8, ..budget }, 8));
     }

@@ -16,10 +16,14 @@ pub const ONE_THREAD_PER_PEER: Grid =
 
 /// Rows move fastest in one chunk. This fits a row of 7168 BF16 values, and takes four adder warps.
 const LARGEST_CHUNK: u32 = 4 * ADDER_BYTES;
+/// The same with room for the row's scales.
+const LARGEST_STAGED_CHUNK: u32 = LARGEST_CHUNK + 1024;
+/// Larger batches would leave movers without work in a round.
+const MOST_BATCH_TOKENS: u32 = 4;
 /// With less staging than this for each ring, a call uses fewer channels.
 const SMALLEST_CHUNK: u32 = 1024;
 /// The static shared memory of the planning kernel.
-const PLAN_STATE_BYTES: u32 = 2048;
+const PLAN_STATE_BYTES: u32 = 2304;
 /// With more L2 than this for each block, there are too few blocks to saturate the memory.
 const ROOMY_CACHE: u32 = 512 << 10;
 
@@ -48,14 +52,10 @@ fn at_most_all_tokens(tokens: u64) -> u32 {
 /// The tokens below which a call is eager, if each takes `token_bytes` of the `available` ones.
 ///
 /// An eager call writes all of its rows before any is read. That saves round trips, but it stops paying
-/// once the rows no longer stay in the cache.
+/// once the rows no longer stay in the L2, of which the budget counts half.
 fn token_limit(budget: &Budget, available: u64, token_bytes: u64) -> u32 {
-    let bytes = available.min(knob("CACHED", 200) as u64 * u64::from(budget.cache_bytes) / 100);
+    let bytes = available.min(2 * u64::from(budget.cache_bytes));
     if budget.is_eager { (bytes / token_bytes) as u32 + 1 } else { 0 }
-}
-
-pub fn knob(name: &str, default: u32) -> u32 {
-    std::env::var(format!("X_{name}")).map_or(default, |text| text.parse().unwrap())
 }
 
 /// Divides the first half of the eager buffer as `cuda/intranode/routes.cuh` describes. That half is
@@ -75,14 +75,18 @@ pub fn plan(budget: &Budget, args: &mut abi::PlanArgs) -> Grid {
     args.round_tiles = (room / tile_bytes).min((1 << 16) / abi::TILE_TOKENS);
     args.message_bytes = args.counts_bytes + args.round_tiles * tile_bytes;
     args.experts_each = experts / ranks;
-    args.topk = abi::Divisor::new(topk);
+    [args.topk, args.ranks, args.channels] = [topk, ranks, blocks].map(abi::Divisor::new);
     // These are the tables of `Router` and of `Placement`. Only thousands of experts on a GPU with little
     // shared memory need a shorter span than the threads allow.
     let bytes =
         |tiles| 4 * ((experts + ranks) * (tiles + 1) + ranks + 1 + 2 * (ranks + 1) * columns);
+    // Every warp runs the kernel's scalar code, so a batch within one tile is faster with half of them.
+    let is_small = args.plan.tokens < abi::TILE_TOKENS && topk <= abi::PLAN_WARPS / 2;
+    let warps = if is_small { abi::PLAN_WARPS / 2 } else { abi::PLAN_WARPS };
     let fits = |&tiles: &u32| bytes(tiles) + PLAN_STATE_BYTES <= budget.shared_bytes;
-    args.span_tiles = (1..=abi::PLAN_SPAN_TILES.min(32 / topk)).rfind(fits).unwrap_or(1);
-    Grid { blocks, warps: abi::PLAN_WARPS, shared_bytes: bytes(args.span_tiles) }
+    args.span_tiles =
+        (1..=abi::PLAN_SPAN_TILES.min(32 / topk * warps / 32)).rfind(fits).unwrap_or(1);
+    Grid { blocks, warps, shared_bytes: bytes(args.span_tiles) }
 }
 
 pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
@@ -107,12 +111,12 @@ pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
     // token takes a lane for each row that it may have.
     let lanes = if args.plan.slot_row == 0 { 1 } else { args.plan.topk };
     let each = budget.shared_bytes / abi::DISPATCH_WARPS / args.staged_bytes;
-    if args.staged_bytes <= LARGEST_CHUNK + SMALLEST_CHUNK && knob("BATCH", 4) > 0 {
-        args.batch_tokens = each.min(32 / lanes).min(knob("BATCH", 4)).max(1);
-        args.chunk_bytes = args.batch_tokens * args.staged_bytes;
-    } else {
-        args.chunk_bytes = chunk_bytes(args.row_bytes, LARGEST_CHUNK);
-    }
+    let batch = each.min(32 / lanes).clamp(1, MOST_BATCH_TOKENS);
+    args.batch_tokens = abi::Divisor::new(batch);
+    args.chunk_bytes = match args.staged_bytes {
+        ..=LARGEST_STAGED_CHUNK => batch * args.staged_bytes,
+        _ => chunk_bytes(args.row_bytes, LARGEST_CHUNK),
+    };
     let movers = budget.buffers(args.chunk_bytes, args.peers.ranks, 0).min(abi::DISPATCH_WARPS - 1);
     let shared_bytes = Budget::shared_bytes_for(movers, args.chunk_bytes, args.peers.ranks);
     Ok(Grid { blocks, warps: movers + 1, shared_bytes })
@@ -139,12 +143,8 @@ fn shared_ring(budget: &Budget, args: &mut abi::CombineArgs) -> Result<u32> {
     let topk = args.plan.topk;
     let (blocks, bytes) = divide(budget, &args.peers, &mut args.signature, topk * SMALLEST_CHUNK)?;
     let slot_bytes = (bytes / u64::from(topk)).min(1 << 30) as u32;
-    let chunk = chunk_bytes(
-        args.row_bytes,
-        knob("ONCE_CHUNK", LARGEST_CHUNK / 2).min(slot_bytes / 128 * 128),
-    );
-    let cached =
-        (budget.cache_bytes / 100 * knob("ONCE_ROOM", 100) / (blocks * topk)).div_ceil(chunk);
+    let chunk = chunk_bytes(args.row_bytes, LARGEST_CHUNK.min(slot_bytes / 128 * 128));
+    let cached = (budget.cache_bytes / (blocks * topk)).div_ceil(chunk);
     args.chunk_bytes = chunk;
     args.ring_depth =
         abi::Divisor::new(cached.clamp(2, abi::MAX_RING_DEPTH).min(slot_bytes / chunk));
@@ -159,12 +159,10 @@ fn ring_for_each_rank(budget: &Budget, args: &mut abi::CombineArgs) -> Result<u3
     let rings = (ranks - u32::from(!has_partial_sums)).max(1);
     // `room` is the cache for one ring. A source rank waits for the emptiest of its rings, so a few
     // rings need less depth than many.
-    let room =
-        budget.cache_bytes / 8 * (rings + 3).min(8) / (blocks * rings) * knob("ROOM", 100) / 100;
-    // Halving the chunks lets shallow rings fit the cache. It also makes for more reducers, which
-    // helps if both token reducers and partial reducers are needed.
-    let halves = (has_partial_sums && knob("HALVES", 1) == 1)
-        || room < 2 * args.row_bytes.min(LARGEST_CHUNK);
+    let room = budget.cache_bytes / 8 * (rings + 3).min(8) / (blocks * rings);
+    // Halving the chunks lets shallow rings fit the cache. A pusher that sums gains nothing by that,
+    // since it has to look up the rows of each chunk.
+    let halves = !has_partial_sums && room < 2 * args.row_bytes.min(LARGEST_CHUNK);
     let largest = if halves { LARGEST_CHUNK / 2 } else { LARGEST_CHUNK };
     let chunk = chunk_bytes(args.row_bytes, largest.min(ring_bytes / 128 * 128));
     let cached = (room + chunk / 2) / chunk;

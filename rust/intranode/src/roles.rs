@@ -5,9 +5,12 @@ use ferry_core::abi::{self, ADDER_BYTES, COMBINE_WARPS, SINGLE_WARP_BYTES};
 use ferry_core::chunk_bytes;
 use ferry_executor::Budget;
 
+/// The pushers that only copy a row for each token.
 const MOST_PUSHERS: u32 = 8;
-/// Pushers of single rows have more to copy, and must look each row up first.
-const MOST_SLOT_PUSHERS: u32 = 13;
+/// Those that make partial sums. More would leave the reducers too little shared memory for long rows.
+const MOST_SUMMING_PUSHERS: u32 = 10;
+/// Those that must look up each of many short chunks.
+const MOST_SHORT_PUSHERS: u32 = 13;
 const MOST_STAGES: u32 = 16;
 /// The most loads that a block's pipelines have in flight. Each has its own mbarrier, and more of
 /// those slow an SM down: 60 by an eighth, and 110 by half.
@@ -25,49 +28,50 @@ pub fn returns_singly(args: &abi::CombineArgs) -> bool {
     args.plan.slot_row != 0 && args.sum_order == abi::SUM_ONCE
 }
 
+/// Whether this rank's rows go through the rings, rather than being read in place.
+fn pushes_rows(args: &abi::CombineArgs) -> bool {
+    args.input_offset == 0 && args.peers.ranks > 1
+}
+
 /// Fills in the roles in `args`, whose chunk size and ring depth must be set already. Returns the
 /// bytes of shared memory that a block needs.
 pub fn assign(budget: &Budget, args: &mut abi::CombineArgs) -> u32 {
     let (ranks, chunk) = (args.peers.ranks, args.chunk_bytes);
-    let mut warps = COMBINE_WARPS;
+    let is_single_warp = suits_single_warp_reducers(args);
+    (args.claimed_chunks, args.pusher_bytes) = (1, chunk);
     if has_partial_sums(args) {
-        warps -= SIGNALLING_WARPS;
+        // Most partial sums have one or two rows. The buffer holds both, unless they are long.
+        args.pusher_bytes = (2 * chunk).clamp(128 * args.plan.topk, 4 * ADDER_BYTES);
+        let most = if is_single_warp { MOST_SHORT_PUSHERS } else { MOST_SUMMING_PUSHERS };
+        args.pushers = most.min(budget.buffers(args.pusher_bytes, ranks, 0) * 2 / 3);
+        if args.ring_depth.value < abi::MAX_RING_DEPTH {
+            args.early_pushers = args.pushers - 1;
+        }
         // One load finds the rows of all tokens in a claim, each of which takes a lane for each row.
         let tokens = if args.plan.slot_row == 0 { 32 } else { 32 / args.plan.topk };
         let chunks = (tokens - 1) * args.row_bytes.div_ceil(chunk) + 1;
-        args.claimed_chunks = (args.ring_depth.value / crate::geometry::knob("DIV", 2))
-            .min(crate::geometry::knob("CLAIM", 4))
-            .clamp(1, chunks);
+        args.claimed_chunks = (args.ring_depth.value / 4).clamp(1, chunks.min(4));
     } else if returns_singly(args) {
-        args.pushers = crate::geometry::knob("PUSHERS", MOST_SLOT_PUSHERS)
-            .min(budget.buffers(chunk, ranks, 0) / 2);
-        args.claimed_chunks = 1;
-        warps -= SIGNALLING_WARPS + args.pushers;
-    } else if args.input_offset == 0 && ranks > 1 {
+        args.pushers = MOST_SHORT_PUSHERS.min(budget.buffers(chunk, ranks, 0) / 2);
+    } else if pushes_rows(args) {
         let buffers = budget.buffers(chunk, ranks, 0) / 2;
         args.pushers = MOST_PUSHERS.min(buffers);
         // Short rows lie back to back at both ends, so one copy takes several.
         let together = if chunk == args.row_bytes { args.ring_depth.value / 2 } else { 1 };
         args.claimed_chunks = together.min(buffers / args.pushers).max(1);
-        warps -= SIGNALLING_WARPS + args.pushers;
+        args.pusher_bytes = args.claimed_chunks * chunk;
     }
-    let pushed = Budget::shared_bytes_for(args.pushers * args.claimed_chunks, chunk, 0);
+    let warps = COMBINE_WARPS - if args.pushers > 0 { SIGNALLING_WARPS + args.pushers } else { 0 };
+    let pushed = Budget::shared_bytes_for(args.pushers, args.pusher_bytes, 0);
 
-    let is_single_warp = suits_single_warp_reducers(args);
     args.adders = if is_single_warp { 0 } else { chunk.div_ceil(ADDER_BYTES) };
     args.stage_bytes = if is_single_warp { chunk_bytes(chunk, SINGLE_WARP_BYTES) } else { chunk };
-    // A single-warp reducer reads past the end of its last buffer.
-    let other = pushed + if is_single_warp { SINGLE_WARP_BYTES } else { 0 };
+    // A warp that adds may read past the end of the last buffer.
+    let other =
+        pushed + if is_single_warp { SINGLE_WARP_BYTES } else { args.adders * ADDER_BYTES - chunk };
     let buffers = budget.buffers(args.stage_bytes, ranks, other);
     let reducers = (warps / (1 + args.adders)).min(buffers / 2);
-    // Partial reducers get two thirds, since there are more rows to add than partial sums, and
-    // finding them takes longer.
-    args.token_reducers = if has_partial_sums(args) {
-        crate::geometry::knob("TOKEN", reducers.div_ceil(3))
-    } else {
-        reducers
-    };
-    args.partial_reducers = reducers - args.token_reducers;
+    args.reducers = reducers;
     let loads = if is_single_warp { buffers } else { buffers.min(MOST_LOADS) };
     args.stages = (loads / reducers).min(MOST_STAGES);
     Budget::shared_bytes_for(reducers * args.stages, args.stage_bytes, ranks) + other
@@ -83,11 +87,9 @@ fn suits_single_warp_reducers(args: &abi::CombineArgs) -> bool {
     let parts = args.chunk_bytes.div_ceil(SINGLE_WARP_BYTES);
     let depth_for_parts = if parts > 1 { 8 } else { 1 };
     let (most_parts, least_depth) = match args.plan.topk {
-        _ if has_partial_sums(args) || returns_singly(args) => {
-            (crate::geometry::knob("PARTS", 2), depth_for_parts)
-        }
-        2 if args.pushers > 0 => (3, depth_for_parts),
-        3.. if args.pushers > 0 => (2, 24),
+        _ if has_partial_sums(args) || returns_singly(args) => (2, depth_for_parts),
+        2 if pushes_rows(args) => (3, depth_for_parts),
+        3.. if pushes_rows(args) => (2, 24),
         _ => (2, 1),
     };
     let is_aligned = (args.input | args.output | u64::from(args.row_bytes)).is_multiple_of(16);
@@ -133,12 +135,18 @@ mod tests {
     fn check_fit(budget: &Budget, mut args: abi::CombineArgs) {
         let shared_bytes = assign(budget, &mut args);
         assert_that!(shared_bytes + abi::BLOCK_STATE_BYTES, le(budget.shared_bytes));
-        let reducers = args.token_reducers + args.partial_reducers;
-        let signalling =
-            if args.pushers + args.partial_reducers > 0 { SIGNALLING_WARPS } else { 0 };
-        assert_that!(reducers * (1 + args.adders) + args.pushers + signalling, le(COMBINE_WARPS));
-        assert_that!((args.token_reducers, args.stages), (ge(1), ge(2)));
-        assert_that!(args.partial_reducers > 0, eq(has_partial_sums(&args)));
+        let signalling = if args.pushers > 0 { SIGNALLING_WARPS } else { 0 };
+        assert_that!(
+            args.reducers * (1 + args.adders) + args.pushers + signalling,
+            le(COMBINE_WARPS)
+        );
+        assert_that!((args.reducers, args.stages), (ge(1), ge(2)));
+        assert_that!(
+            args.pushers > 0,
+            eq(args.plan.slot_row != 0 || args.weights != 0 || pushes_rows(&args))
+        );
+        assert_that!(args.pusher_bytes, ge(args.chunk_bytes));
+        assert_that!(args.early_pushers, lt(args.pushers.max(1)));
         let held = if args.adders == 0 { SINGLE_WARP_BYTES } else { args.adders * ADDER_BYTES };
         assert_that!(args.stage_bytes, le(held));
     }
@@ -149,7 +157,16 @@ mod tests {
             for chunk in (128..=4 * ADDER_BYTES).step_by(128) {
                 for (ranks, depth) in [(1, 32), (2, 1), (8, 12), (8, 32), (64, 2), (64, 32)] {
                     let args = call(ranks, chunk, depth);
-                    for args in [args, top(2, args), lent(args), weighted(args)] {
+                    let mut once = abi::CombineArgs { sum_order: abi::SUM_ONCE, ..args };
+                    once.plan.slot_row = 4096;
+                    for args in [
+                        args,
+                        top(2, args),
+                        lent(args),
+                        weighted(args),
+                        weighted(top(32, args)),
+                        once,
+                    ] {
                         check_fit(&budget, args);
                     }
                 }

@@ -51,9 +51,6 @@ FERRY_DEVICE uint2 load_acquire_pair(const uint32_t* words) {
 
 FERRY_DEVICE void add_release_device(uint64_t* word, uint64_t value) { atomicAdd(word, value); }
 FERRY_DEVICE void or_release_shared(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
-FERRY_DEVICE uint32_t increment_shared(uint32_t* word, uint32_t last) {
-  return atomicInc(word, last);
-}
 
 FERRY_DEVICE void fence_system() {}
 FERRY_DEVICE void fence_device() {}
