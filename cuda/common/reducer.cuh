@@ -228,8 +228,9 @@ class Pipeline {
 /// hand from warp to warp than to load or add. All of its loads use one mbarrier, since a hundred
 /// busy mbarriers halve an SM's speed.
 ///
-/// The sum takes most of its registers. To save the rest, it checks no bounds and so reads up to
-/// `SINGLE_WARP_BYTES` from a buffer of any size, and it has only a slow path for unaligned rows.
+/// The sum takes most of its registers. To save the rest, it has only a slow path for unaligned
+/// rows. Like an adder, it checks no bounds, and so reads up to `SINGLE_WARP_BYTES` from any
+/// buffer.
 template <class Type>
 class SingleWarpReducer {
  public:

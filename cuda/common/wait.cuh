@@ -183,6 +183,9 @@ class SpinTimeout {
     return !call.has_failed() && within_block_deadline(call);
   }
 
+  /// Counts the deadline from now, because what the thread waits for has made progress.
+  FERRY_DEVICE void restart() { since_ = 0; }
+
   /// Like `waits_for_block`, for a copy into shared memory. It goes on waiting after a fault, since
   /// the block must not end while the copy is under way.
   FERRY_DEVICE bool waits_for_copy(const Call& call) {

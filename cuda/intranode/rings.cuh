@@ -128,7 +128,8 @@ class Rings {
   FERRY_DEVICE DoneFlag entry_flag(uint32_t unit) const { return own().consumed.flag(unit); }
 
   /// The warp claims up to `most` chunks whose slots are free. It tries the source ranks in order,
-  /// starting at `first`. If it `is_early`, it may claim one more, and must `await_slot` for each.
+  /// starting at `first`. If it `is_early`, the last of them may be one whose slot is not yet free,
+  /// so it must `await_slot` for each.
   FERRY_DEVICE Claim try_claim(uint32_t first, uint32_t most, bool is_early = false) const {
     for (uint32_t base = 0; base < channel_.ranks(); base += kWarpSize) {
       const bool looks = base + lane_index() < channel_.ranks();
@@ -159,15 +160,20 @@ class Rings {
   FERRY_DEVICE Claim await_claim(uint32_t first, uint32_t most, bool& ok,
                                  bool is_early = false) const {
     Claim claim;
-    ok = await_block(channel_.call, [&] {
-      if ((claim = try_claim(first, most, is_early))) return true;
-      const auto unclaimed = [](PeerRings& state) {
-        return ptx::load_acquire_shared(&state.claimed) < state.to_send;
-      };
-      if (!any_peer(unclaimed)) return true;
+    uint32_t last_unclaimed = 0;
+    for (SpinTimeout spin; !(claim = try_claim(first, most, is_early));) {
+      uint32_t unclaimed = 0;
+#pragma unroll 1
+      for (uint32_t peer = lane_index(); peer < channel_.ranks(); peer += kWarpSize) {
+        unclaimed += states_[peer].to_send - ptx::load_acquire_shared(&states_[peer].claimed);
+      }
+      if (!__any_sync(kAllLanes, unclaimed)) break;
+      // Other warps may win every claim of a long call, which is progress and not a stall.
+      if (__any_sync(kAllLanes, unclaimed != last_unclaimed)) spin.restart();
+      last_unclaimed = unclaimed;
+      if (!(ok = __all_sync(kAllLanes, spin.waits_for_block(channel_.call)))) break;
       __nanosleep(kBackoffNs);
-      return false;
-    });
+    }
     return claim;
   }
 

@@ -263,7 +263,8 @@ class Router {
     for (uint32_t slot = 0; slot < plan_.topk; ++slot) {
       const uint32_t lane = lane_index() - slot_ + slot;
       const float weight = __shfl_sync(kAllLanes, own_weight, lane);
-      if (__shfl_sync(kAllLanes, own.expert, lane) != own.expert) continue;
+      const uint32_t expert = __shfl_sync(kAllLanes, own.expert, lane);
+      if (expert != own.expert || expert == NO_EXPERT) continue;
       own.repeats |= slot < slot_;
       if (slot > slot_ && plan_.slot_row) own.weight += weight;
     }

@@ -20,9 +20,9 @@ class SummingMover : public Mover {
       : Mover(call, buffer, buffer_bytes, barrier), element_type_(element_type) {}
 
   /// Starts to store to `to` the `bytes` of `round(0 + fma(weight, row) over the lanes whose row is
-  /// not null)`. Unless it `is_weighted`, every weight is 1. It calls `meanwhile()` once its first
-  /// loads have started, and `may_store()` before its first store. If that is false, so is the
-  /// result.
+  /// not null)`. Unless it `is_weighted`, every weight is 1, and a single row is stored as it is,
+  /// which the source rank's sum cannot tell apart. It calls `meanwhile()` once its first loads
+  /// have started, and `may_store()` before its first store. If that is false, so is the result.
   template <class Meanwhile, class MayStore>
   FERRY_DEVICE bool sum(char* to, const char* row, float weight, bool is_weighted, uint32_t bytes,
                         Meanwhile meanwhile, MayStore may_store) {
@@ -76,6 +76,8 @@ class SummingMover : public Mover {
       for (uint32_t left = lanes & (lanes - 1); left; left &= left - 1) {
         add_term(term += stride, __shfl_sync(kAllLanes, weight, lowest_bit(left)));
       }
+      // The lanes past the end have read the first vector, which lane 0 may now overwrite.
+      __syncwarp();
 #pragma unroll
       for (uint32_t i = 0, offset = first; i < kVectors; ++i, offset += kWarpBytes) {
         if (offset < bytes) *reinterpret_cast<uint4*>(buffer() + offset) = sums[i].narrow();
