@@ -185,6 +185,8 @@ def test_a_graph_follows_the_edits_that_it_makes(site):
         ids.copy_(routing.ids[site.rank])
         table[: len(routing.held())] = edited_table(routing, False)
         graph.replay()
+        # A rank without tokens has no result to wait for, and would drop its buffer too early.
+        torch.cuda.synchronize()
         expected = expected_results(buffer, routing, x, weights)
         assert_same(results[0], expected[0])
         assert_same(results[1], expected[1])
