@@ -3,17 +3,18 @@
 use anyhow::Result;
 use ferry::Rendezvous;
 use ferry_doctor::{Doctor, Options};
+use ferry_link::probe::TRIAL_WIRE_BYTES;
 
 use crate::machine::{Machine, count_gpus, open_device};
 use crate::options::{DeviceChoice, Placement};
-use crate::output;
+use crate::{memory, output};
 
 pub fn doctor(placement: &Placement) -> Result<()> {
     let &Placement { ranks, nodes, link, device, json } = placement;
     let options = Options {
         link,
         is_cpu_only: device == DeviceChoice::Cpu,
-        emulates_nodes: nodes.is_some(),
+        nodes,
         json,
         open_device,
         print: output::write,
@@ -25,5 +26,8 @@ pub fn doctor(placement: &Placement) -> Result<()> {
     };
     let machine = Machine::without_gpus(placement, launched)?;
     let ranks = ranks.unwrap_or(machine.default_ranks(doctor.gpus().max(1)));
+    if !machine.is_launched() && nodes.is_some_and(|nodes| nodes > 1) {
+        memory::check_host("the test traffic", (ranks * TRIAL_WIRE_BYTES) as f64)?;
+    }
     doctor.examine(machine.rendezvous(ranks)?)
 }

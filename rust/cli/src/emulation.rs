@@ -7,6 +7,8 @@ use clap::Args;
 use ferry::interop::emulation::{FAR_DATA, OWN_GPU, is_on};
 use serde::Serialize;
 
+use crate::preflight::Term;
+
 #[derive(Clone, Copy, Debug, Args, Serialize)]
 pub struct Emulation {
     /// Size each rank's rings and rounds as if it had its GPU's cache to itself
@@ -39,6 +41,11 @@ impl Emulation {
 
     pub fn has_far_data(self) -> bool {
         self.far_data
+    }
+
+    /// What must be the same on all ranks.
+    pub fn terms(self) -> [Term; 2] {
+        [Term::switch("--own-gpu", self.own_gpu), Term::switch("--far-data", self.far_data)]
     }
 
     /// A phrase for each switch that is on.

@@ -2,18 +2,24 @@
 //! torchrun, Slurm or MPI this process is one rank.
 
 use std::collections::BTreeSet;
-use std::{fmt, thread};
+use std::ops::Range;
+use std::thread::{self, ScopedJoinHandle};
+use std::{fmt, io};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ferry::interop::GroupExt;
-use ferry::interop::diagnostics::resolved_timeout;
+use ferry::interop::diagnostics::{resolved_link, resolved_timeout};
 use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
-use ferry_bootstrap::Bootstrap;
+use ferry_bootstrap::{Bootstrap, Place};
+use ferry_core::Topology;
 use ferry_reference::even_split;
+use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::limits::MAX_THREADS_ON_A_GPU;
 use crate::options::{DeviceChoice, Mode, Options, Placement};
+use crate::preflight::Term;
 
 /// This process's devices, and how its ranks are placed on them.
 pub struct Machine {
@@ -158,18 +164,54 @@ impl Machine {
         open_device(self.gpus, self.launched.as_ref().map_or(rank, Rendezvous::local_rank))
     }
 
-    /// Refuses a job that cannot fit in the host's memory. Its allocations would succeed, and Linux
-    /// would kill the process when it used them. The bytes `on_devices` count only on the CPU.
-    pub fn check_memory(&self, on_host: usize, on_devices: usize) -> Result<()> {
-        let system = rustix::system::sysinfo();
-        let total = (system.totalram + system.totalswap) * u64::from(system.mem_unit);
-        let on_devices = on_devices / self.launched.as_ref().map_or(1, Rendezvous::ranks);
-        let needed = (on_host + if self.gpus == 0 { on_devices } else { 0 }) as u64;
+    /// The ranks of this process, in a job of `ranks`.
+    pub fn own_ranks(&self, ranks: usize) -> Range<usize> {
+        self.launched.as_ref().map_or(0..ranks, |own| own.rank()..own.rank() + 1)
+    }
+
+    /// `options` with `--sms` and `--link`.
+    pub fn with_flags(&self, options: GroupOptions) -> GroupOptions {
+        let options = self.sms.into_iter().fold(options, GroupOptions::sms);
+        self.link.into_iter().fold(options, GroupOptions::link)
+    }
+
+    /// What must be the same on all ranks.
+    pub fn terms(&self) -> Result<[Term; 4]> {
+        Ok([
+            Term::new("--device", if self.gpus == 0 { "cpu" } else { "cuda" }),
+            Term::list("--nodes", self.nodes),
+            Term::new("--link", resolved_link(&self.with_flags(GroupOptions::default()))?),
+            Term::list("--sms", self.sms),
+        ])
+    }
+
+    /// The nodes that `ranks` will form, provided that the GPUs of a host have peer access. `places`
+    /// has the place of each rank under a launcher.
+    pub fn topology(&self, ranks: usize, places: Option<&[Place]>) -> Result<Topology> {
+        let on_a_gpu =
+            if self.gpus == 0 || self.is_launched() { 1 } else { ranks.div_ceil(self.gpus) };
         ensure!(
-            needed <= total,
-            "this shape needs {needed} bytes of memory, and the host has {total}"
+            on_a_gpu <= MAX_THREADS_ON_A_GPU,
+            "{on_a_gpu} ranks would share a GPU as threads, but it has hardware queues for at most \
+             {MAX_THREADS_ON_A_GPU}; start them as processes, with a launcher"
         );
-        Ok(())
+        let nodes = self.emulated_nodes(ranks)?;
+        Ok(Topology::discover(ranks, |one, other| match &nodes {
+            Some(nodes) => {
+                nodes[one] == nodes[other]
+                    && places.is_none_or(|places| places[one].host == places[other].host)
+            }
+            None => places.is_none_or(|places| places[one] == places[other]),
+        })?)
+    }
+
+    /// The node of each rank, if there is `--nodes`. It divides the ranks evenly and in order.
+    fn emulated_nodes(&self, ranks: usize) -> Result<Option<Vec<usize>>> {
+        let Some(nodes) = self.nodes else { return Ok(None) };
+        ensure!(nodes <= ranks, "{nodes} nodes need at least {nodes} ranks, and there are {ranks}");
+        Ok(Some(
+            (0..nodes).flat_map(|node| even_split(ranks, nodes, node).map(move |_| node)).collect(),
+        ))
     }
 
     /// Forms a group, and runs `work` on each of this process's ranks. Returns the results of all
@@ -180,8 +222,7 @@ impl Machine {
         options: GroupOptions,
         work: impl Fn(&mut Rank) -> Result<T> + Sync,
     ) -> Result<(Hardware, Vec<T>)> {
-        let options = self.sms.into_iter().fold(options, GroupOptions::sms);
-        let options = &self.link.into_iter().fold(options, GroupOptions::link);
+        let options = &self.with_flags(options);
         // Each rank has one rendezvous for its group, and one for the command's own bootstrap.
         let pairs = self.rendezvous(ranks)?.into_iter().zip(self.rendezvous(ranks)?);
         let with_device = |pair: (Rendezvous, _)| Ok((self.device(pair.0.rank())?, pair));
@@ -203,19 +244,15 @@ impl Machine {
         Ok(outcomes.swap_remove(0))
     }
 
-    /// A rendezvous for each of this process's ranks. `--nodes` divides the ranks evenly and in
-    /// order.
+    /// A rendezvous for each of this process's ranks.
     pub fn rendezvous(&self, ranks: usize) -> Result<Vec<Rendezvous>> {
         let all = match self.launched {
             Some(_) => Rendezvous::from_env()?.into_iter().collect(),
             None => Rendezvous::threads(ranks),
         };
-        let Some(nodes) = self.nodes else { return Ok(all) };
-        ensure!(nodes <= ranks, "{nodes} nodes need at least {nodes} ranks, and there are {ranks}");
+        let Some(nodes) = self.emulated_nodes(ranks)? else { return Ok(all) };
         let place = |rendezvous: Rendezvous| {
-            let node = (0..nodes)
-                .take_while(|&node| even_split(ranks, nodes, node).end <= rendezvous.rank())
-                .count();
+            let node = nodes[rendezvous.rank()];
             rendezvous.on_node(&node.to_string())
         };
         Ok(all.into_iter().map(place).collect())
@@ -245,15 +282,25 @@ pub fn in_parallel<I: Send, T: Send>(
     items: impl IntoIterator<Item = I>,
     work: impl Fn(I) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    let work = &work;
+    // No thread begins until all have started, since one may wait for another that cannot start.
+    let gate = RwLock::new(false);
+    let gated = &|item| {
+        let have_started = *gate.read();
+        ensure!(have_started, "another rank could not start");
+        work(item)
+    };
     let mut outcomes: Vec<Result<T>> = thread::scope(|scope| {
-        let threads: Vec<_> =
-            items.into_iter().map(|item| scope.spawn(move || work(item))).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a rank panicked"))))
-            .collect()
-    });
+        let mut have_started = gate.write();
+        let start = |item| thread::Builder::new().spawn_scoped(scope, move || gated(item));
+        let threads = items.into_iter().map(start).collect::<io::Result<Vec<_>>>()?;
+        *have_started = true;
+        drop(have_started);
+        let join = |thread: ScopedJoinHandle<'_, Result<T>>| {
+            thread.join().unwrap_or_else(|_| Err(anyhow!("a rank panicked")))
+        };
+        io::Result::Ok(threads.into_iter().map(join).collect())
+    })
+    .context("cannot start a thread for each rank")?;
     let is_echo = |error: &anyhow::Error| {
         matches!(
             error.downcast_ref(),

@@ -5,19 +5,23 @@ mod doctor;
 mod emulation;
 mod limits;
 mod machine;
+mod memory;
 mod models;
 mod options;
+mod outline;
 mod output;
+mod preflight;
 mod processes;
 mod recording;
 mod run;
 mod selection;
 mod sweep;
+mod ulimit;
 mod variant;
 mod workload;
 
 use std::env;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
@@ -25,11 +29,11 @@ use clap::Parser;
 use ferry_bootstrap::Setting;
 use tracing_subscriber::EnvFilter;
 
-use crate::machine::Machine;
 use crate::options::{Command, CommandLine};
 use crate::output::print;
 
 fn main() -> ExitCode {
+    ulimit::ignore_file_size_signal();
     if env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
         // SAFETY: no other thread has started. Ranks that share a GPU each need a hardware queue.
         unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
@@ -48,7 +52,8 @@ fn main() -> ExitCode {
     {
         Ok(code) => code,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            // Unlike `eprintln!`, this does not panic if `ulimit -f` refuses the write.
+            let _ = writeln!(io::stderr(), "error: {}", ulimit::explain(format!("{error:#}")));
             ExitCode::FAILURE
         }
     }
@@ -68,8 +73,7 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Doctor(placement) => doctor::doctor(&placement),
         Command::Run(options) => {
-            let machine = Machine::new(&options)?;
-            let report = run::run(&machine, &options)?;
+            let (machine, report) = run::run(&options)?;
             if machine.reports() {
                 print(&report, options.placement.json)?;
             }

@@ -11,6 +11,7 @@ use serde::Serialize;
 use crate::emulation::Emulation;
 use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_SMS, MAX_TOKENS, MAX_TOPK};
 use crate::models::{MODELS, Model};
+use crate::recording::PartFlags;
 use crate::selection::Selection;
 use crate::sweep::Sweep;
 use crate::variant::VariantFlags;
@@ -57,9 +58,12 @@ pub enum Command {
 #[derive(Clone, Debug, Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Options {
-    /// Recorded routing: safetensors (topk_idx, optional topk_weights) or a 2-D integer .npy
+    /// Recorded routing: safetensors or .npz (topk_idx, optional topk_weights), or .npy
     #[arg(long, value_name = "FILE")]
     pub routing: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub part: PartFlags,
 
     /// Take --hidden, --experts and --topk from a well-known model
     #[arg(long, value_name = "NAME", value_parser = model(), ignore_case = true)]

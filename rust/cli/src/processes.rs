@@ -56,11 +56,14 @@ fn launch(ranks: usize) -> Result<ExitCode> {
                 start(rank, ranks).with_context(|| format!("cannot start rank {rank}"))?;
             let lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
             children.0.push(child);
-            scope.spawn(move || {
+            let relay = move || {
                 for line in lines.map_while(Result::ok).filter(is_new) {
                     let _ = io::stderr().write_all(&[&line[..], b"\n"].concat());
                 }
-            });
+            };
+            thread::Builder::new()
+                .spawn_scoped(scope, relay)
+                .with_context(|| format!("cannot start a thread for rank {rank}"))?;
         }
         children.wait()
     })

@@ -4,6 +4,8 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::limits::MAX_ROWS;
+use crate::preflight::Term;
 use crate::variant::Variant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -48,6 +50,8 @@ impl Selection {
             self.max_rows.is_none() || variant.is_some_and(|variant| variant.fused),
             "--max-rows needs --fused or --layout per-expert"
         );
+        let rows = self.max_rows.unwrap_or(0);
+        ensure!(rows <= MAX_ROWS, "--max-rows is {rows}, but a call has at most {MAX_ROWS}");
         ensure!(
             !(is_lent && variant.is_some_and(Variant::is_per_expert)),
             "the per-expert layout uses only the caller's memory"
@@ -62,6 +66,16 @@ impl Selection {
             }
         }
         Ok(())
+    }
+
+    /// What must be the same on all ranks.
+    pub fn terms(&self) -> [Term; 3] {
+        let only = Operation::value_variants().iter().filter(|op| self.only.contains(op));
+        [
+            Term::choices("--only", only.copied()),
+            Term::choices("--memory", self.memory),
+            Term::list("--max-rows", self.max_rows),
+        ]
     }
 
     /// Whether to time `op`. `is_usual` says whether it is timed without `--only`.

@@ -8,6 +8,9 @@ use ferry::interop::in_slot_order;
 use ferry::{CombineOptions, DType, PlanOptions, Tensor};
 use serde::Serialize;
 
+use crate::preflight::Term;
+use crate::workload::Shape;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Layout {
@@ -95,6 +98,13 @@ impl Variant {
         if self.is_per_expert() { options.per_expert(1).max_tokens(tokens) } else { options }
     }
 
+    /// About the bytes of a plan's tables, on a rank that receives `rows`: ids and weights, and with
+    /// a row per expert the ids and the rows of every token of the group.
+    pub fn plan_bytes(self, shape: &Shape, rows: f64) -> f64 {
+        let tokens = if self.is_per_expert() { (shape.ranks * shape.tokens) as f64 } else { rows };
+        12.0 * tokens * shape.topk as f64 + 4.0 * rows
+    }
+
     /// Makes `[rows, columns]` scales in the chosen order, from a maker of row-major tensors.
     pub fn output_scales(
         self,
@@ -113,6 +123,17 @@ impl Variant {
         let options = in_slot_order(CombineOptions::default(), self.is_per_expert());
         let options = if self.round_once { options.round_once() } else { options };
         if self.weights { options.weights(weights) } else { options }
+    }
+
+    /// What must be the same on all ranks.
+    pub fn terms(self) -> [Term; 5] {
+        [
+            Term::choices("--layout", [self.layout]),
+            Term::switch("--fused", self.fused),
+            Term::switch("--weights", self.weights),
+            Term::choices("--scales", [self.scales]),
+            Term::switch("--round-once", self.round_once),
+        ]
     }
 
     /// A phrase for each way in which it differs from the default.

@@ -18,8 +18,8 @@ pub struct Options {
     pub link: Option<Link>,
     /// Whether `--device cpu` or `FERRY_DEVICE=cpu` rules out the GPUs.
     pub is_cpu_only: bool,
-    /// Whether `--nodes` divides a host into several nodes.
-    pub emulates_nodes: bool,
+    /// `--nodes`, which divides a host into several nodes.
+    pub nodes: Option<usize>,
     /// `--json`.
     pub json: bool,
     /// Opens a rank's device, given the number of GPUs and the local rank.

@@ -130,18 +130,20 @@ fn wire_bytes(mut sizes: Vec<usize>) -> Result<usize> {
     Ok(GroupOptions::default().arena_bytes(0).cluster_bytes(&sizes)?.wire)
 }
 
-/// Records a failure if the rank's kind of device or its link differs from rank 0's, as a group
-/// would refuse that. Returns rank 0's link, with which the checks go on.
+/// Records a failure if the rank's kind of device, its link or its `--nodes` differs from rank 0's,
+/// as `ferry run` would refuse that. Returns rank 0's link, with which the checks go on.
 fn agree(participant: &mut Participant, bootstrap: &mut Bootstrap) -> Result<Link> {
     let kind =
         participant.device_choice.value.is_some().then(|| participant.device.kind().to_string());
-    let own = [kind, Some(participant.config.link.to_string())];
+    let nodes =
+        participant.config.options.nodes.map_or("none".to_owned(), |nodes| nodes.to_string());
+    let own = [kind, Some(participant.config.link.to_string()), Some(nodes)];
     let first = bootstrap.all_gather(&own)?.swap_remove(0);
-    for ((what, own), first) in ["device", "link"].iter().zip(&own).zip(&first) {
+    for ((what, own), first) in ["the device", "the link", "--nodes"].iter().zip(&own).zip(&first) {
         if let (Some(own), Some(first)) = (own, first)
             && own != first
         {
-            let detail = format!("the {what} is {own}, and rank 0 has {first}");
+            let detail = format!("{what} is {own}, and rank 0 has {first}");
             let advice = "give all ranks the same options, variables and GPUs";
             participant
                 .findings
@@ -170,7 +172,7 @@ fn peer_access(participant: &mut Participant, bootstrap: &Bootstrap, node: &[usi
         let id = id.map_or("another rank's FERRY_NODE_ID", |setting| &setting.name);
         why += &format!(
             ", but {} divides the host",
-            if participant.config.options.emulates_nodes { "--nodes" } else { id }
+            if participant.config.options.nodes.is_some() { "--nodes" } else { id }
         );
     }
     if !apart.is_empty() {

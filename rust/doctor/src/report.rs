@@ -84,7 +84,14 @@ impl Report {
             self.findings.keys().filter(|finding| finding.status == Status::Failed).count();
         let counts = [(pairs, "pair"), (checks, "check")].into_iter().filter(|part| part.0 > 0);
         let counts: Vec<String> = counts.map(|(count, noun)| words::count(count, noun)).collect();
-        (!counts.is_empty()).then(|| format!("{} failed", counts.join(" and ")))
+        // Only rank 0 prints the report, and a rank whose settings are wrong should learn that too.
+        let settings: String = (self.findings.iter())
+            .filter(|(finding, _)| finding.status == Status::Failed && finding.topic == "settings")
+            .map(|(finding, ranks)| {
+                format!("; on {}, {}", words::named("rank", ranks), finding.detail)
+            })
+            .collect();
+        (!counts.is_empty()).then(|| format!("{} failed{settings}", counts.join(" and ")))
     }
 
     pub fn json(&self) -> Result<String> {

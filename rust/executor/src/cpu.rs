@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::backend::{Backend, Capabilities, DeviceKind, ForAdapter, Mark, Region, Replay, Work};
+use crate::ulimit;
 
 #[derive(Default)]
 pub struct Cpu {
@@ -41,7 +42,10 @@ pub fn capabilities() -> Capabilities {
 }
 
 fn failed(call: &str) -> impl Fn(Errno) -> Error {
-    move |cause| Error::Device { call: call.to_owned(), cause: cause.to_string() }
+    move |cause| Error::Device {
+        call: call.to_owned(),
+        cause: format!("{cause}{}", ulimit::hint(cause)),
+    }
 }
 
 struct Mapping {
@@ -81,6 +85,7 @@ impl Drop for Mapping {
 /// A memfd for a window. It is sealed against shrinking, so that no peer can make this rank's
 /// accesses fault.
 fn shared_file(bytes: usize) -> Result<OwnedFd> {
+    ulimit::check_shared_file(bytes)?;
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let fd = fs::memfd_create("ferry-window", flags).map_err(failed("memfd_create"))?;
     fs::ftruncate(&fd, bytes as u64).map_err(failed("ftruncate"))?;
@@ -156,7 +161,9 @@ impl Backend for Cpu {
         let fd = shared.then(|| shared_file(bytes)).transpose()?;
         match Mapping::new(fd.as_ref().map(AsFd::as_fd), bytes) {
             Ok(mapping) => Ok((Box::new(mapping), fd)),
-            Err(Errno::NOMEM) => Err(exhausted()),
+            Err(Errno::NOMEM) => {
+                Err(ulimit::refused_mapping(bytes, shared).unwrap_or_else(exhausted))
+            }
             Err(cause) => Err(failed("mmap")(cause)),
         }
     }

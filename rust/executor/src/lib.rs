@@ -26,6 +26,7 @@ mod restart;
 pub mod simulator;
 mod status;
 mod tensor;
+mod ulimit;
 mod window;
 mod wire;
 

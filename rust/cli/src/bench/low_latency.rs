@@ -16,8 +16,7 @@ pub fn measure(
     workload: &Workload,
     selection: &Selection,
 ) -> Result<(Hardware, Vec<Measured>)> {
-    machine.check_memory(0, 2 * workload.shape.experts * workload.token_bytes())?;
-    let (options, arena) = workload.low_latency_options(workload.shape.tokens.max(1))?;
+    let (options, arena) = workload.shape.low_latency_options(workload.shape.tokens.max(1))?;
     machine.run(workload.shape.ranks, options.arena_bytes(arena), |rank| {
         let memories = selection.memories();
         let mut measured = measure_rank(rank, workload, selection, memories[0])?;

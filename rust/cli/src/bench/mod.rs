@@ -2,10 +2,12 @@
 //! across nodes against a plain socket.
 
 mod chart;
+mod footprint;
 mod low_latency;
 mod measurement;
 mod normal;
 mod report;
+mod schedule;
 mod socket;
 mod sweep;
 mod timing;
@@ -23,10 +25,12 @@ use self::report::Report;
 use crate::emulation::Emulation;
 use crate::machine::Machine;
 use crate::options::{DEFAULT_RANKS, Mode, Options, from_shell};
+use crate::outline::{Defaults, Outline};
 use crate::output::{print, write};
+use crate::preflight::{self, Proposal, Term};
 use crate::selection::Selection;
 use crate::sweep::Sweep;
-use crate::workload::{DECODE_TOKENS, Defaults, Workload};
+use crate::workload::DECODE_TOKENS;
 
 /// Prints each point as soon as it is measured. If one fails, the chart still shows the earlier
 /// ones.
@@ -74,14 +78,18 @@ fn measure_points(
     is_shown: bool,
     reports: &mut Vec<(String, Report)>,
 ) -> Result<()> {
-    let (points, mut copy_rates) = (sweep::points(options, sweeps)?, BTreeMap::new());
+    let points = sweep::points(options, sweeps).map_err(preflight::withdraw)?;
+    let names = points.iter().map(|point| point.name("")).filter(|name| !name.is_empty());
+    let (swept, mut copy_rates) = (Term::list("--sweep", names), BTreeMap::new());
     let progress = progress_bar(points.len(), is_shown && !sweeps.is_empty());
     for point in points {
         progress.set_message(point.name(""));
         let report =
-            measure(&point.options, selection, &mut copy_rates).map_err(|error| match sweeps {
-                [] => error,
-                _ => error.context(format!("at {}", point.name("--"))),
+            measure(&point.options, selection, &swept, &mut copy_rates).map_err(|error| {
+                match sweeps {
+                    [] => error,
+                    _ => error.context(format!("at {}", point.name("--"))),
+                }
             })?;
         progress.inc(1);
         let Some(report) = report else { continue };
@@ -101,31 +109,45 @@ fn progress_bar(points: usize, is_shown: bool) -> ProgressBar {
     bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
+/// `swept` lists all points of the sweeps.
+fn propose(options: &Options, selection: &Selection, swept: &Term) -> Result<Proposal> {
+    let (machine, emulation) = (Machine::new(options)?, Emulation::from_env());
+    ensure!(
+        machine.gpus > 0 || emulation.facts().next().is_none(),
+        "--own-gpu and --far-data, and their variables, need a GPU"
+    );
+    let (ranks, tokens) = if machine.gpus > 0 { (DEFAULT_RANKS, 4096) } else { (2, 2048) };
+    let tokens = if options.mode == Mode::Normal { tokens } else { DECODE_TOKENS };
+    let mut outline = Outline::new(
+        options,
+        &Defaults { ranks: machine.default_ranks(ranks), tokens, built_in: false },
+    )?;
+    selection.check(outline.shape.variant)?;
+    let footprint = match outline.shape.variant {
+        Some(variant) => footprint::normal(&machine, &outline, variant, selection)?,
+        None => {
+            outline = outline.cut_to(options.tokens.unwrap_or(DECODE_TOKENS));
+            footprint::low_latency(&machine, &outline, selection)?
+        }
+    };
+    let terms =
+        [swept.clone()].into_iter().chain(selection.terms()).chain(emulation.terms()).collect();
+    Ok(Proposal { command: "bench", machine, outline, footprint, terms })
+}
+
 /// Measures one point. Returns `None` in a process that does not print the report. `copy_rates`
 /// caches the copy bandwidth for each number of ranks.
 fn measure(
     options: &Options,
     selection: &Selection,
+    swept: &Term,
     copy_rates: &mut BTreeMap<usize, f64>,
 ) -> Result<Option<Report>> {
-    let machine = &Machine::new(options)?;
-    ensure!(
-        machine.gpus > 0 || Emulation::from_env().facts().next().is_none(),
-        "--own-gpu and --far-data, and their variables, need a GPU"
-    );
-    let (ranks, tokens) = if machine.gpus > 0 { (DEFAULT_RANKS, 4096) } else { (2, 2048) };
-    let tokens = if options.mode == Mode::Normal { tokens } else { DECODE_TOKENS };
-    let mut workload = Workload::new(
-        options,
-        &Defaults { ranks: machine.default_ranks(ranks), tokens, built_in: false },
-    )?;
-    selection.check(workload.shape.variant)?;
+    let (machine, workload) = preflight::check(propose(options, selection, swept))?;
+    let machine = &machine;
     let (hardware, measured) = match workload.shape.variant {
         Some(variant) => normal::measure(machine, &workload, variant, selection)?,
-        None => {
-            workload = workload.slice(0..options.tokens.unwrap_or(DECODE_TOKENS));
-            low_latency::measure(machine, &workload, selection)?
-        }
+        None => low_latency::measure(machine, &workload, selection)?,
     };
     if !machine.reports() {
         return Ok(None);

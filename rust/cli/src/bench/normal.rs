@@ -1,19 +1,16 @@
 //! Timing the calls of normal mode.
 
 use anyhow::{Result, ensure};
-use ferry::interop::capabilities;
 use ferry::{DType, DispatchOptions, Group, Layout, Plan, PlanOptions, Tensor};
 
 use super::measurement::{Measured, Measurement};
+use super::schedule::Schedule;
 use super::socket::with_baseline;
 use super::timing::{Batch, empty_tensor, random_tensor, randomise, sample};
 use crate::machine::{Hardware, Machine, Rank};
 use crate::selection::{Memory, Operation, Selection};
 use crate::variant::Variant;
 use crate::workload::Workload;
-
-/// A fused dispatch is also timed together with its combine if no rank has more tokens than this.
-const STEP_TOKENS: usize = 512;
 
 /// What all ranks time.
 struct Job<'a> {
@@ -35,25 +32,12 @@ pub fn measure(
 ) -> Result<(Hardware, Vec<Measured>)> {
     let (shape, rows) = (&workload.shape, workload.received_rows());
     let most_rows = rows.iter().max().copied().unwrap_or(0);
-    let has_step = selection.has(Operation::Step, variant.fused && shape.tokens <= STEP_TOKENS);
-    let mut ops = vec![Operation::Dispatch, Operation::Combine];
-    ops.retain(|&op| selection.has(op, true));
-    ops.extend(has_step.then_some(Operation::Step));
-    let mut memories = selection.memories();
-    let has_layout =
-        selection.has(Operation::Layout, !variant.fused) && memories.contains(&Memory::Caller);
-    memories.retain(|&memory| memory == Memory::Caller || !variant.is_per_expert());
-
-    let (dispatched, combined) = (shape.dispatched_bytes(), 2 * shape.hidden);
-    let all_rows = rows.iter().sum::<usize>() + shape.ranks * shape.tokens;
-    machine.check_memory(0, 2 * all_rows * dispatched.max(combined))?;
-    let usual_rows = affordable_rows(machine, workload)?.max(most_rows);
-    let max_rows = variant.fused.then(|| selection.max_rows.unwrap_or(usual_rows));
+    let Schedule { ops, memories, has_layout, max_rows, row_bytes } =
+        Schedule::new(machine, shape, variant, selection, most_rows)?;
     let room = max_rows.unwrap_or(most_rows);
     ensure!(room >= most_rows, "--max-rows is {room}, but a rank receives {most_rows} rows");
-    let row_bytes = if has_step { dispatched + combined } else { dispatched.max(combined) };
     let lent_rows = if memories.contains(&Memory::Lent) { room } else { 0 };
-    let (options, arena) = workload.normal_options(lent_rows.saturating_mul(row_bytes));
+    let (options, arena) = shape.normal_options(lent_rows.saturating_mul(row_bytes));
 
     let job = Job { workload, variant, rows, max_rows, ops, memories };
     let tenth = &workload.slice(0..shape.tokens.div_ceil(10));
@@ -79,15 +63,6 @@ pub fn measure(
         }
         with_baseline(rank, shape, measured)
     })
-}
-
-/// The rows that are enough for any routing, or fewer if the outputs of dispatch and the inputs of
-/// combine would then take more than three quarters of a device's memory.
-fn affordable_rows(machine: &Machine, workload: &Workload) -> Result<usize> {
-    let shape = &workload.shape;
-    let sharers = machine.ranks_on_a_device(shape.ranks);
-    let bytes = capabilities(&machine.device(0)?).memory_bytes / 4 * 3 / sharers;
-    Ok(workload.worst_case_rows().min(bytes / (shape.dispatched_bytes() + 2 * shape.hidden)))
 }
 
 /// One rank's inputs, and the calls that it makes with them.

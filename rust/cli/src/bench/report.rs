@@ -136,14 +136,14 @@ impl Report {
     /// Phrases that describe the hardware and the shape. The chart shows those that all points
     /// share.
     pub fn facts(&self) -> Vec<String> {
-        let Shape { mode, dtype, routing, ranks, tokens, hidden, experts, topk, variant } =
+        let Shape { mode, dtype, routing, part, ranks, tokens, hidden, experts, topk, variant } =
             &self.shape;
         let shape = [
             format!("{ranks} ranks"),
             format!("{tokens} tokens a rank"),
             format!("hidden {hidden}"),
             format!("top-{topk} of {experts}"),
-            format!("{routing} routing"),
+            format!("{routing} routing{part}"),
             format!("{dtype} dispatch"),
             format!("{mode} mode"),
         ];

@@ -81,8 +81,9 @@ fn stream(mut outgoing: &TcpStream, incoming: &[&TcpStream]) -> io::Result<f64> 
             let mut buffer = vec![0; BUFFER_BYTES];
             turns.clone().try_for_each(|_| stream.read_exact(&mut buffer))
         };
-        let readers: Vec<_> =
-            incoming.iter().map(|stream| scope.spawn(move || receive(stream))).collect();
+        let readers = (incoming.iter())
+            .map(|stream| thread::Builder::new().spawn_scoped(scope, move || receive(stream)))
+            .collect::<io::Result<Vec<_>>>()?;
         let buffer = vec![1; BUFFER_BYTES];
         turns.clone().try_for_each(|_| outgoing.write_all(&buffer))?;
         readers.into_iter().try_for_each(|reader| reader.join().expect("it does not panic"))

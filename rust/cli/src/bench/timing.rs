@@ -148,14 +148,24 @@ pub fn randomise(device: &Device, tensor: &mut Tensor, rows: usize) -> Result<()
     Ok(device.synchronize()?)
 }
 
+/// The bytes that each GPU or core copies in [`copy_gbps`].
+pub fn copy_bytes(machine: &Machine) -> usize {
+    if machine.gpus == 0 { 256 << 20 } else { 1 << 30 }
+}
+
+/// The cores that copy on a host with this many ranks.
+pub fn copying_cores(ranks: usize) -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get).min(ranks)
+}
+
 /// The GB/s, read plus written, when every GPU or core in use copies at once. Under a launcher only
 /// this process's GPU or host is measured, and the others are taken to be the same.
 pub fn copy_gbps(machine: &Machine, hardware: &Hardware, ranks: usize) -> Result<f64> {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let (units, alike, bytes) = match machine.gpus {
-        0 => (cores.min(ranks.div_ceil(hardware.hosts)), hardware.hosts, 256 << 20),
-        _ if machine.is_launched() => (1, hardware.gpus, 1 << 30),
-        _ => (hardware.gpus, 1, 1 << 30),
+    let bytes = copy_bytes(machine);
+    let (units, alike) = match machine.gpus {
+        0 => (copying_cores(ranks.div_ceil(hardware.hosts)), hardware.hosts),
+        _ if machine.is_launched() => (1, hardware.gpus),
+        _ => (hardware.gpus, 1),
     };
     let pairs = in_parallel(0..units, |rank| {
         let device = machine.device(rank)?;

@@ -43,8 +43,11 @@ impl Outcome {
 /// Gives the group an arena of `bytes`, unless `FERRY_ARENA_BYTES` is set. Setting that to 0 runs
 /// the layer in the caller's memory.
 pub fn with_arena(options: GroupOptions, bytes: usize) -> GroupOptions {
-    let is_set = Setting::from_env("FERRY_ARENA_BYTES").is_some();
-    if is_set { options } else { options.arena_bytes(bytes) }
+    if is_arena_set() { options } else { options.arena_bytes(bytes) }
+}
+
+pub fn is_arena_set() -> bool {
+    Setting::from_env("FERRY_ARENA_BYTES").is_some()
 }
 
 /// Times `work` from a moment that is the same on all ranks.

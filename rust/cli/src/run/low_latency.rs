@@ -16,14 +16,10 @@ use crate::workload::Workload;
 pub fn run(
     machine: &Machine,
     workload: &Workload,
-    step_tokens: usize,
+    max_tokens: usize,
 ) -> Result<(Hardware, Vec<Outcome>)> {
     let shape = &workload.shape;
-    let max_tokens = step_tokens.min(shape.tokens).max(1);
-    let step_bytes = workload.slice(0..max_tokens).token_bytes();
-    machine.check_memory(workload.token_bytes(), (2 + shape.topk) * step_bytes)?;
-    let ((options, arena), rows) =
-        (workload.low_latency_options(max_tokens)?, Rows::new(workload)?);
+    let ((options, arena), rows) = (shape.low_latency_options(max_tokens)?, Rows::new(workload)?);
     machine.run(shape.ranks, with_arena(options, arena), |Rank { group, .. }| {
         let (experts, capacity) =
             (group.local_experts(shape.experts).len(), shape.ranks * max_tokens);

@@ -1,6 +1,7 @@
 //! `ferry run`: one layer with stand-in experts, checked bit for bit.
 
 mod experts;
+mod footprint;
 mod layer;
 mod low_latency;
 mod normal;
@@ -14,7 +15,9 @@ use serde::Serialize;
 use self::layer::{Cost, Outcome};
 use crate::machine::{Hardware, Machine};
 use crate::options::{DEFAULT_RANKS, Mode, Options};
-use crate::workload::{DECODE_TOKENS, Defaults, Shape, Workload};
+use crate::outline::{Defaults, Outline};
+use crate::preflight::{self, Proposal, Term};
+use crate::workload::{DECODE_TOKENS, Shape};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -41,15 +44,34 @@ struct Timing {
     gbps: f64,
 }
 
-pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
+/// The most tokens of a rank in one low-latency step.
+fn step_tokens(options: &Options, shape: &Shape) -> usize {
+    options.tokens.unwrap_or(DECODE_TOKENS).min(shape.tokens).max(1)
+}
+
+fn propose(options: &Options) -> Result<Proposal> {
+    let machine = Machine::new(options)?;
     let tokens = if options.mode == Mode::Normal { 256 } else { DECODE_TOKENS };
-    let workload = Workload::new(
+    let outline = Outline::new(
         options,
         &Defaults { ranks: machine.default_ranks(DEFAULT_RANKS), tokens, built_in: true },
     )?;
+    let (footprint, terms) = match outline.shape.variant {
+        Some(variant) => (footprint::normal(&outline, variant)?, Vec::new()),
+        None => {
+            let step = step_tokens(options, &outline.shape);
+            let term = Term::new("the tokens of a step, which --tokens sets", step);
+            (footprint::low_latency(&outline, step)?, vec![term])
+        }
+    };
+    Ok(Proposal { command: "run", machine, outline, footprint, terms })
+}
+
+pub fn run(options: &Options) -> Result<(Machine, Report)> {
+    let (machine, workload) = preflight::check(propose(options))?;
     let (hardware, outcomes) = match workload.shape.variant {
-        Some(variant) => normal::run(machine, &workload, variant)?,
-        None => low_latency::run(machine, &workload, options.tokens.unwrap_or(DECODE_TOKENS))?,
+        Some(variant) => normal::run(&machine, &workload, variant)?,
+        None => low_latency::run(&machine, &workload, step_tokens(options, &workload.shape))?,
     };
     let timing = |of: fn(&Outcome) -> &Cost| {
         let us =
@@ -61,7 +83,7 @@ pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
         Some(format!("on rank {rank}, {} differs from the reference", outcome.mismatch.as_ref()?))
     };
     let mismatch = outcomes.iter().enumerate().find_map(wrong);
-    Ok(Report {
+    let report = Report {
         verified: mismatch.is_none(),
         mismatch,
         hardware,
@@ -74,7 +96,8 @@ pub fn run(machine: &Machine, options: &Options) -> Result<Report> {
         wire_rows: outcomes.iter().map(|outcome| outcome.wire_rows).sum(),
         dispatch: timing(|outcome| &outcome.dispatch),
         combine: timing(|outcome| &outcome.combine),
-    })
+    };
+    Ok((machine, report))
 }
 
 impl fmt::Display for Report {

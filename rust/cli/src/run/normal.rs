@@ -21,13 +21,9 @@ pub fn run(
     workload: &Workload,
     variant: Variant,
 ) -> Result<(Hardware, Vec<Outcome>)> {
-    let (rows_per_rank, tokens) = (workload.received_rows(), workload.token_bytes());
-    machine.check_memory(
-        tokens,
-        2 * tokens + rows_per_rank.iter().sum::<usize>() * 3 * workload.shape.hidden,
-    )?;
-    let (rows, most_rows) = (Rows::new(workload)?, rows_per_rank.into_iter().max().unwrap_or(0));
-    let (options, arena) = workload.normal_options(
+    let (rows, most_rows) =
+        (Rows::new(workload)?, workload.received_rows().into_iter().max().unwrap_or(0));
+    let (options, arena) = workload.shape.normal_options(
         most_rows * (workload.shape.dispatched_bytes() + 2 * workload.shape.hidden),
     );
     machine.run(workload.shape.ranks, with_arena(options, arena), |rank| {

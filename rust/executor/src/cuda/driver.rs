@@ -17,12 +17,16 @@ macro_rules! cuda {
 pub(super) use cuda;
 
 pub fn check(call: &str, status: CUresult) -> Result<()> {
+    let hint = || match status {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => crate::ulimit::address_space_hint(),
+        _ => String::new(),
+    };
     status.result().map_err(|error| Error::Device {
         call: call.to_owned(),
         cause: match error.error_string() {
             Ok(words) => format!("{} ({status:?})", words.to_string_lossy()),
             Err(_) => format!("{status:?}"),
-        },
+        } + &hint(),
     })
 }
 
