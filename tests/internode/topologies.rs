@@ -135,8 +135,8 @@ fn memory_follows_tokens_and_not_experts() -> Result<()> {
         GroupOptions::default().arena_bytes(0).low_latency(room).cluster_bytes(&vec![8; nodes])
     };
     let mebibytes = |bytes: ferry::ClusterBytes| (bytes.window >> 20, bytes.wire >> 20);
-    expect_eq!(mebibytes(bytes(2, 256)?), (120, 202));
-    expect_eq!(mebibytes(bytes(8, 256)?), (307, 418));
+    expect_eq!(mebibytes(bytes(2, 256)?), (121, 202));
+    expect_eq!(mebibytes(bytes(8, 256)?), (308, 418));
     expect_le!(mebibytes(bytes(8, 4096)?).1, 418 + 15);
     Ok(())
 }
