@@ -24,6 +24,7 @@
 #ifndef CUDA_COMMON_ABI_H_
 #define CUDA_COMMON_ABI_H_
 
+#include "cuda/common/abi/dense.h"
 #include "cuda/common/abi/internode.h"
 #include "cuda/common/abi/low_latency.h"
 #include "cuda/common/abi/memory.h"

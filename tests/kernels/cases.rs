@@ -47,6 +47,19 @@ simulated! { layout =>
     an_id_beyond_32_bits_is_not_taken_for_its_low_half: InLockstep, one_node(1);
 }
 
+simulated! { dense =>
+    a_map: InLockstep, one_node(1), nodes(1);
+    a_map_with_32_of_600_experts: InLockstep, one_node(1);
+    ids_with_a_weight_for_each_slot: InLockstep, one_node(1);
+    ids_of_16_bits: InLockstep, one_node(1);
+    ids_out_of_range_keep_their_slots: InLockstep, one_node(1);
+    ranks_without_experts: InLockstep, one_node(1);
+    some_ranks_drop_rows: InLockstep, one_node(1);
+    an_id_beyond_32_bits_stays_out_of_range: InLockstep, one_node(1);
+    a_token_with_too_many_experts_is_named: Free, one_node(1), nodes(1);
+    a_fault_in_a_graph_gives_no_rows_and_sets_the_flag: Free, one_node(1);
+}
+
 simulated! { normal_shapes =>
     a_small_layer: InLockstep, one_node(3), nodes(3);
     nobody_has_tokens: InLockstep, one_node(1), nodes(1);

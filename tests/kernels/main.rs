@@ -40,3 +40,5 @@ mod normal_shapes;
 #[allow(dead_code, unused_imports)]
 #[path = "../internode/single_rows.rs"]
 mod single_rows;
+
+use layout::dense;

@@ -1,5 +1,7 @@
 //! Layout against the reference, on both executors.
 
+pub mod dense;
+
 use anyhow::{Context, Result, ensure};
 use ferry::{DType, Error, Group};
 use ferry_reference::Routing;

@@ -31,6 +31,8 @@ enum FaultKind {
   /// Top-k slot `field` of token `ours` names expert `theirs` in a low-latency combine, but the
   /// dispatch did not send that token there.
   FAULT_NOT_DISPATCHED,
+  /// A dense routing map gives token `ours` `theirs` experts, but a token has `field` top-k slots.
+  FAULT_TOO_MANY_EXPERTS,
 };
 
 /// Why a rank stopped. A kernel writes it once, and `kind` last, since the host polls that.

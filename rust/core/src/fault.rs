@@ -126,6 +126,14 @@ pub fn own_error(fault: &abi::Fault, rank: usize) -> Error {
             );
             Error::invalid("topk_idx", problem)
         }
+        abi::FAULT_TOO_MANY_EXPERTS => {
+            let (token, experts, topk) = (fault.ours, fault.theirs, fault.field);
+            let problem = format!(
+                "on rank {rank}, token {token} has {experts} experts, but a token may have at most \
+                 {topk}"
+            );
+            Error::invalid("routing_map", problem)
+        }
         _ => Error::Stalled { rank, operation, call },
     }
 }

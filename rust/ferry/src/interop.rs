@@ -1,6 +1,7 @@
 //! What Ferry's own Python packages, command and tests need beyond the public API. Any release may
 //! change it.
 
+pub mod dense;
 pub mod diagnostics;
 pub mod emulation;
 pub mod fault_injection;

@@ -13,6 +13,7 @@
 
 mod combine;
 mod copies;
+pub mod dense;
 mod dispatch;
 mod expand;
 pub mod interop;

@@ -105,6 +105,18 @@ class Plan:
         self, launch: LaunchConfig, input: Tensor, output: Tensor, is_back: bool
     ) -> None: ...
 
+def gather_routing(
+    native: NativeGroup,
+    launch: LaunchConfig,
+    choices: Tensor,
+    experts: int | None,
+    ids: Tensor,
+    weights: tuple[Tensor, bool, Tensor] | None,
+) -> None: ...
+def dispatch_probs(plan: Plan, launch: LaunchConfig, probs: Tensor, by_row: Tensor) -> None: ...
+def combine_probs(plan: Plan, launch: LaunchConfig, by_row: Tensor, probs: Tensor) -> None: ...
+def summarize_plan(plan: Plan, launch: LaunchConfig, outputs: Sequence[Tensor]) -> None: ...
+
 class Cast:
     FP8: ClassVar[Cast]
     FP8_POWER_OF_TWO: ClassVar[Cast]

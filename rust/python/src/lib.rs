@@ -6,6 +6,7 @@
 //! They also check the entries of any table of rows that they give to a combine.
 
 mod arena;
+mod dense;
 mod description;
 mod dlpack;
 mod errors;
@@ -51,6 +52,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(join::join, module)?)?;
     module.add_function(wrap_pyfunction!(join::this_host, module)?)?;
     module.add_function(wrap_pyfunction!(join::offer_address, module)?)?;
+    module.add_function(wrap_pyfunction!(dense::gather_routing, module)?)?;
+    module.add_function(wrap_pyfunction!(dense::dispatch_probs, module)?)?;
+    module.add_function(wrap_pyfunction!(dense::combine_probs, module)?)?;
+    module.add_function(wrap_pyfunction!(dense::summarize_plan, module)?)?;
     module.add_function(wrap_pyfunction!(low_latency::low_latency_dispatch, module)?)?;
     module.add_function(wrap_pyfunction!(arena::private_stream, module)?)?;
     module.add("SEGMENT_FUNCTIONS", arena::segment_functions())?;

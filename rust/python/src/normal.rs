@@ -12,8 +12,8 @@ use crate::tensors::{Object, Reader};
 /// A [`ferry::Plan`], with the calls that follow it.
 #[pyclass(frozen, module = "ferry_ep._native")]
 pub struct Plan {
-    plan: ferry::Plan,
-    native: Py<NativeGroup>,
+    pub plan: ferry::Plan,
+    pub native: Py<NativeGroup>,
     #[pyo3(get)]
     tokens: usize,
     #[pyo3(get)]

@@ -10,9 +10,11 @@
 //! | What does layout count? | [`Routing::layout`] |
 //! | Which token is each dispatched row? | [`Routing::rank_plan`], [`Routing::expert_plan`], [`Routing::packed`] |
 //! | What does combine give? | [`combine`] of the [`returned_rows`], from each expert rank's row or [`partial_sum`]; [`combine_once`]; [`low_latency_combine`] |
+//! | What is the dense form of a routing, and what is gathered from it? | [`Routing::by_expert`], [`Routing::gathered_from_map`], [`Routing::gathered_from_ids`] |
 //! | What does the FP8 cast give? | [`quantize`] |
 
 mod combine;
+mod dense;
 mod fp8;
 mod layout;
 mod plan;

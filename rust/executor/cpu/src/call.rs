@@ -130,6 +130,18 @@ impl<'a> Call<'a> {
         })
     }
 
+    /// Records `FAULT_TOO_MANY_EXPERTS`.
+    pub fn fail_too_many_experts(&self, token: usize, experts: usize, topk: usize) -> Failed {
+        self.record(Fault {
+            kind: abi::FAULT_TOO_MANY_EXPERTS,
+            peer: self.rank() as u32,
+            field: topk as u32,
+            ours: token as u64,
+            theirs: experts as u64,
+            ..Fault::default()
+        })
+    }
+
     /// Fails unless `peer` has the same signature. The fault names the first field that differs.
     pub fn agree(&self, peer: usize, theirs: &CallSignature) -> Outcome {
         let mut pairs = (0..).zip(self.signature.values.into_iter().zip(theirs.values));

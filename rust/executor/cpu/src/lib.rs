@@ -9,6 +9,7 @@ mod call;
 mod channel;
 mod combine;
 mod combine_weights;
+mod dense;
 mod dispatch;
 mod eager;
 mod eager_combine;
@@ -53,6 +54,9 @@ pub unsafe fn run(kernel: &Kernel) {
             Call::new(memory, &args.peers, CallSignature::default(), 0).map(|call| call.refuse())
         }
         Kernel::Expand(args) => return expand::run(memory, args),
+        Kernel::GatherRouting(args) => dense::gather_routing(memory, args),
+        Kernel::ScatterWeights(args) => return dense::scatter_weights(memory, args),
+        Kernel::SummarizePlan(args) => return dense::summarize_plan(memory, args),
         Kernel::Barrier(args) => channel::barrier(memory, args),
         Kernel::Plan(args) => planning::run(memory, args),
         Kernel::Dispatch(args) => dispatch::run(memory, args),
