@@ -15,5 +15,4 @@ def end_jobs():
     import ranks
 
     yield
-    while ranks.jobs:
-        ranks.jobs.popitem()[1].end()
+    ranks.end_jobs()

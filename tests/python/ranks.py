@@ -131,6 +131,11 @@ class Job:
 jobs = {}
 
 
+def end_jobs():
+    while jobs:
+        jobs.popitem()[1].end()
+
+
 def on_ranks(*names):
     """The test's first parameter is the `Site`."""
 

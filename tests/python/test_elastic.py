@@ -3,6 +3,9 @@
 import ctypes
 import functools
 import itertools
+import warnings
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -341,3 +344,89 @@ def test_a_caller_who_does_not_overlap_gets_the_largest_budget(site):
     assert sms == max(most + most % 2, 4)
     assert buffer.dispatch(ids, ids, num_experts=EXPERTS)[3].num_sms == sms
     assert buffer.dispatch(ids, ids, num_experts=EXPERTS, num_sms=2)[3].num_sms == 2
+
+
+@on_ranks("cpu_pair")
+def test_a_timeout_that_the_caller_gives_applies(site):
+    ids, cpu, gpu = Routing(site).own()[0], "num_cpu_timeout_secs", "num_gpu_timeout_secs"
+    for kind, given in [
+        (deep_ep.ElasticBuffer, {gpu: 1}),
+        (deep_ep.EPBuffer, {cpu: 1}),
+        (deep_ep.ElasticBuffer, {cpu: 30, gpu: 1}),
+    ]:
+        buffer = new_buffer(site, kind, **given if site.rank == 0 else {})
+        if site.rank == 0:
+            with pytest.raises(ferry_ep.errors.PeerTimeoutError, match="waited 1s for rank 1"):
+                buffer.dispatch(ids, ids, num_experts=EXPERTS)
+        torch.distributed.barrier()
+    for given, seconds in [({}, None), ({gpu: 100}, 100), ({cpu: 1000}, 1000)]:
+        assert new_buffer(site, **given)._rank._options.timeout == seconds
+    with pytest.raises(ferry_ep.errors.FerryError, match=f"{gpu}: '2' is no positive number"):
+        new_buffer(site, **{gpu: "2"})
+
+
+@on_ranks(*EVERYWHERE)
+def test_a_batch_above_the_buffers_maximum_is_served_if_the_host_waits(site):
+    routing = Routing(site, tokens=(16, 200, 0, 3), topk=TOPK)
+    ids, x = routing.own()[0], routing.data("x", HIDDEN)
+    own, sizes = site.put(x[site.rank]), dict(num_max_tokens_per_rank=16, hidden=HIDDEN)
+    for kind, options, expands in [
+        (deep_ep.ElasticBuffer, sizes, False),
+        (deep_ep.EPBuffer, sizes, True),
+        (deep_ep.ElasticBuffer, dict(num_bytes=2 << 20), True),
+    ]:
+        buffer = kind(site.group, **options)
+        rows, _, _, handle, _ = buffer.dispatch(own, ids, num_experts=EXPERTS, do_expand=expands)
+        places = [place[:2] for place in routing.expanded(1)] if expands else routing.held()
+        assert_same(rows, pick(x, places))
+        assert_same(buffer.dispatch(own, handle=handle, do_expand=expands)[0], rows)
+        most, origins = buffer.num_max_tokens_per_rank, handle.recv_src_metadata[:, :2].tolist()
+        assert [(source, id - source * most) for id, source in origins] == routing.held()
+        check_combine(buffer, routing, handle, len(rows))
+    many = site.put(routing.ids[1])
+    with pytest.raises(AssertionError, match="200 tokens, but .* is 70, and without do_cpu_sync"):
+        new_buffer(site).dispatch(many, many, num_experts=EXPERTS, do_cpu_sync=False)
+
+
+@on_ranks(*PAIRS)
+def test_a_deferred_combine_reads_its_bias_at_the_wait_and_may_return_float32(site):
+    buffer, routing = new_buffer(site, deep_ep.EPBuffer), Routing(site, tokens=(9, 20))
+    ids = routing.own()[0]
+    x = site.put(torch.full((len(ids), 8), 255).bfloat16())
+    rows, _, _, handle, _ = buffer.dispatch(x, ids, num_experts=EXPERTS, do_expand=True)
+    sums = (255.0 * (ids >= 0).sum(1, keepdim=True)).expand_as(x)
+    for is_wide in (False, True):
+        bias, options = torch.full_like(x, torch.nan), dict(use_fp32_output=is_wide)
+        event = buffer.combine(
+            rows * is_wide, handle, None, bias, 0, 0, None, True, defer_epilogue=True, **options
+        )
+        bias.fill_(0.25)
+        assert_same(event.wait()[0], sums + 0.25 if is_wide else bias)
+    for bias, more in [(None, 0), ((x, x), 510)]:
+        y = buffer.combine(rows, handle, bias=bias, previous_event=buffer.capture(), **options)[0]
+        assert_same(y, sums + more)
+
+
+@on_ranks("cuda_pair")
+def test_an_event_holds_the_inputs_if_they_are_not_to_be_recorded(site):
+    with mock.patch.dict("os.environ", EP_AVOID_RECORD_STREAM="1"):
+        buffer, routing = new_buffer(site), Routing(site)
+    ids, x = routing.own()
+    held = weakref.ref(x)
+    rows, *_, event = buffer.dispatch(x, ids, num_experts=EXPERTS, async_with_compute_stream=True)
+    del x
+    assert held() is not None
+    event.current_stream_wait(release_handle=True)
+    assert held() is None
+    assert_same(rows, pick(routing.weights, routing.held()))
+
+
+@on_ranks("cpu_nodes")
+def test_a_service_level_that_the_link_will_not_use_is_named(site):
+    with pytest.warns(RuntimeWarning, match="service level 0, not 5. Set NCCL_IB_SL=5"):
+        new_buffer(site, deep_ep.EPBuffer, sl_idx=5)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        new_buffer(site)
+        with mock.patch.dict("os.environ", NCCL_IB_SL="5"):
+            new_buffer(site, sl_idx=5)

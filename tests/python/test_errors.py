@@ -46,7 +46,6 @@ def test_what_all_ranks_refuse_leaves_the_buffer_usable(site):
             "topk_weights needs topk_idx",
             lambda: buffer.dispatch(x, topk_weights=weights[:, :1], **layout),
         ),
-        (RuntimeError, r"strides are \[8, 2\]", lambda: buffer.dispatch(x[:, ::2], **layout)),
         (RuntimeError, "it is a list, not a tensor", lambda: buffer.dispatch([1] * 5, **layout)),
         (
             RuntimeError,

@@ -155,6 +155,11 @@ def test_an_edit_that_cannot_be_followed_is_refused(site, mode):
             with pytest.raises(ArgumentError, match=words):
                 buffer.combine(x, handle)
 
+        for name in ("num_expanded_tokens", "expert_alignment"):
+            setattr(handle := new_handle(buffer, routing), name, 7)
+            with pytest.raises(ArgumentError, match=f"handle.{name} was .*, and is now 7"):
+                buffer.dispatch(ids, handle=handle, do_expand=True)
+
         handle = new_handle(buffer, routing)
         rows = handle.recv_src_metadata[:, 2:]
         with pytest.raises(ArgumentError, match="but x has 1 rows"):

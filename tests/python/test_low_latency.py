@@ -247,7 +247,7 @@ def test_the_modes_mix_as_in_sglang_and_survive_the_recovery_of_vllm(site):
             buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True),
             site.put(torch.ones(4).int()),
         )
-        assert len(region.zero_()) == buffer.num_rdma_bytes and region.untyped_storage().size() == 1
+        assert len(region.zero_()) == buffer.num_rdma_bytes
         buffer.low_latency_clean_mask_buffer()
         buffer.low_latency_query_mask_buffer(mask)
         assert mask.tolist() == [0] * 4
@@ -337,3 +337,20 @@ def test_the_binding_refuses_a_cast_that_it_does_not_know(site):
         _native.low_latency_dispatch(
             group, (0, 0), tensor, tensor, cast=(3, tensor), **tables, **others
         )
+
+
+@on_ranks("cpu_pair")
+def test_the_keywords_of_forks_are_accepted_while_their_switch_is_off(site):
+    buffer, signals = new_buffer(site), torch.zeros(8, dtype=torch.int32)
+    blackwell = dict(src_signals=None, src_signal_expect_value=0)
+    hopper = dict(packed_recv_count=signals, comp_signal=signals, block_m=64, num_sms=3)
+    for seed, keywords in enumerate([blackwell, dict(blackwell, src_signals=signals), hopper]):
+        step = Step(site, seed)
+        step.dispatch(buffer, use_nvfp4=0, x_global_scale=torch.ones(1))
+        step.combine(buffer, overlap=False, **keywords)
+        step.check()
+        with pytest.raises(NotImplementedError, match="does not support the argument overlap"):
+            step.combine(buffer, **keywords, overlap=True)
+    for name in ("use_nvfp4", "block_m", "unheard_of"):
+        with pytest.raises(NotImplementedError, match=f"does not support the argument {name}"):
+            step.dispatch(buffer, **{name: 1})

@@ -1,5 +1,8 @@
 """`deep_ep.Buffer` in normal mode."""
 
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 
@@ -273,3 +276,47 @@ def test_layout_waits_for_the_kernel_that_masks_its_ids(site, is_async):
     with event:
         pass
     assert counts.tolist() == [10, 0]
+
+
+@on_ranks(*PAIRS)
+def test_the_local_buffer_is_real_memory_and_the_same_in_each_call(site):
+    buffer = deep_ep.Buffer(site.group, 1024, 4096, explicitly_destroy=True)
+    with torch.inference_mode():
+        whole = buffer.get_local_buffer_tensor(torch.uint8, use_rdma_buffer=True)
+    assert (whole.device.type, whole.stride(), whole.tolist()) == (site.device, (1,), [0] * 4096)
+    for half, value in zip(whole.chunk(2), (1, 2), strict=True):
+        half.fill_(value)
+    other = buffer.get_local_buffer_tensor(torch.int32).fill_(-1)
+    routing = Routing(site)
+    ids = routing.own()[0]
+    check_combine(buffer, routing, buffer.dispatch(ids, **layout_of(buffer, ids, 16))[4])
+
+    part = buffer.get_local_buffer_tensor(torch.int16, torch.Size([2, 3]), 2042, True)
+    assert part.tolist() == [[0x0101] * 3, [0x0202] * 3]
+    assert part.data_ptr() == whole.data_ptr() + 2042
+    assert buffer.get_local_buffer_tensor(torch.int64, offset=24).tolist() == [-1] * 125
+    for arguments, words in [
+        ((torch.Size([257]),), "257 elements of torch.int32, but num_nvl_bytes=1024 .* for 256"),
+        ((None, 2), "offset: 2 is not a multiple of 4"),
+        ((None, 1028), "offset: 1028 is not .* to 1024"),
+    ]:
+        with pytest.raises(AssertionError, match=words):
+            buffer.get_local_buffer_tensor(torch.int32, *arguments)
+    memory = weakref.ref(whole.untyped_storage())
+    buffer.destroy()
+    del whole, part, half
+    assert memory() is None and other.tolist() == [-1] * 256
+
+
+@on_ranks("cuda_pair")
+def test_the_local_buffer_maps_host_memory_when_the_gpu_is_full(site):
+    buffer, allocated = deep_ep.Buffer(site.group, 0, 4096), torch.cuda.memory_allocated()
+    with (
+        mock.patch("torch.empty", side_effect=torch.OutOfMemoryError),
+        pytest.warns(RuntimeWarning, match="no room for num_rdma_bytes=4096"),
+    ):
+        whole = buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True)
+    whole[2048:] += 3
+    assert whole.is_cuda and torch.cuda.memory_allocated() <= allocated
+    again = buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True)
+    assert again.tolist() == [0] * 2048 + [3] * 2048

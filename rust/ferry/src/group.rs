@@ -64,7 +64,22 @@ impl Group {
         let mut group =
             Self { sms: None, is_eager: true, state: Arc::new(state), sequence: Arc::default() };
         options.sms.map_or(Ok(()), |sms| group.set_sms(sms))?;
+        if group.rank() == 0 {
+            tracing::info!(target: "ferry::version", "{}", group.summary());
+        }
         Ok(group)
+    }
+
+    /// The line by which a user sees that Ferry is in use, and how it has connected the ranks.
+    fn summary(&self) -> String {
+        format!(
+            "Ferry {}: ranks={} nodes={} link={} device={}",
+            env!("CARGO_PKG_VERSION"),
+            self.ranks(),
+            self.state.topology.nodes(),
+            self.link().map_or("none".to_owned(), |link| link.to_string()),
+            self.device().name(),
+        )
     }
 
     /// This rank.

@@ -2,9 +2,11 @@
 
 from deep_ep._C import Config, EventHandle, topk_idx_t
 from deep_ep._domains import get_logical_domain_size, get_physical_domain_size
+from deep_ep.buffers._hybrid_handle import HybridEpConfigInstance
 from deep_ep.buffers.elastic import ElasticBuffer, EPHandle
 from deep_ep.buffers.ep import EPBuffer
 from deep_ep.buffers.legacy import Buffer
+from deep_ep.hybrid_ep_buffer import HybridEPBuffer
 from deep_ep.utils.event import EventOverlap
 
 # The release of DeepEP whose behaviour this follows.
@@ -18,6 +20,8 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "HybridEPBuffer",
+    "HybridEpConfigInstance",
     "get_logical_domain_size",
     "get_physical_domain_size",
     "topk_idx_t",

@@ -1,14 +1,33 @@
 """Errors that are Ferry's, and also of the type that DeepEP raises."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from ferry_ep._torch import WRITE_COUNTS, dense, has
 from ferry_ep.errors import ArgumentError, UnsupportedError
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Bias = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
+
+_COUNTS_WRITES = has(WRITE_COUNTS)
+_new_versions = itertools.count()
+
+# The forks read these only if `use_nvfp4` or `overlap` is on, and Ferry refuses that switch itself.
+_SETTINGS_OF_SWITCHES = {
+    "low_latency_dispatch": {"x_global_scale", "use_ue8m0_for_sf"},
+    "low_latency_combine": {
+        "src_signals",
+        "src_signal_expect_value",
+        "packed_recv_count",
+        "comp_signal",
+        "block_m",
+        "threshold",
+        "num_sms",
+    },
+}
 
 
 class UsageError(ArgumentError, AssertionError):
@@ -25,9 +44,10 @@ def require(condition: object, problem: str) -> None:
 
 
 def refuse_extensions(call: str, keywords: Mapping[str, Any]) -> None:
-    """Refuses the keywords that DeepEP's forks add, unless they are `None` or `False`."""
+    """Refuses the keywords that DeepEP's forks add, unless those forks would not act on them."""
     for name, value in keywords.items():
-        if value is not None and value is not False:
+        is_off = value is None or (isinstance(value, int) and not value)
+        if not (is_off or name in _SETTINGS_OF_SWITCHES[call]):
             raise UnsupportedError(f"{call}: Ferry does not support the argument {name}")
 
 
@@ -37,6 +57,8 @@ def split_scales(x: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 def version(tensor: torch.Tensor) -> int:
     """How often torch has written the tensor in place. It does not count for inference tensors."""
+    if not _COUNTS_WRITES:
+        return next(_new_versions)
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -45,3 +67,7 @@ def biases(bias: Bias) -> tuple[torch.Tensor, ...]:
         require(len(bias) == 2, "bias: a tuple must have two tensors")
         return tuple(term for term in bias if term is not None)
     return () if bias is None else (bias,)
+
+
+def all_dense(tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return tensors and tuple(map(dense, tensors))

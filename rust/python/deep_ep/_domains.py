@@ -6,6 +6,7 @@ from typing import Any
 
 from ferry_ep import _native
 from ferry_ep._bootstrap import Peers
+from ferry_ep._untraced import untraced
 
 
 def domain_sizes(nodes: Sequence[Hashable]) -> tuple[int, int]:
@@ -16,6 +17,7 @@ def domain_sizes(nodes: Sequence[Hashable]) -> tuple[int, int]:
     return (count, size) if is_regular and count * size == len(nodes) else (1, len(nodes))
 
 
+@untraced
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
     """The number of nodes, and of ranks in each. All ranks call it together.
 
@@ -25,6 +27,7 @@ def get_physical_domain_size(group: Any) -> tuple[int, int]:
     return domain_sizes(Peers(group).gather(lambda: (_native.this_host(), node_id)))
 
 
+@untraced
 def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
     """The physical sizes, or `(1, ranks)` without `allow_hybrid_mode`."""
     return get_physical_domain_size(group) if allow_hybrid_mode else (1, Peers(group).size)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ferry_ep import _native
-from ferry_ep._torch import Allocate, current_stream, internals
+from ferry_ep._torch import LENDING, Allocate, current_stream, has, internals
 
 MIB = 1 << 20
 
@@ -87,7 +87,7 @@ class GpuArena(Arena):
     @classmethod
     def is_possible(cls, native: _native.NativeGroup, gpu: int) -> bool:
         # Pools are reached through private calls, which earlier releases lack or spell otherwise.
-        if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+        if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11) or not has(LENDING):
             return False
         if torch.cuda.get_allocator_backend() != "native" or native.arena_bytes < 10 * cls.GRAIN:
             return False

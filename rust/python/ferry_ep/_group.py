@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ferry_ep import _ops
 from ferry_ep._bootstrap import Peers
+from ferry_ep._connected import Connected
 from ferry_ep._rank import Options, Rank, refuse
 from ferry_ep.errors import ArgumentError
 
@@ -59,7 +60,7 @@ class Dispatched(NamedTuple):
     plan: Plan
 
 
-class Group:
+class Group(Connected):
     """This process's handle to an expert-parallel group.
 
     As with NCCL, all ranks must make the same calls in the same order.
@@ -217,7 +218,9 @@ class Group:
         )
 
     def is_lent(self, tensor: Tensor) -> bool:
-        """Whether a matrix lies in the arena."""
+        """Whether a tensor, which may be any view, lies in the arena."""
+        if isinstance(tensor, Tensor):
+            tensor = tensor.detach().as_strided((min(tensor.numel(), 1),), (1,))
         return self._rank.native.is_lent(tensor)
 
     def synchronize(self) -> None:

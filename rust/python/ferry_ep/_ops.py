@@ -1,7 +1,7 @@
 """Dispatch and combine as custom operators, each of which is the other's gradient.
 
 An operator can take only tensors and numbers. So a group is passed as a number, and a plan as a
-*handle*: a tensor on the CPU that holds the plan's number and keeps the plan alive.
+*handle*: a ticket, as `_tickets.py` describes.
 """
 
 import functools
@@ -16,14 +16,16 @@ from torch import Tensor
 
 from ferry_ep import _native
 from ferry_ep._rank import BY_RANK, ONCE, ZERO_ALL, ZERO_GAPS, PlanRequest, Rank, matrix, refuse
-from ferry_ep._torch import internals
+from ferry_ep._tickets import Owner, keep_for_backward, new_ticket, owner_of
+from ferry_ep._torch import SIDE_EFFECTS, dense_rows, has, internals
+from ferry_ep._untraced import untraced
 from ferry_ep.errors import ArgumentError
 
 Run = TypeVar("Run", bound=Callable[..., Any])
 
 
 @dataclass
-class _Route:
+class _Route(Owner):
     """What a handle stands for."""
 
     rank: Rank
@@ -36,7 +38,6 @@ class _Route:
 
 _numbers = itertools.count()
 _ranks: "weakref.WeakValueDictionary[int, Rank]" = weakref.WeakValueDictionary()
-_routes: "weakref.WeakValueDictionary[int, _Route]" = weakref.WeakValueDictionary()
 
 
 def register(rank: Rank) -> int:
@@ -46,20 +47,13 @@ def register(rank: Rank) -> int:
     return number
 
 
-def _new_handle(route: _Route) -> Tensor:
-    number = next(_numbers)
-    _routes[number] = route
-    handle = torch.scalar_tensor(number, dtype=torch.int64, device="cpu")
-    handle.untyped_storage().route = route  # type: ignore[attr-defined]
-    return handle
-
-
 def _route(handle: Tensor, group: int) -> _Route:
-    route = _routes.get(int(handle.item()))
+    route = owner_of(handle, _Route)
     if route is None:
         raise ArgumentError("the plan: it is a copy of one that has been dropped")
     if route.rank is not _ranks[group]:
         raise ArgumentError("the plan: it is another group's")
+    keep_for_backward(route)
     return route
 
 
@@ -98,7 +92,8 @@ def _operator(
     operator.register_fake(fake)
     operator.register_autograd(backward, setup_context=save)
     # On a rank without tokens a compiler would drop the call, but the peers still need it.
-    torch.fx.node.has_side_effect(getattr(torch.ops.ferry, name).default)
+    if has(SIDE_EFFECTS):
+        internals.has_side_effect(getattr(torch.ops.ferry, name).default)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = guarded(*inputs)
@@ -115,7 +110,7 @@ def _operator(
             return differentiable.apply(*inputs)
         return guarded(*inputs)
 
-    return cast(Run, call)
+    return cast(Run, call if has(SIDE_EFFECTS) else untraced(call))
 
 
 def _dispatch(
@@ -149,7 +144,7 @@ def _dispatch(
     )
     topk, padding = matrix("topk_idx", topk_idx), ZERO_ALL if zeroes_tail else ZERO_GAPS
     rows, counted = rank.count(launch, request)
-    moved = rank.with_outputs(rows, x.contiguous(), None, not alignment)
+    moved = rank.with_outputs(rows, dense_rows(x), None, not alignment)
     counts, dropped = rank.vector(local_experts), rank.vector(int(drops_overflow))
     ids = rank.empty(0 if alignment else rows, topk, topk_idx.dtype)
     weights = (
@@ -168,7 +163,8 @@ def _dispatch(
     )
     if drops_overflow:
         plan.copy(launch, [("dropped_rows", dropped)])
-    handle = _new_handle(_Route(rank, plan, alignment > 0, topk_idx.dtype, padding, local_experts))
+    route = _Route(rank, plan, alignment > 0, topk_idx.dtype, padding, local_experts)
+    handle = new_ticket(route, follows_copies=False)
     return moved[1], weights, counts, ids, handle, dropped
 
 
@@ -187,8 +183,7 @@ def _fake_dispatch(*inputs: Any) -> tuple[Tensor, ...]:
     )
 
 
-# The handle does not go through `save_for_backward`. A hook that offloads saved tensors would keep
-# only a copy of it, and a copy does not keep the plan alive.
+# The handle does not go through `save_for_backward`, since offloading it would free nothing.
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.handle, ctx.tokens, ctx.slots = output[4], inputs[0].shape[0], inputs[2].shape
     ctx.dtype, ctx.group = inputs[0].dtype, inputs[-1]
@@ -263,7 +258,7 @@ def _used_rows(weights: Tensor, handle: Tensor, group: int) -> Tensor:
 
 def _dispatch_again(x: Tensor, handle: Tensor, rows: int, group: int) -> Tensor:
     route = _route(handle, group)
-    moved = route.rank.with_outputs(route.plan.rows, x.contiguous(), None, not route.per_expert)
+    moved = route.rank.with_outputs(route.plan.rows, dense_rows(x), None, not route.per_expert)
     route.plan.dispatch((route.rank.stream(), 0), moved, route.padding)
     return moved[1]
 

@@ -24,9 +24,12 @@ use ferry_bootstrap::Setting;
 use pyo3::prelude::*;
 use tracing_subscriber::EnvFilter;
 
+/// Warnings, and the line with which rank 0 announces each new group.
+const DEFAULT_LOG: &str = "warn,ferry::version=info";
+
 /// Logs to standard error, with `FERRY_LOG` as the filter.
 fn start_logging() -> PyResult<()> {
-    let text = Setting::from_env("FERRY_LOG").map_or("warn".to_owned(), |filter| filter.value);
+    let text = Setting::from_env("FERRY_LOG").map_or(DEFAULT_LOG.to_owned(), |filter| filter.value);
     let filter = EnvFilter::try_new(&text).map_err(|error| {
         errors::raise(ferry::Error::invalid("FERRY_LOG", format!("{text:?}: {error}")))
     })?;

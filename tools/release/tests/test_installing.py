@@ -40,16 +40,17 @@ def test_the_release_is_three_files_and_their_checksums(release: Path, version: 
 
 
 @pytest.mark.parametrize(
-    ("distribution", "module"), [("ferry_ep", "ferry_ep"), ("ferry_deep_ep", "deep_ep")]
+    ("distribution", "module", "others"),
+    [("ferry_ep", "ferry_ep", []), ("ferry_deep_ep", "deep_ep", ["hybrid_ep_cpp.py"])],
 )
 def test_a_wheel_holds_only_its_own_typed_module(
-    release: Path, distribution: str, module: str
+    release: Path, distribution: str, module: str, others: list[str]
 ) -> None:
     (wheel,) = release.glob(f"{distribution}-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         members = archive.namelist()
     assert f"{module}/py.typed" in members
-    assert [name for name in members if not name.startswith((module, f"{distribution}-"))] == []
+    assert [name for name in members if not name.startswith((module, f"{distribution}-"))] == others
 
 
 def test_the_binaries_come_with_the_licences_of_their_crates(installed: Path) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 from deep_ep._checks import require
 from deep_ep._streams import Streams
 from ferry_ep._bootstrap import Peers
+from ferry_ep._connected import Connected
 from ferry_ep._rank import Options, Rank
 
 
-class Base:
+class Base(Connected):
     def _join(self, peers: Peers, options: Callable[[], Options], explicitly_destroy: bool) -> None:
         # Megatron-LM frees a tensor by resizing its storage. On the CPU a lent tensor's storage
         # cannot be resized, so nothing is lent there.

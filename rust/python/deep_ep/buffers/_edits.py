@@ -17,8 +17,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_ep._checks import UsageError, version
+from deep_ep._checks import UsageError, require, version
 from deep_ep.buffers._handle import EPHandle, by_scaleup_rank
+from ferry_ep._torch import DEVICE_ASSERTS, has, internals
 
 _SETTINGS = (
     "num_experts",
@@ -62,20 +63,31 @@ def may_be_edited(handle: EPHandle) -> bool:
     """Whether the handle's tensors need a check. It refuses a change to anything else at once."""
     if not isinstance(handle, EPHandle):
         raise UsageError("handle: it is not an EPHandle")
-    if _settings_of(handle) != handle._settings:
+    if _settings_of(handle) != handle._made.settings:
         for name, value, made in zip(
-            _SETTINGS, _settings_of(handle), handle._settings, strict=True
+            _SETTINGS, _settings_of(handle), handle._made.settings, strict=True
         ):
             if value != made:
                 raise UsageError(f"handle.{name} was {made}, and is now {value}: {_UNCHANGED}")
     return _has_metadata(handle) or _has_new_ids(handle) or _has_new_ends(handle)
 
 
+def check_sizes(handle: EPHandle) -> None:
+    """Refuses a change to the numbers from which DeepEP sizes a dispatch along the handle."""
+    made = handle._made
+    rows = "num_expanded_tokens" if handle.do_expand else "num_recv_tokens"
+    for name, planned in ((rows, made.plan.rows), ("expert_alignment", made.alignment)):
+        value = handle.__dict__.get(name, planned)
+        if value != planned:
+            raise UsageError(f"handle.{name} was {planned}, and is now {value}: {_UNCHANGED}")
+
+
 def tensors(handle: EPHandle) -> tuple[Tensor | None, ...]:
     """The tensors that the checks read, of a handle that has passed them."""
     metadata = handle.__dict__.get(_METADATA)
-    read = (handle.topk_idx, getattr(handle, _ENDS), metadata, handle._metadata_as_read)
-    return tuple(each for each in read if each is not None and each.device == handle._ends.device)
+    read = (handle.topk_idx, getattr(handle, _ENDS), metadata, handle._made.metadata_as_read)
+    device = handle._made.rank.device
+    return tuple(each for each in read if each is not None and each.device == device)
 
 
 def check_unedited(handle: EPHandle, scaleup_ranks: int) -> None:
@@ -120,17 +132,17 @@ def slot_rows(handle: EPHandle, scaleup_ranks: int, rows: int, is_once: bool) ->
 
 
 def _has_new_ids(handle: EPHandle) -> bool:
-    ids, made = handle.topk_idx, handle._versions[0]
-    if ids is not handle._ids:
+    ids, made = handle.topk_idx, handle._made.versions[0]
+    if ids is not handle._made.ids:
         return ids is not None
     return made is not None and version(ids) != made
 
 
 def _has_new_ends(handle: EPHandle) -> bool:
     ends = handle.psum_num_recv_tokens_per_scaleup_rank
-    if ends is not handle._ends:
+    if ends is not handle._made.ends:
         return ends is not None
-    return version(ends) != handle._versions[1]
+    return version(ends) != handle._made.versions[1]
 
 
 def _has_metadata(handle: EPHandle) -> bool:
@@ -138,7 +150,7 @@ def _has_metadata(handle: EPHandle) -> bool:
 
 
 def _rules_of_tables(handle: EPHandle, scaleup_ranks: int) -> Iterator[_Rule]:
-    rank, plan = handle._rank, handle._plan
+    rank, plan = handle._made.rank, handle._made.plan
     if _has_new_ids(handle):
         made = rank.empty(plan.tokens, plan.topk, torch.int16)
         plan.copy((rank.stream(), 0), [("sent_idx", made)])
@@ -154,12 +166,12 @@ def _rules_of_tables(handle: EPHandle, scaleup_ranks: int) -> Iterator[_Rule]:
 
 
 def _metadata(handle: EPHandle) -> tuple[Tensor, Tensor, Tensor]:
-    """The caller's metadata, and the two results of `EPHandle._metadata`."""
-    made, planned = handle._metadata()
+    """The caller's metadata, and the two results of `Made.metadata`."""
+    made, planned = handle._made.metadata()
     metadata = _like(handle, _METADATA, made)
-    if handle._metadata_as_read is not None:
+    if handle._made.metadata_as_read is not None:
         # If a graph has made the plan anew since the metadata was read, that is not an edit.
-        metadata = torch.where((metadata == handle._metadata_as_read).all(), made, metadata)
+        metadata = torch.where((metadata == handle._made.metadata_as_read).all(), made, metadata)
     return metadata, made, planned
 
 
@@ -182,8 +194,9 @@ def _enforce(rules: list[_Rule]) -> None:
         return
     are_broken = torch.stack([rule.is_wrong.any() for rule in rules])
     if are_broken.is_cuda and torch.cuda.is_current_stream_capturing():
+        require(has(DEVICE_ASSERTS), f"with this release of torch, {DEVICE_ASSERTS}")
         for rule, holds in zip(rules, ~are_broken, strict=True):
-            torch._assert_async(holds, f"handle.{rule.name} has a wrong entry: {rule.reason}")
+            internals._assert_async(holds, f"handle.{rule.name} has a wrong entry: {rule.reason}")
         return
     for rule, is_broken in zip(rules, are_broken.tolist(), strict=True):
         if is_broken:

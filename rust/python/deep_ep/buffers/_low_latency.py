@@ -1,8 +1,8 @@
 """The low-latency methods of `Buffer`."""
 
-import functools
-import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,41 +11,48 @@ from torch import Tensor
 from deep_ep._checks import Rows, UsageError, refuse_extensions
 from deep_ep._sizes import low_latency_hint
 from deep_ep._streams import follow
-from deep_ep.buffers._attach import attach_plan, attached_plan
 from deep_ep.buffers._base import Base
+from deep_ep.buffers._tuples import LowLatencyHandle as Handle
+from deep_ep.buffers._tuples import low_latency_plan_of, new_low_latency_handle
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
 from ferry_ep._native import Cast
 from ferry_ep._rank import collective, matrix
-from ferry_ep._torch import current_stream
+from ferry_ep._torch import current_stream, dense, dense_rows
 
-Handle = tuple[Tensor, Tensor, int, int, int]
 Hook = Callable[[], None] | None
 
 
-def _check_handle(handle: Handle) -> None:
-    """DeepEP follows the entries of a handle, but Ferry follows the plan that they describe."""
-    sources, ranges, tokens, _, experts = handle
-    own_ranges, own_tokens, own_experts = sources._dispatched  # type: ignore[attr-defined]
-    if tokens != own_tokens or experts != own_experts:
-        raise UsageError(
-            f"handle: it has {tokens} tokens a rank and {experts} experts, "
-            f"but its dispatch had {own_tokens} and {own_experts}"
-        )
-    # Torch counts no writes to a tensor that was made in inference mode. A write that it has
-    # counted may only have restored the same values, so it is no error.
-    if not sources.is_inference() and (sources._version or own_ranges._version):
-        warnings.warn(
-            "handle: its src_info or layout_range has been written since the dispatch, "
-            "but Ferry follows the dispatch",
-            stacklevel=2,
-        )
-    if ranges is own_ranges or ranges is None:
-        return
-    # A graph cannot wait for the comparison.
-    is_captured = own_ranges.is_cuda and torch.cuda.is_current_stream_capturing()
-    if not is_captured and not torch.equal(ranges.to(own_ranges.device), own_ranges):
-        raise UsageError("handle: its layout_range is not from the same dispatch as its src_info")
+class _Strided:
+    """The outputs of a call that are views with gaps, which kernels cannot write.
+
+    Kernels write a contiguous stand-in for each, and `write_back` follows them on their stream.
+    """
+
+    def __init__(self) -> None:
+        self.writes: list[tuple[Callable[[Tensor], object], Tensor]] = []
+        self.stream: torch.cuda.Stream | None = None
+
+    def stand_in(self, name: str, tensor: Any, is_added_to: bool) -> Any:
+        if _is_dense(tensor):
+            return tensor
+        if any(
+            size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
+            raise UsageError(f"{name}: its strides are {tensor.stride()}, so its elements overlap")
+        stand_in = tensor.new_zeros(tensor.shape)
+        self.writes.append((tensor.add_ if is_added_to else tensor.copy_, stand_in))
+        return stand_in
+
+    def write_back(self) -> None:
+        on_stream = nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+        with on_stream:
+            for write, stand_in in self.writes:
+                write(stand_in)
+
+
+def _is_dense(tensor: object) -> bool:
+    return not isinstance(tensor, Tensor) or tensor.is_contiguous()
 
 
 class LowLatency(Base):
@@ -118,6 +125,11 @@ class LowLatency(Base):
         sources = allocate((experts, rows), (rows, 1), torch.int32)
         ranges = allocate((experts, ranks), (ranks, 1), torch.int64)
         load, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
+        x, topk_idx, strided = dense_rows(x), dense(topk_idx), None
+        if not ((load is None or _is_dense(load)) and (waits is None or _is_dense(waits))):
+            strided = _Strided()
+            load = strided.stand_in("cumulative_local_expert_recv_stats", load, True)
+            waits = strided.stand_in("dispatch_wait_recv_cost_stats", waits, True)
 
         launch = self._begin(async_finish, return_recv_hook)
         plan, in_flight = _native.low_latency_dispatch(
@@ -136,15 +148,15 @@ class LowLatency(Base):
             wait_ns=waits,
             is_split=bool(return_recv_hook),
         )
-        attach_plan(sources, plan, rank)
-        sources._dispatched = (ranges, tokens, num_experts)  # type: ignore[attr-defined]
-        handle = (sources, ranges, tokens, hidden, num_experts)
+        handle = new_low_latency_handle(plan, rank, sources, ranges, (tokens, hidden, num_experts))
+        if strided is not None:
+            self._follow_with(strided, async_finish, return_recv_hook)
         event = (
-            self._event((x, topk_idx, output, scales, counts, handle, load, waits))
+            self._event((x, topk_idx, output, scales, counts, handle, load, waits, strided))
             if async_finish
             else EventOverlap()
         )
-        hook = None if in_flight is None else functools.partial(self._receive, in_flight, launch)
+        hook = None if in_flight is None else partial(self._receive, in_flight, launch, strided)
         return output if scales is None else (output, scales), counts, handle, event, hook
 
     @collective
@@ -171,10 +183,7 @@ class LowLatency(Base):
         """
         if extensions:
             refuse_extensions("low_latency_combine", extensions)
-        plan = attached_plan(handle[0], _native.LowLatencyPlan)
-        if plan is None:
-            raise UsageError("handle: it is not from low_latency_dispatch")
-        _check_handle(handle)
+        plan = low_latency_plan_of(handle)
         if zero_copy:
             if self._combine_buffer is None:
                 raise UsageError("zero_copy needs get_next_low_latency_combine_buffer")
@@ -182,26 +191,33 @@ class LowLatency(Base):
                 shapes = f"x is {list(x.shape)}, and that is {list(self._combine_buffer.shape)}"
                 raise UsageError(f"zero_copy reads the last combine buffer, but {shapes}")
             x = self._combine_buffer
-        if out is None:
-            out = self._rank.empty(topk_idx.shape[0], x.shape[-1], x.dtype)
+        x, topk_idx, topk_weights = dense(x), dense(topk_idx), dense(topk_weights)
+        sums, waits, strided = out, combine_wait_recv_cost_stats, None
+        if not ((out is None or _is_dense(out)) and (waits is None or _is_dense(waits))):
+            strided = _Strided()
+            sums = strided.stand_in("out", out, False)
+            waits = strided.stand_in("combine_wait_recv_cost_stats", waits, True)
+        if out is None or sums is None:
+            sums = out = self._rank.empty(topk_idx.shape[0], x.shape[-1], x.dtype)
 
         launch = self._begin(async_finish, return_recv_hook)
-        waits = combine_wait_recv_cost_stats
         in_flight = plan.combine(
             launch,
             x,
             topk_idx,
             topk_weights,
-            output=out,
+            output=sums,
             wait_ns=waits,
             is_split=bool(return_recv_hook),
         )
+        if strided is not None:
+            self._follow_with(strided, async_finish, return_recv_hook)
         event = (
-            self._event((x, topk_idx, topk_weights, out, waits, handle))
+            self._event((x, topk_idx, topk_weights, out, waits, handle, strided))
             if async_finish
             else EventOverlap()
         )
-        hook = None if in_flight is None else functools.partial(self._receive, in_flight, launch)
+        hook = None if in_flight is None else partial(self._receive, in_flight, launch, strided)
         return out, event, hook
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
@@ -216,9 +232,21 @@ class LowLatency(Base):
         self._combine_buffer = tensor.view(experts, rows, hidden)
         return self._combine_buffer
 
-    def _receive(self, in_flight: _native.InFlight, launch: "_native.LaunchConfig") -> None:
+    def _receive(
+        self, in_flight: _native.InFlight, launch: "_native.LaunchConfig", strided: _Strided | None
+    ) -> None:
         """The hook. It is a method so that a hook keeps its buffer open."""
         in_flight.receive(launch)
+        if strided is not None:
+            strided.write_back()
+
+    def _follow_with(self, strided: _Strided, is_async: bool, is_split: bool) -> None:
+        """Queues the writes to strided outputs behind the call, or leaves them to its hook."""
+        gpu = self._rank.gpu
+        if gpu is not None:
+            strided.stream = self._streams.communication if is_async else current_stream(gpu)
+        if not is_split:
+            strided.write_back()
 
     def _begin(self, is_async: bool, is_split: bool) -> "_native.LaunchConfig":
         gpu = self._rank.gpu
@@ -234,4 +262,7 @@ class LowLatency(Base):
 
         `record_stream` would do that too, but in a capture would keep them until the capture ends.
         """
-        return EventOverlap(EventHandle._on(self._streams.communication), used)
+        event = EventHandle._on(self._streams.communication)
+        if not self._streams.may_overlap():
+            event.current_stream_wait()
+        return EventOverlap(event, used)

@@ -1,17 +1,20 @@
 """DeepEP's V2 API, which `ElasticBuffer` and `EPBuffer` offer with different signatures."""
 
+import os
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from numbers import Real
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from deep_ep import _sizes
-from deep_ep._checks import Bias, Rows, UsageError, biases, require, split_scales
+from deep_ep._checks import Bias, Rows, UsageError, all_dense, biases, require, split_scales
 from deep_ep._domains import domain_sizes
 from deep_ep.buffers import _edits
 from deep_ep.buffers._base import Base
-from deep_ep.buffers._handle import EPHandle, by_scaleup_rank, most_expanded_rows
+from deep_ep.buffers._handle import EPHandle, Made, by_scaleup_rank, most_expanded_rows
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
 from ferry_ep._bootstrap import Peers
@@ -28,7 +31,7 @@ from ferry_ep._rank import (
     collective,
     matrix,
 )
-from ferry_ep._torch import internals
+from ferry_ep._torch import dense, dense_rows, internals
 from ferry_ep.errors import UnsupportedError
 
 T = TypeVar("T")
@@ -42,6 +45,14 @@ _FreshDispatch = tuple[
 
 _NOTHING: tuple[Tensor | None, ...] = ()
 _UNSUPPORTED = ("engram_", "pp_", "lb_", "all_gather", "resize")
+
+
+class _Default(int):
+    """A default that can be told from the same number given by the caller."""
+
+
+CPU_TIMEOUT, GPU_TIMEOUT = _Default(300), _Default(100)
+_SERVICE_LEVEL = _Default(3)
 
 
 class V2(Base):
@@ -66,10 +77,10 @@ class V2(Base):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
         prefer_overlap_with_compute: bool = True,
-        sl_idx: int = 3,
+        sl_idx: int | None = _SERVICE_LEVEL,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: float = 300,
-        num_gpu_timeout_secs: float = 100,
+        num_cpu_timeout_secs: float = CPU_TIMEOUT,
+        num_gpu_timeout_secs: float = GPU_TIMEOUT,
         explicitly_destroy: bool = False,
     ) -> None:
         peers = Peers(group)
@@ -79,9 +90,10 @@ class V2(Base):
             if self._balances_load:
                 raise UnsupportedError("Ferry does not support lb_allocation_plan_or_num_bytes")
             self.num_bytes = num_bytes or _sizes.elastic_hint(peers.size, *shape)
-            return Options(timeout=_longer_timeout(num_cpu_timeout_secs, num_gpu_timeout_secs))
+            return Options(timeout=_timeout(num_cpu_timeout_secs, num_gpu_timeout_secs))
 
         self._join(peers, options, explicitly_destroy)
+        self._streams.holds_inputs = os.environ.get("EP_AVOID_RECORD_STREAM", "") not in ("", "0")
         self.group, self.rank_idx, self.num_ranks = group, peers.rank, peers.size
         self.num_max_tokens_per_rank, self.deterministic = num_max_tokens_per_rank, deterministic
         self.allow_hybrid_mode = allow_hybrid_mode
@@ -95,6 +107,8 @@ class V2(Base):
         )
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(peers.rank, self.num_scaleup_ranks)
         self._has_nodes = max(nodes) > 0
+        if self._has_nodes:
+            _check_service_level(sl_idx)
 
     @staticmethod
     def get_buffer_size_hint(
@@ -199,6 +213,7 @@ class V2(Base):
         with self._streams.call(previous_event, async_with_compute_stream) as call:
             rank, (data, scales) = self._rank, split_scales(x)
             statistics, checked = cumulative_local_expert_recv_stats, _NOTHING
+            own: tuple[Tensor, ...] = ()
             if handle is None:
                 launch = (rank.stream(), num_sms or self.get_theoretical_num_sms(0, 0))
                 tokens = num_max_tokens_per_rank or self.num_max_tokens_per_rank
@@ -218,12 +233,14 @@ class V2(Base):
                     "with a handle there is no topk_idx or do_cpu_sync",
                 )
                 settings = (num_experts, num_max_tokens_per_rank, expert_alignment, do_expand)
+                _edits.check_sizes(handle)
                 _check_repeated(handle, settings)
                 launch, do_expand = (rank.stream(), num_sms or handle.num_sms), handle.do_expand
-                count, topk, id_type = handle._plan.rows, handle._plan.topk, handle._id_type
+                plan = handle._made.plan
+                count, topk, id_type = plan.rows, plan.topk, handle._made.ids.dtype
 
             strides = (1, _sizes.align(count, 4)) if use_tma_aligned_col_major_sf else None
-            moved = rank.with_outputs(count, data, scales, not do_expand, strides)
+            moved = rank.with_outputs(count, dense_rows(data), scales, not do_expand, strides)
             ids, weights = None if do_expand else rank.empty(count, topk, id_type), None
             if topk_weights is not None:
                 weights = (
@@ -236,22 +253,22 @@ class V2(Base):
                 previous_event_before_epilogue.current_stream_wait()
 
             if handle is None:
-                handle = self._plan_and_dispatch(
+                handle, own = self._plan_and_dispatch(
                     (launch, request, counted, moved, padding),
                     (ids, weights, statistics),
                     tokens,
                     alignment,
-                    do_handle_copy,
+                    None if do_handle_copy else topk_idx,
                 )
             else:
                 if topk_weights is not None and weights is not None:
-                    handle._plan.move_weights(launch, topk_weights, weights, False)
+                    plan.move_weights(launch, dense(topk_weights), weights, False)
                 if ids is not None:
-                    handle._plan.copy(launch, [("topk_idx", ids)])
-                handle._plan.dispatch(launch, moved, padding)
+                    plan.copy(launch, [("topk_idx", ids)])
+                plan.dispatch(launch, moved, padding)
             rows, arrived = moved[1], None if moved[2] is None else moved[2][1]
             inputs = (data, scales, topk_idx, topk_weights, statistics, *checked)
-            event = call.finish(inputs, (rows, arrived, ids, weights, *handle._tensors()))
+            event = call.finish(inputs, (rows, arrived, ids, weights, *own))
             return rows if arrived is None else (rows, arrived), ids, weights, handle, event
 
     def _request(
@@ -267,12 +284,15 @@ class V2(Base):
         if ids is None or experts is None:
             raise UsageError("without a handle, dispatch needs topk_idx and num_experts")
         rank, topk = self._rank, matrix("topk_idx", ids)
-        if ids.shape[0] > tokens or alignment < 1:
-            raise UsageError(
-                f"there are {len(ids)} tokens, num_max_tokens_per_rank is {tokens}, "
-                f"and expert_alignment is {alignment}"
-            )
+        if alignment < 1:
+            raise UsageError(f"expert_alignment: {alignment} is not a positive number")
         held = None if syncs is None or syncs else rank.ranks * tokens
+        if held is not None and ids.shape[0] > tokens:
+            raise UsageError(
+                f"there are {len(ids)} tokens, but num_max_tokens_per_rank is {tokens}, "
+                "and without do_cpu_sync that sizes the outputs of all ranks"
+            )
+        ids, weights = ids.contiguous(), None if weights is None else dense(weights)
         if not expands:
             return PlanRequest(ids, experts, weights, None, held, None, False, True)
         rows = held and most_expanded_rows(held, topk, len(rank.local_experts(experts)), alignment)
@@ -284,16 +304,17 @@ class V2(Base):
         outputs: tuple[Tensor | None, Tensor | None, Tensor | None],
         tokens: int,
         alignment: int,
-        copies_ids: bool,
-    ) -> EPHandle:
+        callers_ids: Tensor | None,
+    ) -> tuple[EPHandle, tuple[Tensor, ...]]:
         """Queues a fresh dispatch, which fills the handle's tensors and `outputs` as it plans.
 
-        Those are the received ids and weights, and the statistics.
+        Those are the received ids and weights, and the statistics. The handle refers to
+        `callers_ids`, or without them has a copy. It is returned with the tensors made for it.
         """
         rank, (launch, request, *_), (ids, weights, statistics) = self._rank, call, outputs
         experts, sent = len(rank.local_experts(request.experts)), request.topk_idx
         counts, expert_end = rank.vector(experts), rank.vector(experts)
-        source_end, copy = _with_versions(_own_tables, rank, sent if copies_ids else None)
+        source_end, copy = _with_versions(_own_tables, rank, sent if callers_ids is None else None)
         # The planning kernel adds to statistics of DeepEP's type. torch adds to any others.
         is_native = (
             statistics is not None
@@ -316,21 +337,11 @@ class V2(Base):
         scaleup_end = source_end
         if self.num_scaleup_ranks < rank.ranks:
             scaleup_end = _with_versions(by_scaleup_rank, source_end, self.num_scaleup_ranks)
-        return EPHandle(
-            rank,
-            plan,
-            sent if copy is None else copy,
-            source_end,
-            scaleup_end,
-            counts,
-            expert_end,
-            request.experts,
-            tokens,
-            alignment,
-            request.alignment is not None,
-            launch[1],
-            copies_ids,
-        )
+        kept = cast(Tensor, callers_ids) if copy is None else copy
+        settings = (request.experts, tokens, request.alignment is not None, None, None)
+        made = Made(rank, plan, kept, copy is not None, scaleup_end, settings, alignment)
+        handle = EPHandle._of_dispatch(made, counts, expert_end, launch[1])
+        return handle, (kept, counts, expert_end, scaleup_end)
 
     def combine(
         self,
@@ -352,7 +363,7 @@ class V2(Base):
         """
         with self._streams.call(previous_event, async_with_compute_stream) as call:
             may_be_edited, hidden = _edits.may_be_edited(handle), matrix("x", x)
-            rank, plan, terms, weights = self._rank, handle._plan, biases(bias), None
+            rank, plan, terms, weights = self._rank, handle._made.plan, biases(bias), None
             launch, order = (rank.stream(), num_sms or handle.num_sms), self._sum_order(handle)
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
@@ -363,17 +374,18 @@ class V2(Base):
                 edited = _edits.slot_rows(handle, self.num_scaleup_ranks, len(x), order is ONCE)
                 checked = _edits.tensors(handle)
             output = rank.empty(plan.tokens, hidden, x.dtype)
-            plan.combine(launch, x, output, None, terms, order, edited and edited.given)
+            slot_rows = edited and edited.given
+            plan.combine(launch, dense(x), output, None, all_dense(terms), order, slot_rows)
             if topk_weights is not None:
                 weights, own = rank.empty(plan.tokens, plan.topk, torch.float32), topk_weights
                 if not handle.do_expand:
-                    own = rank.local_weights(plan, launch, own, handle._id_type)
+                    own = rank.local_weights(plan, launch, own, handle._made.ids.dtype)
                 elif edited is not None:
                     if own.shape not in ((len(x),), (len(x), 1)):
                         problem = f"its shape is {list(own.shape)}, but x has {len(x)} rows"
                         raise UsageError(f"topk_weights: {problem}")
                     own = edited.planned_weights(own.flatten(), plan.rows)
-                plan.move_weights(launch, own, weights, True)
+                plan.move_weights(launch, dense(own), weights, True)
             event = call.finish((x, topk_weights, *terms, *checked), (output, weights))
             return output, weights, event
 
@@ -400,9 +412,21 @@ def _with_versions(make: Callable[..., T], *arguments: Any) -> T:
         return make(*arguments)
 
 
-def _longer_timeout(on_host: float, on_gpu: float) -> float | None:
-    """Ferry has one timeout for DeepEP's two. If both are the defaults, `FERRY_TIMEOUT` decides."""
-    return None if (on_host, on_gpu) == (300, 100) else max(on_host, on_gpu)
+def _timeout(on_host: float, on_gpu: float) -> float | None:
+    """Ferry's one timeout: the first to expire of those given. `None` leaves it to the library."""
+    given = {"num_cpu_timeout_secs": on_host, "num_gpu_timeout_secs": on_gpu}
+    for name, value in given.items():
+        require(isinstance(value, Real) and value > 0, f"{name}: {value!r} is no positive number")
+    return min((value for value in given.values() if type(value) is not _Default), default=None)
+
+
+def _check_service_level(given: int | None) -> None:
+    """Warns if the caller has chosen an RDMA service level, since the link reads only variables."""
+    level = os.environ.get("EP_OVERRIDE_RDMA_SL") or (None if given is _SERVICE_LEVEL else given)
+    is_set = any(os.environ.get(f"{prefix}_IB_SL") for prefix in ("FERRY", "NCCL", "NVSHMEM"))
+    if level not in (None, 0, "0") and not is_set:
+        message = f"Ferry uses the RDMA service level 0, not {level}. Set NCCL_IB_SL={level}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 class _NoSuchMethod(UnsupportedError, AttributeError):

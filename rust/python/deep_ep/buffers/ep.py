@@ -1,18 +1,21 @@
 """The buffer of DeepEP V2.5."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
 
-from deep_ep._checks import Bias, Rows, require
+from deep_ep._checks import Bias, Rows, biases, require
 from deep_ep.buffers._handle import EPHandle
-from deep_ep.buffers._v2 import V2
+from deep_ep.buffers._v2 import CPU_TIMEOUT, GPU_TIMEOUT, V2
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep._rank import collective
+from ferry_ep._untraced import untraced
 
 __all__ = ["EPBuffer", "EPHandle"]
 
 
+@untraced
 class EPBuffer(V2):
     """`ElasticBuffer` with V2.5's arguments.
 
@@ -35,8 +38,8 @@ class EPBuffer(V2):
         prefer_overlap_with_compute: bool = True,
         sl_idx: int | None = None,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: float = 300,
-        num_gpu_timeout_secs: float = 100,
+        num_cpu_timeout_secs: float = CPU_TIMEOUT,
+        num_gpu_timeout_secs: float = GPU_TIMEOUT,
         explicitly_destroy: bool = False,
     ) -> None:
         self._balances_load = bool(lb_allocation_plan_or_num_bytes)
@@ -51,6 +54,7 @@ class EPBuffer(V2):
             allow_hybrid_mode=allow_hybrid_mode,
             allow_multiple_reduction=allow_multiple_reduction,
             prefer_overlap_with_compute=prefer_overlap_with_compute,
+            sl_idx=sl_idx,
             num_allocated_qps=num_allocated_qps,
             num_cpu_timeout_secs=num_cpu_timeout_secs,
             num_gpu_timeout_secs=num_gpu_timeout_secs,
@@ -115,9 +119,26 @@ class EPBuffer(V2):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
         defer_epilogue: bool = False,
+        use_fp32_output: bool = False,
     ) -> Any:
-        """As `ElasticBuffer.combine`."""
+        """As `ElasticBuffer.combine`. With `use_fp32_output`, the rows also travel as float32.
+
+        DeepEP's epilogue adds the bias, so with `defer_epilogue` the caller may fill it until the
+        wait. Ferry sums in one kernel, and so then defers the whole call.
+        """
         _check_deferral(defer_epilogue, async_with_compute_stream)
+        if defer_epilogue and biases(bias):
+            event = EventOverlap(EventHandle() if previous_event is None else previous_event)
+            combine = functools.partial(self.combine, x, handle, topk_weights, bias, num_sms)
+            event.register_hook_after_wait(lambda: combine(use_fp32_output=use_fp32_output)[:-1])
+            return event
+        if use_fp32_output:
+            # The casts run on the current stream, so the call must wait for that, not the event.
+            if previous_event is not None:
+                previous_event.current_stream_wait()
+            terms = [term.float() for term in biases(bias)]
+            bias = (terms[0], terms[1]) if len(terms) == 2 else next(iter(terms), None)
+            x, previous_event = x.float(), None
         results = super().combine(
             x,
             handle,

@@ -11,26 +11,29 @@ from deep_ep._checks import (
     NoGroupError,
     Rows,
     UsageError,
+    all_dense,
     biases,
     require,
     split_scales,
     version,
 )
 from deep_ep._sizes import Config
-from deep_ep.buffers._attach import attach_plan, attached_plan
 from deep_ep.buffers._low_latency import LowLatency
 from deep_ep.buffers._masks import Masks
+from deep_ep.buffers._tuples import Handle, new_handle, plan_of
+from deep_ep.buffers._workspace import Workspace
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
 from ferry_ep._bootstrap import Peers
-from ferry_ep._rank import BY_RANK, UNTOUCHED, Options, PlanRequest, Rank, collective, matrix
-
-Handle = tuple[Tensor | None, ...]
+from ferry_ep._rank import BY_RANK, UNTOUCHED, Options, PlanRequest, collective, matrix
+from ferry_ep._torch import dense, dense_rows
+from ferry_ep._untraced import untraced
 
 # DeepEP counts tokens by groups of this many ranks, whatever the nodes are.
 _GROUP = 8
 
 
+@untraced
 class Buffer(LowLatency, Masks):
     """One rank's handle to a group, for normal and low-latency calls of any shape.
 
@@ -72,6 +75,10 @@ class Buffer(LowLatency, Masks):
             return Options(low_latency=room, masking=bool(enable_shrink))
 
         self._join(peers, options, explicitly_destroy)
+        self._workspaces: tuple[Workspace, ...] = (
+            Workspace("num_nvl_bytes", num_nvl_bytes, self._rank.device),
+            Workspace("num_rdma_bytes", num_rdma_bytes, self._rank.device),
+        )
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -103,15 +110,19 @@ class Buffer(LowLatency, Masks):
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> Tensor:
-        """Stands in for DeepEP's buffer with memory that no call uses, so writing it is harmless.
+        """A view of `num_nvl_bytes` or `num_rdma_bytes` of memory, from the byte `offset` on.
 
-        vLLM zeroes gigabytes of this tensor after a fault, when that much memory is not free. So
-        without a `size`, the tensor is a single element, expanded to the buffer's length.
+        Every view is of the same memory, which starts as zeros. Unlike in DeepEP no call uses it,
+        so it is allocated only when it is first asked for.
         """
-        if size is not None:
-            return self._rank.vector(torch.Size(size).numel(), dtype).view(size)
-        length = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
-        return self._rank.vector(1, dtype).expand(max(length - offset, 0) // dtype.itemsize)
+        require(self.runtime is not None, "the buffer has been destroyed")
+        return self._workspaces[bool(use_rdma_buffer)].view(dtype, size, offset)
+
+    def destroy(self) -> None:
+        """Waits for this rank's calls, and leaves the group. Its tensors stay valid."""
+        if self.explicitly_destroy:
+            self._workspaces = ()
+        super().destroy()
 
     @collective
     def get_dispatch_layout(
@@ -133,7 +144,7 @@ class Buffer(LowLatency, Masks):
             by_rank, by_expert, by_group = rank.vector(ranks), rank.vector(num_experts), None
             in_rank = rank.empty(topk_idx.shape[0], ranks, torch.bool)
             _native.Plan.count(
-                rank.native, (rank.stream(), 0), topk_idx, (by_rank, by_expert, in_rank)
+                rank.native, (rank.stream(), 0), dense(topk_idx), (by_rank, by_expert, in_rank)
             )
             if ranks > _sizes.MAX_TOPK:
                 in_rank._counted_at = version(in_rank)  # type: ignore[attr-defined]
@@ -182,8 +193,8 @@ class Buffer(LowLatency, Masks):
                 require(
                     topk_idx is None and topk_weights is None, "with a handle there is no top-k"
                 )
-                plan = _plan_of(handle)
-                moved = rank.with_outputs(plan.rows, data, scales, True)
+                plan = plan_of(handle)
+                moved = rank.with_outputs(plan.rows, dense_rows(data), scales, True)
                 plan.dispatch(launch, moved, UNTOUCHED)
             elif is_token_in_rank is None or num_tokens_per_expert is None:
                 raise UsageError(
@@ -197,12 +208,12 @@ class Buffer(LowLatency, Masks):
                 request = PlanRequest(
                     rank.empty(len(data), 1, torch.int32).fill_(-1)
                     if topk_idx is None
-                    else topk_idx,
+                    else dense(topk_idx),
                     0,
-                    topk_weights,
+                    None if topk_weights is None else dense(topk_weights),
                     None,
                     num_worst_tokens or None,
-                    given=(num_tokens_per_expert, is_token_in_rank),
+                    given=(dense(num_tokens_per_expert), dense(is_token_in_rank)),
                 )
                 topk, ranks = matrix("topk_idx", request.topk_idx), rank.ranks
                 # With up to eight ranks DeepEP returns a matrix, of which callers read one column.
@@ -212,7 +223,7 @@ class Buffer(LowLatency, Masks):
                     else rank.allocate((ranks, ranks), (1, 0), torch.int32)
                 )
                 count, counted = rank.count(launch, request)
-                moved = rank.with_outputs(count, data, scales, True)
+                moved = rank.with_outputs(count, dense_rows(data), scales, True)
                 if topk_idx is not None:
                     ids = rank.empty(count, topk, topk_idx.dtype)
                 if topk_weights is not None:
@@ -228,7 +239,7 @@ class Buffer(LowLatency, Masks):
                     topk_idx=ids,
                     weights=weights,
                 )
-                made, counts = _new_handle(rank, plan, ends, is_token_in_rank), plan.counts or []
+                made, counts = new_handle(plan, rank, ends, is_token_in_rank), plan.counts or []
                 if expert_alignment > 1:
                     counts = [_sizes.align(count, expert_alignment) for count in counts]
             rows, arrived = moved[1], None if moved[2] is None else moved[2][1]
@@ -252,17 +263,17 @@ class Buffer(LowLatency, Masks):
 
         `topk_weights` are summed beside the rows. As in DeepEP, they multiply nothing.
         """
-        rank, plan, terms, weights = self._rank, _plan_of(handle), biases(bias), None
+        rank, plan, terms, weights = self._rank, plan_of(handle), biases(bias), None
         with self._streams.call(previous_event, async_finish) as call:
             launch = (rank.stream(), Buffer.num_sms if config is None else config._sms)
             output = rank.empty(plan.tokens, matrix("x", x), x.dtype)
-            plan.combine(launch, x, output, None, terms, BY_RANK)
+            plan.combine(launch, dense(x), output, None, all_dense(terms), BY_RANK)
             if topk_weights is not None:
                 # The weights are combined as ordinary rows, so they may have any number of columns.
                 weights = rank.empty(
                     plan.tokens, matrix("topk_weights", topk_weights), topk_weights.dtype
                 )
-                plan.combine(launch, topk_weights, weights, None, (), BY_RANK)
+                plan.combine(launch, dense(topk_weights), weights, None, (), BY_RANK)
             event = call.finish((x, topk_weights, *terms), (output, weights))
         return output, weights, event
 
@@ -287,19 +298,3 @@ def _check_marks(in_rank: Tensor) -> None:
         most <= _sizes.MAX_TOPK,
         f"is_token_in_rank: token {token} has {most} ranks, but may have {_sizes.MAX_TOPK}",
     )
-
-
-def _new_handle(rank: Rank, plan: _native.Plan, ends: Tensor, in_rank: Tensor) -> Handle:
-    """A handle in DeepEP's form. The entries that describe DeepEP's queues are `None`."""
-    attach_plan(ends, plan, rank)
-    if ends.ndim == 2:
-        return ends, None, None, None, in_rank, None
-    return in_rank, None, None, None, None, None, ends, None, None, None
-
-
-def _plan_of(handle: Handle) -> _native.Plan:
-    is_whole = isinstance(handle, tuple | list) and len(handle) in (6, 10)
-    plan = attached_plan(handle[0 if len(handle) == 6 else 6], _native.Plan) if is_whole else None
-    if plan is None:
-        raise UsageError("handle: it is not from a normal-mode dispatch")
-    return plan

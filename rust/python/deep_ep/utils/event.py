@@ -7,10 +7,14 @@ import torch
 
 from deep_ep._checks import require
 from ferry_ep._torch import current_stream, internals, record, uses_gpu
+from ferry_ep._untraced import untraced
 
 
+@untraced
 class EventHandle:
     """An event for the work on the current stream now. On the CPU, that work has ended already."""
+
+    _inputs: object = None
 
     def __init__(self) -> None:
         self._event = record(current_stream(torch.cuda.current_device())) if uses_gpu() else None
@@ -27,6 +31,7 @@ class EventHandle:
             self._event.wait(current_stream(internals._cuda_getDevice()))
 
 
+@untraced
 class EventOverlap:
     """What every call returns. `event` is `None` unless the call was asynchronous.
 
