@@ -27,15 +27,17 @@ exec {command} "$@"
 
 def _start_script(ctx, name, command, files):
     script = ctx.actions.declare_file(name)
+    imports = ["$root/" + shell_quote(folder) for folder in ctx.attr.imports]
+    imports += ['$(repository_of "$root/%s")/site' % stamp.short_path for stamp in ctx.files.packages]
     ctx.actions.write(script, is_executable = True, content = _SCRIPT.format(
         command = " ".join([shell_quote(word) for word in command]),
         env = ctx.file._toolchain_env.short_path,
-        imports = ":".join(["$root/" + shell_quote(folder) for folder in ctx.attr.imports]),
+        imports = ":".join(imports),
         toolchain = ctx.file._toolchain.short_path,
-        venv = ctx.file._venv.short_path,
+        venv = ctx.file.venv.short_path,
         workspace = ctx.workspace_name,
     ))
-    pins = [ctx.file._toolchain, ctx.file._toolchain_env, ctx.file._venv]
+    pins = [ctx.file._toolchain, ctx.file._toolchain_env, ctx.file.venv] + ctx.files.packages
     return DefaultInfo(executable = script, runfiles = ctx.runfiles(files + pins))
 
 def _python_interpreter_impl(ctx):
@@ -57,7 +59,15 @@ def _pytest_test_impl(ctx):
 _ATTRS = TOOLCHAIN_ATTRS | {
     "data": attr.label_list(doc = "Modules, and the files that they read.", allow_files = True),
     "imports": attr.string_list(doc = "Folders for PYTHONPATH, from the workspace's root."),
-    "_venv": file_attr("@venv//:STAMP"),
+    "packages": attr.label_list(
+        doc = "The STAMP of each `framework_repository` to put on PYTHONPATH.",
+        allow_files = True,
+    ),
+    "venv": attr.label(
+        doc = "The STAMP of the `venv_repository` whose Python runs.",
+        allow_single_file = True,
+        default = "@venv//:STAMP",
+    ),
 }
 
 python_interpreter = rule(

@@ -47,7 +47,7 @@ def gpu_rust_test(name, suite, nvshmem = None, **kwargs):
     """
     _ignored_cases_test(name = name, nvshmem = nvshmem, suite = suite, **(_NEEDS_GPU | kwargs))
 
-def cpu_and_gpu_pytest_tests(name, **kwargs):
+def cpu_and_gpu_pytest_tests(name, tags = [], **kwargs):
     """Makes two `pytest_test` targets of one folder.
 
     <name>_gpu has the cases that are marked `gpu`, and Bazel leaves it out on a machine without a
@@ -55,7 +55,9 @@ def cpu_and_gpu_pytest_tests(name, **kwargs):
 
     Args:
       name: the name of the target that needs no GPU.
+      tags: tags for both targets.
       **kwargs: the attributes of `pytest_test`.
     """
-    pytest_test(name = name, **kwargs)
-    pytest_test(name = name + "_gpu", marker = "gpu", **(kwargs | _NEEDS_GPU))
+    pytest_test(name = name, tags = tags, **kwargs)
+    needs_gpu = _NEEDS_GPU | {"tags": _NEEDS_GPU["tags"] + tags}
+    pytest_test(name = name + "_gpu", marker = "gpu", **(kwargs | needs_gpu))
