@@ -221,15 +221,16 @@ impl Bootstrap {
         }
     }
 
-    /// A bootstrap for a recovery, among some of the same ranks and with the same settings.
+    /// A bootstrap for a recovery or a meeting, among some of the same ranks and with the same
+    /// settings. `label` tells it from the group's others.
     pub(crate) fn successor(
         &self,
-        round: u64,
+        label: impl fmt::Display,
         messenger: Option<Arc<dyn Messenger>>,
         present: Vec<usize>,
     ) -> Self {
         Self {
-            name: format!("{}.{round}", self.name),
+            name: format!("{}.{label}", self.name),
             secret: self.secret.clone(),
             settings: self.settings.clone(),
             places: self.places.clone(),
@@ -245,9 +246,14 @@ impl Bootstrap {
         self.timeout
     }
 
-    /// Ends the bootstrap of a recovery, unless it has failed on any rank.
-    pub(crate) fn finish(&mut self) -> Result<()> {
-        self.attempt(|bootstrap| bootstrap.step("finish the recovery").all_gather(&()))?;
+    /// Waits for all ranks. If some do not come, the error says that they "did not" `purpose`.
+    pub fn barrier(&mut self, purpose: &'static str) -> Result<()> {
+        self.attempt(|bootstrap| bootstrap.step(purpose).all_gather(&())).map(drop)
+    }
+
+    /// Ends the bootstrap of a recovery or a meeting with a [`Bootstrap::barrier`].
+    pub fn finish(&mut self, purpose: &'static str) -> Result<()> {
+        self.barrier(purpose)?;
         self.messenger = None;
         Ok(())
     }
