@@ -46,14 +46,6 @@ struct Call {
     return failed;
   }
 
-  /// Whether a call may begin, by the value of this rank's `WindowHeader::failed`. The host
-  /// refuses the calls of a suspended group but cannot see a graph's replay, so this tells it.
-  FERRY_DEVICE bool may_begin(uint32_t failed) const {
-    if (failed == SUSPENDED) [[unlikely]]
-      ptx::store_relaxed(&status()->ran_suspended, 1u);
-    return !is_failure(failed);
-  }
-
   /// Whether a peer has a fault. If so it no longer waits for this rank, and may have reused its
   /// lent (zero-copy) tensors. Do not ask this about a masked peer.
   FERRY_DEVICE bool has_failed(uint32_t local_rank) const {

@@ -6,5 +6,4 @@ mod leftovers;
 mod masking;
 mod schedules;
 mod signals;
-mod suspension;
 mod work;

@@ -4,5 +4,4 @@ mod eager;
 mod faults;
 mod large;
 mod lifetimes;
-mod memory;
 mod shapes;

@@ -123,10 +123,6 @@ simulated! { lifetimes =>
     the_bytes_between_each_pair_of_ranks: InLockstep, one_node(1);
 }
 
-simulated! { memory =>
-    graphs_replay_harmlessly_while_suspended_and_rightly_afterwards: Free, one_node(1), nodes(1);
-}
-
 simulated! { low_latency_ordering =>
     calls_in_flight_up_to_the_limit: InLockstep, one_node(1), nodes(1);
     a_send_half_waits_for_no_peer: Free, one_node(1), nodes(1);

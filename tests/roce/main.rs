@@ -194,21 +194,6 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
     processes.iter().step_by(2).try_for_each(|process| process.check())
 }
 
-/// Wire memory gets new pages, so a registration from before would deliver rows to the old ones.
-#[gtest]
-fn a_group_resumes_with_its_wire_memory_registered_anew() -> Result<()> {
-    let step = step::Scenario { hidden: 64, ..step::BASE };
-    let options = step.options().staging_bytes(1 << 20).link(Link::Verbs);
-    job(&[2, 2], 18).check(|device, rendezvous| {
-        let mut group = Group::join(&device, rendezvous, &options)?;
-        step.check_way(&mut group, step::WAYS[1], 0)?;
-        group.suspend()?;
-        ensure!(group.memory().wire == 0);
-        group.resume()?;
-        step.check_way(&mut group, step::WAYS[1], 1)
-    })
-}
-
 /// Gives every adapter the others' MAC addresses until it is dropped. No ARP is then needed, so a
 /// path that drops everything fails only once it carries data.
 fn with_known_addresses() -> Result<Change> {

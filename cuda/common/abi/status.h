@@ -74,8 +74,7 @@ enum WaitReport {
 typedef struct Status {
   /// Set by the host: give up every wait.
   uint32_t abort;
-  /// Set by a kernel that has found its window `SUSPENDED`. The host clears it.
-  uint32_t ran_suspended;
+  uint32_t reserved;
   /// A kernel that has long waited for a peer keeps writing a `WaitReport` here, from which the
   /// host finds the cause of a stall. The host clears it.
   uint64_t waiting;

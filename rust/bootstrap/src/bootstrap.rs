@@ -221,16 +221,15 @@ impl Bootstrap {
         }
     }
 
-    /// A bootstrap for a recovery or a meeting, among some of the same ranks and with the same
-    /// settings. `label` tells it from the group's others.
+    /// A bootstrap for a recovery, among some of the same ranks and with the same settings.
     pub(crate) fn successor(
         &self,
-        label: impl fmt::Display,
+        round: u64,
         messenger: Option<Arc<dyn Messenger>>,
         present: Vec<usize>,
     ) -> Self {
         Self {
-            name: format!("{}.{label}", self.name),
+            name: format!("{}.{round}", self.name),
             secret: self.secret.clone(),
             settings: self.settings.clone(),
             places: self.places.clone(),
@@ -246,14 +245,9 @@ impl Bootstrap {
         self.timeout
     }
 
-    /// Waits for all ranks. If some do not come, the error says that they "did not" `purpose`.
-    pub fn barrier(&mut self, purpose: &'static str) -> Result<()> {
-        self.attempt(|bootstrap| bootstrap.step(purpose).all_gather(&())).map(drop)
-    }
-
-    /// Ends the bootstrap of a recovery or a meeting with a [`Bootstrap::barrier`].
-    pub fn finish(&mut self, purpose: &'static str) -> Result<()> {
-        self.barrier(purpose)?;
+    /// Ends the bootstrap of a recovery, unless it has failed on any rank.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        self.attempt(|bootstrap| bootstrap.step("finish the recovery").all_gather(&()))?;
         self.messenger = None;
         Ok(())
     }

@@ -19,7 +19,6 @@ use serde::{Deserialize, Serialize};
 use crate::ballot::Proposal;
 use crate::bootstrap::Bootstrap;
 use crate::inquiry::Remark;
-use crate::meeting::{Meetings, Parcel};
 use crate::messenger::{Departure, Message, Messenger, peers_of};
 
 /// How often the thread polls the watcher. It must poll, because a kernel cannot wake a thread.
@@ -63,8 +62,6 @@ pub(crate) enum Note {
     Proposal(Option<Proposal>),
     /// The sender has left the bootstrap of that recovery.
     Abandoned(Departure),
-    /// A message of a meeting, which a forwarder may have to pass on.
-    Parcel { round: u64, from: usize, to: usize, parcel: Parcel },
 }
 
 /// What is known of a watched peer.
@@ -95,7 +92,6 @@ pub(crate) struct State {
     pub(crate) has_announced: bool,
     /// Whether the watcher's `alarm` has been called in this round.
     pub(crate) is_alarmed: bool,
-    pub(crate) meetings: Meetings,
     /// Why the channel itself has failed.
     pub(crate) breakdown: Option<String>,
 }
@@ -247,11 +243,6 @@ impl Channel {
         if let Departure::Failed(blame) = &departure {
             self.raise_alarm(state, blame.clone());
         }
-        self.report(state, peer, departure);
-    }
-
-    fn report(&self, state: &mut State, peer: usize, departure: Departure) {
-        state.meetings.note_departure(peer, departure.clone());
         self.watcher.peer_left(peer, departure);
     }
 
@@ -286,7 +277,7 @@ impl Channel {
     }
 
     /// A rank that is not watched is reached through this rank's forwarder on its node.
-    pub(crate) fn route(&self, to: usize, note: &Note) {
+    fn route(&self, to: usize, note: &Note) {
         let forwarder = || self.topology.forwarder(self.rank, self.topology.node_of(to));
         self.tell([self.watched.binary_search(&to).map_or_else(|_| forwarder(), |_| to)], note);
     }
@@ -316,7 +307,7 @@ impl Channel {
                         && !state.peers.contains_key(&rank)
                         && state.reported.insert(rank)
                     {
-                        self.report(state, rank, departure);
+                        self.watcher.peer_left(rank, departure);
                     }
                 }
                 Note::Remark { round, from, to, remark } if to == self.rank => {
@@ -324,16 +315,8 @@ impl Channel {
                         self.watcher.hear(from, remark);
                     }
                 }
-                Note::Parcel { round, from, to, parcel } if to == self.rank => {
-                    state.meetings.deliver(round, from, parcel)
-                }
-                note @ (Note::Remark { to, .. } | Note::Parcel { to, .. }) => {
-                    self.tell([to], &note)
-                }
+                note @ Note::Remark { to, .. } => self.tell([to], &note),
             },
-            Message::Descriptor(fd) if state.meetings.awaits_descriptor(peer) => {
-                state.meetings.deliver_descriptor(peer, fd)
-            }
             of_a_recovery => known.inbox.push_back(of_a_recovery),
         }
         self.review(state, peer);

@@ -5,7 +5,7 @@
 //! values and file descriptors in collective steps, as in NCCL's. It then becomes a [`Control`],
 //! whose thread tells a [`Watcher`] when and why a peer leaves. Over the control channel, an
 //! [`Inquiry`] finds the rank that holds up a call, and after a rank is lost the survivors agree on
-//! a new membership in a [`Reunion`]. [`Control::meet`] gives a running group collective steps again.
+//! a new membership in a [`Reunion`].
 //!
 //! The bootstrap and the control channel send their messages through one trait, `Messenger`. Ranks
 //! that are threads implement it in memory, and the processes of one host as a full mesh of Unix
@@ -27,7 +27,6 @@ mod init_method;
 mod inquiry;
 mod interface;
 mod launcher;
-mod meeting;
 mod messenger;
 mod offer;
 mod reminder;

@@ -90,11 +90,10 @@ impl Reunion<'_> {
     /// Ends the recovery's bootstrap, and puts the agreed membership into effect. It returns an
     /// error instead if the bootstrap has failed on any rank.
     pub fn finish(&mut self) -> Result<()> {
-        self.bootstrap.finish("finish the recovery")?;
+        self.bootstrap.finish()?;
         let state = &mut *self.channel.state();
         (state.round, state.masked) = (Some(self.round), self.masked.clone());
         (state.reported, state.has_announced, state.is_alarmed) = Default::default();
-        state.meetings.begin_round(self.round);
         for peer in state.peers.keys().copied().collect::<Vec<_>>() {
             self.channel.review(state, peer);
         }

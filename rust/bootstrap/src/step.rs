@@ -138,9 +138,7 @@ impl Step<'_> {
         let theirs =
             with_grace.receive(others.to_vec(), &message, Role::Root)?.into_iter().map(bytes);
         let answers = answer(&[(root, own)].into_iter().chain(theirs).collect::<Vec<_>>())?;
-        // In a meeting, the first rank of each node passes on the answers for the rest. It gets its
-        // own last, so that it cannot leave before it has done so.
-        for &peer in others.iter().rev() {
+        for &peer in others {
             self.messenger.send(peer, &Message::Value(check_size(answers[peer].clone())?))?;
         }
         self.receive(Vec::new(), &message, Role::Peer)?;

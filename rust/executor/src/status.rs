@@ -74,12 +74,6 @@ impl StatusBlock {
         })
     }
 
-    /// Whether a kernel has found the window suspended since this was last called.
-    pub fn take_ran_suspended(&self) -> bool {
-        let flag = self.word(offset_of!(Status, ran_suspended));
-        flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0
-    }
-
     /// How many rows this rank will receive, by a count that has finished: with a row for each
     /// token, and with a row for each token and expert.
     pub fn counts(&self) -> (u64, u64) {

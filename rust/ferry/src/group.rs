@@ -163,7 +163,6 @@ impl Group {
     /// ended.
     pub fn check(&self) -> Result<()> {
         self.state.check()?;
-        self.state.check_replays()?;
         self.state.health.check_routing()
     }
 
@@ -183,7 +182,6 @@ impl Group {
         let _guard = CaptureGuard::take(self.device());
         let mut context = self.state.context(self.sms() as u32);
         context.budget.is_eager = self.is_eager;
-        self.state.check_awake()?;
         self.recover_if_due()?;
         self.state.check()?;
         let result = work(&context).inspect_err(|error| {

@@ -26,8 +26,6 @@ struct Record {
     fault: Option<abi::Fault>,
     failed_at: Option<Instant>,
     verdict: Option<Verdict>,
-    /// Whether the ranks are closing the link on purpose.
-    ignores_link: bool,
 }
 
 pub struct Health {
@@ -42,15 +40,8 @@ pub struct Health {
 
 impl Record {
     fn new(rank: usize, timeout: Duration) -> Self {
-        let (proxy, fault, failed_at, verdict, ignores_link) = Default::default();
-        Self {
-            evidence: Evidence::new(rank, timeout),
-            proxy,
-            fault,
-            failed_at,
-            verdict,
-            ignores_link,
-        }
+        let (proxy, fault, failed_at, verdict) = Default::default();
+        Self { evidence: Evidence::new(rank, timeout), proxy, fault, failed_at, verdict }
     }
 
     fn is_sending(&self) -> bool {
@@ -76,13 +67,7 @@ impl Health {
         self.record().proxy = proxy;
     }
 
-    /// Takes no failure of the link for one of the group, until [`Health::forget`].
-    pub fn ignore_link(&self) {
-        self.record().ignores_link = true;
-    }
-
-    /// Clears the record, as the group recovers or resumes. No proxy may be running. A departure that
-    /// is forgotten here fails the collective steps that follow.
+    /// Clears the record in a recovery. Neither the control channel nor a proxy may be reporting.
     pub fn forget(&self) {
         *self.record() = Record::new(self.rank, self.timeout);
         self.is_recorded.store(false, Ordering::Release);
@@ -90,12 +75,7 @@ impl Health {
 
     /// Makes every call fail with `error`, in place of any earlier one.
     pub fn condemn(&self, error: Error) {
-        self.condemn_with(Verdict::own(self.rank, error));
-    }
-
-    /// [`Health::condemn`], for a failure that may be another rank's.
-    pub fn condemn_with(&self, verdict: Verdict) {
-        self.record().verdict = Some(verdict);
+        self.record().verdict = Some(Verdict::own(self.rank, error));
         self.is_recorded.store(true, Ordering::Release);
         self.status.abort();
     }
@@ -268,9 +248,6 @@ impl Observer for Health {
 
     fn link_failed(&self, peer: Option<usize>, cause: String) {
         let record = &mut *self.record();
-        if record.ignores_link {
-            return;
-        }
         if !self.has_failed() {
             record.evidence.broken_link = Some((peer, cause));
         }

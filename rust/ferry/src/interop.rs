@@ -7,15 +7,11 @@ pub mod emulation;
 pub mod fault_injection;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ferry_core::{Result, check_limit};
-pub use ferry_executor::interop::{
-    allocate_in_captures, capabilities, is_idle, is_in_foreign_graph, move_to_stream,
-};
+use ferry_core::{DType, Result, check_limit};
+pub use ferry_executor::interop::{allocate_in_captures, capabilities, is_idle, move_to_stream};
 pub use ferry_executor::simulator::{Simulation, SimulationOptions};
-pub use ferry_executor::{Arena, ArenaBlock};
 use ferry_executor::{CaptureGuard, Tensor};
 pub use ferry_layout::interop::{
     PlanCopies, copy_tables, in_slot_order, keep_weights, sent_ids, slot_row, with_slot_rows,
@@ -29,21 +25,6 @@ pub use ferry_low_latency::{returns_of, with_plan_tables};
 use crate::budget::default_low_latency_sms;
 use crate::group::Group;
 pub use crate::in_flight::OwnedInFlight;
-use crate::options::GroupOptions;
-
-/// For a framework that makes its own tensors in [`GroupExt::arena`], and never calls [`Group::lend`].
-/// All such groups of a process on one GPU then share the default arena, whatever their devices.
-pub fn lent_by_framework(mut options: GroupOptions) -> GroupOptions {
-    options.is_lent_by_framework = true;
-    options
-}
-
-/// Says that a rank will receive at most `bytes` in a call. On one node, the default staging is then
-/// smaller if that is enough for such calls. Larger calls still work.
-pub fn expecting_bytes(mut options: GroupOptions, bytes: usize) -> GroupOptions {
-    options.expected_bytes = Some(bytes);
-    options
-}
 
 /// More methods of [`Group`].
 pub trait GroupExt {
@@ -95,14 +76,11 @@ pub trait GroupExt {
     /// collector may drop a group while their results are still wanted.
     fn outlast_drop(&self);
 
-    /// The arena, unless its size is 0 or the group is suspended. It may be another after a resume.
-    fn arena(&self) -> Option<Arc<Arena>>;
-
-    /// [`Group::suspend`], for a framework that has `lent` tensors of its own in the arena.
-    fn suspend_counting(&mut self, lent: usize) -> Result<()>;
-
     /// The size of the arena.
     fn arena_bytes(&self) -> usize;
+
+    /// [`Group::lend`], but `None` where that would return an ordinary tensor.
+    fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>>;
 
     /// Tells the peers that this rank will not make its next call.
     fn refuse(&mut self);
@@ -173,20 +151,16 @@ impl GroupExt for Group {
         self.send(|context, slots| combine(context, slots, request, true))
     }
 
-    fn arena_bytes(&self) -> usize {
-        self.state.window.layout().arena.len()
+    fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
+        self.state.try_lend(rows, columns, dtype)
     }
 
     fn outlast_drop(&self) {
         self.state.window.let_calls_finish();
     }
 
-    fn arena(&self) -> Option<Arc<Arena>> {
-        self.state.window.arena()
-    }
-
-    fn suspend_counting(&mut self, lent: usize) -> Result<()> {
-        self.suspend_with(lent)
+    fn arena_bytes(&self) -> usize {
+        self.state.window.layout().arena.len()
     }
 
     fn refuse(&mut self) {

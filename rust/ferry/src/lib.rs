@@ -22,14 +22,12 @@ mod in_flight;
 #[doc(hidden)]
 pub mod interop;
 mod low_latency;
-mod memory;
 mod nodes;
 mod normal;
 mod options;
 mod rank_state;
 mod recovery;
 mod setup;
-mod suspension;
 mod switches;
 mod verdict;
 
@@ -44,5 +42,4 @@ pub use ferry_low_latency::{
 pub use group::{Group, Traffic};
 pub use half::{bf16, f16};
 pub use in_flight::InFlight;
-pub use memory::HeldBytes;
 pub use options::{ClusterBytes, GroupOptions};

@@ -1,10 +1,8 @@
-//! Finding out which ranks can map each other's memory, and mapping it.
-
-use std::os::fd::AsFd;
+//! Finding out which ranks can map each other's memory.
 
 use ferry_bootstrap::Bootstrap;
-use ferry_core::{Error, Result, Topology};
-use ferry_executor::{Device, Part, Probe, Window, interop};
+use ferry_core::{Result, Topology};
+use ferry_executor::{Device, Probe, interop};
 
 use crate::budget::Hardware;
 
@@ -47,24 +45,4 @@ pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology,
         places[one] == places[other] && !unreachable[one].contains(&other)
     })?;
     Ok((topology, hardware))
-}
-
-/// Maps the present memory of this node's ranks that are not masked. All ranks call it together.
-pub fn map_windows(bootstrap: &mut Bootstrap, window: &Window, topology: &Topology) -> Result<()> {
-    let rank = bootstrap.rank();
-    let mut present = topology.ranks_in(topology.node_of(rank)).to_vec();
-    present.retain(|&peer| !topology.is_masked(peer));
-    for part in [Part::Base, Part::Arena] {
-        bootstrap.exchange_fds(&present, window.export(part)?.as_fd(), |peer, fd| {
-            (window.map_peer(topology.local_rank_of(peer), part, fd))
-                .map_err(|error| cannot_map(rank, peer, &error))
-        })?;
-    }
-    Ok(())
-}
-
-pub fn cannot_map(rank: usize, peer: usize, error: &Error) -> Error {
-    let cause =
-        format!("it cannot map the memory of rank {peer}, as the ranks of a node must: {error}");
-    Error::Setup { rank, cause }
 }

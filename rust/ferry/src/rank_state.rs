@@ -35,8 +35,6 @@ pub struct RankState {
     pub transport: Box<dyn Transport + Send + Sync>,
     /// `None` if the group was set up without low-latency mode.
     pub slots: Option<Slots>,
-    /// The size of wire memory, which is 0 on one node.
-    pub wire_bytes: usize,
     /// Its `sms` is the largest SM budget that a call can have.
     pub budget: Budget,
     pub default_sms: u32,
@@ -78,10 +76,9 @@ impl RankState {
     }
 
     /// Tells the peers that this rank will not make its next call. A rank that has failed says
-    /// nothing here, because the peers must hear of the failure instead, and a suspended one
-    /// has no peer that waits.
+    /// nothing here, because the peers must hear of the failure instead.
     pub fn refuse(&self) {
-        if !self.health.has_failed() && !self.window.is_suspended() {
+        if !self.health.has_failed() {
             // If even this cannot be queued, they learn of it when the group is dropped.
             let _ = self.transport.refuse(&self.context(1));
         }

@@ -5,16 +5,16 @@
 //! stay valid.
 
 use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
-use ferry_bootstrap::{Bootstrap, Reunion, Wish};
-use ferry_core::{Error, Result, Topology};
+use ferry_bootstrap::{Reunion, Wish};
+use ferry_core::{Error, Result};
 use ferry_executor::CaptureGuard;
 
 use crate::group::Group;
-use crate::nodes;
 use crate::rank_state::RankState;
 
 /// How long the kernels of a masked rank may take to end.
@@ -70,7 +70,6 @@ impl Group {
                 "it was set up without `GroupOptions::masking`",
             ));
         }
-        state.check_awake()?;
         state.await_device()?;
         state.health.await_puts();
         if !state.is_reported.load(Ordering::Relaxed) {
@@ -139,8 +138,12 @@ impl RankState {
     fn restart(&self, Reunion { bootstrap, masked, alive, .. }: &mut Reunion) -> Result<()> {
         let (window, rank) = (&self.window, bootstrap.rank());
         let topology = self.topology.masking(masked.clone());
-        let mut lost = topology.ranks_in(topology.node_of(rank)).to_vec();
-        lost.retain(|peer| masked.contains(peer) && !self.masked.lock().contains(peer));
+        let (lost, present): (Vec<usize>, Vec<usize>) = topology
+            .ranks_in(topology.node_of(rank))
+            .iter()
+            .partition(|peer| masked.contains(peer));
+        let lost: Vec<usize> =
+            lost.into_iter().filter(|peer| !self.masked.lock().contains(peer)).collect();
         // A rank that has itself been fenced off must not fence off the ranks that masked it.
         if !window.is_replaced() && !lost.is_empty() && !window.is_fenced()? {
             let mut alive = lost.iter().filter(|peer| alive.contains(peer));
@@ -149,21 +152,14 @@ impl RankState {
         }
         self.threads.link.iter().for_each(|link| link.connection.abandon());
 
-        window.restart(&topology)?;
+        let fd = window.restart(&topology)?;
         self.health.forget();
-        // A rank may have missed new memory, if it was masked during a resume or that has failed.
-        if window.is_replaced()
-            || bootstrap.all_gather(&window.has_been_suspended())?.contains(&true)
-        {
-            nodes::map_windows(bootstrap, window, &topology)?;
+        if let Some(fd) = fd {
+            let follow = |peer, fd: BorrowedFd<'_>| window.follow(topology.local_rank_of(peer), fd);
+            bootstrap.exchange_fds(&present, fd.as_fd(), follow)?;
         }
-        self.reconnect(bootstrap, &topology)
-    }
-
-    /// Connects the link again, if there is one, once all signals are cleared.
-    pub fn reconnect(&self, bootstrap: &mut Bootstrap, topology: &Topology) -> Result<()> {
         if let Some(link) = &self.threads.link {
-            link.connection.reconnect(bootstrap, &self.window, topology)?;
+            link.connection.reconnect(bootstrap, window, &topology)?;
             self.health.watch(link);
         }
         Ok(())

@@ -2,13 +2,14 @@
 //! their node, and open the link to the other nodes.
 
 use std::env;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
 use ferry_executor::interop::capabilities;
-use ferry_executor::{Device, DeviceKind, Identity, Window, WindowOptions};
+use ferry_executor::{Device, DeviceKind, Identity, Window};
 use ferry_internode::AcrossNodes;
 use ferry_intranode::OneNode;
 use ferry_layout::{NodeMap, Transport};
@@ -23,7 +24,7 @@ use crate::rank_state::{RankState, ServiceThreads};
 use crate::switches::window_options;
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 8;
+const PROTOCOL: u32 = 7;
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<RankState> {
     // Even a rank with bad options opens the bootstrap, so that its peers learn the cause.
@@ -48,11 +49,7 @@ fn form(
 ) -> Result<impl FnOnce(Bootstrap) -> Result<RankState> + use<>> {
     let (rank, choice) = (bootstrap.rank(), options.resolved_link()?);
     options.check_budget()?;
-    let window_options = WindowOptions {
-        shares_arena: options.shares_arena(),
-        is_lent_by_framework: options.is_lent_by_framework,
-        ..window_options(bootstrap.settings(), capabilities(device))?
-    };
+    let window_options = window_options(bootstrap.settings(), capabilities(device))?;
     let or_default = |value: Option<String>| value.unwrap_or_else(|| "the default".to_owned());
     agree(
         bootstrap,
@@ -68,13 +65,9 @@ fn form(
     )?;
     let (topology, hardware) = nodes::discover(bootstrap, device)?;
     let topology = options.applied_to(topology);
-    let mut options = options.clone();
-    if options.masking && device.kind() == DeviceKind::Cpu {
-        options = options.arena_bytes(0);
-    }
-    // The ranks must have the same staging, so they go by the one that expects the most.
-    let expected = bootstrap.all_gather(&options.expected_bytes)?;
-    options.expected_bytes = expected.into_iter().try_fold(0, |most, own| Some(own?.max(most)));
+    let without_arena = options.clone().arena_bytes(0);
+    let options =
+        if options.masking && device.kind() == DeviceKind::Cpu { &without_arena } else { options };
     let Layouts { window: layout, wire, slots } = options.layouts(&topology)?;
     agree(
         bootstrap,
@@ -94,8 +87,7 @@ fn form(
 
     let mut window = Window::create(device, layout, &topology, rank, timeout, window_options)?;
     let nodes = NodeMap::new(device, &topology)?;
-    attach_node(bootstrap, &mut window, &topology, &hardware)?;
-    nodes::map_windows(bootstrap, &window, &topology)?;
+    map_node(bootstrap, &mut window, &topology, &hardware)?;
     let health = Arc::new(Health::new(rank, timeout, bootstrap.hosts(), window.status().clone()));
     let connect = |layout| {
         let setup =
@@ -133,7 +125,6 @@ fn form(
             nodes,
             transport,
             slots,
-            wire_bytes: wire.map_or(0, |wire| wire.bytes),
             budget,
             default_sms,
             masked,
@@ -143,8 +134,8 @@ fn form(
     })
 }
 
-/// Gives the windows of the rank's node their addresses.
-fn attach_node(
+/// Maps the windows of the rank's node.
+fn map_node(
     bootstrap: &mut Bootstrap,
     window: &mut Window,
     topology: &Topology,
@@ -163,11 +154,17 @@ fn attach_node(
     check_queues(window.device(), rank, queue, &neighbours)
         .map_err(|cause| Error::Setup { rank, cause })?;
 
-    for &peer in topology.ranks_in(topology.node_of(rank)).iter().filter(|&&peer| peer != rank) {
-        (window.attach(topology.local_rank_of(peer), identities[peer]))
-            .map_err(|error| nodes::cannot_map(rank, peer, &error))?;
-    }
-    Ok(())
+    let fd = window.take_fd().expect("a new window has one");
+    bootstrap.exchange_fds(topology.ranks_in(topology.node_of(rank)), fd.as_fd(), |peer, fd| {
+        window.attach(topology.local_rank_of(peer), identities[peer], fd).map_err(|error| {
+            Error::Setup {
+                rank,
+                cause: format!(
+                    "it cannot map the memory of rank {peer}, as the ranks of a node must: {error}"
+                ),
+            }
+        })
+    })
 }
 
 /// Refuses ranks that would share a stream or a hardware queue. A kernel that waits for a peer

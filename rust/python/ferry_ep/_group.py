@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ferry_ep import _ops
 from ferry_ep._bootstrap import Peers
-from ferry_ep._member import Member
+from ferry_ep._connected import Connected
 from ferry_ep._rank import Options, Rank, refuse
 from ferry_ep.errors import ArgumentError
 
@@ -60,7 +60,7 @@ class Dispatched(NamedTuple):
     plan: Plan
 
 
-class Group(Member):
+class Group(Connected):
     """This process's handle to an expert-parallel group.
 
     As with NCCL, all ranks must make the same calls in the same order.
@@ -70,9 +70,8 @@ class Group(Member):
             By default it is torch's world.
         device: By default the current GPU, or the CPU if there is none or `FERRY_DEVICE` says so.
         sms: The most SMs that a call takes. By default just enough to reach full bandwidth.
-        arena_bytes: Gives the group an arena of its own with this size, the memory for zero-copy
-            tensors (see `lend`). By default the groups of a process on one device share an arena of
-            `FERRY_ARENA_BYTES`, or 1 GiB.
+        arena_bytes: The size of the arena, the memory for zero-copy tensors (see `lend`). By
+            default `FERRY_ARENA_BYTES`, or 1 GiB.
         staging_bytes: The size of the buffer through which other tensors are copied. It serves any
             number of tokens, and the default suits rows of up to 300 kB.
         timeout: Seconds to wait for a peer. By default `FERRY_TIMEOUT`, or 600.
@@ -253,10 +252,7 @@ class Group(Member):
         return self._rank.native.state().masked
 
     def close(self) -> None:
-        """Waits for this rank's calls, leaves the group, and gives its memory back.
-
-        Lent tensors stay valid, and plans are refused. Garbage collection does not wait.
-        """
+        """Waits for this rank's calls, and leaves the group. Garbage collection does not wait."""
         self._rank.close()
 
     def _refuse(self, problem: str) -> None:

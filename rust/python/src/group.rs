@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use std::{mem, process, thread};
 
 use ferry::interop::{self, GroupExt};
-use ferry::{Error, Group, HeldBytes};
+use ferry::{DType, Error, Group};
 use ferry_core::abi;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
-use crate::arena::Arena;
+use crate::arena::Block;
 use crate::errors::raise;
 use crate::signals;
 use crate::tensors::{Object, Reader};
@@ -35,6 +35,8 @@ pub struct NativeGroup {
     most_sms: usize,
     /// The SM budget that the group was made with, unless that is the default.
     chosen_sms: Option<usize>,
+    #[pyo3(get)]
+    arena_bytes: usize,
     library_ns: AtomicU64,
 }
 
@@ -45,7 +47,6 @@ pub struct State {
     has_failed: bool,
     has_reported: bool,
     is_awaited: bool,
-    is_suspended: bool,
 }
 
 /// The raw stream to run on, and the SM budget, or 0 for the group's own.
@@ -54,7 +55,7 @@ pub struct LaunchConfig(usize, usize);
 
 impl NativeGroup {
     pub fn new(mut group: Group, reader: Reader) -> ferry::Result<Self> {
-        let (nodes, sms) = (group.nodes(), group.sms());
+        let (nodes, sms, arena_bytes) = (group.nodes(), group.sms(), group.arena_bytes());
         let chosen_sms = group.chosen_sms();
         // The group lowers a budget to its largest. Every call sets its own budget.
         group.set_sms(abi::MAX_CHANNELS as usize)?;
@@ -66,6 +67,7 @@ impl NativeGroup {
             process: process::id(),
             nodes,
             sms,
+            arena_bytes,
             library_ns: AtomicU64::new(0),
         })
     }
@@ -102,11 +104,6 @@ impl NativeGroup {
         })
     }
 
-    /// Looks at the group without the GIL, and raises none of its faults.
-    fn read<T: Send>(&self, py: Python<'_>, read: impl FnOnce(&Group) -> T + Send) -> PyResult<T> {
-        signals::wait(py, || self.group.lock().as_ref().map(read))?.ok_or_else(|| raise(closed()))
-    }
-
     /// Runs `work` without the GIL, and then raises any fault of the group's.
     ///
     /// An expert id out of range becomes a warning instead. Only one rank sees it, and at no fixed
@@ -135,7 +132,7 @@ impl NativeGroup {
 }
 
 fn closed() -> Error {
-    Error::invalid("the group", "it is closed, so its plans and handles cannot be used any more")
+    Error::invalid("the group", "it is closed")
 }
 
 fn warn(py: Python<'_>, error: &Error) -> PyResult<()> {
@@ -194,49 +191,24 @@ impl NativeGroup {
         self.queue(py, launch, |group| group.set_masked(&ranks, to))
     }
 
-    /// `lent` is the number of tensors that Python has lent for this group, and that are alive.
-    fn suspend(&self, py: Python<'_>, launch: LaunchConfig, lent: usize) -> PyResult<()> {
-        self.queue(py, launch, |group| group.suspend_counting(lent))
-    }
-
-    fn resume(&self, py: Python<'_>, launch: LaunchConfig) -> PyResult<()> {
-        self.queue(py, launch, Group::resume)
-    }
-
-    /// Like the next two methods, this works on a group that has failed.
+    /// Unlike the other methods, this works on a group that has failed.
     fn state(&self, py: Python<'_>) -> PyResult<State> {
-        self.read(py, |group| State {
-            masked: group.masked(),
-            has_failed: group.has_failed(),
-            has_reported: group.has_reported(),
-            is_awaited: group.is_awaited(),
-            is_suspended: group.is_suspended(),
-        })
+        let read = || {
+            self.group.lock().as_ref().map(|group| State {
+                masked: group.masked(),
+                has_failed: group.has_failed(),
+                has_reported: group.has_reported(),
+                is_awaited: group.is_awaited(),
+            })
+        };
+        signals::wait(py, read)?.ok_or_else(|| raise(closed()))
     }
 
-    fn arena(&self, py: Python<'_>) -> PyResult<Option<Arena>> {
-        self.read(py, |group| group.arena().map(Arena))
-    }
-
-    /// The fields of [`HeldBytes`], each with its name.
-    fn memory(&self, py: Python<'_>) -> PyResult<[(&'static str, usize); 8]> {
-        let HeldBytes { signals, staging, eager, low_latency, arena, wire, heap, pinned, .. } =
-            self.read(py, Group::memory)?;
-        Ok([
-            ("signals", signals),
-            ("staging", staging),
-            ("eager", eager),
-            ("low_latency", low_latency),
-            ("arena", arena),
-            ("wire", wire),
-            ("heap", heap),
-            ("pinned", pinned),
-        ])
-    }
-
-    /// Whether torch has captured a call of this group.
-    fn is_in_graph(&self, py: Python<'_>) -> PyResult<bool> {
-        signals::wait(py, || interop::is_in_foreign_graph(&self.reader.device))
+    /// A block of the arena, or `None` if the arena has no room. It raises no fault of the group's,
+    /// since a dispatch allocates its output before the call that would recover from that fault.
+    fn lend(&self, py: Python<'_>, bytes: usize) -> PyResult<Option<Block>> {
+        let lend = || self.group.lock().as_ref().ok_or_else(closed)?.try_lend(bytes, 1, DType::U8);
+        Ok(signals::wait(py, lend)?.map_err(raise)?.map(Block::new))
     }
 
     fn is_lent(&self, py: Python<'_>, tensor: &Object) -> PyResult<bool> {

@@ -35,7 +35,6 @@ pub struct Options {
     /// The most tokens, the hidden size, the experts and top-k.
     low_latency: Option<[usize; 4]>,
     masking: bool,
-    expected_bytes: Option<usize>,
 }
 
 impl Options {
@@ -46,8 +45,6 @@ impl Options {
             .fold(GroupOptions::default().masking(self.masking), GroupOptions::sms);
         let options = self.arena_bytes.into_iter().fold(options, GroupOptions::arena_bytes);
         let options = self.staging_bytes.into_iter().fold(options, GroupOptions::staging_bytes);
-        let options = self.expected_bytes.into_iter().fold(options, interop::expecting_bytes);
-        let options = interop::lent_by_framework(options);
         // A negative timeout becomes 0, which the group refuses in a way that reaches its peers.
         let time = |seconds: f64| Duration::try_from_secs_f64(seconds.min(1e9)).unwrap_or_default();
         let options = self.timeout.map(time).into_iter().fold(options, GroupOptions::timeout);

@@ -51,7 +51,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<low_latency::Cast>()?;
     module.add_class::<low_latency::LowLatencyPlan>()?;
     module.add_class::<low_latency::InFlight>()?;
-    module.add_class::<arena::Arena>()?;
     module.add_class::<arena::Block>()?;
     module.add_function(wrap_pyfunction!(join::join, module)?)?;
     module.add_function(wrap_pyfunction!(join::this_host, module)?)?;

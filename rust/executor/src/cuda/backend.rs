@@ -1,5 +1,6 @@
 //! The [`Backend`] of a GPU.
 
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
@@ -8,12 +9,13 @@ use ferry_core::abi::Address;
 
 use super::context::Context;
 use super::driver::{cuda, output};
+use super::far::FarMapping;
 use super::gpu::Gpu;
-use super::memory::{GpuMemory, Private, Purpose};
+use super::memory::{self, Mapping, Purpose};
 use super::pinned::Pinned;
 use super::rdma::RdmaMemory;
 use super::stream::{Owned, Stream};
-use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, VirtualMemory, Work};
+use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, Work};
 
 /// An instantiated CUDA graph, and the stream on which it was captured.
 struct Executable {
@@ -76,12 +78,27 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
-    fn allocate(&self, bytes: usize) -> Result<Box<dyn Region>> {
-        Ok(Box::new(Private::new(self.context(), bytes, Purpose::Own)?))
+    fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)> {
+        let purpose = if shared { Purpose::Peers } else { Purpose::Own };
+        let (mapping, fd) = Mapping::allocate(self.context(), bytes, purpose)?;
+        Ok((Box::new(mapping), fd))
     }
 
-    fn virtual_memory(&self) -> Arc<dyn VirtualMemory> {
-        Arc::new(GpuMemory(self.context()))
+    fn allocate_far(
+        &self,
+        header_bytes: usize,
+        data_bytes: usize,
+    ) -> Result<(Box<dyn Region>, OwnedFd)> {
+        let (mapping, fd) = FarMapping::allocate(self.context(), header_bytes, data_bytes)?;
+        Ok((Box::new(mapping), fd))
+    }
+
+    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>> {
+        Ok(Box::new(Mapping::import(self.context(), fd, bytes)?))
+    }
+
+    fn adopt(&self, region: &dyn Region) -> Result<()> {
+        memory::grant(self.context(), region)
     }
 
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>> {

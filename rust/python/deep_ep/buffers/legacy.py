@@ -118,20 +118,8 @@ class Buffer(LowLatency, Masks):
         require(self.runtime is not None, "the buffer has been destroyed")
         return self._workspaces[bool(use_rdma_buffer)].view(dtype, size, offset)
 
-    def memory(self) -> dict[str, int]:
-        """As `ferry_ep.Group.memory`, and `workspace` for `get_local_buffer_tensor`."""
-        return super().memory() | {"workspace": sum(each.bytes for each in self._workspaces)}
-
-    def suspend(self) -> None:
-        """As `ferry_ep.Group.suspend`. It also frees a workspace that has no live view."""
-        super().suspend()
-        for workspace in self._workspaces:
-            workspace.release()
-        if self._rank.gpu is not None:
-            torch.cuda.empty_cache()
-
     def destroy(self) -> None:
-        """Waits for this rank's calls, leaves the group, and gives its memory back."""
+        """Waits for this rank's calls, and leaves the group. Its tensors stay valid."""
         if self.explicitly_destroy:
             self._workspaces = ()
         super().destroy()
