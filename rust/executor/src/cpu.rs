@@ -162,7 +162,7 @@ impl Backend for Cpu {
         match Mapping::new(fd.as_ref().map(AsFd::as_fd), bytes) {
             Ok(mapping) => Ok((Box::new(mapping), fd)),
             Err(Errno::NOMEM) => {
-                Err(ulimit::refused_mapping(bytes, shared).unwrap_or_else(exhausted))
+                Err(ulimit::refused_mapping(bytes, !shared).unwrap_or_else(exhausted))
             }
             Err(cause) => Err(failed("mmap")(cause)),
         }
