@@ -143,6 +143,49 @@ fn large_batches_and_large_puts() -> Result<()> {
 }
 
 #[gtest]
+fn with_adaptive_routing_every_signal_may_follow_its_bytes_in_a_write_of_its_own() -> Result<()> {
+    let job = job(&[2, 1], 18).variable("NCCL_IB_ADAPTIVE_ROUTING", |_| "1".to_owned());
+    tour(job.variable("NCCL_IB_AR_THRESHOLD", |_| "0".to_owned()), 3, Link::Verbs, Link::Verbs)
+}
+
+#[gtest]
+fn ranks_may_differ_in_their_number_of_queue_pairs() -> Result<()> {
+    let count = |rank: usize| ["1", "3"][rank].to_owned();
+    tour(
+        job(&[1, 1], 18).variable("NCCL_IB_QPS_PER_CONNECTION", count),
+        2,
+        Link::Verbs,
+        Link::Verbs,
+    )
+}
+
+/// As in a pod with SR-IOV, sysfs lists all four adapters, but only the last has its device file.
+#[gtest]
+fn adapters_that_do_not_open_are_passed_over() -> Result<()> {
+    let _hidden = Change::new(
+        "[ $n = 4 ] || mv /dev/infiniband/uverbs$((n - 1)) /dev/hidden$n",
+        "[ ! -e /dev/hidden$n ] || mv /dev/hidden$n /dev/infiniband/uverbs$((n - 1))",
+    )?;
+    tour(job(&[1, 1], 18), 2, Link::Verbs, Link::Verbs)
+}
+
+#[gtest]
+fn a_failure_gives_what_the_adapter_has_reported() -> Result<()> {
+    let _restore = Change::new("true", "ip link set p$n up")?;
+    job(&[1, 1], 15).check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &verbs())?;
+        group.barrier()?;
+        if group.rank() == 0 {
+            Change::apply("ip link set p$n down")?;
+        }
+        Job::gather(group.rank(), 2)?;
+        let error = failure(&mut group, Group::barrier)?;
+        ensure!(error.contains("has reported that") && error.contains("port went down"), "{error}");
+        Ok(())
+    })
+}
+
+#[gtest]
 fn refusals_keep_their_order_and_a_death_is_named() -> Result<()> {
     let processes = job(&[1, 1], 18).run(|device, rendezvous| {
         let mut group = Group::join(&device, rendezvous, &verbs())?;

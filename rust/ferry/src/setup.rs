@@ -24,7 +24,7 @@ use crate::rank_state::{RankState, ServiceThreads};
 use crate::switches::window_options;
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 7;
+const PROTOCOL: u32 = 8;
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<RankState> {
     // Even a rank with bad options opens the bootstrap, so that its peers learn the cause.

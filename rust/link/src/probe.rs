@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ferry_bootstrap::{Bootstrap, Settings};
-use ferry_core::{DType, Result};
-use ferry_executor::{Device, Tensor, WireMemory};
+use ferry_core::Result;
+use ferry_executor::{Device, WireMemory};
 use serde::{Deserialize, Serialize};
 
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Request};
-use crate::wire::HostWire;
+use crate::wire;
 
 /// The least wire memory that a [`TrialLink`] has.
 pub const TRIAL_WIRE_BYTES: usize = 2 << 20;
@@ -202,28 +202,11 @@ pub struct TrialLink {
 impl TrialLink {
     /// Stores `bytes` at the start of wire memory. No put may be under way.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        if !self.wire.is_on_host() {
-            return self.on_gpu(0, bytes.len())?.write(bytes);
-        }
-        let wire = HostWire::new(self.wire.clone());
-        wire.write(0..bytes.len() as u64, |to| to.copy_from_slice(bytes));
-        Ok(())
+        wire::store(&self.device, &self.wire, bytes)
     }
 
     /// Copies out a range of wire memory in which puts have arrived.
     pub fn read(&self, offset: u64, bytes: u64) -> Result<Vec<u8>> {
-        if self.wire.is_on_host() {
-            return Ok(HostWire::new(self.wire.clone()).read(offset..offset + bytes).to_vec());
-        }
-        self.wire.make_visible()?;
-        self.on_gpu(offset, bytes as usize)?.read()
-    }
-
-    fn on_gpu(&self, offset: u64, bytes: usize) -> Result<Tensor> {
-        assert!(offset as usize + bytes <= self.wire.bytes());
-        let address = (self.wire.address() + offset) as *mut _;
-        // SAFETY: the range is in wire memory, and each caller drops the tensor after one copy,
-        // which has ended when it returns.
-        unsafe { self.device.wrap(address, [1, bytes], [bytes, 1], DType::U8) }
+        wire::load(&self.device, &self.wire, offset, bytes as usize)
     }
 }

@@ -3,7 +3,34 @@
 use std::ops::Range;
 use std::slice;
 
-use ferry_executor::WireMemory;
+use ferry_core::{DType, Result};
+use ferry_executor::{Device, Tensor, WireMemory};
+
+/// Stores `bytes` at the start of wire memory, wherever that is. No put may be under way there.
+pub fn store(device: &Device, memory: &WireMemory, bytes: &[u8]) -> Result<()> {
+    if !memory.is_on_host() {
+        return on_gpu(device, memory, 0, bytes.len())?.write(bytes);
+    }
+    HostWire::new(memory.clone()).write(0..bytes.len() as u64, |to| to.copy_from_slice(bytes));
+    Ok(())
+}
+
+/// Copies out a range of wire memory in which puts have arrived.
+pub fn load(device: &Device, memory: &WireMemory, offset: u64, bytes: usize) -> Result<Vec<u8>> {
+    if memory.is_on_host() {
+        return Ok(HostWire::new(memory.clone()).read(offset..offset + bytes as u64).to_vec());
+    }
+    memory.make_visible()?;
+    on_gpu(device, memory, offset, bytes)?.read()
+}
+
+fn on_gpu(device: &Device, memory: &WireMemory, offset: u64, bytes: usize) -> Result<Tensor> {
+    assert!(offset as usize + bytes <= memory.bytes());
+    let address = (memory.address() + offset) as *mut _;
+    // SAFETY: the range is in wire memory, and each caller drops the tensor after one copy, which
+    // has ended when it returns.
+    unsafe { device.wrap(address, [1, bytes], [bytes, 1], DType::U8) }
+}
 
 /// Wire memory on the host, for a driver that copies the bytes itself.
 ///

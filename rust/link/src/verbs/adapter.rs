@@ -9,14 +9,14 @@ use std::{io, slice};
 
 use ferry_executor::WireMemory;
 use ibverbs_sys::{
-    ibv_access_flags as Access, ibv_comp_channel, ibv_context, ibv_cq, ibv_gid, ibv_mr, ibv_pd,
-    ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_cap, ibv_qp_init_attr,
-    ibv_qp_state, ibv_qp_type, ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc,
-    ibv_wr_opcode,
+    ibv_access_flags as Access, ibv_async_event, ibv_comp_channel, ibv_context, ibv_cq,
+    ibv_event_type, ibv_gid, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr,
+    ibv_qp_attr_mask as Mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state, ibv_qp_type, ibv_recv_wr,
+    ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wr_opcode,
 };
 use rustix::process::{Resource, getrlimit};
 
-use super::choice::Endpoint;
+use super::addresses::Endpoint;
 use super::library::Library;
 use super::options::{Options, Relaxed};
 
@@ -116,7 +116,7 @@ pub struct Route<'a> {
 }
 
 /// One RDMA write, from registered wire memory to a peer's.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Write {
     pub from: u64,
     pub bytes: u32,
@@ -162,8 +162,10 @@ impl Adapter {
                 (library.create_cq)(context.raw(), entries, ptr::null_mut(), channel.raw(), 0);
             let completions = Owned::new("ibv_create_cq", completions, library.destroy_cq)?;
             let adapter = Self { library, completions, channel, domain, context };
-            rustix::io::ioctl_fionbio(adapter.events(), true)
-                .map_err(|error| failed("ioctl", error.into()))?;
+            for fd in [adapter.events(), adapter.reports()] {
+                rustix::io::ioctl_fionbio(fd, true)
+                    .map_err(|error| failed("ioctl", error.into()))?;
+            }
             Ok(Arc::new(adapter))
         }
     }
@@ -266,7 +268,7 @@ impl Adapter {
     }
 
     /// The completions that are waiting, as many as fit in `room`.
-    pub fn poll<'a>(&self, room: &'a mut [ibv_wc]) -> &'a [ibv_wc] {
+    pub fn poll<'a>(&self, room: &'a mut [ibv_wc]) -> Result<&'a [ibv_wc], String> {
         // SAFETY: every provider has this operation, which fills no more than it has room for.
         let count = unsafe {
             (*self.context.raw()).ops.poll_cq.unwrap_unchecked()(
@@ -275,7 +277,8 @@ impl Adapter {
                 room.as_mut_ptr(),
             )
         };
-        &room[..count.max(0) as usize]
+        let count = usize::try_from(count).map_err(|_| format!("ibv_poll_cq returned {count}"))?;
+        Ok(&room[..count])
     }
 
     /// Makes [`Adapter::events`] readable at the next completion.
@@ -289,6 +292,26 @@ impl Adapter {
     pub fn events(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open for as long as the channel is.
         unsafe { BorrowedFd::borrow_raw((*self.channel.raw()).fd) }
+    }
+
+    /// It is readable while [`Adapter::take_report`] has something.
+    pub fn reports(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the device is.
+        unsafe { BorrowedFd::borrow_raw((*self.context.raw()).async_fd) }
+    }
+
+    /// The next asynchronous event, in which the adapter reports on its ports and queues. It comes
+    /// with the number of its port, which means something only for an event of a port.
+    pub fn take_report(&self) -> Option<(ibv_event_type, u8)> {
+        let mut event = ibv_async_event::default();
+        // SAFETY: the first call fills the event, whose union any integer can be read from. It is
+        // acknowledged at once, since destroying its queue would otherwise wait for that.
+        unsafe {
+            ((self.library.get_async_event)(self.context.raw(), &mut event) == 0).then(|| {
+                (self.library.ack_async_event)(&mut event);
+                (event.event_type, event.element.port_num as u8)
+            })
+        }
     }
 
     /// Returns whether there was an event, after which the adapter is no longer armed.

@@ -1,23 +1,22 @@
-//! Puts as RDMA writes whose immediate is the signal. A peer's puts go round its queue pairs.
+//! Puts as RDMA writes whose immediate is the signal. A peer's puts go round its queue pairs, but
+//! those without bytes, such as credits, have one of their own so that they wait for no large put.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ibverbs_sys::ibv_wc;
 use rustix::event::{PollFd, PollFlags};
 
 use super::adapter::{Adapter, DEPTH, QueuePair, Registered, Write};
-use super::choice::Endpoint;
-use super::explain;
+use super::addresses::Endpoint;
+use super::explain::{self, Scope};
 use super::sysfs::Sysfs;
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Event, Put};
 
 /// The immediate of the writes that test the paths during set-up. It raises no signal.
-const TRIAL: u32 = u32::MAX;
-/// Two packets of the largest MTU.
-const TRIAL_BYTES: u64 = 8192;
+pub const TRIAL: u32 = u32::MAX;
 
 /// A work request's id is the index of its queue pair, and whether it is a receive.
 pub fn request_id(pair: usize, is_receive: bool) -> u64 {
@@ -29,8 +28,43 @@ pub struct PeerQueues {
     pub ends: [Endpoint; 2],
     pub remote_address: u64,
     pub remote_key: u32,
-    /// Its queue pairs, as indices into [`Verbs::queues`]. They rotate with each put.
-    pub pairs: VecDeque<usize>,
+    /// The queue pair for puts without bytes, as an index into [`Verbs::queues`].
+    pub for_signals: usize,
+    /// Those for the other puts. They rotate with each put.
+    pub for_bytes: VecDeque<usize>,
+}
+
+/// How a put is divided into writes.
+#[derive(Clone, Copy)]
+pub struct WriteSizes {
+    /// The adapter's largest message.
+    pub largest: u64,
+    /// Switches route a write adaptively only if it has no immediate. So a put of more bytes than
+    /// this is followed by an empty write for its signal, as in NCCL.
+    pub separate_signal_above: u64,
+}
+
+impl WriteSizes {
+    /// The writes of `put`, to wire memory at `address`. Only the last has an immediate.
+    pub fn divide(self, put: Put, address: u64, remote_key: u32) -> impl Iterator<Item = Write> {
+        let with_bytes = put.bytes.div_ceil(self.largest);
+        let count = (with_bytes + u64::from(put.bytes > self.separate_signal_above)).max(1);
+        (0..count).map(move |index| {
+            let (offset, bytes) = match index < with_bytes {
+                true => {
+                    (index * self.largest, (put.bytes - index * self.largest).min(self.largest))
+                }
+                false => (0, 0),
+            };
+            Write {
+                from: put.from + offset,
+                bytes: bytes as u32,
+                remote_address: address + put.to + offset,
+                remote_key,
+                immediate: (index + 1 == count).then_some(put.signal),
+            }
+        })
+    }
 }
 
 pub struct Queue {
@@ -55,8 +89,10 @@ pub struct Verbs {
     pub wire: Registered,
     pub adapter: Arc<Adapter>,
     pub connections: BTreeMap<usize, PeerQueues>,
-    pub largest_write: u64,
+    pub sizes: WriteSizes,
     pub sysfs: Sysfs,
+    /// Each kind of asynchronous event that the adapter has had, in words.
+    pub reports: Vec<&'static str>,
     pub is_armed: bool,
     /// What has gone wrong since the last poll.
     pub failures: Vec<Event>,
@@ -70,32 +106,43 @@ impl Verbs {
         by_peer.map(|queues| (queues[0].peer, numbers(queues))).collect()
     }
 
-    /// Sends a few full packets on every queue pair, so that a path that does not work shows now.
-    /// Returns each peer that it does not reach, with the cause.
-    pub fn try_out(&mut self, doorbell: &Doorbell, timeout: Duration) -> Vec<(usize, String)> {
-        let bytes = TRIAL_BYTES.min(self.wire.memory.bytes() as u64);
-        for peer in self.queues.iter().map(|queue| queue.peer).collect::<Vec<_>>() {
-            self.post(Put { peer, bytes, signal: TRIAL, ..Put::default() });
+    /// The peer of each queue pair that has writes under way.
+    pub fn awaited_peers(&self) -> impl Iterator<Item = usize> {
+        self.queues.iter().filter(|queue| !queue.writes.is_empty()).map(|queue| queue.peer)
+    }
+
+    /// Logs the adapter's asynchronous events, and keeps them for the messages of later failures.
+    fn read_reports(&mut self) {
+        while let Some((event, number)) = self.adapter.take_report() {
+            let own = self.connections.values().next().map(|connection| &connection.ends[0].port);
+            let (Some((scope, words)), Some(port)) = (explain::report(event), own) else {
+                continue;
+            };
+            if (scope == Scope::Port && number != port.number) || self.reports.contains(&words) {
+                continue;
+            }
+            tracing::warn!("{port} reports that {words}");
+            self.reports.push(words);
+            if scope == Scope::Adapter {
+                self.fail_all("it can take no more work");
+            }
         }
-        let (start, mut events, mut failures) = (Instant::now(), Vec::new(), BTreeMap::new());
-        loop {
-            self.poll(&mut events);
-            for event in events.drain(..) {
-                if let Event::Broken { peer, cause } = event {
-                    failures.entry(peer).or_insert(cause);
-                }
+    }
+
+    /// Adds what the adapter has reported to the cause of a failure.
+    fn with_reports(&self, cause: String) -> String {
+        match self.reports.is_empty() {
+            true => cause,
+            false => {
+                format!("{cause}. The adapter has reported that {}", self.reports.join(", and "))
             }
-            let late = self.queues.iter().filter(|queue| !queue.writes.is_empty());
-            let late: BTreeSet<usize> =
-                late.map(|queue| queue.peer).filter(|peer| !failures.contains_key(peer)).collect();
-            if late.is_empty() || start.elapsed() > timeout {
-                let silence = |peer| {
-                    let ends = &self.connections[&peer].ends;
-                    (peer, explain::silence(ends, timeout, &self.sysfs.state(&ends[0].port)))
-                };
-                return failures.into_iter().chain(late.into_iter().map(silence)).collect();
-            }
-            self.wait(doorbell, Duration::from_millis(10));
+        }
+    }
+
+    fn fail_all(&mut self, cause: &str) {
+        for (&peer, PeerQueues { ends: [ours, _], .. }) in &self.connections {
+            let cause = self.with_reports(format!("the adapter of {ours} has failed: {cause}"));
+            self.failures.push(Event::Broken { peer, cause });
         }
     }
 
@@ -120,9 +167,10 @@ impl Verbs {
         let queue = &mut self.queues[index];
         let peer = queue.peer;
         if let Some((status, vendor)) = completion.error() {
+            self.read_reports();
             let ends = &self.connections[&peer].ends;
             let cause = explain::failure(ends, status, vendor, &self.sysfs.state(&ends[0].port));
-            events.push(Event::Broken { peer, cause });
+            events.push(Event::Broken { peer, cause: self.with_reports(cause) });
         } else if is_receive {
             let signal = completion.imm_data().map(u32::from_be).filter(|&signal| signal != TRIAL);
             events.extend(signal.map(|signal| Event::Arrived { peer, signal }));
@@ -144,26 +192,27 @@ impl Verbs {
 impl Driver for Verbs {
     fn post(&mut self, put: Put) {
         let connection = self.connections.get_mut(&put.peer).expect("puts are for peers");
-        connection.pairs.rotate_left(1);
-        let index = connection.pairs[0];
-        for offset in (0..put.bytes.max(1)).step_by(self.largest_write as usize) {
-            let is_last = offset + self.largest_write >= put.bytes;
-            let write = Write {
-                from: put.from + offset,
-                bytes: (put.bytes - offset).min(self.largest_write) as u32,
-                remote_address: connection.remote_address + put.to + offset,
-                remote_key: connection.remote_key,
-                immediate: is_last.then_some(put.signal),
-            };
-            self.queues[index].writes.push_back((write, is_last.then_some(put.number)));
-        }
+        let index = match put.bytes {
+            0 => connection.for_signals,
+            _ => {
+                connection.for_bytes.rotate_left(1);
+                connection.for_bytes[0]
+            }
+        };
+        let writes = self.sizes.divide(put, connection.remote_address, connection.remote_key);
+        let numbered = writes.map(|write| (write, write.immediate.map(|_| put.number)));
+        self.queues[index].writes.extend(numbered);
         self.feed(index);
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) {
         let mut room = [ibv_wc::default(); 32];
         loop {
-            let completions = self.adapter.poll(&mut room);
+            let completions = self.adapter.poll(&mut room).unwrap_or_else(|cause| {
+                self.read_reports();
+                self.fail_all(&cause);
+                &[]
+            });
             completions.iter().for_each(|completion| self.complete(completion, events));
             // The proxy takes an empty poll to mean that nothing has arrived. A trial's completions
             // make no event, so after those the completion queue is polled again.
@@ -175,7 +224,9 @@ impl Driver for Verbs {
 
     fn wait(&mut self, doorbell: &Doorbell, timeout: Duration) {
         if self.is_armed {
-            doorbell.wait([PollFd::new(&self.adapter.events(), PollFlags::IN)], timeout);
+            let fds = [self.adapter.events(), self.adapter.reports()];
+            doorbell.wait(fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), timeout);
+            self.read_reports();
             self.is_armed = !self.adapter.take_event();
         } else {
             // A completion that came before this raises no event, so another poll must follow.

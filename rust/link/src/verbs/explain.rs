@@ -1,6 +1,8 @@
-//! What a failed work request means, in words.
+//! What a failed work request or an adapter's asynchronous event means, in words.
 
-use super::choice::Endpoint;
+use ibverbs_sys::{self as verbs, ibv_event_type};
+
+use super::addresses::Endpoint;
 
 /// The status for a request that was never acknowledged.
 pub const RETRY_EXCEEDED: u32 = 12;
@@ -76,6 +78,42 @@ pub fn silence(ends: &[Endpoint; 2], waited: std::time::Duration, port_state: &s
         meaning(RETRY_EXCEEDED).1,
         port_state,
     )
+}
+
+/// Describes a peer's write that has completed, and whose bytes are not in this rank's memory.
+pub fn lost_bytes([ours, theirs]: &[Endpoint; 2]) -> String {
+    format!(
+        "RDMA from {theirs} to {ours} completed, but its bytes did not arrive: if wire memory is a \
+         GPU's, PCIe ACS or the IOMMU may be dropping them, and FERRY_NET_GDR_LEVEL=0 stages through \
+         the host"
+    )
+}
+
+/// What an asynchronous event concerns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// One port. Its connections may outlast the event.
+    Port,
+    /// One queue pair, whose work requests then fail by themselves.
+    QueuePair,
+    /// Every connection. No more completions need come.
+    Adapter,
+}
+
+/// Words for an asynchronous event, unless it does no harm.
+pub fn report(event: ibv_event_type) -> Option<(Scope, &'static str)> {
+    Some(match event {
+        verbs::IBV_EVENT_DEVICE_FATAL => (Scope::Adapter, "the adapter has failed"),
+        verbs::IBV_EVENT_CQ_ERR => (Scope::Adapter, "the completion queue has overrun or failed"),
+        verbs::IBV_EVENT_QP_FATAL => (Scope::QueuePair, "a queue pair has failed"),
+        verbs::IBV_EVENT_QP_REQ_ERR => (Scope::QueuePair, "a peer sent an invalid request"),
+        verbs::IBV_EVENT_QP_ACCESS_ERR => (Scope::QueuePair, "a peer's write was refused access"),
+        verbs::IBV_EVENT_PORT_ERR => (Scope::Port, "the port went down"),
+        verbs::IBV_EVENT_LID_CHANGE => (Scope::Port, "the port's LID has changed"),
+        verbs::IBV_EVENT_PKEY_CHANGE => (Scope::Port, "the port's partition keys have changed"),
+        verbs::IBV_EVENT_GID_CHANGE => (Scope::Port, "the port's GID table has changed"),
+        _ => return None,
+    })
 }
 
 fn describe([ours, theirs]: &[Endpoint; 2], what: &str, cause: &str, port_state: &str) -> String {

@@ -1,11 +1,12 @@
 //! libibverbs, opened at run time. ibverbs-sys supplies only the types.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::io;
 use std::sync::LazyLock;
 
 use ibverbs_sys::{
-    ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp,
-    ibv_qp_attr, ibv_qp_init_attr,
+    ibv_async_event, ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_pd,
+    ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr,
 };
 
 use crate::loader::loader_cause;
@@ -41,6 +42,7 @@ macro_rules! functions {
 
 functions! {
     required {
+        fork_init() -> c_int;
         get_device_list(*mut c_int) -> *mut *mut ibv_device;
         free_device_list(*mut *mut ibv_device);
         get_device_name(*mut ibv_device) -> *const c_char;
@@ -57,6 +59,8 @@ functions! {
         destroy_cq(*mut ibv_cq) -> c_int;
         get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
         ack_cq_events(*mut ibv_cq, c_uint);
+        get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        ack_async_event(*mut ibv_async_event);
         create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
         modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         destroy_qp(*mut ibv_qp) -> c_int;
@@ -67,9 +71,25 @@ functions! {
     }
 }
 
+/// Before Linux 5.12, a fork can leave an adapter writing to pages that are no longer the parent's,
+/// and data loaders fork. This must come before any memory is registered. On a later Linux it does
+/// nothing.
+fn allow_forks(library: &Library) {
+    // SAFETY: the call takes nothing.
+    let status = unsafe { (library.fork_init)() };
+    if status != 0 {
+        let cause = io::Error::from_raw_os_error(status);
+        tracing::warn!(
+            "a fork may corrupt RDMA transfers, since ibv_fork_init failed ({cause}); start the \
+             process with RDMAV_FORK_SAFE=1"
+        );
+    }
+}
+
 /// Loads the library on first use. It is never closed.
 pub fn library() -> Result<&'static Library, String> {
-    static LIBRARY: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(Library::open);
+    static LIBRARY: LazyLock<Result<Library, libloading::Error>> =
+        LazyLock::new(|| Library::open().inspect(allow_forks));
     LIBRARY.as_ref().map_err(|error| {
         let cause = loader_cause(error);
         format!("libibverbs.so.1, of rdma-core, cannot be loaded ({cause})")

@@ -4,17 +4,20 @@
 //! still fall back to another link together.
 
 mod adapter;
+mod addresses;
 mod blame;
 mod choice;
 mod driver;
 mod explain;
 mod library;
 mod options;
+mod pcie;
 mod probe;
 mod setup;
 mod sysfs;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::Result;
@@ -75,7 +78,7 @@ impl Connector for VerbsConnector {
         let verbs = loop {
             let mut verbs = self.connect_queue_pairs(bootstrap, &selection, request, gpu_direct)?;
             let on_gpus = bootstrap.all_gather(&!verbs.wire.memory.is_on_host())?.contains(&true);
-            match self.strikes.judge(bootstrap, verbs.try_out(request.doorbell, timeout)) {
+            match trial::run(bootstrap, &mut verbs, request, &self.strikes, timeout) {
                 // Wire memory cannot move in a recovery, because kernels know its address.
                 Err(Refusal::Unusable { cause, .. }) if on_gpus && request.wire.is_none() => {
                     if rank == 0 {
@@ -122,11 +125,10 @@ impl VerbsConnector {
 
 fn choose_port(bootstrap: &mut Bootstrap, request: &Request) -> Result<Selection, Refusal> {
     let options = Options::read(bootstrap.settings())?;
-    let gpu = interop::capabilities(request.device).pci_address.as_deref();
     let local_rank = choice::neighbours(bootstrap).1;
-    let mut selection = Selection::new(Sysfs::of_host(), Ok(options), gpu, local_rank);
+    let mut selection = Selection::of_host(Ok(options), request.device, local_rank);
     // A port is of no use without the library.
-    selection.best = selection.best.and_then(|best| library().map(|_| best));
+    selection.shortlists = selection.shortlists.and_then(|lists| library().map(|_| lists));
     require_all(&selection.share_out(bootstrap)?)?;
     Ok(selection)
 }
@@ -146,8 +148,8 @@ fn wants_gpu_direct(sysfs: &Sysfs, options: &Options, port: &Port, request: &Req
     let is_gpu = request.device.kind() == DeviceKind::Cuda;
     if is_gpu && !is_near && options.gpu_direct_within > 0 {
         tracing::warn!(
-            "staging RDMA through host memory, as {port} is far from the GPU on PCIe; \
-             FERRY_NET_GDR_LEVEL=SYS uses GPUDirect RDMA all the same"
+            "staging RDMA through host memory, as {port} is far from the GPU on PCIe; in a virtual \
+             machine, set NCCL_TOPO_FILE, and FERRY_NET_GDR_LEVEL=SYS uses GPUDirect RDMA all the same"
         );
     }
     is_gpu && is_near

@@ -1,15 +1,22 @@
 //! The variables that the verbs link honours. docs/clusters.md lists them.
 
+use std::path::Path;
 use std::time::Duration;
 
 use ferry_bootstrap::{Family, NameList, Setting, Settings};
 use ferry_core::Result;
 use ipnet::IpNet;
 
-use super::sysfs;
+use super::pcie::{self, TopologyFile};
+use super::sysfs::Port;
 
 /// The longest that the trial writes may take, however long `IB_TIMEOUT` lets an adapter retry.
 const LONGEST_TRIAL: Duration = Duration::from_secs(40);
+
+/// How NCCL spells the default of some numbers.
+const UNSET: i64 = -2;
+/// Where NCCL looks for a topology file unless a variable names one.
+const USUAL_TOPOLOGY_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
 
 /// Whether the adapter may reorder its writes on PCIe. A signal never overtakes its bytes either
 /// way.
@@ -48,6 +55,12 @@ pub struct Options {
     /// How far from its adapter a GPU may be, for GPUDirect RDMA.
     pub gpu_direct_within: u32,
     pub gpu_direct_setting: Option<Setting>,
+    /// A topology file, and what to call it in a message.
+    pub topology: Option<(TopologyFile, String)>,
+    /// Whether switches route adaptively. By default those of InfiniBand are taken to.
+    pub adaptive_routing: Option<bool>,
+    /// With adaptive routing, a put of more bytes than this sends its signal separately.
+    pub adaptive_threshold: u64,
 }
 
 fn given<T>(
@@ -74,11 +87,11 @@ fn parse_mapping(setting: &Setting) -> Result<Vec<(String, u8)>> {
 fn parse_level(setting: &Setting) -> Result<u32> {
     match &*setting.value.to_uppercase() {
         "0" | "LOC" => Ok(0),
-        "1" | "PIX" => Ok(sysfs::ONE_SWITCH),
-        "2" | "PXB" | "P2C" | "PXN" => Ok(sysfs::ONE_ROOT_PORT),
-        "3" | "PHB" => Ok(sysfs::ONE_SOCKET),
-        "SYS" => Ok(sysfs::ANYWHERE),
-        _ => setting.parse::<u8>("LOC, PIX, PXB, PHB, SYS or a number").map(|_| sysfs::ANYWHERE),
+        "1" | "PIX" => Ok(pcie::ONE_SWITCH),
+        "2" | "PXB" | "P2C" | "PXN" => Ok(pcie::ONE_ROOT_PORT),
+        "3" | "PHB" => Ok(pcie::ONE_SOCKET),
+        "SYS" => Ok(pcie::ANYWHERE),
+        _ => setting.parse::<u8>("LOC, PIX, PXB, PHB, SYS or a number").map(|_| pcie::ANYWHERE),
     }
 }
 
@@ -91,6 +104,28 @@ fn parse_range(setting: &Setting) -> Result<Given<IpNet>> {
         Err(error) if setting.name.starts_with("FERRY_") => Err(error),
         Err(error) => {
             tracing::warn!("ignoring {error}");
+            Ok(None)
+        }
+    }
+}
+
+/// Reads `TOPO_FILE`. NCCL goes on if the file is missing, so a site's settings may name one that a
+/// container lacks, and only Ferry's own variable is refused for that.
+fn read_topology(setting: Option<&Setting>) -> Result<Option<(TopologyFile, String)>> {
+    let (path, name) = match setting {
+        Some(setting) => (&*setting.value, setting.to_string()),
+        None if Path::new(USUAL_TOPOLOGY_FILE).exists() => {
+            (USUAL_TOPOLOGY_FILE, USUAL_TOPOLOGY_FILE.to_owned())
+        }
+        None => return Ok(None),
+    };
+    match (TopologyFile::read(path), setting) {
+        (Ok(file), _) => Ok(Some((file, name))),
+        (Err(cause), Some(own)) if own.name.starts_with("FERRY_") => {
+            Err(own.invalid(&format!("a topology file: {cause}")))
+        }
+        (Err(cause), _) => {
+            tracing::warn!("ignoring {name}, so GPUs may get distant adapters: {cause}");
             Ok(None)
         }
     }
@@ -123,6 +158,9 @@ impl Options {
             }
             None => Relaxed::IfAvailable,
         };
+        let [adaptive, threshold] = ["IB_ADAPTIVE_ROUTING", "IB_AR_THRESHOLD"]
+            .map(|name| number(settings.shared(name, None), UNSET, UNSET, i64::MAX));
+        let (adaptive, threshold) = (adaptive?, threshold?);
         // NCCL takes any value past 31 for "wait for ever", which the adapter spells 0.
         let timeout = number(both("IB_TIMEOUT"), 20, 0, 255)? as u8;
         Ok(Self {
@@ -153,9 +191,18 @@ impl Options {
             relaxed,
             queue_pairs: number(settings.shared("IB_QPS_PER_CONNECTION", None), 2, 1, 128)?.min(8)
                 as usize,
-            gpu_direct_within: level.map_or(Ok(sysfs::ONE_ROOT_PORT), parse_level)?,
+            gpu_direct_within: level.map_or(Ok(pcie::ONE_ROOT_PORT), parse_level)?,
             gpu_direct_setting: level.cloned(),
+            topology: read_topology(settings.shared("TOPO_FILE", None))?,
+            adaptive_routing: (adaptive != UNSET).then_some(adaptive != 0),
+            adaptive_threshold: if threshold == UNSET { 8192 } else { threshold.max(0) as u64 },
         })
+    }
+
+    /// The size above which a put on this port sends its signal separately.
+    pub fn separate_signal_above(&self, port: &Port) -> u64 {
+        let is_adaptive = self.adaptive_routing.unwrap_or(port.is_infiniband);
+        if is_adaptive { self.adaptive_threshold } else { u64::MAX }
     }
 
     /// How long the trial writes may take. It is at most half of the bootstrap's `timeout`, so that

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use ferry_bootstrap::{Bootstrap, Settings};
 use ferry_core::Result;
-use ferry_executor::{Device, WireMemory, interop};
+use ferry_executor::{Device, WireMemory};
 
 use super::adapter::Adapter;
-use super::choice::{Addresses, is_near, neighbours};
+use super::addresses::Addresses;
+use super::choice::{Shortlist, describe, distance, is_near, neighbours};
 use super::explain;
 use super::library::library;
 use super::options::Options;
 use super::setup::{Prepared, Selection};
-use super::sysfs::{Sysfs, describe_distance};
 use crate::driver::Request;
 use crate::probe::{
     Choice, Demand, Facts, Failures, Finding, Inspection, Inventory, NicFacts, Status, Trial,
@@ -74,8 +74,7 @@ pub fn probe(
 
 fn select(settings: &Settings, device: &Device, local_rank: usize) -> Selection {
     let options = Options::read(settings).map_err(|error| error.to_string());
-    let gpu = interop::capabilities(device).pci_address.as_deref();
-    Selection::new(Sysfs::of_host(), options, gpu, local_rank)
+    Selection::of_host(options, device, local_rank)
 }
 
 /// What to do about a rank that has no queue pairs.
@@ -105,10 +104,11 @@ fn nominal_gbps(bootstrap: &Bootstrap, Prepared { ranks, .. }: &Prepared) -> Vec
 impl Selection {
     /// The rank's port, with the variables and the rules that chose it.
     pub fn explain_port(&self) -> Choice {
-        let ((_, port), (best, mut reasons)) = match (self.chosen(), self.best.clone()) {
-            (Ok(chosen), Ok(best)) => (chosen, best),
-            (Err(cause), _) | (_, Err(cause)) => return Choice::none(cause),
-        };
+        let ((_, port), Shortlist { ports: best, mut reasons, .. }) =
+            match (self.chosen(), self.best()) {
+                (Ok(chosen), Ok(best)) => (chosen, best),
+                (Err(cause), _) | (_, Err(cause)) => return Choice::none(cause),
+            };
         if best.len() > 1 {
             reasons
                 .push(format!("one of {} equal ports, which a host's ranks share out", best.len()));
@@ -137,7 +137,8 @@ impl Selection {
     pub fn nearness(&self) -> Result<String, String> {
         let (options, port) = self.chosen().map_err(|_| "there is no port")?;
         let gpu = Some(self.gpu.as_deref().ok_or("the rank has no GPU")?);
-        let place = describe_distance(self.sysfs.distance(gpu, &port.adapter));
+        let (distance, by_file) = distance(&self.sysfs, options, gpu, port);
+        let place = describe(distance, by_file);
         let level = options.gpu_direct_setting.as_ref();
         let level = level.map_or("the default level, PXB,".to_owned(), ToString::to_string);
         match is_near(&self.sysfs, options, gpu, port) {

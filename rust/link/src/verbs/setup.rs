@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::Result;
-use ferry_executor::WireMemory;
+use ferry_executor::{Device, WireMemory, interop};
 use serde::{Deserialize, Serialize};
 
 use super::adapter::{Adapter, Registered, Route};
-use super::choice::{Addresses, flow_label, neighbours, shortlist, spread};
-use super::driver::{PeerQueues, Queue, Verbs, request_id};
+use super::addresses::{Addresses, flow_label};
+use super::choice::{Shortlist, choose_layer, neighbours, shortlists, spread};
+use super::driver::{PeerQueues, Queue, Verbs, WriteSizes, request_id};
 use super::library::library;
 use super::options::Options;
 use super::sysfs::{Port, Sysfs};
@@ -28,16 +29,18 @@ const GRH_REQUIRED: u8 = 1;
 /// The longest that a rank retries addresses that do not answer, counted over all of its peers.
 const LONGEST_ASKING: Duration = Duration::from_secs(30);
 
-/// A rank's choice of port, made from sysfs without opening an adapter.
+/// A rank's choice of port.
 pub struct Selection {
     pub sysfs: Sysfs,
     /// The PCI address of the rank's GPU.
     pub gpu: Option<String>,
     /// The rank's settings, or why its variables are refused.
     pub options: Result<Options, String>,
-    /// The ports that are equally best and the rules that chose them, or why there is none.
-    pub best: Result<(Vec<Port>, Vec<String>), String>,
-    /// The index of the rank's port in `best`. It is 0 until [`Selection::share_out`].
+    /// The rank's best ports of each link layer, or why it has none.
+    pub shortlists: Result<Vec<Shortlist>, String>,
+    /// See [`choose_layer`]. Until [`Selection::share_out`], it goes by this rank alone.
+    layer: (bool, &'static str),
+    /// The index of the rank's port in [`Selection::best`]. It is 0 until [`Selection::share_out`].
     taken: usize,
 }
 
@@ -50,6 +53,7 @@ pub struct PeerInfo {
     mtu: u32,
     wire: u64,
     key: u32,
+    /// The queue pairs for each peer that carry bytes.
     pub queue_pairs: usize,
 }
 
@@ -72,37 +76,63 @@ pub struct Connecting<'a> {
 }
 
 impl Selection {
-    /// `local_rank` is the rank's index among the ranks of its host.
+    /// The arguments are those of [`shortlists`].
     pub fn new(
         sysfs: Sysfs,
         options: Result<Options, String>,
         gpu: Option<&str>,
         local_rank: usize,
+        opens: impl Fn(&str) -> bool,
     ) -> Self {
-        let best = options.clone().and_then(|options| shortlist(&sysfs, &options, gpu, local_rank));
-        Self { sysfs, gpu: gpu.map(str::to_owned), options, best, taken: 0 }
+        let lists = |options| shortlists(&sysfs, options, gpu, local_rank, opens);
+        let shortlists = options.as_ref().map_err(Clone::clone).and_then(lists);
+        let layer = choose_layer(&[shortlists.as_deref().unwrap_or_default()]);
+        Self { sysfs, gpu: gpu.map(str::to_owned), options, shortlists, layer, taken: 0 }
     }
 
-    /// Spreads the ranks of each host over their best ports. All ranks call it together. Returns
-    /// each rank's best ports, or why it has none.
+    /// The choice on this host, among the adapters that libibverbs can open.
+    pub fn of_host(options: Result<Options, String>, device: &Device, local_rank: usize) -> Self {
+        let gpu = interop::capabilities(device).pci_address.as_deref();
+        let opens = |name: &str| library().and_then(|code| Adapter::open(code, name, 0)).is_ok();
+        Self::new(Sysfs::of_host(), options, gpu, local_rank, opens)
+    }
+
+    /// Agrees on a link layer, and spreads the ranks of each host over their best ports of it. All
+    /// ranks call it together. Returns each rank's shortlists, or why it has none.
     pub fn share_out(
         &mut self,
         bootstrap: &mut Bootstrap,
-    ) -> Result<Vec<Result<Vec<Port>, String>>> {
+    ) -> Result<Vec<Result<Vec<Shortlist>, String>>> {
         let (neighbours, local_rank) = neighbours(bootstrap);
-        let all = bootstrap.all_gather(&self.best.clone().map(|(ports, _)| ports))?;
-        if let Ok((own, _)) = &self.best {
+        let all = bootstrap.all_gather(&self.shortlists)?;
+        let present = bootstrap.present().iter().filter_map(|&rank| all[rank].as_deref().ok());
+        self.layer = choose_layer(&present.collect::<Vec<_>>());
+        if let Ok(own) = &self.shortlists {
             let so_far =
                 neighbours[..=local_rank].iter().filter_map(|&rank| all[rank].as_ref().ok());
-            let taken = spread(so_far).pop();
-            self.taken = own.iter().position(|port| Some(port) == taken).expect("it has one");
+            let taken = spread(so_far.map(|lists| &self.pick(lists).ports)).pop();
+            let position = self.pick(own).ports.iter().position(|port| Some(port) == taken);
+            self.taken = position.expect("it has one");
         }
         Ok(all)
     }
 
+    /// The ports that are equally best for the rank, with the rules that chose them.
+    pub fn best(&self) -> Result<Shortlist, String> {
+        let lists = self.shortlists.as_ref()?;
+        let mut best = self.pick(lists).clone();
+        best.reasons.extend((lists.len() > 1).then(|| self.layer.1.to_owned()));
+        Ok(best)
+    }
+
     /// The rank's settings and its port, or why it has no port.
     pub fn chosen(&self) -> Result<(&Options, &Port), String> {
-        Ok((self.options.as_ref()?, &self.best.as_ref()?.0[self.taken]))
+        Ok((self.options.as_ref()?, &self.pick(self.shortlists.as_ref()?).ports[self.taken]))
+    }
+
+    /// A rank that lacks the group's link layer keeps its own, and connecting then names both ends.
+    fn pick<'a>(&self, lists: &'a [Shortlist]) -> &'a Shortlist {
+        lists.iter().find(|list| list.is_infiniband() == self.layer.0).unwrap_or(&lists[0])
     }
 
     /// Creates the rank's queue pairs. All ranks call it together. With `gpu_direct`, wire memory
@@ -166,11 +196,13 @@ fn prepare(
     gpu_direct: bool,
 ) -> Result<(Verbs, PeerInfo), String> {
     let addresses = Addresses::of(&sysfs, options, port.clone())?;
+    // Each peer's first queue pair is for signals without bytes.
+    let for_each_peer = 1 + options.queue_pairs;
     let adapter =
-        Adapter::open(library()?, &port.adapter, request.peers.len().max(1) * options.queue_pairs)?;
+        Adapter::open(library()?, &port.adapter, request.peers.len().max(1) * for_each_peer)?;
     let attributes = adapter.query_port(port.number)?;
     let wire = register(&adapter, options, request, gpu_direct)?;
-    let peers = request.peers.iter().flat_map(|&peer| vec![peer; options.queue_pairs]);
+    let peers = request.peers.iter().flat_map(|&peer| vec![peer; for_each_peer]);
     let queue = |(index, peer)| {
         Ok(Queue::new(
             adapter.create_queue_pair(port.number, options, request_id(index, true))?,
@@ -187,7 +219,8 @@ fn prepare(
         key: wire.remote_key(),
         queue_pairs: options.queue_pairs,
     };
-    let largest_write = u64::from(attributes.max_msg_sz).clamp(1 << 20, 1 << 30);
+    let largest = u64::from(attributes.max_msg_sz).clamp(1 << 20, 1 << 30);
+    let separate_signal_above = options.separate_signal_above(port);
     let (connections, failures) = (BTreeMap::new(), Vec::new());
     Ok((
         Verbs {
@@ -195,8 +228,9 @@ fn prepare(
             wire,
             adapter,
             connections,
-            largest_write,
+            sizes: WriteSizes { largest, separate_signal_above },
             sysfs,
+            reports: Vec::new(),
             is_armed: false,
             failures,
         },
@@ -242,7 +276,7 @@ fn connect(
     let ends = Addresses::pair((rank, &ours.addresses), (peer, &theirs.addresses))?;
     let subnet = |index: usize| ends[index].gid.address.to_bits() >> 64;
     let first = verbs.queues.partition_point(|queue| queue.peer < peer);
-    let pairs = first..first + ours.queue_pairs.min(theirs.queue_pairs);
+    let pairs = first..first + 1 + ours.queue_pairs.min(theirs.queue_pairs);
     for (index, &number) in pairs.clone().zip(numbers) {
         let route = Route {
             ends: &ends,
@@ -264,7 +298,8 @@ fn connect(
         ends,
         remote_address: theirs.wire,
         remote_key: theirs.key,
-        pairs: pairs.collect(),
+        for_signals: first,
+        for_bytes: pairs.skip(1).collect(),
     };
     verbs.connections.insert(peer, connection);
     Ok(())

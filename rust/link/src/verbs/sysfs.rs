@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::pcie::Place;
+
 /// One port of an adapter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {
@@ -30,23 +32,6 @@ pub struct Gid {
     pub version: u8,
 }
 
-/// The largest [`Sysfs::distance`] under one PCIe switch, under one root port, on one NUMA node,
-/// and of all.
-pub const ONE_SWITCH: u32 = 4;
-pub const ONE_ROOT_PORT: u32 = 99;
-pub const ONE_SOCKET: u32 = 200;
-pub const ANYWHERE: u32 = 300;
-
-/// Where an adapter lies at this distance from a GPU.
-pub fn describe_distance(distance: u32) -> &'static str {
-    match distance {
-        _ if distance <= ONE_SWITCH => "under the GPU's PCIe switch",
-        _ if distance <= ONE_ROOT_PORT => "under the GPU's PCIe root port",
-        _ if distance <= ONE_SOCKET => "on the GPU's NUMA node, under another PCIe root port",
-        _ => "not known to be on the GPU's NUMA node",
-    }
-}
-
 /// A sysfs tree, by the path of its root.
 #[derive(Clone)]
 pub struct Sysfs(pub PathBuf);
@@ -62,6 +47,15 @@ fn list(folder: impl AsRef<Path>) -> Vec<String> {
         entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     names.sort_by(|one, other| (one.len(), one).cmp(&(other.len(), other)));
     names
+}
+
+/// `link` leads to a device's folder, whose path names every bridge above the device.
+fn place(link: &Path) -> Option<Place> {
+    let folder = link.canonicalize().ok()?;
+    let names = folder.iter().map(|name| name.to_string_lossy().into_owned());
+    let is_root = |name: &String| name.starts_with("pci") && name.contains(':');
+    let path = names.skip_while(|name| !is_root(name)).collect();
+    Some(Place { path, numa_node: read(folder.join("numa_node")) })
 }
 
 impl Sysfs {
@@ -127,29 +121,14 @@ impl Sysfs {
         list(folder.join("gids")).into_iter().take(256).filter_map(entry).collect()
     }
 
-    /// How far an adapter is from the GPU at a PCI address. Under one root port it is the number of
-    /// PCIe hops between them. Otherwise it is larger, by whether they share a root complex or a
-    /// NUMA node.
-    pub fn distance(&self, gpu: Option<&str>, adapter: &str) -> u32 {
-        let place = |link: PathBuf| {
-            let folder = link.canonicalize().ok()?;
-            let names = folder.iter().map(|name| name.to_string_lossy().into_owned());
-            let is_root = |name: &String| name.starts_with("pci") && name.contains(':');
-            Some((
-                names.skip_while(|name| !is_root(name)).collect::<Vec<_>>(),
-                read(folder.join("numa_node")),
-            ))
-        };
-        let gpu = gpu.and_then(|address| place(self.0.join("bus/pci/devices").join(address)));
-        let (Some(gpu), Some(adapter)) = (gpu, place(self.adapter(adapter).join("device"))) else {
-            return ANYWHERE;
-        };
-        match gpu.0.iter().zip(&adapter.0).take_while(|(one, other)| one == other).count() {
-            0 if gpu.1 == adapter.1 => ONE_SOCKET,
-            0 => ANYWHERE,
-            1 => ONE_ROOT_PORT + 1,
-            shared => (gpu.0.len() + adapter.0.len() - 2 * shared) as u32,
-        }
+    /// Where the GPU with this PCI address is plugged in.
+    pub fn place_of_gpu(&self, address: &str) -> Option<Place> {
+        place(&self.0.join("bus/pci/devices").join(address))
+    }
+
+    /// Where an adapter is plugged in. One in software has no place.
+    pub fn place_of_adapter(&self, name: &str) -> Option<Place> {
+        place(&self.adapter(name).join("device"))
     }
 
     fn port(&self, port: &Port) -> PathBuf {

@@ -11,12 +11,17 @@ use ferry_bootstrap::{Bootstrap, Rendezvous, Settings};
 use googletest::prelude::*;
 use tempfile::TempDir;
 
-use super::choice::{Addresses, flow_label, shortlist, spread};
+use super::addresses::{Addresses, flow_label};
+use super::choice::is_near;
+use super::driver::WriteSizes;
 use super::explain;
 use super::options::{Options, Relaxed};
 use super::setup::Selection;
-use super::sysfs::Sysfs;
+use super::sysfs::{Port, Sysfs};
+use crate::driver::Put;
 use crate::probe::Choice;
+
+mod machines;
 
 type Variables<'a> = &'a [(&'a str, &'a str)];
 
@@ -87,18 +92,29 @@ impl Host {
         }
     }
 
+    /// The port that each of `ranks` ranks of this host takes.
     fn ports(&self, ranks: usize, variables: Variables) -> std::result::Result<String, String> {
-        let of_rank = |rank| {
-            shortlist(&self.sysfs(), &options(variables), Some(&format!("gpu{rank}")), rank)
-                .map(|(ports, _)| ports)
-        };
-        let best = (0..ranks).map(of_rank).collect::<std::result::Result<Vec<_>, _>>()?;
-        Ok(spread(best.iter())
-            .iter()
-            .map(|port| port.to_string().replace("mlx5_", ""))
-            .collect::<Vec<_>>()
-            .join(" "))
+        let selections = (0..ranks).map(|gpu| selection(self, gpu, variables));
+        let name =
+            |it: &Selection| it.chosen().map(|(_, port)| port.to_string().replace("mlx5_", ""));
+        let names =
+            share_out(selections).iter().map(name).collect::<std::result::Result<Vec<_>, _>>();
+        Ok(names?.join(" "))
     }
+}
+
+/// The selections, once their ranks have met.
+fn share_out(selections: impl ExactSizeIterator<Item = Selection>) -> Vec<Selection> {
+    let meet = |rendezvous, mut selection: Selection| {
+        let mut bootstrap = Bootstrap::open(rendezvous, Duration::from_secs(60)).unwrap();
+        selection.share_out(&mut bootstrap).unwrap();
+        selection
+    };
+    thread::scope(|scope| {
+        let ranks = Rendezvous::threads(selections.len()).into_iter().zip(selections);
+        let threads: Vec<_> = ranks.map(|(at, it)| scope.spawn(move || meet(at, it))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
 }
 
 const ACTIVE: (u8, &str, &str, u32) = (1, "Ethernet", "ACTIVE", 400);
@@ -156,9 +172,10 @@ fn the_level_says_which_gpus_an_adapter_reaches() {
     let host = Host::new().with_gpus();
     host.add("mlx5_0", 0, ACTIVE, &[]);
     for (level, gpus) in [("", 2), ("LOC", 0), ("PIX", 2), ("3", 4), ("sys", 8), ("5", 8)] {
-        let within = options(&[("NCCL_NET_GDR_LEVEL", level)]).gpu_direct_within;
-        let distance = |gpu| host.sysfs().distance(Some(&format!("gpu{gpu}")), "mlx5_0");
-        expect_eq!((0..8).filter(|&gpu| distance(gpu) <= within).count(), gpus, "{level}");
+        let (options, port) = (options(&[("NCCL_NET_GDR_LEVEL", level)]), &host.sysfs().ports()[0]);
+        let reaches =
+            |gpu: &usize| is_near(&host.sysfs(), &options, Some(&format!("gpu{gpu}")), port);
+        expect_eq!((0..8).filter(reaches).count(), gpus, "{level}");
     }
 }
 
@@ -190,7 +207,7 @@ fn a_dead_port_is_passed_over_or_named() {
     host.add("mlx5_0", 0, (1, "InfiniBand", "DOWN", 400), &[]);
     host.add("mlx5_1", 0, ACTIVE, &[]);
     host.add("mlx5_10", 3, (1, "InfiniBand", "ACTIVE", 400), &[]);
-    expect_that!(host.ports(1, &[]), ok(eq("10:1")));
+    expect_that!(host.ports(1, &[]), ok(eq("1:1")));
     expect_that!(
         host.ports(1, &[("NCCL_IB_HCA", "mlx5_0")]),
         err(eq(
@@ -305,8 +322,40 @@ fn every_completion_error_has_words() {
     );
 }
 
+#[gtest]
+fn only_the_last_write_of_a_put_has_its_signal() {
+    let writes = |bytes, separate_signal_above| {
+        let put = Put { from: 10, to: 20, bytes, signal: 7, ..Put::default() };
+        let writes = WriteSizes { largest: 100, separate_signal_above }.divide(put, 1000, 0);
+        writes.map(|it| (it.from, it.remote_address, it.bytes, it.immediate)).collect::<Vec<_>>()
+    };
+    expect_eq!(writes(0, 0), [(10, 1020, 0, Some(7))]);
+    expect_eq!(writes(50, 50), [(10, 1020, 50, Some(7))]);
+    expect_eq!(writes(51, 50), [(10, 1020, 51, None), (10, 1020, 0, Some(7))]);
+    expect_eq!(writes(200, u64::MAX), [(10, 1020, 100, None), (110, 1120, 100, Some(7))]);
+    expect_eq!(
+        writes(101, 50),
+        [(10, 1020, 100, None), (110, 1120, 1, None), (10, 1020, 0, Some(7))]
+    );
+}
+
+#[gtest]
+fn routing_is_taken_to_be_adaptive_on_infiniband_unless_a_variable_says_otherwise() {
+    let above = |is_infiniband, variables: Variables| {
+        let port = Port { adapter: "mlx5_0".into(), number: 1, is_infiniband, gbps: 400 };
+        options(variables).separate_signal_above(&port)
+    };
+    expect_eq!([above(true, &[]), above(false, &[])], [8192, u64::MAX]);
+    expect_eq!(above(true, &[("NCCL_IB_ADAPTIVE_ROUTING", "0")]), u64::MAX);
+    expect_eq!(above(true, &[("NCCL_IB_ADAPTIVE_ROUTING", "-2")]), 8192);
+    expect_eq!(
+        above(false, &[("NCCL_IB_ADAPTIVE_ROUTING", "1"), ("NCCL_IB_AR_THRESHOLD", "0")]),
+        0
+    );
+}
+
 fn selection(host: &Host, gpu: usize, variables: Variables) -> Selection {
-    Selection::new(host.sysfs(), Ok(options(variables)), Some(&format!("gpu{gpu}")), gpu)
+    Selection::new(host.sysfs(), Ok(options(variables)), Some(&format!("gpu{gpu}")), gpu, |_| true)
 }
 
 #[gtest]
@@ -361,21 +410,7 @@ fn a_probe_names_the_variable_or_the_rule_behind_a_port() {
 fn the_ranks_of_a_host_share_out_its_ports() {
     let host = Host::new().with_gpus();
     (0..4).for_each(|index| host.add(&format!("mlx5_{index}"), index / 2 * 2, ACTIVE, &[]));
-    let port = |rendezvous: Rendezvous| {
-        let mut selection = selection(&host, rendezvous.rank(), &[]);
-        let mut bootstrap = Bootstrap::open(rendezvous, Duration::from_secs(60)).unwrap();
-        selection.share_out(&mut bootstrap).unwrap();
-        selection.explain_port().value.unwrap().replace("mlx5_", "")
-    };
-    let ports = thread::scope(|scope| {
-        let threads: Vec<_> = Rendezvous::threads(8)
-            .into_iter()
-            .map(|rendezvous| scope.spawn(|| port(rendezvous)))
-            .collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>().join(" ")
-    });
-    expect_eq!(ports, "0:1 1:1 0:1 1:1 2:1 3:1 2:1 3:1");
-    expect_eq!(host.ports(8, &[]), Ok(ports));
+    expect_that!(host.ports(8, &[]), ok(eq("0:1 1:1 0:1 1:1 2:1 3:1 2:1 3:1")));
 }
 
 #[gtest]

@@ -1,0 +1,83 @@
+//! How far apart two devices are on PCIe, by sysfs or by NCCL's topology file.
+//!
+//! A virtual machine may show every device on a bus of its own, which hides the switches that pair
+//! GPUs with adapters. Its provider then describes the real tree in the file.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+/// The largest [`Place::distance`] under one PCIe switch, under one root port, on one NUMA node,
+/// and of all.
+pub const ONE_SWITCH: u32 = 4;
+pub const ONE_ROOT_PORT: u32 = 99;
+pub const ONE_SOCKET: u32 = 200;
+pub const ANYWHERE: u32 = 300;
+
+/// Where an adapter lies at this distance from a GPU.
+pub fn describe_distance(distance: u32) -> &'static str {
+    match distance {
+        _ if distance <= ONE_SWITCH => "under the GPU's PCIe switch",
+        _ if distance <= ONE_ROOT_PORT => "under the GPU's PCIe root port",
+        _ if distance <= ONE_SOCKET => "on the GPU's NUMA node, under another PCIe root port",
+        _ => "not known to be on the GPU's NUMA node",
+    }
+}
+
+/// Where a device is plugged in.
+#[derive(Clone, Debug)]
+pub struct Place {
+    /// The root complex, each bridge below it, and last the device's own address.
+    pub path: Vec<String>,
+    pub numa_node: String,
+}
+
+impl Place {
+    /// Under one root port it is the number of PCIe hops between the two. Otherwise it is larger,
+    /// by whether they share a root complex or a NUMA node.
+    pub fn distance(&self, other: &Self) -> u32 {
+        match self.path.iter().zip(&other.path).take_while(|(one, other)| one == other).count() {
+            0 if self.numa_node == other.numa_node => ONE_SOCKET,
+            0 => ANYWHERE,
+            1 => ONE_ROOT_PORT + 1,
+            shared => (self.path.len() + other.path.len() - 2 * shared) as u32,
+        }
+    }
+}
+
+/// The places of the devices in a topology file, by their PCI addresses in lower case.
+#[derive(Clone, Debug)]
+pub struct TopologyFile(BTreeMap<String, Place>);
+
+impl TopologyFile {
+    pub fn read(path: &str) -> Result<Self, String> {
+        let text = fs::read_to_string(path).map_err(|error| error.to_string())?;
+        let document = roxmltree::Document::parse(&text).map_err(|error| error.to_string())?;
+        let places: BTreeMap<_, _> = document.descendants().filter_map(place).collect();
+        if places.is_empty() {
+            return Err("it has no <pci> element inside a <cpu>".to_owned());
+        }
+        Ok(Self(places))
+    }
+
+    /// The file's place for the device that sysfs has at `seen`, if the file lists it.
+    pub fn correct(&self, seen: &Place) -> Option<&Place> {
+        self.0.get(seen.path.last()?)
+    }
+}
+
+/// The address and the place of a `<pci>` element.
+fn place(element: roxmltree::Node) -> Option<(String, Place)> {
+    let address = |element: roxmltree::Node| {
+        Some(element.attribute("busid").filter(|_| element.has_tag_name("pci"))?.to_lowercase())
+    };
+    let own = address(element)?;
+    let numa_node = element.ancestors().find(|it| it.has_tag_name("cpu"))?.attribute("numaid")?;
+    // The file has one element for a switch, where sysfs also has the port below it.
+    let mut path = Vec::new();
+    for below in element.ancestors().filter_map(address) {
+        path.extend([below.clone(), below]);
+    }
+    path.push(format!("cpu {numa_node}"));
+    path.reverse();
+    Some((own, Place { path, numa_node: numa_node.to_owned() }))
+}

@@ -1,0 +1,141 @@
+//! The ports that ranks take on kinds of machines that clusters have.
+
+use super::*;
+
+const INFINIBAND: (u8, &str, &str, u32) = (1, "InfiniBand", "ACTIVE", 400);
+
+/// Four RoCE adapters, each under the switch of two GPUs.
+fn roce_host() -> Host {
+    let host = Host::new().with_gpus();
+    (0..4).for_each(|switch| host.add(&format!("mlx5_{switch}"), switch, ACTIVE, &DUAL_STACK));
+    host
+}
+
+const NEAREST_ROCE: &str = "0:1 0:1 1:1 1:1 2:1 2:1 3:1 3:1";
+
+#[gtest]
+fn an_infiniband_port_for_storage_does_not_take_the_ranks_from_roce() {
+    let host = roce_host();
+    host.add("ibp0", 0, INFINIBAND, &DUAL_STACK);
+    expect_that!(host.ports(8, &[]), ok(eq(NEAREST_ROCE)));
+    // Rank 0 alone would take it, since it is as near to that GPU.
+    let all = share_out((0..8).map(|gpu| selection(&host, gpu, &[])));
+    expect_that!(all[0].explain_port().why, ends_with("nearer to the GPUs than InfiniBand"));
+    expect_that!(host.ports(2, &[]), ok(eq("ibp0:1 ibp0:1")));
+}
+
+#[gtest]
+fn ethernet_ports_for_storage_do_not_take_the_ranks_from_infiniband() {
+    let host = roce_host();
+    (0..4).for_each(|switch| host.add(&format!("ib{switch}"), switch, INFINIBAND, &DUAL_STACK));
+    expect_that!(host.ports(4, &[]), ok(eq("ib0:1 ib0:1 ib1:1 ib1:1")));
+}
+
+#[gtest]
+fn hosts_of_two_kinds_use_the_link_layer_that_both_have() {
+    let hosts = [roce_host(), roce_host()];
+    hosts[0].add("ibp0", 0, INFINIBAND, &DUAL_STACK);
+    let all = share_out(hosts.iter().map(|host| selection(host, 0, &[])));
+    let first = all[0].explain_port();
+    expect_eq!(first.value.as_deref(), Some("mlx5_0:1"));
+    expect_that!(first.why, ends_with("not all ranks have InfiniBand"));
+}
+
+#[gtest]
+fn a_pod_takes_the_one_adapter_that_it_was_given() {
+    let host = roce_host();
+    let port = |opens: fn(&str) -> bool| {
+        Selection::new(host.sysfs(), Ok(options(&[])), Some("gpu0"), 0, opens).explain_port()
+    };
+    let passed_over = "adapters that do not open are passed over";
+    expect_eq!(port(|name| name == "mlx5_3"), Choice::new("mlx5_3:1", passed_over));
+    // If none opens, the nearest is kept, so that opening it again gives the cause.
+    expect_eq!(port(|_| false).value.as_deref(), Some("mlx5_0:1"));
+}
+
+#[gtest]
+fn a_pod_takes_the_one_port_that_has_its_address() {
+    let host = Host::new().with_gpus();
+    host.add("mlx5_0", 0, ACTIVE, &[]);
+    host.add("mlx5_1", 1, ACTIVE, &DUAL_STACK);
+    expect_that!(host.ports(1, &[]), ok(eq("1:1")));
+}
+
+/// The PCI domains of an Azure ND H100 v5's GPUs, by `topology/ndv5-topo.xml` in Azure's azhpc-images.
+/// GPU `n` shares a switch with the adapter in domain `0x101 + n`, and a socket has four switches.
+const AZURE_GPUS: [u32; 8] = [0x1, 0x2, 0x3, 0x8, 0x9, 0xa, 0xb, 0xc];
+
+fn address(domain: u32) -> String {
+    format!("{domain:04x}:00:00.0")
+}
+
+/// The virtual machine, in which each device has a bus of its own, and the path of its topology file.
+/// The adapters' names run against their domains here, so that no order can pair them by chance.
+fn azure_host() -> (Host, String) {
+    let (host, mut cpus) = (Host::new(), [String::new(), String::new()]);
+    for (index, gpu) in AZURE_GPUS.into_iter().enumerate() {
+        let (adapter, name) = (0x101 + index as u32, format!("mlx5_{}", 7 - index));
+        let gpu_link = host.0.path().join("bus/pci/devices").join(address(gpu));
+        for (domain, link) in
+            [(gpu, gpu_link), (adapter, host.sysfs().adapter(&name).join("device"))]
+        {
+            let folder =
+                host.0.path().join(format!("devices/pci{domain:04x}:00/{}", address(domain)));
+            write(folder.join("numa_node"), &(index / 4).to_string());
+            fs::create_dir_all(link.parent().unwrap()).unwrap();
+            symlink(folder, link).unwrap();
+        }
+        host.add(&name, 0, INFINIBAND, &DUAL_STACK);
+        let [gpu, adapter] = [gpu, adapter].map(|domain| address(domain).to_uppercase());
+        cpus[index / 4] += &format!(
+            r#"<pci busid="ffff:ff:0{index}.0"><pci busid="{gpu}"/><pci busid="{adapter}"/></pci>"#
+        );
+    }
+    let (file, [first, second]) = (host.0.path().join("topo.xml"), cpus);
+    let cpus = format!(r#"<cpu numaid="0">{first}</cpu>{}<cpu numaid="1">{second}</cpu>"#, "\r\n");
+    write(&file, &format!("\u{feff}<system version=\"1\"><!-- ND H100 -->{cpus}</system>"));
+    (host, file.display().to_string())
+}
+
+#[gtest]
+fn a_topology_file_pairs_the_gpus_of_a_virtual_machine_with_their_adapters() {
+    let (host, file) = azure_host();
+    let select = |variables: Variables| {
+        share_out(AZURE_GPUS.iter().enumerate().map(|(rank, &gpu)| {
+            Selection::new(host.sysfs(), Ok(options(variables)), Some(&address(gpu)), rank, |_| {
+                true
+            })
+        }))
+    };
+    let admitted = format!(
+        "the adapter is under the GPU's PCIe switch according to NCCL_TOPO_FILE={file}, which \
+         NCCL_NET_GDR_LEVEL=PIX admits"
+    );
+    let with_file = select(&[("NCCL_TOPO_FILE", &file), ("NCCL_NET_GDR_LEVEL", "PIX")]);
+    for (rank, selection) in with_file.iter().enumerate() {
+        expect_eq!(selection.explain_port().value, Some(format!("mlx5_{}:1", 7 - rank)));
+        expect_eq!(selection.nearness(), Ok(admitted.clone()));
+    }
+    // Without the file, no adapter seems near enough for GPUDirect RDMA.
+    expect_true!(select(&[]).iter().all(|selection| selection.nearness().is_err()));
+}
+
+#[gtest]
+fn a_topology_file_that_cannot_be_read_is_refused_only_for_ferrys_own_variable() {
+    let host = Host::new();
+    let cases = [
+        (None, "No such file or directory"),
+        (Some("<system><cpu>"), "never closed"),
+        (Some("<graphs/>"), "it has no <pci> element inside a <cpu>"),
+    ];
+    for (text, cause) in cases {
+        let file = host.0.path().join("topo.xml").display().to_string();
+        text.into_iter().for_each(|text| write(&file, text));
+        expect_true!(options(&[("NCCL_TOPO_FILE", &file)]).topology.is_none());
+        let error = Options::read(&Settings::new([("FERRY_TOPO_FILE", &file)])).unwrap_err();
+        expect_that!(
+            error.to_string(),
+            all![starts_with("FERRY_TOPO_FILE"), contains_substring(cause)]
+        );
+    }
+}
