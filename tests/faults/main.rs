@@ -6,4 +6,5 @@ mod leftovers;
 mod masking;
 mod schedules;
 mod signals;
+mod suspicion;
 mod work;

@@ -205,7 +205,7 @@ fn a_rank_that_is_stopped_in_a_recovery_forms_no_group_of_its_own(
 }
 
 /// Keeps making calls for as long as a stopped rank takes to wake and to go on with its own call.
-fn keep_working(work: &Work, group: &mut Group) -> Result<()> {
+pub fn keep_working(work: &Work, group: &mut Group) -> Result<()> {
     (0..20).try_for_each(|step| {
         thread::sleep(Duration::from_millis(140));
         work.check(group, step)

@@ -105,7 +105,9 @@ def test_a_living_rank_is_masked_by_hand_and_taken_back(site):
 
 @on_ranks(*EVERYWHERE)
 def test_a_group_repeats_its_step_without_the_lost_rank(site):
-    group, routing = ferry_ep.Group(masking=True), Routing(site)
+    with pytest.raises(errors.ArgumentError, match="needs masking, which is off"):
+        ferry_ep.Group(needs_majority=True)
+    group, routing = ferry_ep.Group(masking=True, needs_majority=True), Routing(site)
     if site.rank == 1:
         return group.close()
     x, (ids, weights) = routing.data("x", 8), routing.own()

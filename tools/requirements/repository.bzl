@@ -61,3 +61,27 @@ guest_requirement = repository_rule(
     implementation = _guest_requirement_impl,
     attrs = {"stamp": attr.label(doc = "That repository's STAMP.", mandatory = True)},
 )
+
+# All of this happens in namespaces that end with the command.
+_NAMESPACE_PROBE = """\
+PATH=/usr/sbin:/usr/bin:/sbin:/bin
+unshare --map-root-user --net sh -ec '
+  nsenter --version
+  ip link add name switch type bridge
+  ip link add name port master switch type veth
+  ip address add 2001:db8::1/64 dev port nodad
+  tc qdisc add dev port root tbf rate 40mbit burst 4k limit 12k'
+"""
+
+def _namespace_requirement_impl(ctx):
+    probe = ctx.execute(["bash", "-c", _NAMESPACE_PROBE])
+    if probe.return_code != 0:
+        # buildifier: disable=print
+        print("//tests:hosts is left out, as its network namespaces cannot be made:\n" + probe.stderr)
+    _write_constraint(ctx, probe.return_code == 0)
+
+namespace_requirement = repository_rule(
+    doc = "Says whether this user can make network namespaces on a bridge, with util-linux and iproute2.",
+    implementation = _namespace_requirement_impl,
+    local = True,
+)

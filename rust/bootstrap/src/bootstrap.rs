@@ -164,10 +164,7 @@ impl Bootstrap {
     /// each of `peers` must list this rank too. No socket is left listening.
     pub fn connect(&mut self, peers: &[usize]) -> Result<Vec<(usize, TcpStream)>> {
         self.attempt(|bootstrap| {
-            let connections = bootstrap.call(peers)?;
-            // A rank that returns may write to its streams at once. Without this barrier, a peer
-            // that is still connecting could read those bytes as a departure message.
-            bootstrap.step("connect").all_gather(&())?;
+            let connections = bootstrap.call(peers, "connect")?;
             let stream =
                 |(peer, connection): (usize, Connection)| (peer, connection.into_socket().into());
             Ok(connections.into_iter().map(stream).collect())
@@ -197,13 +194,14 @@ impl Bootstrap {
         start: impl FnOnce(&Self, Arc<dyn Messenger>) -> io::Result<T>,
     ) -> Result<T> {
         let remote = self.attempt(|bootstrap| {
-            let mut remote = Connections::new();
-            if let Some(mesh) = bootstrap.neighbours.as_ref().filter(|_| topology.nodes() > 1) {
-                watched.retain(|peer| !mesh.connections.contains_key(peer));
-                remote = bootstrap.call(&watched)?;
-                remote.values().for_each(address::give_up_on_silence);
-            }
-            bootstrap.step("finish the set-up").all_gather(&()).map(|_| remote)
+            let purpose = "finish the set-up";
+            let Some(mesh) = bootstrap.neighbours.as_ref().filter(|_| topology.nodes() > 1) else {
+                return bootstrap.step(purpose).all_gather(&()).map(|_| Connections::new());
+            };
+            watched.retain(|peer| !mesh.connections.contains_key(peer));
+            let remote = bootstrap.call(&watched, purpose)?;
+            remote.values().for_each(address::give_up_on_silence);
+            Ok(remote)
         })?;
         let messenger: Arc<dyn Messenger> = match self.neighbours.take() {
             Some(mut mesh) => {
@@ -360,7 +358,8 @@ impl Bootstrap {
     }
 
     /// Connects to each of `peers` over TCP. Of each pair, the higher rank connects to the lower.
-    fn call(&self, peers: &[usize]) -> Result<Connections, SetupError> {
+    /// It ends with a barrier, for which `purpose` continues the sentence "ranks 1, 2 did not".
+    fn call(&self, peers: &[usize], purpose: &'static str) -> Result<Connections, SetupError> {
         let (rank, step) = (self.rank(), self.step("connect"));
         let own = SocketAddr::new(self.address().map_err(SetupError::Caller)?.0, 0);
         let listener = address::listen(&own.into(), step.deadline).map_err(|error| {
@@ -380,7 +379,16 @@ impl Bootstrap {
             are_listening: true,
             purpose: format!("connect with its address, {own}"),
         };
-        self.connect_all(request, Deadline::after(self.timeout))
+        let connections = self.connect_all(request, Deadline::after(self.timeout))?;
+        // A rank that returns may write to its streams at once. Without this barrier, a peer that is
+        // still connecting could read those bytes as a departure message.
+        if let Err(error) = self.step(purpose).all_gather(&()) {
+            // Such a peer would take a connection that just ended for this rank's death.
+            let departure = Departure::Failed(error.blame(rank));
+            connections.values().for_each(|connection| connection.send_departure(&departure));
+            return Err(error);
+        }
+        Ok(connections)
     }
 
     fn connect_all(

@@ -9,16 +9,15 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
 use ferry_core::{Blame, Cause, Result, Topology};
+use ferry_membership::{Config, Membership, Phase, Proposal, Remark, Stalls};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use crate::ballot::Proposal;
 use crate::bootstrap::Bootstrap;
-use crate::inquiry::Remark;
 use crate::messenger::{Departure, Message, Messenger, peers_of};
 
 /// How often the thread polls the watcher. It must poll, because a kernel cannot wake a thread.
@@ -37,12 +36,21 @@ pub trait Watcher: Send + Sync {
     /// Called with the first failure that this rank hears of, which may be anywhere in the group.
     fn alarm(&self, blame: Blame);
 
-    /// Takes a message from the [`Inquiry`](crate::Inquiry) of `peer`.
+    /// Takes a message from the [`Inquiry`](ferry_membership::Inquiry) of `peer`.
     fn hear(&self, peer: usize, remark: Remark);
 
     /// The messages that this rank's inquiry wants sent, each with its destination. It is polled as
     /// often as `failure`.
     fn remarks(&self) -> Vec<(usize, Remark)>;
+
+    /// Called when the others go on without this rank, unless it is in a recovery.
+    fn masked(&self);
+
+    /// Whether a call is held up, so that the paths to the peers should be probed.
+    fn is_held_up(&self) -> bool;
+
+    /// Takes what those probes have found. It comes before any failure that it may bear on.
+    fn note_stalls(&self, stalls: Stalls);
 }
 
 /// A message of the control channel. Rounds number the group's memberships: the first is 0, and
@@ -57,10 +65,10 @@ pub(crate) enum Note {
     Hearsay { rank: usize, departure: Departure },
     /// A message between two inquiries, which a forwarder may have to pass on.
     Remark { round: u64, from: usize, to: usize, remark: Remark },
-    /// The membership that the sender proposes for a recovery, if any. The messages of that
-    /// recovery's bootstrap follow.
-    Proposal(Option<Proposal>),
-    /// The sender has left the bootstrap of that recovery.
+    /// A message between two memberships. The messages of a recovery's bootstrap belong to the
+    /// proposal in the last report before them.
+    Membership(ferry_membership::Message),
+    /// The sender has left the bootstrap of a recovery.
     Abandoned(Departure),
 }
 
@@ -71,19 +79,17 @@ pub(crate) struct Peer {
     pub(crate) left: Option<Departure>,
     /// The round in which the peer last stopped making calls, and who was at fault.
     stopped: Option<(u64, Blame)>,
-    pub(crate) proposal: Option<Proposal>,
-    /// The peer's messages for the bootstrap of `proposal`.
+    /// The peer's messages for the bootstrap of its latest proposal.
     pub(crate) inbox: VecDeque<Message>,
     /// Its messages for an earlier proposal's bootstrap, which this rank may have yet to finish.
     pub(crate) unread: Option<(Proposal, VecDeque<Message>)>,
 }
 
-#[derive(Default)]
 pub(crate) struct State {
+    pub(crate) membership: Membership,
     /// The current round. It is `None` during a recovery, and once this rank is masked.
     pub(crate) round: Option<u64>,
-    /// The last round that this rank has agreed on.
-    pub(crate) last_round: u64,
+    /// The ranks that are masked in that round.
     pub(crate) masked: BTreeSet<usize>,
     pub(crate) peers: BTreeMap<usize, Peer>,
     /// The ranks whose departure the watcher has been told of in this round.
@@ -130,10 +136,25 @@ fn watched_by(rank: usize, topology: &Topology) -> Vec<usize> {
 
 impl Bootstrap {
     /// Ends the set-up, unless it has failed on any rank, and starts the control channel's thread.
-    pub fn into_control(self, topology: &Topology, watcher: Arc<dyn Watcher>) -> Result<Control> {
-        let watched = watched_by(self.rank(), topology);
-        self.hand_over(topology, watched, |bootstrap, messenger| {
-            Control::start(bootstrap.successor(0, None, Vec::new()), topology, messenger, watcher)
+    /// With `needs_majority`, only the larger side of a split recovers.
+    pub fn into_control(
+        self,
+        topology: &Topology,
+        needs_majority: bool,
+        watcher: Arc<dyn Watcher>,
+    ) -> Result<Control> {
+        let (rank, places, timeout) = (self.rank(), self.places(), self.timeout());
+        let first_at = |place| places.iter().position(|other| other == place).expect("it is there");
+        let (hosts, peers) = (places.iter().map(first_at).collect(), watched_by(rank, topology));
+        let config = Config { rank, hosts, peers, timeout, needs_majority };
+        self.hand_over(topology, config.peers.clone(), |bootstrap, messenger| {
+            Control::start(
+                bootstrap.successor(0, None, Vec::new()),
+                topology,
+                config,
+                messenger,
+                watcher,
+            )
         })
     }
 }
@@ -142,12 +163,22 @@ impl Control {
     fn start(
         first_bootstrap: Bootstrap,
         topology: &Topology,
+        config: Config,
         messenger: Arc<dyn Messenger>,
         watcher: Arc<dyn Watcher>,
     ) -> io::Result<Self> {
-        let rank = first_bootstrap.rank();
-        let watched = watched_by(rank, topology);
-        let peers = watched.iter().map(|&peer| (peer, Peer::default())).collect();
+        let (rank, watched) = (config.rank, config.peers.clone());
+        let (masked, reported, has_announced, is_alarmed, breakdown) = Default::default();
+        let state = State {
+            membership: Membership::new(config, Instant::now()),
+            round: Some(0),
+            masked,
+            peers: watched.iter().map(|&peer| (peer, Peer::default())).collect(),
+            reported,
+            has_announced,
+            is_alarmed,
+            breakdown,
+        };
         let channel = Arc::new(Channel {
             rank,
             topology: topology.clone(),
@@ -155,7 +186,7 @@ impl Control {
             watched,
             messenger,
             watcher,
-            state: Mutex::new(State { round: Some(0), peers, ..State::default() }),
+            state: Mutex::new(state),
             changed: Condvar::new(),
             stopping: AtomicBool::new(false),
         });
@@ -174,9 +205,7 @@ impl Control {
     /// For fault injection among threads: the peers take this rank for dead, and it takes them so.
     pub fn vanish(&self) {
         self.channel.messenger.send_departure(&self.channel.watched, &Departure::Died);
-        for &peer in &self.channel.watched {
-            let _ = self.channel.handle(peer, Message::Left(Departure::Died), &mut Vec::new());
-        }
+        self.channel.lose(&self.channel.watched, &Departure::Died);
     }
 }
 
@@ -219,14 +248,12 @@ impl Channel {
     /// the rest of this node. It does so once in a round.
     pub(crate) fn review(&self, state: &mut State, peer: usize) {
         let Some(round) = state.round.filter(|_| !state.masked.contains(&peer)) else { return };
-        let Peer { left, stopped, proposal, .. } = &state.peers[&peer];
+        let Peer { left, stopped, .. } = &state.peers[&peer];
         let stopped = stopped.clone().filter(|stopped| stopped.0 == round).map(|stopped| stopped.1);
-        let recovering = proposal.as_ref().filter(|next| next.round > round).map(|next| match next
-            .masked
-            .contains(&self.rank)
-        {
-            true => Blame { rank: self.rank, cause: Cause::Masked },
-            false => Blame { rank: peer, cause: Cause::Recovering },
+        let has_moved_on = state.membership.report_of(peer).proposal.round > round;
+        let recovering = has_moved_on.then(|| match state.membership.own().phase {
+            Phase::Out => Blame { rank: self.rank, cause: Cause::Masked },
+            _ => Blame { rank: peer, cause: Cause::Recovering },
         });
         let Some(departure) = stopped.or(recovering).map(Departure::Failed).or(left.clone()) else {
             return;
@@ -267,9 +294,8 @@ impl Channel {
                 }
             }
             let messages = self.messenger.receive(&present, POLL_INTERVAL);
-            let handle = |(peer, message)| self.handle(peer, message, &mut present);
             if let Err(error) =
-                messages.and_then(|messages| messages.into_iter().try_for_each(handle))
+                messages.and_then(|messages| self.handle_all(messages, &mut present))
             {
                 return self.lose_touch(&present, &error);
             }
@@ -282,23 +308,64 @@ impl Channel {
         self.tell([self.watched.binary_search(&to).map_or_else(|_| forwarder(), |_| to)], note);
     }
 
-    fn handle(&self, peer: usize, message: Message, present: &mut Vec<usize>) -> io::Result<()> {
+    /// Lets the membership act on what it has been told, and on the time.
+    pub(crate) fn drive(&self, state: &mut State) {
+        let send = |peer, message: &ferry_membership::Message| {
+            self.tell([peer], &Note::Membership(message.clone()))
+        };
+        let before = state.membership.own().phase;
+        state.membership.poll(Instant::now(), send);
+        if (before, state.membership.own().phase) == (Phase::Running, Phase::Out) {
+            self.watcher.masked();
+        }
+    }
+
+    fn handle_all(
+        &self,
+        messages: Vec<(usize, Message)>,
+        present: &mut Vec<usize>,
+    ) -> io::Result<()> {
         let state = &mut *self.state();
+        let senders: Vec<usize> = messages.iter().map(|(peer, _)| *peer).collect();
+        for (peer, message) in messages {
+            self.handle(state, peer, message, present)?;
+        }
+        if self.watcher.is_held_up() {
+            state.membership.handle_wait();
+        }
+        self.drive(state);
+        self.watcher.note_stalls(state.membership.stalls());
+        senders.into_iter().for_each(|peer| self.review(state, peer));
+        self.changed.notify_all();
+        Ok(())
+    }
+
+    fn handle(
+        &self,
+        state: &mut State,
+        peer: usize,
+        message: Message,
+        present: &mut Vec<usize>,
+    ) -> io::Result<()> {
         let known = state.peers.get_mut(&peer).expect("only watched peers are asked");
         let is_rank = |rank: usize| rank < self.topology.ranks();
         match message {
             Message::Left(departure) => {
                 present.retain(|&other| other != peer);
+                state.membership.handle_departure(peer, departure != Departure::Died);
                 known.left = Some(departure);
             }
             Message::Note(bytes) => match serde_json::from_slice(&bytes)? {
                 Note::Stopped { round, blame } => known.stopped = Some((round, blame)),
-                Note::Proposal(proposal) => {
-                    let (last, inbox) =
-                        (mem::replace(&mut known.proposal, proposal), mem::take(&mut known.inbox));
-                    if !inbox.is_empty() {
-                        known.unread = last.map(|last| (last, inbox));
+                Note::Membership(message) => {
+                    let last = &state.membership.report_of(peer).proposal;
+                    if let ferry_membership::Message::Report(next) = &message
+                        && next.proposal != *last
+                        && !known.inbox.is_empty()
+                    {
+                        known.unread = Some((last.clone(), mem::take(&mut known.inbox)));
                     }
+                    state.membership.handle_message(peer, message);
                 }
                 Note::Abandoned(departure) => known.inbox.push_back(Message::Left(departure)),
                 Note::Alarm(blame) => self.raise_alarm(state, blame),
@@ -319,8 +386,6 @@ impl Channel {
             },
             of_a_recovery => known.inbox.push_back(of_a_recovery),
         }
-        self.review(state, peer);
-        self.changed.notify_all();
         Ok(())
     }
 
@@ -330,10 +395,14 @@ impl Channel {
         let departure = Departure::failed(self.rank, &cause);
         self.state().breakdown = Some(cause);
         self.messenger.send_departure(present, &departure);
-        for &peer in present {
-            // Handling a departure cannot fail.
-            let _ = self.handle(peer, Message::Left(departure.clone()), &mut Vec::new());
-        }
+        self.lose(present, &departure);
+    }
+
+    /// Acts as if all of `peers` had left.
+    fn lose(&self, peers: &[usize], departure: &Departure) {
+        let messages = peers.iter().map(|&peer| (peer, Message::Left(departure.clone())));
+        // Handling a departure cannot fail.
+        let _ = self.handle_all(messages.collect(), &mut Vec::new());
     }
 
     fn announce(&self, is_last: bool) {

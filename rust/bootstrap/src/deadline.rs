@@ -3,6 +3,10 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use ferry_membership::Reminder;
+
+use crate::error::name_ranks;
+
 /// A longer gap between two calls of `is_over` means that the process was stopped.
 const STALL: Duration = Duration::from_secs(1);
 
@@ -42,6 +46,24 @@ impl Deadline {
 
     pub(crate) fn has_passed(self) -> bool {
         self.remaining().is_zero()
+    }
+
+    /// Logs a warning if one is due. `what` continues the sentence "waited for ranks 1, 2 to".
+    pub(crate) fn remind(
+        self,
+        reminder: &mut Reminder,
+        rank: usize,
+        missing: &[usize],
+        what: &str,
+    ) {
+        if reminder.is_due(self.elapsed()) && !self.has_passed() {
+            tracing::warn!(
+                "rank {rank} has waited {:.1?} of {:?} for {} to {what}",
+                self.elapsed(),
+                self.timeout,
+                name_ranks(missing)
+            );
+        }
     }
 
     /// Like `has_passed`, for a loop that asks several times a second. After a longer gap the

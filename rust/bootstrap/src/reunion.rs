@@ -1,5 +1,5 @@
-//! The control channel's part of a recovery. The survivors vote on whom to mask (`ballot.rs`),
-//! and then get a new [`Bootstrap`], whose messages travel over the control channel.
+//! The control channel's part of a recovery. The survivors vote on whom to mask, and then get a new
+//! [`Bootstrap`], whose messages travel over the control channel.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -7,25 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_core::{Blame, Cause, Error, Result, interrupt};
+use ferry_membership::{Phase, Proposal, Reminder, Request};
 
-use crate::ballot::{Ballot, Proposal, Standing, Voter};
 use crate::bootstrap::Bootstrap;
-use crate::control::{Channel, Control, Note, Peer, State};
+use crate::control::{Channel, Control, Note, State};
 use crate::deadline::Deadline;
+use crate::error::name_ranks;
 use crate::messenger::{Departure, Message, Messenger};
-use crate::reminder::Reminder;
-
-/// What a rank asks for when it enters a recovery.
-#[derive(Clone, Debug, Default)]
-pub struct Wish {
-    /// The ranks that it wants masked. Ranks that have left are masked even if they are not here.
-    pub masked: BTreeSet<usize>,
-    /// The step that the caller has reached. Every rank learns the lowest that any has given.
-    pub step: u64,
-    /// Whether the rank asks to be readmitted: if the others have masked it, it waits for them to
-    /// take it back instead of failing at once.
-    pub insists: bool,
-}
 
 /// A recovery whose vote has ended: the agreed membership, and the means to set the group up again.
 pub struct Reunion<'a> {
@@ -37,16 +25,16 @@ pub struct Reunion<'a> {
     pub masked: BTreeSet<usize>,
     /// The masked ranks that have not died, and so may still be at work.
     pub alive: BTreeSet<usize>,
-    /// The lowest [`Wish::step`] of the ranks that are not masked.
+    /// The lowest [`Request::step`] of the ranks that are not masked.
     pub step: u64,
 }
 
 impl Control {
-    /// Votes with the other ranks, and masks those that do not join the vote within the timeout.
-    /// The watcher is told nothing from this call until [`Reunion::finish`].
-    pub fn reunite(&self, wish: Wish) -> Result<Reunion<'_>> {
+    /// Votes with the other ranks on who goes on. The watcher is told of no departure from this call
+    /// until [`Reunion::finish`].
+    pub fn reunite(&self, request: Request) -> Result<Reunion<'_>> {
         let channel = &*self.channel;
-        let (own, step) = channel.vote(wish)?;
+        let (own, step) = channel.vote(request)?;
         let present = (0..channel.topology.ranks()).filter(|rank| !own.masked.contains(rank));
         let messenger = Arc::new(Relay { channel: self.channel.clone(), own: own.clone() });
         let state = channel.state();
@@ -70,19 +58,25 @@ impl Control {
     /// Whether a peer that is not masked is waiting in a recovery.
     pub fn is_recovery_due(&self) -> bool {
         let state = self.channel.state();
-        let is_waiting = |(rank, peer): (&usize, &Peer)| {
-            !state.masked.contains(rank)
-                && peer.proposal.as_ref().is_some_and(|next| Some(next.round) > state.round)
+        let is_waiting = |peer: &usize| {
+            let report = state.membership.report_of(*peer);
+            report.phase != Phase::Out && Some(report.proposal.round) > state.round
         };
-        state.peers.iter().any(is_waiting)
+        state.peers.keys().filter(|peer| !state.masked.contains(peer)).any(is_waiting)
+    }
+
+    /// Whether the control channel has heard nothing from some member for a second or more.
+    pub fn is_any_member_silent(&self) -> bool {
+        self.channel.state().membership.is_any_member_silent()
     }
 
     /// Tells the peers that this rank cannot take part again, so that they mask it at once.
     pub fn retire(&self, error: &Error) {
-        let peers: Vec<usize> = self.channel.state().peers.keys().copied().collect();
-        self.channel
-            .messenger
-            .send_departure(&peers, &Departure::Failed(Blame::of(self.channel.rank, error)));
+        let state = &mut *self.channel.state();
+        let peers: Vec<usize> = state.peers.keys().copied().collect();
+        let departure = Departure::Failed(Blame::of(self.channel.rank, error));
+        self.channel.messenger.send_departure(&peers, &departure);
+        state.membership.withdraw();
     }
 }
 
@@ -92,6 +86,7 @@ impl Reunion<'_> {
     pub fn finish(&mut self) -> Result<()> {
         self.bootstrap.finish()?;
         let state = &mut *self.channel.state();
+        state.membership.commit();
         (state.round, state.masked) = (Some(self.round), self.masked.clone());
         (state.reported, state.has_announced, state.is_alarmed) = Default::default();
         for peer in state.peers.keys().copied().collect::<Vec<_>>() {
@@ -103,68 +98,37 @@ impl Reunion<'_> {
 
 impl Channel {
     /// Runs the vote. Returns the agreed proposal, and the lowest step that any rank has given.
-    fn vote(&self, Wish { masked, step, insists }: Wish) -> Result<(Proposal, u64)> {
+    fn vote(&self, request: Request) -> Result<(Proposal, u64)> {
         let (rank, timeout) = (self.rank, self.first_bootstrap.timeout());
-        let (mut deadline, mut reminder) = (Deadline::after(timeout), Reminder::new(timeout));
+        let (deadline, mut reminder) = (Deadline::after(timeout), Reminder::new(timeout));
         let mut state = self.state();
         state.round = None;
-        let own = Proposal { round: state.last_round + 1, masked, step };
-        let (mut ballot, mut told) = (Ballot { rank, own, insists }, None);
+        state.membership.join_vote(request);
         loop {
             if let Some(cause) = &state.breakdown {
                 return Err(Error::Setup { rank, cause: cause.clone() });
             }
-            let (standing, is_over) = (ballot.revise(&voters(&state)), deadline.is_over());
-            if standing == Standing::Masked {
-                // Some ranks may have masked the peer that masked this rank, and so ignore that
-                // peer's proposal. This rank proposes to mask itself, so they do not wait for it.
-                let own = Proposal { masked: [rank].into(), ..ballot.own };
-                self.tell_all(&Note::Proposal(Some(own)));
-                return Err(Error::Masked { rank });
-            }
-            let is_unwanted = |peer: &Peer| {
-                let is_new = |theirs: &&Proposal| theirs.round > state.last_round;
-                peer.proposal
-                    .as_ref()
-                    .filter(is_new)
-                    .is_some_and(|theirs| theirs.masked.contains(&rank))
-            };
-            // A rank that asks to be readmitted gives up if it has masked all its peers or the time
-            // is over. If it went on alone, it would form a second group.
-            let is_alone = ballot.own.masked.len() == state.peers.len() || is_over;
-            if ballot.own.masked.contains(&rank)
-                || insists && is_alone && state.peers.values().any(is_unwanted)
-            {
-                self.tell_all(&Note::Proposal(None));
-                return Err(Error::Masked { rank });
-            }
-            if told.as_ref() != Some(&ballot.own) {
-                self.tell_all(&Note::Proposal(Some(told.insert(ballot.own.clone()).clone())));
-            }
-            let mut absent = match standing {
-                Standing::Open(absent) => absent,
-                Standing::Agreed(step) => {
-                    state.last_round = ballot.own.round;
-                    return Ok((ballot.own, step));
+            self.drive(&mut state);
+            let membership = &state.membership;
+            match membership.own().phase {
+                Phase::Agreed => {
+                    return Ok((membership.own().proposal.clone(), membership.lowest_step()));
                 }
-                Standing::Masked => unreachable!("it has returned"),
-            };
-            reminder.warn(rank, &absent, deadline, "join the recovery");
-            if is_over {
-                // A peer that has joined this round may differ only because it has not yet timed
-                // out on those that have not joined. So those are masked first.
-                let has_come = |peer: &usize| {
-                    state.peers[peer]
-                        .proposal
-                        .as_ref()
-                        .is_some_and(|theirs| theirs.round == ballot.own.round)
-                };
-                if !absent.iter().all(has_come) {
-                    absent.retain(|peer| !has_come(peer));
+                Phase::Out => {
+                    if membership.is_outnumbered() {
+                        let lost = Vec::from_iter(membership.own().proposal.masked.iter().copied());
+                        tracing::warn!(
+                            "rank {rank} stops, as its group needs a majority and lacks {}",
+                            name_ranks(&lost)
+                        );
+                    }
+                    return Err(Error::Masked { rank });
                 }
-                ballot.own.masked.extend(absent);
-                deadline = Deadline::after(timeout);
-                continue;
+                Phase::Running | Phase::Voting => {}
+            }
+            let awaited = membership.awaited();
+            if !awaited.is_empty() {
+                deadline.remind(&mut reminder, rank, &awaited, "join the recovery");
             }
             self.changed.wait_for(&mut state, interrupt::INTERVAL);
             drop(state);
@@ -176,17 +140,6 @@ impl Channel {
     }
 }
 
-fn voters(state: &State) -> Vec<Voter<'_>> {
-    let peers = state.peers.iter();
-    peers
-        .map(|(&rank, peer)| Voter {
-            rank,
-            has_left: peer.left.is_some(),
-            proposal: peer.proposal.as_ref(),
-        })
-        .collect()
-}
-
 /// The messenger of a recovery's bootstrap. The control channel's thread receives the messages, and
 /// this takes them from the peers' inboxes.
 struct Relay {
@@ -195,16 +148,21 @@ struct Relay {
 }
 
 impl Relay {
-    /// Whether the peer's latest proposal matches this rank's, so that its inbox has messages for
-    /// this bootstrap.
-    fn is_with(&self, peer: &Peer) -> bool {
-        peer.proposal.as_ref().is_some_and(|theirs| theirs.matches(&self.own))
+    /// The peer's next message for this bootstrap.
+    fn take(&self, state: &mut State, rank: usize) -> Option<Message> {
+        let is_latest = state.membership.report_of(rank).proposal == self.own;
+        let peer = state.peers.get_mut(&rank)?;
+        let unread = peer.unread.as_mut().filter(|unread| unread.0 == self.own);
+        let next = unread.and_then(|unread| unread.1.pop_front());
+        next.or_else(|| peer.inbox.pop_front_if(|_| is_latest))
     }
 
-    /// Why the peer will send nothing more for this bootstrap: it has left, or made a new proposal.
-    fn end_of(&self, rank: usize, peer: &Peer) -> Option<Departure> {
-        let moved_on = Blame { rank, cause: Cause::Recovering };
-        peer.left.clone().or_else(|| (!self.is_with(peer)).then_some(Departure::Failed(moved_on)))
+    /// Why the peer will send nothing more for this bootstrap: it has left, is cut off, or has made a
+    /// new proposal.
+    fn end_of(&self, state: &State, rank: usize) -> Option<Departure> {
+        let moved_on = Departure::Failed(Blame { rank, cause: Cause::Recovering });
+        let is_with = state.membership.is_with(rank, &self.own);
+        state.peers[&rank].left.clone().or((!is_with).then_some(moved_on))
     }
 }
 
@@ -221,11 +179,8 @@ impl Messenger for Relay {
         let mut messages = Vec::new();
         let has_none = |state: &mut State| {
             messages.extend(peers.iter().filter_map(|&rank| {
-                let peer = state.peers.get_mut(&rank)?;
-                let unread = peer.unread.as_mut().filter(|unread| unread.0.matches(&self.own));
-                let next = unread.and_then(|unread| unread.1.pop_front());
-                let next = next.or_else(|| self.is_with(peer).then(|| peer.inbox.pop_front())?);
-                Some((rank, next.or_else(|| self.end_of(rank, peer).map(Message::Left))?))
+                let next = self.take(state, rank);
+                Some((rank, next.or_else(|| self.end_of(state, rank).map(Message::Left))?))
             }));
             messages.is_empty()
         };
@@ -238,7 +193,7 @@ impl Messenger for Relay {
         let mut present = state.peers.iter().filter(|(rank, _)| !self.own.masked.contains(rank));
         Ok(present.find_map(|(&rank, peer)| match peer.inbox.back() {
             Some(Message::Left(departure)) => Some((rank, departure.clone())),
-            _ => Some((rank, self.end_of(rank, peer)?)),
+            _ => Some((rank, self.end_of(&state, rank)?)),
         }))
     }
 

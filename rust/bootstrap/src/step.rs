@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_core::Result;
+use ferry_membership::Reminder;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::deadline::Deadline;
 use crate::error::SetupError;
 use crate::messenger::{MAX_VALUE_BYTES, Message, Messenger};
-use crate::reminder::Reminder;
 
 /// Extra time that a rank waits, so that a peer that knows better who is missing times out first
 /// and reports that.
@@ -168,7 +168,7 @@ impl Step<'_> {
             }
             SetupError::check_interrupt(self.rank, deadline)?;
             if role == Role::Root || role == Role::NonRoot && !is_root_waiting {
-                reminder.warn(self.rank, late, deadline, self.purpose);
+                deadline.remind(&mut reminder, self.rank, late, self.purpose);
             }
             // Read first, so that what arrived in time counts even if this thread runs late.
             expired = deadline.is_over();

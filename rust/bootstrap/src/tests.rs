@@ -12,6 +12,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use ferry_core::{Blame, Error, Result as Outcome, Topology, interrupt};
+use ferry_membership::{Remark, Stalls};
 use googletest::prelude::*;
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::net::{self, AddressFamily, SendFlags, SocketType};
@@ -19,7 +20,6 @@ use rustix::net::{self, AddressFamily, SendFlags, SocketType};
 use crate::bootstrap::Bootstrap;
 use crate::control::Watcher;
 use crate::host::Place;
-use crate::inquiry::Remark;
 use crate::messenger::Departure;
 use crate::rendezvous::Rendezvous;
 use crate::sockets;
@@ -260,6 +260,14 @@ impl Watcher for Recorder {
     fn remarks(&self) -> Vec<(usize, Remark)> {
         Vec::new()
     }
+
+    fn masked(&self) {}
+
+    fn is_held_up(&self) -> bool {
+        false
+    }
+
+    fn note_stalls(&self, _: Stalls) {}
 }
 
 /// Rank 0 has no connection to rank 3, and hears of it through rank 1.
@@ -274,7 +282,7 @@ fn the_control_channel_says_how_each_peer_left() {
         let results = run(played, TIMEOUT, |rank, bootstrap| {
             let (sender, departures) = mpsc::channel();
             let watcher = Arc::new(Recorder(sender, (rank == 3).then_some("it broke")));
-            let _control = bootstrap.into_control(&topology, watcher)?;
+            let _control = bootstrap.into_control(&topology, false, watcher)?;
             let mut heard = Vec::new();
             while rank == 0 && heard.len() < 3
                 || rank == 1 && !heard.iter().any(|(peer, _)| *peer == 3)

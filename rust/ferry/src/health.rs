@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ferry_bootstrap::{Departure, Remark, Wait, Watcher};
+use ferry_bootstrap::{Departure, Watcher};
 use ferry_core::{Blame, Cause, Error, Result, abi, interrupt, operation_name};
 use ferry_executor::StatusBlock;
 use ferry_link::{Observer, OpenLink, ProxyHandle};
+use ferry_membership::{Remark, Stalls, Wait};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::verdict::{Evidence, Verdict};
@@ -178,11 +179,6 @@ impl Watcher for Health {
         if departure == Departure::Died {
             record.evidence.first_death.get_or_insert((rank, Instant::now()));
         }
-        // This rank has been masked, so the others may soon reuse memory that a call here is still
-        // reading.
-        if departure == Departure::Failed(Blame { rank: self.rank, cause: Cause::Masked }) {
-            self.find_fault(record, abi::FAULT_MASKED);
-        }
         if !record.proxy.as_ref().is_some_and(|proxy| proxy.peer_left(rank, departure)) {
             self.status.mark_gone(rank);
         }
@@ -238,6 +234,19 @@ impl Watcher for Health {
             );
         }
         record.evidence.inquiry.poll_remarks(now)
+    }
+
+    /// The others may soon reuse memory that a call here is still reading.
+    fn masked(&self) {
+        self.find_fault(&mut self.record(), abi::FAULT_MASKED);
+    }
+
+    fn is_held_up(&self) -> bool {
+        self.record().evidence.inquiry.is_held_up()
+    }
+
+    fn note_stalls(&self, stalls: Stalls) {
+        self.record().evidence.stalls = stalls;
     }
 }
 

@@ -6,7 +6,6 @@ pub mod diagnostics;
 pub mod emulation;
 pub mod fault_injection;
 
-use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
 use ferry_core::{DType, Result, check_limit};
@@ -21,6 +20,7 @@ use ferry_layout::{CallerTables, DispatchOptions, Layout, Plan, PlanOptions};
 pub use ferry_layout::{PlanSize, Routing};
 use ferry_low_latency::{LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, combine, dispatch};
 pub use ferry_low_latency::{returns_of, with_plan_tables};
+use ferry_membership::Request;
 
 use crate::budget::default_low_latency_sms;
 use crate::group::Group;
@@ -186,11 +186,12 @@ impl GroupExt for Group {
         for &rank in ranks {
             check_limit("the rank to mask", rank, 0, self.ranks() as u32 - 1)?;
         }
-        let revise = |masked: &mut BTreeSet<usize>| {
-            masked.retain(|rank| !ranks.contains(rank));
-            masked.extend(ranks.iter().filter(|_| is_masked));
-            !is_masked
+        let (ranks, request) =
+            (ranks.iter().copied().collect(), Request { step: u64::MAX, ..Request::default() });
+        let request = match is_masked {
+            true => Request { mask: ranks, ..request },
+            false => Request { unmask: Some(ranks), ..request },
         };
-        self.regroup(u64::MAX, revise).map(drop)
+        self.regroup(request).map(drop)
     }
 }

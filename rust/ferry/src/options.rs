@@ -50,6 +50,7 @@ pub struct GroupOptions {
     low_latency: Option<LowLatencyOptions>,
     link: Option<Link>,
     pub(crate) masking: bool,
+    needs_majority: Option<bool>,
 }
 
 impl GroupOptions {
@@ -111,6 +112,17 @@ impl GroupOptions {
     /// lending off.
     pub fn masking(self, masking: bool) -> Self {
         Self { masking, ..self }
+    }
+
+    /// With masking, lets only the larger side go on when the network splits. The other side gets
+    /// [`Error::Masked`]. By default `FERRY_NEEDS_MAJORITY`, or off, and then each side masks the
+    /// other and goes on.
+    ///
+    /// The larger side is the one on more hosts, or else the one with more ranks, or else the one
+    /// with the lowest rank. A group cannot tell dead hosts from a split, so it also stops if it
+    /// loses its larger side at once.
+    pub fn needs_majority(self, needs_majority: bool) -> Self {
+        Self { needs_majority: Some(needs_majority), ..self }
     }
 
     /// The bytes that each of `ranks` ranks on one node allocates for the group: signals,
@@ -177,6 +189,20 @@ impl GroupOptions {
             Some(timeout) => Ok(timeout),
             None => Ok(variable("FERRY_TIMEOUT", "a positive number of seconds", positive)?
                 .unwrap_or(DEFAULT_TIMEOUT)),
+        }
+    }
+
+    /// The variable is only for groups with masking, since a process may have others too.
+    pub(crate) fn resolved_needs_majority(&self) -> Result<bool> {
+        match (self.needs_majority, self.masking) {
+            (Some(true), false) => {
+                Err(Error::invalid("needs_majority", "it needs masking, which is off"))
+            }
+            (None, true) => {
+                let switch = |value: u8| (value <= 1).then_some(value == 1);
+                Ok(variable("FERRY_NEEDS_MAJORITY", "0 or 1", switch)?.unwrap_or(false))
+            }
+            (chosen, _) => Ok(chosen.unwrap_or(false)),
         }
     }
 

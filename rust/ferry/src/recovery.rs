@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
-use ferry_bootstrap::{Reunion, Wish};
-use ferry_core::{Error, Result};
+use ferry_bootstrap::Reunion;
+use ferry_core::{Cause, Error, Result};
 use ferry_executor::CaptureGuard;
+use ferry_membership::Request;
 
 use crate::group::Group;
 use crate::rank_state::RankState;
@@ -30,10 +31,10 @@ impl Group {
     /// after an error. The next call after an error recovers by itself, but a graph's replay
     /// cannot.
     ///
-    /// It waits for the other ranks to do the same. A rank is masked if it has left, if a timeout
-    /// has blamed it, or if it does not come within the timeout. A masked rank sends nothing, a
-    /// top-k slot that names one of its experts counts as unused, and its own calls get
-    /// [`Error::Masked`].
+    /// It waits for the other ranks to do the same. A rank is masked if it has left, has been cut off
+    /// for the timeout, or has kept the others waiting that long, in the failed call or here. A
+    /// masked rank sends nothing, a top-k slot that names one of its experts counts as unused, and
+    /// its own calls get [`Error::Masked`].
     ///
     /// Ranks may have failed in different calls. So each passes the number of the `step` of its own
     /// work that has failed, and all get back the lowest, from which they can repeat the work.
@@ -42,7 +43,7 @@ impl Group {
     /// valid. If a call has failed and no method has returned its error yet, this returns that
     /// error instead.
     pub fn recover(&mut self, step: u64) -> Result<u64> {
-        self.regroup(step, |_| false)
+        self.regroup(Request { step, ..Request::default() })
     }
 
     /// Recovers before a call, if the caller has been given an error and no graph is being
@@ -51,18 +52,13 @@ impl Group {
         let is_due =
             self.state.topology.is_masking() && self.state.is_reported.load(Ordering::Relaxed);
         if is_due && !self.state.context(1).is_capturing() {
-            self.regroup(u64::MAX, |_| false)?;
+            self.regroup(Request { step: u64::MAX, ..Request::default() })?;
         }
         Ok(())
     }
 
-    /// Runs a recovery. `revise` may change the set of ranks that this rank wants masked, and
-    /// returns whether it is asking for masked ranks to be taken back.
-    pub(crate) fn regroup(
-        &self,
-        step: u64,
-        revise: impl FnOnce(&mut BTreeSet<usize>) -> bool,
-    ) -> Result<u64> {
+    /// Runs a recovery.
+    pub(crate) fn regroup(&self, request: Request) -> Result<u64> {
         let (state, _guard) = (&*self.state, CaptureGuard::take(self.device()));
         if !state.topology.is_masking() {
             return Err(Error::invalid(
@@ -77,14 +73,12 @@ impl Group {
         }
         let verdict = state.health.await_verdict();
         if state.has_retired.load(Ordering::Relaxed) {
-            return state.check().map(|()| step);
+            return state.check().map(|()| request.step);
         }
-        let lost = verdict.map(|verdict| verdict.blame).filter(|blame| blame.is_loss());
-        let mut masked = state.masked.lock().clone();
-        masked.extend(lost.map(|blame| blame.rank));
-        let insists = revise(&mut masked);
+        let overdue =
+            verdict.filter(|verdict| verdict.has_waited).map(|verdict| verdict.blame.rank);
         self.sequence.clear();
-        let outcome = state.reunite(Wish { masked, step, insists });
+        let outcome = state.reunite(Request { overdue, ..request });
         if let Err(error) = &outcome {
             state.masked.lock().insert(self.rank());
             if !matches!(error, Error::Masked { .. }) {
@@ -103,11 +97,13 @@ impl Group {
 
 impl RankState {
     /// Agrees on the masked ranks and restarts the group. If the restart fails because of another
-    /// rank, it begins again, with that rank masked if it is lost.
-    fn reunite(&self, mut wish: Wish) -> Result<u64> {
-        let rank = self.window.peers().rank as usize;
+    /// rank, it begins again.
+    fn reunite(&self, mut request: Request) -> Result<u64> {
+        let (rank, control) = (self.window.peers().rank as usize, &self.threads.control);
+        let mut accused = BTreeSet::new();
         loop {
-            let mut reunion = self.threads.control.reunite(wish.clone())?;
+            let step = request.step;
+            let mut reunion = control.reunite(request)?;
             let Err(error) = self.restart(&mut reunion).and_then(|()| reunion.finish()) else {
                 tracing::warn!(rank, masked = ?reunion.masked, "the group has recovered");
                 *self.masked.lock() = reunion.masked;
@@ -115,22 +111,27 @@ impl RankState {
             };
             let root = reunion.bootstrap.present()[0];
             let blame = reunion.bootstrap.fail_with(&error);
-            let (culprit, is_lost) = match error {
+            let lost = match error {
                 // All ranks get the same error, which names the one that the link blames.
-                Error::Link { rank, .. } if reunion.masked.contains(&rank) => (root, true),
-                Error::Link { rank, .. } => (rank, true),
-                // For any other error the bootstrap names the rank. If that is this one, it gives
-                // up.
-                _ => (blame.rank, blame.is_loss()),
+                Error::Link { rank, .. } if reunion.masked.contains(&rank) => Some(root),
+                Error::Link { rank, .. } => Some(rank),
+                Error::Aborted { .. } => return Err(error),
+                _ if blame.cause == Cause::Recovering => None,
+                // The next vote waits until the silent member answers or is cut off.
+                _ if control.is_any_member_silent() => None,
+                _ if blame.rank == rank && !blame.is_loss() => return Err(error),
+                // The accuser may be the one at fault, so the next vote decides. A rank that
+                // survives it and is accused again is masked, or the attempts might never end.
+                _ if blame.is_loss() => (!accused.insert(blame.rank)).then_some(blame.rank),
+                _ => None,
             };
-            if culprit == rank && !blame.is_loss() {
+            if lost == Some(rank) && !blame.is_loss() {
                 return Err(error);
             }
-            if is_lost {
-                tracing::warn!(rank, "masking rank {culprit} too: {error}");
-                reunion.masked.insert(culprit);
+            if let Some(lost) = lost {
+                tracing::warn!(rank, "masking rank {lost} too: {error}");
             }
-            wish.masked = reunion.masked;
+            request = Request { step, mask: lost.into_iter().collect(), ..Request::default() };
         }
     }
 

@@ -24,7 +24,7 @@ use crate::rank_state::{RankState, ServiceThreads};
 use crate::switches::window_options;
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 8;
+const PROTOCOL: u32 = 9;
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<RankState> {
     // Even a rank with bad options opens the bootstrap, so that its peers learn the cause.
@@ -49,6 +49,8 @@ fn form(
 ) -> Result<impl FnOnce(Bootstrap) -> Result<RankState> + use<>> {
     let (rank, choice) = (bootstrap.rank(), options.resolved_link()?);
     options.check_budget()?;
+    let needs_majority = options.resolved_needs_majority()?;
+    let on_or_off = |is_on: bool| (if is_on { "it on" } else { "it off" }).to_owned();
     let window_options = window_options(bootstrap.settings(), capabilities(device))?;
     let or_default = |value: Option<String>| value.unwrap_or_else(|| "the default".to_owned());
     agree(
@@ -59,7 +61,8 @@ fn form(
             ("the SM budget", or_default(options.sms.map(|sms| sms.to_string()))),
             ("the link's GB/s", or_default(options.link_gbps.map(|gbps| gbps.to_string()))),
             ("the link", choice.to_string()),
-            ("masking", (if options.masking { "it on" } else { "it off" }).to_owned()),
+            ("masking", on_or_off(options.masking)),
+            ("needs_majority", on_or_off(needs_majority)),
             (emulation::FAR_DATA, u8::from(window_options.has_far_data).to_string()),
         ],
     )?;
@@ -113,7 +116,7 @@ fn form(
         "joined"
     );
     Ok(move |bootstrap: Bootstrap| {
-        let control = bootstrap.into_control(&topology, health.clone())?;
+        let control = bootstrap.into_control(&topology, needs_majority, health.clone())?;
         let threads = Arc::new(ServiceThreads { link, control });
         window.hold_until_closed(threads.clone());
         let (masked, is_reported, has_retired) = Default::default();

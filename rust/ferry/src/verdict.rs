@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use ferry_bootstrap::{Absence, Departure, Inquiry, Suspect};
+use ferry_bootstrap::Departure;
 use ferry_core::{Blame, Cause, Error, Scene, abi, blame_for, operation_name, own_error};
+use ferry_membership::{Absence, Inquiry, Stalls, Suspect};
 
 /// How long an error waits for the control channel to say why a peer has left.
 const DEPARTURE_WAIT: Duration = Duration::from_secs(1);
@@ -22,12 +23,14 @@ const PEER_WAIT_AFTER_DEATH: Duration = Duration::from_millis(1200);
 pub struct Verdict {
     pub error: Error,
     pub blame: Blame,
+    /// Whether this rank has itself waited long for the rank at fault, so that a recovery need not.
+    pub has_waited: bool,
 }
 
 impl Verdict {
     /// The verdict for an error that arose on this rank.
     pub fn own(rank: usize, error: Error) -> Self {
-        Self { blame: Blame::of(rank, &error), error }
+        Self { blame: Blame::of(rank, &error), error, has_waited: false }
     }
 }
 
@@ -41,6 +44,7 @@ pub struct Evidence {
     /// The first peer that has died, and when this rank heard of it.
     pub first_death: Option<(usize, Instant)>,
     pub inquiry: Inquiry,
+    pub stalls: Stalls,
     /// The peer to which the link has failed, if known, and the cause. It is set only if the link
     /// failed before any kernel did.
     pub broken_link: Option<(Option<usize>, String)>,
@@ -56,6 +60,7 @@ impl Evidence {
             first_blame,
             first_death,
             inquiry: Inquiry::new(rank, timeout),
+            stalls: Stalls::default(),
             broken_link,
         }
     }
@@ -82,7 +87,11 @@ impl Evidence {
             let cause = format!("in {operation} (call {call}), {cause}");
             Some(Verdict::own(rank, Error::Link { rank, cause }))
         };
-        let suspect = self.inquiry.suspect(now);
+        let suspect =
+            self.inquiry.suspect(now).map(|found| match self.stalls.culprit(found.rank) {
+                rank if rank == found.rank => found,
+                rank => Suspect { rank, absence: Absence::Silent },
+            });
         let is_silent = |rank| suspect == Some(Suspect { rank, absence: Absence::Silent });
         let known = self.inquiry.disagreement().or(self.first_blame.as_ref().map(|first| &first.0));
         let blame = match (fault.kind, &self.broken_link, known.cloned()) {
@@ -148,6 +157,12 @@ impl Evidence {
                 None => return Some(Verdict::own(rank, own_error(fault, rank))),
             },
         };
-        Some(Verdict { error: blame.to_error(Scene { operation, call }, hosts), blame })
+        let has_died = self.departures.get(&blame.rank) == Some(&Departure::Died);
+        let blame = if has_died { blame } else { self.stalls.correct(blame) };
+        let is_suspect = suspect.is_some_and(|suspect| suspect.rank == blame.rank);
+        let has_waited = blame.is_loss()
+            && (self.stalls.has_seen(blame.rank)
+                || is_suspect && self.inquiry.waited() >= self.timeout / 2);
+        Some(Verdict { error: blame.to_error(Scene { operation, call }, hosts), blame, has_waited })
     }
 }

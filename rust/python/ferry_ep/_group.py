@@ -76,6 +76,8 @@ class Group(Connected):
             number of tokens, and the default suits rows of up to 300 kB.
         timeout: Seconds to wait for a peer. By default `FERRY_TIMEOUT`, or 600.
         masking: Lets the group carry on without a rank that it loses. See `recover`.
+        needs_majority: With masking, lets only the larger side go on when the network splits. By
+            default `FERRY_NEEDS_MAJORITY`, or off.
     """
 
     def __init__(
@@ -88,8 +90,12 @@ class Group(Connected):
         staging_bytes: int | None = None,
         timeout: float | None = None,
         masking: bool = False,
+        needs_majority: bool | None = None,
     ) -> None:
-        options = Options(sms, arena_bytes, staging_bytes, timeout, masking=bool(masking))
+        majority = None if needs_majority is None else bool(needs_majority)
+        options = Options(
+            sms, arena_bytes, staging_bytes, timeout, masking=bool(masking), needs_majority=majority
+        )
         self._rank = Rank(Peers(world() if group is None else group), lambda: options, device)
         self._number = _ops.register(self._rank)
         self.rank, self.ranks, self.device = self._rank.rank, self._rank.ranks, self._rank.device

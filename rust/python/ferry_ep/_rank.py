@@ -43,6 +43,7 @@ class Options(NamedTuple):
     timeout: float | None = None
     low_latency: tuple[int, int, int, int] | None = None
     masking: bool = False
+    needs_majority: bool | None = None
 
 
 class PlanRequest(NamedTuple):

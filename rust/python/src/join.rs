@@ -35,6 +35,7 @@ pub struct Options {
     /// The most tokens, the hidden size, the experts and top-k.
     low_latency: Option<[usize; 4]>,
     masking: bool,
+    needs_majority: Option<bool>,
 }
 
 impl Options {
@@ -43,6 +44,7 @@ impl Options {
             .sms
             .into_iter()
             .fold(GroupOptions::default().masking(self.masking), GroupOptions::sms);
+        let options = self.needs_majority.into_iter().fold(options, GroupOptions::needs_majority);
         let options = self.arena_bytes.into_iter().fold(options, GroupOptions::arena_bytes);
         let options = self.staging_bytes.into_iter().fold(options, GroupOptions::staging_bytes);
         // A negative timeout becomes 0, which the group refuses in a way that reaches its peers.

@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::{self, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -41,6 +42,8 @@ pub struct Job {
     processes: Vec<(Vec<usize>, Variables)>,
     /// The address at which the ranks meet over TCP, or `None` to meet by name on this host.
     host: Option<&'static str>,
+    /// The start of each process's command line, and the rendezvous as those processes see it.
+    launch: Option<(Vec<Vec<String>>, String)>,
 }
 
 /// A free `host:port` for a rendezvous. The port is below the ephemeral range, so that no outgoing
@@ -91,6 +94,7 @@ impl Job {
             executor,
             processes: (0..processes).map(|index| (ranks(index), Vec::new())).collect(),
             host: None,
+            launch: None,
         }
     }
 
@@ -104,11 +108,16 @@ impl Job {
                 node_ranks.chunks(threads).map(|ranks| (ranks.to_vec(), variables.clone())),
             );
         }
-        Self { executor, processes, host: Some("127.0.0.1") }
+        Self { executor, processes, host: Some("127.0.0.1"), launch: None }
     }
 
     pub fn bootstrap_at(self, host: &'static str) -> Self {
         Self { host: Some(host), ..self }
+    }
+
+    /// Starts each process through one of `prefixes`, such as `nsenter`. They meet at `address`.
+    pub fn launched_by(self, prefixes: Vec<Vec<String>>, address: String) -> Self {
+        Self { launch: Some((prefixes, address)), ..self }
     }
 
     /// Sets an environment variable in each process, to `value` of that process's first rank.
@@ -150,12 +159,17 @@ impl Job {
             process::exit(failed.into());
         }
         let test = thread::current().name().context("a test's thread has its name")?.to_owned();
-        let place = self.host.map_or_else(
-            || Ok(format!("test-{}-{:x}", process::id(), fastrand::u64(..))),
-            free_address,
-        )?;
-        let start = |(index, (ranks, variables)): (_, (Vec<usize>, _))| {
-            Command::new(env::current_exe()?)
+        let place = match (&self.launch, self.host) {
+            (Some((_, address)), _) => address.clone(),
+            (None, Some(host)) => free_address(host)?,
+            (None, None) => format!("test-{}-{:x}", process::id(), fastrand::u64(..)),
+        };
+        let start = |(index, (ranks, variables)): (usize, (Vec<usize>, _))| {
+            let prefix = self.launch.iter().flat_map(|(prefixes, _)| &prefixes[index]);
+            let words: Vec<PathBuf> =
+                prefix.map(PathBuf::from).chain([env::current_exe()?]).collect();
+            Command::new(&words[0])
+                .args(&words[1..])
                 .args(["--exact", &test, "--include-ignored", "--nocapture"])
                 .env(VARIABLE, format!("{index} {place}"))
                 // Each hardware queue lengthens a process's start, and a GPU has only so many.

@@ -10,6 +10,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 use std::{io, mem};
 
+use ferry_membership::Reminder;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketAddrAny};
@@ -22,7 +23,6 @@ use crate::deadline::Deadline;
 use crate::error::SetupError;
 use crate::handshake::{Credentials, Handshake, Outcome, Role, new_nonce};
 use crate::messenger::Departure;
-use crate::reminder::Reminder;
 
 /// How many connections may be in their handshake, beyond one for each rank. Past that the oldest
 /// inbound one is dropped; if it came from a rank, that rank connects again.
@@ -132,7 +132,7 @@ impl Acceptor<'_> {
                 SetupError::check_interrupt(self.credentials.identity.rank, self.deadline)?;
                 let (rank, missing) =
                     (self.credentials.identity.rank, Vec::from_iter(self.missing()));
-                reminder.warn(rank, &missing, self.deadline, &self.request.purpose);
+                self.deadline.remind(&mut reminder, rank, &missing, &self.request.purpose);
                 self.call()?;
                 // No event says that a callee has begun to listen, so retry, less often as the wait
                 // grows.
@@ -327,8 +327,17 @@ impl Acceptor<'_> {
             .iter()
             .find_map(|&peer| Some(format!("; it called rank {peer}{}", self.failed_call(peer)?)));
         let hint = self.turned_away.as_ref().map(|whom| format!("; it turned away {whom}"));
+        // A rank stops listening when its set-up fails, and then looks like one that never began.
+        let doubt = match self.request.are_listening
+            || !missing.iter().any(|peer| self.request.callees.contains_key(peer))
+        {
+            true => "",
+            false => {
+                "; that rank has not begun, or has given up already, and then its own error has the cause"
+            }
+        };
         let what = format!(
-            "{}{}{}",
+            "{}{}{doubt}{}",
             self.request.purpose,
             call.unwrap_or_default(),
             hint.unwrap_or_default()

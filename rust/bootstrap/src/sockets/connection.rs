@@ -69,7 +69,7 @@ impl Connection {
         self.flush()
     }
 
-    pub(super) fn send_departure(&self, departure: &Departure) {
+    pub(crate) fn send_departure(&self, departure: &Departure) {
         // A rank that is leaving has nobody to report an error to, and its peer sees a death.
         let _ = self.send(&Message::Left(departure.clone()));
     }

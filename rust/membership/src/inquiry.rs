@@ -1,4 +1,4 @@
-//! Finding the rank that holds up a call, without I/O or a clock.
+//! Finding the rank that holds up a call.
 //!
 //! A rank that has waited for a while asks the peers that it waits for. If rank 0 waits for 3, it
 //! asks 3. If 3 is waiting for 5, it asks 5, and passes what it learns on to 0. The rank at the end
@@ -212,6 +212,16 @@ impl Inquiry {
     pub fn waited_since(&self, start: Instant) -> Duration {
         let waited = |case: &Case| case.seen.saturating_duration_since(case.since.max(start));
         self.case.as_ref().map_or(Duration::ZERO, waited)
+    }
+
+    /// For how long the present call is known to have waited.
+    pub fn waited(&self) -> Duration {
+        self.case.as_ref().map_or(Duration::ZERO, |case| case.seen - case.since)
+    }
+
+    /// Whether the present call has waited long enough to ask its peers why.
+    pub fn is_held_up(&self) -> bool {
+        self.waited() >= ASK_INTERVAL
     }
 
     /// Who holds up the present call, as far as that is known.
