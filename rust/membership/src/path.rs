@@ -69,6 +69,12 @@ impl Path {
         self.last_stalled.is_some_and(|last| now - last < periods.memory)
     }
 
+    /// Like `has_stalled`, but for a while longer: until the peers that saw the same stall have
+    /// stopped reporting it.
+    pub(crate) fn remembers_stall(&self, now: Duration, periods: &Periods) -> bool {
+        self.last_stalled.is_some_and(|last| now - last < periods.memory * 3 / 2)
+    }
+
     pub(crate) fn is_cut(&self, now: Duration, periods: &Periods) -> bool {
         self.has_ended || self.silence(now) >= periods.cut
     }

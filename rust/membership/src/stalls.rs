@@ -23,9 +23,8 @@ pub struct Stalls {
 }
 
 impl Stalls {
-    pub(crate) fn of(view: &View) -> Self {
+    pub(crate) fn of(view: &View, seen: Ranks) -> Self {
         let own = view.reports[&view.rank];
-        let seen = own.paths.stalled.clone();
         let stalled = if seen.is_empty() { reported_stalls(view) } else { seen.clone() };
         // A rank to which there is no connection is judged by the others of its host.
         let hosts: Ranks = stalled.iter().map(|&rank| view.hosts.0[rank]).collect();

@@ -69,9 +69,8 @@ impl View<'_> {
     ///
     /// The ranks are kept in the order of their trouble, least first. A faulty host has trouble with
     /// every healthy one, and a healthy host only with the faulty ones, so a healthy majority is
-    /// kept whole. A rank's place in the order follows from its own report, so all who hear it give
-    /// it the same place, and those that are kept come to the same result. Ties go by host, so that
-    /// the same end loses however many connections between two hosts have failed.
+    /// kept whole. Ties go by host, so that the same end loses however many connections between two
+    /// hosts have failed.
     fn losers(&self, candidates: &Ranks) -> Ranks {
         let mut conflicts = BTreeMap::<usize, Vec<usize>>::new();
         for &rank in candidates {
@@ -80,9 +79,10 @@ impl View<'_> {
                 conflicts.entry(peer).or_default().push(rank);
             }
         }
+        let trouble = self.trouble(conflicts.keys().copied());
         let mut order: Vec<usize> = conflicts.keys().copied().collect();
         order.sort_by_cached_key(|rank| {
-            let troubled = &self.reports[rank].paths.troubled;
+            let troubled = &trouble[rank];
             let host = self.hosts.0[*rank];
             let size = self.hosts.0.iter().filter(|&&other| other == host).count();
             (self.hosts.spanned_by(troubled.iter().copied()), Reverse(size), host, troubled.len())
@@ -94,5 +94,19 @@ impl View<'_> {
             }
         }
         losers
+    }
+
+    /// The peers with which each of `ranks` has had trouble, by its own report or by theirs. The
+    /// report of a rank that was cut off may be old. Once it has caught up, it has all that the
+    /// others say, so all who hear that rank agree on its trouble.
+    fn trouble(&self, ranks: impl Iterator<Item = usize>) -> BTreeMap<usize, Ranks> {
+        let mut all: BTreeMap<usize, Ranks> =
+            ranks.map(|rank| (rank, self.reports[&rank].paths.troubled.clone())).collect();
+        for (&witness, Report { paths, .. }) in &self.reports {
+            for rank in paths.stalled.union(&paths.cut) {
+                all.entry(*rank).and_modify(|trouble| _ = trouble.insert(witness));
+            }
+        }
+        all
     }
 }

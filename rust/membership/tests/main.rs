@@ -75,6 +75,15 @@ fn small_groups_keep_the_guarantees() -> Result<()> {
     Ok(())
 }
 
+/// In these, a healthy rank would lose to a faulty one whose report is from before its fault, or be
+/// named because of a stall that is long past.
+#[gtest]
+fn old_reports_do_no_harm() -> Result<()> {
+    [52_122, 102_574, 133_594, 171_378, 186_556]
+        .into_iter()
+        .try_for_each(|seed| check(&Schedule::new(seed, (2, 16))).map(drop))
+}
+
 #[gtest]
 fn large_groups_keep_the_guarantees() -> Result<()> {
     expect_that!(check_seeds(60, (17, 64))? + check_seeds(4, (256, 256))?, gt(32));

@@ -2,6 +2,7 @@
 //! connection that is silent for too long.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
 
 use fastrand::Rng;
@@ -18,7 +19,7 @@ const FIRST_RETRY: u64 = 200;
 #[derive(Clone, Debug)]
 pub enum Packet {
     Membership(Message),
-    /// The sender's part of a call. It has a connection of its own, as the link does.
+    /// The sender's part of a call. It has a connection of its own in each round, as the link does.
     Data {
         round: u64,
         step: u64,
@@ -38,8 +39,9 @@ pub struct Network<'a> {
     schedule: &'a Schedule,
     /// What arrives in each tick, with its source and its target.
     arrivals: BTreeMap<u64, Vec<(usize, usize, Packet)>>,
-    /// For each source and target: when the last packet of either connection arrives.
-    last: Vec<[u64; 2]>,
+    /// For each source and target: when the last packet of each of their two connections arrives, and
+    /// in which round that connection was made.
+    last: Vec<[(u64, u64); 2]>,
     /// For each source and target: when the target's connection ends.
     ends: Vec<u64>,
 }
@@ -47,7 +49,7 @@ pub struct Network<'a> {
 impl<'a> Network<'a> {
     pub fn new(schedule: &'a Schedule, random: &mut Rng) -> Self {
         let (hosts, ranks) = (&schedule.hosts, schedule.hosts.len());
-        let (last, ends) = (vec![[0; 2]; ranks * ranks], vec![u64::MAX; ranks * ranks]);
+        let (last, ends) = (vec![[(0, 0); 2]; ranks * ranks], vec![u64::MAX; ranks * ranks]);
         let mut network = Self { schedule, arrivals: BTreeMap::new(), last, ends };
         for (one, other) in (0..ranks).flat_map(|one| (0..one).map(move |other| (one, other))) {
             let (here, there) = (hosts[one], hosts[other]);
@@ -79,7 +81,7 @@ impl<'a> Network<'a> {
         let (here, there, pair) = (hosts[source], hosts[target], source * hosts.len() + target);
         let (mut sent, mut pause) = (now, FIRST_RETRY);
         while faults.iter().any(|fault| fault.is_active(sent) && fault.blocks(here, there)) {
-            if sent >= self.ends[pair] || pause > self.schedule.give_up {
+            if sent >= self.ends[pair] {
                 sent = u64::MAX / 2;
                 break;
             }
@@ -94,7 +96,14 @@ impl<'a> Network<'a> {
             }
             _ => 0,
         });
-        let last = &mut self.last[pair][usize::from(matches!(packet, Packet::Data { .. }))];
+        let (connection, round) = match packet {
+            Packet::Data { round, .. } => (1, round),
+            _ => (0, 0),
+        };
+        let (last, made) = &mut self.last[pair][connection];
+        if mem::replace(made, round) != round {
+            *last = 0;
+        }
         *last = (delayed.fold(sent, u64::max) + TICK).max(*last);
         if *last / TICK < self.ends[pair] / TICK {
             self.arrivals.entry(*last / TICK).or_default().push((source, target, packet));

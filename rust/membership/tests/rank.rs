@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use ferry_core::{Blame, Cause};
-use ferry_membership::{Config, Membership, Phase, Proposal, Ranks, Request};
+use ferry_membership::{Config, Membership, Message, Phase, Proposal, Ranks, Request, Stalls};
 
 use crate::faults::{Schedule, TIMEOUT};
 use crate::network::Packet;
@@ -42,6 +42,8 @@ struct Peer {
     stopped: Option<(u64, Blame)>,
     ready: Option<Arc<Proposal>>,
     has_ended: bool,
+    /// Whether its last probe said that it is held up.
+    is_held_up: bool,
 }
 
 pub struct Rank {
@@ -109,8 +111,13 @@ impl Rank {
             let peer = &mut self.peers[source];
             match packet {
                 _ if peer.has_ended => {}
-                Packet::Membership(message) => self.membership.handle_message(source, message),
-                Packet::Data { round, step } => peer.progress = (round, step),
+                Packet::Membership(message) => {
+                    if let Message::Probe { is_held_up } = message {
+                        peer.is_held_up = is_held_up;
+                    }
+                    self.membership.handle_message(source, message);
+                }
+                Packet::Data { round, step } => peer.progress = peer.progress.max((round, step)),
                 Packet::Stopped { round, blame } => peer.stopped = Some((round, blame)),
                 Packet::Ready(proposal) => peer.ready = Some(proposal),
                 Packet::End => {
@@ -197,7 +204,14 @@ impl Rank {
         let is_futile = self.alarmed.is_some_and(|at| now - at.max(since) >= AFTER_FAILURE);
         let absent = |rank| Blame { rank, cause: Cause::Unreachable(String::new()) };
         let needed = missing.iter().find_map(|&peer| self.departure(peer));
-        let timed_out = || (waited >= TIMEOUT).then(|| absent(suspect));
+        let timed_out = || {
+            // If the suspect is waiting too and nobody has stalled, only data is lost.
+            let is_lost =
+                self.peers[suspect].is_held_up && self.membership.stalls() == Stalls::default();
+            let blame =
+                || if is_lost { Blame::failed(self.rank, "its link") } else { absent(suspect) };
+            (waited >= TIMEOUT).then(blame)
+        };
         let Some(blame) = needed.or(failure.filter(|_| is_futile)).or_else(timed_out) else {
             return;
         };

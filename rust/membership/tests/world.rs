@@ -109,9 +109,10 @@ impl<'a> World<'a> {
 
     /// It is an error if a rank that is neither halted nor out is not at work in time.
     pub fn play(mut self) -> Result<Outcome> {
-        // A call names one late rank. Another has a whole timeout to join the recovery.
+        // A call names one late rank, and another has a whole timeout to join the recovery. If
+        // that one had joined before it became busy, it holds up the next call too.
         let is_late = |fault: &&Fault| matches!(fault.kind, Kind::Busy(_));
-        let timeouts = (2 * self.schedule.faults.iter().filter(is_late).count() as u64).max(1);
+        let timeouts = (3 * self.schedule.faults.iter().filter(is_late).count() as u64).max(1);
         let deadline = self.schedule.last_change() + timeouts * TIMEOUT + ALLOWANCE;
         let end = deadline + EPILOGUE;
         (0..=end / TICK).for_each(|tick| self.tick(tick * TICK));

@@ -11,7 +11,10 @@ impl Membership {
         if self.own.masked.contains(&self.rank) || deserters.iter().any(yields) {
             return self.withdraw();
         }
-        self.adopt_masks();
+        // Until it votes, a rank keeps its evidence against the ranks that others have masked.
+        if self.vote.is_some() {
+            self.adopt_masks();
+        }
         let Some(vote) = &self.vote else { return };
         let round = self.next_round;
         let unmasked = || self.peers.iter().filter(|(rank, _)| !self.own.masked.contains(rank));
@@ -72,14 +75,13 @@ impl Membership {
         }
     }
 
-    /// Whether `peer` proposes the same as this rank. A report from before a stall does not count,
-    /// because it shows the peer as less troubled than it is, and a healthy rank could lose to it.
+    /// Whether `peer` proposes the same as this rank. The report of a silent peer does not count, since
+    /// that peer could not set up with the others.
     pub(super) fn agrees(&self, peer: usize) -> bool {
         let report = self.report_of(peer);
-        let is_recent = !self.timers.silent.contains(&peer)
-            && (!self.own.paths.stalled.contains(&peer)
-                || report.paths.troubled.contains(&self.rank));
-        is_recent && report.has_joined(self.next_round) && report.proposal == self.own.proposal
+        !self.timers.silent.contains(&peer)
+            && report.has_joined(self.next_round)
+            && report.proposal == self.own.proposal
     }
 
     fn conclude(&mut self) {

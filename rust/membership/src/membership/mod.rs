@@ -291,11 +291,14 @@ impl Membership {
 
     /// The evidence against which to check an accusation.
     pub fn stalls(&self) -> Stalls {
-        let has_stalls = |report: &Report| !report.paths.stalled.is_empty();
-        if !has_stalls(&self.own) && !self.peers.values().any(|peer| has_stalls(&peer.report)) {
+        let was_seen = |(rank, peer): &(&usize, &Peer)| {
+            peer.path.remembers_stall(self.clock, &self.periods) && !self.own.masked.contains(rank)
+        };
+        let seen: Ranks = self.peers.iter().filter(was_seen).map(|(&rank, _)| rank).collect();
+        if seen.is_empty() && self.peers.values().all(|peer| peer.report.paths.stalled.is_empty()) {
             return Stalls::default();
         }
-        Stalls::of(&self.view())
+        Stalls::of(&self.view(), seen)
     }
 
     fn a_while_from_now(&self) -> Duration {
