@@ -43,7 +43,8 @@ pub trait Watcher: Send + Sync {
     /// often as `failure`.
     fn remarks(&self) -> Vec<(usize, Remark)>;
 
-    /// Called when the others go on without this rank, unless it is in a recovery.
+    /// Called when the others go on without this rank. A rank that is in a recovery learns that from
+    /// its vote instead.
     fn masked(&self);
 
     /// Whether a call is held up, so that the paths to the peers should be probed.

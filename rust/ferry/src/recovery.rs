@@ -116,6 +116,7 @@ impl RankState {
                 Error::Link { rank, .. } if reunion.masked.contains(&rank) => Some(root),
                 Error::Link { rank, .. } => Some(rank),
                 Error::Aborted { .. } => return Err(error),
+                // Some rank has changed its proposal, which is nobody's fault.
                 _ if blame.cause == Cause::Recovering => None,
                 // The next vote waits until the silent member answers or is cut off.
                 _ if control.is_any_member_silent() => None,

@@ -15,7 +15,7 @@ use crate::reminder::Reminder;
 /// How long a rank waits before it asks, and between two questions.
 const ASK_INTERVAL: Duration = Duration::from_millis(150);
 /// A peer that takes longer to answer is stopped or cut off.
-const SILENCE: Duration = Duration::from_secs(1);
+pub(crate) const SILENCE: Duration = Duration::from_secs(1);
 /// A wait counts as ended once the kernel has not reported it for this long.
 const MEMORY: Duration = Duration::from_millis(500);
 

@@ -67,13 +67,9 @@ impl Stalls {
 /// so this picks the ranks whose stalled paths lead to the most hosts.
 fn reported_stalls(view: &View) -> Ranks {
     let mut far_hosts = BTreeMap::<usize, Ranks>::new();
+    let masked = &view.reports[&view.rank].masked;
     for (&rank, report) in &view.reports {
-        for &peer in report
-            .paths
-            .stalled
-            .iter()
-            .filter(|peer| !view.reports[&view.rank].masked.contains(peer))
-        {
+        for &peer in report.paths.stalled.difference(masked) {
             far_hosts.entry(rank).or_default().insert(view.hosts.0[peer]);
             far_hosts.entry(peer).or_default().insert(view.hosts.0[rank]);
         }

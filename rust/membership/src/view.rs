@@ -36,11 +36,11 @@ impl View<'_> {
     }
 
     /// The ranks that this one proposes to go on. That may leave out this rank itself, which then
-    /// waits to hear what the others agree on. `deserters` have gone on without this rank.
-    pub(crate) fn members(&self, round: u64, deserters: &Ranks) -> Ranks {
+    /// waits to hear what the others agree on. `masked_by` has the peers that have masked this rank.
+    pub(crate) fn members(&self, round: u64, masked_by: &Ranks) -> Ranks {
         let cut = &self.reports[&self.rank].paths.cut;
         let mut candidates: Ranks = self.reports.keys().copied().collect();
-        candidates.retain(|rank| !cut.contains(rank) && !deserters.contains(rank));
+        candidates.retain(|rank| !cut.contains(rank) && !masked_by.contains(rank));
         let overdue = self.overdue(&candidates, round);
         candidates.retain(|rank| !overdue.contains(rank));
         let losers = self.losers(&candidates);

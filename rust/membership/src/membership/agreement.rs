@@ -6,9 +6,9 @@ use crate::report::{Phase, Ranks, Report};
 impl Membership {
     /// Takes in the latest reports, which may end the vote or this rank's membership.
     pub(super) fn revise(&mut self) {
-        let deserters = self.deserters();
+        let masked_by = self.masked_by();
         let yields = |&peer: &usize| self.needs_majority || self.view().yields_to(peer);
-        if self.own.masked.contains(&self.rank) || deserters.iter().any(yields) {
+        if self.own.masked.contains(&self.rank) || masked_by.iter().any(yields) {
             return self.withdraw();
         }
         // Until it votes, a rank keeps its evidence against the ranks that others have masked.
@@ -31,33 +31,35 @@ impl Membership {
         let latest = joined.map(|(_, peer)| peer.report.proposal.round);
         self.own.proposal.round = latest.fold(self.own.proposal.round, u64::max);
         self.own.overdue = overdue;
-        let members = self.view().members(round, &deserters);
+        let members = self.view().members(round, &masked_by);
         self.own.proposal.masked = self.hosts.all_but(&members).collect();
         if members.contains(&self.rank) && self.others().all(|(rank, _)| self.agrees(rank)) {
             self.conclude();
         }
     }
 
+    fn is_unmasking(&self) -> bool {
+        self.vote.as_ref().is_some_and(|vote| vote.is_unmasking)
+    }
+
     /// Whether the masks in a peer's report count. In a vote to unmask, they count only once the peer
     /// has joined, and never if it is gone, since they may be the very masks that are to be lifted.
     fn is_current(&self, rank: usize, report: &Report) -> bool {
-        let is_unmasking = self.vote.as_ref().is_some_and(|vote| vote.is_unmasking);
         !self.own.masked.contains(&rank)
-            && (!is_unmasking
+            && (!self.is_unmasking()
                 || report.has_joined(self.next_round) && !self.own.paths.cut.contains(&rank))
     }
 
     /// The peers that have masked this rank. While it asks to be taken back, it gives them a timeout
     /// to change their minds.
-    fn deserters(&self) -> Ranks {
-        let is_asking = self.vote.as_ref().is_some_and(|vote| vote.is_unmasking);
-        let is_deserter = |&(&rank, Peer { report, .. }): &(&usize, &Peer)| {
+    fn masked_by(&self) -> Ranks {
+        let has_masked_this = |&(&rank, Peer { report, .. }): &(&usize, &Peer)| {
             let is_present = report.phase != Phase::Out && !self.own.paths.cut.contains(&rank);
             report.masked.contains(&self.rank)
                 && !self.own.masked.contains(&rank)
-                && (!is_asking || is_present && self.timers.has_vote_timed_out)
+                && (!self.is_unmasking() || is_present && self.timers.has_vote_timed_out)
         };
-        self.peers.iter().filter(is_deserter).map(|(&rank, _)| rank).collect()
+        self.peers.iter().filter(has_masked_this).map(|(&rank, _)| rank).collect()
     }
 
     /// Masks the ranks that a peer has masked, unless this rank is among them. That takes over no
@@ -75,11 +77,11 @@ impl Membership {
         }
     }
 
-    /// Whether `peer` proposes the same as this rank. The report of a silent peer does not count, since
+    /// Whether `peer` proposes the same as this rank. The report of a stalled peer does not count, since
     /// that peer could not set up with the others.
     pub(super) fn agrees(&self, peer: usize) -> bool {
         let report = self.report_of(peer);
-        !self.timers.silent.contains(&peer)
+        !self.timers.still_stalled.contains(&peer)
             && report.has_joined(self.next_round)
             && report.proposal == self.own.proposal
     }

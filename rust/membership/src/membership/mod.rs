@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::hosts::Hosts;
+use crate::inquiry::SILENCE;
 use crate::path::{Path, Periods};
 use crate::report::{Paths, Phase, Proposal, Ranks, Report};
 use crate::stalls::Stalls;
@@ -87,7 +88,7 @@ struct Vote {
 #[derive(Debug, Default, PartialEq)]
 struct Timers {
     /// The peers that owe an answer now, and have for long enough to be stalled.
-    silent: Ranks,
+    still_stalled: Ranks,
     has_vote_timed_out: bool,
 }
 
@@ -152,7 +153,7 @@ impl Membership {
     pub fn handle_message(&mut self, peer: usize, message: Message) {
         let is_masked = self.own.masked.contains(&peer);
         let is_overdue = self.own.overdue.contains(&peer);
-        let until = self.a_while_from_now();
+        let until = self.end_of_held_up();
         let peer = self.peers.get_mut(&peer).expect("messages come from peers");
         match message {
             Message::Probe { is_held_up } => {
@@ -176,7 +177,7 @@ impl Membership {
 
     /// Records that a call of this rank is held up. It must be repeated for as long as that lasts.
     pub fn handle_wait(&mut self) {
-        self.held_up_until = self.a_while_from_now();
+        self.held_up_until = self.end_of_held_up();
     }
 
     /// Begins a recovery, or another attempt at one.
@@ -186,7 +187,7 @@ impl Membership {
         self.own.requested.retain(stays_masked);
         self.own.is_returning = self.own.phase == Phase::Out;
         if self.own.is_returning && !self.own.masked.contains(&self.rank) {
-            // Its mask has not been kept up, so it takes that of the members.
+            // A rank that was out has missed later changes of the mask, so it adopts the members'.
             (self.own.masked, self.own.requested) = Default::default();
         }
         self.own.masked.extend(&mask);
@@ -226,7 +227,8 @@ impl Membership {
         let is_held_up = self.own.phase != Phase::Running || self.clock < self.held_up_until;
         let is_probing =
             self.own.phase != Phase::Out && (is_held_up || self.clock < self.peer_held_up_until);
-        // That a peer has closed is no news while nobody is held up.
+        // While nobody is held up, a cut path alone is not reported. Otherwise every rank would
+        // write to all its peers each time that one of them closes.
         let is_wanted = is_probing
             || self.own.phase != self.told.phase
             || self.own.paths.stalled != self.told.paths.stalled;
@@ -286,7 +288,7 @@ impl Membership {
     /// Whether some member has owed an answer for a second or more. A failure to reach that member
     /// in another way then says nothing about this rank.
     pub fn is_any_member_silent(&self) -> bool {
-        self.others().any(|(_, peer)| peer.path.silence(self.clock) >= Duration::from_secs(1))
+        self.others().any(|(_, peer)| peer.path.silence(self.clock) >= SILENCE)
     }
 
     /// The evidence against which to check an accusation.
@@ -301,7 +303,8 @@ impl Membership {
         Stalls::of(&self.view(), seen)
     }
 
-    fn a_while_from_now(&self) -> Duration {
+    /// When a rank that is held up now stops counting as such, unless it says so again.
+    fn end_of_held_up(&self) -> Duration {
         self.clock + 2 * self.periods.probe
     }
 
@@ -322,7 +325,7 @@ impl Membership {
                 paths.troubled.insert(rank);
                 paths.cut.extend(is_cut.then_some(rank));
                 paths.stalled.extend(has_stalled.then_some(rank));
-                timers.silent.extend((path.silence(now) >= periods.stall).then_some(rank));
+                timers.still_stalled.extend((path.silence(now) >= periods.stall).then_some(rank));
             }
         }
         timers.has_vote_timed_out =
