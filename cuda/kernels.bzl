@@ -45,6 +45,7 @@ KERNELS = [
     _kernel("gather_routing", "layout/gather_routing.cu"),
     _kernel("scatter_weights", "layout/scatter_weights.cu"),
     _kernel("summarize_plan", "layout/summarize_plan.cu"),
+    _kernel("query_mask", "layout/query_mask.cu"),
     _kernel("barrier", "intranode/barrier.cu"),
     _kernel("refuse", "intranode/refuse.cu"),
     _kernel("plan", "intranode/plan.cu", overlaps = True),

@@ -39,7 +39,7 @@ FERRY_DEVICE bool is_out_of_order(bool sends, uint64_t epoch, uint32_t slot, uin
 /// `out_of_order`. Either of the last two is recorded as a fault.
 FERRY_DEVICE bool may_run(const Call& call, uint32_t in_flight, uint32_t failed,
                           Address plan_header, bool out_of_order) {
-  return !call.is_failure(failed) && call.may_follow(plan_header) &&
+  return call.may_begin(failed) && call.may_follow(plan_header) &&
          (!out_of_order || call.fail(FAULT_OUT_OF_TURN, call.peers.rank, in_flight));
 }
 

@@ -19,6 +19,15 @@ FERRY_DEVICE uint64_t nanoseconds() {
   return time;
 }
 
+/// Atomics on a statistic, which no thread waits for.
+FERRY_DEVICE uint64_t swap_statistic(uint64_t* word, uint64_t value) {
+  return atomicExch(reinterpret_cast<unsigned long long*>(word), value);
+}
+
+FERRY_DEVICE void add_statistic(uint64_t* word, uint64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
+}
+
 // Signals in global memory have system scope, since a peer is another GPU or the host.
 
 FERRY_DEVICE uint32_t load_relaxed(const uint32_t* word) {

@@ -46,6 +46,14 @@ struct Call {
     return failed;
   }
 
+  /// Whether a call may begin, by the value of this rank's `WindowHeader::failed`. The host
+  /// refuses the calls of a suspended group but cannot see a graph's replay, so this tells it.
+  FERRY_DEVICE bool may_begin(uint32_t failed) const {
+    if (failed == SUSPENDED) [[unlikely]]
+      ptx::store_relaxed(&status()->ran_suspended, 1u);
+    return !is_failure(failed);
+  }
+
   /// Whether a peer has a fault. If so it no longer waits for this rank, and may have reused its
   /// lent (zero-copy) tensors. Do not ask this about a masked peer.
   FERRY_DEVICE bool has_failed(uint32_t local_rank) const {
@@ -141,6 +149,16 @@ struct Call {
     add(&self()->traffic.written[peer], written);
     add(&self()->traffic.read[peer], read);
   }
+
+  /// Counts the time for which `peer` has been awaited. The first sample of a wait only notes the
+  /// time. Each later one adds the time since the last sample of any thread, so threads that wait
+  /// together count that time once.
+  FERRY_DEVICE void count_wait(uint32_t peer, bool is_first_sample) const {
+    const uint64_t now = ptx::nanoseconds();
+    const uint64_t last = ptx::swap_statistic(&self()->traffic.waited_until[peer], now);
+    if (!is_first_sample && now > last)
+      ptx::add_statistic(&self()->traffic.waited_ns[peer], now - last);
+  }
 };
 
 /// The timeout of one thread's spin loop. To keep polls cheap, it reads the clock and the status
@@ -149,8 +167,11 @@ class SpinTimeout {
  public:
   /// Call after each poll that found `peer`'s signal missing. False means "give up".
   FERRY_DEVICE bool waits_for_peer(const Call& call, uint32_t peer) {
-    if (++polls_ % kPollsPerCheck != 0) [[likely]]
+    if (++polls_ % kPollsPerSample != 0) [[likely]]
       return true;
+    // Every block waits for a late peer, so the first can count for all.
+    if (blockIdx.x == 0) call.count_wait(peer, polls_ == kPollsPerSample);
+    if (polls_ % kPollsPerCheck != 0) return true;
     if (call.has_failed()) return false;
     // A peer may signal and then leave, so a fault is recorded only if the signal is still missing
     // at the next check. All kinds go through this one `fail`, since each call of it is inlined
@@ -193,6 +214,7 @@ class SpinTimeout {
   }
 
  private:
+  static constexpr uint32_t kPollsPerSample = 32;
   static constexpr uint32_t kPollsPerCheck = 256;
   static constexpr uint64_t kSecond = 1'000'000'000;
 

@@ -37,7 +37,8 @@ class Entry {
       call.may_follow(has_counts() ? 0 : plan_.header);
       most_tokens = 0;
     }
-    if (__syncthreads_or(threadIdx.x == 0 && call.has_failed())) return;
+    const uint32_t* failed = &call.self()->failed;
+    if (__syncthreads_or(threadIdx.x == 0 && !call.may_begin(ptx::load_relaxed(failed)))) return;
 
     // Exchange entry messages with all ranks.
     if (!__syncthreads_and(send_call_header()) || !forward_headers()) return;

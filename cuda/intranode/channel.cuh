@@ -83,7 +83,7 @@ class Channel {
       state().signature.values[FIELD_PLAN] = header.x;
       state().epoch = epoch;
       state().plan = {header.x, header.y, header.z, header.w};
-      ok = !call.is_failure(failed) && call.may_follow(plan ? plan->header : 0);
+      ok = call.may_begin(failed) && call.may_follow(plan ? plan->header : 0);
     }
     return __syncthreads_and(ok);
   }

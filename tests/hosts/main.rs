@@ -2,6 +2,9 @@
 
 mod cluster;
 #[allow(dead_code)]
+#[path = "../faults/replacement.rs"]
+mod replacement;
+#[allow(dead_code)]
 #[path = "../faults/work.rs"]
 mod work;
 
@@ -15,6 +18,7 @@ use ferry_test_support::Job;
 use googletest::prelude::gtest;
 
 use crate::cluster::{Cluster, Family, job, on_switch};
+use crate::replacement::{Loss, Story};
 use crate::work::{Work, blamed};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -178,6 +182,23 @@ fn the_hosts_that_reach_each_other_name_the_bad_one_and_go_on() -> Result<()> {
                     options.needs_majority(case.needs_majority),
                 )?)
             })
+        },
+    )
+}
+
+/// The last host has the newcomers. Rank 0's host, which had the rendezvous, is the one that is lost.
+#[gtest]
+fn a_whole_node_is_replaced_on_a_new_host() -> Result<()> {
+    const SIZES: [usize; 4] = [2, 1, 2, 2];
+    let cases = [(Family::V4, &[0, 1], Loss::Killed), (Family::V6, &[3, 4], Loss::Absent)];
+    Job::each(
+        &cases,
+        2,
+        |_| job(&SIZES),
+        |&(family, lost, loss), job| {
+            let (_cluster, job) = Cluster::start(job, &SIZES, family)?;
+            let story = Story { nodes: &HOST_OF, lost, loss, link: Link::Tcp };
+            story.check(&job.run(|device, process| story.play(&device, process.rank()))?)
         },
     )
 }

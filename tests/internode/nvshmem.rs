@@ -157,6 +157,8 @@ fn combines_may_follow_each_other() -> Result<()> {
 fn refusals_keep_their_place_among_the_puts() -> Result<()> {
     check(job(&[2, 2]), |this| {
         let mut group = this.join(&step::BASE.options())?;
+        let error = failure(&mut group, Group::suspend)?;
+        ensure!(error.contains("the nvshmem link cannot give its memory back"), "{error}");
         faults::refuse_between_calls(&mut group)?;
         if this.rank == 3 {
             faults::refuse(&mut group)?;

@@ -4,4 +4,5 @@ mod eager;
 mod faults;
 mod large;
 mod lifetimes;
+mod memory;
 mod shapes;

@@ -123,6 +123,10 @@ simulated! { lifetimes =>
     the_bytes_between_each_pair_of_ranks: InLockstep, one_node(1);
 }
 
+simulated! { memory =>
+    graphs_replay_harmlessly_while_suspended_and_rightly_afterwards: Free, one_node(1), nodes(1);
+}
+
 simulated! { low_latency_ordering =>
     calls_in_flight_up_to_the_limit: InLockstep, one_node(1), nodes(1);
     a_send_half_waits_for_no_peer: Free, one_node(1), nodes(1);
@@ -159,6 +163,7 @@ simulated! { normal_faults =>
 }
 
 simulated! { low_latency_faults =>
+    a_queued_query_of_the_mask_shows_the_rank_at_fault: Free, one_node(1), nodes(1);
     an_id_that_was_not_dispatched_is_named: Free, one_node(1), nodes(1);
     combine_leaves_out_the_ids_of_a_masked_rank: Free, one_node(1), nodes(1);
     calls_that_all_refuse_leave_the_group_usable: InLockstep, one_node(1);

@@ -29,6 +29,9 @@ mod low_latency_ordering;
 #[path = "../low_latency/shapes.rs"]
 mod low_latency_shapes;
 #[allow(dead_code)]
+#[path = "../intranode/memory.rs"]
+mod memory;
+#[allow(dead_code)]
 #[path = "../intranode/eager.rs"]
 mod normal_eager;
 #[allow(dead_code)]

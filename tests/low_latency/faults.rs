@@ -4,6 +4,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use ferry::interop::GroupExt;
 use ferry::{
     Cast, DType, Error, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions,
     LowLatencyPlan,
@@ -251,7 +252,33 @@ fn a_failed_allocation_gives_needed_and_free(executor: Executor) -> Result<()> {
         .map(drop)
 }
 
+/// The query is queued behind a call that has yet to fail.
+fn a_queued_query_of_the_mask_shows_the_rank_at_fault(executor: Executor) -> Result<()> {
+    let query = |group: &mut Group| {
+        let mut mask = group.device().upload(&[7_i32; 4], 4, 1)?;
+        group.query_mask(&mut mask).and_then(|()| mask.read::<i32>())
+    };
+    let checked = Barrier::new(4);
+    executor.run(4, &options().masking(true), |group| {
+        let before = query(group);
+        checked.wait();
+        ensure!(before? == [0; 4]);
+        if group.rank() == 2 {
+            return Ok(());
+        }
+        let queued = group.barrier();
+        let mask = query(group)?;
+        ensure!(mask == [0, 0, 1, 0], "{mask:?}");
+        ensure!(queued.and(group.synchronize()).is_err() && group.masked().is_empty());
+        group.recover(0)?;
+        ensure!(query(group)? == [0, 0, 1, 0] && group.masked() == [2]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
 on_every_topology!(
+    a_queued_query_of_the_mask_shows_the_rank_at_fault,
     combine_leaves_out_the_ids_of_a_masked_rank,
     an_id_that_was_not_dispatched_is_named,
     a_batch_that_is_too_large_on_one_rank_fails_on_all,

@@ -69,6 +69,8 @@ def test_a_lost_rank_shows_in_the_mask_and_stays_masked(site):
     if site.rank == 2:
         return buffer.destroy()
     assert interrupted(run) == (2 if site.device == "cpu" else None)
+    if site.device == "cuda":
+        torch.cuda.synchronize()
     mask, warning = query(site, buffer)
     assert mask == [0, 0, 1, 0] and "needs rank 2 on" in warning
     check(step, run, 1, [2])

@@ -2,6 +2,12 @@
 //! `tools/guest`, one test at a time, and changes that guest's network.
 
 mod doctor;
+#[allow(dead_code)]
+#[path = "../faults/replacement.rs"]
+mod replacement;
+#[allow(dead_code)]
+#[path = "../faults/work.rs"]
+mod work;
 
 use std::process::Command;
 use std::time::Duration;
@@ -14,6 +20,8 @@ use ferry_scenarios::{layer, step};
 use ferry_test_support::{Executor, Job, Memory, Pattern, failure};
 use googletest::prelude::{expect_eq, gtest};
 use serde_json::{Value, json};
+
+use crate::replacement::{Loss, Story};
 
 /// Runs a script, with `$n` as each of the four adapters' numbers.
 fn for_each_adapter(script: &str) -> Result<()> {
@@ -237,6 +245,21 @@ fn the_survivors_of_a_killed_and_of_a_stopped_rank_carry_on() -> Result<()> {
     processes.iter().step_by(2).try_for_each(|process| process.check())
 }
 
+/// Wire memory gets new pages, so a registration from before would deliver rows to the old ones.
+#[gtest]
+fn a_group_resumes_with_its_wire_memory_registered_anew() -> Result<()> {
+    let step = step::Scenario { hidden: 64, ..step::BASE };
+    let options = step.options().staging_bytes(1 << 20).link(Link::Verbs);
+    job(&[2, 2], 18).check(|device, rendezvous| {
+        let mut group = Group::join(&device, rendezvous, &options)?;
+        step.check_way(&mut group, step::WAYS[1], 0)?;
+        group.suspend()?;
+        ensure!(group.memory().wire == 0);
+        group.resume()?;
+        step.check_way(&mut group, step::WAYS[1], 1)
+    })
+}
+
 /// Gives every adapter the others' MAC addresses until it is dropped. No ARP is then needed, so a
 /// path that drops everything fails only once it carries data.
 fn with_known_addresses() -> Result<Change> {
@@ -445,4 +468,10 @@ fn the_granite_routing_verifies_on_two_and_four_nodes() -> Result<()> {
         );
     }
     Ok(())
+}
+
+#[gtest]
+fn a_new_process_takes_the_place_of_a_killed_rank_0() -> Result<()> {
+    let story = Story { nodes: &[0, 0, 1], lost: &[0], loss: Loss::Killed, link: Link::Verbs };
+    story.check(&job(&[4], 18).run(|device, process| story.play(&device, process.rank()))?)
 }

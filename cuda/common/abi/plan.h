@@ -22,7 +22,7 @@ typedef struct LayoutArgs {
   /// are then not derived from the ids. In `given_ranks`, any byte but 0 counts as 1.
   Address given_ranks;
   Address given_counts;
-  /// `[ranks]` uint32.
+  /// `[ranks]` uint32. It is not read on one node.
   Address node_of_rank;
   /// `Membership::masked`, optional. A top-k slot whose expert is on a masked rank counts as
   /// unused.

@@ -74,6 +74,10 @@ enum WaitReport {
 typedef struct Status {
   /// Set by the host: give up every wait.
   uint32_t abort;
+  /// Set by a kernel that has found its window `SUSPENDED`. The host clears it.
+  uint32_t ran_suspended;
+  /// Set by the host once it knows the root cause of a fault: the rank at fault, plus 1.
+  uint32_t blamed;
   uint32_t reserved;
   /// A kernel that has long waited for a peer keeps writing a `WaitReport` here, from which the
   /// host finds the cause of a stall. The host clears it.
@@ -89,5 +93,17 @@ typedef struct Status {
   /// From the same call: the rows of each local expert, without padding.
   uint32_t rows_per_expert[MAX_EXPERTS];
 } Status;
+
+/// The arguments of `cuda/layout/query_mask.cu`, which tells a caller in stream order which ranks
+/// are masked or at fault.
+typedef struct QueryMaskArgs {
+  /// The rank's `WindowHeader` and its `Status`.
+  Address window;
+  Address status;
+  /// Out, by rank, of `int32_t`.
+  Address mask;
+  uint32_t rank;
+  uint32_t ranks;
+} QueryMaskArgs;
 
 #endif  // CUDA_COMMON_ABI_STATUS_H_

@@ -84,10 +84,20 @@ typedef struct Traffic {
   uint64_t read[MAX_RANKS];
   /// The rows that its dispatches, in either mode, have sent to other nodes.
   uint64_t wire_rows;
+  /// By peer: for how long the calls of either mode have waited for it.
+  uint64_t waited_ns[MAX_RANKS];
+  /// By peer: the GPU's clock when a wait for it was last counted.
+  uint64_t waited_until[MAX_RANKS];
 } Traffic;
 
-/// In `WindowHeader::failed`: written by a peer that has masked the rank, to stop its kernels.
-enum Fence { FENCED = 2 };
+/// Values of `WindowHeader::failed` that stop a rank's kernels although they have no fault.
+enum Fence {
+  /// Written by a peer that has masked the rank.
+  FENCED = 2,
+  /// The window's memory has been given back, and only a placeholder for its header is mapped. So a
+  /// kernel must touch no window's data, and no wire memory, before it has read `failed`.
+  SUSPENDED = 3,
+};
 
 /// Which ranks are masked, that is, dropped from the group. Nothing goes to a masked rank, every
 /// wait for it succeeds, and its mailboxes stay zeros.

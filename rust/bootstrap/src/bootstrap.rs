@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::absent::{self, Absent};
 use crate::deadline::Deadline;
 use crate::error::SetupError;
 use crate::handshake::{Credentials, Identity, VERSION, new_nonce};
@@ -39,13 +40,14 @@ pub struct Bootstrap {
     /// another group with the same secret.
     name: String,
     settings: Settings,
-    places: Vec<Place>,
-    /// The ranks that take part: all of them, or in a recovery those that are not masked.
+    pub(crate) places: Vec<Place>,
+    absent: Absent,
+    /// The ranks that take part: those that are neither absent nor masked.
     present: Vec<usize>,
     /// The rank at fault, once a step has failed.
     blame: Option<Blame>,
     /// This rank's own IP address on its connection to the rendezvous, if that is over TCP.
-    rendezvous_ip: Option<IpAddr>,
+    pub(crate) rendezvous_ip: Option<IpAddr>,
     /// Carries the collective steps. It is `None` once the set-up has ended.
     messenger: Option<Arc<dyn Messenger>>,
     /// Unix sockets to the ranks that have the same [`Place`]. They exist only after a rendezvous
@@ -53,7 +55,7 @@ pub struct Bootstrap {
     neighbours: Option<Mesh>,
 }
 
-type Connections = BTreeMap<usize, Connection>;
+pub(crate) type Connections = BTreeMap<usize, Connection>;
 
 impl Bootstrap {
     /// Waits for all ranks to arrive. `timeout` bounds this wait, and that of each later step.
@@ -64,26 +66,55 @@ impl Bootstrap {
             let cause = format!("it is out of range for a group of {ranks} ranks");
             return Err(Error::Setup { rank, cause });
         }
-        let settings = Settings::from_env();
-        let id = settings.get("FERRY_NODE_ID").or(settings.get("NCCL_HOSTID"));
-        let node = rendezvous.node.take().or(id.map(|id| id.value.clone()));
-        let mut bootstrap = Self {
+        let absent = absent::resolve(&rendezvous.absent, rank, ranks)
+            .map_err(|cause| Error::Setup { rank, cause })?;
+        let mut bootstrap = Self::unconnected(rank, ranks, timeout, String::new(), String::new());
+        bootstrap.present.retain(|rank| !absent.contains_key(rank));
+        bootstrap.absent = absent;
+        let place = bootstrap.own_place(rendezvous.node.take());
+        match bootstrap.join(rendezvous.into_init_method(), place) {
+            Ok(()) => Ok(bootstrap),
+            Err(error) => Err(bootstrap.give_up(error)),
+        }
+    }
+
+    pub(crate) fn unconnected(
+        rank: usize,
+        ranks: usize,
+        timeout: Duration,
+        name: String,
+        secret: String,
+    ) -> Self {
+        Self {
             identity: Identity { version: VERSION, rank, ranks },
             timeout,
-            secret: String::new(),
-            name: String::new(),
-            settings,
+            secret,
+            name,
+            settings: Settings::from_env(),
             places: Vec::new(),
+            absent: Absent::new(),
             present: (0..ranks).collect(),
             blame: None,
             rendezvous_ip: None,
             messenger: None,
             neighbours: None,
-        };
-        match bootstrap.join(rendezvous.into_init_method(), Place::here(node)) {
-            Ok(()) => Ok(bootstrap),
-            Err(error) => Err(bootstrap.give_up(error)),
         }
+    }
+
+    /// Where this process runs. `node` is the id that its rendezvous has been given.
+    pub(crate) fn own_place(&self, node: Option<String>) -> Place {
+        let id = self.settings.get("FERRY_NODE_ID").or(self.settings.get("NCCL_HOSTID"));
+        Place::here(node.or(id.map(|id| id.value.clone())))
+    }
+
+    /// The ranks without which the group starts, each with the rank that stands for its node. That
+    /// is a present rank, unless the whole node is absent.
+    pub fn absent(&self) -> &BTreeMap<usize, usize> {
+        &self.absent
+    }
+
+    pub(crate) fn credentials(&self) -> Credentials<'_> {
+        Credentials { name: &self.name, secret: &self.secret, identity: self.identity }
     }
 
     /// This rank.
@@ -198,14 +229,16 @@ impl Bootstrap {
             let Some(mesh) = bootstrap.neighbours.as_ref().filter(|_| topology.nodes() > 1) else {
                 return bootstrap.step(purpose).all_gather(&()).map(|_| Connections::new());
             };
-            watched.retain(|peer| !mesh.connections.contains_key(peer));
+            watched.retain(|&peer| !mesh.reaches(peer) && !bootstrap.absent.contains_key(&peer));
             let remote = bootstrap.call(&watched, purpose)?;
             remote.values().for_each(address::give_up_on_silence);
             Ok(remote)
         })?;
         let messenger: Arc<dyn Messenger> = match self.neighbours.take() {
-            Some(mut mesh) => {
-                mesh.connections.extend(remote);
+            Some(mesh) => {
+                remote
+                    .into_iter()
+                    .for_each(|(peer, connection)| mesh.replace(peer, Some(connection)));
                 Arc::new(mesh)
             }
             None => self.messenger.clone().expect("the set-up has not ended"),
@@ -219,18 +252,20 @@ impl Bootstrap {
         }
     }
 
-    /// A bootstrap for a recovery, among some of the same ranks and with the same settings.
+    /// A bootstrap for a recovery or a meeting, among some of the same ranks and with the same
+    /// settings. `label` tells it from the group's others.
     pub(crate) fn successor(
         &self,
-        round: u64,
+        label: impl fmt::Display,
         messenger: Option<Arc<dyn Messenger>>,
         present: Vec<usize>,
     ) -> Self {
         Self {
-            name: format!("{}.{round}", self.name),
+            name: format!("{}.{label}", self.name),
             secret: self.secret.clone(),
             settings: self.settings.clone(),
             places: self.places.clone(),
+            absent: Absent::new(),
             present,
             blame: None,
             messenger,
@@ -243,9 +278,14 @@ impl Bootstrap {
         self.timeout
     }
 
-    /// Ends the bootstrap of a recovery, unless it has failed on any rank.
-    pub(crate) fn finish(&mut self) -> Result<()> {
-        self.attempt(|bootstrap| bootstrap.step("finish the recovery").all_gather(&()))?;
+    /// Waits for all ranks. If some do not come, the error says that they "did not" `purpose`.
+    pub fn barrier(&mut self, purpose: &'static str) -> Result<()> {
+        self.attempt(|bootstrap| bootstrap.step(purpose).all_gather(&())).map(drop)
+    }
+
+    /// Ends the bootstrap of a recovery or a meeting with a [`Bootstrap::barrier`].
+    pub fn finish(&mut self, purpose: &'static str) -> Result<()> {
+        self.barrier(purpose)?;
         self.messenger = None;
         Ok(())
     }
@@ -262,14 +302,25 @@ impl Bootstrap {
         allow_descriptors(
             ranks * if matches!(method, InitMethod::Threads { .. }) { ranks + 4 } else { 4 },
         );
+        let root = self.present[0];
+        let others = self.present.clone().into_iter().filter(|&peer| peer != rank);
         self.messenger = Some(match method {
+            InitMethod::Threads { .. } if !self.absent.is_empty() => {
+                let cause = "a group of threads cannot have absent ranks, as it admits nobody";
+                return Err(SetupError::Here(cause.to_owned()));
+            }
+            InitMethod::Invited(_) => {
+                return Err(SetupError::Here(
+                    "an invitation is only for joining a group".to_owned(),
+                ));
+            }
             InitMethod::Threads { endpoint, secret } => {
                 self.secret = secret;
                 Arc::new(endpoint)
             }
             InitMethod::Processes { name, secret } => {
                 (self.name, self.secret) = (name, secret);
-                Arc::new(Mesh::new(self.connect_on_this_host(peers_of(rank, ranks), deadline)?)?)
+                Arc::new(Mesh::new(self.connect_on_this_host(others.clone(), deadline)?)?)
             }
             InitMethod::Hosts { address, secret } => {
                 (self.name, self.secret) = ("ferry".to_owned(), secret);
@@ -280,11 +331,18 @@ impl Bootstrap {
         // the name or the port for another group without reaching a straggler of this one.
         let nonce = u64::from_le_bytes(new_nonce()?.as_chunks().0[0]);
         // Rank 0 may still be waiting for others, and may have begun long after this rank.
-        let step = match is_over_tcp && rank != 0 {
+        let step = match is_over_tcp && rank != root {
             true => self.step("gather the others, whom its log names"),
             false => Step { deadline, ..self.step("join") },
         };
-        let all = step.all_gather(&(place, nonce, self.rendezvous_ip))?;
+        let all = step.all_gather(&(place, nonce, self.rendezvous_ip, self.absent.clone()))?;
+        if let Some(peer) = self.present.iter().find(|&&peer| all[peer].3 != self.absent) {
+            return Err(SetupError::Here(format!(
+                "the ranks disagree on the absent ranks and their nodes: rank {rank} has {:?}, \
+                 rank {peer} has {:?}",
+                self.absent, all[*peer].3
+            )));
+        }
         self.name = format!("{:016x}", all[0].1);
         // Rank 0's host name may resolve to a loopback address on that host. The other ranks there
         // then reach rank 0 over the loopback, and only rank 0 has seen the address by which remote
@@ -293,8 +351,14 @@ impl Bootstrap {
         let known = self.rendezvous_ip.into_iter().chain(on_host.filter_map(|other| other.2));
         self.rendezvous_ip = known.min_by_key(IpAddr::is_loopback);
         self.places = all.into_iter().map(|(place, ..)| place).collect();
+        for (&absent, &beside) in &self.absent {
+            self.places[absent] = match self.absent.contains_key(&beside) {
+                true => Place::unknown(beside),
+                false => self.places[beside].clone(),
+            };
+        }
         if is_over_tcp {
-            let near = peers_of(rank, ranks).filter(|&peer| self.places[peer] == self.places[rank]);
+            let near = others.filter(|&peer| self.places[peer] == self.places[rank]);
             self.neighbours =
                 Some(Mesh::new(self.connect_on_this_host(near, Deadline::after(self.timeout))?)?);
         }
@@ -319,7 +383,7 @@ impl Bootstrap {
             })?;
         let purpose = format!("join the group {name:?} of {} ranks", self.identity.ranks);
         let mut request =
-            ConnectRequest { listener: Some(listener), purpose, ..ConnectRequest::default() };
+            ConnectRequest { listeners: vec![listener], purpose, ..ConnectRequest::default() };
         for peer in peers {
             if peer < rank {
                 request.callees.insert(peer, vec![address::on_this_host(name, peer)?]);
@@ -343,12 +407,14 @@ impl Bootstrap {
         }
         let purpose = format!("join the group of {} ranks at {address}", self.identity.ranks);
         let mut request = ConnectRequest { purpose, ..ConnectRequest::default() };
-        if self.rank() == 0 {
-            request.listener = Some(address::host_rendezvous(address, deadline)?);
-            request.callers = (1..self.identity.ranks).collect();
+        if self.rank() == self.present[0] {
+            request.listeners.push(address::host_rendezvous(address, deadline)?);
+            request.callers = self.present[1..].iter().copied().collect();
         } else {
             let addresses = address::resolve(address, deadline)?;
-            request.callees.insert(0, addresses.into_iter().map(Into::into).collect());
+            request
+                .callees
+                .insert(self.present[0], addresses.into_iter().map(Into::into).collect());
         }
         let connections = self.connect_all(request, deadline)?;
         let own =
@@ -369,7 +435,7 @@ impl Bootstrap {
         tracing::debug!(rank, address = %own, peers = peers.len(), "listening");
         let addresses = step.all_gather(&own)?;
         let request = ConnectRequest {
-            listener: Some(listener),
+            listeners: vec![listener],
             callers: peers.iter().copied().filter(|&peer| peer > rank).collect(),
             callees: peers
                 .iter()
@@ -391,19 +457,17 @@ impl Bootstrap {
         Ok(connections)
     }
 
-    fn connect_all(
+    pub(crate) fn connect_all(
         &self,
         request: ConnectRequest,
         deadline: Deadline,
     ) -> Result<Connections, SetupError> {
-        let credentials =
-            Credentials { name: &self.name, secret: &self.secret, identity: self.identity };
         let watch =
             || match self.messenger.as_ref().map_or(Ok(None), |messenger| messenger.departure())? {
                 Some((peer, departure)) => Err(SetupError::left(peer, departure)),
                 None => Ok(()),
             };
-        acceptor::connect(credentials, request, deadline, &watch)
+        acceptor::connect(self.credentials(), request, deadline, &watch)
     }
 
     fn step(&self, purpose: &'static str) -> Step<'_> {

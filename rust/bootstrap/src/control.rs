@@ -13,11 +13,14 @@ use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
 use ferry_core::{Blame, Cause, Result, Topology};
-use ferry_membership::{Config, Membership, Phase, Proposal, Remark, Stalls};
+use ferry_membership::{Config, Membership, Phase, ProbeMessage, Proposal, Stalls};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
+use crate::admission::{Arrivals, Door};
 use crate::bootstrap::Bootstrap;
+use crate::host::Place;
+use crate::meeting::{Meetings, Parcel};
 use crate::messenger::{Departure, Message, Messenger, peers_of};
 
 /// How often the thread polls the watcher. It must poll, because a kernel cannot wake a thread.
@@ -36,21 +39,21 @@ pub trait Watcher: Send + Sync {
     /// Called with the first failure that this rank hears of, which may be anywhere in the group.
     fn alarm(&self, blame: Blame);
 
-    /// Takes a message from the [`Inquiry`](ferry_membership::Inquiry) of `peer`.
-    fn hear(&self, peer: usize, remark: Remark);
+    /// Takes a message from the [`StallProbe`](ferry_membership::StallProbe) of `peer`.
+    fn hear(&self, peer: usize, message: ProbeMessage);
 
-    /// The messages that this rank's inquiry wants sent, each with its destination. It is polled as
+    /// The messages that this rank's stall probe wants sent, each with its destination. It is polled as
     /// often as `failure`.
-    fn remarks(&self) -> Vec<(usize, Remark)>;
+    fn probe_messages(&self) -> Vec<(usize, ProbeMessage)>;
 
     /// Called when the others go on without this rank. A rank that is in a recovery learns that from
     /// its vote instead.
     fn masked(&self);
 
-    /// Whether a call is held up, so that the paths to the peers should be probed.
+    /// Whether a call is held up, so that the paths to the peers should be pinged.
     fn is_held_up(&self) -> bool;
 
-    /// Takes what those probes have found. It comes before any failure that it may bear on.
+    /// Takes what those pings have found. It comes before any failure that it may bear on.
     fn note_stalls(&self, stalls: Stalls);
 }
 
@@ -64,13 +67,15 @@ pub(crate) enum Note {
     Alarm(Blame),
     /// A remote rank whose forwarder the sender is has left.
     Hearsay { rank: usize, departure: Departure },
-    /// A message between two inquiries, which a forwarder may have to pass on.
-    Remark { round: u64, from: usize, to: usize, remark: Remark },
+    /// A message between two stall probes, which a forwarder may have to pass on.
+    ProbeMessage { round: u64, from: usize, to: usize, message: ProbeMessage },
     /// A message between two memberships. The messages of a recovery's bootstrap belong to the
     /// proposal in the last report before them.
     Membership(ferry_membership::Message),
     /// The sender has left the bootstrap of a recovery.
     Abandoned(Departure),
+    /// A message of a meeting, which a forwarder may have to pass on.
+    Parcel { round: u64, from: usize, to: usize, parcel: Parcel },
 }
 
 /// What is known of a watched peer.
@@ -99,6 +104,11 @@ pub(crate) struct State {
     pub(crate) has_announced: bool,
     /// Whether the watcher's `alarm` has been called in this round.
     pub(crate) is_alarmed: bool,
+    pub(crate) meetings: Meetings,
+    /// Where each rank runs. A newcomer may change that.
+    pub(crate) places: Vec<Place>,
+    /// Connections to newcomers, until the channel's thread has taken them over.
+    pub(crate) arrivals: Option<Arrivals>,
     /// Why the channel itself has failed.
     pub(crate) breakdown: Option<String>,
 }
@@ -123,6 +133,8 @@ pub(crate) struct Channel {
 /// has closed. That never waits for a peer, and the watcher is not called afterwards.
 pub struct Control {
     pub(crate) channel: Arc<Channel>,
+    /// Open once this rank has invited a newcomer.
+    pub(crate) door: Mutex<Option<Door>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -144,40 +156,54 @@ impl Bootstrap {
         needs_majority: bool,
         watcher: Arc<dyn Watcher>,
     ) -> Result<Control> {
-        let (rank, places, timeout) = (self.rank(), self.places(), self.timeout());
-        let first_at = |place| places.iter().position(|other| other == place).expect("it is there");
-        let (hosts, peers) = (places.iter().map(first_at).collect(), watched_by(rank, topology));
-        let config = Config { rank, hosts, peers, timeout, needs_majority };
-        self.hand_over(topology, config.peers.clone(), |bootstrap, messenger| {
-            Control::start(
-                bootstrap.successor(0, None, Vec::new()),
-                topology,
-                config,
-                messenger,
-                watcher,
-            )
+        let config = self.membership_config(topology, needs_majority);
+        let (watched, absent) = (config.peers.clone(), self.absent().keys().copied().collect());
+        let membership = Membership::without(config, absent, Instant::now());
+        self.hand_over(topology, watched, |bootstrap, messenger| {
+            let first_bootstrap = bootstrap.successor(0, None, Vec::new());
+            Control::start(first_bootstrap, topology, membership, messenger, watcher)
         })
+    }
+
+    pub(crate) fn membership_config(&self, topology: &Topology, needs_majority: bool) -> Config {
+        let (rank, hosts, timeout) = (self.rank(), number_hosts(self.places()), self.timeout());
+        Config { rank, hosts, peers: watched_by(rank, topology), timeout, needs_majority }
     }
 }
 
+/// For each rank, the first rank that has the same place.
+pub(crate) fn number_hosts(places: &[Place]) -> Vec<usize> {
+    let first_at = |place| places.iter().position(|other| other == place).expect("it is there");
+    places.iter().map(first_at).collect()
+}
+
 impl Control {
-    fn start(
+    pub(crate) fn start(
         first_bootstrap: Bootstrap,
         topology: &Topology,
-        config: Config,
+        membership: Membership,
         messenger: Arc<dyn Messenger>,
         watcher: Arc<dyn Watcher>,
     ) -> io::Result<Self> {
-        let (rank, watched) = (config.rank, config.peers.clone());
-        let (masked, reported, has_announced, is_alarmed, breakdown) = Default::default();
+        let rank = first_bootstrap.rank();
+        let watched = watched_by(rank, topology);
+        let is_missing = |peer| messenger.as_mesh().is_some_and(|mesh| !mesh.reaches(peer));
+        let peer = |&rank: &usize| {
+            (rank, Peer { left: is_missing(rank).then_some(Departure::Died), ..Peer::default() })
+        };
+        let (reported, has_announced, is_alarmed, meetings, arrivals, breakdown) =
+            Default::default();
         let state = State {
-            membership: Membership::new(config, Instant::now()),
-            round: Some(0),
-            masked,
-            peers: watched.iter().map(|&peer| (peer, Peer::default())).collect(),
+            round: (membership.own().phase == Phase::Running).then_some(0),
+            masked: membership.own().proposal.masked.clone(),
+            membership,
+            peers: watched.iter().map(peer).collect(),
             reported,
             has_announced,
             is_alarmed,
+            meetings,
+            places: first_bootstrap.places().to_vec(),
+            arrivals,
             breakdown,
         };
         let channel = Arc::new(Channel {
@@ -195,7 +221,7 @@ impl Control {
         let thread = thread::Builder::new()
             .name("ferry-control".to_owned())
             .spawn(move || served.serve())?;
-        Ok(Self { channel, thread: Some(thread) })
+        Ok(Self { channel, door: Mutex::default(), thread: Some(thread) })
     }
 
     /// Announces the watcher's failure now, so that the process may exit without seeming at fault.
@@ -271,6 +297,11 @@ impl Channel {
         if let Departure::Failed(blame) = &departure {
             self.raise_alarm(state, blame.clone());
         }
+        self.report(state, peer, departure);
+    }
+
+    fn report(&self, state: &mut State, peer: usize, departure: Departure) {
+        state.meetings.note_departure(peer, departure.clone());
         self.watcher.peer_left(peer, departure);
     }
 
@@ -286,25 +317,45 @@ impl Channel {
     }
 
     fn serve(&self) {
-        let mut present = self.watched.clone();
         while !self.stopping.load(Ordering::Acquire) {
+            self.take_over_arrivals();
             self.announce(false);
             if let Some(round) = self.state().round {
-                for (to, remark) in self.watcher.remarks() {
-                    self.route(to, &Note::Remark { round, from: self.rank, to, remark });
+                for (to, message) in self.watcher.probe_messages() {
+                    self.route(to, &Note::ProbeMessage { round, from: self.rank, to, message });
                 }
             }
+            let present = self.connected();
             let messages = self.messenger.receive(&present, POLL_INTERVAL);
-            if let Err(error) =
-                messages.and_then(|messages| self.handle_all(messages, &mut present))
-            {
+            if let Err(error) = messages.and_then(|messages| self.handle_all(messages)) {
                 return self.lose_touch(&present, &error);
             }
         }
     }
 
+    /// The watched peers whose connections have not ended.
+    fn connected(&self) -> Vec<usize> {
+        let state = self.state();
+        state.peers.iter().filter(|(_, peer)| peer.left.is_none()).map(|(&rank, _)| rank).collect()
+    }
+
+    /// A bootstrap among the ranks that are not in `masked`, with the settings of the first.
+    pub(crate) fn new_bootstrap(
+        &self,
+        state: &State,
+        label: impl fmt::Display,
+        messenger: impl Messenger + 'static,
+        masked: &BTreeSet<usize>,
+    ) -> Bootstrap {
+        let present = (0..self.topology.ranks()).filter(|rank| !masked.contains(rank)).collect();
+        let mut bootstrap =
+            self.first_bootstrap.successor(label, Some(Arc::new(messenger)), present);
+        bootstrap.places.clone_from(&state.places);
+        bootstrap
+    }
+
     /// A rank that is not watched is reached through this rank's forwarder on its node.
-    fn route(&self, to: usize, note: &Note) {
+    pub(crate) fn route(&self, to: usize, note: &Note) {
         let forwarder = || self.topology.forwarder(self.rank, self.topology.node_of(to));
         self.tell([self.watched.binary_search(&to).map_or_else(|_| forwarder(), |_| to)], note);
     }
@@ -321,15 +372,11 @@ impl Channel {
         }
     }
 
-    fn handle_all(
-        &self,
-        messages: Vec<(usize, Message)>,
-        present: &mut Vec<usize>,
-    ) -> io::Result<()> {
+    fn handle_all(&self, messages: Vec<(usize, Message)>) -> io::Result<()> {
         let state = &mut *self.state();
         let senders: Vec<usize> = messages.iter().map(|(peer, _)| *peer).collect();
         for (peer, message) in messages {
-            self.handle(state, peer, message, present)?;
+            self.handle(state, peer, message)?;
         }
         if self.watcher.is_held_up() {
             state.membership.handle_wait();
@@ -341,18 +388,11 @@ impl Channel {
         Ok(())
     }
 
-    fn handle(
-        &self,
-        state: &mut State,
-        peer: usize,
-        message: Message,
-        present: &mut Vec<usize>,
-    ) -> io::Result<()> {
+    fn handle(&self, state: &mut State, peer: usize, message: Message) -> io::Result<()> {
         let known = state.peers.get_mut(&peer).expect("only watched peers are asked");
         let is_rank = |rank: usize| rank < self.topology.ranks();
         match message {
             Message::Left(departure) => {
-                present.retain(|&other| other != peer);
                 state.membership.handle_departure(peer, departure != Departure::Died);
                 known.left = Some(departure);
             }
@@ -375,16 +415,24 @@ impl Channel {
                         && !state.peers.contains_key(&rank)
                         && state.reported.insert(rank)
                     {
-                        self.watcher.peer_left(rank, departure);
+                        self.report(state, rank, departure);
                     }
                 }
-                Note::Remark { round, from, to, remark } if to == self.rank => {
+                Note::ProbeMessage { round, from, to, message } if to == self.rank => {
                     if state.round == Some(round) && is_rank(from) {
-                        self.watcher.hear(from, remark);
+                        self.watcher.hear(from, message);
                     }
                 }
-                note @ Note::Remark { to, .. } => self.tell([to], &note),
+                Note::Parcel { round, from, to, parcel } if to == self.rank => {
+                    state.meetings.deliver(round, from, parcel)
+                }
+                note @ (Note::ProbeMessage { to, .. } | Note::Parcel { to, .. }) => {
+                    self.tell([to], &note)
+                }
             },
+            Message::Descriptor(fd) if state.meetings.awaits_descriptor(peer) => {
+                state.meetings.deliver_descriptor(peer, fd)
+            }
             of_a_recovery => known.inbox.push_back(of_a_recovery),
         }
         Ok(())
@@ -403,7 +451,7 @@ impl Channel {
     fn lose(&self, peers: &[usize], departure: &Departure) {
         let messages = peers.iter().map(|&peer| (peer, Message::Left(departure.clone())));
         // Handling a departure cannot fail.
-        let _ = self.handle_all(messages.collect(), &mut Vec::new());
+        let _ = self.handle_all(messages.collect());
     }
 
     fn announce(&self, is_last: bool) {

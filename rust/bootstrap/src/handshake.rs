@@ -17,7 +17,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::Sha256;
 
 /// The version of everything that follows the handshake.
-pub(crate) const VERSION: u64 = 4;
+pub(crate) const VERSION: u64 = 5;
 
 const MAGIC: [u8; 8] = *b"ferry\0\r\n";
 const HELLO_BYTES: usize = 64;

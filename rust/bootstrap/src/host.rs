@@ -19,6 +19,11 @@ pub struct Place {
 }
 
 impl Place {
+    /// Stands for the unknown host of a node whose ranks are all absent. `rank` is one of them.
+    pub(crate) fn unknown(rank: usize) -> Self {
+        Self { host: rank as u64, name: "no host yet".to_owned(), node: None }
+    }
+
     pub(crate) fn here(node: Option<String>) -> Self {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         let namespaces =

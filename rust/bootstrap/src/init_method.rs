@@ -1,5 +1,6 @@
 //! The ways in which the ranks of a group find each other.
 
+use crate::admission::Invitation;
 use crate::threads::Endpoint;
 
 /// How a rank finds its peers. A `Rendezvous` holds one, and `Bootstrap::open` follows it.
@@ -10,4 +11,6 @@ pub(crate) enum InitMethod {
     Processes { name: String, secret: String },
     /// The ranks may be on any hosts, and connect to rank 0 at the TCP `address`.
     Hosts { address: String, secret: String },
+    /// The group is running, and one of its ranks has invited this process.
+    Invited(Invitation),
 }

@@ -5,7 +5,9 @@
 //! values and file descriptors in collective steps, as in NCCL's. It then becomes a [`Control`],
 //! whose thread tells a [`Watcher`] when and why a peer leaves. That thread also drives
 //! the state machines of `ferry_membership`. After a rank is lost, the survivors agree through them
-//! on a new membership, and set up again in a [`Reunion`].
+//! on a new membership, and set up again in a [`Recovery`].
+//! [`Control::meet`] gives a running group collective steps again, in which it can also connect
+//! to an [`Applicant`]: a new process that wants a masked rank's place.
 //!
 //! The bootstrap and the control channel send their messages through one trait, `Messenger`. Ranks
 //! that are threads implement it in memory, and the processes of one host as a full mesh of Unix
@@ -16,6 +18,8 @@
 #![deny(unsafe_code)]
 #![warn(missing_docs, unreachable_pub)]
 
+mod absent;
+mod admission;
 mod bootstrap;
 mod control;
 mod deadline;
@@ -25,10 +29,11 @@ mod host;
 mod init_method;
 mod interface;
 mod launcher;
+mod meeting;
 mod messenger;
 mod offer;
+mod recovery;
 mod rendezvous;
-mod reunion;
 mod settings;
 mod sockets;
 mod step;
@@ -36,11 +41,12 @@ mod step;
 mod tests;
 mod threads;
 
+pub use admission::{Applicant, Arrivals, is_invited};
 pub use bootstrap::Bootstrap;
 pub use control::{Control, Watcher};
 pub use host::Place;
 pub use messenger::Departure;
 pub use offer::{offer_address, this_host};
+pub use recovery::Recovery;
 pub use rendezvous::Rendezvous;
-pub use reunion::Reunion;
 pub use settings::{Family, NameList, Setting, Settings};

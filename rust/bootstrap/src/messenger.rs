@@ -8,6 +8,8 @@ use std::time::Duration;
 use ferry_core::{Blame, Cause};
 use serde::{Deserialize, Serialize};
 
+use crate::sockets::mesh::Mesh;
+
 /// The largest encoded value that ranks exchange.
 pub(crate) const MAX_VALUE_BYTES: usize = 16 << 20;
 
@@ -89,6 +91,11 @@ pub(crate) trait Messenger: Send + Sync {
     /// Tells `peers`, without waiting, that this rank is leaving. A peer that the message does not
     /// reach sees [`Departure::Died`].
     fn send_departure(&self, peers: &[usize], departure: &Departure);
+
+    /// The sockets that carry the messages, unless something else does.
+    fn as_mesh(&self) -> Option<&Mesh> {
+        None
+    }
 }
 
 pub(crate) fn peers_of(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {

@@ -1,9 +1,11 @@
 //! What a rank needs to join a group.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use ferry_core::Result;
 
+use crate::admission::Invitation;
 use crate::handshake::new_nonce;
 use crate::init_method::InitMethod;
 use crate::launcher::{self, Launch};
@@ -19,8 +21,10 @@ pub struct Rendezvous {
     ranks: usize,
     local_rank: usize,
     pub(crate) node: Option<String>,
+    /// For each rank that is absent at first, another rank of its node, or itself.
+    pub(crate) absent: BTreeMap<usize, usize>,
     /// `None` once used.
-    method: Option<InitMethod>,
+    pub(crate) method: Option<InitMethod>,
 }
 
 impl Rendezvous {
@@ -73,14 +77,31 @@ impl Rendezvous {
     /// `MASTER_ADDR` and the port after `MASTER_PORT`. Its groups must form one after the other.
     pub fn from_env() -> Result<Option<Rendezvous>> {
         Ok(launcher::detect(&Settings::from_env())?.map(
-            |Launch { rank, ranks, local_rank, method }| Self {
-                rank,
-                ranks,
-                local_rank,
-                node: None,
-                method: Some(method),
+            |Launch { rank, ranks, local_rank, method }| {
+                let mut rendezvous = Self::new(rank, ranks, method);
+                rendezvous.local_rank = local_rank;
+                rendezvous
             },
         ))
+    }
+
+    /// The rendezvous of a new process that takes a masked rank's place in a running group.
+    /// `invitation` is from `Group::invite`, and says which rank that is.
+    pub fn invited(invitation: &str) -> Result<Rendezvous> {
+        let invitation: Invitation = invitation.parse()?;
+        Ok(Self::new(invitation.rank, invitation.ranks, InitMethod::Invited(invitation)))
+    }
+
+    /// Lets a group with masking start without `rank`, which is masked until a process is admitted
+    /// in its place. It will be on the node of the rank `beside`. For the first rank of a node that is
+    /// absent as a whole, `beside` is that rank itself.
+    ///
+    /// All present ranks must declare the same. The lowest of them takes the part of rank 0 in the
+    /// rendezvous.
+    #[must_use]
+    pub fn without(mut self, rank: usize, beside: usize) -> Rendezvous {
+        self.absent.insert(rank, beside);
+        self
     }
 
     /// Lets one host simulate several nodes: ranks share a node only if they have the same `id`. By
@@ -107,7 +128,14 @@ impl Rendezvous {
     }
 
     fn new(rank: usize, ranks: usize, method: InitMethod) -> Self {
-        Self { rank, ranks, local_rank: rank, node: None, method: Some(method) }
+        Self {
+            rank,
+            ranks,
+            local_rank: rank,
+            node: None,
+            absent: BTreeMap::new(),
+            method: Some(method),
+        }
     }
 
     pub(crate) fn into_init_method(mut self) -> InitMethod {

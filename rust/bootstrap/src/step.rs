@@ -138,7 +138,9 @@ impl Step<'_> {
         let theirs =
             with_grace.receive(others.to_vec(), &message, Role::Root)?.into_iter().map(bytes);
         let answers = answer(&[(root, own)].into_iter().chain(theirs).collect::<Vec<_>>())?;
-        for &peer in others {
+        // In a meeting, the first rank of each node passes on the answers for the rest. It gets its
+        // own last, so that it cannot leave before it has done so.
+        for &peer in others.iter().rev() {
             self.messenger.send(peer, &Message::Value(check_size(answers[peer].clone())?))?;
         }
         self.receive(Vec::new(), &message, Role::Peer)?;
@@ -217,14 +219,14 @@ fn check_size(bytes: Arc<[u8]>) -> Result<Arc<[u8]>, SetupError> {
     Ok(bytes)
 }
 
-fn encode(value: &impl Serialize) -> Result<Arc<[u8]>, SetupError> {
+pub(crate) fn encode(value: &impl Serialize) -> Result<Arc<[u8]>, SetupError> {
     let bytes = serde_json::to_vec(value).map_err(|error| {
         SetupError::Here(format!("cannot encode a value for the peers: {error}"))
     })?;
     check_size(bytes.into())
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, SetupError> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, SetupError> {
     serde_json::from_slice(bytes)
         .map_err(|error| SetupError::Here(format!("cannot decode the peers' values: {error}")))
 }

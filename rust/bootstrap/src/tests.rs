@@ -12,7 +12,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use ferry_core::{Blame, Error, Result as Outcome, Topology, interrupt};
-use ferry_membership::{Remark, Stalls};
+use ferry_membership::{ProbeMessage, Stalls};
 use googletest::prelude::*;
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::net::{self, AddressFamily, SendFlags, SocketType};
@@ -255,9 +255,9 @@ impl Watcher for Recorder {
 
     fn alarm(&self, _: Blame) {}
 
-    fn hear(&self, _: usize, _: Remark) {}
+    fn hear(&self, _: usize, _: ProbeMessage) {}
 
-    fn remarks(&self) -> Vec<(usize, Remark)> {
+    fn probe_messages(&self) -> Vec<(usize, ProbeMessage)> {
         Vec::new()
     }
 

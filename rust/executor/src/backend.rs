@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_core::abi::{self, Address};
-use ferry_core::{Error, Kernel, Result};
+use ferry_core::{Kernel, Result};
 
 /// The unit in which a GPU maps memory.
 pub const PAGE_BYTES: usize = 2 << 20;
@@ -133,10 +133,73 @@ pub trait Region: Send + Sync {
         (end - start) as usize
     }
 
-    /// The addresses of each allocation that is mapped in it.
-    fn parts(&self) -> Vec<Range<Address>> {
-        vec![self.addresses()]
+    /// Gives the device's memory back, and keeps the addresses. Pinned host memory stays as it is.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may use the region until [`Region::restore`] has succeeded.
+    unsafe fn release(&self) {}
+
+    /// Undoes [`Region::release`]. The contents are unspecified.
+    fn restore(&self) -> Result<()> {
+        Ok(())
     }
+}
+
+/// Where [`Pages`] are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// In the device's own memory, which other processes can map too.
+    Device,
+    /// In pinned host memory, which only this process can map. Only tests ask for it.
+    Far,
+}
+
+/// Physical memory, which can be mapped at several addresses. It is freed when this value and all
+/// mappings are gone, in every process.
+pub trait Pages: Send + Sync {
+    /// A multiple of [`PAGE_BYTES`].
+    fn bytes(&self) -> usize;
+
+    /// A new file descriptor for [`VirtualMemory::import`].
+    fn export(&self) -> Result<OwnedFd>;
+
+    /// Maps all pages from `start` on, for the device to read and write.
+    ///
+    /// # Safety
+    ///
+    /// The addresses must be reserved, and have nothing mapped at them.
+    unsafe fn map(&self, start: Address) -> Result<()>;
+}
+
+/// A device's addresses and physical memory, each managed by itself, as with CUDA's virtual memory
+/// calls. Sizes are multiples of [`PAGE_BYTES`]. No method waits for the device.
+pub trait VirtualMemory: Send + Sync {
+    /// Allocates physical memory, with unspecified contents.
+    fn allocate(&self, bytes: usize, location: Location) -> Result<Box<dyn Pages>>;
+
+    /// Opens the memory that a peer has exported.
+    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Pages>>;
+
+    /// Reserves addresses, and returns the first.
+    fn reserve(&self, bytes: usize) -> Result<Address>;
+
+    /// Lets this device use pages that another device of this process has mapped.
+    fn grant(&self, mapped: Range<Address>) -> Result<()>;
+
+    /// Undoes one [`Pages::map`]. The addresses stay reserved.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may be using the addresses.
+    unsafe fn unmap(&self, mapped: Range<Address>);
+
+    /// Undoes one [`VirtualMemory::reserve`].
+    ///
+    /// # Safety
+    ///
+    /// The addresses must be the caller's, and have nothing mapped at them.
+    unsafe fn free(&self, reserved: Range<Address>);
 }
 
 /// GPU memory that an RDMA adapter may use.
@@ -168,25 +231,14 @@ pub trait Mark: Any + Send {
 /// An executor: a queue that runs work in order, and the memory for that work. The device's lock is
 /// held around every call.
 pub trait Backend: Any + Send {
-    /// Allocates device memory. If `shared`, it also returns a file descriptor through which other
-    /// processes can map the memory.
-    fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)>;
+    /// Allocates device memory for this process alone.
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Region>>;
 
-    /// Allocates a region that begins with `header_bytes` of device memory, a multiple of
-    /// [`PAGE_BYTES`], and goes on in pinned host memory. Only this process can map it.
-    fn allocate_far(
-        &self,
-        _header_bytes: usize,
-        _data_bytes: usize,
-    ) -> Result<(Box<dyn Region>, OwnedFd)> {
-        Err(Error::invalid("far data", "only a real GPU can keep a window's data in host memory"))
-    }
+    /// What windows and arenas are made from. It needs no lock.
+    fn virtual_memory(&self) -> Arc<dyn VirtualMemory>;
 
-    /// Maps memory that a peer has allocated as `shared`.
-    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>>;
-
-    /// Lets this device use a region that another device of this process has allocated.
-    fn adopt(&self, region: &dyn Region) -> Result<()>;
+    /// Learns where the rank's window is, which only the simulator needs to know.
+    fn note_window(&self, _addresses: Range<Address>) {}
 
     /// Allocates host memory that kernels can use too.
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>>;

@@ -41,7 +41,7 @@ pub fn close(
         _keep_alive: keep_alive,
     };
     if closing.has_drained() {
-        return closing.finish();
+        return closing.finish(false);
     }
     // If no thread can be started, the memory must leak rather than be freed while it is in use.
     let mut closing = ManuallyDrop::new(Some(closing));
@@ -53,7 +53,7 @@ pub fn close(
             }
             thread::sleep(Duration::from_millis(1));
         }
-        closing.finish();
+        closing.finish(true);
     };
     if let Err(error) = thread::Builder::new().name("ferry-close".to_owned()).spawn(wait) {
         tracing::warn!("aborting a closed group's queued calls, for want of a thread: {error}");
@@ -67,17 +67,22 @@ impl Closing {
             let queue = self.device.try_queue().filter(|queue| !queue.backend.is_capturing());
             let Some(mut queue) = queue else { return false };
             queue.closed.extend(self.memory.take());
-            // This fails only if the context is lost, and its work with it.
-            self.end = queue.join().and_then(|()| queue.backend.mark()).ok();
+            // These fail only if the context is lost, and its work with it.
+            let is_busy = queue.join().is_ok() && !queue.backend.is_idle();
+            self.end = is_busy.then(|| queue.backend.mark().ok()).flatten();
         }
         self.end.as_ref().is_none_or(|end| end.is_reached())
     }
 
-    fn finish(self) {
+    /// `is_late` says that the caller has gone on. It may then replay a graph of its own at any
+    /// moment, also while the window's addresses have nothing behind them, so the memory stays.
+    fn finish(self, is_late: bool) {
         // A graph of this group may still be replayed, and its kernels must then not wait for
         // peers.
         self.status.abort();
-        if let Some(mut queue) = self.device.try_queue() {
+        if let Some(mut queue) = self.device.try_queue()
+            && !(is_late && queue.is_in_foreign_graph())
+        {
             queue.free_closed();
         }
     }

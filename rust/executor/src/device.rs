@@ -5,12 +5,12 @@ use std::ffi::c_void;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt};
+use std::{env, fmt, process};
 
 use ferry_core::{Error, Result};
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 
-use crate::backend::{Backend, Capabilities, DeviceKind, Mark};
+use crate::backend::{Backend, Capabilities, DeviceKind, Mark, VirtualMemory};
 use crate::cpu;
 use crate::cuda::backend::Cuda;
 use crate::cuda::context::Context;
@@ -26,9 +26,19 @@ use crate::queue::Queue;
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
+/// The same for two devices whose memory is the same: those of one process on one GPU, or on the
+/// CPU. A forked child has another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Home {
+    process: u32,
+    kind: DeviceKind,
+    uuid: u128,
+}
+
 struct Inner {
     capabilities: Capabilities,
     stream: usize,
+    memory: Arc<dyn VirtualMemory>,
     queue: Mutex<Queue>,
     /// The lock behind `CaptureGuard`.
     capture_lock: ReentrantMutex<()>,
@@ -133,6 +143,7 @@ impl Device {
         Self(Arc::new(Inner {
             capabilities,
             stream,
+            memory: backend.virtual_memory(),
             queue: Mutex::new(Queue::new(backend)),
             capture_lock: ReentrantMutex::new(()),
         }))
@@ -164,6 +175,14 @@ impl Device {
             DeviceKind::Cpu => Arc::as_ptr(&self.0) as u64,
             DeviceKind::Cuda => self.0.stream as u64 ^ self.0.capabilities.uuid as u64,
         }
+    }
+
+    pub(crate) fn home(&self) -> Home {
+        Home { process: process::id(), kind: self.kind(), uuid: self.0.capabilities.uuid }
+    }
+
+    pub(crate) fn virtual_memory(&self) -> Arc<dyn VirtualMemory> {
+        self.0.memory.clone()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

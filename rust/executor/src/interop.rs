@@ -52,6 +52,16 @@ pub unsafe fn allocate_in_captures(device: &Device, allocator: Arc<Allocator>) {
     device.queue().allocator = Some(allocator);
 }
 
+/// The bytes that `device` has allocated for ordinary tensors, whether or not they are in use.
+pub fn heap_bytes(device: &Device) -> usize {
+    device.queue().heap_bytes()
+}
+
+/// Whether the framework has captured work of `device`, which it may replay on any stream.
+pub fn is_in_foreign_graph(device: &Device) -> bool {
+    device.queue().is_in_foreign_graph()
+}
+
 /// Whether all work queued on `device` has ended. During a capture the answer is no.
 pub fn is_idle(device: &Device) -> bool {
     let queue = device.queue();

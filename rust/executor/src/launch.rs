@@ -1,8 +1,6 @@
 //! What the crates of normal and low-latency mode use to check their tensors and launch their
 //! kernels.
 
-use std::sync::Arc;
-
 use ferry_core::abi::{self, Address};
 use ferry_core::{DType, Error, Kernel, Result};
 
@@ -118,9 +116,8 @@ impl<'a> LaunchContext<'a> {
             uses_nvshmem: self.window.internode().is_some_and(|internode| internode.pes != 0),
         };
         let options = self.window.options().launch;
-        let memory: Arc<dyn Send + Sync> = self.window.memory();
         let mut queue = self.device().queue();
-        queue.keep(memory);
+        queue.keep_window(self.window);
         // SAFETY: the modes are trusted with the addresses, as `LaunchContext` says. The memory of
         // operands and tables is reused only in the queue's order, or else the queue keeps it.
         unsafe { queue.submit(&Work { kernel, grid, build, options }) }

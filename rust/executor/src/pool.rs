@@ -17,7 +17,7 @@ pub const ALIGNMENT: u64 = 256;
 /// A range of a region, and which parts of it are free.
 pub struct Pool {
     ranges: Mutex<RangeAllocator<Address>>,
-    _region: Arc<dyn Region>,
+    region: Arc<dyn Region>,
 }
 
 /// An allocation from a pool, which is freed when this is dropped.
@@ -27,6 +27,8 @@ pub struct Block {
     /// Whether the memory is from a framework's allocator, during that framework's capture. The
     /// framework knows when it can be reused, so the queue need not keep it.
     pub is_borrowed: bool,
+    /// In an arena, whoever has lent the block, and counts its loans by the references to it.
+    pub lender: Option<Arc<dyn Send + Sync>>,
 }
 
 /// Memory from a framework's allocator.
@@ -47,7 +49,12 @@ impl Pool {
     pub fn new(region: Arc<dyn Region>, offsets: Range<usize>) -> Arc<Self> {
         let address = |offset: usize| region.address() + offset as u64;
         let ranges = RangeAllocator::new(address(offsets.start)..address(offsets.end));
-        Arc::new(Self { ranges: Mutex::new(ranges), _region: region })
+        Arc::new(Self { ranges: Mutex::new(ranges), region })
+    }
+
+    /// The size of the whole region.
+    pub fn region_bytes(&self) -> usize {
+        self.region.bytes()
     }
 
     /// Takes a block from the smallest free range that is large enough. Even a block of 0 bytes has
@@ -55,7 +62,7 @@ impl Pool {
     pub fn take(self: &Arc<Self>, bytes: usize) -> Option<Block> {
         let bytes = (bytes as u64).max(1).checked_next_multiple_of(ALIGNMENT)?;
         let range = self.ranges.lock().allocate_range(bytes).ok()?;
-        Some(Block { pool: self.clone(), range, is_borrowed: false })
+        Some(Block { pool: self.clone(), range, is_borrowed: false, lender: None })
     }
 }
 

@@ -5,21 +5,22 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use ferry_core::Result;
 
-use crate::backend::Region;
+use crate::backend::{Location, PAGE_BYTES, Pages};
 use crate::device::Device;
+use crate::reservation::Reservation;
 
 /// A small allocation that peers try to map.
 pub struct Probe {
     device: Device,
-    region: Box<dyn Region>,
+    _pages: Box<dyn Pages>,
     fd: OwnedFd,
 }
 
 impl Probe {
     /// Allocates a probe on `device`.
     pub fn new(device: &Device) -> Result<Self> {
-        let (region, fd) = device.queue().backend.allocate(1, true)?;
-        Ok(Self { device: device.clone(), region, fd: fd.expect("it is shared") })
+        let pages = device.virtual_memory().allocate(PAGE_BYTES, Location::Device)?;
+        Ok(Self { device: device.clone(), fd: pages.export()?, _pages: pages })
     }
 
     /// The file descriptor that peers pass to [`Probe::reach`].
@@ -27,9 +28,10 @@ impl Probe {
         self.fd.as_fd()
     }
 
-    /// Maps a peer's probe and unmaps it again. It has the size of this one, because all GPUs that
-    /// Ferry runs on have the same page size.
+    /// Maps a peer's probe and unmaps it again.
     pub fn reach(&self, theirs: BorrowedFd<'_>) -> Result<()> {
-        self.device.queue().backend.import(theirs, self.region.bytes()).map(drop)
+        let memory = self.device.virtual_memory();
+        let pages = memory.import(theirs, PAGE_BYTES)?;
+        Reservation::holding(memory, &*pages).map(drop)
     }
 }

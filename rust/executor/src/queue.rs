@@ -8,11 +8,13 @@ use std::sync::atomic::AtomicBool;
 use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
 
-use crate::backend::{Backend, DeviceKind, Region, Work};
+use crate::arena::Arena;
+use crate::backend::{Backend, DeviceKind, PAGE_BYTES, Region, Work};
 use crate::pool::{ALIGNMENT, Block, Pool};
+use crate::window::Window;
 
-/// Small tensors share regions of this size.
-const SMALLEST_REGION: usize = 32 << 20;
+/// Small tensors share regions. Each new one doubles the heap, from a page up to this size.
+const LARGEST_SHARED_REGION: usize = 32 << 20;
 
 /// A framework's allocator. Given a size in bytes, it returns an address and a value that keeps the
 /// memory allocated.
@@ -20,6 +22,10 @@ pub type Allocator = dyn Fn(usize) -> Result<(Address, Box<dyn Send + Sync>)> + 
 
 /// The memory that captured or overlapped work uses, keyed by address so that each is kept once.
 pub(crate) type Kept = HashMap<usize, Arc<dyn Send + Sync>>;
+
+fn key(memory: &Arc<dyn Send + Sync>) -> usize {
+    Arc::as_ptr(memory).cast::<()>() as usize
+}
 
 /// A backend, and the memory that must outlive its work.
 ///
@@ -39,8 +45,10 @@ pub(crate) struct Queue {
     /// The memory used in graphs that the stream's owner captured. Ferry cannot know when those are
     /// destroyed, so it keeps this for as long as the device lives.
     foreign: Kept,
-    /// The windows of closed groups, which tensors, graphs and queued work may still use.
+    /// The windows of closed groups, which graphs and queued work may still use.
     pub closed: Vec<Arc<dyn Region>>,
+    /// The arenas of the device's groups. Queued work may use one after its last tensor is dropped.
+    pub arenas: Vec<Arc<Arena>>,
     /// Supplies tensors while the stream's owner is capturing it.
     pub allocator: Option<Arc<Allocator>>,
 }
@@ -55,6 +63,7 @@ impl Queue {
             overlapped: None,
             foreign: Kept::new(),
             closed: Vec::new(),
+            arenas: Vec::new(),
             allocator: None,
         }
     }
@@ -69,14 +78,15 @@ impl Queue {
         if kind == DeviceKind::Cpu {
             self.trim();
         }
-        let size = bytes.next_multiple_of(ALIGNMENT as usize).max(SMALLEST_REGION);
-        let (region, _) = match self.backend.allocate(size, false) {
+        let least = self.heap_bytes().clamp(PAGE_BYTES, LARGEST_SHARED_REGION);
+        let size = bytes.next_multiple_of(ALIGNMENT as usize).max(least);
+        let region = match self.backend.allocate(size) {
             Err(Error::OutOfMemory { .. })
                 if !self.forked && self.join_for_host("allocation").is_ok() =>
             {
                 self.backend.synchronize()?;
                 self.trim();
-                self.backend.allocate(size, false)?
+                self.backend.allocate(size)?
             }
             other => other?,
         };
@@ -86,22 +96,42 @@ impl Queue {
         Ok(pool.take(bytes).expect("the region was made for it"))
     }
 
-    /// Frees the heap's unused regions, and the closed windows that nothing uses.
-    fn trim(&mut self) {
+    /// The size of the heap, whether or not tensors use it.
+    pub fn heap_bytes(&self) -> usize {
+        self.heap.iter().map(|pool| pool.region_bytes()).sum()
+    }
+
+    /// Frees the heap's regions, the closed windows and the arenas that nothing uses. The queue must
+    /// be idle.
+    pub fn trim(&mut self) {
         self.heap.retain(|pool| Arc::strong_count(pool) > 1);
         self.free_closed();
     }
 
     /// Keeps memory from being reused while work that is not in the main queue may touch it.
     pub fn keep(&mut self, memory: Arc<dyn Send + Sync>) {
-        let key = Arc::as_ptr(&memory).cast::<()>() as usize;
         let kept = match (&mut self.capture, &mut self.overlapped) {
             (Some((_, kept)), _) => kept,
             _ if self.backend.is_capturing() => &mut self.foreign,
             (_, Some(kept)) if self.forked => kept,
             _ => return,
         };
-        kept.insert(key, memory);
+        kept.insert(key(&memory), memory);
+    }
+
+    /// [`Queue::keep`] for a window. A graph that the stream's owner captures keeps only the
+    /// window's addresses, or else closing the group would not free its memory.
+    pub fn keep_window(&mut self, window: &Window) {
+        if self.capture.is_none() && self.backend.is_capturing() {
+            self.foreign.extend(window.remains().map(|part| (key(&part), part)));
+        } else if self.capture.is_some() || self.forked {
+            self.keep(window.memory().clone());
+        }
+    }
+
+    /// Whether the stream's owner has captured any of Ferry's work.
+    pub fn is_in_foreign_graph(&self) -> bool {
+        !self.foreign.is_empty()
     }
 
     /// Makes further work wait for the overlapped work. Inside `Device::overlap` it does nothing.
@@ -125,11 +155,19 @@ impl Queue {
         self.join()
     }
 
-    /// Frees the closed windows that nothing uses any more. It does not wait for the queue.
+    /// Frees the closed windows and the arenas that nothing uses any more, and with a window the
+    /// heap's unused regions. It does not wait for the queue.
     pub fn free_closed(&mut self) {
-        let may_free = !self.closed.is_empty() && self.overlapped.is_none();
+        let is_used = |arena: &Arc<Arena>| Arc::strong_count(arena) > 1;
+        let is_due = !self.closed.is_empty() || !self.arenas.iter().all(is_used);
+        let may_free = is_due && self.overlapped.is_none();
         if may_free && !self.backend.is_capturing() && self.backend.is_idle() {
+            let windows = self.closed.len();
             self.closed.retain(|window| Arc::strong_count(window) > 1);
+            self.arenas.retain(is_used);
+            if self.closed.len() < windows {
+                self.heap.retain(|pool| Arc::strong_count(pool) > 1);
+            }
         }
     }
 
@@ -152,6 +190,7 @@ impl Drop for Queue {
             let _ = self.backend.synchronize();
         } else {
             mem::forget((mem::take(&mut self.heap), mem::take(&mut self.closed)));
+            mem::forget(mem::take(&mut self.arenas));
         }
     }
 }

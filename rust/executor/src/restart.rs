@@ -8,14 +8,12 @@
 //! rank.
 
 use std::mem::offset_of;
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::bytes_of;
 use ferry_core::abi::{self, Address, WindowHeader};
 use ferry_core::{Result, Topology};
 
-use crate::cpu;
 use crate::window::Window;
 
 impl Window {
@@ -28,10 +26,22 @@ impl Window {
     /// Fences a rank of this node: its kernels begin no further call, and on a GPU they give up at
     /// their next wait.
     pub fn fence(&self, local_rank: usize) -> Result<()> {
-        let to = self.region(local_rank).address() + offset_of!(WindowHeader, failed) as u64;
-        let fenced = abi::FENCED;
-        // SAFETY: both ranges hold a word.
-        unsafe { self.device().queue().backend.transfer(to, &raw const fenced as Address, 4) }
+        self.set_failed(local_rank, abi::FENCED)
+    }
+
+    /// Keeps this rank's kernels from beginning another call, as a fault of their own would.
+    pub fn stop_kernels(&self) -> Result<()> {
+        self.set_failed(self.peers().local_rank as usize, 1)
+    }
+
+    /// A window that is not mapped is left alone, since its rank cannot begin a call.
+    fn set_failed(&self, local_rank: usize, value: u32) -> Result<()> {
+        let (window, queue) = (self.mapping(local_rank), self.device().queue());
+        window.with_header(|header| {
+            let to = header + offset_of!(WindowHeader, failed) as u64;
+            // SAFETY: both ranges hold a word.
+            unsafe { queue.backend.transfer(to, &raw const value as Address, 4) }
+        })
     }
 
     /// Whether a peer has fenced this rank.
@@ -42,20 +52,26 @@ impl Window {
         Ok(word == abi::FENCED)
     }
 
-    /// Clears all signals and the fault. No rank of `topology` may be in a call. If the memory is
-    /// replaced, this returns the new memory's file descriptor, which the node's peers pass to
-    /// [`Window::follow`].
-    pub fn restart(&self, topology: &Topology) -> Result<Option<OwnedFd>> {
-        let (rank, traffic) = (self.peers().rank as usize, self.traffic()?);
-        let restarts = self.restarts.fetch_add(1, Relaxed) as u32 + 1;
-        let mut fd = None;
+    /// Clears all signals and the fault. No rank of `topology` may be in a call. If the memory
+    /// [is replaced](Window::is_replaced), the node's ranks must then map each other's again.
+    pub fn restart(&self, topology: &Topology) -> Result<()> {
+        let traffic = self.traffic()?;
+        self.restarts.fetch_add(1, Relaxed);
         if self.is_replaced() {
             assert!(self.layout().arena.is_empty());
-            fd = self.replace(self.peers().local_rank as usize, None)?;
+            self.renew()?;
         } else {
             self.write(0, &vec![0; offset_of!(WindowHeader, traffic)])?;
         }
-        let mut membership = abi::Membership { restarts, ..abi::zeroed() };
+        self.write_state(topology, &traffic)?;
+        self.status().clear();
+        Ok(())
+    }
+
+    /// Writes what a header keeps when its signals are cleared.
+    pub fn write_state(&self, topology: &Topology, traffic: &abi::Traffic) -> Result<()> {
+        let rank = self.peers().rank as usize;
+        let mut membership = abi::Membership { restarts: self.restarts() as u32, ..abi::zeroed() };
         for peer in (0..topology.ranks()).filter(|&peer| topology.is_masked(peer)) {
             membership.masked[peer] = 1;
             if topology.node_of(peer) == topology.node_of(rank) {
@@ -63,20 +79,6 @@ impl Window {
             }
         }
         self.write(offset_of!(WindowHeader, membership), bytes_of(&membership))?;
-        self.write(offset_of!(WindowHeader, traffic), bytes_of(&traffic))?;
-        self.status().clear();
-        Ok(fd)
-    }
-
-    /// Maps the new memory of a rank of this node in place of its old window.
-    pub fn follow(&self, local_rank: usize, fd: BorrowedFd<'_>) -> Result<()> {
-        self.replace(local_rank, Some(fd)).map(drop)
-    }
-
-    fn replace(&self, local_rank: usize, fd: Option<BorrowedFd<'_>>) -> Result<Option<OwnedFd>> {
-        assert!(self.is_replaced());
-        let (region, _no_kernel_runs) = (self.region(local_rank), self.device().queue());
-        // SAFETY: no other rank shares this mapping, and no tensor lies in it.
-        unsafe { cpu::replace(&*region, fd) }
+        self.write(offset_of!(WindowHeader, traffic), bytes_of(traffic))
     }
 }

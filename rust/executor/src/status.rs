@@ -39,6 +39,11 @@ impl StatusBlock {
         self.word(offset_of!(Status, gone) + 4 * peer).store(1, Release);
     }
 
+    /// Tells the kernels which rank is at fault.
+    pub fn blame(&self, rank: usize) {
+        self.word(offset_of!(Status, blamed)).store(rank as u32 + 1, Release);
+    }
+
     /// The fault on which the rank's kernels have given up, if any.
     pub fn fault(&self) -> Option<Fault> {
         let recorded = self.word(offset_of!(Status, fault.kind)).load(Acquire) != 0;
@@ -58,7 +63,9 @@ impl StatusBlock {
     pub fn clear(&self) {
         let gone = (0..ferry_core::abi::MAX_RANKS as usize)
             .map(|peer| offset_of!(Status, gone) + 4 * peer);
-        for offset in gone.chain([offset_of!(Status, abort), offset_of!(Status, fault.kind)]) {
+        let words =
+            [offset_of!(Status, abort), offset_of!(Status, blamed), offset_of!(Status, fault.kind)];
+        for offset in gone.chain(words) {
             self.word(offset).store(0, Release);
         }
         self.take_wait();
@@ -72,6 +79,12 @@ impl StatusBlock {
             pending.store(0, Release);
             report
         })
+    }
+
+    /// Whether a kernel has found the window suspended since this was last called.
+    pub fn take_ran_suspended(&self) -> bool {
+        let flag = self.word(offset_of!(Status, ran_suspended));
+        flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0
     }
 
     /// How many rows this rank will receive, by a count that has finished: with a row for each

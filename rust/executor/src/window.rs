@@ -1,13 +1,11 @@
-//! A rank's window, which is the memory that the other ranks of its node map, and the rank's
-//! mappings of theirs.
+//! A rank's window, which is the memory that the other ranks of its node map. `node.rs` has the
+//! rank's mappings of theirs.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::process;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -15,30 +13,17 @@ use ferry_core::abi::{self, Address, WindowHeader};
 use ferry_core::{DType, Directory, Error, Result, Topology, WindowLayout, WireLayout};
 use parking_lot::Mutex;
 
-use crate::backend::{Capabilities, DeviceKind, LaunchOptions, PAGE_BYTES, Region, Work};
+use crate::arena::Arena;
+use crate::backend::{Capabilities, DeviceKind, LaunchOptions, Location, PAGE_BYTES, Region};
+use crate::backing::{Backing, Lender};
 use crate::closing::close;
 use crate::device::Device;
-use crate::pool::Pool;
+use crate::mapping::Mapping;
+use crate::node::{Identity, Peer};
 use crate::status::StatusBlock;
-use crate::tensor::Tensor;
-use crate::tensor::bytes_of;
+use crate::suspension::Suspension;
+use crate::tensor::{Tensor, bytes_of};
 use crate::wire::Waker;
-
-/// This process's own windows, by serial number. Ranks that are threads share one mapping of each.
-static WINDOWS: Mutex<BTreeMap<u64, Weak<dyn Region>>> = Mutex::new(BTreeMap::new());
-
-/// What a peer needs to know of a window besides its file descriptor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Identity {
-    /// Differs between processes.
-    pub process: u64,
-    /// Differs between the devices of a process.
-    pub queue: u64,
-    /// Differs between the windows of a process.
-    pub serial: u64,
-    /// The size of the mapping.
-    pub bytes: u64,
-}
 
 /// Where a window's memory is, and how kernels are launched on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,27 +33,38 @@ pub struct WindowOptions {
     /// Whether all that follows the header and its tables is in pinned host memory, for tests. That
     /// moves the window's parts, so the ranks of a node must agree on it.
     pub has_far_data: bool,
+    /// Whether other groups with this option, and an arena of the same size, use the same arena.
+    pub shares_arena: bool,
+    /// Whether a framework lends from the arena, and orders the reuse of its blocks. The arena can
+    /// then be shared by all devices of the process on the same GPU, and not only on one device.
+    pub is_lent_by_framework: bool,
 }
 
-/// Moves all parts back, so that the first begins a page.
-fn past_header_pages(layout: WindowLayout) -> WindowLayout {
+impl WindowOptions {
+    pub(crate) fn data_location(&self) -> Location {
+        if self.has_far_data { Location::Far } else { Location::Device }
+    }
+}
+
+/// Moves back the parts that are mapped by themselves, so that each begins a page: the arena, and
+/// with far data the staging.
+fn on_pages(layout: WindowLayout, has_far_data: bool) -> WindowLayout {
     let WindowLayout { staging, eager, low_latency, arena } = layout;
-    let gap = staging.start.next_multiple_of(PAGE_BYTES) - staging.start;
+    let gap_before = |part: &Range<usize>| part.start.next_multiple_of(PAGE_BYTES) - part.start;
+    let moved = |part: Range<usize>, gap| part.start + gap..part.end + gap;
+    let gap = if has_far_data { gap_before(&staging) } else { 0 };
     let [staging, eager, low_latency, arena] =
-        [staging, eager, low_latency, arena].map(|part| part.start + gap..part.end + gap);
-    WindowLayout { staging, eager, low_latency, arena }
-}
-
-fn this_process() -> u64 {
-    static SALT: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..));
-    *SALT ^ u64::from(process::id())
+        [staging, eager, low_latency, arena].map(|part| moved(part, gap));
+    WindowLayout { staging, eager, low_latency, arena: moved(arena.clone(), gap_before(&arena)) }
 }
 
 /// Everything that a rank's kernels touch besides tensors.
-struct Memory {
-    own: Arc<dyn Region>,
+pub(crate) struct Memory {
+    pub own: Arc<Mapping>,
+    /// What is mapped in `own`. It is `None` while the window is suspended.
+    pub backing: Mutex<Option<Backing>>,
     /// The peers' windows, by local rank.
-    peers: Mutex<BTreeMap<usize, Arc<dyn Region>>>,
+    pub peers: Mutex<BTreeMap<usize, Peer>>,
     /// Keeps alive the memory that the kernels share with the link.
     others: Mutex<Vec<Box<dyn Send>>>,
     _status: Arc<StatusBlock>,
@@ -86,19 +82,19 @@ pub struct Window {
     device: Device,
     layout: WindowLayout,
     options: WindowOptions,
-    /// The memory and its arena, until the window is dropped.
-    open: Option<(Arc<Memory>, Arc<Pool>)>,
+    /// `None` only while the window is being dropped.
+    memory: Option<Arc<Memory>>,
     status: Arc<StatusBlock>,
     identity: Identity,
-    fd: Option<OwnedFd>,
-    peers: abi::Peers,
+    pub(crate) peers: abi::Peers,
     internode: Option<abi::Internode>,
     /// See [`Window::hold_until_closed`].
     keep_alive: Option<Box<dyn Send + Sync>>,
     /// See [`Window::let_calls_finish`].
     lets_calls_finish: AtomicBool,
-    /// How often the header has been cleared.
+    /// How often the membership has changed.
     pub(crate) restarts: AtomicU64,
+    pub(crate) suspension: Suspension,
 }
 
 impl Window {
@@ -111,34 +107,24 @@ impl Window {
         timeout: Duration,
         options: WindowOptions,
     ) -> Result<Self> {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
         let status = Arc::new(StatusBlock::new(device)?);
-        let mut queue = device.queue();
-        queue.join_for_host("joining a group")?;
-        queue.free_closed();
-        let layout = if options.has_far_data { past_header_pages(layout) } else { layout };
-        let (own, fd) = if options.has_far_data {
-            let header_bytes = layout.staging.start;
-            let (own, fd) =
-                queue.backend.allocate_far(header_bytes, layout.bytes() - header_bytes)?;
-            (own, Some(fd))
-        } else {
-            queue.backend.allocate(layout.bytes(), true)?
-        };
-        let own: Arc<dyn Region> = own.into();
-        let clear = Work::fill(own.address(), 0, size_of::<WindowHeader>());
-        // A new memfd is zeros already, and takes memory only where it is used.
-        if device.kind() != DeviceKind::Cpu {
-            // SAFETY: the header is in the window, which outlives the wait.
-            unsafe { queue.submit(&clear)? };
-            queue.backend.synchronize()?;
+        {
+            let mut queue = device.queue();
+            queue.join_for_host("joining a group")?;
+            queue.free_closed();
         }
-        drop(queue);
+        // The parts are allocated one by one, but the caller needs room for all of them.
+        let needed = layout.bytes() as u64;
+        let layout = on_pages(layout, options.has_far_data);
+        let backing = match Backing::allocate(device, &layout, &options, &status) {
+            Err(Error::OutOfMemory { free, .. }) => Err(Error::OutOfMemory { needed, free }),
+            other => other,
+        }?;
+        let own = Arc::new(Mapping::new(device, layout.bytes().next_multiple_of(PAGE_BYTES))?);
+        // SAFETY: nothing knows the addresses yet.
+        unsafe { backing.install(device, &own)? };
+        device.queue().backend.note_window(own.addresses());
 
-        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        let mut windows = WINDOWS.lock();
-        windows.retain(|_, window| window.strong_count() > 0);
-        windows.insert(serial, Arc::downgrade(&own));
         let mut peers = abi::Peers {
             status: status.address(),
             timeout_ns: timeout.as_nanos().min(1 << 62) as u64,
@@ -154,61 +140,31 @@ impl Window {
             ..Zeroable::zeroed()
         };
         peers.windows[peers.local_rank as usize] = own.address();
-        let bytes = own.bytes() as u64;
-        let memory = Arc::new(Memory {
-            own,
-            peers: Mutex::default(),
-            others: Mutex::default(),
-            _status: status.clone(),
-        });
         Ok(Self {
             device: device.clone(),
-            open: Some((memory.clone(), Pool::new(memory, layout.arena.clone()))),
-            identity: Identity { process: this_process(), queue: device.queue_id(), serial, bytes },
+            identity: Identity::register(device, &own),
+            memory: Some(Arc::new(Memory {
+                own,
+                backing: Mutex::new(Some(backing)),
+                peers: Mutex::default(),
+                others: Mutex::default(),
+                _status: status.clone(),
+            })),
             layout,
             options,
             status,
-            fd,
             peers,
             internode: None,
             keep_alive: None,
             lets_calls_finish: AtomicBool::new(false),
             restarts: AtomicU64::new(0),
+            suspension: Suspension::default(),
         })
     }
 
-    /// What the peers pass to [`Window::attach`] with the file descriptor.
+    /// What the peers pass to [`Window::attach`].
     pub fn identity(&self) -> Identity {
         self.identity
-    }
-
-    /// The file descriptor through which peers map the window. Only the first call returns it.
-    pub fn take_fd(&mut self) -> Option<OwnedFd> {
-        self.fd.take()
-    }
-
-    /// Maps the window of another rank of the node.
-    pub fn attach(
-        &mut self,
-        local_rank: usize,
-        identity: Identity,
-        fd: BorrowedFd<'_>,
-    ) -> Result<()> {
-        let nearby = (identity.process == this_process() && !self.is_replaced())
-            .then(|| WINDOWS.lock().get(&identity.serial).and_then(Weak::upgrade));
-        let region = match nearby.flatten() {
-            Some(region) => self.device.queue().backend.adopt(&*region).map(|()| region)?,
-            None if self.options.has_far_data => {
-                return Err(Error::invalid(
-                    "far data",
-                    "a node's ranks must be threads of one process",
-                ));
-            }
-            None => self.device.queue().backend.import(fd, identity.bytes as usize)?.into(),
-        };
-        self.peers.windows[local_rank] = region.address();
-        self.open().0.peers.lock().insert(local_rank, region);
-        Ok(())
     }
 
     /// Lets the kernels reach other nodes. `shared` owns the memory and the file descriptor that
@@ -221,7 +177,7 @@ impl Window {
         shared: impl Send + 'static,
     ) -> Result<()> {
         let to = self.set_directory(directory, wire)?;
-        self.open().0.others.lock().push(Box::new(shared));
+        self.memory().others.lock().push(Box::new(shared));
         self.internode = Some(directory.describe(to, sizes));
         Ok(())
     }
@@ -247,7 +203,7 @@ impl Window {
 
     /// A handle with which the link wakes this rank. A GPU's kernels poll, and so have none.
     pub fn waker(&self) -> Option<Waker> {
-        self.device.queue().backend.wakes_proxy().then(|| Waker(self.open().0.own.clone()))
+        self.device.queue().backend.wakes_proxy().then(|| Waker(self.memory().own.clone()))
     }
 
     /// Drops `keep_alive` once the window is dropped and the calls queued by then have ended.
@@ -295,24 +251,43 @@ impl Window {
         self.peers.windows[self.peers.local_rank as usize]
     }
 
+    /// The arena, unless its size is 0 or the window is suspended.
+    pub fn arena(&self) -> Option<Arc<Arena>> {
+        self.with_lender(|lender| Some(lender.arena.clone()))
+    }
+
     /// Allocates a tensor in the arena, where peers can read and write it without a copy. Returns
-    /// `None` if the arena has no room.
+    /// `None` if the arena has no room, or if lending is not safe now.
     pub fn lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
         let bytes = bytes_of(rows, columns, dtype)?;
-        let block = self.open().1.take(bytes);
+        let block = self.with_lender(|lender| {
+            lender.arena.take_for(lender.clone(), bytes).filter(|_| lender.arena.is_safe())
+        });
         Ok(block.map(|block| Tensor::in_block(&self.device, block, rows, columns, dtype)))
     }
 
-    /// Where `tensor` is in the window, if it lies in the arena.
+    /// How many tensors from [`Window::lend`] are alive, or are kept by a graph.
+    pub fn lent_tensors(&self) -> usize {
+        self.with_lender(|lender| Some(Arc::strong_count(lender) - 1)).unwrap_or(0)
+    }
+
+    /// Where peers find `tensor` in the window, if it lies in the arena.
     pub fn offset_of(&self, tensor: &Tensor) -> Option<u64> {
-        let (extent, arena) = (tensor.extent(), &self.layout.arena);
-        let start = extent.start.checked_sub(self.header())?;
-        (start >= arena.start as u64 && extent.end - self.header() <= arena.end as u64)
-            .then_some(start)
+        let arena = self.with_lender(|lender| Some(lender.arena.addresses()))?;
+        let extent = tensor.extent();
+        (arena.start <= extent.start && extent.end <= arena.end)
+            .then(|| self.layout.arena.start as u64 + (extent.start - arena.start))
+    }
+
+    fn with_lender<T>(&self, read: impl FnOnce(&Arc<Lender>) -> Option<T>) -> Option<T> {
+        self.memory().backing.lock().as_ref()?.lender.as_ref().and_then(read)
     }
 
     /// Waits for the device, and returns how many bytes normal mode has moved.
     pub fn traffic(&self) -> Result<abi::Traffic> {
+        if let Some(traffic) = self.suspension.traffic() {
+            return Ok(traffic);
+        }
         let mut traffic = abi::Traffic::zeroed();
         let from = self.header() + offset_of!(WindowHeader, traffic) as u64;
         let mut queue = self.device.queue();
@@ -332,24 +307,19 @@ impl Window {
         unsafe { self.device.queue().backend.transfer(to, from, bytes.len()) }
     }
 
-    /// The window of a rank of this node, which may be this rank.
-    pub(crate) fn region(&self, local_rank: usize) -> Arc<dyn Region> {
-        let memory = &self.open().0;
-        memory.peers.lock().get(&local_rank).unwrap_or(&memory.own).clone()
+    /// What a kernel still reads or writes once the window's memory is gone.
+    pub(crate) fn remains(&self) -> [Arc<dyn Send + Sync>; 2] {
+        [self.memory().own.keep_addresses(), self.status.clone()]
     }
 
-    pub(crate) fn memory(&self) -> Arc<dyn Send + Sync> {
-        self.open().0.clone()
-    }
-
-    fn open(&self) -> &(Arc<Memory>, Arc<Pool>) {
-        self.open.as_ref().expect("only `drop` takes it")
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        self.memory.as_ref().expect("only `drop` takes it")
     }
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
-        let Some((memory, _)) = self.open.take() else { return };
+        let Some(memory) = self.memory.take() else { return };
         close(
             self.device.clone(),
             memory,

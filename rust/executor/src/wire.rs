@@ -55,6 +55,18 @@ impl WireMemory {
         unsafe { device.queue().backend.transfer(to, from, bytes.len()) }
     }
 
+    /// Gives the memory back and keeps its addresses, unless it is pinned host memory. No kernel and
+    /// no link may use it until [`WireMemory::restore`], and no adapter may have it registered.
+    pub fn release(&self) {
+        // SAFETY: Ferry's crates are trusted with that, as they are with a kernel's addresses.
+        unsafe { self.region.release() }
+    }
+
+    /// Undoes [`WireMemory::release`]. The contents are unspecified.
+    pub fn restore(&self) -> Result<()> {
+        self.region.restore()
+    }
+
     /// A dma-buf of GPU memory, if the driver can make one.
     pub fn dma_buf(&self) -> Option<Result<OwnedFd>> {
         self.on_gpu.as_ref().map(|memory| memory.dma_buf())

@@ -2,6 +2,7 @@
 //! from the same descriptions of all ranks' hardware, so all get the same.
 
 use std::collections::HashMap;
+use std::slice;
 
 use ferry_core::abi;
 use ferry_executor::{Budget, Capabilities, DeviceKind};
@@ -42,6 +43,11 @@ impl Hardware {
             generation: device.generation,
             acts_alone: device.kind == DeviceKind::Cuda && emulation::is_on(emulation::OWN_GPU),
         }
+    }
+
+    /// What to expect of the device of an absent rank: one like this, which it has to itself.
+    pub fn for_absent(&self, rank: usize) -> Self {
+        Self { uuid: [rank as u64, u64::MAX], ..self.clone() }
     }
 
     /// Whether both are the same GPU, or the CPU of the same host.
@@ -106,6 +112,24 @@ pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budge
     (budget, ((gbps / GBPS_PER_SM / 2.0).ceil() as u32).saturating_mul(2).clamp(1, budget.sms))
 }
 
+/// Checks that a newcomer's GPU can run the kernels of a group that has `budget`.
+pub fn check_fits(device: &Hardware, nodes: usize, budget: &Budget) -> Result<(), String> {
+    let own = agree(slice::from_ref(device), nodes, None).0;
+    let fits = own.sms >= budget.sms
+        && own.resident_sms >= budget.resident_sms
+        && own.shared_bytes >= budget.shared_bytes;
+    if fits || !device.is_gpu {
+        return Ok(());
+    }
+    Err(format!(
+        "its GPU has {} SMs with {} bytes of shared memory, and the group's kernels need {} with {}",
+        device.sms,
+        device.shared_bytes,
+        budget.sms.max(2 * budget.resident_sms),
+        budget.shared_bytes
+    ))
+}
+
 /// The SMs of a low-latency call whose caller has set no budget, given the largest budget.
 ///
 /// Nothing else runs during a decoding step, so it takes the largest grid that still does both
@@ -134,6 +158,19 @@ mod tests {
             generation: 9,
             acts_alone: false,
         }
+    }
+
+    #[gtest]
+    fn a_newcomer_needs_a_gpu_as_large_as_the_smallest_of_the_group() {
+        let budget = agree(&[hopper(0, 132), hopper(1, 114)], 2, None).0;
+        expect_eq!(check_fits(&hopper(2, 114), 2, &budget), Ok(()));
+        let error = check_fits(&hopper(2, 78), 2, &budget);
+        expect_that!(
+            error,
+            err(all!(contains_substring("78 SMs"), contains_substring("need 114")))
+        );
+        let small = Hardware { shared_bytes: 99 << 10, ..hopper(2, 188) };
+        expect_that!(check_fits(&small, 2, &budget), err(contains_substring("101376 bytes")));
     }
 
     #[gtest]

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferry_bootstrap::Rendezvous;
 use ferry_core::{DType, EvenSplit, Result};
@@ -13,7 +14,7 @@ use ferry_link::Link;
 use crate::in_flight::Sequence;
 use crate::options::{GroupOptions, check_sms};
 use crate::rank_state::RankState;
-use crate::setup;
+use crate::{newcomer, setup};
 
 /// One rank's handle to a group of ranks, much like an NCCL communicator.
 ///
@@ -41,6 +42,9 @@ pub struct Group {
     /// The SM budget that the caller has set, if any.
     pub(crate) sms: Option<u32>,
     pub(crate) is_eager: bool,
+    pub(crate) first_step: u64,
+    /// What [`Group::waits`] was at the last [`Group::straggler`].
+    pub(crate) waits_compared: Vec<Duration>,
 }
 
 /// The bytes of rows and scales that a rank's normal-mode calls have moved to and from each peer.
@@ -59,10 +63,15 @@ pub struct Traffic {
 impl Group {
     /// Waits for the other ranks, finds out which of them share a node, and sets up the group. A
     /// group has from 1 to 1024 ranks.
+    ///
+    /// With [`Rendezvous::invited`], it waits for a running group to [admit](Group::admit) it.
     pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<Self> {
-        let state = setup::join(device, rendezvous, options)?;
-        let mut group =
-            Self { sms: None, is_eager: true, state: Arc::new(state), sequence: Arc::default() };
+        let (state, first_step) = match ferry_bootstrap::is_invited(&rendezvous) {
+            true => newcomer::join(device, rendezvous, options)?,
+            false => (setup::join(device, rendezvous, options)?, 0),
+        };
+        let (state, (sms, sequence, waits_compared)) = (Arc::new(state), Default::default());
+        let mut group = Self { state, sequence, sms, is_eager: true, first_step, waits_compared };
         options.sms.map_or(Ok(()), |sms| group.set_sms(sms))?;
         if group.rank() == 0 {
             tracing::info!(target: "ferry::version", "{}", group.summary());
@@ -117,12 +126,12 @@ impl Group {
     /// The SM budget: the most SMs that a call now takes. On the CPU it is 1. The default budget
     /// does not hold for low-latency calls; see [`GroupOptions::sms`].
     pub fn sms(&self) -> usize {
-        self.sms.unwrap_or(self.state.default_sms) as usize
+        self.sms.unwrap_or(self.state.charter.default_sms) as usize
     }
 
     /// Changes [`GroupOptions::sms`] for later calls. All ranks must do so between the same calls.
     pub fn set_sms(&mut self, sms: usize) -> Result<()> {
-        self.sms = Some(check_sms(sms)?.min(self.state.budget.sms));
+        self.sms = Some(check_sms(sms)?.min(self.state.charter.budget.sms));
         Ok(())
     }
 
@@ -163,6 +172,7 @@ impl Group {
     /// ended.
     pub fn check(&self) -> Result<()> {
         self.state.check()?;
+        self.state.check_replays()?;
         self.state.health.check_routing()
     }
 
@@ -182,6 +192,7 @@ impl Group {
         let _guard = CaptureGuard::take(self.device());
         let mut context = self.state.context(self.sms() as u32);
         context.budget.is_eager = self.is_eager;
+        self.state.check_awake()?;
         self.recover_if_due()?;
         self.state.check()?;
         let result = work(&context).inspect_err(|error| {

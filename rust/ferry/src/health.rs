@@ -1,5 +1,5 @@
 //! A rank's record of failures. Its kernels, its link and the control channel all report here, and
-//! the rank's calls ask here whether it has failed and why. `verdict.rs` finds the root cause.
+//! the rank's calls ask here whether it has failed and why. `root_cause.rs` finds the root cause.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,10 +10,10 @@ use ferry_bootstrap::{Departure, Watcher};
 use ferry_core::{Blame, Cause, Error, Result, abi, interrupt, operation_name};
 use ferry_executor::StatusBlock;
 use ferry_link::{Observer, OpenLink, ProxyHandle};
-use ferry_membership::{Remark, Stalls, Wait};
+use ferry_membership::{ProbeMessage, Stalls, Wait};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::verdict::{Evidence, Verdict};
+use crate::root_cause::{Evidence, RootCause};
 
 /// The announcement of a failure waits this long for the rank's last puts to leave. A fault that
 /// the host has found also waits this long for a kernel's own, which names the call.
@@ -26,23 +26,32 @@ struct Record {
     /// A fault that the host has found. A kernel's fault takes precedence.
     fault: Option<abi::Fault>,
     failed_at: Option<Instant>,
-    verdict: Option<Verdict>,
+    root_cause: Option<RootCause>,
+    /// Whether the ranks are closing the link on purpose.
+    ignores_link: bool,
 }
 
 pub struct Health {
     rank: usize,
     timeout: Duration,
-    hosts: Vec<String>,
+    hosts: Mutex<Vec<String>>,
     status: Arc<StatusBlock>,
-    /// Whether `record` has a fault or a verdict.
+    /// Whether `record` has a fault or a root cause.
     is_recorded: AtomicBool,
     record: Mutex<Record>,
 }
 
 impl Record {
     fn new(rank: usize, timeout: Duration) -> Self {
-        let (proxy, fault, failed_at, verdict) = Default::default();
-        Self { evidence: Evidence::new(rank, timeout), proxy, fault, failed_at, verdict }
+        let (proxy, fault, failed_at, root_cause, ignores_link) = Default::default();
+        Self {
+            evidence: Evidence::new(rank, timeout),
+            proxy,
+            fault,
+            failed_at,
+            root_cause,
+            ignores_link,
+        }
     }
 
     fn is_sending(&self) -> bool {
@@ -58,7 +67,7 @@ impl Health {
         status: Arc<StatusBlock>,
     ) -> Self {
         let record = Mutex::new(Record::new(rank, timeout));
-        Self { rank, timeout, hosts, status, is_recorded: false.into(), record }
+        Self { rank, timeout, hosts: Mutex::new(hosts), status, is_recorded: false.into(), record }
     }
 
     /// Notes the link's current proxy. It must be called before the control channel starts or
@@ -68,7 +77,18 @@ impl Health {
         self.record().proxy = proxy;
     }
 
-    /// Clears the record in a recovery. Neither the control channel nor a proxy may be reporting.
+    /// Notes the names of the ranks' hosts, after a newcomer has changed them.
+    pub fn set_hosts(&self, hosts: Vec<String>) {
+        *self.hosts.lock() = hosts;
+    }
+
+    /// Takes no failure of the link for one of the group, until [`Health::forget`].
+    pub fn ignore_link(&self) {
+        self.record().ignores_link = true;
+    }
+
+    /// Clears the record, as the group recovers or resumes. No proxy may be running. A departure that
+    /// is forgotten here fails the collective steps that follow.
     pub fn forget(&self) {
         *self.record() = Record::new(self.rank, self.timeout);
         self.is_recorded.store(false, Ordering::Release);
@@ -76,7 +96,13 @@ impl Health {
 
     /// Makes every call fail with `error`, in place of any earlier one.
     pub fn condemn(&self, error: Error) {
-        self.record().verdict = Some(Verdict::own(self.rank, error));
+        self.condemn_with(RootCause::own(self.rank, error));
+    }
+
+    /// [`Health::condemn`], for a failure that may be another rank's.
+    pub fn condemn_with(&self, root_cause: RootCause) {
+        self.status.blame(root_cause.blame.rank);
+        self.record().root_cause = Some(root_cause);
         self.is_recorded.store(true, Ordering::Release);
         self.status.abort();
     }
@@ -92,10 +118,10 @@ impl Health {
     }
 
     /// If the rank has failed, waits up to two seconds to learn why.
-    pub fn await_verdict(&self) -> Option<Verdict> {
+    pub fn await_root_cause(&self) -> Option<RootCause> {
         while self.has_failed() {
-            if let Some(verdict) = self.ripe_verdict(false) {
-                return Some(verdict);
+            if let Some(root_cause) = self.ripe_root_cause(false) {
+                return Some(root_cause);
             }
             thread::sleep(Duration::from_millis(1));
         }
@@ -152,22 +178,23 @@ impl Health {
             .and_then(ProxyHandle::bottleneck);
         record
             .evidence
-            .inquiry
+            .stall_probe
             .handle_wait(Wait { peer: behind.unwrap_or(wait.peer), ..wait }, now);
     }
 
     /// The root cause, once it is time to announce it. The rank's last puts go first, because the
     /// peers may learn more from those than from the announcement, such as their own value in a
     /// mismatch.
-    fn ripe_verdict(&self, is_urgent: bool) -> Option<Verdict> {
+    fn ripe_root_cause(&self, is_urgent: bool) -> Option<RootCause> {
         let record = &mut *self.record();
         let waited = record.failed_at.get_or_insert_with(Instant::now).elapsed();
         let waited = if is_urgent { Duration::MAX } else { waited };
-        if record.verdict.is_none() {
+        if record.root_cause.is_none() {
             let fault = self.status.fault().or(record.fault.filter(|_| waited > LAST_PUTS))?;
-            record.verdict = record.evidence.judge(&fault, waited, &self.hosts);
+            record.root_cause = record.evidence.judge(&fault, waited, &self.hosts.lock());
+            record.root_cause.iter().for_each(|cause| self.status.blame(cause.blame.rank));
         }
-        record.verdict.clone().filter(|_| !record.is_sending() || waited > LAST_PUTS)
+        record.root_cause.clone().filter(|_| !record.is_sending() || waited > LAST_PUTS)
     }
 }
 
@@ -185,18 +212,21 @@ impl Watcher for Health {
     }
 
     fn failure(&self, is_last: bool) -> Option<Blame> {
-        self.has_failed().then(|| self.ripe_verdict(is_last)).flatten().map(|verdict| verdict.blame)
+        self.has_failed()
+            .then(|| self.ripe_root_cause(is_last))
+            .flatten()
+            .map(|root_cause| root_cause.blame)
     }
 
     fn alarm(&self, blame: Blame) {
         self.record().evidence.first_blame.get_or_insert((blame, Instant::now()));
     }
 
-    fn hear(&self, peer: usize, remark: Remark) {
-        self.record().evidence.inquiry.handle_remark(peer, remark);
+    fn hear(&self, peer: usize, message: ProbeMessage) {
+        self.record().evidence.stall_probe.handle_message(peer, message);
     }
 
-    fn remarks(&self) -> Vec<(usize, Remark)> {
+    fn probe_messages(&self) -> Vec<(usize, ProbeMessage)> {
         let (record, now) = (&mut *self.record(), Instant::now());
         let fault = self.status.fault().or(record.fault);
         // A rank that has failed in a call is still held up there, as far as its peers are
@@ -220,20 +250,20 @@ impl Watcher for Health {
             self.status.abort();
         }
         if let Some((wait, waited, suspect)) =
-            record.evidence.inquiry.poll_warning(now).filter(|_| fault.is_none())
+            record.evidence.stall_probe.poll_warning(now).filter(|_| fault.is_none())
         {
             tracing::warn!(
                 "rank {} has waited {waited:.1?} of {:?} for rank {} on {} in {} (call {}): {}",
                 self.rank,
                 self.timeout,
                 suspect.rank,
-                self.hosts.get(suspect.rank).map_or("", String::as_str),
+                self.hosts.lock().get(suspect.rank).map_or("", String::as_str),
                 operation_name(wait.operation),
                 wait.call,
                 suspect.absence.describe()
             );
         }
-        record.evidence.inquiry.poll_remarks(now)
+        record.evidence.stall_probe.poll_messages(now)
     }
 
     /// The others may soon reuse memory that a call here is still reading.
@@ -242,7 +272,7 @@ impl Watcher for Health {
     }
 
     fn is_held_up(&self) -> bool {
-        self.record().evidence.inquiry.is_held_up()
+        self.record().evidence.stall_probe.is_held_up()
     }
 
     fn note_stalls(&self, stalls: Stalls) {
@@ -257,6 +287,9 @@ impl Observer for Health {
 
     fn link_failed(&self, peer: Option<usize>, cause: String) {
         let record = &mut *self.record();
+        if record.ignores_link {
+            return;
+        }
         if !self.has_failed() {
             record.evidence.broken_link = Some((peer, cause));
         }

@@ -42,6 +42,11 @@ impl Sequence {
         self.0.lock().unreceived.clear();
     }
 
+    /// How many calls have been sent and not received.
+    pub fn in_flight(&self) -> usize {
+        self.0.lock().unreceived.len()
+    }
+
     /// Records that the last call is in flight, and returns its number.
     fn mark_sent(&self) -> u64 {
         let Calls { begun, unreceived } = &mut *self.0.lock();

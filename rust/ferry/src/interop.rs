@@ -6,12 +6,16 @@ pub mod diagnostics;
 pub mod emulation;
 pub mod fault_injection;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ferry_core::{DType, Result, check_limit};
-pub use ferry_executor::interop::{allocate_in_captures, capabilities, is_idle, move_to_stream};
+use ferry_core::{DType, Kernel, Result, abi};
+pub use ferry_executor::interop::{
+    allocate_in_captures, capabilities, is_idle, is_in_foreign_graph, move_to_stream,
+};
 pub use ferry_executor::simulator::{Simulation, SimulationOptions};
-use ferry_executor::{CaptureGuard, Tensor};
+pub use ferry_executor::{Arena, ArenaBlock};
+use ferry_executor::{CaptureGuard, Grid, Tensor};
 pub use ferry_layout::interop::{
     PlanCopies, copy_tables, in_slot_order, keep_weights, sent_ids, slot_row, with_slot_rows,
     without_node_sums,
@@ -20,11 +24,26 @@ use ferry_layout::{CallerTables, DispatchOptions, Layout, Plan, PlanOptions};
 pub use ferry_layout::{PlanSize, Routing};
 use ferry_low_latency::{LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, combine, dispatch};
 pub use ferry_low_latency::{returns_of, with_plan_tables};
-use ferry_membership::Request;
+use ferry_membership::{Ranks, Request};
 
 use crate::budget::default_low_latency_sms;
 use crate::group::Group;
 pub use crate::in_flight::OwnedInFlight;
+use crate::options::GroupOptions;
+
+/// For a framework that makes its own tensors in [`GroupExt::arena`], and never calls [`Group::lend`].
+/// All such groups of a process on one GPU then share the default arena, whatever their devices.
+pub fn lent_by_framework(mut options: GroupOptions) -> GroupOptions {
+    options.is_lent_by_framework = true;
+    options
+}
+
+/// Says that a rank will receive at most `bytes` in a call. On one node, the default staging is then
+/// smaller if that is enough for such calls. Larger calls still work.
+pub fn expecting_bytes(mut options: GroupOptions, bytes: usize) -> GroupOptions {
+    options.expected_bytes = Some(bytes);
+    options
+}
 
 /// More methods of [`Group`].
 pub trait GroupExt {
@@ -76,11 +95,14 @@ pub trait GroupExt {
     /// collector may drop a group while their results are still wanted.
     fn outlast_drop(&self);
 
+    /// The arena, unless its size is 0 or the group is suspended. It may be another after a resume.
+    fn arena(&self) -> Option<Arc<Arena>>;
+
+    /// [`Group::suspend`], for a framework that has `lent` tensors of its own in the arena.
+    fn suspend_counting(&mut self, lent: usize) -> Result<()>;
+
     /// The size of the arena.
     fn arena_bytes(&self) -> usize;
-
-    /// [`Group::lend`], but `None` where that would return an ordinary tensor.
-    fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>>;
 
     /// Tells the peers that this rank will not make its next call.
     fn refuse(&mut self);
@@ -95,8 +117,12 @@ pub trait GroupExt {
     fn is_awaited(&self) -> bool;
 
     /// [`Group::recover`], which also masks `ranks` or unmasks them. A rank is unmasked only if all
-    /// ranks ask for that, itself included.
+    /// ranks ask for that, itself included, or a new process for it is ready to be admitted.
     fn set_masked(&mut self, ranks: &[usize], is_masked: bool) -> Result<()>;
+
+    /// Queues a kernel that writes 1 to `mask` for each masked rank, and 0 for the others. If an
+    /// earlier call has failed by then, the rank at fault gets a 1 too. It needs no peer.
+    fn query_mask(&mut self, mask: &mut Tensor) -> Result<()>;
 }
 
 impl GroupExt for Group {
@@ -128,7 +154,7 @@ impl GroupExt for Group {
     }
 
     fn low_latency_sms(&self) -> usize {
-        self.sms.unwrap_or_else(|| default_low_latency_sms(&self.state.budget)) as usize
+        self.sms.unwrap_or_else(|| default_low_latency_sms(&self.state.charter.budget)) as usize
     }
 
     fn count_tokens(&mut self, topk_idx: &Tensor, outputs: [&mut Tensor; 3]) -> Result<()> {
@@ -151,16 +177,20 @@ impl GroupExt for Group {
         self.send(|context, slots| combine(context, slots, request, true))
     }
 
-    fn try_lend(&self, rows: usize, columns: usize, dtype: DType) -> Result<Option<Tensor>> {
-        self.state.try_lend(rows, columns, dtype)
+    fn arena_bytes(&self) -> usize {
+        self.state.window.layout().arena.len()
     }
 
     fn outlast_drop(&self) {
         self.state.window.let_calls_finish();
     }
 
-    fn arena_bytes(&self) -> usize {
-        self.state.window.layout().arena.len()
+    fn arena(&self) -> Option<Arc<Arena>> {
+        self.state.window.arena()
+    }
+
+    fn suspend_counting(&mut self, lent: usize) -> Result<()> {
+        self.suspend_with(lent)
     }
 
     fn refuse(&mut self) {
@@ -183,15 +213,30 @@ impl GroupExt for Group {
     }
 
     fn set_masked(&mut self, ranks: &[usize], is_masked: bool) -> Result<()> {
-        for &rank in ranks {
-            check_limit("the rank to mask", rank, 0, self.ranks() as u32 - 1)?;
-        }
-        let (ranks, request) =
-            (ranks.iter().copied().collect(), Request { step: u64::MAX, ..Request::default() });
+        let _guard = CaptureGuard::take(self.device());
+        let ranks = self.check_ranks("the rank to mask", ranks)?;
+        let request = Request { step: u64::MAX, ..Request::default() };
         let request = match is_masked {
-            true => Request { mask: ranks, ..request },
-            false => Request { unmask: Some(ranks), ..request },
+            true => Request { mask: ranks.clone(), ..request },
+            false => Request { unmask: Some(ranks.clone()), ..request },
         };
-        self.regroup(request).map(drop)
+        if self.regroup(request, &Ranks::new())?.are_all_unmasking && !self.masked().is_empty() {
+            self.admit_among(&ranks, 0)?;
+        }
+        Ok(())
+    }
+
+    fn query_mask(&mut self, mask: &mut Tensor) -> Result<()> {
+        let (context, peers) = (self.state.context(1), self.state.window.peers());
+        self.state.check_awake()?;
+        let mask = context.operand("the mask", mask).dtype(&[DType::I32])?;
+        let args = abi::QueryMaskArgs {
+            window: context.window.header(),
+            status: peers.status,
+            mask: mask.shape(self.ranks(), 1, "[ranks, 1]")?.address()?,
+            rank: peers.rank,
+            ranks: peers.ranks,
+        };
+        context.launch(Kernel::QueryMask(args), Grid { blocks: 1, warps: 1, shared_bytes: 0 })
     }
 }

@@ -15,21 +15,28 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod admission;
 mod budget;
+mod charter;
 mod group;
 mod health;
 mod in_flight;
 #[doc(hidden)]
 pub mod interop;
 mod low_latency;
+mod meeting;
+mod memory;
+mod newcomer;
 mod nodes;
 mod normal;
 mod options;
 mod rank_state;
 mod recovery;
+mod root_cause;
 mod setup;
+mod suspension;
 mod switches;
-mod verdict;
+mod waits;
 
 pub use ferry_bootstrap::Rendezvous;
 pub use ferry_core::{DType, Element, Error, Result};
@@ -42,4 +49,6 @@ pub use ferry_low_latency::{
 pub use group::{Group, Traffic};
 pub use half::{bf16, f16};
 pub use in_flight::InFlight;
+pub use memory::HeldBytes;
 pub use options::{ClusterBytes, GroupOptions};
+pub use waits::Straggler;

@@ -1,8 +1,10 @@
-//! Finding out which ranks can map each other's memory.
+//! Finding out which ranks can map each other's memory, and mapping it.
+
+use std::os::fd::AsFd;
 
 use ferry_bootstrap::Bootstrap;
-use ferry_core::{Result, Topology};
-use ferry_executor::{Device, Probe, interop};
+use ferry_core::{Error, Result, Topology};
+use ferry_executor::{Device, Part, Probe, Window, interop};
 
 use crate::budget::Hardware;
 
@@ -12,13 +14,15 @@ use crate::budget::Hardware;
 /// other's memory.
 pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology, Vec<Hardware>)> {
     let (rank, places) = (bootstrap.rank(), bootstrap.places().to_vec());
-    let hardware =
+    let (present, absent) = (bootstrap.present().to_vec(), bootstrap.absent().clone());
+    let mut hardware =
         bootstrap.all_gather(&Hardware::of(interop::capabilities(device), places[rank].host))?;
+    absent.keys().for_each(|&rank| hardware[rank] = hardware[rank].for_absent(rank));
     let is_apart = |one: usize, other: usize| {
         places[one] == places[other] && !hardware[one].is_on(&hardware[other])
     };
     let mut unreachable = vec![Vec::new(); places.len()];
-    if (0..places.len()).any(|one| (0..one).any(|other| is_apart(one, other))) {
+    if present.iter().any(|&one| present.iter().any(|&other| is_apart(one, other))) {
         // A launcher may hide the other GPUs from this process, so the only sure test of peer
         // access is to map a small allocation of each peer's.
         let probe = Probe::new(device)?;
@@ -28,7 +32,7 @@ pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology,
             .is_some_and(|setting| setting.is_on());
         let known = &interop::capabilities(device).unreachable;
         let colocated: Vec<usize> =
-            (0..places.len()).filter(|&peer| places[peer] == places[rank]).collect();
+            present.iter().copied().filter(|&peer| places[peer] == places[rank]).collect();
         let mut own = Vec::new();
         bootstrap.exchange_fds(&colocated, probe.fd(), |peer, fd| {
             if is_apart(rank, peer)
@@ -42,7 +46,28 @@ pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology,
         unreachable = bootstrap.all_gather(&own)?;
     }
     let topology = Topology::discover(places.len(), |one, other| {
+        let [one, other] = [one, other].map(|rank| *absent.get(&rank).unwrap_or(&rank));
         places[one] == places[other] && !unreachable[one].contains(&other)
     })?;
     Ok((topology, hardware))
+}
+
+/// Maps the present memory of this node's ranks that are not masked. All ranks call it together.
+pub fn map_windows(bootstrap: &mut Bootstrap, window: &Window, topology: &Topology) -> Result<()> {
+    let rank = bootstrap.rank();
+    let mut present = topology.ranks_in(topology.node_of(rank)).to_vec();
+    present.retain(|&peer| !topology.is_masked(peer));
+    for part in [Part::Base, Part::Arena] {
+        bootstrap.exchange_fds(&present, window.export(part)?.as_fd(), |peer, fd| {
+            (window.map_peer(topology.local_rank_of(peer), part, fd))
+                .map_err(|error| cannot_map(rank, peer, &error))
+        })?;
+    }
+    Ok(())
+}
+
+pub fn cannot_map(rank: usize, peer: usize, error: &Error) -> Error {
+    let cause =
+        format!("it cannot map the memory of rank {peer}, as the ranks of a node must: {error}");
+    Error::Setup { rank, cause }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ferry_bootstrap::Setting;
 use ferry_core::{Error, Result, Topology, WindowLayout, WireLayout, abi, check_limit};
+use ferry_executor::{Device, DeviceKind};
 use ferry_link::{Link, link_choices};
 use ferry_low_latency::{LowLatencyOptions, Slots};
 
@@ -16,6 +17,8 @@ const DEFAULT_STAGING_BYTES: usize = 32 << 20;
 /// ranks.
 const STAGING_BYTES_PER_RANK: usize = 3 << 20;
 const MOST_DEFAULT_STAGING_BYTES: usize = 384 << 20;
+/// The least staging of a group that expects small calls. It still serves large ones, in more rounds.
+const SMALL_STAGING_BYTES: usize = 8 << 20;
 
 /// Where things lie in a rank's memory.
 pub(crate) struct Layouts {
@@ -51,6 +54,10 @@ pub struct GroupOptions {
     link: Option<Link>,
     pub(crate) masking: bool,
     needs_majority: Option<bool>,
+    /// See [`interop::lent_by_framework`](crate::interop::lent_by_framework).
+    pub(crate) is_lent_by_framework: bool,
+    /// See [`interop::expecting_bytes`](crate::interop::expecting_bytes).
+    pub(crate) expected_bytes: Option<usize>,
 }
 
 impl GroupOptions {
@@ -71,8 +78,10 @@ impl GroupOptions {
         Self { link_gbps: Some(gbps), ..self }
     }
 
-    /// The size of the arena, from which [`Group::lend`](crate::Group::lend) allocates. By default
-    /// `FERRY_ARENA_BYTES`, or 1 GiB. 0 turns lending off.
+    /// Gives the group an arena of its own with this size, from which
+    /// [`Group::lend`](crate::Group::lend) allocates. 0 turns lending off.
+    ///
+    /// By default the groups of a device share one arena of `FERRY_ARENA_BYTES`, or 1 GiB.
     pub fn arena_bytes(self, bytes: usize) -> Self {
         Self { arena_bytes: Some(bytes), ..self }
     }
@@ -127,7 +136,7 @@ impl GroupOptions {
 
     /// The bytes that each of `ranks` ranks on one node allocates for the group: signals,
     /// staging, the eager buffers, the low-latency slots and the arena. A GPU rounds them up to its
-    /// page size.
+    /// page size, and groups that share an arena allocate it only once.
     pub fn window_bytes(&self, ranks: usize) -> Result<usize> {
         Ok(self.cluster_bytes(&[ranks])?.window)
     }
@@ -139,11 +148,27 @@ impl GroupOptions {
         Ok(ClusterBytes { window: window.bytes(), wire: wire.map_or(0, |wire| wire.bytes) })
     }
 
+    pub(crate) fn shares_arena(&self) -> bool {
+        self.arena_bytes.is_none()
+    }
+
     pub(crate) fn applied_to(&self, topology: Topology) -> Topology {
         if self.masking { topology.masking(Default::default()) } else { topology }
     }
 
-    pub(crate) fn layouts(&self, topology: &Topology) -> Result<Layouts> {
+    /// The layouts of a rank on `device`, in a group whose ranks expect at most `expected_bytes`.
+    pub(crate) fn layouts_on(
+        &self,
+        device: &Device,
+        topology: &Topology,
+        expected_bytes: Option<usize>,
+    ) -> Result<Layouts> {
+        let lends = !self.masking || device.kind() != DeviceKind::Cpu;
+        let arena_bytes = if lends { self.arena_bytes } else { Some(0) };
+        Self { arena_bytes, expected_bytes, ..self.clone() }.layouts(topology)
+    }
+
+    fn layouts(&self, topology: &Topology) -> Result<Layouts> {
         let slots = self.low_latency.map(|options| Slots::new(&options, topology)).transpose()?;
         let arena = match self.arena_bytes {
             Some(bytes) => bytes,
@@ -151,10 +176,16 @@ impl GroupOptions {
                 .unwrap_or(DEFAULT_ARENA_BYTES),
         };
         let is_internode = topology.nodes() > 1;
-        let for_ranks = if is_internode { topology.ranks() * STAGING_BYTES_PER_RANK } else { 0 };
-        let staging = self
-            .staging_bytes
-            .unwrap_or(for_ranks.clamp(DEFAULT_STAGING_BYTES, MOST_DEFAULT_STAGING_BYTES));
+        let staging = self.staging_bytes.unwrap_or(match self.expected_bytes {
+            _ if is_internode => (topology.ranks() * STAGING_BYTES_PER_RANK)
+                .clamp(DEFAULT_STAGING_BYTES, MOST_DEFAULT_STAGING_BYTES),
+            // An eager buffer is a quarter of the staging, and so holds the expected call.
+            Some(bytes) => bytes
+                .saturating_mul(4)
+                .clamp(SMALL_STAGING_BYTES, DEFAULT_STAGING_BYTES)
+                .next_multiple_of(1 << 20),
+            None => DEFAULT_STAGING_BYTES,
+        });
         let node_ranks = topology.ranks().min(abi::MAX_NODE_RANKS as usize);
         let window = |wire| {
             WindowLayout::new(

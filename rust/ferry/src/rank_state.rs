@@ -7,12 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ferry_bootstrap::Control;
 use ferry_core::{DType, Result, Topology};
 use ferry_executor::{Budget, LaunchContext, Tensor, Window, interop};
+use ferry_internode::AcrossNodes;
+use ferry_intranode::OneNode;
 use ferry_layout::{NodeMap, Transport};
 use ferry_link::{Observer, OpenLink};
 use ferry_low_latency::Slots;
 use parking_lot::Mutex;
 
+use crate::charter::Charter;
 use crate::health::Health;
+use crate::options::Layouts;
 
 /// What serves a rank beside its kernels. The fields are dropped in this order, so that the rank's
 /// last puts leave before the control channel tells the peers that it has closed.
@@ -35,9 +39,9 @@ pub struct RankState {
     pub transport: Box<dyn Transport + Send + Sync>,
     /// `None` if the group was set up without low-latency mode.
     pub slots: Option<Slots>,
-    /// Its `sms` is the largest SM budget that a call can have.
-    pub budget: Budget,
-    pub default_sms: u32,
+    /// The size of wire memory, which is 0 on one node.
+    pub wire_bytes: usize,
+    pub charter: Charter,
     pub masked: Mutex<BTreeSet<usize>>,
     /// Whether the caller has been given the error of the present failure.
     pub is_reported: AtomicBool,
@@ -46,8 +50,50 @@ pub struct RankState {
 }
 
 impl RankState {
+    /// Puts together a rank that has set up with its peers.
+    pub fn new(
+        threads: ServiceThreads,
+        mut window: Window,
+        health: Arc<Health>,
+        (topology, nodes): (Topology, NodeMap),
+        layouts: &Layouts,
+        charter: Charter,
+        masked: BTreeSet<usize>,
+    ) -> Self {
+        let (rank, threads) = (window.peers().rank as usize, Arc::new(threads));
+        tracing::info!(
+            rank,
+            ranks = topology.ranks(),
+            node = topology.node_of(rank),
+            nodes = topology.nodes(),
+            device = window.device().name(),
+            window_bytes = window.identity().bytes,
+            default_sms = charter.default_sms,
+            "joined"
+        );
+        window.hold_until_closed(threads.clone());
+        let transport: Box<dyn Transport + Send + Sync> = match window.internode() {
+            Some(internode) => Box::new(AcrossNodes(*internode)),
+            None => Box::new(OneNode),
+        };
+        Self {
+            threads,
+            window,
+            health,
+            topology,
+            nodes,
+            transport,
+            slots: layouts.slots,
+            wire_bytes: layouts.wire.map_or(0, |wire| wire.bytes),
+            charter,
+            masked: Mutex::new(masked),
+            is_reported: false.into(),
+            has_retired: false.into(),
+        }
+    }
+
     pub fn context(&self, sms: u32) -> LaunchContext<'_> {
-        LaunchContext { window: &self.window, budget: Budget { sms, ..self.budget } }
+        LaunchContext { window: &self.window, budget: Budget { sms, ..self.charter.budget } }
     }
 
     /// A tensor in the arena, or `None` if the arena is full or the rank has failed.
@@ -76,9 +122,10 @@ impl RankState {
     }
 
     /// Tells the peers that this rank will not make its next call. A rank that has failed says
-    /// nothing here, because the peers must hear of the failure instead.
+    /// nothing here, because the peers must hear of the failure instead, and a suspended one
+    /// has no peer that waits.
     pub fn refuse(&self) {
-        if !self.health.has_failed() {
+        if !self.health.has_failed() && !self.window.is_suspended() {
             // If even this cannot be queued, they learn of it when the group is dropped.
             let _ = self.transport.refuse(&self.context(1));
         }
@@ -87,9 +134,9 @@ impl RankState {
     /// Returns the failure that has stopped this rank, if there is one. That counts as reporting
     /// it, so the error must be passed on to the user.
     pub fn check(&self) -> Result<()> {
-        let Some(verdict) = self.health.await_verdict() else { return Ok(()) };
+        let Some(root_cause) = self.health.await_root_cause() else { return Ok(()) };
         self.threads.control.announce();
         self.is_reported.store(true, Ordering::Relaxed);
-        Err(verdict.error)
+        Err(root_cause.error)
     }
 }

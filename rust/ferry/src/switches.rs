@@ -17,6 +17,7 @@ pub fn window_options(settings: &Settings, device: &Capabilities) -> Result<Wind
             may_overlap: switch(settings.get("FERRY_DEPENDENT_LAUNCH"))? == 1,
         },
         has_far_data: device.kind == DeviceKind::Cuda && emulation::is_on(emulation::FAR_DATA),
+        ..WindowOptions::default()
     })
 }
 

@@ -35,16 +35,19 @@ pub(crate) struct Tables {
 /// A group's topology, as the kernel reads it.
 #[derive(Debug)]
 pub struct NodeMap {
-    node_of_rank: Tensor,
+    /// `None` on one node, where the table would keep a page allocated for nothing.
+    node_of_rank: Option<Tensor>,
+    ranks: usize,
     nodes: usize,
 }
 
 impl NodeMap {
     /// Copies `topology` to `device`.
     pub fn new(device: &Device, topology: &Topology) -> Result<Self> {
-        let nodes: Vec<i32> =
-            (0..topology.ranks()).map(|rank| topology.node_of(rank) as i32).collect();
-        Ok(Self { node_of_rank: device.upload(&nodes, nodes.len(), 1)?, nodes: topology.nodes() })
+        let (ranks, nodes) = (topology.ranks(), topology.nodes());
+        let table: Vec<i32> = (0..ranks).map(|rank| topology.node_of(rank) as i32).collect();
+        let node_of_rank = (nodes > 1).then(|| device.upload(&table, ranks, 1)).transpose()?;
+        Ok(Self { node_of_rank, ranks, nodes })
     }
 }
 
@@ -113,7 +116,7 @@ pub fn layout(
     caller_tables: CallerTables,
 ) -> Result<Layout> {
     let (tokens, topk) = (topk_idx.rows(), topk_idx.columns());
-    let (ranks, nodes) = (map.node_of_rank.rows(), map.nodes);
+    let (ranks, nodes) = (map.ranks, map.nodes);
     let checked = check_ids(context, topk_idx, experts)?;
     let empty = |rows, columns, dtype| context.device().empty(rows, columns, dtype);
     let layout = Layout {
@@ -130,7 +133,7 @@ pub fn layout(
         },
     };
     let mut args = abi::LayoutArgs {
-        node_of_rank: context.table(&map.node_of_rank),
+        node_of_rank: map.node_of_rank.as_ref().map_or(0, |table| context.table(table)),
         scratch: context.window.header() + offset_of!(WindowHeader, layout) as u64,
         masked: match context.window.peers().is_masking {
             0 => 0,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::{Error, Result, Topology, WireLayout};
-use ferry_executor::Window;
+use ferry_executor::{Window, WireMemory};
 
 use crate::driver::Request;
 use crate::probe::{Demand, Facts, Inspection, Trial};
@@ -55,12 +55,16 @@ pub trait Connection: Send + Sync {
     /// [`ProxyHandle::is_idle`].
     fn flush(&self) -> Result<(), String>;
 
+    /// The wire memory, if it is Ferry's own. That can be given back after [`Connection::abandon`],
+    /// and must be restored before [`Connection::reconnect`].
+    fn wire(&self) -> Option<&WireMemory>;
+
     /// Closes the connections to the peers at once, without waiting for the puts under way.
     fn abandon(&self);
 
     /// Connects the ranks that `topology` has not masked, on the same wire memory and signals, so
-    /// that captured graphs stay valid. All of those ranks call it together in a recovery, after
-    /// [`Connection::abandon`] and after the window has been restarted.
+    /// that captured graphs stay valid. All of those ranks call it together when the group recovers
+    /// or resumes, after [`Connection::abandon`] and after the window's signals have been cleared.
     fn reconnect(
         &self,
         bootstrap: &mut Bootstrap,

@@ -127,6 +127,10 @@ impl<C: Connector> Connection for Proxied<C> {
         Ok(())
     }
 
+    fn wire(&self) -> Option<&WireMemory> {
+        Some(&self.wire)
+    }
+
     fn abandon(&self) {
         // The lock is held until the thread has ended, so a second caller also waits for that.
         let mut proxy = self.proxy.lock();

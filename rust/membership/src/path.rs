@@ -1,4 +1,4 @@
-//! Probing the path to one peer.
+//! Pinging the path to one peer.
 //!
 //! Times here are those of the rank's own clock, which stands still while its process is stopped.
 
@@ -7,16 +7,16 @@ use std::time::Duration;
 /// The periods that follow from a group's timeout.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Periods {
-    /// Between two probes of a peer.
-    pub(crate) probe: Duration,
-    /// A probe that is unanswered for this long makes the path stalled. It is well below the 30 s
+    /// Between two pings of a peer.
+    pub(crate) ping: Duration,
+    /// A ping that is unanswered for this long makes the path stalled. It is well below the 30 s
     /// after which a silent connection ends, so that the other ranks see a host stall before one of
     /// them loses it.
     pub(crate) stall: Duration,
     /// How long a stall is remembered: two timeouts, unless that is over 80 s. TCP backs off, so an
     /// accusation that was sent during a stall can arrive long after the stall has ended.
     pub(crate) memory: Duration,
-    /// A probe that is unanswered for this long makes the path cut.
+    /// A ping that is unanswered for this long makes the path cut.
     pub(crate) cut: Duration,
 }
 
@@ -25,14 +25,20 @@ impl Periods {
         // A busy host may delay an answer, however short the timeout is.
         let cut = timeout.max(Duration::from_secs(1));
         let stall = (cut / 4).min(Duration::from_secs(10));
-        Self { probe: (cut / 12).min(Duration::from_millis(500)), stall, memory: 8 * stall, cut }
+        Self { ping: (cut / 12).min(Duration::from_millis(500)), stall, memory: 8 * stall, cut }
+    }
+
+    /// The periods for a newcomer, for which a healthy group must not pause long.
+    pub(crate) fn for_newcomer(self) -> Self {
+        let Self { ping, cut, .. } = Self::of(Duration::ZERO);
+        Self { ping, cut, ..self }
     }
 }
 
-/// The path to one peer. It has at most one probe under way, so a stopped peer's socket never fills.
+/// The path to one peer. It has at most one ping under way, so a stopped peer's socket never fills.
 #[derive(Debug, Default)]
 pub(crate) struct Path {
-    last_probe: Option<Duration>,
+    last_ping: Option<Duration>,
     is_unanswered: bool,
     last_stalled: Option<Duration>,
     /// Whether the connection has ended.
@@ -40,13 +46,13 @@ pub(crate) struct Path {
 }
 
 impl Path {
-    /// Whether to send a probe now. If so, it counts as sent.
-    pub(crate) fn take_probe(&mut self, now: Duration, periods: &Periods) -> bool {
+    /// Whether to send a ping now. If so, it counts as sent.
+    pub(crate) fn take_ping(&mut self, now: Duration, periods: &Periods) -> bool {
         let is_due = !self.is_unanswered
             && !self.has_ended
-            && self.last_probe.is_none_or(|sent| now - sent >= periods.probe);
+            && self.last_ping.is_none_or(|sent| now - sent >= periods.ping);
         if is_due {
-            (self.last_probe, self.is_unanswered) = (Some(now), true);
+            (self.last_ping, self.is_unanswered) = (Some(now), true);
         }
         is_due
     }
@@ -57,7 +63,7 @@ impl Path {
 
     /// For how long the peer has owed an answer.
     pub(crate) fn silence(&self, now: Duration) -> Duration {
-        let sent = self.last_probe.filter(|_| self.is_unanswered && !self.has_ended);
+        let sent = self.last_ping.filter(|_| self.is_unanswered && !self.has_ended);
         sent.map_or(Duration::ZERO, |sent| now - sent)
     }
 

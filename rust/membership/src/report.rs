@@ -44,6 +44,9 @@ pub struct Report {
     pub(crate) requested: Ranks,
     /// Whether it was out when it joined the vote, and so cannot form a group without a member.
     pub(crate) is_returning: bool,
+    /// Whether it is a newcomer: a new process in a masked rank's place, which has not yet set up
+    /// with the members. They give it little time, and it loses every conflict with one of them.
+    pub(crate) is_new: bool,
     /// The step that the caller passed to the recovery.
     pub(crate) step: u64,
     /// The peers that have not joined the vote, and for which it has waited long enough.

@@ -38,7 +38,7 @@ impl Stalls {
         Self { first: stalled.first().copied().filter(|_| !is_cut_off), seen, suspects }
     }
 
-    /// Whether this rank's own probes bear out that `rank` has been silent.
+    /// Whether this rank's own pings bear out that `rank` has been silent.
     pub fn has_seen(&self, rank: usize) -> bool {
         self.seen.contains(&rank)
     }

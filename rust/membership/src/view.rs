@@ -70,7 +70,7 @@ impl View<'_> {
     /// The ranks are kept in the order of their trouble, least first. A faulty host has trouble with
     /// every healthy one, and a healthy host only with the faulty ones, so a healthy majority is
     /// kept whole. Ties go by host, so that the same end loses however many connections between two
-    /// hosts have failed.
+    /// hosts have failed. Newcomers come last, so none displaces a member.
     fn losers(&self, candidates: &Ranks) -> Ranks {
         let mut conflicts = BTreeMap::<usize, Vec<usize>>::new();
         for &rank in candidates {
@@ -85,7 +85,8 @@ impl View<'_> {
             let troubled = &trouble[rank];
             let host = self.hosts.0[*rank];
             let size = self.hosts.0.iter().filter(|&&other| other == host).count();
-            (self.hosts.spanned_by(troubled.iter().copied()), Reverse(size), host, troubled.len())
+            let troubled_hosts = self.hosts.spanned_by(troubled.iter().copied());
+            (self.reports[rank].is_new, troubled_hosts, Reverse(size), host, troubled.len())
         });
         let mut losers = Ranks::new();
         for rank in order {

@@ -5,6 +5,7 @@
 mod by_hand;
 mod faults;
 mod network;
+mod newcomers;
 mod rank;
 mod world;
 

@@ -42,7 +42,7 @@ struct Peer {
     stopped: Option<(u64, Blame)>,
     ready: Option<Arc<Proposal>>,
     has_ended: bool,
-    /// Whether its last probe said that it is held up.
+    /// Whether its last ping said that it is held up.
     is_held_up: bool,
 }
 
@@ -112,7 +112,7 @@ impl Rank {
             match packet {
                 _ if peer.has_ended => {}
                 Packet::Membership(message) => {
-                    if let Message::Probe { is_held_up } = message {
+                    if let Message::Ping { is_held_up } = message {
                         peer.is_held_up = is_held_up;
                     }
                     self.membership.handle_message(source, message);

@@ -2,6 +2,7 @@
 
 from ferry_ep import _rank, _untraced, errors
 from ferry_ep._group import Dispatched, Group, Plan
+from ferry_ep._member import Straggler
 from ferry_ep._native import __version__
 from ferry_ep._reference import ReferenceGroup
 
@@ -9,4 +10,4 @@ from ferry_ep._reference import ReferenceGroup
 _untraced.untraced(Group, but=("dispatch", "combine", "lend", "local_experts", "_refuse"))
 _untraced.untraced(_rank.Rank, but=("local_experts",))
 
-__all__ = ["Dispatched", "Group", "Plan", "ReferenceGroup", "__version__", "errors"]
+__all__ = ["Dispatched", "Group", "Plan", "ReferenceGroup", "Straggler", "__version__", "errors"]

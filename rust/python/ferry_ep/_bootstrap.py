@@ -1,7 +1,7 @@
 """Agrees on a rendezvous, through the torch process group or MPI communicator that a job has."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -20,20 +20,31 @@ class RendezvousArgs(NamedTuple):
     place: str
     is_local: bool
     secret: str
+    absent: tuple[tuple[int, int], ...] = ()
+    invitation: str | None = None
 
 
 class Peers:
-    """A torch process group or an MPI communicator. Ferry uses it only during set-up."""
+    """A torch process group, an MPI communicator or an invitation. Ferry uses it only in set-up.
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    `absent` has the ranks that the group starts without, each with a rank of its node. The
+    processes of `group` take the other ranks, in order.
+    """
+
+    def __init__(self, group: Any, absent: Mapping[int, int] | None = None) -> None:
+        self._group, self._absent = group, _pairs({} if absent is None else absent)
+        if isinstance(group, str):
+            # The process has no peers yet, so it gathers only its own values.
+            (self.rank, self.size), self._index, self._processes = _native.invited_rank(group), 0, 1
+            return
         if hasattr(group, "Get_rank"):
-            self.rank: int = group.Get_rank()
-            self.size: int = group.Get_size()
+            self._index, self._processes = group.Get_rank(), group.Get_size()
         elif hasattr(group, "rank") and hasattr(group, "size"):
-            self.rank, self.size = group.rank(), group.size()
+            self._index, self._processes = group.rank(), group.size()
         else:
             raise ArgumentError(f"the group: {group!r} is no process group or MPI communicator")
+        self.size = self._processes + len(self._absent)
+        self.rank = [rank for rank in range(self.size) if rank not in (absent or ())][self._index]
 
     def gather(self, make: Callable[[], T]) -> list[T]:
         """All-gathers the results of `make`. If it raises on one rank, this raises on all."""
@@ -42,10 +53,10 @@ class Peers:
         except Exception as error:
             value, failure = None, error
         own = (value, failure and str(failure))
-        outcomes: list[Any] = [own] * self.size
+        outcomes: list[Any] = [own] * self._processes
         if hasattr(self._group, "Get_rank"):
             outcomes = self._group.allgather(own)
-        elif self.size > 1:
+        elif self._processes > 1:
             dist.all_gather_object(outcomes, own, self._group)
         if failure:
             raise failure
@@ -65,5 +76,17 @@ class Peers:
         _, place, secret = everyone[0]
         is_local = len({host for host, _, _ in everyone}) == 1
         if not is_local:
-            place = self.gather(lambda: _native.offer_address() if self.rank == 0 else "")[0]
-        return RendezvousArgs(self.rank, self.size, place, is_local, secret)
+            place = self.gather(lambda: _native.offer_address() if self._index == 0 else "")[0]
+        invitation = self._group if isinstance(self._group, str) else None
+        return RendezvousArgs(
+            self.rank, self.size, place, is_local, secret, self._absent, invitation
+        )
+
+
+def _pairs(absent: Mapping[int, int]) -> tuple[tuple[int, int], ...]:
+    def is_rank(rank: object) -> bool:
+        return isinstance(rank, int) and 0 <= rank < 1 << 32
+
+    if not (isinstance(absent, Mapping) and all(map(is_rank, [*absent, *absent.values()]))):
+        raise ArgumentError(f"absent: {absent!r} does not map each absent rank to a rank")
+    return tuple(absent.items())

@@ -1,5 +1,6 @@
 """Ferry's own API for torch."""
 
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ferry_ep import _ops
 from ferry_ep._bootstrap import Peers
-from ferry_ep._connected import Connected
+from ferry_ep._member import Member
 from ferry_ep._rank import Options, Rank, refuse
 from ferry_ep.errors import ArgumentError
 
@@ -60,24 +61,28 @@ class Dispatched(NamedTuple):
     plan: Plan
 
 
-class Group(Connected):
+class Group(Member):
     """This process's handle to an expert-parallel group.
 
     As with NCCL, all ranks must make the same calls in the same order.
 
     Args:
         group: A torch process group or an mpi4py communicator, which is used only during set-up.
-            By default it is torch's world.
+            By default it is torch's world. A new process passes the text from `invite` instead.
         device: By default the current GPU, or the CPU if there is none or `FERRY_DEVICE` says so.
         sms: The most SMs that a call takes. By default just enough to reach full bandwidth.
-        arena_bytes: The size of the arena, the memory for zero-copy tensors (see `lend`). By
-            default `FERRY_ARENA_BYTES`, or 1 GiB.
+        arena_bytes: Gives the group an arena of its own with this size, the memory for zero-copy
+            tensors (see `lend`). By default the groups of a process on one device share an arena of
+            `FERRY_ARENA_BYTES`, or 1 GiB.
         staging_bytes: The size of the buffer through which other tensors are copied. It serves any
             number of tokens, and the default suits rows of up to 300 kB.
         timeout: Seconds to wait for a peer. By default `FERRY_TIMEOUT`, or 600.
         masking: Lets the group carry on without a rank that it loses. See `recover`.
         needs_majority: With masking, lets only the larger side go on when the network splits. By
             default `FERRY_NEEDS_MAJORITY`, or off.
+        absent: With masking, ranks that are masked until a process is admitted in their place. It
+            maps each to another rank of its node, or the first of an absent node to itself. The
+            processes of `group` take the other ranks, in order.
     """
 
     def __init__(
@@ -91,12 +96,15 @@ class Group(Connected):
         timeout: float | None = None,
         masking: bool = False,
         needs_majority: bool | None = None,
+        absent: Mapping[int, int] | None = None,
     ) -> None:
         majority = None if needs_majority is None else bool(needs_majority)
         options = Options(
             sms, arena_bytes, staging_bytes, timeout, masking=bool(masking), needs_majority=majority
         )
-        self._rank = Rank(Peers(world() if group is None else group), lambda: options, device)
+        self._rank = Rank(
+            Peers(world() if group is None else group, absent), lambda: options, device
+        )
         self._number = _ops.register(self._rank)
         self.rank, self.ranks, self.device = self._rank.rank, self._rank.ranks, self._rank.device
 
@@ -248,9 +256,35 @@ class Group(Connected):
         failed in different steps of their work: each passes its own `step`, and all repeat from the
         one that is returned.
         """
-        if not (isinstance(step, int) and 0 <= step < 1 << 64):
+        if not _is_step(step):
             raise ArgumentError(f"step: {step!r} is not a number from 0 to 2^64")
         return self._rank.native.recover((self._rank.stream(), 0), step)
+
+    def admit(self, step: int = 0) -> list[int]:
+        """Admits the processes that were invited and are ready, and returns their ranks.
+
+        All ranks call it together, with the `step` of their work that comes next. The newcomers get
+        that as their `first_step`. It never waits for a process to start, and if none is ready it
+        changes nothing. Otherwise plans are void as after `recover`, and CUDA graphs stay valid.
+        """
+        if not _is_step(step):
+            self._refuse(f"step: {step!r} is not a number from 0 to 2^64")
+        return self._rank.native.admit((self._rank.stream(), 0), step)
+
+    @property
+    def first_step(self) -> int:
+        """The step at which this process was admitted, or 0 if it has formed the group."""
+        return self._rank.native.first_step
+
+    def remove(self, ranks: Iterable[int]) -> None:
+        """Lets `ranks` leave in good order. All ranks call it together, those included.
+
+        They are masked as by `recover`, but no call fails. They can then close their groups.
+        """
+        leaving: list[Any] = list(ranks) if isinstance(ranks, Iterable) else [None]
+        if not all(isinstance(rank, int) and 0 <= rank < self.ranks for rank in leaving):
+            self._refuse(f"ranks: {ranks!r} is not a list of some of the {self.ranks} ranks")
+        self._rank.native.remove((self._rank.stream(), 0), leaving)
 
     @property
     def masked(self) -> list[int]:
@@ -258,13 +292,20 @@ class Group(Connected):
         return self._rank.native.state().masked
 
     def close(self) -> None:
-        """Waits for this rank's calls, and leaves the group. Garbage collection does not wait."""
+        """Waits for this rank's calls, leaves the group, and gives its memory back.
+
+        Lent tensors stay valid, and plans are refused. Garbage collection does not wait.
+        """
         self._rank.close()
 
     def _refuse(self, problem: str) -> None:
         error = ArgumentError(problem)
         refuse(self._rank, error)
         raise error
+
+
+def _is_step(step: object) -> bool:
+    return isinstance(step, int) and 0 <= step < 1 << 64
 
 
 def world() -> Any:

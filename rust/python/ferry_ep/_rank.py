@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 
 from ferry_ep import _native, _torch
-from ferry_ep._arena import MIB, Arena, GpuArena, HostArena
+from ferry_ep._arena import MIB, Arena, GpuArena, can_lend_on_gpu, gpu_arenas, open_arena
 from ferry_ep._bootstrap import Peers
 from ferry_ep.errors import ArgumentError, FerryError
 
@@ -35,7 +35,11 @@ _open: "weakref.WeakSet[Rank]" = weakref.WeakSet()
 
 
 class Options(NamedTuple):
-    """As Rust's `GroupOptions`. `low_latency` has the most tokens, hidden, experts and top-k."""
+    """As Rust's `GroupOptions`. `low_latency` has the most tokens, hidden, experts and top-k.
+
+    `expected_bytes` is the most that a rank is said to receive in a call. A small number makes the
+    default staging smaller.
+    """
 
     sms: int | None = None
     arena_bytes: int | None = None
@@ -44,6 +48,7 @@ class Options(NamedTuple):
     low_latency: tuple[int, int, int, int] | None = None
     masking: bool = False
     needs_majority: bool | None = None
+    expected_bytes: int | None = None
 
 
 class PlanRequest(NamedTuple):
@@ -98,14 +103,16 @@ class Rank:
             self.stream = functools.partial(_torch.internals._cuda_getCurrentRawStream, self.gpu)
         gpu_and_stream = None if self.gpu is None else (self.gpu, self.stream())
         borrow = functools.partial(_allocate_in_capture, self.device)
+        if self.gpu is not None and not can_lend_on_gpu():
+            self._options = self._options._replace(arena_bytes=0)
+        held = gpu_arenas()
         self.native = _native.join(rendezvous, self._options, gpu_and_stream, borrow)
-        self.arena = Arena()
-        if self.gpu is None and lends_on_host:
-            self.arena = HostArena(self.native)
-        elif self.gpu is not None and GpuArena.is_possible(self.native, self.gpu):
-            self.arena = GpuArena(self.native, self.gpu, self.allocate)
-        self.release = weakref.finalize(self, _release, self.native, self.arena)
+        self.release = weakref.finalize(self, self.native.close, 0)
         self.release.atexit = False  # type: ignore[misc]
+        self.arena, self._lends_on_host = Arena(), lends_on_host
+        self._lent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._follow_arena()
+        del held
         _open.add(self)
 
     def local_experts(self, experts: int) -> range:
@@ -126,7 +133,10 @@ class Rank:
             return None
         strides = strides or (columns, 1)
         tensor = self.arena.take((rows - 1) * strides[0] + (columns - 1) * strides[1] + 1, dtype)
-        return None if tensor is None else tensor.as_strided_((rows, columns), strides)
+        if tensor is None:
+            return None
+        self._lent.add(tensor.untyped_storage())
+        return tensor.as_strided_((rows, columns), strides)
 
     def count(
         self, launch: "_native.LaunchConfig", request: PlanRequest
@@ -186,6 +196,25 @@ class Rank:
         plan.copy(launch, [("topk_idx", ids)])
         return weights.detach().masked_fill(ids < 0, 0)
 
+    def suspend(self) -> None:
+        """Gives the group's memory back, with all ranks, unless one of them has a lent tensor."""
+        self._await_replays()
+        self._forget_resized()
+        try:
+            self.native.suspend((self.stream(), 0), len(self._lent))
+        finally:
+            self._follow_arena()
+
+    def resume(self) -> None:
+        """Allocates the memory again, with all ranks."""
+        self._await_replays()
+        held = gpu_arenas()
+        try:
+            self.native.resume((self.stream(), 0))
+        finally:
+            self._follow_arena()
+            del held
+
     def close(self) -> None:
         """Waits for this rank's calls, and frees the memory that is not lent.
 
@@ -196,13 +225,38 @@ class Rank:
         is_known = self.native.state().has_reported
         try:
             self.native.synchronize((self.stream(), 0))
+            self._await_replays()
         except FerryError:
             if not is_known:
                 raise
         finally:
             self.release()
-            if isinstance(self.arena, GpuArena):
-                torch.cuda.empty_cache()
+            self._forget_resized()
+            self._set_arena(Arena())
+
+    def _forget_resized(self) -> None:
+        """Megatron-LM frees a tensor by resizing its storage, which then leaves the arena."""
+        for storage in list(self._lent):
+            if not self.arena.holds(storage.data_ptr()):
+                self._lent.discard(storage)
+                vars(storage).pop("arena", None)
+
+    def _await_replays(self) -> None:
+        """Waits for the whole GPU if a graph has the group's calls: any stream may replay it."""
+        if self.native.is_in_graph() and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize(self.device)
+
+    def _follow_arena(self) -> None:
+        """Lends from the arena that the group has now. A suspended group has none."""
+        lends = self.release.alive and (self.gpu is not None or self._lends_on_host)
+        native = self.native.arena() if lends else None
+        if native is None or not self.arena.holds(native.address):
+            self._set_arena(open_arena(native, self.gpu, self.allocate))
+
+    def _set_arena(self, arena: Arena) -> None:
+        was_on_gpu, self.arena = isinstance(self.arena, GpuArena), arena
+        if was_on_gpu:
+            torch.cuda.empty_cache()
 
 
 def matrix(name: str, tensor: torch.Tensor) -> int:
@@ -259,11 +313,6 @@ def _allocate_in_capture(device: torch.device, size: int) -> torch.Tensor:
     tensor = torch.empty(size, dtype=torch.uint8, device=device)
     tensor.record_stream(torch.cuda.default_stream(device))
     return tensor
-
-
-def _release(native: _native.NativeGroup, arena: Arena) -> None:
-    arena.retire()
-    native.close(0)
 
 
 @atexit.register

@@ -1,7 +1,7 @@
 """Ferry's errors.
 
-A group stays usable after an `ArgumentError` that every rank got. Any other error ends the group,
-unless it was made with masking.
+A group stays usable after an `ArgumentError` that every rank got, and after a `resume` that found
+too little memory. Any other error ends the group, unless it was made with masking.
 """
 
 

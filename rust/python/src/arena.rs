@@ -1,5 +1,5 @@
-//! Blocks of the arena, and the pluggable allocator through which torch takes one as a segment of
-//! its memory pool. `ferry_ep._arena` drives them.
+//! The arena and its blocks, and the pluggable allocator through which torch takes a block as a
+//! segment of its memory pool. `ferry_ep._arena` drives them.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -8,39 +8,67 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
-use ferry::{Device, Tensor};
+use ferry::Device;
+use ferry::interop::{self, ArenaBlock};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::errors::raise;
 
 thread_local! {
-    static OFFERED: RefCell<Option<Arc<Tensor>>> = const { RefCell::new(None) };
+    static OFFERED: RefCell<Option<Block>> = const { RefCell::new(None) };
 }
 
-/// The blocks that torch has taken, by address. Each keeps its window mapped.
-static SEGMENTS: Mutex<BTreeMap<usize, Arc<Tensor>>> = Mutex::new(BTreeMap::new());
+/// The blocks that torch has taken, by address. Each keeps its arena allocated.
+static SEGMENTS: Mutex<BTreeMap<usize, Block>> = Mutex::new(BTreeMap::new());
+
+/// An [`interop::Arena`], whose methods these are.
+#[pyclass(frozen, module = "ferry_ep._native")]
+pub struct Arena(pub Arc<interop::Arena>);
+
+#[pymethods]
+impl Arena {
+    #[getter]
+    fn address(&self) -> u64 {
+        self.0.addresses().start
+    }
+
+    #[getter]
+    fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    fn take(&self, bytes: usize) -> Option<Block> {
+        self.0.take(bytes).map(|block| Block { block: Arc::new(block), bytes })
+    }
+
+    fn is_safe(&self) -> bool {
+        self.0.is_safe()
+    }
+
+    fn withdraw(&self) {
+        self.0.withdraw();
+    }
+}
 
 #[pyclass(frozen, module = "ferry_ep._native")]
-pub struct Block(Arc<Tensor>);
-
-impl Block {
-    pub fn new(bytes: Tensor) -> Self {
-        Self(Arc::new(bytes))
-    }
+#[derive(Clone)]
+pub struct Block {
+    block: Arc<ArenaBlock>,
+    bytes: usize,
 }
 
 #[pymethods]
 impl Block {
     #[getter]
     fn address(&self) -> usize {
-        self.0.as_ptr() as usize
+        self.block.address() as usize
     }
 
     /// Offers this block as the next segment that torch asks for on this thread, or withdraws the
     /// offer.
     fn offer(&self, is_offered: bool) {
-        OFFERED.set(is_offered.then(|| self.0.clone()));
+        OFFERED.set(is_offered.then(|| self.clone()));
     }
 }
 
@@ -59,12 +87,12 @@ pub fn segment_functions() -> (usize, usize) {
 /// Gives torch the block on offer, or fails. If it fell back to other memory, torch would cache
 /// that in the pool, and prefer it to the arena.
 extern "C" fn take_segment(bytes: usize, _gpu: c_int, _stream: *mut c_void) -> *mut c_void {
-    let Some(block) = OFFERED.take().filter(|block| bytes <= block.rows()) else {
+    let Some(block) = OFFERED.take().filter(|block| bytes <= block.bytes) else {
         return ptr::null_mut();
     };
-    let address = block.as_ptr();
-    SEGMENTS.lock().insert(address as usize, block);
-    address
+    let address = block.address();
+    SEGMENTS.lock().insert(address, block);
+    address as *mut c_void
 }
 
 extern "C" fn return_segment(
@@ -73,8 +101,5 @@ extern "C" fn return_segment(
     _gpu: c_int,
     _stream: *mut c_void,
 ) {
-    let block = SEGMENTS.lock().remove(&(address as usize));
-    // Dropping the last block of a closed group waits for its device, so the lock is released
-    // first.
-    drop(block);
+    SEGMENTS.lock().remove(&(address as usize));
 }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use std::{mem, process, thread};
 
 use ferry::interop::{self, GroupExt};
-use ferry::{DType, Error, Group};
+use ferry::{Error, Group, HeldBytes};
 use ferry_core::abi;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
-use crate::arena::Block;
+use crate::arena::Arena;
 use crate::errors::raise;
 use crate::signals;
 use crate::tensors::{Object, Reader};
@@ -30,13 +30,13 @@ pub struct NativeGroup {
     nodes: Vec<usize>,
     #[pyo3(get)]
     sms: usize,
+    #[pyo3(get)]
+    first_step: u64,
     /// The largest SM budget that a call can have.
     #[pyo3(get)]
     most_sms: usize,
     /// The SM budget that the group was made with, unless that is the default.
     chosen_sms: Option<usize>,
-    #[pyo3(get)]
-    arena_bytes: usize,
     library_ns: AtomicU64,
 }
 
@@ -47,6 +47,7 @@ pub struct State {
     has_failed: bool,
     has_reported: bool,
     is_awaited: bool,
+    is_suspended: bool,
 }
 
 /// The raw stream to run on, and the SM budget, or 0 for the group's own.
@@ -55,19 +56,19 @@ pub struct LaunchConfig(usize, usize);
 
 impl NativeGroup {
     pub fn new(mut group: Group, reader: Reader) -> ferry::Result<Self> {
-        let (nodes, sms, arena_bytes) = (group.nodes(), group.sms(), group.arena_bytes());
+        let (nodes, sms) = (group.nodes(), group.sms());
         let chosen_sms = group.chosen_sms();
         // The group lowers a budget to its largest. Every call sets its own budget.
         group.set_sms(abi::MAX_CHANNELS as usize)?;
         Ok(Self {
             most_sms: group.sms(),
+            first_step: group.first_step(),
             chosen_sms,
             group: Mutex::new(Some(group)),
             reader,
             process: process::id(),
             nodes,
             sms,
-            arena_bytes,
             library_ns: AtomicU64::new(0),
         })
     }
@@ -104,6 +105,11 @@ impl NativeGroup {
         })
     }
 
+    /// Looks at the group without the GIL, and raises none of its faults.
+    fn read<T: Send>(&self, py: Python<'_>, read: impl FnOnce(&Group) -> T + Send) -> PyResult<T> {
+        signals::wait(py, || self.group.lock().as_ref().map(read))?.ok_or_else(|| raise(closed()))
+    }
+
     /// Runs `work` without the GIL, and then raises any fault of the group's.
     ///
     /// An expert id out of range becomes a warning instead. Only one rank sees it, and at no fixed
@@ -132,7 +138,7 @@ impl NativeGroup {
 }
 
 fn closed() -> Error {
-    Error::invalid("the group", "it is closed")
+    Error::invalid("the group", "it is closed, so its plans and handles cannot be used any more")
 }
 
 fn warn(py: Python<'_>, error: &Error) -> PyResult<()> {
@@ -191,24 +197,90 @@ impl NativeGroup {
         self.queue(py, launch, |group| group.set_masked(&ranks, to))
     }
 
-    /// Unlike the other methods, this works on a group that has failed.
-    fn state(&self, py: Python<'_>) -> PyResult<State> {
-        let read = || {
-            self.group.lock().as_ref().map(|group| State {
-                masked: group.masked(),
-                has_failed: group.has_failed(),
-                has_reported: group.has_reported(),
-                is_awaited: group.is_awaited(),
-            })
+    /// Queues [`GroupExt::query_mask`]. It leaves a fault of the group's for the next call to raise.
+    fn query_mask(&self, py: Python<'_>, launch: LaunchConfig, mask: &Object) -> PyResult<()> {
+        let mut mask = self.reader.read("mask_status", mask)?;
+        let queue = || {
+            let mut group = self.group.lock();
+            let group = group.as_mut().ok_or_else(closed)?;
+            // SAFETY: torch's streams are in the primary context, and are never destroyed.
+            unsafe { interop::move_to_stream(group.device(), launch.0 as _)? };
+            group.query_mask(&mut mask)
         };
-        signals::wait(py, read)?.ok_or_else(|| raise(closed()))
+        signals::wait(py, queue)?.map_err(raise)
     }
 
-    /// A block of the arena, or `None` if the arena has no room. It raises no fault of the group's,
-    /// since a dispatch allocates its output before the call that would recover from that fault.
-    fn lend(&self, py: Python<'_>, bytes: usize) -> PyResult<Option<Block>> {
-        let lend = || self.group.lock().as_ref().ok_or_else(closed)?.try_lend(bytes, 1, DType::U8);
-        Ok(signals::wait(py, lend)?.map_err(raise)?.map(Block::new))
+    fn invite(&self, py: Python<'_>, rank: usize) -> PyResult<String> {
+        self.read(py, |group| group.invite(rank))?.map_err(raise)
+    }
+
+    fn admit(&self, py: Python<'_>, launch: LaunchConfig, step: u64) -> PyResult<Vec<usize>> {
+        self.queue(py, launch, |group| group.admit(step))
+    }
+
+    fn remove(&self, py: Python<'_>, launch: LaunchConfig, ranks: Vec<usize>) -> PyResult<()> {
+        let mut has_left = false;
+        let outcome = self.queue(py, launch, |group| {
+            group.remove(&ranks).inspect(|()| has_left = ranks.contains(&group.rank()))
+        });
+        // The group of a rank that has left has a fault, which is not this call's.
+        if has_left { Ok(()) } else { outcome }
+    }
+
+    fn waits(&self, py: Python<'_>, launch: LaunchConfig) -> PyResult<Vec<f64>> {
+        let waits = self.queue(py, launch, |group| group.waits())?;
+        Ok(waits.iter().map(Duration::as_secs_f64).collect())
+    }
+
+    /// The rank, and its delay in seconds.
+    fn straggler(&self, py: Python<'_>, launch: LaunchConfig) -> PyResult<Option<(usize, f64)>> {
+        let straggler = self.queue(py, launch, Group::straggler)?;
+        Ok(straggler.map(|it| (it.rank, it.delay.as_secs_f64())))
+    }
+
+    /// `lent` is the number of tensors that Python has lent for this group, and that are alive.
+    fn suspend(&self, py: Python<'_>, launch: LaunchConfig, lent: usize) -> PyResult<()> {
+        self.queue(py, launch, |group| group.suspend_counting(lent))
+    }
+
+    fn resume(&self, py: Python<'_>, launch: LaunchConfig) -> PyResult<()> {
+        self.queue(py, launch, Group::resume)
+    }
+
+    /// Like the next two methods, this works on a group that has failed.
+    fn state(&self, py: Python<'_>) -> PyResult<State> {
+        self.read(py, |group| State {
+            masked: group.masked(),
+            has_failed: group.has_failed(),
+            has_reported: group.has_reported(),
+            is_awaited: group.is_awaited(),
+            is_suspended: group.is_suspended(),
+        })
+    }
+
+    fn arena(&self, py: Python<'_>) -> PyResult<Option<Arena>> {
+        self.read(py, |group| group.arena().map(Arena))
+    }
+
+    /// The fields of [`HeldBytes`], each with its name.
+    fn memory(&self, py: Python<'_>) -> PyResult<[(&'static str, usize); 8]> {
+        let HeldBytes { signals, staging, eager, low_latency, arena, wire, heap, pinned, .. } =
+            self.read(py, Group::memory)?;
+        Ok([
+            ("signals", signals),
+            ("staging", staging),
+            ("eager", eager),
+            ("low_latency", low_latency),
+            ("arena", arena),
+            ("wire", wire),
+            ("heap", heap),
+            ("pinned", pinned),
+        ])
+    }
+
+    /// Whether torch has captured a call of this group.
+    fn is_in_graph(&self, py: Python<'_>) -> PyResult<bool> {
+        signals::wait(py, || interop::is_in_foreign_graph(&self.reader.device))
     }
 
     fn is_lent(&self, py: Python<'_>, tensor: &Object) -> PyResult<bool> {

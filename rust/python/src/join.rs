@@ -23,6 +23,10 @@ pub struct RendezvousArgs {
     place: String,
     is_local: bool,
     secret: String,
+    /// Pairs of the arguments of [`Rendezvous::without`].
+    absent: Vec<(usize, usize)>,
+    /// If there is one, the other fields do not count.
+    invitation: Option<String>,
 }
 
 /// `ferry_ep._rank.Options`.
@@ -36,6 +40,7 @@ pub struct Options {
     low_latency: Option<[usize; 4]>,
     masking: bool,
     needs_majority: Option<bool>,
+    expected_bytes: Option<usize>,
 }
 
 impl Options {
@@ -47,6 +52,8 @@ impl Options {
         let options = self.needs_majority.into_iter().fold(options, GroupOptions::needs_majority);
         let options = self.arena_bytes.into_iter().fold(options, GroupOptions::arena_bytes);
         let options = self.staging_bytes.into_iter().fold(options, GroupOptions::staging_bytes);
+        let options = self.expected_bytes.into_iter().fold(options, interop::expecting_bytes);
+        let options = interop::lent_by_framework(options);
         // A negative timeout becomes 0, which the group refuses in a way that reaches its peers.
         let time = |seconds: f64| Duration::try_from_secs_f64(seconds.min(1e9)).unwrap_or_default();
         let options = self.timeout.map(time).into_iter().fold(options, GroupOptions::timeout);
@@ -65,6 +72,12 @@ pub fn this_host() -> u64 {
 #[pyfunction]
 pub fn offer_address(py: Python<'_>) -> PyResult<String> {
     py.detach(ferry_bootstrap::offer_address).map_err(raise)
+}
+
+/// The rank that an invitation is for, and the size of its group.
+#[pyfunction]
+pub fn invited_rank(invitation: &str) -> PyResult<(usize, usize)> {
+    Rendezvous::invited(invitation).map(|it| (it.rank(), it.ranks())).map_err(raise)
 }
 
 /// Joins a group. `gpu` has the GPU's ordinal and a raw stream, and is `None` for the CPU.
@@ -118,7 +131,12 @@ fn form(
     gpu: Option<(usize, usize)>,
 ) -> ferry::Result<Group> {
     let new = if args.is_local { Rendezvous::processes } else { Rendezvous::hosts };
-    let rendezvous = new(&args.place, &args.secret, args.rank, args.ranks);
+    let rendezvous = match &args.invitation {
+        Some(invitation) => Rendezvous::invited(invitation)?,
+        None => new(&args.place, &args.secret, args.rank, args.ranks),
+    };
+    let without = |rendezvous: Rendezvous, &(rank, beside)| rendezvous.without(rank, beside);
+    let rendezvous = args.absent.iter().fold(rendezvous, without);
     // SAFETY: torch's streams are in the primary context, and are never destroyed.
     let on_gpu = |(ordinal, stream)| unsafe { Device::cuda_on_stream(ordinal, stream as _) };
     match gpu.map_or_else(|| Ok(Device::cpu()), on_gpu) {

@@ -51,8 +51,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<low_latency::Cast>()?;
     module.add_class::<low_latency::LowLatencyPlan>()?;
     module.add_class::<low_latency::InFlight>()?;
+    module.add_class::<arena::Arena>()?;
     module.add_class::<arena::Block>()?;
     module.add_function(wrap_pyfunction!(join::join, module)?)?;
+    module.add_function(wrap_pyfunction!(join::invited_rank, module)?)?;
     module.add_function(wrap_pyfunction!(join::this_host, module)?)?;
     module.add_function(wrap_pyfunction!(join::offer_address, module)?)?;
     module.add_function(wrap_pyfunction!(dense::gather_routing, module)?)?;

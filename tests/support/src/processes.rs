@@ -209,11 +209,15 @@ impl Job {
         }
     }
 
+    /// The name or address at which this process's job meets.
+    pub fn place() -> Result<String> {
+        Ok(env::var(VARIABLE)?.split_once(' ').context(VARIABLE)?.1.to_owned())
+    }
+
     /// A barrier among all `ranks` of this process's job, for tests whose short timeout must not
     /// count the time that processes take to start. Returns each rank's process id.
     pub fn gather(rank: usize, ranks: usize) -> Result<Vec<u32>> {
-        let assignment = env::var(VARIABLE)?;
-        let place = assignment.split_once(' ').context(VARIABLE)?.1;
+        let place = Self::place()?;
         let rendezvous = Rendezvous::processes(&format!("{place} first"), "secret", rank, ranks);
         Ok(Bootstrap::open(rendezvous, Duration::from_secs(120))?.all_gather(&process::id())?)
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
-use std::{io, mem};
+use std::{io, mem, thread};
 
 use ferry_membership::Reminder;
 use rustix::event::{PollFd, PollFlags};
@@ -39,8 +39,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// The connections that [`connect`] is to make.
 #[derive(Default)]
 pub(crate) struct ConnectRequest {
-    pub(crate) listener: Option<OwnedFd>,
-    /// The ranks that connect to `listener`.
+    pub(crate) listeners: Vec<OwnedFd>,
+    /// The ranks that connect to one of `listeners`.
     pub(crate) callers: BTreeSet<usize>,
     /// The ranks to connect to, each with its addresses, which are tried in turn.
     pub(crate) callees: BTreeMap<usize, Vec<SocketAddrAny>>,
@@ -58,15 +58,7 @@ pub(crate) fn connect(
     deadline: Deadline,
     watch: &dyn Fn() -> Result<(), SetupError>,
 ) -> Result<BTreeMap<usize, Connection>, SetupError> {
-    let mut acceptor = Acceptor {
-        credentials,
-        request,
-        deadline,
-        candidates: Vec::new(),
-        connections: BTreeMap::new(),
-        failed_calls: BTreeMap::new(),
-        turned_away: None,
-    };
+    let mut acceptor = Acceptor::new(credentials, request, deadline);
     let Err(error) = acceptor.wait_for_peers(watch) else { return Ok(acceptor.connections) };
     // The listener closes first, so that a peer that tries again at once does not reach this failed
     // attempt.
@@ -79,6 +71,28 @@ pub(crate) fn connect(
         Connection::new(candidate.socket).send_departure(&departure);
     }
     Err(error)
+}
+
+/// Accepts calls from any rank, for as long as `take` returns true. That is called several times a
+/// second, with the connections that have proven the secret since the last time.
+pub(crate) fn serve(
+    credentials: Credentials,
+    listener: OwnedFd,
+    mut take: impl FnMut(BTreeMap<usize, Connection>) -> bool,
+) {
+    let (listeners, callers) = (vec![listener], (0..credentials.identity.ranks).collect());
+    let request = ConnectRequest { listeners, callers, ..ConnectRequest::default() };
+    let mut acceptor = Acceptor::new(credentials, request, Deadline::after(Duration::MAX));
+    while take(mem::take(&mut acceptor.connections)) {
+        let outcome = (acceptor.wait(MAX_PAUSE))
+            .and_then(|()| Ok(acceptor.accept()?))
+            .and_then(|()| acceptor.advance_candidates());
+        if let Err(error) = outcome {
+            let error = error.into_error(credentials.identity.rank, &[]);
+            tracing::warn!("turned a new process away: {error}");
+            thread::sleep(MAX_PAUSE);
+        }
+    }
 }
 
 struct Acceptor<'a> {
@@ -111,7 +125,12 @@ enum Progress {
     Done(Outcome),
 }
 
-impl Acceptor<'_> {
+impl<'a> Acceptor<'a> {
+    fn new(credentials: Credentials<'a>, request: ConnectRequest, deadline: Deadline) -> Self {
+        let (candidates, connections, failed_calls, turned_away) = Default::default();
+        Self { credentials, request, deadline, candidates, connections, failed_calls, turned_away }
+    }
+
     fn missing(&self) -> impl Iterator<Item = usize> {
         let peers = self.request.callees.keys().chain(&self.request.callers);
         peers.copied().filter(|peer| !self.connections.contains_key(peer))
@@ -209,8 +228,8 @@ impl Acceptor<'_> {
                 if candidate.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT },
             )
         });
-        let listener = self.request.listener.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
-        poll(&mut peers.chain(candidates).chain(listener).collect::<Vec<_>>(), timeout)?;
+        let listeners = self.request.listeners.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
+        poll(&mut peers.chain(candidates).chain(listeners).collect::<Vec<_>>(), timeout)?;
         departure_among(&self.connections)?
             .map_or(Ok(()), |(peer, departure)| Err(SetupError::left(peer, departure)))
     }
@@ -218,9 +237,12 @@ impl Acceptor<'_> {
     /// Accepts a bounded number of connections, so that a flood cannot keep the loop from its
     /// deadline.
     fn accept(&mut self) -> io::Result<()> {
+        (0..self.request.listeners.len()).try_for_each(|index| self.accept_from(index))
+    }
+
+    fn accept_from(&mut self, listener: usize) -> io::Result<()> {
         for _ in 0..SPARE_CANDIDATES {
-            let Some(listener) = &self.request.listener else { break };
-            match net::accept_with(listener, FLAGS) {
+            match net::accept_with(&self.request.listeners[listener], FLAGS) {
                 Ok(socket) => self.begin_handshake(socket, Role::Listener)?,
                 Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
                     return Err(error.into());

@@ -64,7 +64,7 @@ impl Connection {
         self.socket.take().expect("it is taken once")
     }
 
-    pub(super) fn send(&self, message: &Message) -> io::Result<()> {
+    pub(crate) fn send(&self, message: &Message) -> io::Result<()> {
         self.outgoing.lock().extend(Frame::encode(message));
         self.flush()
     }
@@ -74,12 +74,12 @@ impl Connection {
         let _ = self.send(&Message::Left(departure.clone()));
     }
 
-    pub(super) fn is_sending(&self) -> bool {
+    pub(crate) fn is_sending(&self) -> bool {
         !self.outgoing.lock().is_empty()
     }
 
     /// Writes as much as the socket takes.
-    pub(super) fn flush(&self) -> io::Result<()> {
+    pub(crate) fn flush(&self) -> io::Result<()> {
         let mut outgoing = self.outgoing.lock();
         while let Some(frame) = outgoing.front_mut() {
             match frame.write(self.as_fd()) {
@@ -95,7 +95,7 @@ impl Connection {
     }
 
     /// The next message, if all of it has arrived.
-    pub(super) fn receive(&self, peer: usize) -> io::Result<Option<Message>> {
+    pub(crate) fn receive(&self, peer: usize) -> io::Result<Option<Message>> {
         let mut incoming = self.incoming.lock();
         loop {
             let mut length = HEADER_BYTES;

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use rustix::io::Errno;
 
@@ -13,7 +14,7 @@ use crate::messenger::{Departure, Message, Messenger};
 
 /// Connections to some of a group's ranks.
 pub(crate) struct Mesh {
-    pub(crate) connections: BTreeMap<usize, Connection>,
+    connections: RwLock<BTreeMap<usize, Connection>>,
     /// An eventfd that `interrupt` makes readable, which wakes `receive`.
     interrupted: OwnedFd,
 }
@@ -21,17 +22,30 @@ pub(crate) struct Mesh {
 impl Mesh {
     pub(crate) fn new(connections: BTreeMap<usize, Connection>) -> io::Result<Self> {
         let interrupted = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { connections, interrupted })
+        Ok(Self { connections: RwLock::new(connections), interrupted })
+    }
+
+    pub(crate) fn reaches(&self, peer: usize) -> bool {
+        self.connections.read().contains_key(&peer)
+    }
+
+    /// Closes the connection to `peer`, and puts another in its place. It waits for a `receive`
+    /// that is under way.
+    pub(crate) fn replace(&self, peer: usize, connection: Option<Connection>) {
+        let mut connections = self.connections.write();
+        connections.remove(&peer);
+        connections.extend(connection.map(|connection| (peer, connection)));
     }
 }
 
 impl Messenger for Mesh {
     fn send(&self, peer: usize, message: &Message) -> io::Result<()> {
-        self.connections.get(&peer).ok_or(io::ErrorKind::NotConnected)?.send(message)
+        self.connections.read().get(&peer).ok_or(io::ErrorKind::NotConnected)?.send(message)
     }
 
     fn sending_to(&self) -> Vec<usize> {
         self.connections
+            .read()
             .iter()
             .filter(|(_, connection)| connection.is_sending())
             .map(|(peer, _)| *peer)
@@ -41,9 +55,10 @@ impl Messenger for Mesh {
     fn receive(&self, peers: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
         // A socket that the caller did not ask for is not polled, since its hang-up would end every
         // wait at once.
+        let connections = self.connections.read();
         let mut watched = Vec::new();
         let mut fds = Vec::new();
-        for (peer, connection) in &self.connections {
+        for (peer, connection) in &*connections {
             let mut interest = PollFlags::empty();
             interest.set(PollFlags::IN, peers.binary_search(peer).is_ok());
             interest.set(PollFlags::OUT, connection.is_sending());
@@ -69,7 +84,7 @@ impl Messenger for Mesh {
     }
 
     fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
-        departure_among(&self.connections)
+        departure_among(&self.connections.read())
     }
 
     fn interrupt(&self) {
@@ -78,9 +93,14 @@ impl Messenger for Mesh {
     }
 
     fn send_departure(&self, peers: &[usize], departure: &Departure) {
-        for connection in peers.iter().filter_map(|peer| self.connections.get(peer)) {
+        let connections = self.connections.read();
+        for connection in peers.iter().filter_map(|peer| connections.get(peer)) {
             connection.send_departure(departure);
         }
+    }
+
+    fn as_mesh(&self) -> Option<&Mesh> {
+        Some(self)
     }
 }
 
@@ -102,7 +122,7 @@ pub(super) fn departure_among(
 }
 
 /// May return early with nothing ready: on a signal, or when the timeout is very long.
-pub(super) fn poll(fds: &mut [PollFd<'_>], timeout: Duration) -> io::Result<()> {
+pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Duration) -> io::Result<()> {
     let timeout = Timespec::try_from(timeout.min(Duration::from_secs(3600)));
     match rustix::event::poll(fds, Some(&timeout.expect("an hour fits"))) {
         Ok(_) | Err(Errno::INTR) => Ok(()),

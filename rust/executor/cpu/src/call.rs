@@ -42,7 +42,11 @@ impl<'a> Call<'a> {
         plan_header: Address,
     ) -> Outcome<Self> {
         let mut call = Self { memory, peers, signature, epoch: 0 };
-        if call.has_failed(call.local_rank()) {
+        let failed = field!(call.own(), WindowHeader.failed).atomic().load(SeqCst);
+        if failed == abi::SUSPENDED {
+            field!(call.status(), Status.ran_suspended).atomic().store(1, Release);
+        }
+        if failed != 0 {
             return Err(Failed);
         }
         call.signature.values[abi::FIELD_REFUSALS as usize] = call.refusals(call.local_rank());

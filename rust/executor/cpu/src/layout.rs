@@ -12,7 +12,7 @@ pub fn run(memory: Memory, args: &abi::LayoutArgs) {
     let split = EvenSplit::new(args.experts as usize, ranks);
     let rank_of: Vec<usize> =
         (0..args.experts as usize).map(|expert| split.part_of(expert)).collect();
-    let node_of_rank: &[u32] = memory.read(args.node_of_rank, ranks);
+    let node_of_rank = (args.nodes > 1).then(|| memory.read::<u32>(args.node_of_rank, ranks));
     let per_rank: &mut [u32] = memory.write(args.tokens_per_rank, ranks);
     let per_node: &mut [u32] = memory.write(args.tokens_per_node, args.nodes as usize);
     let per_expert: &mut [u32] = memory.write(args.tokens_per_expert, args.experts as usize);
@@ -28,7 +28,7 @@ pub fn run(memory: Memory, args: &abi::LayoutArgs) {
     let tile_tokens = abi::TILE_TOKENS as usize;
     let mut last_in_node = vec![usize::MAX; per_node.len()];
     let mut mark = |token: usize, rank: usize| {
-        let node = node_of_rank[rank] as usize;
+        let node = node_of_rank.map_or(0, |table| table[rank] as usize);
         per_node[node] += u32::from(last_in_node[node] != token);
         last_in_node[node] = token;
         in_rank[token * ranks + rank] = 1;

@@ -21,6 +21,7 @@ mod low_latency;
 mod memory;
 mod plan;
 mod planning;
+mod query_mask;
 mod routes;
 mod routing;
 mod rows;
@@ -57,6 +58,7 @@ pub unsafe fn run(kernel: &Kernel) {
         Kernel::GatherRouting(args) => dense::gather_routing(memory, args),
         Kernel::ScatterWeights(args) => return dense::scatter_weights(memory, args),
         Kernel::SummarizePlan(args) => return dense::summarize_plan(memory, args),
+        Kernel::QueryMask(args) => return query_mask::run(memory, args),
         Kernel::Barrier(args) => channel::barrier(memory, args),
         Kernel::Plan(args) => planning::run(memory, args),
         Kernel::Dispatch(args) => dispatch::run(memory, args),

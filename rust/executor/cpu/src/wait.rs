@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
-use std::{hint, thread};
+use std::{hint, mem, thread};
 
 use ferry_core::{abi, interrupt};
 use rustix::thread::futex::{self, Flags, Timespec};
@@ -95,6 +95,7 @@ impl Call<'_> {
             return Ok(());
         }
         let start = Instant::now();
+        let mut counted = start;
         // Spin only if every thread can have a core. With several nodes, count all ranks, since
         // they may be on one machine, and a proxy thread for each.
         let threads =
@@ -132,9 +133,19 @@ impl Call<'_> {
             // The result does not matter: after a wake-up, a timeout or an error, the loop looks
             // again.
             let _ = futex::wait(sleeping, Flags::empty(), waker, Some(&nap));
+            // The others may have signalled at any time during the sleep, unless they are still late.
+            let still_late = late();
+            let awaited = still_late.iter().copied().filter(|&peer| peer != first).chain([first]);
+            let now = Instant::now();
+            self.count_wait(awaited, now - mem::replace(&mut counted, now));
         }
         sleeping.store(0, Relaxed);
         Ok(())
+    }
+
+    fn count_wait(&self, peers: impl Iterator<Item = usize>, time: Duration) {
+        let waited_ns = field!(self.own(), WindowHeader.traffic.waited_ns);
+        peers.for_each(|peer| _ = waited_ns.at(peer).add(time.as_nanos() as usize));
     }
 
     /// The kind of fault and the peer to name, if the wait for `peers` should give up.

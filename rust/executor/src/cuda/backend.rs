@@ -1,6 +1,5 @@
 //! The [`Backend`] of a GPU.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
@@ -9,13 +8,12 @@ use ferry_core::abi::Address;
 
 use super::context::Context;
 use super::driver::{cuda, output};
-use super::far::FarMapping;
 use super::gpu::Gpu;
-use super::memory::{self, Mapping, Purpose};
+use super::memory::{GpuMemory, Private, Purpose};
 use super::pinned::Pinned;
 use super::rdma::RdmaMemory;
 use super::stream::{Owned, Stream};
-use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, Work};
+use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, VirtualMemory, Work};
 
 /// An instantiated CUDA graph, and the stream on which it was captured.
 struct Executable {
@@ -78,27 +76,12 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
-    fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)> {
-        let purpose = if shared { Purpose::Peers } else { Purpose::Own };
-        let (mapping, fd) = Mapping::allocate(self.context(), bytes, purpose)?;
-        Ok((Box::new(mapping), fd))
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Region>> {
+        Ok(Box::new(Private::new(self.context(), bytes, Purpose::Own)?))
     }
 
-    fn allocate_far(
-        &self,
-        header_bytes: usize,
-        data_bytes: usize,
-    ) -> Result<(Box<dyn Region>, OwnedFd)> {
-        let (mapping, fd) = FarMapping::allocate(self.context(), header_bytes, data_bytes)?;
-        Ok((Box::new(mapping), fd))
-    }
-
-    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>> {
-        Ok(Box::new(Mapping::import(self.context(), fd, bytes)?))
-    }
-
-    fn adopt(&self, region: &dyn Region) -> Result<()> {
-        memory::grant(self.context(), region)
+    fn virtual_memory(&self) -> Arc<dyn VirtualMemory> {
+        Arc::new(GpuMemory(self.context()))
     }
 
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>> {

@@ -6,24 +6,43 @@
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType, CUresult};
 use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::context::Context;
-use super::driver::{check, cuda, output};
-use crate::backend::Region;
+use super::driver::{Entered, check, cuda, output};
+use super::far;
+use crate::backend::{Location, PAGE_BYTES, Pages, Region, VirtualMemory};
+use crate::reservation::Reservation;
 
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
+/// Makes `context` current, and keeps Ferry's other threads out of the virtual memory calls. Ranks
+/// that are threads map, export and unmap the same handles, and driver 580 has corrupted its heap
+/// when they did so at the same time.
+fn enter(context: &Context) -> Result<(Entered, ReentrantMutexGuard<'static, ()>)> {
+    static CALLS: ReentrantMutex<()> = ReentrantMutex::new(());
+    Ok((context.enter()?, CALLS.lock()))
+}
+
 /// Physical memory. A mapping keeps it alive by itself.
-pub struct Handle(pub sys::CUmemGenericAllocationHandle);
+pub struct Handle {
+    pub context: &'static Context,
+    pub raw: sys::CUmemGenericAllocationHandle,
+    pub bytes: usize,
+    /// Where on the host the memory is, if it is not on a GPU.
+    pub host: Option<sys::CUmemLocation>,
+}
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        let Ok(_entered) = enter(self.context) else { return };
         // SAFETY: the handle is this value's own.
-        let _ = unsafe { cuda!(cuMemRelease(self.0)) };
+        let _ = unsafe { cuda!(cuMemRelease(self.raw)) };
     }
 }
 
@@ -33,12 +52,6 @@ pub enum Purpose {
     Own,
     Peers,
     Adapter,
-}
-
-pub struct Mapping {
-    context: &'static Context,
-    address: Address,
-    bytes: usize,
 }
 
 fn location(context: &Context) -> sys::CUmemLocation {
@@ -67,8 +80,9 @@ pub fn properties(location: sys::CUmemLocation, purpose: Purpose) -> sys::CUmemA
 }
 
 impl Handle {
-    /// Allocates whole pages on the GPU, whose context must be current. Also returns their bytes.
-    pub fn allocate(context: &Context, bytes: usize, purpose: Purpose) -> Result<(Self, usize)> {
+    /// Allocates whole pages on the GPU.
+    fn allocate(context: &'static Context, bytes: usize, purpose: Purpose) -> Result<Self> {
+        let _entered = enter(context)?;
         let properties = properties(location(context), purpose);
         let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         // SAFETY: each call writes through the pointers that it is given.
@@ -76,94 +90,134 @@ impl Handle {
             let unit =
                 output(|unit| cuda!(cuMemGetAllocationGranularity(unit, &properties, minimum)))?;
             let rounded = bytes.next_multiple_of(unit);
-            let (mut free, mut total, mut handle) = (0, 0, 0);
+            let (mut free, mut total, mut raw) = (0, 0, 0);
             cuda!(cuMemGetInfo_v2(&mut free, &mut total))?;
             let exhausted = Error::OutOfMemory { needed: bytes as u64, free: free as u64 };
             if rounded > total {
                 return Err(exhausted);
             }
-            match sys::cuMemCreate(&mut handle, rounded, &properties, 0) {
+            match sys::cuMemCreate(&mut raw, rounded, &properties, 0) {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Err(exhausted),
                 status => check("cuMemCreate", status)?,
             }
-            Ok((Self(handle), rounded))
+            Ok(Self { context, raw, bytes: rounded, host: None })
         }
     }
+}
 
-    /// A descriptor for memory that was allocated for peers.
-    pub fn export(&self) -> Result<OwnedFd> {
+impl Pages for Handle {
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn export(&self) -> Result<OwnedFd> {
+        let _entered = enter(self.context)?;
         // SAFETY: the call writes a new descriptor through the pointer that it is given.
         unsafe {
             output(|fd: *mut RawFd| {
-                cuda!(cuMemExportToShareableHandle(fd.cast(), self.0, DESCRIPTOR, 0))
+                cuda!(cuMemExportToShareableHandle(fd.cast(), self.raw, DESCRIPTOR, 0))
             })
             .map(|fd| OwnedFd::from_raw_fd(fd))
         }
     }
-}
 
-impl Mapping {
-    pub fn allocate(
-        context: &'static Context,
-        bytes: usize,
-        purpose: Purpose,
-    ) -> Result<(Self, Option<OwnedFd>)> {
-        let _entered = context.enter()?;
-        let (handle, rounded) = Handle::allocate(context, bytes, purpose)?;
-        let fd = (purpose == Purpose::Peers).then(|| handle.export()).transpose()?;
-        Ok((Self::map(context, &handle, rounded)?, fd))
+    unsafe fn map(&self, start: Address) -> Result<()> {
+        let (_entered, mapped) = (enter(self.context)?, start..start + self.bytes as u64);
+        // SAFETY: the caller's promise. The driver refuses a size that is not the handle's.
+        unsafe { cuda!(cuMemMap(start, self.bytes, 0, self.raw, 0))? };
+        // The driver may use the CPU for a copy between pinned memory and the host's.
+        let mut users = [location(self.context)].into_iter().chain(self.host);
+        users.try_for_each(|user| allow(user, mapped.clone())).inspect_err(|_| {
+            // SAFETY: nothing has used the mapping.
+            unsafe { GpuMemory(self.context).unmap(mapped.clone()) }
+        })
     }
-
-    pub fn import(context: &'static Context, fd: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
-        let _entered = context.enter()?;
-        let fd = ptr::without_provenance_mut(fd.as_raw_fd() as usize);
-        // SAFETY: the driver checks the file descriptor, which it takes in place of a pointer.
-        let handle = unsafe {
-            output(|handle| cuda!(cuMemImportFromShareableHandle(handle, fd, DESCRIPTOR)))?
-        };
-        Self::map(context, &Handle(handle), bytes)
-    }
-
-    fn map(context: &'static Context, handle: &Handle, bytes: usize) -> Result<Self> {
-        // SAFETY: the range is new, and the driver refuses a size that is not the handle's.
-        let mapping = unsafe {
-            let address = output(|address| cuda!(cuMemAddressReserve(address, bytes, 0, 0, 0)))?;
-            let mapping = Self { context, address, bytes };
-            cuda!(cuMemMap(address, bytes, 0, handle.0, 0))?;
-            mapping
-        };
-        grant(context, &mapping)?;
-        Ok(mapping)
-    }
-}
-
-/// Lets the GPU of `context` read and write `region`.
-pub fn grant(context: &Context, region: &dyn Region) -> Result<()> {
-    let _entered = context.enter()?;
-    region.parts().into_iter().try_for_each(|part| allow(location(context), part))
 }
 
 /// Lets a GPU or the host read and write a whole allocation. A context must be current.
-pub fn allow(location: sys::CUmemLocation, part: Range<Address>) -> Result<()> {
+fn allow(location: sys::CUmemLocation, part: Range<Address>) -> Result<()> {
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     let access = sys::CUmemAccessDesc { location, flags };
     // SAFETY: the driver refuses a range that is not mapped.
     unsafe { cuda!(cuMemSetAccess(part.start, (part.end - part.start) as usize, &access, 1)) }
 }
 
-impl Region for Mapping {
-    fn addresses(&self) -> Range<Address> {
-        self.address..self.address + self.bytes as u64
+pub struct GpuMemory(pub &'static Context);
+
+impl VirtualMemory for GpuMemory {
+    fn allocate(&self, bytes: usize, location: Location) -> Result<Box<dyn Pages>> {
+        let handle = match location {
+            Location::Device => Handle::allocate(self.0, bytes, Purpose::Peers)?,
+            Location::Far => far::allocate(self.0, bytes)?,
+        };
+        if handle.bytes != bytes {
+            let cause = format!("the GPU's pages do not divide {bytes} bytes");
+            return Err(Error::Device { call: "allocating a window".to_owned(), cause });
+        }
+        Ok(Box::new(handle))
+    }
+
+    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Pages>> {
+        let _entered = enter(self.0)?;
+        let fd = ptr::without_provenance_mut(fd.as_raw_fd() as usize);
+        // SAFETY: the driver checks the file descriptor, which it takes in place of a pointer.
+        let raw =
+            unsafe { output(|raw| cuda!(cuMemImportFromShareableHandle(raw, fd, DESCRIPTOR)))? };
+        Ok(Box::new(Handle { context: self.0, raw, bytes, host: None }))
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Address> {
+        let _entered = enter(self.0)?;
+        // SAFETY: the call writes through the pointer that it is given.
+        unsafe { output(|start| cuda!(cuMemAddressReserve(start, bytes, PAGE_BYTES, 0, 0))) }
+    }
+
+    fn grant(&self, mapped: Range<Address>) -> Result<()> {
+        let _entered = enter(self.0)?;
+        allow(location(self.0), mapped)
+    }
+
+    unsafe fn unmap(&self, Range { start, end }: Range<Address>) {
+        let Ok(_entered) = enter(self.0) else { return };
+        // SAFETY: the caller's promise. The driver refuses a range that is not mapped.
+        let _ = unsafe { cuda!(cuMemUnmap(start, (end - start) as usize)) };
+    }
+
+    unsafe fn free(&self, Range { start, end }: Range<Address>) {
+        let Ok(_entered) = enter(self.0) else { return };
+        // SAFETY: the caller's promise.
+        let _ = unsafe { cuda!(cuMemAddressFree(start, (end - start) as usize)) };
     }
 }
 
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        let Ok(_entered) = self.context.enter() else { return };
-        // SAFETY: a region is dropped only once the work that uses it has ended.
-        unsafe {
-            let _ = cuda!(cuMemUnmap(self.address, self.bytes));
-            let _ = cuda!(cuMemAddressFree(self.address, self.bytes));
-        }
+/// GPU memory that no other process maps.
+pub struct Private {
+    reservation: Reservation,
+    context: &'static Context,
+    purpose: Purpose,
+}
+
+impl Private {
+    pub fn new(context: &'static Context, bytes: usize, purpose: Purpose) -> Result<Self> {
+        let handle = Handle::allocate(context, bytes, purpose)?;
+        let reservation = Reservation::holding(Arc::new(GpuMemory(context)), &handle)?;
+        Ok(Self { reservation, context, purpose })
+    }
+}
+
+impl Region for Private {
+    fn addresses(&self) -> Range<Address> {
+        self.reservation.addresses()
+    }
+
+    unsafe fn release(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.reservation.clear() }
+    }
+
+    fn restore(&self) -> Result<()> {
+        let handle = Handle::allocate(self.context, self.bytes(), self.purpose)?;
+        // SAFETY: nothing uses a region that has been released.
+        unsafe { self.reservation.map(0, &handle) }
     }
 }

@@ -9,12 +9,12 @@ use ferry_core::{Error, Result};
 
 use super::context::Context;
 use super::driver::{attribute, cuda, output};
-use super::memory::{Mapping, Purpose};
+use super::memory::{Private, Purpose};
 use crate::backend::{ForAdapter, Region};
 
 pub struct RdmaMemory {
     context: &'static Context,
-    mapping: Mapping,
+    mapping: Private,
     /// Whether a running kernel may miss an adapter's writes until they are flushed.
     needs_flush: bool,
 }
@@ -41,17 +41,22 @@ impl RdmaMemory {
                 "this GPU neither orders an adapter's writes nor can flush them",
             ));
         }
-        Ok(Self {
-            context,
-            mapping: Mapping::allocate(context, bytes, Purpose::Adapter)?.0,
-            needs_flush,
-        })
+        Ok(Self { context, mapping: Private::new(context, bytes, Purpose::Adapter)?, needs_flush })
     }
 }
 
 impl Region for RdmaMemory {
     fn addresses(&self) -> Range<Address> {
         self.mapping.addresses()
+    }
+
+    unsafe fn release(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.mapping.release() }
+    }
+
+    fn restore(&self) -> Result<()> {
+        self.mapping.restore()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The backend of one simulated GPU. Its memory is the CPU executor's.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
 
 use super::hosts::Hosts;
-use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, Work};
+use crate::backend::{Backend, ForAdapter, Mark, Region, Replay, VirtualMemory, Work};
 use crate::cpu::Cpu;
 
 pub struct SimulatedGpu {
@@ -56,21 +56,17 @@ impl Mark for Launches {
 }
 
 impl Backend for SimulatedGpu {
-    fn allocate(&self, bytes: usize, shared: bool) -> Result<(Box<dyn Region>, Option<OwnedFd>)> {
-        let (region, fd) = self.memory.allocate(bytes, shared)?;
-        // The window is the last shared memory that a rank allocates as it joins a group.
-        if shared {
-            self.hosts.with_engine(|engine| engine.set_window(self.rank, region.address(), bytes));
-        }
-        Ok((region, fd))
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Region>> {
+        self.memory.allocate(bytes)
     }
 
-    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Region>> {
-        self.memory.import(fd, bytes)
+    fn virtual_memory(&self) -> Arc<dyn VirtualMemory> {
+        self.memory.virtual_memory()
     }
 
-    fn adopt(&self, region: &dyn Region) -> Result<()> {
-        self.memory.adopt(region)
+    fn note_window(&self, Range { start, end }: Range<Address>) {
+        self.hosts
+            .with_engine(|engine| engine.set_window(self.rank, start, (end - start) as usize));
     }
 
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::{Result, Topology, interrupt};
-use ferry_executor::{StatusBlock, Window};
+use ferry_executor::{StatusBlock, Window, WireMemory};
 
 use super::admission::masking_refusal;
 use super::job::Runtime;
@@ -63,6 +63,11 @@ impl Connection for Flusher {
 
     fn flush(&self) -> Result<(), String> {
         self.flush_within(self.timeout, interrupt::is_requested)
+    }
+
+    /// It lies in NVSHMEM's heap, which NVSHMEM keeps mapped and registered.
+    fn wire(&self) -> Option<&WireMemory> {
+        None
     }
 
     /// NVSHMEM's connections last as long as the process.

@@ -11,6 +11,12 @@ impl Membership {
         if self.own.masked.contains(&self.rank) || masked_by.iter().any(yields) {
             return self.withdraw();
         }
+        let has_committed = |report: &Report| {
+            report.phase == Phase::Running && report.proposal == self.own.proposal
+        };
+        if has_committed(&self.own) && self.others().all(|(_, peer)| has_committed(&peer.report)) {
+            self.masks.truncate(1);
+        }
         // Until it votes, a rank keeps its evidence against the ranks that others have masked.
         if self.vote.is_some() {
             self.adopt_masks();
@@ -90,7 +96,7 @@ impl Membership {
         // Ranks that were out must not form a second group beside the one that masked them.
         let is_unwanted = self.peers.values().any(|peer| peer.report.masked.contains(&self.rank));
         if self.own.is_returning
-            && is_unwanted
+            && (is_unwanted || self.own.is_new)
             && self.others().all(|(_, it)| it.report.is_returning)
         {
             return self.withdraw();
@@ -112,7 +118,9 @@ impl Membership {
         self.own.is_returning = false;
         (self.own.phase, self.vote) = (Phase::Agreed, None);
         self.own.masked.clone_from(&self.own.proposal.masked);
-        self.masks.push(self.own.masked.clone());
+        let newcomers = self.others().filter(|(_, peer)| peer.report.is_new).map(|(rank, _)| rank);
+        let newcomers = newcomers.chain(self.own.is_new.then_some(self.rank));
+        self.masks.push(newcomers.chain(self.own.masked.iter().copied()).collect());
         self.next_round = self.own.proposal.round + 1;
     }
 

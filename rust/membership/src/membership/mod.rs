@@ -1,5 +1,6 @@
 //! One rank's state machine: its phase, its clock, and what it knows of each peer.
 
+mod admission;
 mod agreement;
 
 use std::collections::BTreeMap;
@@ -9,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::admission::History;
 use crate::hosts::Hosts;
-use crate::inquiry::SILENCE;
 use crate::path::{Path, Periods};
 use crate::report::{Paths, Phase, Proposal, Ranks, Report};
+use crate::stall_probe::SILENCE;
 use crate::stalls::Stalls;
 use crate::view::View;
 
@@ -53,8 +55,8 @@ pub struct Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
     /// Asks for an [`Message::Answer`].
-    Probe {
-        /// Whether the sender is held up. The receiver then probes its own peers too, so that every
+    Ping {
+        /// Whether the sender is held up. The receiver then pings its own peers too, so that every
         /// rank has evidence of its own when it comes to a vote.
         is_held_up: bool,
     },
@@ -74,6 +76,12 @@ struct Peer {
     /// Whether it has said that it leaves. A peer whose connection has just ended may be running on
     /// the other side of a split.
     has_resigned: bool,
+}
+
+impl Peer {
+    fn periods(&self, usual: Periods) -> Periods {
+        if self.report.is_new { usual.for_newcomer() } else { usual }
+    }
 }
 
 /// A vote that this rank has joined.
@@ -113,6 +121,9 @@ pub struct Membership {
     next_round: u64,
     /// The masks of the last membership that this rank has committed, and of each that it has agreed
     /// on since. Other ranks may have committed any of those, so a majority must be one of each.
+    ///
+    /// Newcomers that fail must not outnumber the members. So an agreed mask counts them as masked,
+    /// and a rank that commits keeps that mask too, until it knows that all have committed.
     masks: Vec<Ranks>,
     is_outnumbered: bool,
     polled: Instant,
@@ -156,7 +167,7 @@ impl Membership {
         let until = self.end_of_held_up();
         let peer = self.peers.get_mut(&peer).expect("messages come from peers");
         match message {
-            Message::Probe { is_held_up } => {
+            Message::Ping { is_held_up } => {
                 peer.wants_answer = true;
                 if is_held_up && !is_masked {
                     (peer.last_held_up, self.peer_held_up_until) = (Some(self.clock), until);
@@ -202,8 +213,11 @@ impl Membership {
     /// Puts the agreed membership into effect, once all its members have set up.
     pub fn commit(&mut self) {
         if self.own.phase == Phase::Agreed {
-            self.own.phase = Phase::Running;
-            self.masks = vec![self.own.proposal.masked.clone()];
+            (self.own.phase, self.own.is_new) = (Phase::Running, false);
+            self.masks =
+                [self.own.proposal.masked.clone()].into_iter().chain(self.masks.pop()).collect();
+            self.masks.dedup();
+            self.has_news = true;
         }
     }
 
@@ -225,11 +239,11 @@ impl Membership {
             }
         }
         let is_held_up = self.own.phase != Phase::Running || self.clock < self.held_up_until;
-        let is_probing =
+        let is_pinging =
             self.own.phase != Phase::Out && (is_held_up || self.clock < self.peer_held_up_until);
         // While nobody is held up, a cut path alone is not reported. Otherwise every rank would
         // write to all its peers each time that one of them closes.
-        let is_wanted = is_probing
+        let is_wanted = is_pinging
             || self.own.phase != self.told.phase
             || self.own.paths.stalled != self.told.paths.stalled;
         // The report goes first, so that a peer that gets an answer has all news from before it.
@@ -243,11 +257,11 @@ impl Membership {
             if mem::take(&mut peer.wants_answer) {
                 send(rank, &Message::Answer);
             }
-            if is_probing
+            if is_pinging
                 && !self.own.masked.contains(&rank)
-                && peer.path.take_probe(self.clock, &self.periods)
+                && peer.path.take_ping(self.clock, &peer.periods(self.periods))
             {
-                send(rank, &Message::Probe { is_held_up });
+                send(rank, &Message::Ping { is_held_up });
             }
         }
     }
@@ -305,7 +319,7 @@ impl Membership {
 
     /// When a rank that is held up now stops counting as such, unless it says so again.
     fn end_of_held_up(&self) -> Duration {
-        self.clock + 2 * self.periods.probe
+        self.clock + 2 * self.periods.ping
     }
 
     /// The other members in this rank's proposal.
@@ -316,9 +330,11 @@ impl Membership {
 
     /// Brings the state of the paths up to the clock.
     fn observe(&mut self) {
-        let (now, periods) = (self.clock, &self.periods);
+        let now = self.clock;
         let (mut paths, mut timers) = (Paths::default(), Timers::default());
-        for (&rank, Peer { path, report, .. }) in &mut self.peers {
+        for (&rank, peer) in &mut self.peers {
+            let periods = &peer.periods(self.periods);
+            let Peer { path, report, .. } = peer;
             let (is_cut, has_stalled) = (path.is_cut(now, periods), path.has_stalled(now, periods));
             let is_troubled = is_cut || has_stalled || report.paths.stalled.contains(&self.rank);
             if is_troubled && !self.own.masked.contains(&rank) {

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -36,6 +37,19 @@ class Workspace:
                 self._memory = self._allocate()
             elements = self._memory[offset : offset + count * dtype.itemsize].view(dtype)
             return elements if shape is None else elements.view(tuple(shape))
+
+    def release(self) -> None:
+        """Frees the memory, unless the caller has a view of it. Later views must then share it."""
+        if self._memory is not None:
+            storage, self._memory = weakref.ref(self._memory.untyped_storage()), None
+            if (kept := storage()) is not None:
+                with torch.inference_mode(False):
+                    self._memory = torch.empty(0, dtype=torch.uint8, device=kept.device).set_(kept)
+
+    @property
+    def bytes(self) -> int:
+        """The bytes that are allocated now."""
+        return 0 if self._memory is None else self._size
 
     def _allocate(self) -> Tensor:
         try:

@@ -1,5 +1,6 @@
 """The buffer of DeepEP V1, and its normal mode."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class Buffer(LowLatency, Masks):
     """One rank's handle to a group, for normal and low-latency calls of any shape.
 
     Only a low-latency buffer's `num_rdma_bytes` sizes anything. The arguments about queue pairs,
-    NVLink and fabrics are accepted, and change nothing.
+    NVLink and fabrics are accepted, and change nothing. `absent`, and an invitation as the `group`,
+    are as for `ferry_ep.Group`.
     """
 
     num_sms = 20
@@ -57,11 +59,12 @@ class Buffer(LowLatency, Masks):
         comm: Any = None,
         *,
         use_fabric: bool = False,
+        absent: Mapping[int, int] | None = None,
     ) -> None:
         if group is None and comm is None:
             raise NoGroupError("either group or comm must be given")
         self.group = comm if group is None else group
-        peers = Peers(self.group)
+        peers = Peers(self.group, absent)
         self.rank, self.group_size = peers.rank, peers.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
@@ -118,8 +121,20 @@ class Buffer(LowLatency, Masks):
         require(self.runtime is not None, "the buffer has been destroyed")
         return self._workspaces[bool(use_rdma_buffer)].view(dtype, size, offset)
 
+    def memory(self) -> dict[str, int]:
+        """As `ferry_ep.Group.memory`, and `workspace` for `get_local_buffer_tensor`."""
+        return super().memory() | {"workspace": sum(each.bytes for each in self._workspaces)}
+
+    def suspend(self) -> None:
+        """As `ferry_ep.Group.suspend`. It also frees a workspace that has no live view."""
+        super().suspend()
+        for workspace in self._workspaces:
+            workspace.release()
+        if self._rank.gpu is not None:
+            torch.cuda.empty_cache()
+
     def destroy(self) -> None:
-        """Waits for this rank's calls, and leaves the group. Its tensors stay valid."""
+        """Waits for this rank's calls, leaves the group, and gives its memory back."""
         if self.explicitly_destroy:
             self._workspaces = ()
         super().destroy()

@@ -15,6 +15,16 @@ namespace ferry::ptx {
 
 using simulator::nanoseconds;
 
+// The scheduler must not take a change of a statistic for progress.
+
+FERRY_DEVICE uint64_t swap_statistic(uint64_t* word, uint64_t value) {
+  const uint64_t last = *word;
+  *word = value;
+  return last;
+}
+
+FERRY_DEVICE void add_statistic(uint64_t* word, uint64_t value) { *word += value; }
+
 FERRY_DEVICE uint32_t shared_address(const void* pointer) {
   return simulator::shared_offset(pointer);
 }

@@ -16,7 +16,7 @@ use crate::error::name_ranks;
 use crate::messenger::{Departure, Message, Messenger};
 
 /// A recovery whose vote has ended: the agreed membership, and the means to set the group up again.
-pub struct Reunion<'a> {
+pub struct Recovery<'a> {
     channel: &'a Channel,
     round: u64,
     /// A bootstrap among the ranks that are not masked.
@@ -31,24 +31,19 @@ pub struct Reunion<'a> {
 
 impl Control {
     /// Votes with the other ranks on who goes on. The watcher is told of no departure from this call
-    /// until [`Reunion::finish`].
-    pub fn reunite(&self, request: Request) -> Result<Reunion<'_>> {
+    /// until [`Recovery::finish`].
+    pub fn begin_recovery(&self, request: Request) -> Result<Recovery<'_>> {
         let channel = &*self.channel;
         let (own, step) = channel.vote(request)?;
-        let present = (0..channel.topology.ranks()).filter(|rank| !own.masked.contains(rank));
-        let messenger = Arc::new(Relay { channel: self.channel.clone(), own: own.clone() });
+        let relay = Relay { channel: self.channel.clone(), own: own.clone() };
         let state = channel.state();
         let is_alive = |rank: &usize| {
             state.peers.get(rank).is_some_and(|peer| peer.left != Some(Departure::Died))
         };
-        Ok(Reunion {
+        Ok(Recovery {
             channel,
             round: own.round,
-            bootstrap: channel.first_bootstrap.successor(
-                own.round,
-                Some(messenger),
-                present.collect(),
-            ),
+            bootstrap: channel.new_bootstrap(&state, own.round, relay, &own.masked),
             alive: own.masked.iter().copied().filter(is_alive).collect(),
             masked: own.masked,
             step,
@@ -80,15 +75,16 @@ impl Control {
     }
 }
 
-impl Reunion<'_> {
+impl Recovery<'_> {
     /// Ends the recovery's bootstrap, and puts the agreed membership into effect. It returns an
     /// error instead if the bootstrap has failed on any rank.
     pub fn finish(&mut self) -> Result<()> {
-        self.bootstrap.finish()?;
+        self.bootstrap.finish("finish the recovery")?;
         let state = &mut *self.channel.state();
         state.membership.commit();
         (state.round, state.masked) = (Some(self.round), self.masked.clone());
         (state.reported, state.has_announced, state.is_alarmed) = Default::default();
+        state.meetings.begin_round(self.round);
         for peer in state.peers.keys().copied().collect::<Vec<_>>() {
             self.channel.review(state, peer);
         }

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Departure;
 use ferry_core::{Blame, Cause, Error, Scene, abi, blame_for, operation_name, own_error};
-use ferry_membership::{Absence, Inquiry, Stalls, Suspect};
+use ferry_membership::{Absence, StallProbe, Stalls, Suspect};
 
 /// How long an error waits for the control channel to say why a peer has left.
 const DEPARTURE_WAIT: Duration = Duration::from_secs(1);
-/// How long an error waits for the inquiry to name a suspect. The inquiry may have begun only when
+/// How long an error waits for the stall probe to name a suspect. The stall probe may have begun only when
 /// the kernel failed.
 const SUSPECT_WAIT: Duration = Duration::from_millis(1600);
 /// How long a call may go on waiting for a slow peer once some other rank has reported a failure.
@@ -20,15 +20,15 @@ const PEER_WAIT_AFTER_DEATH: Duration = Duration::from_millis(1200);
 
 /// The outcome of a failure: the error for this rank's caller, and the root cause for its peers.
 #[derive(Clone)]
-pub struct Verdict {
+pub struct RootCause {
     pub error: Error,
     pub blame: Blame,
     /// Whether this rank has itself waited long for the rank at fault, so that a recovery need not.
     pub has_waited: bool,
 }
 
-impl Verdict {
-    /// The verdict for an error that arose on this rank.
+impl RootCause {
+    /// The root cause for an error that arose on this rank.
     pub fn own(rank: usize, error: Error) -> Self {
         Self { blame: Blame::of(rank, &error), error, has_waited: false }
     }
@@ -43,7 +43,7 @@ pub struct Evidence {
     pub first_blame: Option<(Blame, Instant)>,
     /// The first peer that has died, and when this rank heard of it.
     pub first_death: Option<(usize, Instant)>,
-    pub inquiry: Inquiry,
+    pub stall_probe: StallProbe,
     pub stalls: Stalls,
     /// The peer to which the link has failed, if known, and the cause. It is set only if the link
     /// failed before any kernel did.
@@ -59,7 +59,7 @@ impl Evidence {
             departures,
             first_blame,
             first_death,
-            inquiry: Inquiry::new(rank, timeout),
+            stall_probe: StallProbe::new(rank, timeout),
             stalls: Stalls::default(),
             broken_link,
         }
@@ -68,32 +68,38 @@ impl Evidence {
     /// Whether the present call should stop waiting although the peer that it waits for is still
     /// there: another rank has failed or died, or the two are in calls of different modes.
     pub fn is_futile(&mut self) -> bool {
-        let has_waited = |since: Instant, time| self.inquiry.waited_since(since) > time;
+        let has_waited = |since: Instant, time| self.stall_probe.waited_since(since) > time;
         if let Some((rank, since)) =
             self.first_death.filter(|death| has_waited(death.1, PEER_WAIT_AFTER_DEATH))
         {
             self.first_blame.get_or_insert((Blame { rank, cause: Cause::Died }, since));
         }
         self.first_blame.as_ref().is_some_and(|first| has_waited(first.1, PEER_WAIT_AFTER_FAILURE))
-            || self.inquiry.disagreement().is_some()
+            || self.stall_probe.disagreement().is_some()
     }
 
     /// Finds the root cause of a kernel's fault, which was seen `waited` ago. Returns `None` if the
     /// caller should ask again later, because more may become known.
-    pub fn judge(&self, fault: &abi::Fault, waited: Duration, hosts: &[String]) -> Option<Verdict> {
+    pub fn judge(
+        &self,
+        fault: &abi::Fault,
+        waited: Duration,
+        hosts: &[String],
+    ) -> Option<RootCause> {
         let (rank, peer, now) = (self.rank, fault.peer as usize, Instant::now());
         let (operation, call) = (operation_name(fault.operation), fault.call);
         let of_link = |cause| {
             let cause = format!("in {operation} (call {call}), {cause}");
-            Some(Verdict::own(rank, Error::Link { rank, cause }))
+            Some(RootCause::own(rank, Error::Link { rank, cause }))
         };
         let suspect =
-            self.inquiry.suspect(now).map(|found| match self.stalls.culprit(found.rank) {
+            self.stall_probe.suspect(now).map(|found| match self.stalls.culprit(found.rank) {
                 rank if rank == found.rank => found,
                 rank => Suspect { rank, absence: Absence::Silent },
             });
         let is_silent = |rank| suspect == Some(Suspect { rank, absence: Absence::Silent });
-        let known = self.inquiry.disagreement().or(self.first_blame.as_ref().map(|first| &first.0));
+        let known =
+            self.stall_probe.disagreement().or(self.first_blame.as_ref().map(|first| &first.0));
         let blame = match (fault.kind, &self.broken_link, known.cloned()) {
             (_, Some((Some(far), cause)), _) if is_silent(*far) => {
                 Blame { rank: *far, cause: Cause::Unreachable(format!("on rank {rank}, {cause}")) }
@@ -129,7 +135,7 @@ impl Evidence {
             (abi::FAULT_TIMEOUT, ..) => {
                 let is_clear = suspect.is_some_and(|suspect| match suspect.absence {
                     Absence::Silent => true,
-                    Absence::Late => !self.inquiry.is_in_doubt(now),
+                    Absence::Late => !self.stall_probe.is_in_doubt(now),
                     Absence::Waiting => false,
                 });
                 if !is_clear && waited < SUSPECT_WAIT {
@@ -154,7 +160,7 @@ impl Evidence {
             }
             _ => match blame_for(fault, rank) {
                 Some(blame) => blame,
-                None => return Some(Verdict::own(rank, own_error(fault, rank))),
+                None => return Some(RootCause::own(rank, own_error(fault, rank))),
             },
         };
         let has_died = self.departures.get(&blame.rank) == Some(&Departure::Died);
@@ -162,7 +168,11 @@ impl Evidence {
         let is_suspect = suspect.is_some_and(|suspect| suspect.rank == blame.rank);
         let has_waited = blame.is_loss()
             && (self.stalls.has_seen(blame.rank)
-                || is_suspect && self.inquiry.waited() >= self.timeout / 2);
-        Some(Verdict { error: blame.to_error(Scene { operation, call }, hosts), blame, has_waited })
+                || is_suspect && self.stall_probe.waited() >= self.timeout / 2);
+        Some(RootCause {
+            error: blame.to_error(Scene { operation, call }, hosts),
+            blame,
+            has_waited,
+        })
     }
 }

@@ -91,9 +91,9 @@ pub struct Suspect {
     pub absence: Absence,
 }
 
-/// A message from one rank's [`Inquiry`] to another's.
+/// A message from one rank's [`StallProbe`] to another's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Remark {
+pub enum ProbeMessage {
     /// Asks the receiver whether it is waiting, and who holds it up.
     Question,
     /// Gives the sender's own wait and its suspect, if it has them.
@@ -125,7 +125,7 @@ struct Case {
 /// One rank's part in the search. The `handle_*` methods take what has happened, and the `poll_*`
 /// methods say what to do.
 #[derive(Debug)]
-pub struct Inquiry {
+pub struct StallProbe {
     rank: usize,
     timeout: Duration,
     case: Option<Case>,
@@ -133,8 +133,8 @@ pub struct Inquiry {
     disagreement: Option<Blame>,
 }
 
-impl Inquiry {
-    /// Makes the inquiry of `rank`. The group's `timeout` decides when warnings are due.
+impl StallProbe {
+    /// Makes the stall probe of `rank`. The group's `timeout` decides when warnings are due.
     pub fn new(rank: usize, timeout: Duration) -> Self {
         Self { rank, timeout, case: None, askers: Vec::new(), disagreement: None }
     }
@@ -162,8 +162,8 @@ impl Inquiry {
     }
 
     /// Records a peer's question or answer.
-    pub fn handle_remark(&mut self, peer: usize, remark: Remark) {
-        let Remark::Answer(theirs, suspect) = remark else { return self.askers.push(peer) };
+    pub fn handle_message(&mut self, peer: usize, message: ProbeMessage) {
+        let ProbeMessage::Answer(theirs, suspect) = message else { return self.askers.push(peer) };
         let Some(case) = &mut self.case else { return };
         let Some(lead) = case.leads.get_mut(&peer) else { return };
         let absence = if theirs.is_some() { Absence::Waiting } else { Absence::Late };
@@ -180,12 +180,13 @@ impl Inquiry {
     }
 
     /// Returns the questions and answers that are due, each with the rank to send it to.
-    pub fn poll_remarks(&mut self, now: Instant) -> Vec<(usize, Remark)> {
+    pub fn poll_messages(&mut self, now: Instant) -> Vec<(usize, ProbeMessage)> {
         self.expire(now);
-        let answer = Remark::Answer(self.case.as_ref().map(|case| case.wait), self.suspect(now));
-        let mut remarks: Vec<_> =
+        let answer =
+            ProbeMessage::Answer(self.case.as_ref().map(|case| case.wait), self.suspect(now));
+        let mut messages: Vec<_> =
             self.askers.drain(..).map(|peer| (peer, answer.clone())).collect();
-        let Some(case) = &mut self.case else { return remarks };
+        let Some(case) = &mut self.case else { return messages };
         for (&peer, lead) in &mut case.leads {
             let waited = now - lead.asked.unwrap_or(case.since);
             if !lead.is_unanswered && waited >= ASK_INTERVAL {
@@ -196,9 +197,9 @@ impl Inquiry {
             } else {
                 continue;
             }
-            remarks.push((peer, Remark::Question));
+            messages.push((peer, ProbeMessage::Question));
         }
-        remarks
+        messages
     }
 
     /// If a warning is due, returns the wait, how long it has lasted, and who holds it up.
@@ -280,16 +281,16 @@ mod tests {
         waits: &[Option<Wait>],
         stopped: Option<usize>,
         seconds: u32,
-    ) -> (Vec<Inquiry>, Instant) {
+    ) -> (Vec<StallProbe>, Instant) {
         let mut ranks: Vec<_> =
-            (0..waits.len()).map(|rank| Inquiry::new(rank, Duration::from_secs(600))).collect();
+            (0..waits.len()).map(|rank| StallProbe::new(rank, Duration::from_secs(600))).collect();
         let mut now = Instant::now();
         for _ in 0..50 * seconds {
             now += Duration::from_millis(20);
             for rank in (0..waits.len()).filter(|&rank| Some(rank) != stopped) {
                 waits[rank].iter().for_each(|&wait| ranks[rank].handle_wait(wait, now));
-                for (peer, remark) in ranks[rank].poll_remarks(now) {
-                    ranks[peer].handle_remark(rank, remark);
+                for (peer, message) in ranks[rank].poll_messages(now) {
+                    ranks[peer].handle_message(rank, message);
                 }
             }
         }
