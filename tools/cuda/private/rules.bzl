@@ -2,14 +2,17 @@
 
 load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "repository_include_flags", "run_with_toolchain")
 
-_ARCHS = ["sm_80", "sm_90a", "sm_100a"]
+# The cubins, by the PTX that they are assembled from. Making PTX is most of the time, and the
+# kernels use nothing newer than Hopper's instructions. A cubin also runs on the later GPUs of its
+# major version, so sm_100 serves the B300, which is sm_103.
+_SHARED_PTX = {"sm_80": ["sm_80"], "sm_90": ["sm_90a", "sm_100", "sm_120"]}
 
-# Its PTX is kept, for the driver to compile on a GPU that no cubin fits.
-_PORTABLE_ARCH = "sm_80"
+_ARCHS = [arch for archs in _SHARED_PTX.values() for arch in archs]
+
+# Its PTX fits every architecture.
+_OLDEST_ARCH = "sm_80"
 
 _SPILL_CHECKED_ARCH = "sm_90a"
-
-_SHARED_PTX = {"sm_80": ["sm_80"], "sm_90": ["sm_90a", "sm_100a"]}
 
 HeadersInfo = provider(
     doc = "What a cuda_library lets its dependents include.",
@@ -35,31 +38,41 @@ cuda_library = rule(
 )
 
 def _selected_archs(ctx):
-    archs = ctx.var.get("cuda_archs", ",".join(_ARCHS)).split(",")
+    archs = ctx.var.get("cuda_archs", ",".join(_ARCHS)).replace("sm_100a", "sm_100").split(",")
     for arch in archs:
         if arch not in _ARCHS:
             fail("--define=cuda_archs names '%s'; choose among %s" % (arch, ", ".join(_ARCHS)))
     return archs
 
-def _run_compiler(ctx, src, arch, ptx, outputs, flags, stamps = {}, env = {}):
+def _compile(ctx, src, name, ptx_arch, archs, is_linked_later = False, stamps = {}):
+    """Makes PTX, and assembles it for those of `archs` whose cubins are asked for."""
+    stem = "%s/%s.%s" % (ctx.label.name, name, ptx_arch.replace("sm_", "compute_"))
+    ptx = ctx.actions.declare_file(stem + ".ptx")
     stamps = stamps | {"CUDA_STAMP": ctx.file._cuda}
     run_with_toolchain(
         ctx,
         script = ctx.file._compile,
-        arguments = [src.path, arch, ptx.path.removesuffix(".ptx")] + repository_include_flags(ctx) + flags,
-        env = env | {name: stamp.path for name, stamp in stamps.items()},
+        arguments = [src.path, ptx_arch, ptx.path] + repository_include_flags(ctx) + ctx.attr.copts + (["-rdc=true"] if is_linked_later else []),
+        env = {name: stamp.path for name, stamp in stamps.items()},
         inputs = _headers([src] + stamps.values(), ctx.attr.deps),
-        outputs = [ptx] + outputs,
+        outputs = [ptx],
         mnemonic = "CudaCompile",
-        progress_message = "Compiling %s of %%{label} for %s" % (src.basename, arch),
+        progress_message = "Compiling %s of %%{label} for %s" % (src.basename, ptx_arch),
     )
+    return {arch: _assemble(ctx, ptx, "%s.%s" % (stem, arch), arch, is_linked_later) for arch in archs}
 
-def _compile(ctx, arch):
-    ptx, cubin, report = [
-        ctx.actions.declare_file("%s.%s.%s" % (ctx.label.name, arch, extension))
-        for extension in ["ptx", "cubin", "ptxas"]
-    ]
-    _run_compiler(ctx, ctx.file.src, arch, ptx, [cubin, report], ctx.attr.copts)
+def _assemble(ctx, ptx, stem, arch, is_linked_later):
+    cubin, report = [ctx.actions.declare_file(stem + extension) for extension in [".cubin", ".ptxas"]]
+    run_with_toolchain(
+        ctx,
+        script = ctx.file._assemble,
+        arguments = [ptx.path, arch, cubin.path, report.path] + (["--compile-only"] if is_linked_later else []),
+        env = {"CUDA_STAMP": ctx.file._cuda.path},
+        inputs = depset([ctx.file._cuda, ptx]),
+        outputs = [cubin, report],
+        mnemonic = "CudaAssemble",
+        progress_message = "Assembling " + cubin.short_path,
+    )
     return struct(ptx = ptx, cubin = cubin, report = report)
 
 def _pack(ctx, fatbin, images, flags = []):
@@ -79,11 +92,15 @@ def _pack(ctx, fatbin, images, flags = []):
 
 def _cuda_module_impl(ctx):
     # Bazel runs only the actions whose outputs are asked for.
-    compiled = {arch: _compile(ctx, arch) for arch in _ARCHS}
+    compiled = {}
+    for ptx_arch, sharing in _SHARED_PTX.items():
+        compiled |= _compile(ctx, ctx.file.src, ctx.label.name, ptx_arch, sharing)
     archs = _selected_archs(ctx)
     images = [("elf", arch, compiled[arch].cubin) for arch in archs]
-    if _PORTABLE_ARCH in archs:
-        images.append(("ptx", _PORTABLE_ARCH, compiled[_PORTABLE_ARCH].ptx))
+
+    # The driver compiles the newest PTX on a GPU that no cubin fits.
+    newest = [ptx_arch for ptx_arch, sharing in _SHARED_PTX.items() if any([arch in archs for arch in sharing])][-1]
+    images.append(("ptx", newest, compiled[_SHARED_PTX[newest][0]].ptx))
 
     fatbin = ctx.actions.declare_file(ctx.label.name + ".fatbin")
     _pack(ctx, fatbin, images)
@@ -98,6 +115,7 @@ def _cuda_module_impl(ctx):
 _MODULE_ATTRS = TOOLCHAIN_ATTRS | {
     "copts": attr.string_list(),
     "deps": attr.label_list(providers = [HeadersInfo]),
+    "_assemble": file_attr("//tools/cuda/private:assemble.sh"),
     "_compile": file_attr("//tools/cuda/private:compile.sh"),
     "_cuda": file_attr("@cuda//:STAMP"),
     "_fatbinary": file_attr("//tools/cuda/private:fatbinary.sh"),
@@ -108,20 +126,6 @@ cuda_module = rule(
     implementation = _cuda_module_impl,
     attrs = _MODULE_ATTRS | {"src": attr.label(allow_single_file = [".cu"], mandatory = True)},
 )
-
-def _compile_objects(ctx, src, name, ptx_arch, archs, stamps = {}):
-    stem = "%s/%s.%s" % (ctx.label.name, name, ptx_arch.replace("sm_", "compute_"))
-    objects = {
-        arch: struct(
-            cubin = ctx.actions.declare_file("%s.%s.cubin" % (stem, arch)),
-            report = ctx.actions.declare_file("%s.%s.ptxas" % (stem, arch)),
-        )
-        for arch in archs
-    }
-    outputs = [file for object in objects.values() for file in [object.cubin, object.report]]
-    ptx = ctx.actions.declare_file(stem + ".ptx")
-    _run_compiler(ctx, src, ptx_arch, ptx, outputs, ctx.attr.copts, stamps, {"OBJECTS_FOR": " ".join(archs)})
-    return objects
 
 def _link(ctx, name, arch, objects, nvshmem):
     cubin = ctx.actions.declare_file("%s/%s.%s.cubin" % (ctx.label.name, name, arch))
@@ -139,19 +143,17 @@ def _link(ctx, name, arch, objects, nvshmem):
 
 def _nvshmem_modules_impl(ctx):
     archs = _selected_archs(ctx)
-
-    # Making PTX is most of the time, so architectures share it where their code is the same.
     kernels = {arch: [] for arch in _ARCHS}
     for src in ctx.files.srcs:
         for ptx_arch, sharing in _SHARED_PTX.items():
             name = src.basename.removesuffix(".cu")
-            for arch, object in _compile_objects(ctx, src, name, ptx_arch, sharing).items():
+            for arch, object in _compile(ctx, src, name, ptx_arch, sharing, is_linked_later = True).items():
                 kernels[arch].append(object)
 
     cubins = {arch: [] for arch in _ARCHS}
     for fatbin, nvshmem in zip(ctx.outputs.outs, ctx.files.nvshmem):
         name = fatbin.basename.removesuffix(".fatbin")
-        calls = _compile_objects(ctx, ctx.file.calls, name, _PORTABLE_ARCH, _ARCHS, {"NVSHMEM_STAMP": nvshmem})
+        calls = _compile(ctx, ctx.file.calls, name, _OLDEST_ARCH, _ARCHS, is_linked_later = True, stamps = {"NVSHMEM_STAMP": nvshmem})
         for arch in _ARCHS:
             objects = [object.cubin for object in kernels[arch] + [calls[arch]]]
             cubins[arch].append(_link(ctx, name, arch, objects, nvshmem))

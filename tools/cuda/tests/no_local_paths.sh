@@ -8,6 +8,7 @@
 source "$TOOLCHAIN_ENV"
 
 compile=$PWD/$1
+assemble=$(dirname "$compile")/assemble.sh
 export CUDA_STAMP=$PWD/$2
 source=$3
 cubin=$PWD/$4
@@ -25,5 +26,6 @@ fi
 # A hash of a path cannot be searched for, but it changes when the source moves.
 cp --parents --dereference "$(dirname "$source")"/*.{cu,cuh} "$TEST_TMPDIR"
 cd "$TEST_TMPDIR" || exit
-"$compile" "$source" sm_90a moved
+"$compile" "$source" sm_90 moved.ptx
+"$assemble" moved.ptx sm_90a moved.cubin moved.ptxas
 cmp moved.cubin "$cubin"
