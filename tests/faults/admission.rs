@@ -4,6 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use ferry::interop::GroupExt;
 use ferry::{Device, Group, GroupOptions, Link, Rendezvous};
 use ferry_test_support::{Executor, Job, on_both_executors, options};
 use googletest::prelude::{contains_substring, expect_that, gtest};
@@ -97,6 +98,61 @@ fn a_newcomer_that_fails_half_way_costs_the_members_a_short_pause() -> Result<()
         eprint!("{}", processes[1].errors);
         processes[1..].iter().try_for_each(|process| process.check())
     })
+}
+
+/// Ranks 1 and 2 apply together, and rank 2 has stopped by then. Rank 3's old process has kept the
+/// others waiting, and is still alive when a new one is unmasked in its place.
+#[gtest]
+fn one_stopped_newcomer_and_one_living_predecessor_hold_up_no_other() -> Result<()> {
+    const STORY: Story = story(&[0, 0, 0, 0], &[1, 2], Loss::Absent);
+    let join = |device: &Device, name| {
+        let rendezvous = STORY.invited(&collect(name)?)?;
+        post(&format!("{name} process"), &std::process::id().to_string())?;
+        anyhow::Ok(Group::join(device, rendezvous, &STORY.options())?)
+    };
+    let process =
+        |name| Pid::from_raw(collect(&format!("{name} process"))?.parse()?).context("it is 0");
+    let first = |group: &mut Group| {
+        for (rank, name) in [(1, "one"), (2, "two"), (3, "three")] {
+            post(name, &group.invite(rank)?)?;
+        }
+        let (_, stopped, _) = (process("one")?, process("two")?, process("three")?);
+        thread::sleep(Duration::from_secs(1));
+        group.barrier().and_then(|()| group.remove(&[3]))?;
+        kill_process(stopped, Signal::STOP)?;
+        let start = Instant::now();
+        while group.masked().contains(&1) {
+            group.set_masked(&[1, 2], false)?;
+        }
+        kill_process(stopped, Signal::KILL)?;
+        ensure!(group.masked() == [2, 3] && start.elapsed() < 4 * TIMEOUT);
+        anyhow::Ok(())
+    };
+    let processes = job(Executor::CPU, 5).run(|device, process| {
+        let mut group = match process.rank() {
+            1 => join(&device, "one")?,
+            2 => join(&device, "two")?,
+            4 => join(&device, "three")?,
+            rank => STORY.form(&device, rank)?,
+        };
+        match process.rank() {
+            0 => first(&mut group)?,
+            3 => {
+                thread::sleep(Duration::from_secs(4));
+                group.barrier().and_then(|()| group.remove(&[3]))?;
+                ensure!(group.masked().contains(&3));
+                return collect("done").map(drop);
+            }
+            _ => {}
+        }
+        while group.masked() != [2] {
+            group.set_masked(&[3], false)?;
+        }
+        let found = group.straggler()?;
+        ensure!(found.is_none_or(|it| it.delay < Duration::from_secs(1)), "{found:?}");
+        (group.rank() == 0).then(|| post("done", "")).transpose().map(drop)
+    })?;
+    [0, 1, 3, 4].into_iter().try_for_each(|index| processes[index].check())
 }
 
 #[gtest]

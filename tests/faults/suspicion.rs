@@ -138,6 +138,20 @@ fn a_rank_that_finds_nobody_at_the_rendezvous_is_told_only_that() -> Result<()> 
     Ok(())
 }
 
+#[gtest]
+fn the_variable_asks_for_a_majority_unless_the_option_says_otherwise() -> Result<()> {
+    let job =
+        Job::new(Executor::CPU, 2, 1).variable("FERRY_NEEDS_MAJORITY", |rank| rank.to_string());
+    job.check(|device, rendezvous| {
+        let (rank, options) = (rendezvous.rank(), Work::new(2).options().masking(true));
+        let error = Group::join(&device, rendezvous, &options).err().context("it joined")?;
+        let ours = ["it off", "it on"][rank];
+        ensure!(matches!(&error, Error::Mismatch { what, ours: told, .. } if what == "needs_majority" && told == ours), "{error}");
+        let again = Rendezvous::processes(&format!("{} again", Job::place()?), "secret", rank, 2);
+        Ok(Group::join(&device, again, &options.needs_majority(false)).map(drop)?)
+    })
+}
+
 /// The two ranks that leave say so, which tells their loss from a split.
 #[gtest]
 fn a_group_that_needs_a_majority_outlasts_ranks_that_close() -> Result<()> {

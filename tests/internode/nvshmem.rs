@@ -413,7 +413,7 @@ fn another_version_is_refused_with_those_that_would_do() -> Result<()> {
         let _double = unsafe { libloading::Library::new(env::var("FERRY_TEST_OTHER_NVSHMEM")?)? };
         let cause = format!(
             "it runs on the CPU, and NVSHMEM needs a GPU; the {LIBRARY} that this process has loaded is \
-             NVSHMEM 3.4.999, and this Ferry has kernels only for 3.4.5, 3.5.19"
+             NVSHMEM 3.4.999, and this Ferry has kernels only for 3.4.5, 3.5.19, 3.7.2, 3.8.0"
         );
         this.is_refused(&long_timeout(), &cause)?;
         this.tour(Link::Tcp)

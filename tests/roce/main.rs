@@ -475,3 +475,32 @@ fn a_new_process_takes_the_place_of_a_killed_rank_0() -> Result<()> {
     let story = Story { nodes: &[0, 0, 1], lost: &[0], loss: Loss::Killed, link: Link::Verbs };
     story.check(&job(&[4], 18).run(|device, process| story.play(&device, process.rank()))?)
 }
+
+/// The rows are large enough that their puts are striped.
+#[gtest]
+fn two_ranks_stripe_their_puts_over_two_adapters_each() -> Result<()> {
+    let memories = &[Memory::Caller];
+    let layer = layer::Scenario { ranks: 2, tokens: &[100], hidden: 2048, memories, ..layer::BASE };
+    let sent = || -> Result<Vec<u64>> {
+        let read = |n| {
+            fs::read_to_string(format!(
+                "/sys/class/infiniband/rxe{n}/ports/1/hw_counters/sent_pkts"
+            ))
+        };
+        (1..=4).map(|n| Ok(read(n)?.trim().parse()?)).collect()
+    };
+    let before = sent()?;
+    job(&[1, 1], 18).variable("FERRY_PORTS_PER_RANK", |_| "2".to_owned()).check(
+        |device, rendezvous| {
+            layer.check_rank(&mut Group::join(
+                &device,
+                rendezvous,
+                &layer.options().link(Link::Verbs),
+            )?)
+        },
+    )?;
+    let packets: Vec<u64> = sent()?.iter().zip(before).map(|(now, then)| now - then).collect();
+    let mean = packets.iter().sum::<u64>() / 4;
+    ensure!(mean > 200 && packets.iter().all(|&own| own > mean / 2), "{packets:?}");
+    Ok(())
+}

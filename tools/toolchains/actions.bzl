@@ -29,9 +29,9 @@ def run_with_toolchain(ctx, script, inputs, env = {}, **kwargs):
     ctx.actions.run(
         executable = script,
         inputs = depset([ctx.file._toolchain, ctx.file._toolchain_env], transitive = [inputs]),
-        env = env | {
+        env = {
             "TOOLCHAIN_ENV": ctx.file._toolchain_env.path,
             "TOOLCHAIN_STAMP": ctx.file._toolchain.path,
-        },
+        } | env,
         **kwargs
     )

@@ -8,10 +8,11 @@ def _conda_repository_impl(ctx):
 
     # This gcc gives every output an RPATH into the environment, which would tie binaries to the
     # machine that built them. The folder is still needed at link time.
-    for version in ctx.path("env/lib/gcc/x86_64-conda-linux-gnu").readdir():
-        specs = version.get_child("specs")
-        if specs.exists:
-            execute(ctx, ["sed", "-i", "s/!static:-rpath /!static:-rpath-link /", specs])
+    compilers = ctx.path("env/lib/gcc")
+    for target in compilers.readdir() if compilers.exists else []:
+        for specs in [version.get_child("specs") for version in target.readdir()]:
+            if specs.exists:
+                execute(ctx, ["sed", "-i", "s/!static:-rpath /!static:-rpath-link /", specs])
 
     write_stamp(ctx, pins)
 

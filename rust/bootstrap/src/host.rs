@@ -11,27 +11,28 @@ use sha2::{Digest, Sha256};
 pub struct Place {
     /// Differs between hosts, between boots, and between containers that share no sockets.
     pub host: u64,
+    /// The same for all containers and users of a running machine.
+    pub machine: u64,
     /// The host's name, for messages.
     pub name: String,
     /// The id from `FERRY_NODE_ID`, `NCCL_HOSTID` or `Rendezvous::on_node`, which splits one host
     /// into several nodes.
-    pub(crate) node: Option<String>,
+    pub node: Option<String>,
 }
 
 impl Place {
     /// Stands for the unknown host of a node whose ranks are all absent. `rank` is one of them.
     pub(crate) fn unknown(rank: usize) -> Self {
-        Self { host: rank as u64, name: "no host yet".to_owned(), node: None }
+        Self { host: rank as u64, machine: rank as u64, name: "no host yet".to_owned(), node: None }
     }
 
     pub(crate) fn here(node: Option<String>) -> Self {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let namespaces =
-            ["net", "pid"].map(|kind| fs::read_link(format!("/proc/self/ns/{kind}")).ok());
-        let name = rustix::system::uname().nodename().to_owned();
-        let digest = Sha256::digest(format!("{name:?} {boot:?} {namespaces:?} {:?}", geteuid()));
-        let name = name.to_string_lossy().into_owned();
-        Self { host: u64::from_le_bytes(digest.as_chunks().0[0]), name, node }
+        let network = fs::read_link("/proc/self/ns/net").ok();
+        let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let id = |text: String| u64::from_le_bytes(Sha256::digest(text).as_chunks().0[0]);
+        let host = id(format!("{name:?} {boot:?} {network:?} {:?}", geteuid()));
+        Self { host, machine: boot.map_or(host, id), name, node }
     }
 }
 

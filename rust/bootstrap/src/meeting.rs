@@ -44,6 +44,11 @@ impl Meetings {
         self.inboxes.retain(|key, _| key.0 >= round);
     }
 
+    /// Keeps a descriptor that an old process has announced from being awaited of a new one.
+    pub(crate) fn forget(&mut self, rank: usize) {
+        self.announced.remove(&rank);
+    }
+
     pub(crate) fn note_departure(&mut self, rank: usize, departure: Departure) {
         self.departures.insert(rank, departure);
     }

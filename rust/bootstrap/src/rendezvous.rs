@@ -45,7 +45,7 @@ impl Rendezvous {
     /// any order.
     ///
     /// All must pass the same `name`, `secret` and `ranks`, run as the same user, and share their
-    /// network and process namespaces. Groups that form at the same time need different names; a
+    /// network namespace. Groups that form at the same time need different names; a
     /// name is free again as soon as any rank has joined. Ranks prove the secret to each other
     /// without sending it. Nothing is left in the file system, even by a process that is killed.
     ///

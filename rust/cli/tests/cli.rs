@@ -172,11 +172,11 @@ fn bad_options_and_variables_are_named() -> Result<()> {
     for (variables, arguments, cause) in [
         (&[][..], "run --ranks 1025", "1025 is not in 1..=1024"),
         (&[], "run --ranks 2 --nodes 3", "3 nodes need at least 3 ranks, and there are 2"),
-        (&[], "run --link pigeon", "auto, verbs, tcp"),
+        (&[], "run --link pigeon", "auto, verbs, libfabric, tcp"),
         (
             &[("FERRY_LINK", "pigeon")],
             "run",
-            "FERRY_LINK: \"pigeon\" is not auto, verbs, tcp or nvshmem",
+            "FERRY_LINK: \"pigeon\" is not auto, verbs, libfabric, tcp or nvshmem",
         ),
         (
             &[("NCCL_IB_DISABLE", "1")],
@@ -317,9 +317,12 @@ fn for_nvshmem_the_ranks_are_processes_and_their_error_is_said_once() -> Result<
     {
         let error = refusal(Path::new(""), variables, &format!("run --nodes 2 --ranks 4 {link}"))?;
         expect_eq!(error.lines().count(), 1, "{error}");
-        for part in
-            ["rank 0 failed: it runs on the CPU", "/nowhere/lib/", "3.4.5, 3.5.19", "=verbs"]
-        {
+        for part in [
+            "rank 0 failed: it runs on the CPU",
+            "/nowhere/lib/",
+            "3.4.5, 3.5.19, 3.7.2, 3.8.0",
+            "=verbs",
+        ] {
             expect_that!(error, contains_substring(part));
         }
     }

@@ -193,16 +193,18 @@ pub fn predict_link(asked: Link, outcomes: &[(Link, Totals)]) -> (Link, String) 
     }
     match (outcomes.iter().find(|(_, totals)| totals.on_rails == 0), outcomes.last()) {
         (Some(&(link, Totals { failed: 0, .. })), _) => {
-            (link, format!(", and {link} pass their trial on all ranks"))
+            (link, format!(", and the trial of {link} passes on all ranks"))
         }
         (Some(&(link, _)), _) => (
             link,
             format!(
-                ", and {link} work along the rails; across them they fail, so low-latency mode \
+                ", and the trial of {link} passes only along the rails, so low-latency mode \
                  takes TCP"
             ),
         ),
-        (None, Some((link, _))) => (Link::Tcp, format!(", and {link} fail between some ranks")),
+        (None, Some((link, _))) => {
+            (Link::Tcp, format!(", and the trial of {link} fails between some ranks"))
+        }
         (None, None) => (Link::Tcp, ", and no rank has an RDMA port".to_owned()),
     }
 }

@@ -47,7 +47,9 @@ pub fn open_all(
                 let value = format!("GPU {} {} at {address}", local_rank % gpus, device.name());
                 let why =
                     format!("local ranks go round the visible GPUs, of which there are {gpus}");
-                (device, Choice::new(value, why + &visible))
+                let image =
+                    capabilities(&device).image.map(|image| format!("; its kernels are {image}"));
+                (device, Choice::new(value, why + &visible + &image.unwrap_or_default()))
             }
             Ok(device) if config.options.is_cpu_only => {
                 let source = Setting::from_env("FERRY_DEVICE")

@@ -54,6 +54,36 @@ pub struct Capabilities {
     pub memory_gbps: f64,
     /// The major number of the compute capability, such as 9 for Hopper.
     pub generation: usize,
+    /// The GPU's number among those that the process can see.
+    pub ordinal: Option<usize>,
+    /// The code that the driver has loaded for the kernels, on a real GPU.
+    pub image: Option<Image>,
+}
+
+/// Which of the kernels' builds a GPU runs. Both numbers are compute capabilities times ten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Image {
+    /// What the machine code is for.
+    pub binary: u32,
+    /// What the PTX that it was made from is for.
+    pub ptx: u32,
+}
+
+impl Image {
+    /// Whether the driver has compiled it from PTX, because the build has no cubin for the GPU.
+    /// `tools/cuda/private/rules.bzl` lists the cubins.
+    pub fn is_from_ptx(self) -> bool {
+        !matches!((self.ptx, self.binary), (80, 80) | (90, 90 | 100 | 120))
+    }
+}
+
+impl fmt::Display for Image {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.is_from_ptx() {
+            true => write!(f, "sm_{} from compute_{} PTX", self.binary, self.ptx),
+            false => write!(f, "sm_{}", self.binary),
+        }
+    }
 }
 
 /// The shape of a launch. The CPU ignores it.

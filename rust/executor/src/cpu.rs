@@ -37,6 +37,8 @@ pub fn capabilities() -> Capabilities {
         memory_bytes: system.totalram as usize * system.mem_unit as usize,
         memory_gbps: 0.0,
         generation: 0,
+        ordinal: None,
+        image: None,
     }
 }
 

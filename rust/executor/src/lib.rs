@@ -38,7 +38,7 @@ mod window;
 mod wire;
 
 pub use arena::{Arena, ArenaBlock};
-pub use backend::{Capabilities, DeviceKind, Grid, LaunchOptions};
+pub use backend::{Capabilities, DeviceKind, Grid, Image, LaunchOptions};
 pub use capture_guard::CaptureGuard;
 pub use cuda::gpu::Gpu;
 pub use cuda::nvshmem::NvshmemKernels;

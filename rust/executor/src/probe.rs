@@ -1,26 +1,55 @@
-//! Tests whether a device can map the memory of another, for which the driver has no query if the
-//! other GPU is not visible to this process.
+//! Tests whether a device can use the memory of another. The driver has no query for that if the other
+//! GPU is not visible to this process, and with PCIe ACS or an IOMMU a mapping may succeed and carry
+//! nothing. So kernels write and read through it.
+//!
+//! A probe has a word for each rank, to which that rank writes its stamp. One more word receives what
+//! the probe's owner reads from a peer.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use ferry_core::Result;
+use ferry_core::abi::{Address, MAX_RANKS};
+use ferry_core::{Error, Result};
 
-use crate::backend::{Location, PAGE_BYTES, Pages};
+use crate::backend::{Location, PAGE_BYTES, Region, Work};
 use crate::device::Device;
 use crate::reservation::Reservation;
+
+const READ_BACK: usize = MAX_RANKS as usize;
+type Words = [u32; READ_BACK + 1];
+
+/// It is never all zeros or all ones, which is what a failed read over PCIe gives.
+fn stamp(rank: usize) -> u32 {
+    0x5a5a_0000 + rank as u32
+}
+
+fn word(probe: &Reservation, index: usize) -> Address {
+    probe.address() + (index * size_of::<u32>()) as u64
+}
 
 /// A small allocation that peers try to map.
 pub struct Probe {
     device: Device,
-    _pages: Box<dyn Pages>,
+    rank: usize,
+    own: Reservation,
     fd: OwnedFd,
 }
 
 impl Probe {
-    /// Allocates a probe on `device`.
-    pub fn new(device: &Device) -> Result<Self> {
+    /// Allocates the probe of `rank` on `device`.
+    pub fn new(device: &Device, rank: usize) -> Result<Self> {
         let pages = device.virtual_memory().allocate(PAGE_BYTES, Location::Device)?;
-        Ok(Self { device: device.clone(), fd: pages.export()?, _pages: pages })
+        let own = Reservation::holding(device.virtual_memory(), &*pages)?;
+        let mut words: Words = [0; _];
+        words[rank] = stamp(rank);
+        // SAFETY: both ranges hold the words.
+        unsafe {
+            device.queue().backend.transfer(
+                own.address(),
+                words.as_ptr() as Address,
+                size_of::<Words>(),
+            )?
+        };
+        Ok(Self { device: device.clone(), rank, own, fd: pages.export()? })
     }
 
     /// The file descriptor that peers pass to [`Probe::reach`].
@@ -28,10 +57,63 @@ impl Probe {
         self.fd.as_fd()
     }
 
-    /// Maps a peer's probe and unmaps it again.
-    pub fn reach(&self, theirs: BorrowedFd<'_>) -> Result<()> {
+    /// Maps the probe of `peer`, reads its stamp, and writes this rank's.
+    pub fn reach(&self, peer: usize, fd: BorrowedFd<'_>) -> Result<()> {
         let memory = self.device.virtual_memory();
-        let pages = memory.import(theirs, PAGE_BYTES)?;
-        Reservation::holding(memory, &*pages).map(drop)
+        let theirs = Reservation::holding(memory.clone(), &*memory.import(fd, PAGE_BYTES)?)?;
+        let copies = [
+            (word(&theirs, self.rank), word(&self.own, self.rank)),
+            (word(&self.own, READ_BACK), word(&theirs, peer)),
+        ];
+        // SAFETY: the words are mapped until `read` has waited for the device.
+        let copy = |(to, from)| unsafe {
+            self.device.queue().submit(&Work::copy(to, from, size_of::<u32>()))
+        };
+        let copied = copies.into_iter().try_for_each(copy);
+        if copied.and(self.read())?[READ_BACK] != stamp(peer) {
+            let cause = "it maps, but a read through it gives other bytes".to_owned();
+            return Err(Error::Device { call: "trying a peer's memory".to_owned(), cause });
+        }
+        Ok(())
+    }
+
+    /// The peers whose stamps have arrived. Those must have returned from [`Probe::reach`].
+    pub fn reached_by(&self) -> Result<Vec<usize>> {
+        let words = self.read()?;
+        Ok((0..READ_BACK).filter(|&peer| peer != self.rank && words[peer] == stamp(peer)).collect())
+    }
+
+    fn read(&self) -> Result<Words> {
+        let mut words: Words = [0; _];
+        // SAFETY: both ranges hold the words.
+        unsafe {
+            self.device.queue().backend.transfer(
+                words.as_mut_ptr() as Address,
+                self.own.address(),
+                size_of::<Words>(),
+            )?
+        };
+        Ok(words)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use googletest::prelude::*;
+
+    use super::*;
+
+    #[gtest]
+    fn a_mapping_counts_only_if_bytes_cross_it() -> googletest::Result<()> {
+        let probes = [0, 1, 2].map(|rank| Probe::new(&Device::cpu(), rank).unwrap());
+        probes[0].reach(1, probes[1].fd())?;
+        expect_eq!(probes[1].reached_by()?, [0]);
+        // Memory that is not the peer's stands for a mapping that leads nowhere.
+        let nowhere =
+            Device::cpu().virtual_memory().allocate(PAGE_BYTES, Location::Device)?.export()?;
+        let error = probes[0].reach(2, nowhere.as_fd()).map_err(|error| error.to_string());
+        expect_that!(error, err(contains_substring("a read through it gives other bytes")));
+        expect_that!(probes[2].reached_by()?, is_empty());
+        Ok(())
     }
 }

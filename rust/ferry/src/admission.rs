@@ -3,6 +3,8 @@
 //! Either is a meeting, in which the members agree on the ranks, and then a recovery that unmasks or
 //! masks those. `newcomer.rs` has a new process's side.
 
+use std::sync::atomic::Ordering;
+
 use ferry_core::{Error, Result, check_limit};
 use ferry_executor::CaptureGuard;
 use ferry_membership::{Ranks, Request};
@@ -42,7 +44,8 @@ impl Group {
     /// anew as after [`Group::recover`], and graphs stay valid. A newcomer that dies or falls silent
     /// meanwhile is left out after about a second.
     pub fn admit(&mut self, step: u64) -> Result<Vec<usize>> {
-        let _guard = CaptureGuard::take(self.device());
+        let device = self.device().clone();
+        let _guard = CaptureGuard::take(&device);
         self.check_masking()?;
         self.pause("admit")?;
         self.admit_among(&(0..self.ranks()).collect(), step)
@@ -75,13 +78,16 @@ impl Group {
         }
         let is_leaving = mask.contains(&self.rank());
         match self.regroup(Request { step: u64::MAX, mask, ..Request::default() }, &Ranks::new()) {
-            Err(Error::Masked { .. }) if is_leaving => Ok(()),
+            Err(Error::Masked { rank }) if is_leaving => {
+                self.state.masked.lock().insert(rank);
+                Ok(())
+            }
             outcome => outcome.map(drop),
         }
     }
 
     /// [`Group::admit`] for the ranks that all members have in `wanted`. No rank may be in a call.
-    pub(crate) fn admit_among(&self, wanted: &Ranks, step: u64) -> Result<Vec<usize>> {
+    pub(crate) fn admit_among(&mut self, wanted: &Ranks, step: u64) -> Result<Vec<usize>> {
         let (state, control) = (&*self.state, &self.state.threads.control);
         let objection = |rank| {
             let topology = &state.topology;
@@ -98,10 +104,12 @@ impl Group {
         let Some(arrivals) = arrivals else { return Ok(Vec::new()) };
         let newcomers = arrivals.ranks();
         state.health.set_hosts(arrivals.hosts());
+        state.has_seen_admission.store(true, Ordering::Relaxed);
         control.take_over(arrivals);
         let request = Request { step, unmask: Some(newcomers.clone()), ..Request::default() };
         self.regroup(request, &newcomers)?;
-        Ok(newcomers.difference(&state.masked.lock()).copied().collect())
+        let admitted: Vec<usize> = newcomers.difference(&state.masked.lock()).copied().collect();
+        self.forget_waits_for(&admitted).map(|()| admitted)
     }
 
     pub(crate) fn check_ranks(&self, name: &'static str, ranks: &[usize]) -> Result<Ranks> {

@@ -17,7 +17,7 @@ const GBPS_PER_SM: f64 = 19.0;
 /// One rank's device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hardware {
-    is_gpu: bool,
+    pub is_gpu: bool,
     /// The GPU's UUID in two halves, because not every JSON reader takes a `u128`.
     uuid: [u64; 2],
     host: u64,
@@ -28,6 +28,8 @@ pub struct Hardware {
     generation: usize,
     /// See [`emulation::OWN_GPU`].
     acts_alone: bool,
+    /// The kernels' build, if the driver has compiled it from PTX.
+    pub from_ptx: Option<String>,
 }
 
 impl Hardware {
@@ -42,6 +44,10 @@ impl Hardware {
             memory_gbps: device.memory_gbps as u32,
             generation: device.generation,
             acts_alone: device.kind == DeviceKind::Cuda && emulation::is_on(emulation::OWN_GPU),
+            from_ptx: device
+                .image
+                .filter(|image| image.is_from_ptx())
+                .map(|image| image.to_string()),
         }
     }
 
@@ -157,6 +163,7 @@ mod tests {
             memory_gbps: 3352,
             generation: 9,
             acts_alone: false,
+            from_ptx: None,
         }
     }
 

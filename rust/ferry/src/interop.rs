@@ -213,12 +213,18 @@ impl GroupExt for Group {
     }
 
     fn set_masked(&mut self, ranks: &[usize], is_masked: bool) -> Result<()> {
-        let _guard = CaptureGuard::take(self.device());
+        let device = self.device().clone();
+        let _guard = CaptureGuard::take(&device);
         let ranks = self.check_ranks("the rank to mask", ranks)?;
         let request = Request { step: u64::MAX, ..Request::default() };
         let request = match is_masked {
             true => Request { mask: ranks.clone(), ..request },
-            false => Request { unmask: Some(ranks.clone()), ..request },
+            // A rank stays masked if one member keeps it so. The vote then does not wait for an old
+            // process that may still be alive, when a new one is ready for its place.
+            false => Request {
+                unmask: Some(&ranks - &self.state.threads.control.applicants()),
+                ..request
+            },
         };
         if self.regroup(request, &Ranks::new())?.are_all_unmasking && !self.masked().is_empty() {
             self.admit_among(&ranks, 0)?;

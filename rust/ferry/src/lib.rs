@@ -34,6 +34,7 @@ mod rank_state;
 mod recovery;
 mod root_cause;
 mod setup;
+mod slow_paths;
 mod suspension;
 mod switches;
 mod waits;

@@ -73,7 +73,8 @@ pub fn join(
     };
     let Recovery { masked, step, .. } = recovery;
     let threads = ServiceThreads { link, control };
-    Ok((RankState::new(threads, window, health, (whole, nodes), &layouts, charter, masked), step))
+    let state = RankState::new(threads, window, health, (whole, nodes), &layouts, charter, masked);
+    Ok((RankState { has_seen_admission: true.into(), ..state }, step))
 }
 
 /// The steps that the members take in `RankState::restart`.

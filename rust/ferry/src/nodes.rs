@@ -1,8 +1,9 @@
 //! Finding out which ranks can map each other's memory, and mapping it.
 
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
-use ferry_bootstrap::Bootstrap;
+use ferry_bootstrap::{Bootstrap, Setting, Settings};
 use ferry_core::{Error, Result, Topology};
 use ferry_executor::{Device, Part, Probe, Window, interop};
 
@@ -25,24 +26,11 @@ pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology,
     if present.iter().any(|&one| present.iter().any(|&other| is_apart(one, other))) {
         // A launcher may hide the other GPUs from this process, so the only sure test of peer
         // access is to map a small allocation of each peer's.
-        let probe = Probe::new(device)?;
-        let disabled = bootstrap
-            .settings()
-            .shared("P2P_DISABLE", Some("DISABLE_P2P"))
-            .is_some_and(|setting| setting.is_on());
-        let known = &interop::capabilities(device).unreachable;
         let colocated: Vec<usize> =
             present.iter().copied().filter(|&peer| places[peer] == places[rank]).collect();
-        let mut own = Vec::new();
-        bootstrap.exchange_fds(&colocated, probe.fd(), |peer, fd| {
-            if is_apart(rank, peer)
-                && (disabled || known.contains(&hardware[peer].uuid()) || probe.reach(fd).is_err())
-            {
-                tracing::info!(rank, peer, "no peer access, so the two count as separate nodes");
-                own.push(peer);
-            }
-            Ok(())
-        })?;
+        let apart = colocated.iter().filter(|&&peer| is_apart(rank, peer));
+        let apart = apart.map(|&peer| (peer, hardware[peer].uuid())).collect();
+        let own = out_of_reach(bootstrap, device, &colocated, apart)?;
         unreachable = bootstrap.all_gather(&own)?;
     }
     let topology = Topology::discover(places.len(), |one, other| {
@@ -50,6 +38,42 @@ pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology,
         places[one] == places[other] && !unreachable[one].contains(&other)
     })?;
     Ok((topology, hardware))
+}
+
+/// Those of the ranks that are `apart`, each with its GPU, with which this rank cannot exchange bytes
+/// through a mapping. All ranks call it together.
+fn out_of_reach(
+    bootstrap: &mut Bootstrap,
+    device: &Device,
+    colocated: &[usize],
+    apart: BTreeMap<usize, u128>,
+) -> Result<Vec<usize>> {
+    let (rank, probe) = (bootstrap.rank(), Probe::new(device, bootstrap.rank())?);
+    let (is_off, known) =
+        (is_peer_access_off(bootstrap.settings()), &interop::capabilities(device).unreachable);
+    let mut reached = Vec::new();
+    bootstrap.exchange_fds(colocated, probe.fd(), |peer, fd| {
+        if apart.get(&peer).is_some_and(|gpu| !is_off && !known.contains(gpu)) {
+            match probe.reach(peer, fd) {
+                Ok(()) => reached.push(peer),
+                Err(error) => tracing::info!(rank, peer, "no peer access: {error}"),
+            }
+        }
+        Ok(())
+    })?;
+    bootstrap.barrier("try peer access")?;
+    let reached_by = probe.reached_by()?;
+    Ok(apart
+        .into_keys()
+        .filter(|peer| !reached.contains(peer) || !reached_by.contains(peer))
+        .collect())
+}
+
+/// Whether a variable says that no two GPUs may use each other's memory.
+pub fn is_peer_access_off(settings: &Settings) -> bool {
+    let is_local = |level: &Setting| ["0", "LOC"].contains(&&*level.value.to_uppercase());
+    settings.shared("P2P_DISABLE", Some("DISABLE_P2P")).is_some_and(Setting::is_on)
+        || settings.shared("P2P_LEVEL", None).is_some_and(is_local)
 }
 
 /// Maps the present memory of this node's ranks that are not masked. All ranks call it together.

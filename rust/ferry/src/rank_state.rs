@@ -47,6 +47,8 @@ pub struct RankState {
     pub is_reported: AtomicBool,
     /// Whether a recovery has failed here for good.
     pub has_retired: AtomicBool,
+    /// Whether the rank has taken part in an admission, on either side.
+    pub has_seen_admission: AtomicBool,
 }
 
 impl RankState {
@@ -67,6 +69,7 @@ impl RankState {
             node = topology.node_of(rank),
             nodes = topology.nodes(),
             device = window.device().name(),
+            image = window.capabilities().image.map(|image| image.to_string()),
             window_bytes = window.identity().bytes,
             default_sms = charter.default_sms,
             "joined"
@@ -89,6 +92,7 @@ impl RankState {
             masked: Mutex::new(masked),
             is_reported: false.into(),
             has_retired: false.into(),
+            has_seen_admission: false.into(),
         }
     }
 

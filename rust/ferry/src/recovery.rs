@@ -182,8 +182,11 @@ impl RankState {
 
         window.restart(&topology)?;
         self.health.forget();
-        // A rank may have missed new memory, if it was masked during a resume or that has failed.
-        let has_new_memory = window.is_replaced() || window.has_been_suspended();
+        // A rank may have missed new memory, if it was masked during a resume or an admission, or if
+        // one of those has failed.
+        let has_new_memory = window.is_replaced()
+            || window.has_been_suspended()
+            || self.has_seen_admission.load(Ordering::Relaxed);
         let all = map_new_memory(bootstrap, window, &topology, has_new_memory, is_unmasking)?;
         self.reconnect(bootstrap, &topology).map(|()| all)
     }

@@ -92,11 +92,12 @@ impl Evidence {
             let cause = format!("in {operation} (call {call}), {cause}");
             Some(RootCause::own(rank, Error::Link { rank, cause }))
         };
-        let suspect =
-            self.stall_probe.suspect(now).map(|found| match self.stalls.culprit(found.rank) {
+        let suspect = self.stall_probe.suspect(now).map(|found| {
+            match self.stalls.culprit(Some(rank), found.rank) {
                 rank if rank == found.rank => found,
                 rank => Suspect { rank, absence: Absence::Silent },
-            });
+            }
+        });
         let is_silent = |rank| suspect == Some(Suspect { rank, absence: Absence::Silent });
         let known =
             self.stall_probe.disagreement().or(self.first_blame.as_ref().map(|first| &first.0));

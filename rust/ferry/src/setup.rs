@@ -11,6 +11,7 @@ use ferry_core::{Error, Result, Topology, abi};
 use ferry_executor::{Device, DeviceKind, Identity, Window};
 use ferry_layout::NodeMap;
 use ferry_link::Setup;
+use parking_lot::Mutex;
 
 use crate::budget::{self, Hardware};
 use crate::charter::{Charter, Choices, agree, sizes};
@@ -18,6 +19,7 @@ use crate::health::Health;
 use crate::nodes;
 use crate::options::{DEFAULT_TIMEOUT, GroupOptions};
 use crate::rank_state::{RankState, ServiceThreads};
+use crate::slow_paths::{self, Found};
 
 pub fn join(device: &Device, rendezvous: Rendezvous, options: &GroupOptions) -> Result<RankState> {
     // Even a rank with bad options opens the bootstrap, so that its peers learn the cause.
@@ -61,7 +63,8 @@ fn form(
         window.write_state(&topology, &abi::zeroed())?;
     }
     let nodes = NodeMap::new(device, &whole)?;
-    let window_bytes = attach_node(bootstrap, &mut window, &topology, &hardware)?;
+    let identities = attach_node(bootstrap, &mut window, &topology, &hardware)?;
+    warn_of_slow_paths(bootstrap, &topology, &hardware, &identities);
     nodes::map_windows(bootstrap, &window, &topology)?;
     let health = Arc::new(Health::new(rank, timeout, bootstrap.hosts(), window.status().clone()));
     let connect = |layout| {
@@ -77,7 +80,7 @@ fn form(
         settings: choices.settings.into_iter().chain(sizes(&layouts)).collect(),
         nodes: (0..whole.ranks()).map(|rank| whole.node_of(rank)).collect(),
         expected_bytes,
-        window_bytes,
+        window_bytes: identities.iter().map(|identity| identity.bytes).collect(),
         budget,
         default_sms,
         link: link.as_ref().map(|link| link.kind.to_string()),
@@ -89,14 +92,14 @@ fn form(
     })
 }
 
-/// Gives the windows of the rank's node their addresses, and returns the size of every rank's window.
-/// That of an absent rank is to be the size of the first present rank's.
+/// Gives the windows of the rank's node their addresses, and returns every rank's identity. That of
+/// an absent rank is a copy of the first present rank's, whose size its window must have.
 fn attach_node(
     bootstrap: &mut Bootstrap,
     window: &mut Window,
     topology: &Topology,
     hardware: &[Hardware],
-) -> Result<Vec<u64>> {
+) -> Result<Vec<Identity>> {
     let (rank, Identity { process, queue, serial, bytes }) = (bootstrap.rank(), window.identity());
     let identities: Vec<Identity> =
         (bootstrap.all_gather(&[process, queue, serial, bytes])?.into_iter())
@@ -119,7 +122,36 @@ fn attach_node(
         };
         attached.map_err(|error| nodes::cannot_map(rank, peer, &error))?;
     }
-    Ok(identities.iter().map(|identity| identity.bytes).collect())
+    Ok(identities)
+}
+
+fn warn_of_slow_paths(
+    bootstrap: &Bootstrap,
+    topology: &Topology,
+    hardware: &[Hardware],
+    identities: &[Identity],
+) {
+    if bootstrap.rank() != bootstrap.present()[0] {
+        return;
+    }
+    let found = |&rank: &usize| {
+        let (place, hardware) = (&bootstrap.places()[rank], &hardware[rank]);
+        Found {
+            rank,
+            place,
+            hardware,
+            node: topology.node_of(rank),
+            process: identities[rank].process,
+        }
+    };
+    let ranks: Vec<Found> = bootstrap.present().iter().map(found).collect();
+    // A program may make a group for each layer, and one warning is enough.
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    for warning in slow_paths::warnings(&ranks, nodes::is_peer_access_off(bootstrap.settings())) {
+        if WARNED.lock().insert(warning.clone()) {
+            tracing::warn!("{warning}");
+        }
+    }
 }
 
 /// Refuses ranks that would share a stream or a hardware queue. A kernel that waits for a peer

@@ -80,8 +80,9 @@ impl Group {
             return Ok(());
         }
         if let Some(link) = self.link().filter(|_| state.wire().is_none()) {
-            let problem =
-                format!("the {link} link cannot give its memory back; the verbs and tcp links can");
+            let problem = format!(
+                "the {link} link cannot give its memory back; verbs, libfabric and tcp can"
+            );
             return self.call(|_| Err(refusal(problem)));
         }
         self.pause("suspend")?;

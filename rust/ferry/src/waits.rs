@@ -51,6 +51,14 @@ impl Group {
             Ok(straggler_among(bootstrap.present().iter().map(|&rank| (rank, all[rank]))))
         })
     }
+
+    /// Keeps the waits for the old processes of `ranks` from counting against the new.
+    pub(crate) fn forget_waits_for(&mut self, ranks: &[usize]) -> Result<()> {
+        let waits = self.waits()?;
+        self.waits_compared.resize(waits.len(), Duration::ZERO);
+        ranks.iter().for_each(|&rank| self.waits_compared[rank] = waits[rank]);
+        Ok(())
+    }
 }
 
 /// Takes each rank with the longest that any peer has waited for it, and the longest that it has

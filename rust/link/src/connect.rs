@@ -3,6 +3,7 @@
 use ferry_bootstrap::Bootstrap;
 use ferry_core::Result;
 
+use crate::libfabric;
 use crate::provider::{Connection, Refusal, Setup};
 use crate::table::Link;
 
@@ -17,13 +18,14 @@ pub struct OpenLink {
 /// Opens the first link that `choice` allows and that works on every rank. All ranks call it
 /// together, with the same `choice`.
 pub fn connect(bootstrap: &mut Bootstrap, mut setup: Setup, choice: Link) -> Result<OpenLink> {
-    let mut candidates = choice.candidates().into_iter();
+    let has_efa = choice == Link::Auto && libfabric::has_any_rank_efa(bootstrap)?;
+    let mut candidates = choice.candidates(has_efa).into_iter();
     let mut kind = candidates.next().expect("every choice has a candidate");
     loop {
         match (kind.provider().open(bootstrap, &mut setup), candidates.next()) {
             (Ok(connection), _) => return Ok(OpenLink { kind, connection }),
             (Err(Refusal::Unusable { rank, cause }), Some(next)) => {
-                if bootstrap.rank() == 0 {
+                if bootstrap.rank() == bootstrap.present()[0] {
                     tracing::warn!(
                         "using {} between nodes, as {} on rank {rank}: {cause}; \
                          FERRY_LINK={next} chooses that without this warning",

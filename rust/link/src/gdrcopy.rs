@@ -140,10 +140,13 @@ impl Mapping {
     pub fn store(&self, index: usize, words: &[u64]) -> Result<(), String> {
         assert!(self.pages.start + 8 * (index + words.len()) as u64 <= self.pages.end);
         let pin = self.pin.expect("it has pages, so it is mapped");
-        // SAFETY: the range is in the mapping. Every x86-64 has the fence, without which a store to
-        // write-combined memory could overtake the bytes that it announces.
+        // SAFETY: the range is in the mapping. Every such processor has its fence, without which a
+        // store to write-combined memory could overtake the bytes that it announces.
         let status = unsafe {
+            #[cfg(target_arch = "x86_64")]
             std::arch::x86_64::_mm_sfence();
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("dsb st", options(nostack, preserves_flags));
             let to = self.host.byte_add(8 * index);
             (self.library.copy_to_mapping)(pin, to, words.as_ptr().cast(), size_of_val(words))
         };

@@ -26,10 +26,12 @@ mod provider;
 mod proxied;
 mod proxy;
 mod proxy_queue;
+mod rdma;
 mod signals;
 mod table;
 mod wire;
 
+mod libfabric;
 mod nvshmem;
 mod simulated;
 mod tcp;

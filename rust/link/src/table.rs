@@ -8,13 +8,14 @@ use ferry_core::{Error, Result};
 
 use crate::probe::Demand;
 use crate::provider::Provider;
-use crate::{nvshmem, simulated, tcp, verbs};
+use crate::{libfabric, nvshmem, simulated, tcp, verbs};
 
 /// What carries tokens between nodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Link {
-    /// [`Link::Verbs`] if that works on all ranks, and else [`Link::Tcp`] with one warning.
+    /// [`Link::Verbs`], or [`Link::Libfabric`] on hosts with EFA, if that works on all ranks. Otherwise
+    /// [`Link::Tcp`], with one warning.
     #[default]
     Auto,
     /// RDMA over InfiniBand or RoCE.
@@ -29,6 +30,8 @@ pub enum Link {
     /// seed.
     #[doc(hidden)]
     Simulated(u64),
+    /// RDMA through libfabric, for AWS's Elastic Fabric Adapter (EFA).
+    Libfabric,
 }
 
 /// One link of the table.
@@ -51,6 +54,8 @@ pub(crate) struct Row {
 enum Selection {
     /// By its name, or by [`Link::Auto`], which tries these links in the order of the table.
     Automatic,
+    /// The same, but only if some rank has an EFA device, or only if none has.
+    ByEfa(bool),
     /// Only by its name.
     ByName,
     /// Only by its variant, from Rust.
@@ -63,8 +68,16 @@ static TABLE: &[Row] = &[
         name: "verbs",
         title: "verbs",
         does_not_work: "verbs do not work",
-        selection: Selection::Automatic,
+        selection: Selection::ByEfa(false),
         provider: |_| Box::new(verbs::VerbsProvider),
+    },
+    Row {
+        link: Link::Libfabric,
+        name: "libfabric",
+        title: "libfabric",
+        does_not_work: "libfabric does not work",
+        selection: Selection::ByEfa(true),
+        provider: |_| Box::new(libfabric::LibfabricProvider),
     },
     Row {
         link: Link::Tcp,
@@ -107,9 +120,13 @@ impl Link {
     }
 
     /// The links to try for this choice, the most preferred first.
-    pub(crate) fn candidates(self) -> Vec<Self> {
-        let automatic = TABLE.iter().filter(|row| row.selection == Selection::Automatic);
-        if self == Self::Auto { automatic.map(|row| row.link).collect() } else { vec![self] }
+    pub(crate) fn candidates(self, has_efa: bool) -> Vec<Self> {
+        let suits =
+            |row: &&Row| [Selection::Automatic, Selection::ByEfa(has_efa)].contains(&row.selection);
+        match self {
+            Self::Auto => TABLE.iter().filter(suits).map(|row| row.link).collect(),
+            chosen => vec![chosen],
+        }
     }
 
     fn name(self) -> &'static str {
@@ -141,11 +158,14 @@ pub fn link_choices() -> String {
 /// Each link that a user can name, in order of preference, with its provider and with how much a
 /// job that has chosen `choice` depends on it. `ferry doctor` probes them all.
 pub fn providers(choice: Link) -> impl Iterator<Item = (Link, Box<dyn Provider>, Demand)> {
-    let has_chosen_automatic = Link::Auto.candidates().contains(&choice);
+    let has_chosen_automatic =
+        [false, true].iter().any(|&efa| Link::Auto.candidates(efa).contains(&choice));
     named_rows().map(move |row| {
         let demand = match row.selection {
             _ if row.link == choice => Demand::Required,
-            Selection::Automatic if !has_chosen_automatic => Demand::IfPresent,
+            Selection::Automatic | Selection::ByEfa(_) if !has_chosen_automatic => {
+                Demand::IfPresent
+            }
             _ => Demand::Unused,
         };
         (row.link, row.link.provider(), demand)
@@ -175,34 +195,36 @@ mod tests {
 
     #[gtest]
     fn every_link_but_the_simulated_one_is_parsed_from_its_name() {
-        for link in [Link::Auto, Link::Verbs, Link::Tcp, Link::Nvshmem] {
+        for link in [Link::Auto, Link::Verbs, Link::Libfabric, Link::Tcp, Link::Nvshmem] {
             expect_eq!(link.to_string().parse(), Ok(link));
         }
         expect_that!(
             Link::Simulated(7).to_string().parse::<Link>().map_err(|error| error.to_string()),
-            err(ends_with("\"simulated\" is not auto, verbs, tcp or nvshmem"))
+            err(ends_with("\"simulated\" is not auto, verbs, libfabric, tcp or nvshmem"))
         );
     }
 
     #[gtest]
     fn only_the_automatic_choice_falls_back() {
-        expect_eq!(Link::Auto.candidates(), [Link::Verbs, Link::Tcp]);
+        expect_eq!(Link::Auto.candidates(false), [Link::Verbs, Link::Tcp]);
+        expect_eq!(Link::Auto.candidates(true), [Link::Libfabric, Link::Tcp]);
         for link in [Link::Verbs, Link::Tcp, Link::Nvshmem, Link::Simulated(7)] {
-            expect_eq!(link.candidates(), [link]);
+            expect_eq!(link.candidates(true), [link]);
         }
     }
 
     #[gtest]
     fn the_doctor_probes_verbs_unless_the_job_has_chosen_tcp() {
         use Demand::{IfPresent, Required, Unused};
-        for (choice, verbs_tcp_nvshmem) in [
-            (Link::Auto, [IfPresent, IfPresent, Unused]),
-            (Link::Verbs, [Required, Unused, Unused]),
-            (Link::Tcp, [Unused, Required, Unused]),
-            (Link::Nvshmem, [IfPresent, IfPresent, Required]),
+        for (choice, verbs_libfabric_tcp_nvshmem) in [
+            (Link::Auto, [IfPresent, IfPresent, IfPresent, Unused]),
+            (Link::Verbs, [Required, Unused, Unused, Unused]),
+            (Link::Libfabric, [Unused, Required, Unused, Unused]),
+            (Link::Tcp, [Unused, Unused, Required, Unused]),
+            (Link::Nvshmem, [IfPresent, IfPresent, IfPresent, Required]),
         ] {
             let demands: Vec<_> = providers(choice).map(|(_, _, demand)| demand).collect();
-            expect_eq!(demands, verbs_tcp_nvshmem);
+            expect_eq!(demands, verbs_libfabric_tcp_nvshmem);
         }
     }
 }

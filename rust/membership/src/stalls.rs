@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use ferry_core::{Blame, Cause};
 
-use crate::report::Ranks;
+use crate::report::{Ranks, Report};
 use crate::view::View;
 
 /// The ranks that have lately been slow to answer, and so are the likely cause of a timeout.
@@ -20,6 +20,9 @@ pub struct Stalls {
     suspects: Ranks,
     /// The one to name in place of a rank that is no suspect. Without it, any rank may be named.
     first: Option<usize>,
+    /// If only peers have seen stalls, and those do not show which of several hosts is at fault: the
+    /// peers on those hosts that have seen one, each with the ranks on the hosts that have stalled for it.
+    witnesses: Option<BTreeMap<usize, Ranks>>,
 }
 
 impl Stalls {
@@ -35,7 +38,22 @@ impl Stalls {
             });
         // If most hosts have stalled for this rank, it is likelier that this one was cut off.
         let is_cut_off = !seen.is_empty() && hosts.len() > view.hosts.spanned_by(cleared);
-        Self { first: stalled.first().copied().filter(|_| !is_cut_off), seen, suspects }
+        let is_witness = |(rank, report): &(&usize, &&Report)| {
+            hosts.contains(&view.hosts.0[**rank]) && !report.paths.stalled.is_empty()
+        };
+        let testimony = |(&rank, report): (&usize, &&Report)| {
+            let far: Ranks = report.paths.stalled.iter().map(|&rank| view.hosts.0[rank]).collect();
+            (
+                rank,
+                view.hosts
+                    .all_but(&own.masked)
+                    .filter(|&it| far.contains(&view.hosts.0[it]))
+                    .collect(),
+            )
+        };
+        let witnesses = (seen.is_empty() && hosts.len() > 1)
+            .then(|| view.reports.iter().filter(is_witness).map(testimony).collect());
+        Self { first: stalled.first().copied().filter(|_| !is_cut_off), seen, suspects, witnesses }
     }
 
     /// Whether this rank's own pings bear out that `rank` has been silent.
@@ -43,9 +61,17 @@ impl Stalls {
         self.seen.contains(&rank)
     }
 
-    /// The rank to name for a wait that seemed to be for `suspect`.
-    pub fn culprit(&self, suspect: usize) -> usize {
-        self.first.filter(|_| !self.suspects.contains(&suspect)).unwrap_or(suspect)
+    /// The rank to name for a wait of `waiter`, if that is known, which seemed to be for `suspect`.
+    pub fn culprit(&self, waiter: Option<usize>, suspect: usize) -> usize {
+        match (&self.witnesses, waiter) {
+            // A healthy rank that has seen a stall accuses a rank that stalled, and no other.
+            (Some(witnesses), Some(waiter)) => match witnesses.get(&waiter) {
+                Some(stalled) if !stalled.contains(&suspect) => waiter,
+                _ => suspect,
+            },
+            _ if self.suspects.contains(&suspect) => suspect,
+            _ => self.first.unwrap_or(suspect),
+        }
     }
 
     /// If `blame` accuses a rank that has answered while another has stalled, blames that other rank
@@ -53,7 +79,9 @@ impl Stalls {
     pub fn correct(&self, blame: Blame) -> Blame {
         let is_accusation =
             matches!(blame.cause, Cause::Absent { .. } | Cause::Unreachable(_) | Cause::Died);
-        match self.culprit(blame.rank) {
+        let waiter =
+            if let Cause::Absent { waiter, .. } = blame.cause { Some(waiter) } else { None };
+        match self.culprit(waiter, blame.rank) {
             rank if is_accusation && rank != blame.rank => {
                 let cause = "it has been silent, so it was stopped or cut off".to_owned();
                 Blame { rank, cause: Cause::Unreachable(cause) }

@@ -32,7 +32,14 @@ impl View<'_> {
                 && !own.paths.cut.contains(rank)
         };
         let left_out = theirs.iter().copied().filter(could_go_on);
-        self.hosts.spanned_by(left_out) <= self.hosts.spanned_by(self.hosts.all_but(theirs))
+        // If the two sides of an even split have given up on each other, neither yields. Otherwise both
+        // could lose ranks when it heals.
+        let has_given_up = own.phase == Phase::Voting
+            && own.proposal.masked.contains(&peer)
+            && own.paths.stalled.contains(&peer)
+            && self.hosts.0[peer] != self.hosts.0[self.rank];
+        self.hosts.spanned_by(left_out) + usize::from(has_given_up)
+            <= self.hosts.spanned_by(self.hosts.all_but(theirs))
     }
 
     /// The ranks that this one proposes to go on. That may leave out this rank itself, which then

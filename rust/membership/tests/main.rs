@@ -85,6 +85,15 @@ fn old_reports_do_no_harm() -> Result<()> {
         .try_for_each(|seed| check(&Schedule::new(seed, (2, 16))).map(drop))
 }
 
+/// In these, the reported stalls do not show which of two hosts is at fault, or an even split heals
+/// after its sides have given up on each other.
+#[gtest]
+fn ties_harm_no_healthy_rank() -> Result<()> {
+    [252_686, 503_842, 637_880, 776_460, 806_086, 872_621, 880_054, 899_338]
+        .into_iter()
+        .try_for_each(|seed| check(&Schedule::new(seed, (2, 16))).map(drop))
+}
+
 #[gtest]
 fn large_groups_keep_the_guarantees() -> Result<()> {
     expect_that!(check_seeds(60, (17, 64))? + check_seeds(4, (256, 256))?, gt(32));

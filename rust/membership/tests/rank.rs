@@ -202,7 +202,11 @@ impl Rank {
         let failure = self.others().find_map(|peer| self.departure(peer));
         self.alarmed = self.alarmed.or(failure.as_ref().map(|_| now));
         let is_futile = self.alarmed.is_some_and(|at| now - at.max(since) >= AFTER_FAILURE);
-        let absent = |rank| Blame { rank, cause: Cause::Unreachable(String::new()) };
+        let (waiter, timeout) = (self.rank, Duration::from_millis(TIMEOUT));
+        let absent = |rank| Blame {
+            rank,
+            cause: Cause::Absent { waiter, call: None, timeout, cause: String::new() },
+        };
         let needed = missing.iter().find_map(|&peer| self.departure(peer));
         let timed_out = || {
             // If the suspect is waiting too and nobody has stalled, only data is lost.

@@ -26,7 +26,7 @@ rust_bindgen = rule(
         "clang_flags": attr.string_list(),
         "header": attr.label(allow_single_file = [".h"], mandatory = True),
         "_exec": file_attr("//tools/toolchains:exec.sh"),
-        # Ferry is not cross-compiled, and a second configuration would build every crate again.
+        # Bindings are made in the host's configuration, and a second one would build every crate again.
         "_generator": attr.label(default = "//tools/rust/bindgen", cfg = "target", executable = True),
     },
     outputs = {"out": "%{name}.rs"},

@@ -22,7 +22,7 @@ cp "$repository"/{Cargo.toml,Cargo.lock,lib.rs} "$work"
 cd "$work"
 
 export CARGO_HOME=$work/home
-export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=$CC
+export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=${HOST_CC:-$CC}
 export RUSTFLAGS="--remap-path-prefix=$repository/vendor=/crates --remap-path-prefix=$work=/build"
 RUSTFLAGS+=" --remap-path-prefix=$TOOLCHAIN=/toolchain"
 mkdir "$CARGO_HOME"
@@ -43,12 +43,18 @@ BINDGEN_EXTRA_CLANG_ARGS="-I$work/include $BINDGEN_EXTRA_CLANG_ARGS"
 # The extension uses Python's stable ABI, and takes its symbols from the interpreter that loads it.
 export PYO3_NO_PYTHON=1 PYO3_BUILD_EXTENSION_MODULE=1
 
-if ! cargo build --release --frozen --verbose --message-format=json-render-diagnostics \
+cross=()
+if [[ -v RUST_TARGET ]]; then
+  cross=("--target=$RUST_TARGET" --ignore-rust-version)
+  RUSTFLAGS+=" $CROSS_RUSTFLAGS"
+fi
+
+if ! cargo build "${cross[@]}" --release --frozen --verbose --message-format=json-render-diagnostics \
   >messages.json 2>log; then
   grep -v -E '^ *(Compiling|Running) ' log >&2
   exit 1
 fi
-cp target/release/deps/*.{rlib,so} "$libraries"
+cp "target/${RUST_TARGET:-.}"/release/deps/*.rlib target/release/deps/*.so "$libraries"
 
 # A crate can be built twice, for build scripts and for programs. The command line of the empty root
 # crate tells which copy is meant.

@@ -1,12 +1,13 @@
 """The targets of @crates. One Cargo run builds them all, build scripts and macros included."""
 
-load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
+load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr")
+load("//tools/toolchains:cross.bzl", "CROSS_ATTRS", "run_with_cross_toolchain")
 load(":providers.bzl", "LibraryInfo")
 
 def _cargo_build_impl(ctx):
     libraries = ctx.actions.declare_directory("libraries")
     report = ctx.actions.declare_directory("report")
-    run_with_toolchain(
+    run_with_cross_toolchain(
         ctx,
         script = ctx.file._script,
         arguments = [file.path for file in [ctx.file.stamp, libraries, report] + ctx.outputs.pointers],
@@ -22,7 +23,7 @@ def _cargo_build_impl(ctx):
 
 _cargo_build = rule(
     implementation = _cargo_build_impl,
-    attrs = TOOLCHAIN_ATTRS | {
+    attrs = TOOLCHAIN_ATTRS | CROSS_ATTRS | {
         "pointers": attr.output_list(),
         "stamp": attr.label(allow_single_file = True),
         "_script": file_attr("//tools/rust/private:build_crates.sh"),

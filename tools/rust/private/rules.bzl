@@ -1,5 +1,6 @@
 """The rules that compile a first-party crate: one call of rustc each."""
 
+load("//tools/toolchains:cross.bzl", "to_host")
 load(":providers.bzl", "CrateInfo", "LibraryInfo")
 load(":rustc.bzl", "RUSTC_ATTRS", "run_on_crate")
 
@@ -133,7 +134,7 @@ def _rust_test_impl(ctx):
     return [crate, DefaultInfo(executable = program, runfiles = runfiles), _run_environment(ctx)]
 
 _ATTRS = RUSTC_ATTRS | {
-    "compile_data": attr.label_list(doc = "Files included at compile time.", allow_files = True),
+    "compile_data": attr.label_list(doc = "Files included at compile time.", allow_files = True, cfg = to_host),
     "crate_features": attr.string_list(doc = "Features to enable."),
     "crate_name": attr.string(doc = "By default the target's name, with `_` for `-`."),
     "crate_root": attr.label(

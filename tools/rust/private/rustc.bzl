@@ -1,9 +1,10 @@
 """The command line that rustc, Clippy and rustdoc share."""
 
-load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "run_with_toolchain")
+load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr")
+load("//tools/toolchains:cross.bzl", "CROSS_ATTRS", "cross_rustc_flags", "run_with_cross_toolchain")
 load(":providers.bzl", "LibraryInfo")
 
-RUSTC_ATTRS = TOOLCHAIN_ATTRS | {"_rustc": file_attr("//tools/rust/private:rustc.sh")}
+RUSTC_ATTRS = TOOLCHAIN_ATTRS | CROSS_ATTRS | {"_rustc": file_attr("//tools/rust/private:rustc.sh")}
 
 def crate_arguments(crate):
     """Describes a crate and its dependencies to the compiler.
@@ -52,10 +53,10 @@ def run_on_crate(ctx, program, crate, arguments, **kwargs):
       arguments: what to pass besides the description of the crate.
       **kwargs: passed on to `ctx.actions.run`.
     """
-    run_with_toolchain(
+    run_with_cross_toolchain(
         ctx,
         script = ctx.file._rustc,
-        arguments = [program] + crate_arguments(crate) + arguments,
+        arguments = [program] + crate_arguments(crate) + cross_rustc_flags(ctx) + arguments,
         inputs = crate_inputs(crate),
         **kwargs
     )

@@ -163,14 +163,17 @@ impl Applicant {
         }
         let mut credentials = self.group.credentials();
         credentials.name = &summons.name;
-        match acceptor::connect(credentials, request, Deadline::after(CONNECT_TIMEOUT), &|| Ok(()))
-        {
-            Ok(connections) => {
+        let outcome =
+            acceptor::connect(credentials, request, Deadline::after(CONNECT_TIMEOUT), &|| Ok(()));
+        let are_connected =
+            self.receive(Deadline::after(deadline.timeout()), "say that all have connected")?;
+        match outcome {
+            Ok(connections) if are_connected => {
                 connections.values().for_each(address::give_up_on_silence);
                 Ok(Some((summons, connections)))
             }
-            Err(error @ SetupError::Elsewhere(_)) => {
-                tracing::warn!("rank {rank} applies again: {}", error.into_error(rank, &[]));
+            Ok(_) | Err(SetupError::Elsewhere(_)) => {
+                tracing::warn!("rank {rank} applies again, as some rank has not connected in time");
                 Ok(None)
             }
             Err(error) => Err(error),

@@ -1,5 +1,6 @@
 //! The socket at which a rank waits for the processes that it has invited.
 
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,6 +23,8 @@ struct Visitor {
     rank: usize,
     connection: Connection,
     application: Option<Application>,
+    /// Whether it has been summoned, and is yet to hear whether all members have reached it.
+    is_summoned: bool,
 }
 
 impl Visitor {
@@ -66,7 +69,12 @@ impl Door {
                 let mut visitors = served.visitors.lock();
                 for (rank, connection) in connections {
                     if connection.send(&greeting).is_ok() {
-                        visitors.push(Visitor { rank, connection, application: None });
+                        visitors.push(Visitor {
+                            rank,
+                            connection,
+                            application: None,
+                            is_summoned: false,
+                        });
                     }
                 }
                 visitors.retain_mut(Visitor::poll);
@@ -92,12 +100,23 @@ impl Door {
             visitor.application.as_ref().is_some_and(|own| own.local_name == application.local_name)
         };
         let Some(visitor) = visitors.iter_mut().find(has_made_it) else { return };
-        visitor.application = None;
+        (visitor.application, visitor.is_summoned) = (None, answer.is_ok());
         // A visitor that gets no answer is not reached by the members, who then go on without it.
         match answer.map(encode) {
             Ok(summons) => _ = summons.map(|bytes| visitor.connection.send(&Message::Value(bytes))),
             Err(cause) => {
                 visitor.connection.send_departure(&Departure::failed(visitor.rank, cause))
+            }
+        }
+    }
+
+    /// Tells the summoned visitors whether all members have connected to all newcomers.
+    pub(super) fn conclude(&self, are_connected: bool) {
+        let message = Message::Value(are_connected.to_string().into_bytes().into());
+        for visitor in self.shared.visitors.lock().iter_mut() {
+            if mem::take(&mut visitor.is_summoned) {
+                // A visitor that does not get this does not join the vote, and is left out.
+                let _ = visitor.connection.send(&message);
             }
         }
     }

@@ -59,6 +59,11 @@ impl Control {
         Ok(Invitation { rank, ranks, inviter, address, name, secret }.to_string())
     }
 
+    /// The ranks for which an applicant is ready at this rank's door.
+    pub fn applicants(&self) -> Ranks {
+        self.door.lock().iter().flat_map(Door::applications).map(|it| it.rank).collect()
+    }
+
     /// In a meeting, connects to the applicants for the masked ranks of `wanted` that are ready at
     /// any member's door. If a member has an `objection` to a rank, its applicant is refused.
     ///
@@ -75,8 +80,10 @@ impl Control {
         }
         let (rank, hosts) = (meeting.rank(), meeting.hosts());
         let outcome = connect(meeting, &summons).map_err(|error| error.into_error(rank, &hosts));
-        let failures = meeting.all_gather(&outcome.as_ref().err().map(Error::to_string))?;
-        match (outcome, failures.into_iter().flatten().next()) {
+        let failures = meeting.all_gather(&outcome.as_ref().err().map(Error::to_string));
+        let are_connected = failures.as_ref().is_ok_and(|all| all.iter().all(Option::is_none));
+        self.door.lock().iter().for_each(|door| door.conclude(are_connected));
+        match (outcome, failures?.into_iter().flatten().next()) {
             (Ok(connections), None) => Ok(Some(Arrivals { connections, places: summons.places })),
             (_, cause) => {
                 self.warn_once(meeting, &cause.unwrap_or_default());
@@ -126,8 +133,8 @@ impl Control {
                 placed.iter().find(is_beside).filter(|&&peer| places[peer] != application.place);
             let misplaced = apart.map(|&peer| {
                 format!(
-                    "it runs on {}, but must share the host, the user, the network and process \
-                     namespaces and FERRY_NODE_ID with rank {peer} of its node, on {}",
+                    "it runs on {}, but must share the host, the user, the network \
+                     namespace and FERRY_NODE_ID with rank {peer} of its node, on {}",
                     application.place.name, places[peer].name
                 )
             });
@@ -187,6 +194,7 @@ impl Channel {
             let mut peer = Peer::default();
             peer.left = connection.is_none().then_some(Departure::Died);
             state.peers.insert(rank, peer);
+            state.meetings.forget(rank);
             mesh.replace(rank, connection);
         }
         state.places = places;

@@ -9,6 +9,7 @@
 //!                             in a meeting:  the applications  ---->
 //!                      <----  Summons
 //!                      <-----------------------------------------  each connects to it
+//!                      <----  whether all have
 //! ```
 //!
 //! The members do nothing until the application has come, so they never wait for a process to

@@ -64,12 +64,12 @@ fn a_fabric_that_is_slow_throughout_is_judged_by_its_ports() {
 #[gtest]
 fn the_predicted_link_follows_the_trial_of_verbs_only_if_the_choice_is_automatic() {
     let across =
-        ", and verbs work along the rails; across them they fail, so low-latency mode takes TCP";
+        ", and the trial of verbs passes only along the rails, so low-latency mode takes TCP";
     for (asked, failed_and_on_rails, link, why) in [
         (Link::Auto, None, Link::Tcp, ", and no rank has an RDMA port"),
-        (Link::Auto, Some((0, 0)), Link::Verbs, ", and verbs pass their trial on all ranks"),
+        (Link::Auto, Some((0, 0)), Link::Verbs, ", and the trial of verbs passes on all ranks"),
         (Link::Auto, Some((2, 0)), Link::Verbs, across),
-        (Link::Auto, Some((2, 1)), Link::Tcp, ", and verbs fail between some ranks"),
+        (Link::Auto, Some((2, 1)), Link::Tcp, ", and the trial of verbs fails between some ranks"),
         (Link::Verbs, Some((2, 1)), Link::Verbs, ""),
         (Link::Tcp, None, Link::Tcp, ""),
         (Link::Nvshmem, Some((0, 0)), Link::Nvshmem, "; the pairs are tried over the other links"),

@@ -58,6 +58,7 @@ impl Stores {
 /// Asks for the cache line some way past the start of `bytes`. The processor's own prefetcher stops
 /// at each page, and rows are mostly read one after the other.
 #[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn read_ahead(bytes: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch of any address is harmless, and every x86-64 processor has SSE.
@@ -69,6 +70,7 @@ pub fn read_ahead(bytes: &[u8]) {
 
 /// Like [`read_ahead`], for a line that is about to be written, and that a peer's core read last.
 #[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 fn write_ahead(line: &Line) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch of any address is harmless, and processors without this one ignore it.

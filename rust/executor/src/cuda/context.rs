@@ -80,6 +80,8 @@ impl Context {
         let raw = unsafe { output(|raw| cuda!(cuDevicePrimaryCtxRetain(raw, device)))? };
         let entered = Entered::new(raw)?;
         let kernels = Kernels::load(&entered, capabilities.shared_bytes)?;
+        let capabilities =
+            Capabilities { ordinal: Some(ordinal), image: Some(kernels.image()?), ..capabilities };
         Ok(Self { raw, device, capabilities, kernels })
     }
 }
@@ -132,5 +134,7 @@ fn describe(device: sys::CUdevice) -> Result<Capabilities> {
         // The memory makes two transfers in each clock cycle.
         memory_gbps: (2 * kilohertz * bus_bits / 8) as f64 / 1e6,
         generation: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        ordinal: None,
+        image: None,
     })
 }

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{
 use ferry_core::{Error, KernelKind, Result};
 
 use super::driver::{Entered, cuda, output};
-use crate::backend::{Capabilities, Grid, LaunchOptions, Work};
+use crate::backend::{Capabilities, Grid, Image, LaunchOptions, Work};
 
 /// Aligns an embedded fatbin, whose header the driver reads in place.
 #[repr(C, align(16))]
@@ -81,6 +81,15 @@ impl Kernels {
             }
         }
         Ok(Self { full, unmasked, over_nvshmem: OnceLock::new() })
+    }
+
+    /// The build that the driver has chosen. It is the same for all kernels.
+    pub fn image(&self) -> Result<Image> {
+        let version = |name| self.full[&KernelKind::Barrier].attribute(name).map(|it| it as u32);
+        Ok(Image {
+            binary: version(Attribute::CU_FUNC_ATTRIBUTE_BINARY_VERSION)?,
+            ptx: version(Attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION)?,
+        })
     }
 
     /// Loads the module for NVSHMEM, unless it is loaded already. NVSHMEM's ranks are processes, so no

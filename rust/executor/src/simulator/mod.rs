@@ -65,6 +65,8 @@ impl Simulation {
                 memory_bytes: 80 << 30,
                 memory_gbps: 3352.0,
                 generation: 9,
+                ordinal: None,
+                image: None,
             };
             Device::new(Box::new(SimulatedGpu::new(hosts.clone(), rank)), capabilities, 0)
         };

@@ -4,6 +4,7 @@
 //! must not wait for a peer. So Ferry never finalises it, and a closed group's memory is freed by
 //! the next group's set-up, where all ranks are together.
 
+use std::ffi::c_char;
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::{Arc, Weak};
@@ -203,15 +204,15 @@ fn empty_id() -> sys::nvshmemx_uniqueid_t {
 }
 
 /// Makes this process listen for the others of a new job, and returns the unique id that they need.
-fn new_id(library: &Library) -> Result<Vec<i8>, String> {
+fn new_id(library: &Library) -> Result<Vec<u8>, String> {
     let mut id = empty_id();
     // SAFETY: the call writes through its pointer.
     check("listen for its peers", unsafe { (library.new_id)(&mut id) })?;
-    Ok(id.internal.to_vec())
+    Ok(id.internal.map(|byte| byte.to_ne_bytes()[0]).into())
 }
 
 /// Initialises NVSHMEM. `id` is `None` if its bootstrap has been done already.
-fn start(library: &Library, id: Option<&[i8]>, rank: usize, ranks: usize) -> Result<(), String> {
+fn start(library: &Library, id: Option<&[u8]>, rank: usize, ranks: usize) -> Result<(), String> {
     let (mut whole, mut attributes) = (empty_id(), sys::nvshmemx_init_attr_t::default());
     attributes.version = sys::VERSION_OF_ATTRIBUTES;
     attributes.args.version = sys::VERSION_OF_ARGUMENTS;
@@ -220,7 +221,11 @@ fn start(library: &Library, id: Option<&[i8]>, rank: usize, ranks: usize) -> Res
     let outcome = unsafe {
         match id {
             Some(id) => {
-                whole.internal.iter_mut().zip(id).for_each(|(to, from)| *to = *from);
+                whole
+                    .internal
+                    .iter_mut()
+                    .zip(id)
+                    .for_each(|(to, from)| *to = c_char::from_ne_bytes([*from]));
                 check(
                     "take its id",
                     (library.set_id)(rank as _, ranks as _, &whole, &mut attributes),

@@ -9,12 +9,13 @@ use std::{io, slice};
 
 use ferry_executor::WireMemory;
 use ibverbs_sys::{
-    ibv_access_flags as Access, ibv_async_event, ibv_comp_channel, ibv_context, ibv_cq,
+    ibv_access_flags as Access, ibv_async_event, ibv_comp_channel, ibv_context, ibv_cq, ibv_ece,
     ibv_event_type, ibv_gid, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr,
     ibv_qp_attr_mask as Mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state, ibv_qp_type, ibv_recv_wr,
     ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wr_opcode,
 };
 use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
 
 use super::addresses::Endpoint;
 use super::library::Library;
@@ -101,6 +102,14 @@ pub struct QueuePair {
     adapter: Arc<Adapter>,
 }
 
+/// A vendor's options that two ends negotiate in enhanced connection establishment (ECE), such as
+/// RoCE's congestion control.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Ece {
+    pub vendor: u32,
+    options: u32,
+}
+
 /// What a queue pair needs to know of its other end.
 pub struct Route<'a> {
     pub ends: &'a [Endpoint; 2],
@@ -111,6 +120,8 @@ pub struct Route<'a> {
     pub is_global: bool,
     pub mtu: u32,
     pub flow_label: u32,
+    /// The other end's offer, if both ends make one. The adapter keeps the options that it supports.
+    pub ece: Option<Ece>,
     /// An address that does not answer is retried until this time.
     pub ask_until: Instant,
 }
@@ -343,7 +354,22 @@ impl QueuePair {
         unsafe { (*self.pair.raw()).qp_num }
     }
 
+    /// The options that this pair offers, unless its adapter or the library has no ECE.
+    pub fn ece(&self) -> Option<Ece> {
+        let (query, mut ece) = (self.adapter.library.query_ece?, ibv_ece::default());
+        // SAFETY: the pair is alive, and the call fills the struct.
+        let status = unsafe { query(self.pair.raw(), &mut ece) };
+        (status == 0).then_some(Ece { vendor: ece.vendor_id, options: ece.options })
+    }
+
     pub fn connect(&self, route: &Route, options: &Options) -> Result<(), String> {
+        if let Some((Ece { vendor, options }, set)) = route.ece.zip(self.adapter.library.set_ece) {
+            let mut ece = ibv_ece { vendor_id: vendor, options, comp_mask: 0 };
+            // SAFETY: the pair is alive, and the call takes the struct.
+            check("ibv_set_ece, which FERRY_IB_ECE_ENABLE=0 skips,", unsafe {
+                set(self.pair.raw(), &mut ece)
+            })?;
+        }
         let [ours, theirs] = route.ends;
         let mut receiving = ibv_qp_attr {
             qp_state: ibv_qp_state::IBV_QPS_RTR,

@@ -7,7 +7,7 @@ use ferry_bootstrap::Family;
 use serde::{Deserialize, Serialize};
 
 use super::options::Options;
-use super::sysfs::{Gid, Port, Sysfs};
+use crate::rdma::sysfs::{Gid, Port, Sysfs};
 
 /// What a GID reaches. Two ranks use the first kind that both have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -1,21 +1,11 @@
 //! Which port each rank takes. An error here completes a sentence that has already named the rank.
 
-use ferry_bootstrap::Bootstrap;
 use serde::{Deserialize, Serialize};
 
 use super::addresses::Addresses;
 use super::options::Options;
-use super::pcie::{ANYWHERE, describe_distance};
-use super::sysfs::{Port, Sysfs};
-
-/// The ranks of this rank's host, and its index among them.
-pub fn neighbours(bootstrap: &Bootstrap) -> (Vec<usize>, usize) {
-    let (rank, places) = (bootstrap.rank(), bootstrap.places());
-    let neighbours: Vec<usize> =
-        (0..places.len()).filter(|&other| places[other].host == places[rank].host).collect();
-    let local_rank = neighbours.partition_point(|&other| other < rank);
-    (neighbours, local_rank)
-}
+use crate::rdma::pcie::{ANYWHERE, describe_distance};
+use crate::rdma::sysfs::{Port, Sysfs};
 
 /// The ports of one link layer, InfiniBand or Ethernet, that are equally best for a rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -177,19 +167,4 @@ pub fn describe(distance: u32, by_file: Option<&str>) -> String {
 /// Whether a port is near enough to a GPU for GPUDirect RDMA.
 pub fn is_near(sysfs: &Sysfs, options: &Options, gpu: Option<&str>, port: &Port) -> bool {
     distance(sysfs, options, gpu, port).0 <= options.gpu_direct_within
-}
-
-/// Spreads the ranks of a host over their best ports. In turn, each takes the port that the fewest
-/// earlier ranks have taken. A tie goes to the port whose adapter has the fewest.
-pub fn spread<'a>(ranks: impl Iterator<Item = &'a Vec<Port>>) -> Vec<&'a Port> {
-    let mut taken: Vec<&Port> = Vec::new();
-    for best in ranks {
-        let load = |port: &&Port| {
-            let on_adapter = || taken.iter().filter(|other| other.adapter == port.adapter);
-            (on_adapter().filter(|other| other.number == port.number).count(), on_adapter().count())
-        };
-        let port = best.iter().min_by_key(load).expect("a rank has a port");
-        taken.push(port);
-    }
-    taken
 }

@@ -2,21 +2,22 @@
 //! those without bytes, such as credits, have one of their own so that they wait for no large put.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::BorrowedFd;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_executor::WireMemory;
 use ibverbs_sys::ibv_wc;
-use rustix::event::{PollFd, PollFlags};
 
 use super::adapter::{Adapter, DEPTH, QueuePair, Registered, Write};
 use super::addresses::Endpoint;
 use super::explain::{self, Scope};
-use super::sysfs::Sysfs;
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Event, Put};
-
-/// The immediate of the writes that test the paths during set-up. It raises no signal.
-pub const TRIAL: u32 = u32::MAX;
+use crate::rdma::sysfs::Sysfs;
+use crate::rdma::trial::TRIAL;
+use crate::rdma::{self, PortDriver};
 
 /// A work request's id is the index of its queue pair, and whether it is a receive.
 pub fn request_id(pair: usize, is_receive: bool) -> u64 {
@@ -104,11 +105,6 @@ impl Verbs {
         let numbers = |queues: &[Queue]| queues.iter().map(|queue| queue.pair.number()).collect();
         let by_peer = self.queues.chunk_by(|one, next| one.peer == next.peer);
         by_peer.map(|queues| (queues[0].peer, numbers(queues))).collect()
-    }
-
-    /// The peer of each queue pair that has writes under way.
-    pub fn awaited_peers(&self) -> impl Iterator<Item = usize> {
-        self.queues.iter().filter(|queue| !queue.writes.is_empty()).map(|queue| queue.peer)
     }
 
     /// Logs the adapter's asynchronous events, and keeps them for the messages of later failures.
@@ -223,15 +219,44 @@ impl Driver for Verbs {
     }
 
     fn wait(&mut self, doorbell: &Doorbell, timeout: Duration) {
+        rdma::wait(slice::from_mut(self), doorbell, timeout);
+    }
+}
+
+impl PortDriver for Verbs {
+    fn wire(&self) -> &WireMemory {
+        &self.wire.memory
+    }
+
+    fn paths(&self, peer: usize) -> usize {
+        self.connections[&peer].for_bytes.len()
+    }
+
+    fn explain_silence(&self, peer: usize, waited: Duration) -> String {
+        let ends = &self.connections[&peer].ends;
+        explain::silence(ends, waited, &self.sysfs.state(&ends[0].port))
+    }
+
+    fn explain_lost_bytes(&self, peer: usize) -> String {
+        explain::lost_bytes(&self.connections[&peer].ends)
+    }
+
+    fn begin_sleep(&mut self) -> Duration {
         if self.is_armed {
-            let fds = [self.adapter.events(), self.adapter.reports()];
-            doorbell.wait(fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), timeout);
-            self.read_reports();
-            self.is_armed = !self.adapter.take_event();
-        } else {
-            // A completion that came before this raises no event, so another poll must follow.
-            self.adapter.arm();
-            self.is_armed = true;
+            return Duration::MAX;
         }
+        // A completion that came before this raises no event, so another poll must follow.
+        self.adapter.arm();
+        self.is_armed = true;
+        Duration::ZERO
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.adapter.events(), self.adapter.reports()]
+    }
+
+    fn end_sleep(&mut self) {
+        self.read_reports();
+        self.is_armed = !self.adapter.take_event();
     }
 }

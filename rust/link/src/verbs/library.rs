@@ -5,7 +5,7 @@ use std::io;
 use std::sync::LazyLock;
 
 use ibverbs_sys::{
-    ibv_async_event, ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_pd,
+    ibv_async_event, ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_ece, ibv_mr, ibv_pd,
     ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr,
 };
 
@@ -66,6 +66,8 @@ functions! {
         destroy_qp(*mut ibv_qp) -> c_int;
     }
     optional {
+        query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
+        set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
         reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
     }

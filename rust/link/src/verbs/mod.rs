@@ -5,35 +5,33 @@
 
 mod adapter;
 mod addresses;
-mod blame;
 mod choice;
 mod driver;
 mod explain;
 mod library;
 mod options;
-mod pcie;
 mod probe;
 mod setup;
-mod sysfs;
 #[cfg(test)]
 mod tests;
-mod trial;
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::Result;
 use ferry_executor::{DeviceKind, interop};
 
-use self::blame::Strikes;
 use self::driver::Verbs;
 use self::library::library;
 use self::options::Options;
 use self::setup::Selection;
-use self::sysfs::{Port, Sysfs};
 use crate::affinity;
 use crate::driver::Request;
 use crate::probe::{Demand, Facts, Inspection, Trial};
 use crate::provider::{Connection, Provider, Refusal, Setup};
 use crate::proxied::{self, Connector, Opened};
+use crate::rdma::blame::Strikes;
+use crate::rdma::ports::neighbours;
+use crate::rdma::sysfs::{Port, Sysfs};
+use crate::rdma::{self, blame, trial};
 
 pub struct VerbsProvider;
 
@@ -69,42 +67,50 @@ struct VerbsConnector {
 
 impl Connector for VerbsConnector {
     fn connect(&self, bootstrap: &mut Bootstrap, request: &Request) -> Result<Opened, Refusal> {
-        let (rank, selection) = (bootstrap.rank(), choose_port(bootstrap, request)?);
-        let (options, port) = selection.chosen().expect("every rank has a port");
+        let selection = choose_port(bootstrap, request)?;
+        let port = selection.chosen().expect("every rank has a port").1;
         let cores = affinity::cores_near(&selection.sysfs.adapter(&port.adapter));
-
-        let timeout = options.trial_timeout(request.timeout);
-        let mut gpu_direct = wants_gpu_direct(&selection.sysfs, options, port, request);
-        let verbs = loop {
-            let mut verbs = self.connect_queue_pairs(bootstrap, &selection, request, gpu_direct)?;
-            let on_gpus = bootstrap.all_gather(&!verbs.wire.memory.is_on_host())?.contains(&true);
-            match trial::run(bootstrap, &mut verbs, request, &self.strikes, timeout) {
-                // Wire memory cannot move in a recovery, because kernels know its address.
-                Err(Refusal::Unusable { cause, .. }) if on_gpus && request.wire.is_none() => {
-                    if rank == 0 {
-                        tracing::warn!("trying again without GPUDirect RDMA: {cause}");
-                    }
-                    gpu_direct = false;
-                }
-                outcome => break outcome.map(|()| verbs)?,
-            }
+        let connect = |bootstrap: &mut Bootstrap, request: &Request, index| {
+            self.connect_port(bootstrap, request, &selection.of_port(index))
         };
+        let opened =
+            rdma::connect_ports(bootstrap, request, selection.ports().len(), cores, connect)?;
         self.strikes.clear();
-
-        let (wire, first) = (verbs.wire.memory.clone(), verbs.connections.values().next());
-        let own = first.map(|connection| connection.ends[0].to_string());
-        tracing::info!(
-            rank,
-            own,
-            gpu_direct = !wire.is_on_host(),
-            connections = verbs.connections.len(),
-            "the link is verbs"
-        );
-        Ok(Opened { driver: Box::new(verbs), wire, cores })
+        Ok(opened)
     }
 }
 
 impl VerbsConnector {
+    fn connect_port(
+        &self,
+        bootstrap: &mut Bootstrap,
+        request: &Request,
+        selection: &Selection,
+    ) -> Result<Verbs, Refusal> {
+        let (options, port) = selection.chosen().expect("every rank has a port");
+        let limits = (&self.strikes, options.trial_timeout(request.timeout));
+        let gpu_direct =
+            request.wire.is_none() && wants_gpu_direct(&selection.sysfs, options, port, request);
+        let verbs = trial::connect_and_try(
+            bootstrap,
+            request,
+            limits,
+            gpu_direct,
+            |bootstrap, gpu_direct| {
+                self.connect_queue_pairs(bootstrap, selection, request, gpu_direct)
+            },
+        )?;
+        tracing::info!(
+            rank = bootstrap.rank(),
+            own =
+                verbs.connections.values().next().map(|connection| connection.ends[0].to_string()),
+            gpu_direct = !verbs.wire.memory.is_on_host(),
+            connections = verbs.connections.len(),
+            "the link is verbs"
+        );
+        Ok(verbs)
+    }
+
     fn connect_queue_pairs(
         &self,
         bootstrap: &mut Bootstrap,
@@ -125,7 +131,7 @@ impl VerbsConnector {
 
 fn choose_port(bootstrap: &mut Bootstrap, request: &Request) -> Result<Selection, Refusal> {
     let options = Options::read(bootstrap.settings())?;
-    let local_rank = choice::neighbours(bootstrap).1;
+    let local_rank = neighbours(bootstrap).1;
     let mut selection = Selection::of_host(Ok(options), request.device, local_rank);
     // A port is of no use without the library.
     selection.shortlists = selection.shortlists.and_then(|lists| library().map(|_| lists));

@@ -7,8 +7,9 @@ use ferry_bootstrap::{Family, NameList, Setting, Settings};
 use ferry_core::Result;
 use ipnet::IpNet;
 
-use super::pcie::{self, TopologyFile};
-use super::sysfs::Port;
+use crate::rdma::pcie::{self, TopologyFile};
+use crate::rdma::ports::wanted_ports;
+use crate::rdma::sysfs::Port;
 
 /// The longest that the trial writes may take, however long `IB_TIMEOUT` lets an adapter retry.
 const LONGEST_TRIAL: Duration = Duration::from_secs(40);
@@ -52,6 +53,10 @@ pub struct Options {
     pub pkey_index: u16,
     pub relaxed: Relaxed,
     pub queue_pairs: usize,
+    /// How many ports a rank takes, if a variable says so.
+    pub ports: Option<usize>,
+    /// Whether queue pairs negotiate their vendor's options.
+    pub negotiates: bool,
     /// How far from its adapter a GPU may be, for GPUDirect RDMA.
     pub gpu_direct_within: u32,
     pub gpu_direct_setting: Option<Setting>,
@@ -82,17 +87,6 @@ fn parse_mapping(setting: &Setting) -> Result<Vec<(String, u8)>> {
     entries
         .map(|entries| entries.concat())
         .ok_or_else(|| setting.invalid("a list of name:port:count"))
-}
-
-fn parse_level(setting: &Setting) -> Result<u32> {
-    match &*setting.value.to_uppercase() {
-        "0" | "LOC" => Ok(0),
-        "1" | "PIX" => Ok(pcie::ONE_SWITCH),
-        "2" | "PXB" | "P2C" | "PXN" => Ok(pcie::ONE_ROOT_PORT),
-        "3" | "PHB" => Ok(pcie::ONE_SOCKET),
-        "SYS" => Ok(pcie::ANYWHERE),
-        _ => setting.parse::<u8>("LOC, PIX, PXB, PHB, SYS or a number").map(|_| pcie::ANYWHERE),
-    }
 }
 
 /// Parses `IB_ADDR_RANGE`. Users copy NVSHMEM's default, `::/0`, so an empty prefix admits both
@@ -191,7 +185,9 @@ impl Options {
             relaxed,
             queue_pairs: number(settings.shared("IB_QPS_PER_CONNECTION", None), 2, 1, 128)?.min(8)
                 as usize,
-            gpu_direct_within: level.map_or(Ok(pcie::ONE_ROOT_PORT), parse_level)?,
+            ports: wanted_ports(settings)?,
+            negotiates: settings.shared("IB_ECE_ENABLE", None).is_none_or(Setting::is_on),
+            gpu_direct_within: pcie::gpu_direct_within(level)?,
             gpu_direct_setting: level.cloned(),
             topology: read_topology(settings.shared("TOPO_FILE", None))?,
             adaptive_routing: (adaptive != UNSET).then_some(adaptive != 0),

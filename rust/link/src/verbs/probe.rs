@@ -10,7 +10,7 @@ use ferry_executor::{Device, WireMemory};
 
 use super::adapter::Adapter;
 use super::addresses::Addresses;
-use super::choice::{Shortlist, describe, distance, is_near, neighbours};
+use super::choice::{Shortlist, describe, distance, is_near};
 use super::explain;
 use super::library::library;
 use super::options::Options;
@@ -20,6 +20,7 @@ use crate::probe::{
     Choice, Demand, Facts, Failures, Finding, Inspection, Inventory, NicFacts, Status, Trial,
     TrialLink,
 };
+use crate::rdma::ports::neighbours;
 
 /// See [`Provider::inspect`](crate::Provider::inspect).
 pub fn inspect(rank: &Inspection, facts: &mut Facts) {
@@ -112,6 +113,15 @@ impl Selection {
         if best.len() > 1 {
             reasons
                 .push(format!("one of {} equal ports, which a host's ranks share out", best.len()));
+        }
+        if let [_, others @ ..] = &self.ports()[..]
+            && !others.is_empty()
+        {
+            let others: Vec<String> = others.iter().map(ToString::to_string).collect();
+            reasons.push(format!(
+                "a group also stripes over {}, which is not tried here",
+                others.join(", ")
+            ));
         }
         Choice::new(port, reasons.join("; "))
     }

@@ -15,21 +15,23 @@ use ferry_core::Result;
 use ferry_executor::{Device, WireMemory, interop};
 use serde::{Deserialize, Serialize};
 
-use super::adapter::{Adapter, Registered, Route};
+use super::adapter::{Adapter, Ece, Registered, Route};
 use super::addresses::{Addresses, flow_label};
-use super::choice::{Shortlist, choose_layer, neighbours, shortlists, spread};
+use super::choice::{Shortlist, choose_layer, is_near, shortlists};
 use super::driver::{PeerQueues, Queue, Verbs, WriteSizes, request_id};
 use super::library::library;
 use super::options::Options;
-use super::sysfs::{Port, Sysfs};
 use crate::driver::Request;
+use crate::rdma::ports::{fair_share, neighbours, spread};
+use crate::rdma::sysfs::{Port, Sysfs};
 
 /// `IBV_QPF_GRH_REQUIRED`, which a virtual function on InfiniBand may have.
 const GRH_REQUIRED: u8 = 1;
 /// The longest that a rank retries addresses that do not answer, counted over all of its peers.
 const LONGEST_ASKING: Duration = Duration::from_secs(30);
 
-/// A rank's choice of port.
+/// A rank's choice of ports.
+#[derive(Clone)]
 pub struct Selection {
     pub sysfs: Sysfs,
     /// The PCI address of the rank's GPU.
@@ -40,8 +42,9 @@ pub struct Selection {
     pub shortlists: Result<Vec<Shortlist>, String>,
     /// See [`choose_layer`]. Until [`Selection::share_out`], it goes by this rank alone.
     layer: (bool, &'static str),
-    /// The index of the rank's port in [`Selection::best`]. It is 0 until [`Selection::share_out`].
-    taken: usize,
+    /// The indices of the rank's ports in [`Selection::best`]. Until [`Selection::share_out`] it has
+    /// only the first.
+    taken: Vec<usize>,
 }
 
 /// What a rank's peers need to connect to it.
@@ -53,6 +56,8 @@ pub struct PeerInfo {
     mtu: u32,
     wire: u64,
     key: u32,
+    /// What its queue pairs offer in enhanced connection establishment, if the adapter has that.
+    ece: Option<Ece>,
     /// The queue pairs for each peer that carry bytes.
     pub queue_pairs: usize,
 }
@@ -87,7 +92,7 @@ impl Selection {
         let lists = |options| shortlists(&sysfs, options, gpu, local_rank, opens);
         let shortlists = options.as_ref().map_err(Clone::clone).and_then(lists);
         let layer = choose_layer(&[shortlists.as_deref().unwrap_or_default()]);
-        Self { sysfs, gpu: gpu.map(str::to_owned), options, shortlists, layer, taken: 0 }
+        Self { sysfs, gpu: gpu.map(str::to_owned), options, shortlists, layer, taken: vec![0] }
     }
 
     /// The choice on this host, among the adapters that libibverbs can open.
@@ -107,14 +112,37 @@ impl Selection {
         let all = bootstrap.all_gather(&self.shortlists)?;
         let present = bootstrap.present().iter().filter_map(|&rank| all[rank].as_deref().ok());
         self.layer = choose_layer(&present.collect::<Vec<_>>());
-        if let Ok(own) = &self.shortlists {
-            let so_far =
-                neighbours[..=local_rank].iter().filter_map(|&rank| all[rank].as_ref().ok());
-            let taken = spread(so_far.map(|lists| &self.pick(lists).ports)).pop();
-            let position = self.pick(own).ports.iter().position(|port| Some(port) == taken);
-            self.taken = position.expect("it has one");
-        }
+        let lists = neighbours.iter().map(|&rank| all[rank].as_ref().ok());
+        let host: Vec<&[Port]> =
+            lists.map(|it| it.map_or(&[][..], |it| &self.pick(it).ports)).collect();
+        // A port talks to the one with the same index on each peer, so all ranks need as many.
+        let own = host[local_rank];
+        let counts = bootstrap.all_gather(&self.port_count(own, &host))?;
+        let taken = spread(&host, counts.into_iter().min().unwrap_or(1)).swap_remove(local_rank);
+        self.taken =
+            taken.iter().filter_map(|&port| own.iter().position(|it| it == port)).collect();
         Ok(all)
+    }
+
+    /// How many of its `best` ports the rank would take. Without a variable it takes more than one only
+    /// if they are near its GPU, and the other ranks of its `host` do not need them.
+    fn port_count(&self, best: &[Port], host: &[&[Port]]) -> usize {
+        let (Ok(options), Some(first)) = (&self.options, best.first()) else { return 1 };
+        let is_near =
+            self.gpu.is_some() && is_near(&self.sysfs, options, self.gpu.as_deref(), first);
+        let usual = if is_near { fair_share(best, host) } else { 1 };
+        options.ports.unwrap_or(usual).min(best.len())
+    }
+
+    /// The rank's ports, of which [`Selection::chosen`] is the first.
+    pub fn ports(&self) -> Vec<&Port> {
+        let best = self.shortlists.iter().map(|lists| &self.pick(lists).ports);
+        best.flat_map(|best| self.taken.iter().map(|&index| &best[index])).collect()
+    }
+
+    /// The same selection with only one of its ports.
+    pub fn of_port(&self, index: usize) -> Self {
+        Self { taken: vec![self.taken[index]], ..self.clone() }
     }
 
     /// The ports that are equally best for the rank, with the rules that chose them.
@@ -127,7 +155,7 @@ impl Selection {
 
     /// The rank's settings and its port, or why it has no port.
     pub fn chosen(&self) -> Result<(&Options, &Port), String> {
-        Ok((self.options.as_ref()?, &self.pick(self.shortlists.as_ref()?).ports[self.taken]))
+        Ok((self.options.as_ref()?, &self.pick(self.shortlists.as_ref()?).ports[self.taken[0]]))
     }
 
     /// A rank that lacks the group's link layer keeps its own, and connecting then names both ends.
@@ -209,7 +237,7 @@ fn prepare(
             peer,
         ))
     };
-    let queues = peers.enumerate().map(queue).collect::<Result<_, String>>()?;
+    let queues: Vec<Queue> = peers.enumerate().map(queue).collect::<Result<_, String>>()?;
     let info = PeerInfo {
         addresses,
         lid: attributes.lid,
@@ -217,6 +245,7 @@ fn prepare(
         mtu: attributes.active_mtu,
         wire: wire.memory.address(),
         key: wire.remote_key(),
+        ece: queues.first().filter(|_| options.negotiates).and_then(|queue| queue.pair.ece()),
         queue_pairs: options.queue_pairs,
     };
     let largest = u64::from(attributes.max_msg_sz).clamp(1 << 20, 1 << 30);
@@ -285,6 +314,7 @@ fn connect(
             is_global: ours.needs_gid || theirs.needs_gid || subnet(0) != subnet(1),
             mtu: ours.mtu.min(theirs.mtu),
             flow_label: flow_label(rank, peer, index - first),
+            ece: theirs.ece.filter(|it| ours.ece.is_some_and(|own| own.vendor == it.vendor)),
             ask_until,
         };
         verbs.queues[index].pair.connect(&route, options).map_err(|cause| {

@@ -17,9 +17,9 @@ use super::driver::WriteSizes;
 use super::explain;
 use super::options::{Options, Relaxed};
 use super::setup::Selection;
-use super::sysfs::{Port, Sysfs};
 use crate::driver::Put;
 use crate::probe::Choice;
+use crate::rdma::sysfs::{Port, Sysfs};
 
 mod machines;
 

@@ -1,6 +1,8 @@
 //! The ports that ranks take on kinds of machines that clusters have.
 
 use super::*;
+use crate::libfabric;
+use crate::rdma::ports::{fair_share, spread};
 
 const INFINIBAND: (u8, &str, &str, u32) = (1, "InfiniBand", "ACTIVE", 400);
 
@@ -59,6 +61,75 @@ fn a_pod_takes_the_one_port_that_has_its_address() {
     host.add("mlx5_0", 0, ACTIVE, &[]);
     host.add("mlx5_1", 1, ACTIVE, &DUAL_STACK);
     expect_that!(host.ports(1, &[]), ok(eq("1:1")));
+}
+
+/// A DGX H100 or B200 has a ConnectX-7 under the switch of each GPU, and two for storage under none.
+#[gtest]
+fn each_gpu_of_a_dgx_takes_its_own_adapter() {
+    let host = Host::new();
+    for gpu in 0..8 {
+        let name = format!("gpu{gpu}");
+        host.plug(gpu, &name, &host.0.path().join("bus/pci/devices").join(&name));
+        host.add(
+            &format!("mlx5_{}", [0, 3, 4, 5, 6, 9, 10, 11][gpu]),
+            gpu,
+            INFINIBAND,
+            &DUAL_STACK,
+        );
+    }
+    ["mlx5_1", "mlx5_7"]
+        .into_iter()
+        .zip(8..)
+        .for_each(|(name, bus)| host.add(name, bus, INFINIBAND, &DUAL_STACK));
+    expect_eq!(ports_of(&host, 8, &[]), ["0", "3", "4", "5", "6", "9", "10", "11"]);
+}
+
+/// The adapters of each rank, by their numbers.
+fn ports_of(host: &Host, ranks: usize, variables: Variables) -> Vec<String> {
+    let numbers =
+        |it: &Selection| Vec::from_iter(it.ports().iter().map(|port| &port.adapter[5..])).join("+");
+    share_out((0..ranks).map(|gpu| selection(host, gpu, variables))).iter().map(numbers).collect()
+}
+
+#[gtest]
+fn a_gpu_takes_several_adapters_only_if_no_other_needs_them() {
+    let host = Host::new().with_gpus();
+    (0..16).for_each(|index| host.add(&format!("mlx5_{index}"), index / 4, ACTIVE, &DUAL_STACK));
+    expect_eq!(ports_of(&host, 4, &[]), ["0+2", "1+3", "4+6", "5+7"]);
+    expect_eq!(ports_of(&host, 1, &[]), ["0+1+2+3"]);
+    expect_eq!(ports_of(&host, 2, &[("FERRY_PORTS_PER_RANK", "1")]), ["0", "1"]);
+    expect_eq!(ports_of(&host, 2, &[("FERRY_PORTS_PER_RANK", "3")]), ["0+2+1", "1+3+0"]);
+    // The ranks of the first switch have an adapter each, so all ranks take only one.
+    expect_eq!(ports_of(&host, 4, &[("NCCL_IB_HCA", "^=mlx5_2,mlx5_3")]), ["0", "1", "4", "5"]);
+}
+
+/// An AWS p5.48xlarge has 32 EFA devices, four under the switch of each GPU.
+#[gtest]
+fn each_gpu_of_a_p5_takes_its_four_efa_devices() {
+    let (host, names) =
+        (Host::new(), Vec::from_iter((0..32).map(|index| format!("rdmap{}s0", 79 + index))));
+    for (index, name) in names.iter().enumerate() {
+        host.add(name, index / 4, (1, "Unspecified", "ACTIVE", 100), &[]);
+        symlink("../../drivers/efa", host.sysfs().adapter(name).join("device/driver")).unwrap();
+    }
+    expect_eq!((host.sysfs().efa_adapters(), host.sysfs().ports()), (names.clone(), Vec::new()));
+    expect_that!(roce_host().sysfs().efa_adapters(), is_empty());
+    let domains: Vec<String> = names.iter().map(|name| format!("{name}-rdm")).collect();
+    let nearest = |gpu: usize| {
+        let name = format!("gpu{gpu}");
+        host.plug(gpu, &name, &host.0.path().join("bus/pci/devices").join(&name));
+        libfabric::choice::nearest(
+            &host.sysfs(),
+            Some(&name),
+            &Vec::from_iter(domains.iter().map(|it| &**it)),
+        )
+        .0
+    };
+    let best: Vec<_> = (0..8).map(nearest).collect();
+    let best: Vec<&[Port]> = best.iter().map(|ports| &ports[..]).collect();
+    expect_eq!(fair_share(best[0], &best), 4);
+    let taken = spread(&best, 4).concat();
+    expect_eq!(Vec::from_iter(taken.iter().map(|port| port.adapter.clone())), domains);
 }
 
 /// The PCI domains of an Azure ND H100 v5's GPUs, by `topology/ndv5-topo.xml` in Azure's azhpc-images.

@@ -87,6 +87,13 @@ impl Sysfs {
         list(self.0.join("class/infiniband")).into_iter().flat_map(of_adapter).collect()
     }
 
+    /// The adapters of AWS's Elastic Fabric Adapter.
+    pub fn efa_adapters(&self) -> Vec<String> {
+        let mut adapters = list(self.0.join("class/infiniband"));
+        adapters.retain(|adapter| self.driver(adapter).is_some_and(|driver| driver == "efa"));
+        adapters
+    }
+
     /// The kernel's driver of an adapter's device, such as `mlx5_core`.
     pub fn driver(&self, adapter: &str) -> Option<String> {
         let link = fs::read_link(self.adapter(adapter).join("device/driver")).ok()?;

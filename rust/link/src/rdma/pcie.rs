@@ -6,6 +6,8 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use ferry_bootstrap::Setting;
+
 /// The largest [`Place::distance`] under one PCIe switch, under one root port, on one NUMA node,
 /// and of all.
 pub const ONE_SWITCH: u32 = 4;
@@ -20,6 +22,19 @@ pub fn describe_distance(distance: u32) -> &'static str {
         _ if distance <= ONE_ROOT_PORT => "under the GPU's PCIe root port",
         _ if distance <= ONE_SOCKET => "on the GPU's NUMA node, under another PCIe root port",
         _ => "not known to be on the GPU's NUMA node",
+    }
+}
+
+/// How far from its adapter a GPU may be for GPUDirect RDMA, by the setting of `NET_GDR_LEVEL`.
+pub fn gpu_direct_within(level: Option<&Setting>) -> ferry_core::Result<u32> {
+    let Some(setting) = level else { return Ok(ONE_ROOT_PORT) };
+    match &*setting.value.to_uppercase() {
+        "0" | "LOC" => Ok(0),
+        "1" | "PIX" => Ok(ONE_SWITCH),
+        "2" | "PXB" | "P2C" | "PXN" => Ok(ONE_ROOT_PORT),
+        "3" | "PHB" => Ok(ONE_SOCKET),
+        "SYS" => Ok(ANYWHERE),
+        _ => setting.parse::<u8>("LOC, PIX, PXB, PHB, SYS or a number").map(|_| ANYWHERE),
     }
 }
 
