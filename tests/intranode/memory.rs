@@ -143,9 +143,8 @@ fn the_report_follows_the_options_and_a_suspension(executor: Executor) -> Result
         ensure!(held.wire + held.pinned == promised.wire, "{held:?}");
         let eager = if promised.wire == 0 { 2 * MIB } else { 0 };
         ensure!([held.staging, held.eager, held.arena] == [4 * MIB, eager, 8 * MIB], "{held:?}");
-        // Across nodes the heap has the table of each rank's node.
-        let heap = if promised.wire == 0 { 0 } else { 2 * MIB };
-        ensure!(held.low_latency > 0 && held.heap == heap, "{held:?}");
+        // The heap is the one page that the harness has poisoned.
+        ensure!(held.low_latency > 0 && held.heap == 2 * MIB, "{held:?}");
         group.suspend()?;
         let rest = group.memory();
         ensure!(rest.on_device() <= 6 * MIB && rest.pinned == held.pinned, "{rest:?}");

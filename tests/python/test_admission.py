@@ -1,6 +1,6 @@
 """Growing, shrinking and replacing ranks, and finding a slow one, through both APIs.
 
-A rank's process stands in for the new one, with a second group object that knows only its invitation.
+A rank's process stands in for the new one, with a second group that knows only its invitation.
 """
 
 import re

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use googletest::prelude::{contains_substring, expect_eq, expect_that, gtest, le, some};
 use serde_json::{Value, json};
 
-use crate::{Change, without_ipv4};
+use crate::{Change, with_a_narrow_hop, without_ipv4};
 
 /// The command, with NCCL's retries and timeout set for Soft-RoCE, as `job` explains.
 fn doctor(arguments: &str) -> Command {
@@ -78,9 +78,10 @@ fn on_an_ipv6_only_fabric_it_explains_the_gid_and_names_a_wrong_one() -> Result<
 
 #[gtest]
 fn it_names_the_pairs_of_a_narrow_port_and_measures_a_slow_one() -> Result<()> {
-    let _faults = Change::new(
-        "ip link set p2 mtu 1500; tc qdisc replace dev p3 root netem rate 4mbit",
-        "ip link set p2 mtu 4200; tc qdisc del dev p3 root 2>/dev/null || true",
+    let _narrow = with_a_narrow_hop()?;
+    let _slow = Change::new(
+        "tc qdisc replace dev p3 root netem rate 4mbit",
+        "tc qdisc del dev p3 root 2>/dev/null || true",
     )?;
     // So that the narrow port's pairs fail in two seconds.
     let report = report(doctor("--nodes 3 --link verbs").env("NCCL_IB_TIMEOUT", "16").spawn()?, 1)?;

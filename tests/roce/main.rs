@@ -65,6 +65,17 @@ impl Drop for Change {
     }
 }
 
+/// Puts a cable with an MTU of 1500 between adapter 2 and the switch. Narrowing its own cable would not
+/// do: Soft-RoCE is told of those drops, and resends at once until the guest's kernel locks up.
+fn with_a_narrow_hop() -> Result<Change> {
+    Change::new(
+        "[ $n = 2 ] || continue; ip link add hop up type bridge mcast_snooping 0; \
+         ip link add q2 mtu 1500 type veth peer name r2 mtu 1500; ip link set p2 master hop; \
+         ip link set q2 master hop up; ip link set r2 master switch up",
+        "[ $n = 2 ] || continue; ip link del q2; ip link set p2 master switch; ip link del hop",
+    )
+}
+
 fn without_ipv4() -> Result<Change> {
     Change::new(
         "ip -4 address del 192.0.2.$n/24 dev e$n",
@@ -383,7 +394,7 @@ fn the_ends_agree_on_the_smaller_mtu() -> Result<()> {
 
 #[gtest]
 fn a_switch_with_a_smaller_mtu_shows_at_set_up() -> Result<()> {
-    let _narrow = Change::new("ip link set p2 mtu 1500", "ip link set p2 mtu 4200")?;
+    let _narrow = with_a_narrow_hop()?;
     refused(job(&[1, 1], 15), &["status 12", "a switch's MTU"])
 }
 
@@ -501,6 +512,10 @@ fn two_ranks_stripe_their_puts_over_two_adapters_each() -> Result<()> {
     )?;
     let packets: Vec<u64> = sent()?.iter().zip(before).map(|(now, then)| now - then).collect();
     let mean = packets.iter().sum::<u64>() / 4;
-    ensure!(mean > 200 && packets.iter().all(|&own| own > mean / 2), "{packets:?}");
+    // A row is one packet. A rank sends nearly 100 in each of two calls, so a port has half of 200.
+    ensure!(
+        (90..120).contains(&mean) && packets.iter().all(|&own| own.abs_diff(mean) < 10),
+        "{packets:?}"
+    );
     Ok(())
 }

@@ -6,19 +6,13 @@ use ferry_doctor::{Doctor, Options};
 use ferry_link::probe::TRIAL_WIRE_BYTES;
 
 use crate::machine::{Machine, count_gpus, open_device};
+use crate::memory;
 use crate::options::{DeviceChoice, Placement};
-use crate::{memory, output};
 
-pub fn doctor(placement: &Placement) -> Result<()> {
+pub fn doctor(placement: &Placement, print: fn(&str) -> Result<()>) -> Result<()> {
     let &Placement { ranks, nodes, link, device, json } = placement;
-    let options = Options {
-        link,
-        is_cpu_only: device == DeviceChoice::Cpu,
-        nodes,
-        json,
-        open_device,
-        print: output::write,
-    };
+    let options =
+        Options { link, is_cpu_only: device == DeviceChoice::Cpu, nodes, json, open_device, print };
     let doctor = Doctor::new(options, move || count_gpus(device));
     let launched = match Rendezvous::from_env() {
         Ok(launched) => launched,

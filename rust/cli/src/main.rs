@@ -1,6 +1,7 @@
 //! The `ferry` command.
 
 mod bench;
+mod bug_report;
 mod doctor;
 mod emulation;
 mod limits;
@@ -28,6 +29,7 @@ use anyhow::{Context, Result, bail};
 use clap::Parser;
 use ferry_bootstrap::Setting;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
 
 use crate::options::{Command, CommandLine};
 use crate::output::print;
@@ -62,16 +64,19 @@ fn main() -> ExitCode {
 fn execute(command: Command) -> Result<()> {
     let filter = Setting::from_env("FERRY_LOG").map_or("warn".to_owned(), |filter| filter.value);
     let filter = EnvFilter::try_new(&filter).with_context(|| format!("FERRY_LOG is {filter:?}"))?;
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .init();
+    let log = tracing_subscriber::fmt().with_env_filter(filter);
+    match command {
+        Command::Doctor { report: Some(_), .. } => {
+            log.with_writer(io::stderr.and(|| bug_report::Log)).with_ansi(false).init()
+        }
+        _ => log.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init(),
+    }
     match command {
         Command::Bench { options, selection, sweep, chart, .. } => {
             bench::bench(&options, &selection, &sweep, chart.as_deref())
         }
-        Command::Doctor(placement) => doctor::doctor(&placement),
+        Command::Doctor { placement, report: None } => doctor::doctor(&placement, output::write),
+        Command::Doctor { placement, report: Some(path) } => bug_report::write(&placement, &path),
         Command::Run(options) => {
             let (machine, report) = run::run(&options)?;
             if machine.reports() {

@@ -52,7 +52,14 @@ pub enum Command {
         chart: Option<PathBuf>,
     },
     /// Show what each rank would use and why, and try every pair of nodes
-    Doctor(Placement),
+    Doctor {
+        #[command(flatten)]
+        placement: Placement,
+
+        /// Also verify and time both modes, and write one file to attach to a bug report
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
 }
 
 #[derive(Clone, Debug, Args)]

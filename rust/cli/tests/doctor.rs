@@ -196,3 +196,56 @@ fn a_rank_that_stops_in_the_transfers_does_not_hang_the_others() -> Result<()> {
     }
     Ok(())
 }
+
+#[gtest]
+fn a_report_has_every_step_and_no_secret() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("report.json");
+    let variables =
+        [("NCCL_IB_PKEY", "0"), ("NCCL_PLUGIN_API_KEY", "hunter2"), ("HF_HOME", "hunter2")];
+    let arguments = format!("--report {} --link tcp", path.display());
+    let outputs = wait(launch([2, 2], &variables, &[], &arguments)?)?;
+    ensure!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
+    expect_that!(
+        String::from_utf8_lossy(&outputs[0].stdout),
+        contains_substring("the link can carry")
+    );
+    expect_eq!(outputs[1].stdout, b"");
+
+    let text = std::fs::read_to_string(path)?;
+    ensure!(!text.contains("hunter2") && !text.contains("secret"), "{text}");
+    let file: Value = serde_json::from_str(&text)?;
+    expect_eq!([&file["format"], &file["variables"]["NCCL_IB_PKEY"]], [&json!(1), &json!("0")]);
+    let of_steps = |pointer| -> Value {
+        list(&file, "steps").map(|step| step.pointer(pointer).cloned()).collect()
+    };
+    expect_eq!(of_steps("/result/verified"), json!([null, true, true, null, null]));
+    expect_eq!(
+        of_steps("/result/mode"),
+        json!([null, "normal", "low-latency", "normal", "low-latency"])
+    );
+    expect_eq!(of_steps("/rates/1/path"), json!([null, null, null, "link", "link"]));
+    Ok(())
+}
+
+#[gtest]
+fn a_report_ends_with_the_step_that_fails_and_needs_a_writable_file() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let attempt = |variables, name: &str, flags| -> Result<Output> {
+        let path = folder.path().join(name);
+        Ok(doctor(variables, &format!("--json --report {} {flags}", path.display()))?.output()?)
+    };
+    let printed = report(&attempt(&[], "a.json", "--nodes 2 --link verbs")?, 1)?;
+    let file: Value = serde_json::from_slice(&std::fs::read(folder.path().join("a.json"))?)?;
+    expect_eq!(file, printed);
+    expect_eq!(list(&file, "steps").count(), 1);
+    expect_eq!(failed(&file["steps"][0]["result"], "findings", "topic"), json!(["verbs"]));
+
+    let file = report(&attempt(&[("FERRY_ARENA_BYTES", "lots")], "b.json", "")?, 1)?;
+    expect_that!(file["steps"][1]["error"].to_string(), contains_substring("FERRY_ARENA_BYTES"));
+
+    let refusal = attempt(&[], "missing/c.json", "")?;
+    expect_eq!((refusal.status.code(), &refusal.stdout[..]), (Some(1), &b""[..]));
+    expect_that!(String::from_utf8_lossy(&refusal.stderr), contains_substring("missing/c.json"));
+    Ok(())
+}

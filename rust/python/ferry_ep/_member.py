@@ -89,7 +89,7 @@ class Member(Connected):
         return self._rank.native.invite(rank)
 
     def waits(self) -> list[float]:
-        """By peer, the seconds that this rank's calls have waited for it. It waits for the stream."""
+        """By peer, the seconds that this rank has waited for it. It waits for the stream."""
         return self._rank.native.waits((self._rank.stream(), 0))
 
     def straggler(self) -> Straggler | None:

@@ -54,6 +54,11 @@ pub fn bench(
     outcome.and(drawn)
 }
 
+/// Measures without printing. Returns `None` in a process that does not report.
+pub fn measure_once(options: &Options, selection: &Selection) -> Result<Option<Report>> {
+    measure(options, selection, &Term::list("--sweep", [""; 0]), &mut BTreeMap::new())
+}
+
 fn no_chart(path: &Path) -> String {
     format!("cannot write the chart to {}", path.display())
 }

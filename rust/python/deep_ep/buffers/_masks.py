@@ -29,8 +29,8 @@ class Masks(Base):
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Writes 1 to `mask_status` for each masked rank, and 0 for the others.
 
-        It is queued on the current stream, and can be captured. If an earlier call has failed by the
-        time that it runs, the rank at fault gets a 1 too.
+        It is queued on the current stream, and can be captured. If an earlier call has failed by
+        the time that it runs, the rank at fault gets a 1 too.
 
         If the host knows of a failure already, and no graph is being captured, it warns, waits for
         the group to recover, and writes the new mask.
