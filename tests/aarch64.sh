@@ -9,6 +9,9 @@ tools=$(dirname "$(readlink -f "$1")")/env
 qemu=$tools/bin/qemu-execve-aarch64
 # With QEMU_EXECVE, a program that starts itself again is emulated again.
 export QEMU_LD_PREFIX=$tools/aarch64-conda-linux-gnu/sysroot QEMU_EXECVE=$qemu
+# The sysroot has no libgcc_s.
+libraries=("$tools"/lib/gcc/aarch64-conda-linux-gnu/*/)
+export LD_LIBRARY_PATH=${libraries[0]}
 
 tar -xf "$2"/ferry-*-linux-aarch64.tar.gz -C "$TEST_TMPDIR" --strip-components=1
 "$qemu" "$TEST_TMPDIR/ferry" run --device cpu --ranks 4 --nodes 2 --link tcp --tokens 32 --hidden 256

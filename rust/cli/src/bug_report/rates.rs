@@ -25,7 +25,8 @@ pub struct Rate {
     gbps: f64,
     /// `None` if Ferry does not know what the path can carry.
     limit_gbps: Option<f64>,
-    /// Whether it is under half of the limit, or in low-latency mode under a quarter.
+    /// Whether it is under a quarter of the limit, or in low-latency mode under a tenth. A sound
+    /// machine stays well below the limit in calls as short as these.
     low: Option<bool>,
 }
 
@@ -50,7 +51,7 @@ fn link_gbps(doctor: &Value, link: &Value) -> Option<f64> {
 
 /// A rate for each call that `bench` has timed. The JSON of another command gives none.
 pub fn judge(bench: &Value, doctor: &Value) -> Vec<Rate> {
-    let least = if bench["mode"] == "normal" { 0.5 } else { 0.25 };
+    let least = if bench["mode"] == "normal" { 0.25 } else { 0.1 };
     let rate = |line: &Value| {
         let (gbps, gpus) = (line["gbps"].as_f64()?, bench["gpus"].as_f64()?);
         let (path, gbps, limit_gbps) = if !bench["link"].is_null() {
@@ -88,9 +89,9 @@ mod tests {
 
     use super::*;
 
-    /// The verdict on a dispatch of eight ranks at 320 GB/s, of which 20 cross the wire.
+    /// The verdict on a dispatch of eight ranks at 160 GB/s, of which 10 cross the wire.
     fn verdict(mode: &str, gpus: usize, name: &str, link: Option<&str>) -> String {
-        let line = json!({"op": "dispatch", "gbps": 320.0, "wire_gbps": 20.0, "roofline": 40.0});
+        let line = json!({"op": "dispatch", "gbps": 160.0, "wire_gbps": 10.0, "roofline": 20.0});
         let bench = json!({
             "mode": mode, "ranks": 8, "gpus": gpus, "device_name": name, "link": link, "results": [line],
         });
@@ -106,16 +107,16 @@ mod tests {
     #[gtest]
     fn one_node_is_held_to_the_nvlink_of_its_gpus() {
         for (name, ending) in [
-            ("NVIDIA H100 80GB HBM3", ", 62% of what the nvlink can carry: as expected"),
-            ("NVIDIA A100-SXM4-80GB", ", 93% of what the nvlink can carry: as expected"),
-            ("NVIDIA B200", ", 31% of what the nvlink can carry: LOW"),
+            ("NVIDIA H100 80GB HBM3", ", 31% of what the nvlink can carry: as expected"),
+            ("NVIDIA A100-SXM4-80GB", ", 47% of what the nvlink can carry: as expected"),
+            ("NVIDIA B200", ", 16% of what the nvlink can carry: LOW"),
             ("NVIDIA A100-PCIE-40GB", "; the limit of this nvlink is not known"),
             ("NVIDIA H100 PCIe", "; the limit of this nvlink is not known"),
             ("NVIDIA L40S", "; the limit of this nvlink is not known"),
         ] {
-            expect_eq!(verdict("normal", 8, name, None), format!("280.0 GB/s per rank{ending}"));
+            expect_eq!(verdict("normal", 8, name, None), format!("140.0 GB/s per rank{ending}"));
         }
-        expect_that!(verdict("normal", 2, "NVIDIA B200", None), contains_substring("71% of"));
+        expect_that!(verdict("normal", 2, "NVIDIA B200", None), contains_substring("36% of"));
     }
 
     #[gtest]
@@ -123,13 +124,13 @@ mod tests {
         let across = |mode, link| verdict(mode, 8, "NVIDIA H200", Some(link));
         expect_eq!(
             across("normal", "verbs"),
-            "20.0 GB/s per rank, 40% of what the link can carry: LOW"
+            "10.0 GB/s per rank, 20% of what the link can carry: LOW"
         );
         expect_that!(across("low-latency", "verbs"), ends_with("as expected"));
         expect_that!(across("normal", "nvshmem"), ends_with("not known"));
         expect_that!(
             verdict("normal", 1, "NVIDIA H200", None),
-            ends_with("40% of what the memory can carry: LOW")
+            ends_with("20% of what the memory can carry: LOW")
         );
     }
 }
