@@ -4,7 +4,7 @@
 
 namespace ferry {
 
-extern "C" __global__ void __launch_bounds__(MAX_NODE_RANKS)
+extern "C" __global__ void __launch_bounds__(PEER_WARPS* kWarpSize)
     ferry_barrier(const __grid_constant__ BarrierArgs args) {
   const Channel channel(args.peers, args.signature);
   if (channel.begin(nullptr) && channel.exchange([](auto&&...) {}, [](auto&&...) {})) {

@@ -99,8 +99,9 @@ class Channel {
   /// The source rank of a held token.
   FERRY_DEVICE uint32_t source_of(uint32_t held) const {
     uint32_t source = 0;
+    static_assert(MAX_NODE_RANKS <= 128);
 #pragma unroll
-    for (uint32_t step = MAX_NODE_RANKS / 2; step > 0; step /= 2) {
+    for (uint32_t step = 64; step > 0; step /= 2) {
       if (source + step < ranks() && state().source_end[source + step - 1] <= held) source += step;
     }
     return source;
@@ -140,10 +141,10 @@ class Channel {
       const Descriptor theirs = load_after_signature(received);
       ok = ok && (is_masked || call.agrees(peer, state().signature, received.signature));
       if (ok) on_peer(peer, ours, theirs);
-    } else if (threadIdx.x >= MAX_NODE_RANKS) {
+    } else if (threadIdx.x >= PEER_WARPS * kWarpSize) {
 #pragma unroll 1
       for (uint32_t i = blockDim.x - 1 - threadIdx.x; ok && i < eager_blocks * ranks();
-           i += blockDim.x - MAX_NODE_RANKS) {
+           i += blockDim.x - PEER_WARPS * kWarpSize) {
         ok = call.is_masked(i % ranks()) || await_entry(i % ranks(), i / ranks());
       }
     }

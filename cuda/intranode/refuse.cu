@@ -7,7 +7,7 @@
 
 namespace ferry {
 
-extern "C" __global__ void __launch_bounds__(MAX_NODE_RANKS)
+extern "C" __global__ void __launch_bounds__(PEER_WARPS* kWarpSize)
     ferry_refuse(const __grid_constant__ RefuseArgs args) {
   const Peers& peers = args.peers;
   const WindowHeader& self = *at<WindowHeader>(peers.windows[peers.rank]);

@@ -217,13 +217,12 @@ class Rings {
   /// ranks which slots are free. It may end before the last chunks are loaded: once all have
   /// arrived, no expert rank needs another slot.
   FERRY_DEVICE bool watch_peers() const {
-    constexpr uint32_t kPerLane = MAX_NODE_RANKS / kWarpSize;
     SharedRing shared_ring;
-    for (SpinTimeout spin[kPerLane];;) {
+    for (SpinTimeout spin[PEER_WARPS];;) {
       bool moved = false, is_done = true, waits = true;
       if (returns_singly(args_)) moved = free_entries(shared_ring);
 #pragma unroll
-      for (uint32_t i = 0; i < kPerLane; ++i) {
+      for (uint32_t i = 0; i < PEER_WARPS; ++i) {
         const uint32_t peer = i * kWarpSize + lane_index();
         if (peer >= channel_.ranks()) break;
         moved |= exchange_counts(peer);
@@ -244,11 +243,11 @@ class Rings {
   }
 
  private:
-  /// What the signalling warp keeps about the shared ring. Lane `l` has ranks `l` and `l + 32`.
+  /// What the signalling warp keeps about the shared ring. Lane `l` has every 32nd rank from `l`.
   struct SharedRing {
     uint32_t freed = ~0u;
     uint32_t loaded_tile = ~0u;
-    Tile tiles[MAX_NODE_RANKS / kWarpSize] = {};
+    Tile tiles[PEER_WARPS] = {};
   };
 
   FERRY_DEVICE uint32_t slot_index(uint32_t chunk) const { return chunk % args_.ring_depth; }
@@ -279,7 +278,7 @@ class Rings {
     const uint32_t unit = min(freed + depth(), units()), chunk = unit % args_.chunks_per_row;
     const uint32_t token = channel_tokens(args_.plan.tokens).begin + unit / args_.chunks_per_row;
 #pragma unroll
-    for (uint32_t i = 0; i < MAX_NODE_RANKS / kWarpSize; ++i) {
+    for (uint32_t i = 0; i < PEER_WARPS; ++i) {
       const uint32_t peer = i * kWarpSize + lane_index();
       if (peer >= channel_.ranks()) break;
       const PeerRings& state = states_[peer];

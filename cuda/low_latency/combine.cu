@@ -94,9 +94,9 @@ class Combiner {
     return {words.x, words.y};
   }
 
-  FERRY_DEVICE static uint32_t source_of(Return entry) { return entry.origin >> 26; }
+  FERRY_DEVICE static uint32_t source_of(Return entry) { return entry.origin >> 24; }
   /// `token * topk + top-k slot`, on the source rank.
-  FERRY_DEVICE static uint32_t topk_slot_of(Return entry) { return entry.origin & bits_below(26); }
+  FERRY_DEVICE static uint32_t topk_slot_of(Return entry) { return entry.origin & bits_below(24); }
 
   /// By top-k slot of the tokens of `source`: the index of a row that is read in place.
   FERRY_DEVICE uint32_t* row_indices(uint32_t source) const {

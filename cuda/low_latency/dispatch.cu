@@ -204,7 +204,7 @@ class Dispatcher {
     const uint32_t row = expert * capacity() + position;
     at<uint32_t>(args_.source_token)[row] = item.token;
     at<Return>(args_.plan.returns)[index] = {
-        row, source << 26 | (item.token * call_.topk + lane_index())};
+        row, source << 24 | (item.token * call_.topk + lane_index())};
     return {at<char>(args_.output) + uint64_t{row} * args_.row_bytes, scales_of(expert, position),
             capacity()};
   }

@@ -78,17 +78,19 @@ class Exchange {
   }
 
   /// The block waits for every block of every rank to finish its send half, and copies their call
-  /// headers to `senders`. Warp `w` waits for ranks `w` and `w + LOW_LATENCY_WARPS`.
+  /// headers to `senders`. The warps take the ranks in turn.
   FERRY_DEVICE bool await_senders(Sender* senders) const {
     const bool times = args_.wait_ns && blockIdx.x == 0;
     const uint64_t start = times ? ptx::nanoseconds() : 0;
-    static_assert(2 * LOW_LATENCY_WARPS >= MAX_NODE_RANKS);
-    const uint32_t warp = warp_index();
-    const uint32_t peers = (warp < ranks()) + (warp + LOW_LATENCY_WARPS < ranks());
-    uint32_t peer = times && peers == 2 ? first_to_arrive(warp, warp + LOW_LATENCY_WARPS) : warp;
     bool ok = true;
+    // Bit `i` stands for this warp's peer number `i`.
+    uint32_t left =
+        bits_below((ranks() + LOW_LATENCY_WARPS - 1 - warp_index()) / LOW_LATENCY_WARPS);
 #pragma unroll 1
-    for (uint32_t left = peers; ok && left > 0; --left, peer ^= LOW_LATENCY_WARPS) {
+    while (ok && left) {
+      const uint32_t next = times && __popc(left) > 1 ? first_to_arrive(left) : lowest_bit(left);
+      const uint32_t peer = peer_of_warp(next);
+      left ^= 1 << next;
       ok = __all_sync(kAllLanes, await_sender(peer, senders[peer]));
       if (times && lane_index() == 0) {
         atomicAdd(at<unsigned long long>(args_.wait_ns) + peer,
@@ -176,20 +178,25 @@ class Exchange {
     }
   }
 
-  /// Returns whichever of two peers signals first, or `peer` if neither does. A warp waits for that
-  /// one first, so that `wait_ns` does not charge a late peer's delay to a punctual one.
-  FERRY_DEVICE uint32_t first_to_arrive(uint32_t peer, uint32_t other) const {
-    const auto has_arrived = [&](uint32_t sender) {
-      return call.is_masked(sender) ||
-             __any_sync(kAllLanes,
-                        ptx::load_relaxed(&mailbox(rank(), sender).sent[0]) >= call.epoch);
-    };
-    for (SpinTimeout spin; !has_arrived(other);) {
-      if (has_arrived(peer) ||
-          !__all_sync(kAllLanes, spin.waits_for_entry(call, peer, state().signature)))
-        return peer;
+  FERRY_DEVICE static uint32_t peer_of_warp(uint32_t number) {
+    return warp_index() + number * LOW_LATENCY_WARPS;
+  }
+
+  /// Returns whichever of the warp's peers in `numbers` signals first, or the lowest if none does.
+  /// The warp waits for that one first, so that `wait_ns` does not charge a late peer's delay to a
+  /// punctual one.
+  FERRY_DEVICE uint32_t first_to_arrive(uint32_t numbers) const {
+    const uint32_t peer = peer_of_warp(lane_index()), lowest = peer_of_warp(lowest_bit(numbers));
+    for (SpinTimeout spin;;) {
+      const bool has_arrived =
+          numbers >> lane_index() & 1 &&
+          (call.is_masked(peer) || ptx::load_relaxed(&mailbox(rank(), peer).sent[0]) >= call.epoch);
+      if (const uint32_t arrived = __ballot_sync(kAllLanes, has_arrived))
+        return lowest_bit(arrived);
+      if (!__all_sync(kAllLanes, spin.waits_for_entry(call, lowest, state().signature))) {
+        return lowest_bit(numbers);
+      }
     }
-    return other;
   }
 
   /// The warp waits for one peer. It checks the call header before it waits for the flags, since a

@@ -1,14 +1,14 @@
 //! New processes that take the places of masked ranks.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
 use ferry::interop::GroupExt;
 use ferry::{Device, Group, GroupOptions, Link, Rendezvous};
 use ferry_test_support::{Executor, Job, on_both_executors, options};
 use googletest::prelude::{contains_substring, expect_that, gtest};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::harm::{ALLOWANCE, TIMEOUT};
 use crate::replacement::{Loss, Story, collect, post};
@@ -188,16 +188,18 @@ fn a_newcomer_that_does_not_fit_is_told_why_and_the_group_goes_on() -> Result<()
     })
 }
 
+/// Eight nodes of eight.
+static NODES: [usize; 64] = {
+    let (mut nodes, mut rank) = ([0; 64], 0);
+    while rank < 64 {
+        (nodes[rank], rank) = (rank / 8, rank + 1);
+    }
+    nodes
+};
+
 /// The ranks of a process are threads, so that two cores can hold them all.
 #[gtest]
 fn a_group_of_64_admits_a_whole_node() -> Result<()> {
-    static NODES: [usize; 64] = {
-        let (mut nodes, mut rank) = ([0; 64], 0);
-        while rank < 64 {
-            (nodes[rank], rank) = (rank / 8, rank + 1);
-        }
-        nodes
-    };
     let story = story(&NODES, &[56, 57, 58, 59, 60, 61, 62, 63], Loss::Absent);
     let options = options().link(Link::Tcp).masking(true).staging_bytes(64 << 10);
     let processes = Job::of_nodes(Executor::CPU, &[8; 8], 8).run(|device, rendezvous| {
@@ -221,6 +223,42 @@ fn a_group_of_64_admits_a_whole_node() -> Result<()> {
     })?;
     eprint!("{}", processes[0].errors);
     processes.iter().try_for_each(|process| process.check())
+}
+
+/// The newcomer stops as the link is about to connect, which is the last step of its admission.
+#[gtest]
+fn a_group_of_64_goes_on_without_a_newcomer_that_stops() -> Result<()> {
+    let options = options().link(Link::Tcp).masking(true).staging_bytes(64 << 10);
+    let job = Job::of_nodes(Executor::CPU, &[8, 8, 8, 8, 8, 8, 8, 7, 1], 8);
+    let processes = job.run(|device, rendezvous| {
+        let rank = rendezvous.rank();
+        if rank == 63 {
+            let stop = || kill_process(getpid(), Signal::STOP).map(|()| io::sink()).unwrap();
+            let log = tracing_subscriber::fmt().with_env_filter("ferry_bootstrap::bootstrap=debug");
+            log.with_writer(stop).init();
+            let rendezvous = Rendezvous::invited(&collect("invitation")?)?.on_node("7");
+            post("process", &std::process::id().to_string())?;
+            return Ok(Group::join(&device, rendezvous, &options).map(drop)?);
+        }
+        let group = &mut Group::join(&device, rendezvous.without(63, 62), &options)?;
+        let mut newcomer = None;
+        if rank == 0 {
+            post("invitation", &group.invite(63)?)?;
+            newcomer = Pid::from_raw(collect("process")?.parse()?);
+            thread::sleep(Duration::from_secs(1));
+        }
+        group.barrier().and_then(|()| group.synchronize())?;
+        let start = Instant::now();
+        let admitted = group.admit(1);
+        eprintln!("rank {rank} paused for {:?}", start.elapsed());
+        let stat = newcomer.map(|it| fs::read_to_string(format!("/proc/{it}/stat"))).transpose();
+        newcomer.map(|process| kill_process(process, Signal::KILL));
+        ensure!(stat?.is_none_or(|stat| stat.contains(") T ")), "the newcomer has not stopped");
+        ensure!(admitted?.is_empty() && group.masked() == [63], "{:?} are masked", group.masked());
+        Ok(group.barrier().and_then(|()| group.synchronize())?)
+    })?;
+    eprint!("{}", processes[0].errors);
+    processes[..8].iter().try_for_each(|process| process.check())
 }
 
 #[gtest]

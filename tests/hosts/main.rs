@@ -1,6 +1,7 @@
 //! Groups on separate hosts, which are network namespaces, while their network fails.
 
 mod cluster;
+mod domains;
 #[allow(dead_code)]
 #[path = "../faults/replacement.rs"]
 mod replacement;
@@ -8,14 +9,16 @@ mod replacement;
 #[path = "../faults/work.rs"]
 mod work;
 
-use std::thread;
+use std::sync::Once;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
 use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
 use ferry_scenarios::tour::Tour;
 use ferry_test_support::Job;
 use googletest::prelude::gtest;
+use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::cluster::{Cluster, Family, job, on_switch};
 use crate::replacement::{Loss, Story};
@@ -181,6 +184,44 @@ fn the_hosts_that_reach_each_other_name_the_bad_one_and_go_on() -> Result<()> {
                     family,
                     options.needs_majority(case.needs_majority),
                 )?)
+            })
+        },
+    )
+}
+
+/// A host goes deaf as the link is about to connect, and accuses a rank that it no longer hears.
+#[gtest]
+fn a_host_that_goes_deaf_during_the_set_up_is_named() -> Result<()> {
+    Job::each(
+        &[0, 1, 2],
+        3,
+        |_| job(&SIZES),
+        |&host, job| {
+            let (_cluster, job) = Cluster::start(job, &SIZES, Family::V4)?;
+            job.check(|device, rendezvous| {
+                let rank = rendezvous.rank();
+                let first = Rendezvous::hosts(&Family::V4.rendezvous(29499), "secret", rank, 5);
+                Group::join(&device, first, &ferry_test_support::options().link(Link::Tcp))?;
+                // The bootstrap's first line in the log says that it listens for the link.
+                let strike = move || {
+                    static STRUCK: Once = Once::new();
+                    let script = format!("tc qdisc add dev port{host} root pfifo limit 0");
+                    STRUCK.call_once(|| drop(on_switch(&script).unwrap()));
+                    io::sink()
+                };
+                let log =
+                    tracing_subscriber::fmt().with_env_filter("ferry_bootstrap::bootstrap=debug");
+                let is_striker = HOST_OF.iter().position(|&it| it == host) == Some(rank);
+                let _guard = is_striker.then(|| log.with_writer(strike).finish().set_default());
+
+                let options = Work::new(5).options().timeout(TIMEOUT).link(Link::Tcp);
+                let start = Instant::now();
+                let error =
+                    Group::join(&device, rendezvous, &options).err().context("it joined")?;
+                let names_host = blamed(&error).is_some_and(|it| HOST_OF[it.0] == host);
+                ensure!(HOST_OF[rank] == host || names_host, "{error}");
+                ensure!(start.elapsed() < 2 * TIMEOUT, "it took {:?}", start.elapsed());
+                Ok(())
             })
         },
     )

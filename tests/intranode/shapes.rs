@@ -162,19 +162,19 @@ fn any_scenario(executor: Executor) -> Result<()> {
     )
 }
 
-/// Above 32 ranks, a lane of a warp handles two. One process has too few hardware queues for so
-/// many ranks, so there are two processes.
+/// In the largest node, a lane of a warp handles up to three ranks. One process has too few hardware
+/// queues for so many, so there are three processes.
 fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
     let scenario = Scenario {
-        ranks: 34,
+        ranks: 72,
         tokens: &[3, 0, 5],
         hidden: 40,
-        experts: 70,
+        experts: 150,
         topk: 32,
         memories: &[Memory::Mixed],
         ..BASE
     };
-    Job::new(executor, 2, 17).check(|device, rendezvous| {
+    Job::new(executor, 3, 24).check(|device, rendezvous| {
         let mut group =
             Group::join(&device, rendezvous, &scenario.options().arena_bytes(32 << 20))?;
         scenario.check_rank(&mut group)?;
@@ -187,8 +187,8 @@ fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
 
 #[cfg(not(feature = "simulator"))]
 #[googletest::gtest]
-fn up_to_64_ranks_on_the_cpu() -> Result<()> {
-    [24, 33, 64].into_iter().try_for_each(|ranks| {
+fn up_to_72_ranks_on_the_cpu() -> Result<()> {
+    [24, 33, 72].into_iter().try_for_each(|ranks| {
         both_ways(
             Executor::CPU,
             Scenario { ranks, tokens: &[9, 0, 20], hidden: 40, experts: 256, topk: 32, ..BASE },

@@ -63,9 +63,9 @@ fn steps_back_to_back(executor: Executor) -> Result<()> {
     outcome.map(drop)
 }
 
-/// Above 32 ranks, a lane or a warp follows two peers.
+/// In the largest node, a lane or a warp follows up to three peers.
 fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
-    let (ranks, tokens, hidden, experts) = (34, &[2, 0, 1], 16, 68);
+    let (ranks, tokens, hidden, experts) = (72, &[2, 0, 1], 16, 144);
     let memories = &[Memory::Mixed];
     let layer = layer::Scenario { ranks, tokens, hidden, experts, topk: 24, memories, ..CRAMPED };
     let step = step::Scenario { ranks, tokens, max_tokens: 2, hidden, experts, ..step::BASE };

@@ -101,10 +101,10 @@ fn any_scenario(executor: Executor) -> Result<()> {
 
 #[cfg(not(feature = "simulator"))]
 #[gtest]
-fn up_to_64_ranks_on_the_cpu() -> Result<()> {
+fn up_to_72_ranks_on_the_cpu() -> Result<()> {
     each(
         Executor::CPU,
-        [33, 64].map(|ranks| Scenario {
+        [33, 72].map(|ranks| Scenario {
             ranks,
             tokens: &[3, 0, 4],
             max_tokens: 4,

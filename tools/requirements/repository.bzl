@@ -31,11 +31,20 @@ def _has_gpu(ctx):
     probe = "compgen -G '/dev/nvidia[0-9]*' || nvidia-smi --list-gpus | grep '^GPU '"
     return ctx.execute(["bash", "-c", probe]).return_code == 0
 
+def _capabilities(ctx):
+    """The compute capabilities of this machine's GPUs, such as "9.0", or None if they are not known."""
+    listing = ctx.execute(["bash", "-c", "nvidia-smi --query-gpu=compute_cap --format=csv,noheader"])
+    return sorted(depset(listing.stdout.strip().splitlines()).to_list()) if listing.return_code == 0 else None
+
 def _gpu_requirement_impl(ctx):
-    _write_constraint(ctx, _has_gpu(ctx))
+    has_gpu = _has_gpu(ctx)
+    _write_constraint(ctx, has_gpu)
+    ctx.file("gpus.bzl", "CAPABILITIES = %r\n" % (_capabilities(ctx) if has_gpu else []), executable = False)
 
 gpu_requirement = repository_rule(
     doc = """Looks for an NVIDIA GPU, each time that Bazel's server starts.
+
+    `gpus.bzl` has the CAPABILITIES of those that it finds.
 
     FERRY_TEST_GPU overrides what it finds: `required` runs the GPU tests, and `none` leaves them out.
     """,

@@ -82,7 +82,7 @@ typedef struct LowLatencyCall {
 typedef struct Return {
   /// `local expert * ranks * max_tokens + position`.
   uint32_t row;
-  /// `source rank << 26 | source token * topk + the first top-k slot that names the expert`.
+  /// `source rank << 24 | source token * topk + the first top-k slot that names the expert`.
   uint32_t origin;
 } Return;
 

@@ -9,7 +9,8 @@ typedef uint64_t Address;
 
 /// The largest sizes that the tables in a window and the packed words have room for.
 enum Limit {
-  MAX_NODE_RANKS = 64,
+  /// The GPUs of an NVL72 rack.
+  MAX_NODE_RANKS = 72,
   MAX_RANKS = 1024,
   MAX_EXPERTS = 4096,
   MAX_TOPK = 32,
@@ -25,6 +26,8 @@ enum Limit {
 
 /// Sizes that both the kernels and the host code that launches them depend on.
 enum Geometry {
+  /// The warps that have a thread for each rank of the largest node.
+  PEER_WARPS = (MAX_NODE_RANKS + 31) / 32,
   /// Tokens that one `Tile` describes.
   TILE_TOKENS = 32,
   /// The tokens in a span, which is what a block of the layout kernel takes at a time.

@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io, thread};
 
-use ferry_core::{Blame, Error, Result, Topology, check_ranks};
+use ferry_core::{Blame, Error, Result, check_ranks};
+use ferry_membership::Config;
 use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::absent::{self, Absent};
+use crate::control::number_hosts;
 use crate::deadline::Deadline;
 use crate::error::SetupError;
 use crate::handshake::{Credentials, Identity, VERSION, new_nonce};
@@ -26,6 +28,7 @@ use crate::sockets::acceptor::{self, ConnectRequest};
 use crate::sockets::address;
 use crate::sockets::connection::Connection;
 use crate::sockets::mesh::Mesh;
+use crate::star::Star;
 use crate::step::Step;
 
 /// One rank's connections to its peers while they set up a group.
@@ -111,6 +114,11 @@ impl Bootstrap {
     /// is a present rank, unless the whole node is absent.
     pub fn absent(&self) -> &BTreeMap<usize, usize> {
         &self.absent
+    }
+
+    /// Records that the absent rank `rank` may come on any host, although its node has present ranks.
+    pub fn forget_place_of(&mut self, rank: usize) {
+        self.places[rank] = Place::unknown(rank);
     }
 
     pub(crate) fn credentials(&self) -> Credentials<'_> {
@@ -220,13 +228,13 @@ impl Bootstrap {
     /// reaches all of `watched`. If `start` fails, the peers are told so.
     pub(crate) fn hand_over<T>(
         mut self,
-        topology: &Topology,
         mut watched: Vec<usize>,
         start: impl FnOnce(&Self, Arc<dyn Messenger>) -> io::Result<T>,
     ) -> Result<T> {
         let remote = self.attempt(|bootstrap| {
             let purpose = "finish the set-up";
-            let Some(mesh) = bootstrap.neighbours.as_ref().filter(|_| topology.nodes() > 1) else {
+            let is_spread = bootstrap.places.iter().any(|place| *place != bootstrap.places[0]);
+            let Some(mesh) = bootstrap.neighbours.as_ref().filter(|_| is_spread) else {
                 return bootstrap.step(purpose).all_gather(&()).map(|_| Connections::new());
             };
             watched.retain(|&peer| !mesh.reaches(peer) && !bootstrap.absent.contains_key(&peer));
@@ -245,7 +253,7 @@ impl Bootstrap {
         };
         match start(&self, messenger) {
             Ok(started) => {
-                self.messenger = None;
+                self.messenger.take().inspect(|messenger| messenger.linger());
                 Ok(started)
             }
             Err(error) => Err(self.give_up(error.into())),
@@ -358,6 +366,11 @@ impl Bootstrap {
             };
         }
         if is_over_tcp {
+            let peers = if rank == root { others.clone().collect() } else { vec![root] };
+            let (hosts, timeout) = (number_hosts(&self.places), self.timeout);
+            let config = Config { rank, hosts, peers, timeout, needs_majority: false };
+            let sockets = self.messenger.clone().expect("it has just been made");
+            self.messenger = Some(Arc::new(Star::start(sockets, config, rank == root)?));
             let near = others.filter(|&peer| self.places[peer] == self.places[rank]);
             self.neighbours =
                 Some(Mesh::new(self.connect_on_this_host(near, Deadline::after(self.timeout))?)?);
@@ -491,6 +504,12 @@ impl Bootstrap {
     }
 
     fn give_up(&mut self, error: SetupError) -> Error {
+        let error = match (error, &self.messenger) {
+            (SetupError::Elsewhere(blame), Some(messenger)) => {
+                SetupError::Elsewhere(messenger.check_blame(blame))
+            }
+            (error, _) => error,
+        };
         let blame = self.blame.insert(error.blame(self.rank())).clone();
         self.leave(Departure::Failed(blame));
         error.into_error(self.rank(), &self.hosts())

@@ -159,7 +159,7 @@ impl Bootstrap {
         let config = self.membership_config(topology, needs_majority);
         let (watched, absent) = (config.peers.clone(), self.absent().keys().copied().collect());
         let membership = Membership::without(config, absent, Instant::now());
-        self.hand_over(topology, watched, |bootstrap, messenger| {
+        self.hand_over(watched, |bootstrap, messenger| {
             let first_bootstrap = bootstrap.successor(0, None, Vec::new());
             Control::start(first_bootstrap, topology, membership, messenger, watcher)
         })

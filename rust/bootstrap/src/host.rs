@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// Where a rank runs. Ranks with equal places can pass descriptors, and may form a node.
+/// Where a rank runs. Ranks with equal places can pass descriptors.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
     /// Differs between hosts, between boots, and between containers that share no sockets.
@@ -21,7 +21,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// Stands for the unknown host of a node whose ranks are all absent. `rank` is one of them.
+    /// Stands for the unknown host of absent ranks. `rank` is one of them.
     pub(crate) fn unknown(rank: usize) -> Self {
         Self { host: rank as u64, machine: rank as u64, name: "no host yet".to_owned(), node: None }
     }

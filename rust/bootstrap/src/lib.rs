@@ -36,6 +36,7 @@ mod recovery;
 mod rendezvous;
 mod settings;
 mod sockets;
+mod star;
 mod step;
 #[cfg(test)]
 mod tests;

@@ -92,6 +92,14 @@ pub(crate) trait Messenger: Send + Sync {
     /// reach sees [`Departure::Died`].
     fn send_departure(&self, peers: &[usize], departure: &Departure);
 
+    /// Checks an accusation in the set-up against what is known of the paths to the peers.
+    fn check_blame(&self, blame: Blame) -> Blame {
+        blame
+    }
+
+    /// After the set-up's last step, gives its messages a moment to arrive.
+    fn linger(&self) {}
+
     /// The sockets that carry the messages, unless something else does.
     fn as_mesh(&self) -> Option<&Mesh> {
         None

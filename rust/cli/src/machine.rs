@@ -109,9 +109,13 @@ impl fmt::Display for Hardware {
             }
             None => writeln!(f, "device    CPU, one thread per rank")?,
         }
-        let Some(link) = &self.link else { return Ok(()) };
         let place =
             if self.hosts == 1 { "one host".to_owned() } else { format!("{} hosts", self.hosts) };
+        let link = match &self.link {
+            Some(link) => link,
+            None if self.hosts > 1 => "NVLink",
+            None => return Ok(()),
+        };
         writeln!(f, "nodes     {} on {place}, over {link}", self.nodes)
     }
 }

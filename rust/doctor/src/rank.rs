@@ -90,7 +90,9 @@ fn take_steps(
     tell: &dyn Fn(Message),
 ) -> Result<()> {
     let (rank, link) = (bootstrap.rank(), agree(&mut participant, bootstrap)?);
-    let topology = discover_nodes(bootstrap, &participant.device)?;
+    let (topology, warning) = discover_nodes(bootstrap, &participant.device)?;
+    let warning = warning.filter(|_| rank == 0);
+    participant.findings.extend(warning.map(|it| Finding::new(Status::Warning, "peer_access", it)));
     let node = topology.node_of(rank);
     let peer_access = peer_access(&mut participant, bootstrap, topology.ranks_in(node));
     tell(Message::Update(Update::Step));
@@ -163,6 +165,9 @@ fn peer_access(participant: &mut Participant, bootstrap: &Bootstrap, node: &[usi
         on_host.filter(|peer| !node.contains(peer)).partition(|&peer| places[peer] == *own);
 
     let mut why = match participant.device.kind() {
+        _ if node.iter().any(|&peer| places[peer].host != own.host) => {
+            "the ranks of its NVLink domain, whose GPUs map each other's memory by fabric handles"
+        }
         DeviceKind::Cuda => "the ranks of its host whose GPUs can map each other's memory",
         _ => "the ranks of its host share memory",
     }
@@ -179,7 +184,7 @@ fn peer_access(participant: &mut Participant, bootstrap: &Bootstrap, node: &[usi
         let disabled = settings.shared("P2P_DISABLE", Some("DISABLE_P2P"));
         let advice = match disabled.filter(|setting| setting.is_on()) {
             Some(setting) => format!("unset {setting}"),
-            None => "`nvidia-smi topo -p2p r` shows which GPUs have peer access; a node has at most 64 ranks".to_owned(),
+            None => "`nvidia-smi topo -p2p r` shows which GPUs have peer access; a node has at most 72 ranks".to_owned(),
         };
         let detail =
             format!("the link carries tokens to ranks {} of the same host", ranges(&apart));

@@ -60,28 +60,18 @@ impl Arena {
                 && (arena.bytes(), arena.location) == (bytes, options.data_location())
                 && arena.is_safe()
         };
+        let or_new = |known: Option<Arc<Self>>, keep: &mut dyn FnMut(&Arc<Self>)| {
+            known.map_or_else(|| Self::new(device, bytes, options).inspect(keep), Ok)
+        };
         let arena = if options.is_lent_by_framework {
             let mut all = OF_FRAMEWORKS.lock();
             all.retain(|(_, arena)| arena.strong_count() > 0);
             let here = all.iter().filter(|(home, _)| *home == device.home());
-            match here.filter_map(|(_, arena)| arena.upgrade()).find(suits) {
-                Some(arena) => arena,
-                None => {
-                    let arena = Self::new(device, bytes, options)?;
-                    all.push((device.home(), Arc::downgrade(&arena)));
-                    arena
-                }
-            }
+            let known = here.filter_map(|(_, arena)| arena.upgrade()).find(suits);
+            or_new(known, &mut |arena| all.push((device.home(), Arc::downgrade(arena))))?
         } else {
             let known = device.queue().arenas.iter().find(|arena| suits(arena)).cloned();
-            match known {
-                Some(arena) => arena,
-                None => {
-                    let arena = Self::new(device, bytes, options)?;
-                    device.queue().arenas.push(arena.clone());
-                    arena
-                }
-            }
+            or_new(known, &mut |arena| device.queue().arenas.push(arena.clone()))?
         };
         arena.users.lock().push(status.clone());
         Ok(arena)

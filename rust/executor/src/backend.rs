@@ -10,6 +10,8 @@ use std::time::Duration;
 use ferry_core::abi::{self, Address};
 use ferry_core::{Kernel, Result};
 
+use crate::fabric::{Domain, Shareable};
+
 /// The unit in which a GPU maps memory.
 pub const PAGE_BYTES: usize = 2 << 20;
 
@@ -181,6 +183,8 @@ pub trait Region: Send + Sync {
 pub enum Location {
     /// In the device's own memory, which other processes can map too.
     Device,
+    /// In the same memory, but for the processes of the device's whole [`Domain`].
+    Fabric,
     /// In pinned host memory, which only this process can map. Only tests ask for it.
     Far,
 }
@@ -191,8 +195,8 @@ pub trait Pages: Send + Sync {
     /// A multiple of [`PAGE_BYTES`].
     fn bytes(&self) -> usize;
 
-    /// A new file descriptor for [`VirtualMemory::import`].
-    fn export(&self) -> Result<OwnedFd>;
+    /// What a peer passes to [`VirtualMemory::import`], while these pages live.
+    fn export(&self) -> Result<Shareable>;
 
     /// Maps all pages from `start` on, for the device to read and write.
     ///
@@ -209,7 +213,10 @@ pub trait VirtualMemory: Send + Sync {
     fn allocate(&self, bytes: usize, location: Location) -> Result<Box<dyn Pages>>;
 
     /// Opens the memory that a peer has exported.
-    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Pages>>;
+    fn import(&self, from: Shareable<BorrowedFd<'_>>, bytes: usize) -> Result<Box<dyn Pages>>;
+
+    /// The NVLink domain of the device, if that may span hosts.
+    fn domain(&self) -> Result<Option<Domain>>;
 
     /// Reserves addresses, and returns the first.
     fn reserve(&self, bytes: usize) -> Result<Address>;

@@ -36,7 +36,7 @@ impl Backing {
     ) -> Result<Self> {
         let (memory, end) = (device.virtual_memory(), layout.arena.start);
         let seam = if options.has_far_data { layout.staging.start } else { end };
-        let base = memory.allocate(seam, Location::Device)?;
+        let base = memory.allocate(seam, options.header_location())?;
         let far_data = (seam < end).then(|| memory.allocate(end - seam, Location::Far));
         let join = || Arena::join(device, layout.arena.len(), options, status);
         Ok(Self {

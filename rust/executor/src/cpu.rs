@@ -15,10 +15,18 @@ use self::memory::{HostMemory, Private};
 use crate::backend::{
     Backend, Capabilities, DeviceKind, ForAdapter, Mark, Region, Replay, VirtualMemory, Work,
 };
+use crate::fabric::FabricDouble;
 
 #[derive(Default)]
 pub struct Cpu {
     recording: Option<Vec<Work>>,
+    memory: HostMemory,
+}
+
+impl Cpu {
+    pub fn on_fabric(fabric: Arc<dyn FabricDouble>) -> Self {
+        Self { recording: None, memory: HostMemory(Some(fabric)) }
+    }
 }
 
 pub fn capabilities() -> Capabilities {
@@ -76,7 +84,7 @@ impl Backend for Cpu {
     }
 
     fn virtual_memory(&self) -> Arc<dyn VirtualMemory> {
-        Arc::new(HostMemory)
+        Arc::new(self.memory.clone())
     }
 
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>> {

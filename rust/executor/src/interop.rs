@@ -12,13 +12,25 @@ use ferry_core::abi::Address;
 use ferry_core::{Result, interrupt};
 
 use crate::backend::Capabilities;
+use crate::cpu;
 use crate::device::Device;
+use crate::fabric::{Domain, FabricDouble};
 pub use crate::queue::Allocator;
 use crate::tensor::Tensor;
 
 /// The hardware limits by which the kernels of `device` are sized.
 pub fn capabilities(device: &Device) -> &Capabilities {
     device.capabilities()
+}
+
+/// The NVLink domain of `device`, if that may span hosts. The first call on a GPU starts NVML.
+pub fn domain(device: &Device) -> Result<Option<Domain>> {
+    device.virtual_memory().domain()
+}
+
+/// For tests: a CPU device that shares memory between hosts through `fabric`.
+pub fn cpu_on_fabric(fabric: Arc<dyn FabricDouble>) -> Device {
+    Device::new(Box::new(cpu::Cpu::on_fabric(fabric)), cpu::capabilities(), 0)
 }
 
 /// The addresses from the first element of `tensor` to the end of its last.

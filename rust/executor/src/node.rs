@@ -4,7 +4,7 @@
 //! when the group forms, and again whenever the peers have allocated new memory.
 
 use std::collections::BTreeMap;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::process;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
@@ -14,13 +14,14 @@ use parking_lot::Mutex;
 
 use crate::backend::Region;
 use crate::device::Device;
+use crate::fabric::Shareable;
 use crate::mapping::Mapping;
 use crate::window::Window;
 
 /// This process's own windows, by serial number. Ranks that are threads share one mapping of each.
 static WINDOWS: Mutex<BTreeMap<u64, Weak<Mapping>>> = Mutex::new(BTreeMap::new());
 
-/// What a peer needs to know of a window besides its file descriptors.
+/// What a peer needs to know of a window besides the handles of its memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
     /// Differs between processes.
@@ -51,7 +52,7 @@ fn this_process() -> u64 {
     *SALT ^ u64::from(process::id())
 }
 
-/// The parts of a window that have a file descriptor each.
+/// The parts of a window that peers map one by one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     /// All that lies before the arena.
@@ -105,9 +106,9 @@ impl Window {
         self.memory().peers.lock().insert(local_rank, peer);
     }
 
-    /// The file descriptor that peers pass to [`Window::map_peer`]. For an arena that they do not map
-    /// by one, it is the base's. The window must not be suspended.
-    pub fn export(&self, part: Part) -> Result<OwnedFd> {
+    /// What peers pass to [`Window::map_peer`]. For an arena that they do not map by a handle, it
+    /// is the base's. The window must not be suspended.
+    pub fn export(&self, part: Part) -> Result<Shareable> {
         let backing = self.memory().backing.lock();
         let backing = backing.as_ref().expect("the window is not suspended");
         match &backing.lender {
@@ -119,7 +120,12 @@ impl Window {
     }
 
     /// Maps a part of a peer's window, in place of what was there. No call may be under way.
-    pub fn map_peer(&self, local_rank: usize, part: Part, fd: BorrowedFd<'_>) -> Result<()> {
+    pub fn map_peer(
+        &self,
+        local_rank: usize,
+        part: Part,
+        from: Shareable<BorrowedFd<'_>>,
+    ) -> Result<()> {
         let Peer { mapping, is_thread } = self.memory().peers.lock()[&local_rank].clone();
         let (memory, seam) = (self.device().virtual_memory(), self.layout().arena.start);
         let range = if part == Part::Base { 0..seam } else { seam..mapping.bytes() };
@@ -127,7 +133,7 @@ impl Window {
             (true, Part::Base) => mapping.share_with(self.device()),
             _ if is_thread || range.is_empty() => Ok(()),
             _ => {
-                let pages = memory.import(fd, range.len())?;
+                let pages = memory.import(from, range.len())?;
                 let _no_kernel_is_queued = self.device().queue();
                 // SAFETY: only this rank's kernels use the mapping.
                 unsafe { mapping.map(range.start, &*pages) }

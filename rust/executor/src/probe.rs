@@ -5,13 +5,14 @@
 //! A probe has a word for each rank, to which that rank writes its stamp. One more word receives what
 //! the probe's owner reads from a peer.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 
 use ferry_core::abi::{Address, MAX_RANKS};
 use ferry_core::{Error, Result};
 
-use crate::backend::{Location, PAGE_BYTES, Region, Work};
+use crate::backend::{Location, PAGE_BYTES, Pages, Region, Work};
 use crate::device::Device;
+use crate::fabric::Shareable;
 use crate::reservation::Reservation;
 
 const READ_BACK: usize = MAX_RANKS as usize;
@@ -31,13 +32,14 @@ pub struct Probe {
     device: Device,
     rank: usize,
     own: Reservation,
-    fd: OwnedFd,
+    pages: Box<dyn Pages>,
 }
 
 impl Probe {
-    /// Allocates the probe of `rank` on `device`.
-    pub fn new(device: &Device, rank: usize) -> Result<Self> {
-        let pages = device.virtual_memory().allocate(PAGE_BYTES, Location::Device)?;
+    /// Allocates the probe of `rank` on `device`, for the peers of its host or of its whole domain.
+    pub fn new(device: &Device, rank: usize, is_on_fabric: bool) -> Result<Self> {
+        let location = if is_on_fabric { Location::Fabric } else { Location::Device };
+        let pages = device.virtual_memory().allocate(PAGE_BYTES, location)?;
         let own = Reservation::holding(device.virtual_memory(), &*pages)?;
         let mut words: Words = [0; _];
         words[rank] = stamp(rank);
@@ -49,18 +51,18 @@ impl Probe {
                 size_of::<Words>(),
             )?
         };
-        Ok(Self { device: device.clone(), rank, own, fd: pages.export()? })
+        Ok(Self { device: device.clone(), rank, own, pages })
     }
 
-    /// The file descriptor that peers pass to [`Probe::reach`].
-    pub fn fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+    /// What peers pass to [`Probe::reach`].
+    pub fn export(&self) -> Result<Shareable> {
+        self.pages.export()
     }
 
     /// Maps the probe of `peer`, reads its stamp, and writes this rank's.
-    pub fn reach(&self, peer: usize, fd: BorrowedFd<'_>) -> Result<()> {
+    pub fn reach(&self, peer: usize, from: Shareable<BorrowedFd<'_>>) -> Result<()> {
         let memory = self.device.virtual_memory();
-        let theirs = Reservation::holding(memory.clone(), &*memory.import(fd, PAGE_BYTES)?)?;
+        let theirs = Reservation::holding(memory.clone(), &*memory.import(from, PAGE_BYTES)?)?;
         let copies = [
             (word(&theirs, self.rank), word(&self.own, self.rank)),
             (word(&self.own, READ_BACK), word(&theirs, peer)),
@@ -105,13 +107,13 @@ mod tests {
 
     #[gtest]
     fn a_mapping_counts_only_if_bytes_cross_it() -> googletest::Result<()> {
-        let probes = [0, 1, 2].map(|rank| Probe::new(&Device::cpu(), rank).unwrap());
-        probes[0].reach(1, probes[1].fd())?;
+        let probes = [0, 1, 2].map(|rank| Probe::new(&Device::cpu(), rank, false).unwrap());
+        probes[0].reach(1, probes[1].export()?.borrow())?;
         expect_eq!(probes[1].reached_by()?, [0]);
         // Memory that is not the peer's stands for a mapping that leads nowhere.
         let nowhere =
             Device::cpu().virtual_memory().allocate(PAGE_BYTES, Location::Device)?.export()?;
-        let error = probes[0].reach(2, nowhere.as_fd()).map_err(|error| error.to_string());
+        let error = probes[0].reach(2, nowhere.borrow()).map_err(|error| error.to_string());
         expect_that!(error, err(contains_substring("a read through it gives other bytes")));
         expect_that!(probes[2].reached_by()?, is_empty());
         Ok(())

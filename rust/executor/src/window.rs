@@ -33,6 +33,9 @@ pub struct WindowOptions {
     /// Whether all that follows the header and its tables is in pinned host memory, for tests. That
     /// moves the window's parts, so the ranks of a node must agree on it.
     pub has_far_data: bool,
+    /// Whether peers map it by fabric handles, as those on other hosts must. The ranks of a node must
+    /// agree on it.
+    pub is_on_fabric: bool,
     /// Whether other groups with this option, and an arena of the same size, use the same arena.
     pub shares_arena: bool,
     /// Whether a framework lends from the arena, and orders the reuse of its blocks. The arena can
@@ -41,8 +44,12 @@ pub struct WindowOptions {
 }
 
 impl WindowOptions {
+    pub(crate) fn header_location(&self) -> Location {
+        if self.is_on_fabric { Location::Fabric } else { Location::Device }
+    }
+
     pub(crate) fn data_location(&self) -> Location {
-        if self.has_far_data { Location::Far } else { Location::Device }
+        if self.has_far_data { Location::Far } else { self.header_location() }
     }
 }
 

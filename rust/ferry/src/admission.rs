@@ -21,8 +21,8 @@ impl Group {
     /// The text has the group's secret, so guard it like that. It is valid for as long as this
     /// rank's group lives, and this rank listens at a TCP port for that time.
     ///
-    /// The new process needs the group's options. It must run where the living ranks of its node do,
-    /// or on any host if there are none.
+    /// The new process needs the group's options. It must run on the host or in the NVLink domain of
+    /// its node's living ranks, or anywhere if there are none.
     pub fn invite(&self, rank: usize) -> Result<String> {
         self.check_masking()?;
         self.check_ranks("the rank to invite", &[rank])?;
@@ -99,7 +99,7 @@ impl Group {
         };
         let arrivals = state.meet("admit", |bootstrap| {
             bootstrap.barrier("call admit")?;
-            control.connect_to_applicants(bootstrap, wanted, objection)
+            control.connect_to_applicants(bootstrap, wanted, &state.charter.is_on_fabric, objection)
         })?;
         let Some(arrivals) = arrivals else { return Ok(Vec::new()) };
         let newcomers = arrivals.ranks();

@@ -13,6 +13,25 @@ use crate::interop::emulation;
 /// The GB/s that one SM moves on the slowest path, which is a weighted combine with a row per
 /// expert. See docs/performance.md.
 const GBPS_PER_SM: f64 = 19.0;
+/// The same for an A100, which has no TMA and a slower clock. docs/performance.md derives it.
+const AMPERE_GBPS_PER_SM: f64 = 10.0;
+
+/// NVLink's GB/s in one direction, by the words in a GPU's name. The first row that fits counts. A card
+/// in a PCIe slot has a bridge to one neighbour at most, so it has no figure.
+const NVLINK_GBPS: [(&[&str], Option<f64>); 5] = [
+    (&["PCIE", "NVL"], None),
+    (&["A800", "H800"], Some(200.0)),
+    (&["A100"], Some(300.0)),
+    (&["H100", "H200", "H20"], Some(450.0)),
+    (&["B200", "B300", "GB200", "GB300"], Some(900.0)),
+];
+
+/// NVLink's GB/s in one direction on the GPU with this product name, if that is known.
+pub fn nvlink_gbps(name: &str) -> Option<f64> {
+    let name = name.to_uppercase();
+    let is_named = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
+    NVLINK_GBPS.iter().find(|(words, _)| words.iter().any(is_named))?.1
+}
 
 /// One rank's device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,6 +45,7 @@ pub struct Hardware {
     cache_bytes: usize,
     memory_gbps: u32,
     generation: usize,
+    nvlink_gbps: Option<f64>,
     /// See [`emulation::OWN_GPU`].
     acts_alone: bool,
     /// The kernels' build, if the driver has compiled it from PTX.
@@ -43,6 +63,7 @@ impl Hardware {
             cache_bytes: device.cache_bytes,
             memory_gbps: device.memory_gbps as u32,
             generation: device.generation,
+            nvlink_gbps: nvlink_gbps(&device.name),
             acts_alone: device.kind == DeviceKind::Cuda && emulation::is_on(emulation::OWN_GPU),
             from_ptx: device
                 .image
@@ -71,13 +92,14 @@ impl Hardware {
         (self.uuid(), if self.is_gpu { 0 } else { self.host })
     }
 
-    /// NVLink's bandwidth in one direction on the generation's data-centre GPU.
-    fn nvlink_gbps(&self) -> f64 {
-        match self.generation {
-            ..=8 => 300.0,
-            9 => 450.0,
-            _ => 900.0,
-        }
+    /// The bandwidth to a peer's GPU. One whose NVLink is not known gets an H100's, so that the SMs
+    /// do not hold it back.
+    fn peer_gbps(&self) -> f64 {
+        self.nvlink_gbps.unwrap_or(450.0)
+    }
+
+    fn gbps_per_sm(&self) -> f64 {
+        if self.generation == 8 { AMPERE_GBPS_PER_SM } else { GBPS_PER_SM }
     }
 }
 
@@ -111,11 +133,14 @@ pub fn agree(ranks: &[Hardware], nodes: usize, link_gbps: Option<f64>) -> (Budge
     let first = &ranks[0];
     let gbps = link_gbps.unwrap_or(match sharers(first) == ranks.len() && !first.acts_alone {
         true => f64::from(first.memory_gbps) / ranks.len().max(2) as f64,
-        false => first.nvlink_gbps(),
+        false => first.peer_gbps(),
     });
     // The default is even, because SMs come in pairs and other kernels' thread block clusters need
     // both.
-    (budget, ((gbps / GBPS_PER_SM / 2.0).ceil() as u32).saturating_mul(2).clamp(1, budget.sms))
+    (
+        budget,
+        ((gbps / first.gbps_per_sm() / 2.0).ceil() as u32).saturating_mul(2).clamp(1, budget.sms),
+    )
 }
 
 /// Checks that a newcomer's GPU can run the kernels of a group that has `budget`.
@@ -162,6 +187,7 @@ mod tests {
             cache_bytes,
             memory_gbps: 3352,
             generation: 9,
+            nvlink_gbps: Some(450.0),
             acts_alone: false,
             from_ptx: None,
         }
@@ -187,6 +213,19 @@ mod tests {
         expect_eq!(agree(&node, 1, Some(50.0)).1, 4);
         expect_eq!(agree(&node, 1, Some(1e12)).1, 128);
         expect_eq!(agree(&node, 2, Some(1e12)).1, 66);
+    }
+
+    #[gtest]
+    fn each_gpu_gets_the_sms_that_its_nvlink_needs() {
+        let sms = |name, generation| {
+            let gpu =
+                |uuid| Hardware { generation, nvlink_gbps: nvlink_gbps(name), ..hopper(uuid, 108) };
+            agree(&[gpu(0), gpu(1)], 1, None).1
+        };
+        expect_eq!(sms("NVIDIA A100-SXM4-80GB", 8), 30);
+        expect_eq!(sms("NVIDIA H800", 9), 12);
+        expect_eq!(sms("NVIDIA GB200", 10), 48);
+        expect_eq!(sms("NVIDIA H100 PCIe", 9), 24);
     }
 
     #[gtest]

@@ -7,12 +7,13 @@ use ferry_executor::{Budget, Device, WindowOptions};
 use ferry_link::Link;
 use serde::{Deserialize, Serialize};
 
+use crate::domains::Permission;
 use crate::interop::emulation;
 use crate::options::{GroupOptions, Layouts};
 use crate::switches::window_options;
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 10;
+const PROTOCOL: u32 = 11;
 
 /// What a setting is called in an error, and its value.
 pub type Named = (String, String);
@@ -23,6 +24,8 @@ pub struct Charter {
     pub settings: Vec<Named>,
     /// The node of each rank.
     pub nodes: Vec<usize>,
+    /// By rank: whether its node shares memory by fabric handles.
+    pub is_on_fabric: Vec<bool>,
     pub expected_bytes: Option<usize>,
     /// The size of each rank's window, for which the others of its node have reserved addresses.
     pub window_bytes: Vec<u64>,
@@ -63,6 +66,7 @@ impl Charter {
 pub struct Choices {
     pub link: Link,
     pub needs_majority: bool,
+    pub mnnvl: Permission,
     pub window: WindowOptions,
     /// Those that all ranks must share.
     pub settings: Vec<Named>,
@@ -89,7 +93,8 @@ impl Choices {
             ("needs_majority", on_or_off(needs_majority)),
             (emulation::FAR_DATA, u8::from(window.has_far_data).to_string()),
         ]);
-        Ok(Self { link, needs_majority, window, settings })
+        let mnnvl = Permission::of(variables, options.mnnvl_withheld_by)?;
+        Ok(Self { link, needs_majority, mnnvl, window, settings })
     }
 }
 

@@ -101,7 +101,7 @@ impl Group {
         self.state.window.peers().ranks as usize
     }
 
-    /// The node of each rank. The ranks of a node, at most 64, are on one host and can map each
+    /// The node of each rank. The ranks of a node, at most 72, can map each
     /// other's memory. Nodes are numbered in the order of their lowest ranks.
     pub fn nodes(&self) -> Vec<usize> {
         (0..self.ranks()).map(|rank| self.state.topology.node_of(rank)).collect()

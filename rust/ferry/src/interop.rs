@@ -11,10 +11,11 @@ use std::sync::atomic::Ordering;
 
 use ferry_core::{DType, Kernel, Result, abi};
 pub use ferry_executor::interop::{
-    allocate_in_captures, capabilities, is_idle, is_in_foreign_graph, move_to_stream,
+    allocate_in_captures, capabilities, cpu_on_fabric, domain, is_idle, is_in_foreign_graph,
+    move_to_stream,
 };
 pub use ferry_executor::simulator::{Simulation, SimulationOptions};
-pub use ferry_executor::{Arena, ArenaBlock};
+pub use ferry_executor::{Arena, ArenaBlock, Domain, FabricDouble, FabricHandle, Probe};
 use ferry_executor::{CaptureGuard, Grid, Tensor};
 pub use ferry_layout::interop::{
     PlanCopies, copy_tables, in_slot_order, keep_weights, sent_ids, slot_row, with_slot_rows,
@@ -27,6 +28,7 @@ pub use ferry_low_latency::{returns_of, with_plan_tables};
 use ferry_membership::{Ranks, Request};
 
 use crate::budget::default_low_latency_sms;
+pub use crate::budget::nvlink_gbps;
 use crate::group::Group;
 pub use crate::in_flight::OwnedInFlight;
 use crate::options::GroupOptions;
@@ -42,6 +44,13 @@ pub fn lent_by_framework(mut options: GroupOptions) -> GroupOptions {
 /// smaller if that is enough for such calls. Larger calls still work.
 pub fn expecting_bytes(mut options: GroupOptions, bytes: usize) -> GroupOptions {
     options.expected_bytes = Some(bytes);
+    options
+}
+
+/// Keeps each node on one host, because the caller has not passed `option`. On an NVLink domain of
+/// several hosts, a warning names it.
+pub fn without_mnnvl(mut options: GroupOptions, option: &'static str) -> GroupOptions {
+    options.mnnvl_withheld_by = Some(option);
     options
 }
 

@@ -18,6 +18,7 @@
 mod admission;
 mod budget;
 mod charter;
+mod domains;
 mod group;
 mod health;
 mod in_flight;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use ferry_bootstrap::{Applicant, Recovery, Rendezvous};
 use ferry_core::{Error, Result, Topology, WireLayout, abi};
-use ferry_executor::interop::capabilities;
-use ferry_executor::{Device, Window, WireMemory};
+use ferry_executor::interop::{capabilities, domain};
+use ferry_executor::{Device, Window, WindowOptions, WireMemory};
 use ferry_layout::NodeMap;
 use ferry_link::{Link, OpenLink, Setup};
 use ferry_membership::Request;
@@ -38,8 +38,13 @@ pub fn join(
     let layouts = options.layouts_on(device, &whole, charter.expected_bytes)?;
     charter.check(rank, &sizes(&layouts))?;
 
-    let layout = layouts.window.clone();
-    let mut window = Window::create(device, layout, &whole, rank, timeout, choices.window)?;
+    let is_on_fabric = charter.is_on_fabric[rank];
+    if is_on_fabric && domain(device)?.is_none() {
+        return Err(refused("its node is an NVLink domain, and its GPU is in none".to_owned()));
+    }
+    let (layout, memory) =
+        (layouts.window.clone(), WindowOptions { is_on_fabric, ..choices.window });
+    let mut window = Window::create(device, layout, &whole, rank, timeout, memory)?;
     let (ours, theirs) = (window.identity().bytes, charter.window_bytes[rank]);
     if ours != theirs {
         return Err(refused(format!(

@@ -1,26 +1,45 @@
 //! Finding out which ranks can map each other's memory, and mapping it.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use ferry_bootstrap::{Bootstrap, Setting, Settings};
 use ferry_core::{Error, Result, Topology};
-use ferry_executor::{Device, Part, Probe, Window, interop};
+use ferry_executor::{Device, Part, Probe, Shareable, Window, interop};
 
 use crate::budget::Hardware;
+use crate::domains::{self, Domains, Permission};
 
-/// Groups the ranks into nodes, and also returns each rank's hardware. All ranks call it together.
+/// What the ranks have found out about each other's devices.
+pub struct Discovery {
+    pub topology: Topology,
+    /// By rank.
+    pub hardware: Vec<Hardware>,
+    /// By rank: whether its node shares memory by fabric handles, and so may span hosts.
+    pub is_on_fabric: Vec<bool>,
+    /// See [`Domains::warning`].
+    pub warning: Option<String>,
+}
+
+/// Groups the ranks into nodes. All ranks call it together.
 ///
-/// Two ranks share a node if they have the same host and node id, and each one's device can map the
-/// other's memory.
-pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology, Vec<Hardware>)> {
+/// Two ranks share a node if they have the same node id, are on one host or in one NVLink domain, and
+/// each one's device can map the other's memory.
+pub fn discover(
+    bootstrap: &mut Bootstrap,
+    device: &Device,
+    permission: Permission,
+) -> Result<Discovery> {
     let (rank, places) = (bootstrap.rank(), bootstrap.places().to_vec());
     let (present, absent) = (bootstrap.present().to_vec(), bootstrap.absent().clone());
     let mut hardware =
         bootstrap.all_gather(&Hardware::of(interop::capabilities(device), places[rank].host))?;
     absent.keys().for_each(|&rank| hardware[rank] = hardware[rank].for_absent(rank));
+    let Domains { first_rank: domain, warning } = domains::discover(bootstrap, device, permission)?;
     let is_apart = |one: usize, other: usize| {
-        places[one] == places[other] && !hardware[one].is_on(&hardware[other])
+        places[one] == places[other]
+            && domain[one].is_none()
+            && !hardware[one].is_on(&hardware[other])
     };
     let mut unreachable = vec![Vec::new(); places.len()];
     if present.iter().any(|&one| present.iter().any(|&other| is_apart(one, other))) {
@@ -33,11 +52,19 @@ pub fn discover(bootstrap: &mut Bootstrap, device: &Device) -> Result<(Topology,
         let own = out_of_reach(bootstrap, device, &colocated, apart)?;
         unreachable = bootstrap.all_gather(&own)?;
     }
+    let stand_in = |rank: usize| *absent.get(&rank).unwrap_or(&rank);
     let topology = Topology::discover(places.len(), |one, other| {
-        let [one, other] = [one, other].map(|rank| *absent.get(&rank).unwrap_or(&rank));
-        places[one] == places[other] && !unreachable[one].contains(&other)
+        let [one, other] = [one, other].map(stand_in);
+        let are_beside = places[one] == places[other] && !unreachable[one].contains(&other);
+        domain[one] == domain[other] && (domain[one].is_some() || are_beside)
     })?;
-    Ok((topology, hardware))
+    let is_on_fabric: Vec<bool> =
+        (0..places.len()).map(|rank| domain[stand_in(rank)].is_some()).collect();
+    absent
+        .keys()
+        .filter(|&&rank| is_on_fabric[rank])
+        .for_each(|&rank| bootstrap.forget_place_of(rank));
+    Ok(Discovery { topology, hardware, is_on_fabric, warning })
 }
 
 /// Those of the ranks that are `apart`, each with its GPU, with which this rank cannot exchange bytes
@@ -48,13 +75,13 @@ fn out_of_reach(
     colocated: &[usize],
     apart: BTreeMap<usize, u128>,
 ) -> Result<Vec<usize>> {
-    let (rank, probe) = (bootstrap.rank(), Probe::new(device, bootstrap.rank())?);
+    let (rank, probe) = (bootstrap.rank(), Probe::new(device, bootstrap.rank(), false)?);
     let (is_off, known) =
         (is_peer_access_off(bootstrap.settings()), &interop::capabilities(device).unreachable);
     let mut reached = Vec::new();
-    bootstrap.exchange_fds(colocated, probe.fd(), |peer, fd| {
+    share(bootstrap, colocated, &probe.export()?, |peer, theirs| {
         if apart.get(&peer).is_some_and(|gpu| !is_off && !known.contains(gpu)) {
-            match probe.reach(peer, fd) {
+            match probe.reach(peer, theirs) {
                 Ok(()) => reached.push(peer),
                 Err(error) => tracing::info!(rank, peer, "no peer access: {error}"),
             }
@@ -82,12 +109,33 @@ pub fn map_windows(bootstrap: &mut Bootstrap, window: &Window, topology: &Topolo
     let mut present = topology.ranks_in(topology.node_of(rank)).to_vec();
     present.retain(|&peer| !topology.is_masked(peer));
     for part in [Part::Base, Part::Arena] {
-        bootstrap.exchange_fds(&present, window.export(part)?.as_fd(), |peer, fd| {
-            (window.map_peer(topology.local_rank_of(peer), part, fd))
+        share(bootstrap, &present, &window.export(part)?, |peer, theirs| {
+            (window.map_peer(topology.local_rank_of(peer), part, theirs))
                 .map_err(|error| cannot_map(rank, peer, &error))
         })?;
     }
     Ok(())
+}
+
+/// Calls `take` with the handle of each other rank of `subgroup`, whose handles are all of one kind.
+/// All ranks call it together.
+fn share(
+    bootstrap: &mut Bootstrap,
+    subgroup: &[usize],
+    own: &Shareable,
+    mut take: impl FnMut(usize, Shareable<BorrowedFd<'_>>) -> Result<()>,
+) -> Result<()> {
+    let (rank, handles) = (bootstrap.rank(), domains::gather_handles(bootstrap, Some(own))?);
+    if let Shareable::Descriptor(fd) = own {
+        return bootstrap
+            .exchange_fds(subgroup, fd.as_fd(), |peer, fd| take(peer, Shareable::Descriptor(fd)));
+    }
+    // The ranks of other nodes may be exchanging descriptors, which begins with a barrier.
+    bootstrap.barrier("exchange descriptors")?;
+    subgroup.iter().filter(|&&peer| peer != rank).try_for_each(|&peer| {
+        let cause = format!("rank {peer} of its node has sent no fabric handle");
+        take(peer, Shareable::Fabric(handles[peer].ok_or(Error::Setup { rank, cause })?))
+    })
 }
 
 pub fn cannot_map(rank: usize, peer: usize, error: &Error) -> Error {

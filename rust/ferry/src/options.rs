@@ -16,6 +16,8 @@ const DEFAULT_STAGING_BYTES: usize = 32 << 20;
 /// Across nodes, staging must hold rows from every rank at once, so its default grows with the
 /// ranks.
 const STAGING_BYTES_PER_RANK: usize = 3 << 20;
+/// In a node as large as a rack, combine needs about this much for rings of two rows from each peer.
+const NODE_STAGING_BYTES_PER_RANK: usize = 3 << 19;
 const MOST_DEFAULT_STAGING_BYTES: usize = 384 << 20;
 /// The least staging of a group that expects small calls. It still serves large ones, in more rounds.
 const SMALL_STAGING_BYTES: usize = 8 << 20;
@@ -58,6 +60,8 @@ pub struct GroupOptions {
     pub(crate) is_lent_by_framework: bool,
     /// See [`interop::expecting_bytes`](crate::interop::expecting_bytes).
     pub(crate) expected_bytes: Option<usize>,
+    /// See [`interop::without_mnnvl`](crate::interop::without_mnnvl).
+    pub(crate) mnnvl_withheld_by: Option<&'static str>,
 }
 
 impl GroupOptions {
@@ -86,8 +90,8 @@ impl GroupOptions {
         Self { arena_bytes: Some(bytes), ..self }
     }
 
-    /// The size of the buffer through which normal mode copies rows that are not lent: 32 MiB by
-    /// default, and at least 64 KiB. It must hold three rows. A larger batch passes through it in
+    /// The size of the buffer through which normal mode copies rows that are not lent. It is at
+    /// least 64 KiB, and by default 32 MiB or 1.5 MiB for each rank, whichever is more. It must hold three rows. A larger batch passes through it in
     /// rounds, so it serves any number of tokens. On one node, a rank also has two eager buffers
     /// for planning and for small batches, each normally a quarter of this size.
     ///
@@ -176,15 +180,15 @@ impl GroupOptions {
                 .unwrap_or(DEFAULT_ARENA_BYTES),
         };
         let is_internode = topology.nodes() > 1;
+        let usual = DEFAULT_STAGING_BYTES.max(topology.ranks() * NODE_STAGING_BYTES_PER_RANK);
         let staging = self.staging_bytes.unwrap_or(match self.expected_bytes {
             _ if is_internode => (topology.ranks() * STAGING_BYTES_PER_RANK)
                 .clamp(DEFAULT_STAGING_BYTES, MOST_DEFAULT_STAGING_BYTES),
             // An eager buffer is a quarter of the staging, and so holds the expected call.
-            Some(bytes) => bytes
-                .saturating_mul(4)
-                .clamp(SMALL_STAGING_BYTES, DEFAULT_STAGING_BYTES)
-                .next_multiple_of(1 << 20),
-            None => DEFAULT_STAGING_BYTES,
+            Some(bytes) => {
+                bytes.saturating_mul(4).clamp(SMALL_STAGING_BYTES, usual).next_multiple_of(1 << 20)
+            }
+            None => usual,
         });
         let node_ranks = topology.ranks().min(abi::MAX_NODE_RANKS as usize);
         let window = |wire| {

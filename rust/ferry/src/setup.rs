@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ferry_bootstrap::{Bootstrap, Rendezvous};
 use ferry_core::{Error, Result, Topology, abi};
-use ferry_executor::{Device, DeviceKind, Identity, Window};
+use ferry_executor::{Device, DeviceKind, Identity, Window, WindowOptions};
 use ferry_layout::NodeMap;
 use ferry_link::Setup;
 use parking_lot::Mutex;
@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use crate::budget::{self, Hardware};
 use crate::charter::{Charter, Choices, agree, sizes};
 use crate::health::Health;
-use crate::nodes;
+use crate::nodes::{self, Discovery};
 use crate::options::{DEFAULT_TIMEOUT, GroupOptions};
 use crate::rank_state::{RankState, ServiceThreads};
 use crate::slow_paths::{self, Found};
@@ -48,7 +48,8 @@ fn form(
         return Err(Error::invalid("the absent ranks", "they need masking, which is off"));
     }
     agree(bootstrap, &choices.settings)?;
-    let (whole, hardware) = nodes::discover(bootstrap, device)?;
+    let Discovery { topology: whole, hardware, is_on_fabric, warning } =
+        nodes::discover(bootstrap, device, choices.mnnvl)?;
     let whole = options.applied_to(whole);
     let topology = if options.masking { whole.masking(absent.clone()) } else { whole.clone() };
     // The ranks must have the same staging, so they go by the one that expects the most.
@@ -58,13 +59,14 @@ fn form(
     agree(bootstrap, &sizes(&layouts))?;
 
     let layout = layouts.window.clone();
-    let mut window = Window::create(device, layout, &topology, rank, timeout, choices.window)?;
+    let memory = WindowOptions { is_on_fabric: is_on_fabric[rank], ..choices.window };
+    let mut window = Window::create(device, layout, &topology, rank, timeout, memory)?;
     if !absent.is_empty() {
         window.write_state(&topology, &abi::zeroed())?;
     }
     let nodes = NodeMap::new(device, &whole)?;
     let identities = attach_node(bootstrap, &mut window, &topology, &hardware)?;
-    warn_of_slow_paths(bootstrap, &topology, &hardware, &identities);
+    warn_of_slow_paths(bootstrap, &topology, &hardware, &identities, warning);
     nodes::map_windows(bootstrap, &window, &topology)?;
     let health = Arc::new(Health::new(rank, timeout, bootstrap.hosts(), window.status().clone()));
     let connect = |layout| {
@@ -79,6 +81,7 @@ fn form(
     let charter = Charter {
         settings: choices.settings.into_iter().chain(sizes(&layouts)).collect(),
         nodes: (0..whole.ranks()).map(|rank| whole.node_of(rank)).collect(),
+        is_on_fabric,
         expected_bytes,
         window_bytes: identities.iter().map(|identity| identity.bytes).collect(),
         budget,
@@ -130,6 +133,7 @@ fn warn_of_slow_paths(
     topology: &Topology,
     hardware: &[Hardware],
     identities: &[Identity],
+    of_domains: Option<String>,
 ) {
     if bootstrap.rank() != bootstrap.present()[0] {
         return;
@@ -147,7 +151,8 @@ fn warn_of_slow_paths(
     let ranks: Vec<Found> = bootstrap.present().iter().map(found).collect();
     // A program may make a group for each layer, and one warning is enough.
     static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    for warning in slow_paths::warnings(&ranks, nodes::is_peer_access_off(bootstrap.settings())) {
+    let others = slow_paths::warnings(&ranks, nodes::is_peer_access_off(bootstrap.settings()));
+    for warning in of_domains.into_iter().chain(others) {
         if WARNED.lock().insert(warning.clone()) {
             tracing::warn!("{warning}");
         }

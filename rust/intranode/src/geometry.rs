@@ -11,8 +11,7 @@ use ferry_executor::{Budget, Grid};
 use crate::roles;
 
 /// The grid of the kernels that only signal.
-pub const ONE_THREAD_PER_PEER: Grid =
-    Grid { blocks: 1, warps: abi::MAX_NODE_RANKS / 32, shared_bytes: 0 };
+pub const ONE_THREAD_PER_PEER: Grid = Grid { blocks: 1, warps: abi::PEER_WARPS, shared_bytes: 0 };
 
 /// Rows move fastest in one chunk. This fits a row of 7168 BF16 values, and takes four adder warps.
 const LARGEST_CHUNK: u32 = 4 * ADDER_BYTES;
@@ -23,7 +22,7 @@ const MOST_BATCH_TOKENS: u32 = 4;
 /// With less staging than this for each ring, a call uses fewer channels.
 const SMALLEST_CHUNK: u32 = 1024;
 /// The static shared memory of the planning kernel.
-const PLAN_STATE_BYTES: u32 = 2304;
+const PLAN_STATE_BYTES: u32 = 2560;
 /// With more L2 than this for each block, there are too few blocks to saturate the memory.
 const ROOMY_CACHE: u32 = 512 << 10;
 

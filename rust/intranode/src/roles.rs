@@ -155,7 +155,7 @@ mod tests {
     fn every_assignment_fits_its_block() {
         for budget in [99, 163, 227].map(|kib| Budget { shared_bytes: kib << 10, ..HOPPER }) {
             for chunk in (128..=4 * ADDER_BYTES).step_by(128) {
-                for (ranks, depth) in [(1, 32), (2, 1), (8, 12), (8, 32), (64, 2), (64, 32)] {
+                for (ranks, depth) in [(1, 32), (2, 1), (8, 12), (8, 32), (72, 2), (72, 32)] {
                     let args = call(ranks, chunk, depth);
                     let mut once = abi::CombineArgs { sum_order: abi::SUM_ONCE, ..args };
                     once.plan.slot_row = 4096;

@@ -82,13 +82,16 @@ impl Stalls {
         let waiter =
             if let Cause::Absent { waiter, .. } = blame.cause { Some(waiter) } else { None };
         match self.culprit(waiter, blame.rank) {
-            rank if is_accusation && rank != blame.rank => {
-                let cause = "it has been silent, so it was stopped or cut off".to_owned();
-                Blame { rank, cause: Cause::Unreachable(cause) }
-            }
+            rank if is_accusation && rank != blame.rank => silent(rank),
             _ => blame,
         }
     }
+}
+
+/// Blames a rank that has stalled, in place of one that was accused.
+pub(crate) fn silent(rank: usize) -> Blame {
+    let cause = "it has been silent, so it was stopped or cut off".to_owned();
+    Blame { rank, cause: Cause::Unreachable(cause) }
 }
 
 /// The likely cause of the stalls that peers report. Either end of a stalled path may be at fault,

@@ -3,9 +3,11 @@
 use fastrand::Rng;
 use ferry_membership::Ranks;
 
+use crate::network::TICK;
+
 pub const TIMEOUT: u64 = 3000;
 /// The end of a fault that never ends.
-const NEVER: u64 = u64::MAX;
+pub const NEVER: u64 = u64::MAX;
 
 #[derive(Clone, Debug)]
 pub enum Kind {
@@ -32,7 +34,7 @@ pub struct Fault {
     pub end: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Schedule {
     pub seed: u64,
     /// The host of each rank.
@@ -130,6 +132,23 @@ impl Schedule {
             ),
             _ => Kind::Path { from: host, to: random.usize(..count), is_both_ways: random.bool() },
         }
+    }
+
+    /// Whether `rank` is dead or stopped, and whether its caller is busy.
+    pub fn condition(&self, rank: usize, now: u64) -> (bool, bool) {
+        let active = || self.faults.iter().filter(|it| it.is_active(now)).map(|it| &it.kind);
+        (
+            active().any(|kind| matches!(kind, Kind::Death(ranks) | Kind::Stop(ranks) if ranks.contains(&rank))),
+            active().any(|kind| matches!(kind, Kind::Busy(ranks) if ranks.contains(&rank))),
+        )
+    }
+
+    /// The ranks that die in this tick.
+    pub fn deaths(&self, now: u64) -> impl Iterator<Item = usize> {
+        let begun = self.faults.iter().filter(move |it| it.start.next_multiple_of(TICK) == now);
+        let dead = begun
+            .filter_map(|it| if let Kind::Death(ranks) = &it.kind { Some(ranks) } else { None });
+        dead.flatten().copied()
     }
 
     /// The ranks of the hosts that no fault touches, if those are most of the hosts.

@@ -7,15 +7,17 @@ mod faults;
 mod network;
 mod newcomers;
 mod rank;
+mod set_up;
 mod world;
 
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use ferry_membership::Ranks;
-use googletest::prelude::{expect_eq, expect_that, gt, gtest};
+use googletest::prelude::{all, contains_substring, err, expect_eq, expect_that, gt, gtest, lt};
 
 use crate::faults::{Fault, Kind, Schedule, TIMEOUT};
+use crate::set_up::{Protocol, WHOLE};
 use crate::world::{Outcome, World};
 
 fn variable(name: &str) -> Option<u64> {
@@ -49,14 +51,22 @@ fn check(schedule: &Schedule) -> Result<Outcome> {
     Ok(outcome)
 }
 
-/// Returns in how many of the schedules a rank was masked.
-fn check_seeds(count: u64, ranks: (usize, usize)) -> Result<usize> {
+/// Checks a running group, and returns whether a rank was masked.
+fn check_running(schedule: &Schedule) -> Result<bool> {
+    Ok(check(schedule)?.committed.iter().any(|group| group.len() < schedule.hosts.len()))
+}
+
+/// Returns for how many of the schedules `check` has returned true.
+fn check_seeds(
+    count: u64,
+    ranks: (usize, usize),
+    check: impl Fn(&Schedule) -> Result<bool> + Sync,
+) -> Result<usize> {
     let seeds = variable("FERRY_TEST_SEED").map_or(0..count, |seed| seed..seed + 1);
     let threads = thread::available_parallelism()?.get();
     let play = |seed| {
         let schedule = Schedule::new(seed, ranks);
-        let outcome = check(&schedule).with_context(|| format!("{schedule:?}"))?;
-        Ok(usize::from(outcome.committed.iter().any(|group| group.len() < schedule.hosts.len())))
+        check(&schedule).map(usize::from).with_context(|| format!("{schedule:?}"))
     };
     let share = |first| seeds.clone().skip(first).step_by(threads).map(play).collect::<Vec<_>>();
     let outcomes: Vec<Result<usize>> = thread::scope(|scope| {
@@ -72,7 +82,7 @@ fn check_seeds(count: u64, ranks: (usize, usize)) -> Result<usize> {
 #[gtest]
 fn small_groups_keep_the_guarantees() -> Result<()> {
     let count = variable("FERRY_TEST_SCHEDULES").unwrap_or(10_000);
-    expect_that!(check_seeds(count, (2, 16))?, gt(count as usize / 2));
+    expect_that!(check_seeds(count, (2, 16), check_running)?, gt(count as usize / 2));
     Ok(())
 }
 
@@ -96,8 +106,33 @@ fn ties_harm_no_healthy_rank() -> Result<()> {
 
 #[gtest]
 fn large_groups_keep_the_guarantees() -> Result<()> {
-    expect_that!(check_seeds(60, (17, 64))? + check_seeds(4, (256, 256))?, gt(32));
+    let masked =
+        check_seeds(60, (17, 64), check_running)? + check_seeds(4, (256, 256), check_running)?;
+    expect_that!(masked, gt(32));
     Ok(())
+}
+
+#[gtest]
+fn a_set_up_ends_in_time_and_names_no_healthy_rank() -> Result<()> {
+    let count = variable("FERRY_TEST_SCHEDULES").unwrap_or(10_000);
+    let check = |schedule: &Schedule| set_up::check(schedule, WHOLE);
+    let failed = check_seeds(count, (2, 16), check)? + check_seeds(20, (17, 256), check)?;
+    expect_that!(failed, all![gt(count as usize / 4), lt(count as usize)]);
+    Ok(())
+}
+
+#[gtest]
+fn the_schedules_notice_a_missing_farewell_and_an_accusation_that_is_believed() {
+    for (protocol, cause) in [
+        (Protocol { says_farewell: false, ..WHOLE }, "cause: Died"),
+        (Protocol { checks_blame: false, ..WHOLE }, "cause: Absent"),
+    ] {
+        let outcome = check_seeds(3000, (2, 16), |schedule| set_up::check(schedule, protocol));
+        expect_that!(
+            outcome.map_err(|error| error.to_string()),
+            err(all![contains_substring("has named a healthy rank"), contains_substring(cause)])
+        );
+    }
 }
 
 /// The groups that go on after one fault, which lasts for `length` milliseconds.

@@ -3,11 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::Arc;
 
 use fastrand::Rng;
-use ferry_core::Blame;
-use ferry_membership::{Message, Proposal};
 
 use crate::faults::{Kind, Schedule};
 
@@ -16,26 +13,16 @@ pub const TICK: u64 = 50;
 /// Linux's least retransmission timeout.
 const FIRST_RETRY: u64 = 200;
 
-#[derive(Clone, Debug)]
-pub enum Packet {
-    Membership(Message),
-    /// The sender's part of a call. It has a connection of its own in each round, as the link does.
-    Data {
-        round: u64,
-        step: u64,
-    },
-    /// The sender has failed in a call.
-    Stopped {
-        round: u64,
-        blame: Blame,
-    },
-    /// The sender has reached the barrier at the end of a recovery.
-    Ready(Arc<Proposal>),
-    /// The connection has ended.
-    End,
+/// What ranks send each other. Each two have a control connection and a link.
+pub trait Carried {
+    /// Says that the control connection has ended.
+    const END: Self;
+
+    /// For a packet on the link, the round in which that was connected.
+    fn link(&self) -> Option<u64>;
 }
 
-pub struct Network<'a> {
+pub struct Network<'a, Packet> {
     schedule: &'a Schedule,
     /// What arrives in each tick, with its source and its target.
     arrivals: BTreeMap<u64, Vec<(usize, usize, Packet)>>,
@@ -46,7 +33,7 @@ pub struct Network<'a> {
     ends: Vec<u64>,
 }
 
-impl<'a> Network<'a> {
+impl<'a, Packet: Carried> Network<'a, Packet> {
     pub fn new(schedule: &'a Schedule, random: &mut Rng) -> Self {
         let (hosts, ranks) = (&schedule.hosts, schedule.hosts.len());
         let (last, ends) = (vec![[(0, 0); 2]; ranks * ranks], vec![u64::MAX; ranks * ranks]);
@@ -68,7 +55,7 @@ impl<'a> Network<'a> {
                     network.arrivals.entry(end / TICK).or_default().push((
                         source,
                         target,
-                        Packet::End,
+                        Packet::END,
                     ));
                 }
             }
@@ -96,10 +83,7 @@ impl<'a> Network<'a> {
             }
             _ => 0,
         });
-        let (connection, round) = match packet {
-            Packet::Data { round, .. } => (1, round),
-            _ => (0, 0),
-        };
+        let (connection, round) = packet.link().map_or((0, 0), |round| (1, round));
         let (last, made) = &mut self.last[pair][connection];
         if mem::replace(made, round) != round {
             *last = 0;

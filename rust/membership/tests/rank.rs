@@ -10,12 +10,39 @@ use ferry_core::{Blame, Cause};
 use ferry_membership::{Config, Membership, Message, Phase, Proposal, Ranks, Request, Stalls};
 
 use crate::faults::{Schedule, TIMEOUT};
-use crate::network::Packet;
+use crate::network::Carried;
 
 /// After this long, a call reports that it is held up.
 const HELD_UP: u64 = 250;
 /// How long a call goes on waiting once some peer has failed.
 const AFTER_FAILURE: u64 = 400;
+
+#[derive(Clone, Debug)]
+pub enum Packet {
+    Membership(Message),
+    /// The sender's part of a call. It has a connection of its own in each round, as the link does.
+    Data {
+        round: u64,
+        step: u64,
+    },
+    /// The sender has failed in a call.
+    Stopped {
+        round: u64,
+        blame: Blame,
+    },
+    /// The sender has reached the barrier at the end of a recovery.
+    Ready(Arc<Proposal>),
+    /// The connection has ended.
+    End,
+}
+
+impl Carried for Packet {
+    const END: Self = Self::End;
+
+    fn link(&self) -> Option<u64> {
+        if let Self::Data { round, .. } = self { Some(*round) } else { None }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Doing {

@@ -7,18 +7,18 @@ use fastrand::Rng;
 use ferry_membership::Ranks;
 
 use crate::faults::{Fault, Kind, Schedule, TIMEOUT};
-use crate::network::{Network, Packet, TICK};
-use crate::rank::{Doing, Rank};
+use crate::network::{Network, TICK};
+use crate::rank::{Doing, Packet, Rank};
 
 /// How long after the last change and a timeout every recovery must have ended.
-const ALLOWANCE: u64 = 2000;
+pub const ALLOWANCE: u64 = 2000;
 /// How long the ranks then run on, to show that they work.
 const EPILOGUE: u64 = 600;
 
 pub struct World<'a> {
     schedule: &'a Schedule,
     random: Rng,
-    network: Network<'a>,
+    network: Network<'a, Packet>,
     ranks: Vec<Rank>,
     start: Instant,
     messages: usize,
@@ -60,34 +60,18 @@ impl<'a> World<'a> {
         Self { schedule, random, network, ranks: ranks.collect(), start, messages: 0 }
     }
 
-    /// Whether `rank` is dead or stopped, and whether its caller is busy.
-    fn condition(&self, rank: usize, now: u64) -> (bool, bool) {
-        let active =
-            || self.schedule.faults.iter().filter(|it| it.is_active(now)).map(|it| &it.kind);
-        (
-            active().any(|kind| matches!(kind, Kind::Death(ranks) | Kind::Stop(ranks) if ranks.contains(&rank))),
-            active().any(|kind| matches!(kind, Kind::Busy(ranks) if ranks.contains(&rank))),
-        )
-    }
-
     fn tick(&mut self, now: u64) {
         for (source, target, packet) in self.network.arrivals(now) {
             self.ranks[target].inbox.push_back((source, packet));
         }
-        for fault in self.schedule.faults.iter().filter(|it| it.start.next_multiple_of(TICK) == now)
-        {
-            let Kind::Death(dead) = &fault.kind else { continue };
-            for (&rank, peer) in
-                dead.iter().flat_map(|rank| (0..self.ranks.len()).map(move |peer| (rank, peer)))
-            {
-                if rank != peer {
-                    self.network.send(now, rank, peer, Packet::End);
-                }
+        for rank in self.schedule.deaths(now) {
+            for peer in (0..self.ranks.len()).filter(|&peer| peer != rank) {
+                self.network.send(now, rank, peer, Packet::End);
             }
         }
         let instant = self.start + Duration::from_millis(now);
         for index in 0..self.ranks.len() {
-            let (is_halted, is_busy) = self.condition(index, now);
+            let (is_halted, is_busy) = self.schedule.condition(index, now);
             if is_halted {
                 continue;
             }
@@ -118,7 +102,8 @@ impl<'a> World<'a> {
         (0..=end / TICK).for_each(|tick| self.tick(tick * TICK));
         let mut members = Vec::new();
         for (index, rank) in self.ranks.iter().enumerate() {
-            let goes_on = self.condition(index, end) == (false, false) && rank.doing != Doing::Out;
+            let goes_on =
+                self.schedule.condition(index, end) == (false, false) && rank.doing != Doing::Out;
             let is_at_work = rank.recovered <= deadline && rank.called > deadline;
             ensure!(
                 !goes_on || is_at_work,

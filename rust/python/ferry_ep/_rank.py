@@ -38,7 +38,7 @@ class Options(NamedTuple):
     """As Rust's `GroupOptions`. `low_latency` has the most tokens, hidden, experts and top-k.
 
     `expected_bytes` is the most that a rank is said to receive in a call. A small number makes the
-    default staging smaller.
+    default staging smaller. `allows_mnnvl` is DeepEP's `allow_mnnvl`.
     """
 
     sms: int | None = None
@@ -49,6 +49,7 @@ class Options(NamedTuple):
     masking: bool = False
     needs_majority: bool | None = None
     expected_bytes: int | None = None
+    allows_mnnvl: bool = True
 
 
 class PlanRequest(NamedTuple):

@@ -41,6 +41,7 @@ pub struct Options {
     masking: bool,
     needs_majority: Option<bool>,
     expected_bytes: Option<usize>,
+    allows_mnnvl: bool,
 }
 
 impl Options {
@@ -53,6 +54,10 @@ impl Options {
         let options = self.arena_bytes.into_iter().fold(options, GroupOptions::arena_bytes);
         let options = self.staging_bytes.into_iter().fold(options, GroupOptions::staging_bytes);
         let options = self.expected_bytes.into_iter().fold(options, interop::expecting_bytes);
+        let options = match self.allows_mnnvl {
+            true => options,
+            false => interop::without_mnnvl(options, "allow_mnnvl=True"),
+        };
         let options = interop::lent_by_framework(options);
         // A negative timeout becomes 0, which the group refuses in a way that reaches its peers.
         let time = |seconds: f64| Duration::try_from_secs_f64(seconds.min(1e9)).unwrap_or_default();

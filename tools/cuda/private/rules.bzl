@@ -1,5 +1,6 @@
 """The rules that turn CUDA sources into fat binaries. They compile device code only."""
 
+load("@has_gpu//:gpus.bzl", "CAPABILITIES")
 load("//tools/toolchains:actions.bzl", "TOOLCHAIN_ATTRS", "file_attr", "repository_include_flags", "run_with_toolchain")
 
 # The cubins, by the PTX that they are assembled from. Making PTX is most of the time, and the
@@ -37,7 +38,17 @@ cuda_library = rule(
     },
 )
 
+def _native_archs():
+    """The cubins for this machine's GPUs. A GPU that has none runs the PTX that comes with sm_90a."""
+    if CAPABILITIES == None:
+        return _ARCHS
+    by_major = {"10": "sm_100", "12": "sm_120", "8": "sm_80"}
+    wanted = [by_major.get(capability.split(".")[0], "sm_90a") for capability in CAPABILITIES]
+    return [arch for arch in _ARCHS if arch in wanted]
+
 def _selected_archs(ctx):
+    if ctx.var.get("cuda_archs") == "native":
+        return _native_archs()
     archs = ctx.var.get("cuda_archs", ",".join(_ARCHS)).replace("sm_100a", "sm_100").split(",")
     for arch in archs:
         if arch not in _ARCHS:
@@ -76,6 +87,10 @@ def _assemble(ctx, ptx, stem, arch, is_linked_later):
     return struct(ptx = ptx, cubin = cubin, report = report)
 
 def _pack(ctx, fatbin, images, flags = []):
+    if not images:
+        # The loader takes an empty file to mean that the build has left these kernels out.
+        ctx.actions.write(fatbin, "")
+        return
     run_with_toolchain(
         ctx,
         script = ctx.file._fatbinary,
@@ -99,8 +114,8 @@ def _cuda_module_impl(ctx):
     images = [("elf", arch, compiled[arch].cubin) for arch in archs]
 
     # The driver compiles the newest PTX on a GPU that no cubin fits.
-    newest = [ptx_arch for ptx_arch, sharing in _SHARED_PTX.items() if any([arch in archs for arch in sharing])][-1]
-    images.append(("ptx", newest, compiled[_SHARED_PTX[newest][0]].ptx))
+    used = [ptx_arch for ptx_arch, sharing in _SHARED_PTX.items() if any([arch in archs for arch in sharing])]
+    images += [("ptx", newest, compiled[_SHARED_PTX[newest][0]].ptx) for newest in used[-1:]]
 
     fatbin = ctx.actions.declare_file(ctx.label.name + ".fatbin")
     _pack(ctx, fatbin, images)
@@ -142,7 +157,10 @@ def _link(ctx, name, arch, objects, nvshmem):
     return cubin
 
 def _nvshmem_modules_impl(ctx):
-    archs = _selected_archs(ctx)
+    choice = ctx.var.get("nvshmem", "on")
+    if choice not in ["on", "off"]:
+        fail("--define=nvshmem is '%s', but must be on or off" % choice)
+    archs = _selected_archs(ctx) if choice == "on" else []
     kernels = {arch: [] for arch in _ARCHS}
     for src in ctx.files.srcs:
         for ptx_arch, sharing in _SHARED_PTX.items():

@@ -65,16 +65,20 @@ impl Control {
     }
 
     /// In a meeting, connects to the applicants for the masked ranks of `wanted` that are ready at
-    /// any member's door. If a member has an `objection` to a rank, its applicant is refused.
+    /// any member's door. If a member has an `objection` to a rank, its applicant is refused. So is
+    /// one that runs apart from its node, unless `may_be_apart` is true for its rank.
     ///
     /// Returns `None` on all members if there is no applicant, or if one member cannot connect.
     pub fn connect_to_applicants(
         &self,
         meeting: &mut Bootstrap,
         wanted: &Ranks,
+        may_be_apart: &[bool],
         objection: impl Fn(usize) -> Option<String>,
     ) -> Result<Option<Arrivals>> {
-        let Some(summons) = self.choose(meeting, wanted, objection)? else { return Ok(None) };
+        let Some(summons) = self.choose(meeting, wanted, may_be_apart, objection)? else {
+            return Ok(None);
+        };
         for newcomer in &summons.newcomers {
             self.answer(newcomer, Ok(&summons));
         }
@@ -106,6 +110,7 @@ impl Control {
         &self,
         meeting: &mut Bootstrap,
         wanted: &Ranks,
+        may_be_apart: &[bool],
         objection: impl Fn(usize) -> Option<String>,
     ) -> Result<Option<Summons>> {
         let history = self.channel.state().membership.history();
@@ -131,7 +136,7 @@ impl Control {
             let is_beside = |peer: &&usize| topology.node_of(**peer) == topology.node_of(rank);
             let apart =
                 placed.iter().find(is_beside).filter(|&&peer| places[peer] != application.place);
-            let misplaced = apart.map(|&peer| {
+            let misplaced = apart.filter(|_| !may_be_apart[rank]).map(|&peer| {
                 format!(
                     "it runs on {}, but must share the host, the user, the network \
                      namespace and FERRY_NODE_ID with rank {peer} of its node, on {}",

@@ -3,18 +3,9 @@
 
 use std::fmt;
 
+use ferry::interop::nvlink_gbps;
 use serde::Serialize;
 use serde_json::Value;
-
-/// NVLink's GB/s in one direction, by the words in a GPU's name. The first row that fits counts. A card
-/// in a PCIe slot has a bridge to one neighbour at most, so nothing is expected of it.
-const NVLINK_GBPS: [(&[&str], Option<f64>); 5] = [
-    (&["PCIE", "NVL"], None),
-    (&["A800", "H800"], Some(200.0)),
-    (&["A100"], Some(300.0)),
-    (&["H100", "H200", "H20"], Some(450.0)),
-    (&["B200", "B300", "GB200", "GB300"], Some(900.0)),
-];
 
 /// One call's rate for each rank, over the path that limits it.
 #[derive(Debug, Serialize)]
@@ -32,12 +23,6 @@ pub struct Rate {
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
-}
-
-fn nvlink_gbps(name: &str) -> Option<f64> {
-    let name = name.to_uppercase();
-    let is_named = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
-    NVLINK_GBPS.iter().find(|(words, _)| words.iter().any(is_named))?.1
 }
 
 /// The median of what the doctor's pairs have sent over `link`.

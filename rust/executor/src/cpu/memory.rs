@@ -2,8 +2,9 @@
 //! does on a GPU.
 
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
+use std::sync::Arc;
 
 use ferry_core::abi::Address;
 use ferry_core::{Error, Result};
@@ -12,6 +13,7 @@ use rustix::io::{self, Errno};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::backend::{Location, Pages, Region, VirtualMemory};
+use crate::fabric::{Domain, FabricDouble, Shareable};
 use crate::ulimit;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -92,6 +94,8 @@ impl Drop for Private {
 struct File {
     fd: OwnedFd,
     bytes: usize,
+    /// What exports it, if it was allocated for the fabric.
+    fabric: Option<Arc<dyn FabricDouble>>,
 }
 
 impl Pages for File {
@@ -99,8 +103,11 @@ impl Pages for File {
         self.bytes
     }
 
-    fn export(&self) -> Result<OwnedFd> {
-        io::fcntl_dupfd_cloexec(&self.fd, 0).map_err(failed("dup"))
+    fn export(&self) -> Result<Shareable> {
+        match &self.fabric {
+            Some(fabric) => fabric.export(self.fd.as_fd()).map(Shareable::Fabric),
+            None => duplicate(self.fd.as_fd()).map(Shareable::Descriptor),
+        }
     }
 
     unsafe fn map(&self, start: Address) -> Result<()> {
@@ -113,7 +120,18 @@ impl Pages for File {
     }
 }
 
-pub struct HostMemory;
+fn duplicate(fd: BorrowedFd<'_>) -> Result<OwnedFd> {
+    io::fcntl_dupfd_cloexec(fd, 0).map_err(failed("dup"))
+}
+
+#[derive(Clone, Default)]
+pub struct HostMemory(pub Option<Arc<dyn FabricDouble>>);
+
+impl HostMemory {
+    fn fabric(&self) -> Result<&Arc<dyn FabricDouble>> {
+        self.0.as_ref().ok_or_else(|| Error::invalid("fabric memory", "it needs a GPU"))
+    }
+}
 
 impl VirtualMemory for HostMemory {
     /// The file is sealed against shrinking, so that no peer can make this rank's accesses fault.
@@ -128,16 +146,25 @@ impl VirtualMemory for HostMemory {
         let fd = fs::memfd_create("ferry-window", flags).map_err(failed("memfd_create"))?;
         fs::ftruncate(&fd, bytes as u64).map_err(failed("ftruncate"))?;
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::SEAL).map_err(failed("fcntl"))?;
-        Ok(Box::new(File { fd, bytes }))
+        let fabric = (location == Location::Fabric).then(|| self.fabric().cloned()).transpose()?;
+        Ok(Box::new(File { fd, bytes, fabric }))
     }
 
-    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Pages>> {
-        let size = fs::fstat(fd).map_err(failed("fstat"))?.st_size;
+    fn import(&self, from: Shareable<BorrowedFd<'_>>, bytes: usize) -> Result<Box<dyn Pages>> {
+        let fd = match from {
+            Shareable::Descriptor(fd) => duplicate(fd)?,
+            Shareable::Fabric(handle) => self.fabric()?.import(&handle)?,
+        };
+        let size = fs::fstat(&fd).map_err(failed("fstat"))?.st_size;
         if size != bytes as i64 {
             let cause = format!("it has {size} bytes instead of {bytes}");
             return Err(Error::Device { call: "mapping a peer's window".to_owned(), cause });
         }
-        Ok(Box::new(File { fd: io::fcntl_dupfd_cloexec(fd, 0).map_err(failed("dup"))?, bytes }))
+        Ok(Box::new(File { fd, bytes, fabric: None }))
+    }
+
+    fn domain(&self) -> Result<Option<Domain>> {
+        self.0.as_ref().map_or(Ok(None), |fabric| fabric.domain())
     }
 
     fn reserve(&self, bytes: usize) -> Result<Address> {

@@ -27,7 +27,7 @@ pub fn allocate(context: &'static Context, bytes: usize) -> Result<Handle> {
         let properties = properties(location, Purpose::Own);
         // SAFETY: the call writes through the pointer that it is given.
         let raw = unsafe { output(|raw| cuda!(cuMemCreate(raw, bytes, &properties, 0)))? };
-        Ok::<_, Error>(Handle { context, raw, bytes, host: Some(location) })
+        Ok::<_, Error>(Handle { context, raw, bytes, purpose: Purpose::Own, host: Some(location) })
     };
     create(Location::CU_MEM_LOCATION_TYPE_HOST_NUMA, node.max(0)).or_else(|first| {
         create(Location::CU_MEM_LOCATION_TYPE_HOST, 0).map_err(|second| {

@@ -143,6 +143,10 @@ impl Kernels {
 
 /// A module is never unloaded.
 fn load_module(image: &'static [u8]) -> Result<sys::CUmodule> {
+    if image.is_empty() {
+        let cause = "this build has left them out; build it without --config=native".to_owned();
+        return Err(Error::Device { call: "loading the kernels".to_owned(), cause });
+    }
     // SAFETY: the image is a whole fatbin, and the call writes through the pointer that it is given.
     unsafe { output(|module| cuda!(cuModuleLoadData(module, image.as_ptr().cast()))) }
 }

@@ -14,12 +14,14 @@ use ferry_core::{Error, Result};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::context::Context;
-use super::driver::{Entered, check, cuda, output};
-use super::far;
+use super::driver::{Entered, attribute, check, cuda, output};
+use super::{far, nvml};
 use crate::backend::{Location, PAGE_BYTES, Pages, Region, VirtualMemory};
+use crate::fabric::{Domain, Shareable};
 use crate::reservation::Reservation;
 
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const FABRIC: HandleType = HandleType::CU_MEM_HANDLE_TYPE_FABRIC;
 
 /// Makes `context` current, and keeps Ferry's other threads out of the virtual memory calls. Ranks
 /// that are threads map, export and unmap the same handles, and driver 580 has corrupted its heap
@@ -34,6 +36,7 @@ pub struct Handle {
     pub context: &'static Context,
     pub raw: sys::CUmemGenericAllocationHandle,
     pub bytes: usize,
+    pub purpose: Purpose,
     /// Where on the host the memory is, if it is not on a GPU.
     pub host: Option<sys::CUmemLocation>,
 }
@@ -46,11 +49,13 @@ impl Drop for Handle {
     }
 }
 
-/// Who is to access an allocation: only this GPU, the node's other ranks too, or an RDMA adapter.
+/// Who is to access an allocation: only this GPU, the host's other ranks too, those of its whole
+/// NVLink domain, or an RDMA adapter.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Own,
     Peers,
+    Domain,
     Adapter,
 }
 
@@ -66,6 +71,7 @@ pub fn properties(location: sys::CUmemLocation, purpose: Purpose) -> sys::CUmemA
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: match purpose {
             Purpose::Peers => DESCRIPTOR,
+            Purpose::Domain => FABRIC,
             _ => HandleType::CU_MEM_HANDLE_TYPE_NONE,
         },
         location,
@@ -100,7 +106,7 @@ impl Handle {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Err(exhausted),
                 status => check("cuMemCreate", status)?,
             }
-            Ok(Self { context, raw, bytes: rounded, host: None })
+            Ok(Self { context, raw, bytes: rounded, purpose, host: None })
         }
     }
 }
@@ -110,14 +116,22 @@ impl Pages for Handle {
         self.bytes
     }
 
-    fn export(&self) -> Result<OwnedFd> {
+    fn export(&self) -> Result<Shareable> {
         let _entered = enter(self.context)?;
-        // SAFETY: the call writes a new descriptor through the pointer that it is given.
+        // SAFETY: the call writes a fabric handle or a new descriptor through its pointer.
         unsafe {
-            output(|fd: *mut RawFd| {
-                cuda!(cuMemExportToShareableHandle(fd.cast(), self.raw, DESCRIPTOR, 0))
+            let export = |to, kind| cuda!(cuMemExportToShareableHandle(to, self.raw, kind, 0));
+            Ok(match self.purpose {
+                Purpose::Domain => {
+                    let handle =
+                        output(|to: *mut sys::CUmemFabricHandle| export(to.cast(), FABRIC));
+                    Shareable::Fabric(handle?.data)
+                }
+                _ => {
+                    let fd = output(|to: *mut RawFd| export(to.cast(), DESCRIPTOR));
+                    Shareable::Descriptor(OwnedFd::from_raw_fd(fd?))
+                }
             })
-            .map(|fd| OwnedFd::from_raw_fd(fd))
         }
     }
 
@@ -148,6 +162,7 @@ impl VirtualMemory for GpuMemory {
     fn allocate(&self, bytes: usize, location: Location) -> Result<Box<dyn Pages>> {
         let handle = match location {
             Location::Device => Handle::allocate(self.0, bytes, Purpose::Peers)?,
+            Location::Fabric => Handle::allocate(self.0, bytes, Purpose::Domain)?,
             Location::Far => far::allocate(self.0, bytes)?,
         };
         if handle.bytes != bytes {
@@ -157,13 +172,26 @@ impl VirtualMemory for GpuMemory {
         Ok(Box::new(handle))
     }
 
-    fn import(&self, fd: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Pages>> {
+    fn import(&self, mut from: Shareable<BorrowedFd<'_>>, bytes: usize) -> Result<Box<dyn Pages>> {
         let _entered = enter(self.0)?;
-        let fd = ptr::without_provenance_mut(fd.as_raw_fd() as usize);
-        // SAFETY: the driver checks the file descriptor, which it takes in place of a pointer.
+        let (handle, kind) = match &mut from {
+            Shareable::Descriptor(fd) => {
+                (ptr::without_provenance_mut(fd.as_raw_fd() as usize), DESCRIPTOR)
+            }
+            Shareable::Fabric(handle) => (handle.as_mut_ptr().cast(), FABRIC),
+        };
+        // SAFETY: the driver checks the handle. It takes a file descriptor in place of a pointer.
         let raw =
-            unsafe { output(|raw| cuda!(cuMemImportFromShareableHandle(raw, fd, DESCRIPTOR)))? };
-        Ok(Box::new(Handle { context: self.0, raw, bytes, host: None }))
+            unsafe { output(|raw| cuda!(cuMemImportFromShareableHandle(raw, handle, kind)))? };
+        Ok(Box::new(Handle { context: self.0, raw, bytes, purpose: Purpose::Own, host: None }))
+    }
+
+    fn domain(&self) -> Result<Option<Domain>> {
+        let has_handles = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED;
+        match &self.0.capabilities.pci_address {
+            Some(address) if attribute(self.0.device, has_handles)? != 0 => nvml::domain(address),
+            _ => Ok(None),
+        }
     }
 
     fn reserve(&self, bytes: usize) -> Result<Address> {

@@ -12,6 +12,7 @@ mod far;
 pub mod gpu;
 mod kernels;
 mod memory;
+mod nvml;
 pub mod nvshmem;
 mod pinned;
 mod rdma;

@@ -8,6 +8,7 @@ use ferry_core::{Result, Topology};
 use ferry_executor::Device;
 use ferry_link::Link;
 
+use crate::domains::Permission;
 use crate::nodes;
 use crate::options::GroupOptions;
 
@@ -21,7 +22,12 @@ pub fn resolved_timeout(options: &GroupOptions) -> Result<Duration> {
     options.resolved_timeout()
 }
 
-/// The nodes that the ranks of `bootstrap` would form. All ranks call it together.
-pub fn discover_nodes(bootstrap: &mut Bootstrap, device: &Device) -> Result<Topology> {
-    nodes::discover(bootstrap, device).map(|(topology, _)| topology)
+/// The nodes that the ranks of `bootstrap` would form, and why the hosts of an NVLink domain are not
+/// one node, if so. All ranks call it together.
+pub fn discover_nodes(
+    bootstrap: &mut Bootstrap,
+    device: &Device,
+) -> Result<(Topology, Option<String>)> {
+    let permission = Permission::of(bootstrap.settings(), None)?;
+    nodes::discover(bootstrap, device, permission).map(|found| (found.topology, found.warning))
 }

@@ -7,7 +7,7 @@ use ferry_core::Result;
 use ferry_executor::{Device, DeviceKind, interop};
 
 use super::library::{Offer, library};
-use crate::rdma::pcie::{self, ANYWHERE};
+use crate::rdma::pcie::{self, ANYWHERE, NamedTopology};
 use crate::rdma::ports::{fair_share, neighbours, spread, wanted_ports};
 use crate::rdma::sysfs::{Port, Sysfs};
 
@@ -22,13 +22,15 @@ pub struct Choice {
 
 /// The EFA devices that are nearest to the GPU with this PCI address, and their distance from it.
 /// `domains` are libfabric's names for them.
-pub fn nearest(sysfs: &Sysfs, gpu: Option<&str>, domains: &[&str]) -> (Vec<Port>, u32) {
-    let gpu = gpu.and_then(|address| sysfs.place_of_gpu(address));
-    let distance =
-        |domain: &str| Some(gpu.as_ref()?.distance(&sysfs.place_of_adapter(adapter_of(domain))?));
-    let least =
-        domains.iter().map(|domain| distance(domain).unwrap_or(ANYWHERE)).min().unwrap_or(ANYWHERE);
-    let best = domains.iter().filter(|domain| distance(domain).unwrap_or(ANYWHERE) == least);
+pub fn nearest(
+    sysfs: &Sysfs,
+    topology: Option<&NamedTopology>,
+    gpu: Option<&str>,
+    domains: &[&str],
+) -> (Vec<Port>, u32) {
+    let distance = |domain: &str| sysfs.distance(topology, gpu, adapter_of(domain)).0;
+    let least = domains.iter().map(|domain| distance(domain)).min().unwrap_or(ANYWHERE);
+    let best = domains.iter().filter(|domain| distance(domain) == least);
     let port = |domain: &&str| Port {
         adapter: (*domain).to_owned(),
         number: 1,
@@ -52,8 +54,9 @@ pub fn choose(bootstrap: &mut Bootstrap, device: &Device) -> Result<Choice> {
     let offers = usable_offers(has_gpu && within > 0, !sysfs.efa_adapters().is_empty(), address);
 
     let domains: Vec<&str> = offers.iter().flatten().map(|offer| &*offer.domain).collect();
-    let (best, distance) =
-        nearest(&sysfs, interop::capabilities(device).pci_address.as_deref(), &domains);
+    let (topology, gpu) =
+        (pcie::read_topology(settings)?, interop::capabilities(device).pci_address.as_deref());
+    let (best, distance) = nearest(&sysfs, topology.as_ref(), gpu, &domains);
     let (all, (neighbours, local_rank)) = (bootstrap.all_gather(&best)?, neighbours(bootstrap));
     let host: Vec<&[Port]> = neighbours.iter().map(|&rank| &all[rank][..]).collect();
     let is_near = has_gpu && within > 0 && distance <= within;

@@ -98,10 +98,11 @@ impl Connector for LibfabricConnector {
         let opened = rdma::connect_ports(bootstrap, request, choice.count, cores, connect)?;
         self.strikes.clear();
         let is_staged = request.device.kind() == DeviceKind::Cuda && opened.wire.is_on_host();
-        if request.wire.is_none() && is_staged && bootstrap.rank() == bootstrap.present()[0] {
-            tracing::warn!(
+        if request.wire.is_none() && is_staged {
+            rdma::warn_once(
+                bootstrap,
                 "staging RDMA through host memory, which is slower, as libfabric does not take the GPU's \
-                 memory or its device is far from the GPU; `ferry doctor` says which"
+                 memory or its device is far from the GPU; `ferry doctor` says which",
             );
         }
         tracing::info!(

@@ -5,8 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 
-use ferry_bootstrap::Setting;
+use ferry_bootstrap::{Setting, Settings};
 
 /// The largest [`Place::distance`] under one PCIe switch, under one root port, on one NUMA node,
 /// and of all.
@@ -95,4 +96,33 @@ fn place(element: roxmltree::Node) -> Option<(String, Place)> {
     path.push(format!("cpu {numa_node}"));
     path.reverse();
     Some((own, Place { path, numa_node: numa_node.to_owned() }))
+}
+
+/// A topology file, and what to call it in a message.
+pub type NamedTopology = (TopologyFile, String);
+
+/// Where NCCL looks for a topology file unless a variable names one.
+const USUAL_TOPOLOGY_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
+
+/// Reads `TOPO_FILE`. NCCL goes on if the file is missing, so a site's settings may name one that a
+/// container lacks, and only Ferry's own variable is refused for that.
+pub fn read_topology(settings: &Settings) -> ferry_core::Result<Option<NamedTopology>> {
+    let setting = settings.shared("TOPO_FILE", None);
+    let (path, name) = match setting {
+        Some(setting) => (&*setting.value, setting.to_string()),
+        None if Path::new(USUAL_TOPOLOGY_FILE).exists() => {
+            (USUAL_TOPOLOGY_FILE, USUAL_TOPOLOGY_FILE.to_owned())
+        }
+        None => return Ok(None),
+    };
+    match (TopologyFile::read(path), setting) {
+        (Ok(file), _) => Ok(Some((file, name))),
+        (Err(cause), Some(own)) if own.name.starts_with("FERRY_") => {
+            Err(own.invalid(&format!("a topology file: {cause}")))
+        }
+        (Err(cause), _) => {
+            tracing::warn!("ignoring {name}, so GPUs may get distant adapters: {cause}");
+            Ok(None)
+        }
+    }
 }

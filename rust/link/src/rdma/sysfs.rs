@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::pcie::Place;
+use super::pcie::{ANYWHERE, NamedTopology, Place};
 
 /// One port of an adapter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +59,24 @@ fn place(link: &Path) -> Option<Place> {
 }
 
 impl Sysfs {
+    /// How far an adapter is from the GPU with this PCI address, and the name of the topology file if
+    /// it is what says so.
+    pub fn distance<'a>(
+        &self,
+        topology: Option<&'a NamedTopology>,
+        gpu: Option<&str>,
+        adapter: &str,
+    ) -> (u32, Option<&'a str>) {
+        let gpu = gpu.and_then(|address| self.place_of_gpu(address));
+        let (Some(gpu), Some(adapter)) = (gpu, self.place_of_adapter(adapter)) else {
+            return (ANYWHERE, None);
+        };
+        let by_file = topology.and_then(|(file, name)| {
+            Some((file.correct(&gpu)?.distance(file.correct(&adapter)?), Some(&**name)))
+        });
+        by_file.unwrap_or_else(|| (gpu.distance(&adapter), None))
+    }
+
     /// The real tree, as opposed to one that a test has made.
     pub fn of_host() -> Self {
         Self("/sys".into())

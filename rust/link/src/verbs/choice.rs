@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::addresses::Addresses;
 use super::options::Options;
-use crate::rdma::pcie::{ANYWHERE, describe_distance};
+use crate::rdma::pcie::describe_distance;
 use crate::rdma::sysfs::{Port, Sysfs};
 
 /// The ports of one link layer, InfiniBand or Ethernet, that are equally best for a rank.
@@ -148,14 +148,7 @@ pub fn distance<'a>(
     gpu: Option<&str>,
     port: &Port,
 ) -> (u32, Option<&'a str>) {
-    let gpu = gpu.and_then(|address| sysfs.place_of_gpu(address));
-    let (Some(gpu), Some(adapter)) = (gpu, sysfs.place_of_adapter(&port.adapter)) else {
-        return (ANYWHERE, None);
-    };
-    let by_file = options.topology.as_ref().and_then(|(file, name)| {
-        Some((file.correct(&gpu)?.distance(file.correct(&adapter)?), Some(&**name)))
-    });
-    by_file.unwrap_or_else(|| (gpu.distance(&adapter), None))
+    sysfs.distance(options.topology.as_ref(), gpu, &port.adapter)
 }
 
 /// Words for what [`distance`] returns.

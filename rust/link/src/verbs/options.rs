@@ -1,13 +1,12 @@
 //! The variables that the verbs link honours. docs/clusters.md lists them.
 
-use std::path::Path;
 use std::time::Duration;
 
 use ferry_bootstrap::{Family, NameList, Setting, Settings};
 use ferry_core::Result;
 use ipnet::IpNet;
 
-use crate::rdma::pcie::{self, TopologyFile};
+use crate::rdma::pcie::{self, NamedTopology};
 use crate::rdma::ports::wanted_ports;
 use crate::rdma::sysfs::Port;
 
@@ -16,9 +15,6 @@ const LONGEST_TRIAL: Duration = Duration::from_secs(40);
 
 /// How NCCL spells the default of some numbers.
 const UNSET: i64 = -2;
-/// Where NCCL looks for a topology file unless a variable names one.
-const USUAL_TOPOLOGY_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
-
 /// Whether the adapter may reorder its writes on PCIe. A signal never overtakes its bytes either
 /// way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,8 +56,7 @@ pub struct Options {
     /// How far from its adapter a GPU may be, for GPUDirect RDMA.
     pub gpu_direct_within: u32,
     pub gpu_direct_setting: Option<Setting>,
-    /// A topology file, and what to call it in a message.
-    pub topology: Option<(TopologyFile, String)>,
+    pub topology: Option<NamedTopology>,
     /// Whether switches route adaptively. By default those of InfiniBand are taken to.
     pub adaptive_routing: Option<bool>,
     /// With adaptive routing, a put of more bytes than this sends its signal separately.
@@ -98,28 +93,6 @@ fn parse_range(setting: &Setting) -> Result<Given<IpNet>> {
         Err(error) if setting.name.starts_with("FERRY_") => Err(error),
         Err(error) => {
             tracing::warn!("ignoring {error}");
-            Ok(None)
-        }
-    }
-}
-
-/// Reads `TOPO_FILE`. NCCL goes on if the file is missing, so a site's settings may name one that a
-/// container lacks, and only Ferry's own variable is refused for that.
-fn read_topology(setting: Option<&Setting>) -> Result<Option<(TopologyFile, String)>> {
-    let (path, name) = match setting {
-        Some(setting) => (&*setting.value, setting.to_string()),
-        None if Path::new(USUAL_TOPOLOGY_FILE).exists() => {
-            (USUAL_TOPOLOGY_FILE, USUAL_TOPOLOGY_FILE.to_owned())
-        }
-        None => return Ok(None),
-    };
-    match (TopologyFile::read(path), setting) {
-        (Ok(file), _) => Ok(Some((file, name))),
-        (Err(cause), Some(own)) if own.name.starts_with("FERRY_") => {
-            Err(own.invalid(&format!("a topology file: {cause}")))
-        }
-        (Err(cause), _) => {
-            tracing::warn!("ignoring {name}, so GPUs may get distant adapters: {cause}");
             Ok(None)
         }
     }
@@ -189,7 +162,7 @@ impl Options {
             negotiates: settings.shared("IB_ECE_ENABLE", None).is_none_or(Setting::is_on),
             gpu_direct_within: pcie::gpu_direct_within(level)?,
             gpu_direct_setting: level.cloned(),
-            topology: read_topology(settings.shared("TOPO_FILE", None))?,
+            topology: pcie::read_topology(settings)?,
             adaptive_routing: (adaptive != UNSET).then_some(adaptive != 0),
             adaptive_threshold: if threshold == UNSET { 8192 } else { threshold.max(0) as u64 },
         })

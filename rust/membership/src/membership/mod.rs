@@ -2,6 +2,7 @@
 
 mod admission;
 mod agreement;
+mod set_up;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -307,14 +308,19 @@ impl Membership {
 
     /// The evidence against which to check an accusation.
     pub fn stalls(&self) -> Stalls {
-        let was_seen = |(rank, peer): &(&usize, &Peer)| {
-            peer.path.remembers_stall(self.clock, &self.periods) && !self.own.masked.contains(rank)
-        };
-        let seen: Ranks = self.peers.iter().filter(was_seen).map(|(&rank, _)| rank).collect();
+        let seen = self.seen_stalls();
         if seen.is_empty() && self.peers.values().all(|peer| peer.report.paths.stalled.is_empty()) {
             return Stalls::default();
         }
         Stalls::of(&self.view(), seen)
+    }
+
+    /// The members that this rank has lately seen stall.
+    fn seen_stalls(&self) -> Ranks {
+        let was_seen = |(rank, peer): &(&usize, &Peer)| {
+            peer.path.remembers_stall(self.clock, &self.periods) && !self.own.masked.contains(rank)
+        };
+        self.peers.iter().filter(was_seen).map(|(&rank, _)| rank).collect()
     }
 
     /// When a rank that is held up now stops counting as such, unless it says so again.

@@ -71,11 +71,14 @@ class Buffer(LowLatency, Masks):
         hinted = peers.gather(lambda: _sizes.hinted_shapes(peers.size, num_rdma_bytes))
 
         def options() -> Options:
+            common = Options(
+                masking=bool(enable_shrink), allows_mnnvl=bool(allow_mnnvl or use_fabric)
+            )
             if not low_latency_mode:
-                return Options(masking=bool(enable_shrink))
+                return common
             require(num_rdma_bytes > 0, "low_latency_mode needs num_rdma_bytes")
             room = _sizes.low_latency_room(num_rdma_bytes, set().union(*hinted))
-            return Options(low_latency=room, masking=bool(enable_shrink))
+            return common._replace(low_latency=room)
 
         self._join(peers, options, explicitly_destroy)
         self._workspaces: tuple[Workspace, ...] = (

@@ -49,7 +49,7 @@ fn send(exchange: &Exchange, args: &Args) {
     let stores = Stores::for_bytes(rows * input.row_bytes);
     for entry in memory.read::<abi::Return>(args.plan.returns, rows) {
         let (source, topk_slot) =
-            ((entry.origin >> 26) as usize, (entry.origin % (1 << 26)) as usize);
+            ((entry.origin >> 24) as usize, (entry.origin % (1 << 24)) as usize);
         if args.input_offset == 0 {
             let to = memory.write(pushed_row(exchange, args, source, topk_slot), input.row_bytes);
             stores.copy(to, input.row(entry.row as usize));

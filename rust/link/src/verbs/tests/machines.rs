@@ -1,10 +1,18 @@
 //! The ports that ranks take on kinds of machines that clusters have.
 
+use std::path::PathBuf;
+
+use ferry_core::{Topology, WireLayout};
+
 use super::*;
 use crate::libfabric;
+use crate::provider::peers_of;
 use crate::rdma::ports::{fair_share, spread};
 
-const INFINIBAND: (u8, &str, &str, u32) = (1, "InfiniBand", "ACTIVE", 400);
+/// A port's number, link layer, state and Gb/s.
+type Description = (u8, &'static str, &'static str, u32);
+
+const INFINIBAND: Description = (1, "InfiniBand", "ACTIVE", 400);
 
 /// Four RoCE adapters, each under the switch of two GPUs.
 fn roce_host() -> Host {
@@ -103,6 +111,70 @@ fn a_gpu_takes_several_adapters_only_if_no_other_needs_them() {
     expect_eq!(ports_of(&host, 4, &[("NCCL_IB_HCA", "^=mlx5_2,mlx5_3")]), ["0", "1", "4", "5"]);
 }
 
+/// A host without PCIe switches. Each device has a root complex of its own, on the given socket.
+fn host_without_switches(gpus: &[usize], adapters: &[(usize, Description)]) -> Host {
+    let host = Host::new();
+    let attach = |index: usize, socket: usize, link: PathBuf| {
+        let folder =
+            host.0.path().join(format!("devices/pci{index:04x}:00/root-port/device{index}"));
+        write(folder.join("numa_node"), &socket.to_string());
+        fs::create_dir_all(link.parent().unwrap()).unwrap();
+        symlink(folder, link).unwrap();
+    };
+    for (gpu, &socket) in gpus.iter().enumerate() {
+        attach(gpu, socket, host.0.path().join(format!("bus/pci/devices/gpu{gpu}")));
+    }
+    for (index, &(socket, port)) in adapters.iter().enumerate() {
+        let name = format!("mlx5_{index}");
+        attach(gpus.len() + index, socket, host.sysfs().adapter(&name).join("device"));
+        host.add(&name, 0, port, &DUAL_STACK);
+    }
+    host
+}
+
+fn has_gpu_direct(host: &Host, gpu: usize, variables: Variables) -> bool {
+    share_out([selection(host, gpu, variables)].into_iter())[0].nearness().is_ok()
+}
+
+/// Each of the two Grace CPUs of a GB200 NVL72's tray has two GPUs, two ConnectX-7 for InfiniBand, and
+/// a BlueField-3 for storage. `//tests:hosts` has the rack's NVLink domain.
+#[gtest]
+fn each_gpu_of_an_nvl72_tray_takes_an_adapter_of_its_cpu_and_stages_through_the_host() {
+    let ports = [0, 0, 1, 1].map(|socket| (socket, INFINIBAND));
+    let host =
+        host_without_switches(&[0, 0, 1, 1], &[&ports[..], &[(0, ACTIVE), (1, ACTIVE)]].concat());
+    expect_eq!(ports_of(&host, 4, &[]), ["0", "1", "2", "3"]);
+    expect_false!(has_gpu_direct(&host, 0, &[]));
+    expect_true!(has_gpu_direct(&host, 0, &[("NCCL_NET_GDR_LEVEL", "PHB")]));
+}
+
+/// A server with four cards in the slots of each socket, and one adapter on each.
+#[gtest]
+fn the_gpus_of_a_pcie_box_share_the_adapter_of_their_socket_and_stage_through_the_host() {
+    let host = host_without_switches(&[0, 0, 0, 0, 1, 1, 1, 1], &[(1, ACTIVE), (0, ACTIVE)]);
+    expect_eq!(ports_of(&host, 8, &[]), ["1", "1", "1", "1", "0", "0", "0", "0"]);
+    expect_false!(has_gpu_direct(&host, 0, &[]));
+}
+
+/// On a rail-only fabric, the adapter under GPU `n`'s switch reaches only those of the other hosts'
+/// GPUs `n`.
+#[gtest]
+fn normal_mode_keeps_to_the_rails_of_a_rail_only_fabric() {
+    let host = Host::new();
+    for gpu in 0..8 {
+        let name = format!("gpu{gpu}");
+        host.plug(gpu, &name, &host.0.path().join("bus/pci/devices").join(&name));
+        host.add(&format!("mlx5_{}", 7 - gpu), gpu, ACTIVE, &DUAL_STACK);
+    }
+    let (rails, topology) = (ports_of(&host, 8, &[]), Topology::of_sizes(&[8; 4]).unwrap());
+    expect_eq!(rails, ["7", "6", "5", "4", "3", "2", "1", "0"]);
+    let layout = WireLayout::new(&topology, 1 << 20, Default::default());
+    for rank in 0..32 {
+        let peers = peers_of(rank, &topology, &layout).into_iter();
+        expect_eq!(Vec::from_iter(peers.map(|peer| &rails[peer % 8])), [&rails[rank % 8]; 3]);
+    }
+}
+
 /// An AWS p5.48xlarge has 32 EFA devices, four under the switch of each GPU.
 #[gtest]
 fn each_gpu_of_a_p5_takes_its_four_efa_devices() {
@@ -120,6 +192,7 @@ fn each_gpu_of_a_p5_takes_its_four_efa_devices() {
         host.plug(gpu, &name, &host.0.path().join("bus/pci/devices").join(&name));
         libfabric::choice::nearest(
             &host.sysfs(),
+            None,
             Some(&name),
             &Vec::from_iter(domains.iter().map(|it| &**it)),
         )
