@@ -103,14 +103,7 @@ class CombineRounds : public RoundBase {
              (!releases || await_local_ranks(&InternodeState::freed, round + 1));
     }
 
-    // Reduce. A rank that has failed no longer waits for its readers, and may have overwritten its
-    // lent input. The sums are then not to be trusted, so check for that before they are sent.
-    const auto is_waiting = [&](uint32_t local_rank) {
-      return network.call.is_local_rank_masked(local_rank) ||
-             !network.call.has_failed(local_rank) ||
-             network.call.fail(FAULT_PEER_GONE, network.rank_of(local_rank));
-    };
-    if (!all_of({0, network.local_ranks()}, is_waiting)) return false;
+    if (!network.node_is_waiting()) return false;
     announce(&InternodeState::freed, round + 1);
     return network.put_each({1, indices(kReduce)}, [&](uint32_t source_slot) {
       const uint64_t records = records_in(bitmap(kBySourceSlot, round, source_slot));

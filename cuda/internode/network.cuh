@@ -208,6 +208,16 @@ class Network {
     return ptx::load_acquire(&call.self()->refusals[local_rank]) > ours.values[FIELD_REFUSALS];
   }
 
+  /// A warp checks that no rank of the node has failed. One that has no longer waits for its
+  /// readers, and may have overwritten its lent input, so sums of the node's rows must not leave
+  /// before this.
+  FERRY_DEVICE bool node_is_waiting() const {
+    return all_of({0, local_ranks()}, [&](uint32_t local_rank) {
+      return call.is_local_rank_masked(local_rank) || !call.has_failed(local_rank) ||
+             call.fail(FAULT_PEER_GONE, rank_of(local_rank));
+    });
+  }
+
   /// A warp sets this rank's entry of a table of `InternodeState` in every window of the node, and
   /// so publishes what the warp has written or acquired.
   FERRY_DEVICE void signal_node(uint64_t (InternodeState::*table)[MAX_NODE_RANKS],

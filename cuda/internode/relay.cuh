@@ -51,6 +51,11 @@ class Relay {
                                        : network.wire(connection, wire_offset(slot()));
   }
 
+  /// The message in one of this rank's own source slots.
+  FERRY_DEVICE char* message_in(uint32_t source_slot) const {
+    return source_slot_in(network.local_rank(), slot(), source_slot);
+  }
+
   /// Where the forwarded message of `source` is. For a masked rank it is this rank's own message.
   FERRY_DEVICE char* message_of(uint32_t source) const {
     const RankInfo info = network.rank_info(source);
@@ -65,13 +70,14 @@ class Relay {
   /// Writes the header of each node's message, and puts the message. One thread calls
   /// `bytes_for(node, connection)` for its size.
   template <class Bytes>
-  FERRY_DEVICE void send_call_header(Bytes bytes_for) const {
+  FERRY_DEVICE void send_call_header(Bytes bytes_for, uint32_t terms = 0) const {
     // NVSHMEM posts a warp's puts one after another, so the nodes are spread over the warps.
     const uint32_t each = ceil_div(network.nodes(), INTERNODE_WARPS);
     network.put_each(Range{0, network.nodes()}.run(warp_index(), each), [&](uint32_t node) {
       const uint32_t connection = network.node(node).connection;
       const uint64_t bytes = bytes_for(node, connection);
-      *reinterpret_cast<CallHeader*>(outgoing(connection)) = {signature(), args_.tokens, 0, bytes};
+      *reinterpret_cast<CallHeader*>(outgoing(connection)) = {signature(), args_.tokens, terms,
+                                                              bytes};
       if (connection == NO_CONNECTION) return Put{};
       return network.put_over(connection, wire_offset(slot()), bytes, SIGNAL_MESSAGE + slot());
     });
@@ -110,6 +116,22 @@ class Relay {
     }
     if (blockIdx.x == 0 && args_.wait_ns) report_waits();
     return true;
+  }
+
+  /// The first block waits until `has_arrived(index)` holds for every index below `count`, and then
+  /// raises `arrived` to `epoch`, for which the other blocks wait. The link's signals may be in
+  /// host memory, where the polls of all blocks would queue up on PCIe.
+  template <class HasArrived>
+  FERRY_DEVICE bool await_link(uint64_t* arrived, uint64_t epoch, uint32_t count,
+                               HasArrived has_arrived) const {
+    if (blockIdx.x == 0) {
+      if (!block_all_of(count, has_arrived)) return false;
+      if (threadIdx.x == 0 && gridDim.x > 1) ptx::store_release_device(arrived, epoch);
+      return true;
+    }
+    return __syncthreads_and(warp_index() != 0 || await_block(network.call, [&] {
+                               return ptx::load_acquire_device(arrived) >= epoch;
+                             }));
   }
 
   /// One thread checks that `source` makes the same call as this rank.
@@ -221,7 +243,7 @@ class Relay {
         const bool ok =
             network.await_call_header(network.sources().begin + index, SIGNAL_MESSAGE + slot,
                                       (epoch - 1) / args_.slots + 1, signature());
-        if (blockIdx.x == 0) source_waits(network.local_rank(), slot)[1 + index] = waited();
+        source_waits(network.local_rank(), slot)[1 + index] = waited();
         return ok;
       }
       // For `wait_ns`, time the send half of each other rank of the node. Each gets a warp of its
@@ -233,8 +255,8 @@ class Relay {
       add(at<uint64_t>(args_.wait_ns) + network.rank_of(local_rank), waited());
       return ok;
     };
-    if (!block_all_of(sources + (times ? network.local_ranks() * kWarpSize : 0), has_come))
-      return false;
+    const uint32_t threads = sources + (times ? network.local_ranks() * kWarpSize : 0);
+    if (!await_link(&network.state().messages_arrived, epoch, threads, has_come)) return false;
 
     // Copy them. Each message gets an equal team of the grid's warps, and at least one.
     const uint32_t warps = gridDim.x * warp_count(), team = max(1u, warps / max(1u, sources));

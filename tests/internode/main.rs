@@ -4,6 +4,7 @@
 
 mod faults;
 mod gdrcopy;
+mod node_sums;
 mod nvshmem;
 mod scale;
 mod single_rows;

@@ -191,3 +191,12 @@ simulated! { single_rows =>
     wide_rows_go_in_slices_of_columns: InLockstep, nodes(1);
     masked_ranks_return_nothing: Free, nodes(1);
 }
+
+simulated! { node_sums =>
+    every_pattern: InLockstep, nodes(1);
+    rows_of_any_type_and_size: InLockstep, nodes(1);
+    the_combine_may_have_other_ids: InLockstep, nodes(1);
+    a_node_may_have_one_rank: InLockstep, nodes(1);
+    steps_back_to_back: InLockstep, nodes(3);
+    masked_ranks_return_nothing: Free, nodes(1);
+}

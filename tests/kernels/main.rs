@@ -32,6 +32,9 @@ mod low_latency_shapes;
 #[path = "../intranode/memory.rs"]
 mod memory;
 #[allow(dead_code)]
+#[path = "../internode/node_sums.rs"]
+mod node_sums;
+#[allow(dead_code)]
 #[path = "../intranode/eager.rs"]
 mod normal_eager;
 #[allow(dead_code)]

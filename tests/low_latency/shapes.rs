@@ -28,10 +28,10 @@ fn ranks_as_processes(executor: Executor) -> Result<()> {
     })
 }
 
-/// Above 32 ranks, one warp waits for two of them.
+/// A full rack. Above 32 ranks, one warp waits for several of them.
 fn more_ranks_than_warps(executor: Executor) -> Result<()> {
     let scenario = Scenario {
-        ranks: 34,
+        ranks: 72,
         tokens: &[3, 0, 4],
         max_tokens: 4,
         hidden: 40,
@@ -39,7 +39,7 @@ fn more_ranks_than_warps(executor: Executor) -> Result<()> {
         timed: true,
         ..BASE
     };
-    Job::new(executor, 2, 17).check(|device, rendezvous| {
+    Job::new(executor, 3, 24).check(|device, rendezvous| {
         scenario.check_rank(&mut Group::join(
             &device,
             rendezvous,
@@ -68,13 +68,13 @@ fn any_scenario(executor: Executor) -> Result<()> {
     ];
     check_property(
         32,
-        (shape, types, any::<[bool; 3]>(), 1..=16_usize, ids),
+        (shape, types, any::<[bool; 4]>(), 1..=16_usize, ids),
         |(shape, types, flags, sms, combine_ids)| {
             let (
                 (ranks, tokens, spare, hidden, experts, topk),
                 (pattern, input, payload, combined),
             ) = (shape, types);
-            let [narrow_ids, timed, misaligned] = flags;
+            let [narrow_ids, timed, misaligned, node_sums] = flags;
             let max_tokens = tokens.iter().max().expect("there are ranks") + spare;
             let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
             Scenario {
@@ -93,6 +93,7 @@ fn any_scenario(executor: Executor) -> Result<()> {
                 timed,
                 misaligned,
                 sms,
+                node_sums,
             }
             .check(executor)
         },

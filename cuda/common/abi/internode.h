@@ -39,6 +39,14 @@
 //
 // There, a route is the entry of `slot_source` (see `InternodePlanView`) for the first top-k slot
 // that names an expert, and `NO_ROUTE` for any other slot.
+//
+// With node sums, the message of a low-latency combine has a record of `CallHeader::terms` times
+// `NodeTerm` for each token with a term on the node. The sums come back in the order of the
+// records. In the window's slot, the `returns_bytes` then hold:
+//
+//   uint64 [source_slots][max_tokens * topk]   by `NodeTerm::index`: where the node has that row
+//   at `records_offset`: uint32 [tokens][terms]   `node << 16 | record` in a node's first term
+//   at `own_sums_offset`: [max_tokens] rows       this node's sums for the rank's own tokens
 #ifndef CUDA_COMMON_ABI_INTERNODE_H_
 #define CUDA_COMMON_ABI_INTERNODE_H_
 
@@ -171,5 +179,34 @@ typedef struct InternodeLowLatencyCombineArgs {
   uint32_t batch_rows;
   uint32_t reserved;
 } InternodeLowLatencyCombineArgs;
+
+/// One term of a token's sum on one node.
+typedef struct NodeTerm {
+  /// The row's index among all that its source rank has dispatched, in the order of
+  /// `InternodePlanView`. It is `NO_ROUTE` if the term is left out, or is another node's.
+  uint32_t index;
+  float weight;
+} NodeTerm;
+
+enum RowPlaceShift {
+  /// A row's place in its node is `local rank << ROW_PLACE_SHIFT | offset in that rank's window`.
+  ROW_PLACE_SHIFT = 56,
+};
+
+/// A low-latency combine in which each forwarder sums its node's rows for its sources' tokens. A
+/// node's sum is `round(0 + fma(weight, row) over its terms in order)`. A token's result is
+/// `round(0 + the nodes' sums)`, in the order of their first terms.
+typedef struct InternodeSummingCombineArgs {
+  LowLatencyCombineArgs base;
+  Internode internode;
+  InternodePlanView plan;
+  /// Where each window has room for the rank's rows, unless they are lent.
+  uint64_t rows_offset;
+  /// The room for the sums of one source rank's tokens.
+  uint64_t sums_bytes;
+  /// The top of this file draws these.
+  uint64_t records_offset;
+  uint64_t own_sums_offset;
+} InternodeSummingCombineArgs;
 
 #endif  // CUDA_COMMON_ABI_INTERNODE_H_

@@ -147,7 +147,8 @@ typedef struct CallHeader {
   CallSignature signature;
   /// How many tokens the sender has in this call.
   uint32_t tokens;
-  uint32_t reserved;
+  /// In a low-latency combine with node sums, the terms in each record of the message.
+  uint32_t terms;
   /// The size of the whole message. In a low-latency message it is a multiple of 16.
   uint64_t bytes;
 } CallHeader;
@@ -233,6 +234,8 @@ typedef struct InternodeState {
   uint64_t sent[MAX_NODE_RANKS];
   /// The last low-latency call whose messages the rank has forwarded.
   uint64_t forwarded[MAX_NODE_RANKS];
+  /// The last low-latency combine for which the rank has made all its sums of the node's rows.
+  uint64_t summed[MAX_NODE_RANKS];
 
   // No peer touches the rest.
 
@@ -248,6 +251,11 @@ typedef struct InternodeState {
   /// By low-latency slot and expert rank: the value that its signal of `Internode::return_signals`
   /// has once all rows that this rank expects have arrived.
   uint64_t returns_due[MAX_LOW_LATENCY_SLOTS][MAX_RANKS];
+  /// Only the first block polls the link's signals, which may be in host memory. Here it tells the
+  /// others the last call whose messages have arrived, and by low-latency slot that whose rows
+  /// have.
+  uint64_t messages_arrived;
+  uint64_t rows_arrived[MAX_LOW_LATENCY_SLOTS];
   /// How many low-latency combines have been sent. Its parity picks the outgoing buffer.
   uint64_t combines;
   /// By outgoing buffer: it is free once this many commands have completed. With NVSHMEM, which
@@ -262,9 +270,10 @@ typedef struct InternodeState {
   uint32_t blocks_sent;
   uint32_t blocks_batched;
   uint32_t blocks_forwarded[MAX_LOW_LATENCY_SLOTS];
-  /// By node: the records that a dispatch has allocated in the message for it.
+  /// By node: the records that the send half has allocated in the message for it.
   uint32_t node_records[MAX_RANKS];
-  /// By index in `peer_order`: the chunks of rows that a combine has stored for that rank.
+  /// By index in `peer_order`, or with node sums by source slot: the chunks of rows that a combine
+  /// has stored for that rank.
   uint32_t stored_chunks[MAX_RANKS];
 } InternodeState;
 

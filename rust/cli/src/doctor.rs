@@ -1,7 +1,7 @@
 //! `ferry doctor`: places the ranks as the other commands do, and hands them to `ferry_doctor`.
 
-use anyhow::Result;
-use ferry::Rendezvous;
+use anyhow::{Result, ensure};
+use ferry::{Link, Rendezvous};
 use ferry_doctor::{Doctor, Options};
 use ferry_link::probe::TRIAL_WIRE_BYTES;
 
@@ -11,6 +11,7 @@ use crate::options::{DeviceChoice, Placement};
 
 pub fn doctor(placement: &Placement, print: fn(&str) -> Result<()>) -> Result<()> {
     let &Placement { ranks, nodes, link, device, json } = placement;
+    ensure!(!matches!(link, Some(Link::Model(_))), "--link model is for run and bench");
     let options =
         Options { link, is_cpu_only: device == DeviceChoice::Cpu, nodes, json, open_device, print };
     let doctor = Doctor::new(options, move || count_gpus(device));

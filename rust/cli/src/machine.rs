@@ -9,6 +9,7 @@ use std::{fmt, io};
 use anyhow::{Context, Result, anyhow, ensure};
 use ferry::interop::GroupExt;
 use ferry::interop::diagnostics::{resolved_link, resolved_timeout};
+use ferry::interop::emulation::for_played_peers;
 use ferry::{Device, Error, Group, GroupOptions, Link, Rendezvous};
 use ferry_bootstrap::{Bootstrap, Place};
 use ferry_core::Topology;
@@ -18,6 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::limits::MAX_THREADS_ON_A_GPU;
+use crate::modelled::{Modelled, NODE_RANKS};
 use crate::options::{DeviceChoice, Mode, Options, Placement};
 use crate::preflight::Term;
 
@@ -32,6 +34,9 @@ pub struct Machine {
     link: Option<Link>,
     sms: Option<usize>,
     mode: Mode,
+    /// Whether only rank 0 is timed, against peers that are played. Its node's ranks then share the
+    /// first GPU, and all others run on the CPU.
+    pub plays_peers: bool,
 }
 
 /// What the work of one rank is given.
@@ -40,9 +45,16 @@ pub struct Rank {
     /// Host-side collectives among the same ranks. They leave the GPU idle, and fail if a rank
     /// does.
     pub bootstrap: Bootstrap,
+    /// See [`Machine::plays_peers`].
+    pub plays_peers: bool,
 }
 
 impl Rank {
+    /// Whether the rank only rehearses the calls that another is timed on.
+    pub fn is_played(&self) -> bool {
+        self.plays_peers && self.group.rank() != 0
+    }
+
     pub fn barrier(&mut self) -> Result<()> {
         Ok(self.bootstrap.all_gather(&()).map(drop)?)
     }
@@ -61,10 +73,14 @@ pub struct Hardware {
     nodes: usize,
     /// `None` on one node.
     link: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub modelled: Option<Modelled>,
+    #[serde(skip)]
+    plays_peers: bool,
 }
 
 impl Hardware {
-    fn of(Rank { group, bootstrap }: &mut Rank, mode: Mode) -> Result<Self> {
+    fn of(Rank { group, bootstrap, plays_peers }: &mut Rank, mode: Mode) -> Result<Self> {
         let device = group.device();
         let uuids: BTreeSet<String> = bootstrap
             .all_gather(&ferry::interop::capabilities(device).uuid.to_string())?
@@ -74,11 +90,13 @@ impl Hardware {
         Ok(Self {
             device: device.kind().to_string(),
             device_name: device.name().to_owned(),
-            gpus: if is_gpu { uuids.len() } else { 0 },
+            gpus: if is_gpu && !*plays_peers { uuids.len() } else { is_gpu.into() },
             hosts: bootstrap.places().iter().map(|place| place.host).collect::<BTreeSet<_>>().len(),
             sms: is_gpu.then(|| sms_in(mode, group)),
             nodes: group.nodes().into_iter().max().map_or(1, |last| last + 1),
             link: group.link().map(|link| link.to_string()),
+            modelled: Modelled::of(group.link()),
+            plays_peers: *plays_peers,
         })
     }
 
@@ -88,8 +106,13 @@ impl Hardware {
             gpus => format!("{gpus} x {}", self.device_name),
         };
         let sms = self.sms.map(|sms| format!("{sms} SMs a rank"));
-        let nodes = self.link.as_ref().map(|link| format!("{} nodes over {link}", self.nodes));
-        [Some(device), sms, nodes].into_iter().flatten()
+        let nodes = self.link_words().map(|link| format!("{} nodes over {link}", self.nodes));
+        let played = self.plays_peers.then(|| "one rank timed against played peers".to_owned());
+        [Some(device), sms, nodes, played].into_iter().flatten()
+    }
+
+    fn link_words(&self) -> Option<String> {
+        self.modelled.map(|modelled| modelled.to_string()).or_else(|| self.link.clone())
     }
 }
 
@@ -111,12 +134,16 @@ impl fmt::Display for Hardware {
         }
         let place =
             if self.hosts == 1 { "one host".to_owned() } else { format!("{} hosts", self.hosts) };
-        let link = match &self.link {
+        let link = match self.link_words() {
             Some(link) => link,
-            None if self.hosts > 1 => "NVLink",
+            None if self.hosts > 1 => "NVLink".to_owned(),
             None => return Ok(()),
         };
-        writeln!(f, "nodes     {} on {place}, over {link}", self.nodes)
+        writeln!(f, "nodes     {} on {place}, over {link}", self.nodes)?;
+        if self.plays_peers {
+            writeln!(f, "modelled  rank 0 is timed against played peers, without NVLink's limits")?;
+        }
+        Ok(())
     }
 }
 
@@ -124,9 +151,26 @@ impl Machine {
     pub fn new(options: &Options) -> Result<Self> {
         let gpus = count_gpus(options.placement.device)?;
         let machine = Self::without_gpus(&options.placement, Rendezvous::from_env()?)?;
-        let machine = Self { gpus, sms: options.sms, mode: options.mode, ..machine };
+        let link = options.link_model.apply(machine.link)?;
+        let mut machine = Self { gpus, link, sms: options.sms, mode: options.mode, ..machine };
+        if machine.is_modelled() {
+            ensure!(!machine.is_launched(), "--link model runs in one process, without a launcher");
+            let by_ranks = options.placement.ranks.map_or(2, |ranks| (ranks / NODE_RANKS).max(2));
+            let nodes = *machine.nodes.get_or_insert(by_ranks);
+            ensure!(nodes > 1, "--link model needs at least 2 nodes");
+            machine.gpus = gpus.min(1);
+        }
         machine.device(0)?;
         Ok(machine)
+    }
+
+    pub fn is_modelled(&self) -> bool {
+        matches!(self.link, Some(Link::Model(_)))
+    }
+
+    /// How many of the first of `ranks` run on [`Machine::device`]. Any others run on the CPU.
+    pub fn ranks_on_devices(&self, ranks: usize) -> usize {
+        ranks.div_ceil(self.nodes.filter(|_| self.plays_peers).unwrap_or(1))
     }
 
     /// Places the ranks without calling the GPU's driver, which the doctor does not trust to
@@ -140,18 +184,28 @@ impl Machine {
             );
         }
         let (nodes, link) = (placement.nodes, placement.link);
-        Ok(Self { gpus: 0, launched, nodes, link, sms: None, mode: Mode::Normal })
+        Ok(Self {
+            gpus: 0,
+            launched,
+            nodes,
+            link,
+            sms: None,
+            mode: Mode::Normal,
+            plays_peers: false,
+        })
     }
 
     /// The number of ranks that the launcher has started. Without a launcher it is `default`,
-    /// raised to one rank for each node.
+    /// raised to one rank for each node, or to full nodes if peers are played.
     pub fn default_ranks(&self, default: usize) -> usize {
-        self.launched.as_ref().map_or(default.max(self.nodes.unwrap_or(1)), Rendezvous::ranks)
+        let least = self.nodes.unwrap_or(1) * if self.plays_peers { NODE_RANKS } else { 1 };
+        self.launched.as_ref().map_or(default.max(least), Rendezvous::ranks)
     }
 
     /// How many of `ranks` share a GPU, or the host's memory. Under a launcher that is taken to be one
     /// rank to a GPU if the host has several, and otherwise all of them.
     pub fn ranks_on_a_device(&self, ranks: usize) -> usize {
+        let ranks = self.ranks_on_devices(ranks);
         if self.is_launched() && self.gpus > 1 { 1 } else { ranks.div_ceil(self.gpus.max(1)) }
     }
 
@@ -176,6 +230,7 @@ impl Machine {
     /// `options` with `--sms` and `--link`.
     pub fn with_flags(&self, options: GroupOptions) -> GroupOptions {
         let options = self.sms.into_iter().fold(options, GroupOptions::sms);
+        let options = if self.plays_peers { for_played_peers(options) } else { options };
         self.link.into_iter().fold(options, GroupOptions::link)
     }
 
@@ -193,12 +248,19 @@ impl Machine {
     /// has the place of each rank under a launcher.
     pub fn topology(&self, ranks: usize, places: Option<&[Place]>) -> Result<Topology> {
         let on_a_gpu =
-            if self.gpus == 0 || self.is_launched() { 1 } else { ranks.div_ceil(self.gpus) };
+            if self.gpus == 0 || self.is_launched() { 1 } else { self.ranks_on_a_device(ranks) };
         ensure!(
             on_a_gpu <= MAX_THREADS_ON_A_GPU,
             "{on_a_gpu} ranks would share a GPU as threads, but it has hardware queues for at most \
              {MAX_THREADS_ON_A_GPU}; start them as processes, with a launcher"
         );
+        if let Some(nodes) = self.nodes.filter(|_| self.plays_peers) {
+            let is_even = ranks.is_multiple_of(nodes);
+            ensure!(
+                is_even,
+                "--link model needs equal nodes, and {nodes} do not divide {ranks} ranks"
+            );
+        }
         let nodes = self.emulated_nodes(ranks)?;
         Ok(Topology::discover(ranks, |one, other| match &nodes {
             Some(nodes) => {
@@ -229,12 +291,19 @@ impl Machine {
         let options = &self.with_flags(options);
         // Each rank has one rendezvous for its group, and one for the command's own bootstrap.
         let pairs = self.rendezvous(ranks)?.into_iter().zip(self.rendezvous(ranks)?);
-        let with_device = |pair: (Rendezvous, _)| Ok((self.device(pair.0.rank())?, pair));
+        let with_device = |pair: (Rendezvous, _)| match pair.0.rank() {
+            rank if rank < self.ranks_on_devices(ranks) => Ok((self.device(rank)?, pair)),
+            _ => Ok((Device::cpu(), pair)),
+        };
         let inputs = pairs.map(with_device).collect::<Result<Vec<_>>>()?;
         let mut outcomes = in_parallel(inputs, |(device, (for_group, for_command))| {
             let group = Group::join(&device, for_group, options)?;
             let bootstrap = Bootstrap::open(for_command, resolved_timeout(options)?)?;
-            let mut rank = Rank { group, bootstrap };
+            let mut rank = Rank { group, bootstrap, plays_peers: self.plays_peers };
+            if rank.is_played() {
+                // Rank 0 may take half of the GPU, and its node must fit beside it.
+                rank.group.set_sms((32 / self.ranks_on_devices(ranks)).max(1))?;
+            }
             match work(&mut rank) {
                 Ok(result) => {
                     Ok((Hardware::of(&mut rank, self.mode)?, rank.bootstrap.all_gather(&result)?))

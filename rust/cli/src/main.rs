@@ -7,6 +7,7 @@ mod emulation;
 mod limits;
 mod machine;
 mod memory;
+mod modelled;
 mod models;
 mod options;
 mod outline;

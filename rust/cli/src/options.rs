@@ -6,10 +6,12 @@ use std::{env, fmt};
 use clap::builder::{PossibleValuesParser, RangedI64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ferry::Link;
+use ferry::interop::emulation::LinkModel;
 use serde::Serialize;
 
 use crate::emulation::Emulation;
 use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_SMS, MAX_TOKENS, MAX_TOPK};
+use crate::modelled::ModelFlags;
 use crate::models::{MODELS, Model};
 use crate::recording::PartFlags;
 use crate::selection::Selection;
@@ -107,8 +109,15 @@ pub struct Options {
     #[command(flatten)]
     pub variant: VariantFlags,
 
+    /// In low-latency mode, let each node sum its rows of a token before they return
+    #[arg(long)]
+    pub node_sums: bool,
+
     #[command(flatten)]
     pub placement: Placement,
+
+    #[command(flatten)]
+    pub link_model: ModelFlags,
 }
 
 // The flags that all commands take. A doc comment here would show in `--help`.
@@ -124,7 +133,7 @@ pub struct Placement {
     pub nodes: Option<usize>,
 
     /// What carries tokens between nodes; by default FERRY_LINK, or auto
-    #[arg(long, value_parser = PossibleValuesParser::new(ferry_link::link_names()).try_map(|name| name.parse::<Link>()))]
+    #[arg(long, value_parser = link())]
     pub link: Option<Link>,
 
     /// The executor; auto takes a GPU if there is one
@@ -187,4 +196,12 @@ fn count(least: usize, most: usize) -> RangedI64ValueParser<usize> {
 fn model() -> impl TypedValueParser<Value = Model> {
     PossibleValuesParser::new(MODELS.map(|model| model.name))
         .try_map(|name| Model::named(&name).ok_or("no such model"))
+}
+
+fn link() -> impl TypedValueParser<Value = Link> {
+    let names = ferry_link::link_names().into_iter().chain(["model"]);
+    PossibleValuesParser::new(names).try_map(|name| match &*name {
+        "model" => Ok(Link::Model(LinkModel::DEFAULT)),
+        name => name.parse(),
+    })
 }

@@ -51,6 +51,10 @@ impl Outline {
         let variant = options
             .variant
             .resolve(options.mode == Mode::LowLatency, options.dtype == Precision::Fp8)?;
+        ensure!(
+            variant.is_none() || !options.node_sums,
+            "--node-sums is for low-latency mode; normal mode makes them unless --round-once is given"
+        );
         let ranks = options.placement.ranks.unwrap_or(defaults.ranks);
         let tokens = options.tokens.unwrap_or(defaults.tokens);
         let asked = |value: Option<usize>, of_model: fn(Model) -> usize| {
@@ -72,6 +76,7 @@ impl Outline {
             experts,
             topk,
             variant,
+            node_sums: options.node_sums,
         };
         let recorded = |name: &str, recording: Recording, shares: Vec<Range<usize>>| {
             let hidden = recording.hidden.unwrap_or(GRANITE_1B.hidden);
@@ -148,6 +153,7 @@ impl Outline {
             Term::new("--hidden", hidden),
             Term::new("--experts", experts),
             Term::new("--topk", topk),
+            Term::switch("--node-sums", self.shape.node_sums),
         ];
         terms.extend(variant.unwrap_or_default().terms());
         terms

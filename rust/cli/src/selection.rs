@@ -18,6 +18,8 @@ pub enum Operation {
     Step,
     /// A low-latency step in which each call's send and receive halves are queued separately
     Split,
+    /// With --link model, the plan, which is otherwise timed with its dispatch
+    Plan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -66,6 +68,24 @@ impl Selection {
             }
         }
         Ok(())
+    }
+
+    /// Refuses what only played peers allow, or what they do not.
+    pub fn check_for_played_peers(&self, plays_peers: bool, is_normal: bool) -> Result<()> {
+        let (op, problem) = match plays_peers && is_normal {
+            true => (
+                Operation::Step,
+                "--link model times the calls of normal mode singly, not as a step",
+            ),
+            false => (Operation::Plan, "--only plan is for normal mode with --link model"),
+        };
+        ensure!(!self.only.contains(&op), problem);
+        Ok(())
+    }
+
+    /// Only this call, with this memory.
+    pub fn narrowed(&self, op: Operation, memory: Memory) -> Self {
+        Self { only: vec![op], memory: Some(memory), ..self.clone() }
     }
 
     /// What must be the same on all ranks.

@@ -31,6 +31,9 @@ pub struct Shape {
     /// `None` in low-latency mode.
     #[serde(flatten)]
     pub variant: Option<Variant>,
+    /// See [`LowLatencyOptions::node_sums`].
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub node_sums: bool,
 }
 
 impl Shape {
@@ -64,7 +67,8 @@ impl Shape {
     /// The group's options for low-latency mode, and the size of an arena for one packed tensor.
     pub fn low_latency_options(&self, max_tokens: usize) -> Result<(GroupOptions, usize)> {
         let Self { ranks, hidden, experts, topk, .. } = *self;
-        let room = LowLatencyOptions::new(max_tokens, hidden, experts, topk);
+        let room =
+            LowLatencyOptions::new(max_tokens, hidden, experts, topk).node_sums(self.node_sums);
         Ok((GroupOptions::default().low_latency(room), room.lent_bytes(ranks)?))
     }
 
@@ -78,13 +82,17 @@ impl Shape {
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { mode, dtype, routing, part, ranks, tokens, hidden, experts, topk, variant } =
-            self;
+        let Self {
+            mode, dtype, routing, part, ranks, tokens, hidden, experts, topk, variant, ..
+        } = self;
         writeln!(
             f,
             "shape     {ranks} ranks x {tokens} tokens, hidden {hidden}, top-{topk} of {experts}, {dtype}, {mode} mode"
         )?;
         writeln!(f, "routing   {routing}{part}")?;
+        if self.node_sums {
+            writeln!(f, "calls     sums on each node")?;
+        }
         variant.unwrap_or_default().fmt(f)
     }
 }
@@ -117,6 +125,20 @@ impl Workload {
                 (0..ranks).map(|rank| self.routing.ids(rank)[slots(rank)].to_vec()).collect(),
             ),
             weights: (0..ranks).map(|rank| self.weights[rank][slots(rank)].to_vec()).collect(),
+        }
+    }
+
+    /// The workload with only the routes that begin or end on the first `ranks` ranks.
+    pub fn around_first(&self, ranks: usize) -> Self {
+        let (Shape { experts, topk, .. }, routing) = (&self.shape, &self.routing);
+        let ids = |rank: usize| {
+            let stays = |id: i64| rank < ranks || (id >= 0 && routing.rank_of(id as usize) < ranks);
+            routing.ids(rank).iter().map(|&id| if stays(id) { id } else { -1 }).collect()
+        };
+        Self {
+            shape: self.shape.clone(),
+            routing: Routing::new(*experts, *topk, (0..self.shape.ranks).map(ids).collect()),
+            weights: self.weights.clone(),
         }
     }
 

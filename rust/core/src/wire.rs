@@ -14,6 +14,8 @@ pub struct LowLatencyWire {
     pub returns_bytes: u64,
     /// The size of each of the two buffers for the rows that a combine sends.
     pub outgoing_bytes: u64,
+    /// Whether a combine returns rows straight to their source ranks, and not through forwarders.
+    pub returns_directly: bool,
 }
 
 /// The sizes and offsets of wire memory and of the window's internode tables. They are the same on
@@ -30,6 +32,8 @@ pub struct WireLayout {
     pub directory_offset: usize,
     /// Where the internode tables end in the window. The directory is the last of them.
     pub tables_end: usize,
+    /// Whether a rank exchanges puts only with its rail.
+    pub keeps_to_rails: bool,
 }
 
 impl WireLayout {
@@ -78,6 +82,7 @@ impl WireLayout {
             signals: return_signals as usize + (slots * ranks) as usize,
             directory_offset,
             tables_end: directory_offset + Directory::most_bytes(topology),
+            keeps_to_rails: !low_latency.returns_directly,
         }
     }
 }

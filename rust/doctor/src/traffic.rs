@@ -71,6 +71,7 @@ pub fn try_out(link: &mut TrialLink, peers: &[usize]) -> Failures {
                     awaited.entry(peer).and_modify(|count| *count = count.saturating_sub(1));
                     continue;
                 }
+                Event::Busy => continue,
                 Event::Ended { peer, .. } => (peer, hung_up(peer)),
                 Event::Broken { peer, cause } => (peer, cause),
             };

@@ -88,7 +88,7 @@ impl Backend for Cpu {
     }
 
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn Region>> {
-        self.allocate(bytes)
+        Ok(Box::new(Private::sparse(bytes)?))
     }
 
     fn memory_for_adapter(&self, _: usize) -> Result<Arc<dyn ForAdapter>> {

@@ -68,6 +68,22 @@ impl Window {
         Ok(())
     }
 
+    /// For timing this rank alone across nodes: raises all signals of its node's other ranks for good.
+    pub fn stop_waiting_for_node(&self) -> Result<()> {
+        let abi::Peers { local_rank, local_ranks, .. } = *self.peers();
+        let tables = [
+            offset_of!(WindowHeader, internode.entered),
+            offset_of!(WindowHeader, internode.filled),
+            offset_of!(WindowHeader, internode.freed),
+            offset_of!(WindowHeader, internode.sent),
+            offset_of!(WindowHeader, internode.forwarded),
+            offset_of!(WindowHeader, internode.summed),
+        ];
+        let others = (0..local_ranks).filter(|&other| other != local_rank);
+        let mut words = others.flat_map(|other| tables.map(|table| table + 8 * other as usize));
+        words.try_for_each(|offset| self.write(offset, bytes_of(&u64::MAX)))
+    }
+
     /// Writes what a header keeps when its signals are cleared.
     pub fn write_state(&self, topology: &Topology, traffic: &abi::Traffic) -> Result<()> {
         let rank = self.peers().rank as usize;

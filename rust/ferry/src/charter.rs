@@ -85,7 +85,10 @@ impl Choices {
         let on_or_off = |is_on: bool| (if is_on { "it on" } else { "it off" }).to_owned();
         let settings = named([
             ("Ferry's protocol", format!("{PROTOCOL}.{}", size_of::<abi::WindowHeader>())),
-            ("the device", device.kind().to_string()),
+            (
+                "the device",
+                if options.has_played_peers { "any".to_owned() } else { device.kind().to_string() },
+            ),
             ("the SM budget", or_default(options.sms)),
             ("the link's GB/s", or_default(options.link_gbps)),
             ("the link", link.to_string()),
@@ -105,6 +108,7 @@ pub fn sizes(Layouts { window, wire, slots }: &Layouts) -> Vec<Named> {
         ("the bytes of staging", window.staging.len().to_string()),
         ("the calls in flight", slots.map_or(0, |slots| slots.calls_in_flight).to_string()),
         ("the maximum tokens", slots.map_or(0, |slots| slots.max_tokens).to_string()),
+        ("node_sums", slots.is_some_and(|slots| slots.has_node_sums()).to_string()),
         ("the bytes of low-latency staging", window.low_latency.len().to_string()),
         ("the bytes of wire memory and of a connection's part", or_default(wire)),
     ])

@@ -62,6 +62,8 @@ pub struct GroupOptions {
     pub(crate) expected_bytes: Option<usize>,
     /// See [`interop::without_mnnvl`](crate::interop::without_mnnvl).
     pub(crate) mnnvl_withheld_by: Option<&'static str>,
+    /// See [`emulation::for_played_peers`](crate::interop::emulation::for_played_peers).
+    pub(crate) has_played_peers: bool,
 }
 
 impl GroupOptions {

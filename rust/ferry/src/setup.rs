@@ -77,7 +77,8 @@ fn form(
     let link = layouts.wire.as_ref().map(connect).transpose()?;
     link.iter().for_each(|link| health.watch(link));
 
-    let (budget, default_sms) = budget::agree(&hardware, whole.nodes(), options.link_gbps);
+    let hardware = if options.has_played_peers { &hardware[rank..=rank] } else { &hardware[..] };
+    let (budget, default_sms) = budget::agree(hardware, whole.nodes(), options.link_gbps);
     let charter = Charter {
         settings: choices.settings.into_iter().chain(sizes(&layouts)).collect(),
         nodes: (0..whole.ranks()).map(|rank| whole.node_of(rank)).collect(),

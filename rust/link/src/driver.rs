@@ -42,6 +42,8 @@ pub enum Event {
     /// The peer has closed a connection, and all that it sent on it has arrived. `is_last` says
     /// that it has no other connection to this rank.
     Ended { peer: usize, is_last: bool },
+    /// Puts have reached this rank that a later poll will report, so no peer counts as gone yet.
+    Busy,
     /// Puts to or from the peer are lost.
     Broken { peer: usize, cause: String },
 }

@@ -162,6 +162,7 @@ impl Machine {
                 self.leaving.entry(peer).and_modify(|leaving| leaving.since = now);
                 self.actions.push_back(Action::Raise { peer, signal });
             }
+            Event::Busy => {}
             Event::Ended { peer, is_last } => {
                 self.note(peer, now, |leaving| leaving.is_awaited &= !is_last)
             }

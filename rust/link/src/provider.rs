@@ -59,6 +59,12 @@ pub trait Connection: Send + Sync {
     /// and must be restored before [`Connection::reconnect`].
     fn wire(&self) -> Option<&WireMemory>;
 
+    /// From now on plays the peers' puts, instead of exchanging any with them. Returns false unless
+    /// the link is the modelled one.
+    fn play_peers(&self) -> bool {
+        false
+    }
+
     /// Closes the connections to the peers at once, without waiting for the puts under way.
     fn abandon(&self);
 
@@ -115,14 +121,14 @@ impl From<Error> for Refusal {
     }
 }
 
-/// The ranks that `rank` exchanges puts with. Normal mode needs only its rail. Low-latency calls
-/// need every rank of the other nodes.
+/// The ranks that `rank` exchanges puts with. Normal mode needs only its rail. A low-latency
+/// combine needs every rank of the other nodes, unless it sums on each node.
 pub(crate) fn peers_of(rank: usize, topology: &Topology, layout: &WireLayout) -> Vec<usize> {
     let is_remote = |&peer: &usize| {
         topology.node_of(peer) != topology.node_of(rank) && !topology.is_masked(peer)
     };
-    match layout.sizes.message_bytes {
-        0 => topology.rail(rank),
-        _ => (0..topology.ranks()).filter(is_remote).collect(),
+    match layout.keeps_to_rails {
+        true => topology.rail(rank),
+        false => (0..topology.ranks()).filter(is_remote).collect(),
     }
 }

@@ -22,6 +22,11 @@ use crate::proxy_queue::ProxyQueue;
 pub trait Connector: Send + Sync + 'static {
     /// Connects this rank to the request's peers. All ranks call it together.
     fn connect(&self, bootstrap: &mut Bootstrap, request: &Request) -> Result<Opened, Refusal>;
+
+    /// See [`Connection::play_peers`].
+    fn play_peers(&self) -> bool {
+        false
+    }
 }
 
 /// A connected driver, ready for a proxy.
@@ -129,6 +134,10 @@ impl<C: Connector> Connection for Proxied<C> {
 
     fn wire(&self) -> Option<&WireMemory> {
         Some(&self.wire)
+    }
+
+    fn play_peers(&self) -> bool {
+        self.connector.play_peers()
     }
 
     fn abandon(&self) {

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use ferry_core::{Error, Result};
 
+use crate::model::{LinkModel, ModelProvider};
 use crate::probe::Demand;
 use crate::provider::Provider;
 use crate::{libfabric, nvshmem, simulated, tcp, verbs};
@@ -32,6 +33,9 @@ pub enum Link {
     Simulated(u64),
     /// RDMA through libfabric, for AWS's Elastic Fabric Adapter (EFA).
     Libfabric,
+    /// For `ferry bench`: the threads of one process, with puts held to a rate and a latency.
+    #[doc(hidden)]
+    Model(LinkModel),
 }
 
 /// One link of the table.
@@ -103,6 +107,17 @@ static TABLE: &[Row] = &[
         selection: Selection::Hidden,
         provider: |link| match link {
             Link::Simulated(seed) => Box::new(simulated::SimulatedProvider { seed }),
+            _ => unreachable!("a row gets its own variant"),
+        },
+    },
+    Row {
+        link: Link::Model(LinkModel::DEFAULT),
+        name: "model",
+        title: "the modelled link",
+        does_not_work: "the modelled link does not work",
+        selection: Selection::Hidden,
+        provider: |link| match link {
+            Link::Model(model) => Box::new(ModelProvider(model)),
             _ => unreachable!("a row gets its own variant"),
         },
     },

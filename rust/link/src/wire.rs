@@ -24,6 +24,31 @@ pub fn load(device: &Device, memory: &WireMemory, offset: u64, bytes: usize) -> 
     on_gpu(device, memory, offset, bytes)?.read()
 }
 
+/// Copies between two wire memories of this process, each with an offset, and waits for the copy. `gpu`
+/// is needed if either is on a GPU.
+pub fn copy(
+    gpu: Option<&Device>,
+    (to, to_offset): (&WireMemory, u64),
+    (from, from_offset): (&WireMemory, u64),
+    bytes: u64,
+) -> Result<()> {
+    let gpu = || gpu.expect("wire memory on a GPU comes with one");
+    let tensor = |memory, offset| on_gpu(gpu(), memory, offset, bytes as usize);
+    let on_host = |memory: &WireMemory| memory.is_on_host().then(|| HostWire::new(memory.clone()));
+    let (read, written) = (from_offset..from_offset + bytes, to_offset..to_offset + bytes);
+    match (on_host(to), on_host(from)) {
+        _ if bytes == 0 => {}
+        (Some(to), Some(from)) => to.write(written, |to| to.copy_from_slice(from.read(read))),
+        (Some(to), None) => to.write(written, |to| from.read(gpu(), from_offset as usize, to))?,
+        (None, Some(from)) => tensor(to, to_offset)?.write(from.read(read))?,
+        (None, None) => {
+            tensor(to, to_offset)?.copy_from(&tensor(from, from_offset)?)?;
+            gpu().synchronize()?;
+        }
+    }
+    Ok(())
+}
+
 fn on_gpu(device: &Device, memory: &WireMemory, offset: u64, bytes: usize) -> Result<Tensor> {
     assert!(offset as usize + bytes <= memory.bytes());
     let address = (memory.address() + offset) as *mut _;

@@ -105,6 +105,7 @@ impl Launch {
             Kernel::LowLatencyCombine(args) => &mut args.call,
             Kernel::InternodeLowLatencyDispatch(args) => &mut args.base.call,
             Kernel::InternodeLowLatencyCombine(args) => &mut args.base.call,
+            Kernel::InternodeSummingCombine(args) => &mut args.base.call,
             _ => unreachable!("only this crate makes calls"),
         };
         call.halves = halves;

@@ -1,6 +1,6 @@
 //! Checks a low-latency combine, and turns it into a kernel.
 
-use ferry_core::{DType, Result, abi, check_hidden, check_limit, check_topk};
+use ferry_core::{DType, Error, Result, abi, check_hidden, check_limit, check_topk};
 use ferry_executor::{LaunchContext, Tensor, interop};
 
 use crate::call::{Call, Common, Launch, transport_of};
@@ -11,7 +11,9 @@ use crate::slots::Slots;
 /// uses the rest.
 ///
 /// A token's result is the sum of `weight * row` over its routed slots, as fused multiply-adds in
-/// `f32` in slot order, rounded once to nearest even.
+/// `f32` in slot order, rounded once to nearest even. With
+/// [`node_sums`](crate::LowLatencyOptions::node_sums), each node's slots are summed and rounded so,
+/// and those sums are added in the order of their first slots.
 #[derive(Debug)]
 #[must_use]
 pub struct LowLatencyCombine<'i, 'o> {
@@ -28,7 +30,7 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
     /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
     ///
     /// If `input` is lent (zero-copy), the tokens' source ranks read it in place. That needs a
-    /// group on one node, a call that is not split into halves, and an `input` that does not
+    /// group on one node or with node sums, a call that is not split into halves, and an `input` that does not
     /// overlap `output`.
     pub fn new(
         plan: &'o LowLatencyPlan,
@@ -66,6 +68,10 @@ pub fn combine<'o>(
 ) -> Result<Call<'o, ()>> {
     let LowLatencyCombine { plan, input, weights, output, topk_idx, wait_ns } = request;
     plan.provenance.check("the plan", context)?;
+    if split && slots.has_node_sums() {
+        let problem = "the group has node sums, whose rows cross the wire only in the receive half";
+        return Err(Error::invalid("a split combine", problem));
+    }
     let (columns, dtype) = (input.columns(), input.dtype());
     let (tokens, terms) = match topk_idx {
         Some(ids) => (ids.rows(), check_topk(ids.columns())?),
@@ -81,7 +87,7 @@ pub fn combine<'o>(
     let transport = transport_of(context);
     // The receive half may read the input only if that cannot have changed since the send half. The
     // caller may reuse the input of a split call, and an output that overlaps it overwrites it.
-    let may_lend = !split && transport.reads_in_place() && !overlap(input, output);
+    let may_lend = !split && transport.reads_in_place(slots) && !overlap(input, output);
     let lent = context.window.offset_of(input).filter(|offset| may_lend && offset % 16 == 0);
     let common = Common {
         operation: abi::OP_LOW_LATENCY_COMBINE,
@@ -96,7 +102,8 @@ pub fn combine<'o>(
         scale_columns: 0,
         vector_bytes: row_bytes,
         routers: 0,
-        moved_rows: if lent.is_some() {
+        // A forwarder has as many rows to sum, whether or not they are lent.
+        moved_rows: if lent.is_some() && !slots.has_node_sums() {
             0
         } else {
             plan.shape.ranks * plan.shape.max_tokens * plan.shape.topk

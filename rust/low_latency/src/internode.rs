@@ -4,7 +4,7 @@ use ferry_core::{Kernel, Result, abi};
 use ferry_executor::LaunchContext;
 
 use crate::plan::LowLatencyPlan;
-use crate::shape::Shape;
+use crate::shape::{NodeSums, Shape};
 use crate::slots::Slots;
 use crate::transport::{COMBINE, DISPATCH, Geometry, Transport};
 
@@ -48,8 +48,8 @@ impl Transport for abi::Internode {
         })
     }
 
-    fn reads_in_place(&self) -> bool {
-        false
+    fn reads_in_place(&self, slots: &Slots) -> bool {
+        slots.has_node_sums()
     }
 
     fn combine_table_bytes(&self) -> u32 {
@@ -63,6 +63,23 @@ impl Transport for abi::Internode {
         plan: &LowLatencyPlan,
         args: abi::LowLatencyCombineArgs,
     ) -> Result<Kernel> {
+        if slots.has_node_sums() {
+            let sums =
+                NodeSums::new(plan.shape, args.row_bytes, self.node_count, self.source_slots);
+            slots.check_fit(COMBINE, sums.message_bytes, self.message_bytes)?;
+            slots.check_fit(COMBINE, sums.returns_bytes, self.returns_bytes)?;
+            slots.check_fit(COMBINE, sums.outgoing_bytes, self.outgoing_bytes)?;
+            slots.check_fit(COMBINE, sums.rows_bytes, slots.rows_bytes)?;
+            return Ok(Kernel::InternodeSummingCombine(abi::InternodeSummingCombineArgs {
+                base: args,
+                internode: *self,
+                plan: plan_view(context, plan),
+                rows_offset: args.call.slots_offset + u64::from(slots.count()) * slots.slot_bytes,
+                sums_bytes: sums.sums_bytes,
+                records_offset: sums.records_offset,
+                own_sums_offset: sums.own_sums_offset,
+            }));
+        }
         let (row, per_source) = (u64::from(args.staged_bytes), plan.shape.most_rows_per_source());
         slots.check_fit(COMBINE, plan.shape.most_routes() * row, self.returns_bytes)?;
         slots.check_fit(COMBINE, per_source * row, self.outgoing_bytes)?;

@@ -50,7 +50,7 @@ impl Transport for OneNode {
         Kernel::LowLatencyDispatch(args)
     }
 
-    fn reads_in_place(&self) -> bool {
+    fn reads_in_place(&self, _: &Slots) -> bool {
         true
     }
 

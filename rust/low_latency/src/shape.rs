@@ -64,6 +64,43 @@ impl Shape {
     }
 }
 
+/// The sizes and offsets of a combine with node sums. `abi::InternodeSummingCombineArgs` and
+/// `LowLatencyWire` describe them.
+pub struct NodeSums {
+    pub message_bytes: u64,
+    pub returns_bytes: u64,
+    pub outgoing_bytes: u64,
+    pub rows_bytes: u64,
+    pub sums_bytes: u64,
+    pub records_offset: u64,
+    pub own_sums_offset: u64,
+}
+
+impl NodeSums {
+    /// A combine may have more terms for a token than its dispatch had top-k slots, so there is room
+    /// for the most.
+    pub fn new(shape: Shape, row_bytes: u32, nodes: u32, source_slots: u32) -> Self {
+        let terms = u64::from(shape.max_tokens * abi::MAX_TOPK);
+        let sums_bytes = rows(shape.max_tokens.into(), row_bytes);
+        let records_offset = words(2 * u64::from(source_slots) * shape.most_routes());
+        let own_sums_offset = records_offset + words(terms);
+        Self {
+            message_bytes: u64::from(abi::CALL_HEADER_BYTES) + words(2 * terms),
+            returns_bytes: (own_sums_offset + sums_bytes).max(u64::from(nodes - 1) * sums_bytes),
+            outgoing_bytes: u64::from(source_slots - 1) * sums_bytes,
+            rows_bytes: rows(u64::from(shape.ranks) * shape.most_rows_per_source(), row_bytes),
+            sums_bytes,
+            records_offset,
+            own_sums_offset,
+        }
+    }
+}
+
+/// The bytes of a part that holds `count` rows, each padded to 16 bytes.
+pub fn rows(count: u64, row_bytes: u32) -> u64 {
+    (count * u64::from(row_bytes.next_multiple_of(16))).next_multiple_of(ALIGNMENT)
+}
+
 /// The bytes of a part that holds `count` words of 32 bits.
 fn words(count: u64) -> u64 {
     (4 * count).next_multiple_of(ALIGNMENT)

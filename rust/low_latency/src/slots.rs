@@ -5,7 +5,7 @@ use ferry_core::{
     check_limit, check_ranks, check_topk, staged_bytes,
 };
 
-use crate::shape::{ALIGNMENT, Shape, check_max_tokens};
+use crate::shape::{ALIGNMENT, NodeSums, Shape, check_max_tokens, rows};
 
 /// The largest low-latency call that a group is to serve, from which its slots are sized.
 /// A call of another shape works too, if it fits in the same bytes.
@@ -18,13 +18,22 @@ pub struct LowLatencyOptions {
     topk: usize,
     calls_in_flight: usize,
     element_bytes: usize,
+    node_sums: bool,
 }
 
 impl LowLatencyOptions {
     /// For calls in which each rank has up to `max_tokens` tokens of `hidden` elements, and each
     /// token chooses `topk` of the group's `experts`.
     pub fn new(max_tokens: usize, hidden: usize, experts: usize, topk: usize) -> Self {
-        Self { max_tokens, hidden, experts, topk, calls_in_flight: 2, element_bytes: 2 }
+        Self {
+            max_tokens,
+            hidden,
+            experts,
+            topk,
+            calls_in_flight: 2,
+            element_bytes: 2,
+            node_sums: false,
+        }
     }
 
     /// How many calls may be sent and not yet received, from 2, the default, to 8. A call may begin
@@ -36,6 +45,16 @@ impl LowLatencyOptions {
     /// The bytes of the widest element that any call sends. By default 2, as for BF16.
     pub fn element_bytes(self, bytes: usize) -> Self {
         Self { element_bytes: bytes, ..self }
+    }
+
+    /// Across nodes, lets each node sum its rows of a token before they return in a combine. A token
+    /// then crosses the wire once for each node, and a rank connects only to its own rail.
+    ///
+    /// Each node's sum is rounded, so results depend on which ranks share a node. A combine cannot be
+    /// split into halves. Each window gets room for all rows that its rank may receive, which is at
+    /// most [`LowLatencyOptions::lent_bytes`]. On one node the option changes nothing.
+    pub fn node_sums(self, node_sums: bool) -> Self {
+        Self { node_sums, ..self }
     }
 
     /// The bytes that this mode adds to the window of each of `ranks` ranks on one node.
@@ -79,6 +98,8 @@ pub struct Slots {
     pub max_tokens: u32,
     /// What the slots need in wire memory. It is all zeros on one node.
     pub wire: LowLatencyWire,
+    /// With node sums, the room for a combine's rows, which follows the slots. Otherwise 0.
+    pub rows_bytes: u64,
 }
 
 impl Slots {
@@ -91,20 +112,35 @@ impl Slots {
             2,
             abi::MAX_CALLS_IN_FLIGHT,
         )?;
-        let (needed, wire) = if topology.nodes() == 1 {
+        let (needed, wire, rows_bytes) = if topology.nodes() == 1 {
             let needed = shape.dispatch_offsets(staged)[2].max(shape.combine_offsets(row_bytes)[1]);
-            (needed, LowLatencyWire::default())
+            (needed, LowLatencyWire::default(), 0)
         } else {
-            let (needed, wire) = internode_room(topology, shape, row_bytes, staged);
-            (needed, LowLatencyWire { slots: 2 * calls_in_flight, ..wire })
+            let dispatched = shape.message_offsets(topology.max_node_size() as u32, staged)[1];
+            let (wire, rows_bytes) = match options.node_sums {
+                true => room_for_node_sums(topology, shape, row_bytes),
+                false => (room_for_single_rows(shape, row_bytes), 0),
+            };
+            let message_bytes = dispatched.max(wire.message_bytes);
+            let needed = topology.source_slots() as u64 * (message_bytes + 8) + wire.returns_bytes;
+            (
+                needed,
+                LowLatencyWire { slots: 2 * calls_in_flight, message_bytes, ..wire },
+                rows_bytes,
+            )
         };
         let slot_bytes = needed.next_multiple_of(ALIGNMENT);
-        Ok(Self { calls_in_flight, slot_bytes, max_tokens: shape.max_tokens, wire })
+        Ok(Self { calls_in_flight, slot_bytes, max_tokens: shape.max_tokens, wire, rows_bytes })
     }
 
-    /// The bytes of all slots together.
+    /// The bytes of all slots together, and of what follows them.
     pub fn bytes(&self) -> usize {
-        self.count() as usize * self.slot_bytes as usize
+        self.count() as usize * self.slot_bytes as usize + self.rows_bytes as usize
+    }
+
+    /// Whether each node sums its rows in a combine.
+    pub fn has_node_sums(&self) -> bool {
+        self.rows_bytes > 0
     }
 
     pub(crate) fn count(&self) -> u32 {
@@ -123,23 +159,24 @@ impl Slots {
     }
 }
 
-/// Across nodes: the bytes of a slot in the window, and the sizes of its parts in wire memory.
-fn internode_room(
-    topology: &Topology,
-    shape: Shape,
-    row_bytes: u32,
-    staged_bytes: u32,
-) -> (u64, LowLatencyWire) {
-    let rows = |count: u64| {
-        (count * u64::from(row_bytes.next_multiple_of(16))).next_multiple_of(ALIGNMENT)
-    };
+/// What a combine across nodes needs if each row returns by itself.
+fn room_for_single_rows(shape: Shape, row_bytes: u32) -> LowLatencyWire {
     let per_source = shape.most_rows_per_source();
     let usual = (2 * shape.most_routes()).min(u64::from(shape.ranks - 1) * per_source);
-    let wire = LowLatencyWire {
-        slots: 0,
-        message_bytes: shape.message_offsets(topology.max_node_size() as u32, staged_bytes)[1],
-        returns_bytes: rows(shape.most_routes()),
-        outgoing_bytes: rows(usual + per_source),
-    };
-    (topology.source_slots() as u64 * (wire.message_bytes + 8) + wire.returns_bytes, wire)
+    LowLatencyWire {
+        returns_bytes: rows(shape.most_routes(), row_bytes),
+        outgoing_bytes: rows(usual + per_source, row_bytes),
+        returns_directly: true,
+        ..LowLatencyWire::default()
+    }
+}
+
+/// What it needs if each node sums its rows. Also returns [`Slots::rows_bytes`].
+fn room_for_node_sums(topology: &Topology, shape: Shape, row_bytes: u32) -> (LowLatencyWire, u64) {
+    let sums =
+        NodeSums::new(shape, row_bytes, topology.nodes() as u32, topology.source_slots() as u32);
+    let NodeSums { message_bytes, returns_bytes, outgoing_bytes, rows_bytes, .. } = sums;
+    let wire =
+        LowLatencyWire { message_bytes, returns_bytes, outgoing_bytes, ..Default::default() };
+    (wire, rows_bytes)
 }

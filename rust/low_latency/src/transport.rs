@@ -50,7 +50,7 @@ pub trait Transport {
 
     /// Whether a combine's receive half can read rows from the expert rank's input, without
     /// a copy into the low-latency slot.
-    fn reads_in_place(&self) -> bool;
+    fn reads_in_place(&self, slots: &Slots) -> bool;
 
     /// The shared memory that a combine needs for its tables.
     fn combine_table_bytes(&self) -> u32;

@@ -156,6 +156,26 @@ pub fn low_latency_combine<T: Real, R: AsRef<[T]>>(
     )
 }
 
+/// [`low_latency_combine`] with sums on each node, given the node of each rank. Each node's slots are
+/// summed and rounded, and those sums are added in the order of their first slots.
+pub fn low_latency_node_sums<T: Real, R: AsRef<[T]>>(
+    routing: &Routing,
+    nodes: &[usize],
+    token: Token,
+    hidden: usize,
+    weights: &[f32],
+    mut row_of: impl FnMut(usize) -> R,
+) -> Vec<T> {
+    let mut by_node: BTreeMap<usize, (usize, Vec<(f32, R)>)> = BTreeMap::new();
+    for (slot, expert) in routing.routed_slots(token) {
+        let (_, terms) =
+            by_node.entry(nodes[routing.rank_of(expert)]).or_insert((slot, Vec::new()));
+        terms.push((weights[slot], row_of(expert)));
+    }
+    let by_first_slot: BTreeMap<_, _> = by_node.into_values().collect();
+    combine(hidden, by_first_slot.into_values().map(|terms| partial_sum(hidden, terms)))
+}
+
 // Without the FMA instruction, `mul_add` is a library call per element, with the same result.
 #[multiversion(targets("x86_64+avx2+fma"))]
 fn accumulate<T: Real>(sums: &mut [f32], weight: f32, row: &[T]) {

@@ -9,7 +9,7 @@
 //! | Where does an expert live? | [`Routing::local_experts`], [`Routing::rank_of`] |
 //! | What does layout count? | [`Routing::layout`] |
 //! | Which token is each dispatched row? | [`Routing::rank_plan`], [`Routing::expert_plan`], [`Routing::packed`] |
-//! | What does combine give? | [`combine`] of the [`returned_rows`], from each expert rank's row or [`partial_sum`]; [`combine_once`]; [`low_latency_combine`] |
+//! | What does combine give? | [`combine`] of the [`returned_rows`], from each expert rank's row or [`partial_sum`]; [`combine_once`]; [`low_latency_combine`]; [`low_latency_node_sums`] |
 //! | What is the dense form of a routing, and what is gathered from it? | [`Routing::by_expert`], [`Routing::gathered_from_map`], [`Routing::gathered_from_ids`] |
 //! | What does the FP8 cast give? | [`quantize`] |
 
@@ -21,8 +21,8 @@ mod plan;
 mod routing;
 
 pub use combine::{
-    Real, combine, combine_once, low_latency_combine, partial_sum, returned_rows,
-    returned_rows_by_slot,
+    Real, combine, combine_once, low_latency_combine, low_latency_node_sums, partial_sum,
+    returned_rows, returned_rows_by_slot,
 };
 pub use fp8::{Quantized, SCALE_BLOCK, ScaleFormat, from_e4m3, quantize, to_e4m3};
 pub use layout::Layout;

@@ -6,7 +6,9 @@ use ferry::{
     Cast, DType, Group, GroupOptions, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions,
     LowLatencyPlan, Tensor,
 };
-use ferry_reference::{Real, Routing, ScaleFormat, Token, low_latency_combine, quantize};
+use ferry_reference::{
+    Real, Routing, ScaleFormat, Token, low_latency_combine, low_latency_node_sums, quantize,
+};
 use ferry_test_support::{
     Executor, Memory, Pattern, Slab, finish_calls, id_bytes, options, random_bytes, random_reals,
     random_weights, rng, with_real,
@@ -56,6 +58,7 @@ pub struct Scenario {
     pub timed: bool,
     pub misaligned: bool,
     pub sms: usize,
+    pub node_sums: bool,
 }
 
 /// A small step, which the tests vary.
@@ -75,6 +78,7 @@ pub const BASE: Scenario = Scenario {
     timed: false,
     misaligned: false,
     sms: 4,
+    node_sums: false,
 };
 
 /// How a step's calls are made: whole or split into send and receive halves, and where the experts'
@@ -97,6 +101,7 @@ impl Scenario {
     pub fn room(&self) -> LowLatencyOptions {
         LowLatencyOptions::new(self.max_tokens, self.hidden, self.experts, self.topk)
             .element_bytes(self.input.size().max(self.combined.size()))
+            .node_sums(self.node_sums)
     }
 
     pub fn options(&self) -> GroupOptions {
@@ -137,6 +142,8 @@ pub struct Step {
     pub scenario: Scenario,
     /// The ranks that the group has masked.
     pub masked: Vec<usize>,
+    /// The node of each rank, if nodes sum their rows.
+    summing_nodes: Option<Vec<usize>>,
     way: Way,
     rank: usize,
     pub dispatch: DispatchTensors,
@@ -215,6 +222,7 @@ impl Step {
         Ok(Self {
             scenario: s,
             masked: group.masked(),
+            summing_nodes: (s.node_sums && group.link().is_some()).then(|| group.nodes()),
             way,
             rank,
             dispatch: DispatchTensors {
@@ -250,7 +258,7 @@ impl Step {
             true => group.send_dispatch(self.dispatch.request())?.receive()?,
             false => group.low_latency_dispatch(self.dispatch.request())?,
         };
-        match self.way.split {
+        match self.way.split && self.summing_nodes.is_none() {
             true => group.send_combine(self.combine.request(&plan))?.receive()?,
             false => group.low_latency_combine(self.combine.request(&plan))?,
         }
@@ -390,10 +398,13 @@ impl Step {
         for token in remaining.tokens(self.rank) {
             let weights = random_weights((seed, token), terms);
             slab.give(&tensors.weights, token.index, &weights);
-            let result: Vec<T> =
-                low_latency_combine(&remaining, token, s.hidden, &weights, |expert| {
-                    row(token, expert)
-                });
+            let row_of = |expert| row(token, expert);
+            let result: Vec<T> = match &self.summing_nodes {
+                Some(nodes) => {
+                    low_latency_node_sums(&remaining, nodes, token, s.hidden, &weights, row_of)
+                }
+                None => low_latency_combine(&remaining, token, s.hidden, &weights, row_of),
+            };
             slab.expect(&tensors.output, token.index, &result);
         }
     }

@@ -38,14 +38,14 @@ fn measure_rank(
     selection: &Selection,
     memory: Memory,
 ) -> Result<Measured> {
-    let group = &mut rank.group;
+    let (group, plays_peers) = (&rank.group, rank.plays_peers);
     let (shape, device) = (&workload.shape, group.device().clone());
     let (hidden, capacity) = (shape.hidden, shape.ranks * shape.tokens.max(1));
     let experts = group.local_experts(shape.experts).len();
     let (dtype, scale_columns) = shape.dispatched();
     let (ids, weights) = workload.upload(&device, group.rank())?;
-    let input = random_tensor(group, Memory::Caller, ids.rows(), hidden, DType::BF16)?;
-    let results = random_tensor(group, memory, experts * capacity, hidden, DType::BF16)?;
+    let input = random_tensor(rank, Memory::Caller, ids.rows(), hidden, DType::BF16)?;
+    let results = random_tensor(rank, memory, experts * capacity, hidden, DType::BF16)?;
     let mut received = device.empty(experts * capacity, hidden, dtype)?;
     let mut scales = device.empty(experts * scale_columns, capacity, DType::F32)?;
     let mut output = device.empty(ids.rows(), hidden, DType::BF16)?;
@@ -66,15 +66,17 @@ fn measure_rank(
             true => group.send_combine(request)?.receive(),
         }
     };
+    let group = &mut rank.group;
     let before = group.traffic()?.wire_rows;
     let plan = dispatch(group, false)?;
     let wire_rows = group.traffic()?.wire_rows - before;
     let rows = plan.rows_per_expert().read::<i32>()?.into_iter().sum::<i32>() as usize;
-    // Combine sends a row over the wire for each top-k slot whose expert is on another node.
+    // Without node sums, combine sends a row for each top-k slot whose expert is on another node.
     let (routing, nodes) = (&workload.routing, group.nodes());
     let experts = routing.tokens(group.rank()).flat_map(|token| routing.experts_of(token));
     let returned =
         experts.filter(|&expert| nodes[routing.rank_of(expert)] != nodes[group.rank()]).count();
+    let returned = if shape.node_sums { wire_rows as usize } else { returned };
     let token_bytes = ids.rows() * 2 * hidden;
     let dispatched = [
         token_bytes,
@@ -101,12 +103,15 @@ fn measure_rank(
         let samples = sample(rank, all_bytes, |group| combine(group, &plan, false))?;
         calls.push(measurement(Operation::Combine, samples, combined));
     }
-    // A split combine copies its input, even if that is lent.
+    // A split combine copies its input, even if that is lent. Node sums do not allow one.
     let split = (memory == Memory::Caller).then_some(Operation::Split);
-    for op in [Operation::Step].into_iter().chain(split).filter(|&op| selection.has(op, true)) {
+    let is_timed = |&op: &Operation| selection.has(op, op == Operation::Step || !shape.node_sums);
+    for op in [Operation::Step].into_iter().chain(split).filter(is_timed) {
         let split = op == Operation::Split;
         let step = |group: &mut Group| {
-            dispatch(group, split).and_then(|plan| combine(group, &plan, split))
+            let new = dispatch(group, split)?;
+            // The messages of played peers name the plan of their rehearsal.
+            combine(group, if plays_peers { &plan } else { &new }, split)
         };
         calls.push(measurement(op, sample(rank, all_bytes, step)?, both));
     }

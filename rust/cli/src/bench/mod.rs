@@ -6,6 +6,7 @@ mod footprint;
 mod low_latency;
 mod measurement;
 mod normal;
+mod played;
 mod report;
 mod schedule;
 mod socket;
@@ -30,7 +31,7 @@ use crate::output::{print, write};
 use crate::preflight::{self, Proposal, Term};
 use crate::selection::Selection;
 use crate::sweep::Sweep;
-use crate::workload::DECODE_TOKENS;
+use crate::workload::{DECODE_TOKENS, Workload};
 
 /// Prints each point as soon as it is measured. If one fails, the chart still shows the earlier
 /// ones.
@@ -116,7 +117,8 @@ fn progress_bar(points: usize, is_shown: bool) -> ProgressBar {
 
 /// `swept` lists all points of the sweeps.
 fn propose(options: &Options, selection: &Selection, swept: &Term) -> Result<Proposal> {
-    let (machine, emulation) = (Machine::new(options)?, Emulation::from_env());
+    let (mut machine, emulation) = (Machine::new(options)?, Emulation::from_env());
+    machine.plays_peers = machine.is_modelled();
     ensure!(
         machine.gpus > 0 || emulation.facts().next().is_none(),
         "--own-gpu and --far-data, and their variables, need a GPU"
@@ -128,6 +130,7 @@ fn propose(options: &Options, selection: &Selection, swept: &Term) -> Result<Pro
         &Defaults { ranks: machine.default_ranks(ranks), tokens, built_in: false },
     )?;
     selection.check(outline.shape.variant)?;
+    selection.check_for_played_peers(machine.plays_peers, options.mode == Mode::Normal)?;
     let footprint = match outline.shape.variant {
         Some(variant) => footprint::normal(&machine, &outline, variant, selection)?,
         None => {
@@ -150,14 +153,18 @@ fn measure(
 ) -> Result<Option<Report>> {
     let (machine, workload) = preflight::check(propose(options, selection, swept))?;
     let machine = &machine;
-    let (hardware, measured) = match workload.shape.variant {
-        Some(variant) => normal::measure(machine, &workload, variant, selection)?,
-        None => low_latency::measure(machine, &workload, selection)?,
+    let in_one_group = |workload: &Workload, selection: &Selection| match workload.shape.variant {
+        Some(variant) => normal::measure(machine, workload, variant, selection),
+        None => low_latency::measure(machine, workload, selection),
+    };
+    let (hardware, measured) = match machine.plays_peers {
+        true => played::measure(machine, &workload, selection, in_one_group)?,
+        false => in_one_group(&workload, selection)?,
     };
     if !machine.reports() {
         return Ok(None);
     }
-    let ranks = workload.shape.ranks;
+    let ranks = measured.len();
     let known = copy_rates.get(&ranks).copied();
     let copy_gbps = known.map_or_else(|| timing::copy_gbps(machine, &hardware, ranks), Ok)?;
     copy_rates.insert(ranks, copy_gbps);

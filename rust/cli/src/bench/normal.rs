@@ -79,16 +79,18 @@ struct Calls<'a> {
     /// The rows in use, and the rows of the tensors on the experts' side.
     rows: usize,
     room: usize,
+    is_played: bool,
 }
 
 impl<'a> Calls<'a> {
-    fn new(group: &mut Group, job: &'a Job) -> Result<Self> {
+    fn new(rank: &mut Rank, job: &'a Job) -> Result<Self> {
+        let group = &mut rank.group;
         let (shape, rows) = (&job.workload.shape, job.rows[group.rank()]);
         let (room, (dtype, scale_columns)) = (job.max_rows.unwrap_or(rows), shape.dispatched());
         let (ids, weights) = job.workload.upload(group.device(), group.rank())?;
         let layout = (!job.variant.fused).then(|| group.layout(&ids, shape.experts)).transpose()?;
         let random =
-            |rows, columns, dtype| random_tensor(group, Memory::Caller, rows, columns, dtype);
+            |rows, columns, dtype| random_tensor(rank, Memory::Caller, rows, columns, dtype);
         Ok(Self {
             input: random(ids.rows(), shape.hidden, dtype)?,
             input_scales: random(ids.rows(), scale_columns, DType::F32)?,
@@ -99,6 +101,7 @@ impl<'a> Calls<'a> {
             layout,
             rows,
             room,
+            is_played: rank.is_played(),
         })
     }
 
@@ -120,18 +123,30 @@ impl<'a> Calls<'a> {
     fn returned(&self, group: &Group, memory: Memory) -> Result<(Tensor, Tensor)> {
         let hidden = self.input.columns();
         let mut results = empty_tensor(group, memory, self.room, hidden, DType::BF16)?;
-        randomise(group.device(), &mut results, self.rows)?;
+        randomise(group.device(), &mut results, if self.is_played { 0 } else { self.rows })?;
         Ok((results, group.device().empty(self.ids.rows(), hidden, DType::BF16)?))
     }
 
+    fn dispatch_options<'s>(&'s self, scales: &'s mut Tensor) -> DispatchOptions<'s> {
+        let plain = DispatchOptions::default();
+        if scales.columns() > 0 { plain.scales(&self.input_scales, scales) } else { plain }
+    }
+
+    fn plan(&self, group: &mut Group) -> ferry::Result<Plan> {
+        let Some(layout) = &self.layout else {
+            let layout = group.layout(&self.ids, self.job.workload.shape.experts)?;
+            return group.plan(&layout, &self.plan_options());
+        };
+        group.plan(layout, &self.plan_options())
+    }
+
+    /// Plans and dispatches.
     fn dispatch(
         &self,
         group: &mut Group,
         (output, scales): &mut (Tensor, Tensor),
     ) -> ferry::Result<Plan> {
-        let (plain, plan_options) = (DispatchOptions::default(), self.plan_options());
-        let options =
-            if scales.columns() > 0 { plain.scales(&self.input_scales, scales) } else { plain };
+        let (options, plan_options) = (self.dispatch_options(scales), self.plan_options());
         let Some(layout) = &self.layout else {
             let (ids, experts) = (&self.ids, self.job.workload.shape.experts);
             return group.plan_and_dispatch(
@@ -169,12 +184,20 @@ impl<'a> Calls<'a> {
     ) -> Result<Vec<f64>> {
         let group = &mut rank.group;
         if op == Operation::Combine {
-            let mut returned = self.returned(group, memory)?;
-            let layout = group.layout(&self.ids, self.job.workload.shape.experts)?;
-            let plan = group.plan(&layout, &self.plan_options())?;
+            let (mut returned, plan) = (self.returned(group, memory)?, self.plan(group)?);
             return sample(rank, bytes, |group| self.combine(group, &plan, &mut returned));
         }
+        if op == Operation::Plan {
+            return sample(rank, bytes, |group| self.plan(group).map(drop));
+        }
         let mut received = self.received(group, memory)?;
+        if rank.plays_peers {
+            // A plan's messages would take the place of the played peers' rows.
+            let (plan, (output, scales)) = (self.plan(group)?, &mut received);
+            return sample(rank, bytes, |group| {
+                group.dispatch(&plan, &self.input, output, self.dispatch_options(scales))
+            });
+        }
         let mut returned =
             (op == Operation::Step).then(|| self.returned(group, memory)).transpose()?;
         sample(rank, bytes, |group| {
@@ -203,7 +226,7 @@ impl<'a> Calls<'a> {
 }
 
 fn measure_calls(rank: &mut Rank, job: &Job) -> Result<Measured> {
-    let (shape, calls) = (&job.workload.shape, Calls::new(&mut rank.group, job)?);
+    let (shape, calls) = (&job.workload.shape, Calls::new(rank, job)?);
     let all_rows = job.rows.iter().sum::<usize>() + shape.ranks * shape.tokens;
     let wire_rows = calls.count_wire_rows(&mut rank.group)?;
     let returned_wire_rows = match job.variant.round_once {
@@ -212,8 +235,13 @@ fn measure_calls(rank: &mut Rank, job: &Job) -> Result<Measured> {
     };
     let mut measured = Measured { wire_rows, max_rows: job.max_rows, ..Measured::default() };
     for &op in &job.ops {
-        let dispatched = if op == Operation::Combine { 0 } else { shape.dispatched_bytes() };
-        let combined = if op == Operation::Dispatch { 0 } else { 2 * shape.hidden };
+        let (dispatched, combined) = match op {
+            Operation::Dispatch => (shape.dispatched_bytes(), 0),
+            Operation::Combine => (0, 2 * shape.hidden),
+            // A weight and an id for each top-k slot.
+            Operation::Plan => (6 * shape.topk, 0),
+            _ => (shape.dispatched_bytes(), 2 * shape.hidden),
+        };
         let bytes = dispatched + combined;
         for &memory in &job.memories {
             measured.calls.push(Measurement {

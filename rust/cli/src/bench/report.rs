@@ -8,6 +8,7 @@ use super::measurement::{Baseline, Measured, Measurement};
 use super::timing::median;
 use crate::emulation::Emulation;
 use crate::machine::Hardware;
+use crate::modelled::Modelled;
 use crate::selection::{Memory, Operation};
 use crate::workload::Shape;
 
@@ -23,6 +24,9 @@ pub struct Line {
     wire_gbps: f64,
     /// The call's rate, as a percentage of a plain copy's.
     pub roofline: f64,
+    /// `wire_gbps` as a percentage of the modelled link's rate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    of_link: Option<f64>,
 }
 
 impl Line {
@@ -86,12 +90,14 @@ impl Report {
             // Layouts are timed one at a time, so each has a device to itself.
             let at_once =
                 if op == Operation::Layout { count / hardware.gpus.max(1) as f64 } else { 1.0 };
+            let wire_gbps = gbps(|part| part.wire_bytes) / count;
             Line {
                 op,
                 memory,
                 us,
                 gbps: gbps(|part| part.row_bytes) / count,
-                wire_gbps: gbps(|part| part.wire_bytes) / count,
+                wire_gbps,
+                of_link: hardware.modelled.map(|link| 800.0 * wire_gbps / link.gigabits_per_second),
                 roofline: 100.0 * gbps(|part| part.token_bytes + part.row_bytes)
                     / at_once
                     / copy_gbps,
@@ -126,6 +132,10 @@ impl Report {
         }
     }
 
+    pub fn modelled(&self) -> Option<Modelled> {
+        self.hardware.modelled
+    }
+
     /// The calls that move rows, or the layout if nothing else was timed.
     pub fn transfers(&self) -> impl Iterator<Item = &Line> {
         let is_alone = self.results.len() + self.steps.len() == 1;
@@ -136,8 +146,19 @@ impl Report {
     /// Phrases that describe the hardware and the shape. The chart shows those that all points
     /// share.
     pub fn facts(&self) -> Vec<String> {
-        let Shape { mode, dtype, routing, part, ranks, tokens, hidden, experts, topk, variant } =
-            &self.shape;
+        let Shape {
+            mode,
+            dtype,
+            routing,
+            part,
+            ranks,
+            tokens,
+            hidden,
+            experts,
+            topk,
+            variant,
+            node_sums,
+        } = &self.shape;
         let shape = [
             format!("{ranks} ranks"),
             format!("{tokens} tokens a rank"),
@@ -152,6 +173,7 @@ impl Report {
             .chain(self.emulation.facts())
             .chain(shape)
             .chain(variant.unwrap_or_default().facts())
+            .chain(node_sums.then(|| "sums on each node".to_owned()))
             .collect()
     }
 }
@@ -179,8 +201,9 @@ impl fmt::Display for Report {
             "\n{:10}{:8}{:>10}{:>16}{:>10}",
             "call", "memory", "µs", "GB/s per rank", "roofline"
         )?;
-        writeln!(f, "{}", if has_wire { "   GB/s on the wire" } else { "" })?;
-        for line @ Line { us, gbps, roofline, wire_gbps, .. } in
+        write!(f, "{}", if has_wire { "   GB/s on the wire" } else { "" })?;
+        writeln!(f, "{}", if self.hardware.modelled.is_some() { "   of the link" } else { "" })?;
+        for line @ Line { us, gbps, roofline, wire_gbps, of_link, .. } in
             self.results.iter().chain(&self.steps)
         {
             let [op, memory] = line.words();
@@ -188,6 +211,7 @@ impl fmt::Display for Report {
             if has_wire {
                 write!(f, "{wire_gbps:19.2}")?;
             }
+            of_link.iter().try_for_each(|share| write!(f, "{share:13.0}%"))?;
             writeln!(f)?;
         }
         for line in &self.tenth {

@@ -31,10 +31,14 @@ impl Schedule {
         selection: &Selection,
         most_rows: usize,
     ) -> Result<Self> {
-        let has_step = selection.has(Operation::Step, variant.fused && shape.tokens <= STEP_TOKENS);
+        let has_step = selection.has(
+            Operation::Step,
+            variant.fused && shape.tokens <= STEP_TOKENS && !machine.plays_peers,
+        );
         let mut ops = vec![Operation::Dispatch, Operation::Combine];
         ops.retain(|&op| selection.has(op, true));
         ops.extend(has_step.then_some(Operation::Step));
+        ops.extend(selection.has(Operation::Plan, false).then_some(Operation::Plan));
         let mut memories = selection.memories();
         let has_layout =
             selection.has(Operation::Layout, !variant.fused) && memories.contains(&Memory::Caller);

@@ -97,7 +97,8 @@ impl Point {
         .unzip();
         let names = |report: &Report| report.transfers().map(Line::name).collect::<Vec<_>>();
         if previous.map(names) != Some(names(report)) {
-            format!("{heading}\n{row}\n")
+            let model = report.modelled().map_or(String::new(), |link| format!("Over {link}:\n"));
+            format!("{model}{heading}\n{row}\n")
         } else {
             format!("{row}\n")
         }

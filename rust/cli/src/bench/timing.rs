@@ -9,6 +9,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use ferry::{DType, Device, DeviceKind, Graph, Group, Tensor};
 
+use super::played;
 use crate::emulation::Emulation;
 use crate::machine::{Hardware, Machine, Rank, in_parallel};
 use crate::selection::Memory;
@@ -32,20 +33,30 @@ impl Batch {
     pub fn capture(
         rank: &mut Rank,
         bytes: usize,
+        call: impl FnMut(&mut Group) -> ferry::Result<()>,
+    ) -> Result<Self> {
+        rank.group.synchronize()?;
+        rank.barrier()?;
+        let batch = Self::capture_alone(&mut rank.group, bytes, call)?;
+        rank.barrier()?;
+        Ok(batch)
+    }
+
+    /// The same while no other rank makes calls.
+    pub fn capture_alone(
+        group: &mut Group,
+        bytes: usize,
         mut call: impl FnMut(&mut Group) -> ferry::Result<()>,
     ) -> Result<Self> {
-        let device = rank.group.device().clone();
-        let per_batch: usize = match (device.kind(), rank.group.link()) {
+        let device = group.device().clone();
+        let per_batch: usize = match (device.kind(), group.link()) {
             _ if Emulation::from_env().has_far_data() => 256 << 20,
             (DeviceKind::Cuda, None) => 30 << 30,
             (DeviceKind::Cuda, Some(_)) => 3 << 30,
             _ => 256 << 20,
         };
         let calls = (per_batch / bytes.max(1)).clamp(1, 100);
-        rank.group.synchronize()?;
-        rank.barrier()?;
-        let (graph, ()) = device.capture(|| (0..calls).try_for_each(|_| call(&mut rank.group)))?;
-        rank.barrier()?;
+        let (graph, ()) = device.capture(|| (0..calls).try_for_each(|_| call(group)))?;
         Ok(Self { graph, calls })
     }
 
@@ -69,6 +80,9 @@ pub fn sample(
     bytes: usize,
     call: impl FnMut(&mut Group) -> ferry::Result<()>,
 ) -> Result<Vec<f64>> {
+    if rank.plays_peers {
+        return played::sample(rank, bytes, call);
+    }
     Batch::capture(rank, bytes, call)?.time(&rank.group)
 }
 
@@ -109,16 +123,17 @@ pub fn empty_tensor(
     }
 }
 
-/// A tensor of finite random values, whichever floating-point type it has.
+/// A tensor of finite random values, whichever floating-point type it has. A played rank's is left as
+/// it is, so that it takes no memory on the host.
 pub fn random_tensor(
-    group: &Group,
+    rank: &Rank,
     memory: Memory,
     rows: usize,
     columns: usize,
     dtype: DType,
 ) -> Result<Tensor> {
-    let mut tensor = empty_tensor(group, memory, rows, columns, dtype)?;
-    randomise(group.device(), &mut tensor, rows)?;
+    let mut tensor = empty_tensor(&rank.group, memory, rows, columns, dtype)?;
+    randomise(rank.group.device(), &mut tensor, if rank.is_played() { 0 } else { rows })?;
     Ok(tensor)
 }
 

@@ -1,7 +1,6 @@
 //! What a job takes of each kind of memory. Where that is not known, the figures err on the low
 //! side, so that a job that fits is never refused.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
@@ -18,6 +17,8 @@ use crate::machine::Machine;
 
 /// The most that one round of a normal-mode call sends over a connection.
 const LARGEST_MESSAGE: f64 = (1 << 20) as f64;
+/// The smallest unit in which the host commits memory.
+const PAGE: f64 = 4096.0;
 
 /// The bytes that a job holds at its peak.
 pub struct Footprint {
@@ -68,7 +69,6 @@ impl Footprint {
         let (window, wire) = (library.window as f64, library.wire as f64);
         let (is_wire_on_host, has_far_data) =
             (uses_tcp(&options)?, Emulation::from_env().has_far_data());
-        let page = page_bytes();
         let afterwards = if machine.reports() { self.afterwards } else { 0.0 };
         let place_words = place.map_or(String::new(), |place| format!(" on {}", place.name));
 
@@ -77,10 +77,14 @@ impl Footprint {
             let RankFootprint { own, lent, .. } = self.ranks[rank];
             let window = window + lent.allocated;
             addresses += own.allocated + window + wire;
+            if rank >= machine.ranks_on_devices(topology.ranks()) {
+                // A played rank writes only the sums for its tokens.
+                host += self.ranks[rank].token_bytes;
+                continue;
+            }
             if machine.gpus == 0 {
-                host += own.written
-                    + lent.written
-                    + self.ranks[rank].written_by_link(topology, wire, page);
+                host +=
+                    own.written + lent.written + self.ranks[rank].written_by_link(topology, wire);
                 continue;
             }
             let far = if has_far_data { window } else { 0.0 };
@@ -120,9 +124,8 @@ impl Footprint {
 }
 
 impl RankFootprint {
-    /// What a CPU rank writes of its `wire` bytes of wire memory, in pages of `page` bytes. With
-    /// many nodes this is most of a job's memory, because each connection takes a page or more.
-    fn written_by_link(&self, topology: &Topology, wire: f64, page: f64) -> f64 {
+    /// What a CPU rank writes of its `wire` bytes of wire memory. Each connection takes a page or more.
+    fn written_by_link(&self, topology: &Topology, wire: f64) -> f64 {
         let nodes = topology.nodes() as f64;
         if nodes == 1.0 {
             return 0.0;
@@ -131,22 +134,14 @@ impl RankFootprint {
         let connections = 2.0 * (nodes - 1.0);
         if self.is_low_latency {
             // The rows of a combine pass through wire memory on both of their ranks.
-            return wire.min(connections * page + 2.0 * self.row_bytes * (1.0 - 1.0 / nodes));
+            return wire.min(connections * PAGE + 2.0 * self.row_bytes * (1.0 - 1.0 / nodes));
         }
         // Each round of a call has the next wire slot, and fills it as far as the routing says.
         let slots = f64::from(abi::WIRE_SLOTS);
         let slot = wire / (topology.nodes() + topology.source_slots() - 2) as f64 / slots;
         let rounds = (self.token_bytes / slot.min(LARGEST_MESSAGE)).ceil().clamp(1.0, slots);
-        wire.min(connections * (page + (rounds - 1.0) * slot.min(page)))
+        wire.min(connections * (PAGE + (rounds - 1.0) * slot.min(PAGE)))
     }
-}
-
-/// The unit in which the CPU executor's private memory is committed. It asks for huge pages.
-fn page_bytes() -> f64 {
-    let setting =
-        fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
-    let has_huge_pages = setting.contains("[always]") || setting.contains("[madvise]");
-    f64::from(if has_huge_pages { 2 << 20 } else { 4 << 10 })
 }
 
 /// Whether the link is sure to be TCP, with which a GPU's wire memory is pinned host memory.

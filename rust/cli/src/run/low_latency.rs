@@ -6,7 +6,7 @@ use anyhow::Result;
 use ferry::{
     Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Tensor, bf16,
 };
-use ferry_reference::{Token, low_latency_combine};
+use ferry_reference::{Token, low_latency_combine, low_latency_node_sums};
 
 use super::layer::{Outcome, POISON, timed, with_arena};
 use super::rows::{Delivered, Rows, gain, same_bits};
@@ -76,11 +76,15 @@ impl<'a> Layer<'a> {
         let request = LowLatencyCombine::new(&plan, &self.results, &weights, &mut output);
         timed(group, &mut self.outcome.combine, |group| group.low_latency_combine(request))?;
 
+        let nodes = group.nodes();
         for (token, actual) in step.routing.tokens(rank).zip(output.read::<bf16>()?.chunks(hidden))
         {
             let row = |expert| rows.scaled(delivered(token), gain(expert));
-            let expected =
-                low_latency_combine(&step.routing, token, hidden, step.weights(token), row);
+            let (routing, weights) = (&step.routing, step.weights(token));
+            let expected = match step.shape.node_sums && group.link().is_some() {
+                true => low_latency_node_sums(routing, &nodes, token, hidden, weights, row),
+                false => low_latency_combine(routing, token, hidden, weights, row),
+            };
             self.outcome.check(same_bits(actual, &expected), || {
                 format!("combined token {}", first + token.index)
             });

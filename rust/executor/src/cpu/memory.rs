@@ -50,10 +50,10 @@ fn map_anonymous(bytes: usize, access: ProtFlags) -> Result<Address> {
     }
 }
 
-/// Huge pages only add speed, so a refusal is ignored.
-fn ask_for_huge_pages(start: Address, bytes: usize) {
+/// The size of pages affects no result, so a refusal is ignored.
+fn advise(start: Address, bytes: usize, advice: Advice) {
     // SAFETY: the advice changes no contents.
-    let _ = unsafe { mm::madvise(start as *mut _, bytes, Advice::LinuxHugepage) };
+    let _ = unsafe { mm::madvise(start as *mut _, bytes, advice) };
 }
 
 /// Memory for this process alone.
@@ -64,9 +64,19 @@ pub struct Private {
 
 impl Private {
     pub fn new(bytes: usize) -> Result<Self> {
+        Self::advised(bytes, Advice::LinuxHugepage)
+    }
+
+    /// For wire memory. A small call touches a little of each connection's part, so huge pages would
+    /// make a rank's memory grow by megabytes with each node.
+    pub fn sparse(bytes: usize) -> Result<Self> {
+        Self::advised(bytes, Advice::LinuxNoHugepage)
+    }
+
+    fn advised(bytes: usize, advice: Advice) -> Result<Self> {
         check_room(bytes)?;
         let address = map_anonymous(bytes, READ_WRITE)?;
-        ask_for_huge_pages(address, bytes);
+        advise(address, bytes, advice);
         Ok(Self { address, bytes })
     }
 }
@@ -115,7 +125,7 @@ impl Pages for File {
         // SAFETY: the caller's promise.
         unsafe { mm::mmap(start as *mut _, self.bytes, READ_WRITE, flags, &self.fd, 0) }
             .map_err(failed("mmap"))?;
-        ask_for_huge_pages(start, self.bytes);
+        advise(start, self.bytes, Advice::LinuxHugepage);
         Ok(())
     }
 }

@@ -1,7 +1,13 @@
 //! Switches with which tests and `ferry bench` make ranks on one GPU behave more like those of a real
-//! node. Each is an environment variable that a group reads when it forms. The CPU ignores them.
+//! node. The first two are environment variables that a group reads when it forms, and the CPU ignores
+//! them.
 
 use ferry_bootstrap::Setting;
+use ferry_core::{Error, Result};
+pub use ferry_link::LinkModel;
+
+use crate::group::Group;
+use crate::options::GroupOptions;
 
 /// Budgets each rank as if it had its GPU to itself, except that the SMs of all must still fit.
 pub const OWN_GPU: &str = "FERRY_TEST_OWN_GPU";
@@ -13,3 +19,27 @@ pub const FAR_DATA: &str = "FERRY_TEST_FAR_DATA";
 pub fn is_on(variable: &str) -> bool {
     Setting::from_env(variable).is_some_and(|setting| setting.is_on())
 }
+
+/// For a group of several nodes that exists only so that one rank can [`play_peers`]. Its ranks may
+/// have different executors, and each is budgeted as if it had its device to itself. The caller must
+/// keep the SMs of those that share a GPU within that GPU.
+pub fn for_played_peers(mut options: GroupOptions) -> GroupOptions {
+    options.has_played_peers = true;
+    options
+}
+
+/// Lets this rank repeat the group's last calls alone, on the modelled link. Their times are then those
+/// of a rank whose peers keep exactly in step with it, and their outputs mean nothing.
+///
+/// All ranks must just have made those calls [`REHEARSALS`] times, and have synchronized. The others
+/// must make no further call.
+pub fn play_peers(group: &mut Group) -> Result<()> {
+    if !group.state.threads.link.as_ref().is_some_and(|link| link.connection.play_peers()) {
+        return Err(Error::invalid("played peers", "they need the modelled link"));
+    }
+    group.state.window.stop_waiting_for_node()
+}
+
+/// This many calls leave a message in every buffer that later ones read, with the default number of
+/// low-latency calls in flight.
+pub const REHEARSALS: usize = 4;

@@ -115,7 +115,7 @@ fn send(
                 match event {
                     Event::Sent(number) => _ = pending.remove(&number),
                     Event::Broken { peer, cause } => _ = failures.entry(peer).or_insert(cause),
-                    Event::Arrived { .. } | Event::Ended { .. } => {}
+                    Event::Arrived { .. } | Event::Ended { .. } | Event::Busy => {}
                 }
             }
         }

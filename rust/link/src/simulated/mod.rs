@@ -2,37 +2,18 @@
 //! and reorders puts, and moves their bytes at any time before their signals.
 
 use std::collections::BTreeMap;
-use std::process;
-use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Bootstrap;
-use ferry_core::{Error, Result};
-use parking_lot::Mutex;
 
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Event, Put, Request};
+use crate::in_process::Endpoint;
 use crate::provider::{Connection, Provider, Refusal, Setup};
 use crate::proxied::{self, Connector, Opened};
-use crate::wire::HostWire;
-
-/// The mailboxes of a group, by rank.
-type Fabric = Vec<OnceLock<Mailbox>>;
-
-/// The fabrics of this process, by the name of the bootstrap that made each.
-static FABRICS: Mutex<BTreeMap<String, Weak<Fabric>>> = Mutex::new(BTreeMap::new());
-
-struct Mailbox {
-    /// `None` once its rank has closed the link.
-    wire: Mutex<Option<HostWire>>,
-    arrivals: Mutex<Vec<Event>>,
-    doorbell: Doorbell,
-}
 
 struct Simulated {
-    rank: usize,
-    wire: HostWire,
-    fabric: Arc<Fabric>,
+    endpoint: Endpoint,
     random: fastrand::Rng,
     /// The puts under way, by due time and number. The flag says whether the bytes have been
     /// copied.
@@ -57,68 +38,17 @@ impl Provider for SimulatedProvider {
 
 impl Connector for SimulatedProvider {
     fn connect(&self, bootstrap: &mut Bootstrap, request: &Request) -> Result<Opened, Refusal> {
-        Ok(join_fabric(bootstrap, request, self.seed)?)
+        let wire = request.wire_on_host()?;
+        let endpoint = Endpoint::join(bootstrap, request, wire.clone())?;
+        let random = fastrand::Rng::with_seed(self.seed << 16 | bootstrap.rank() as u64);
+        let driver = Box::new(Simulated { endpoint, random, delayed: BTreeMap::new() });
+        Ok(Opened { driver, wire, cores: None })
     }
-}
-
-fn join_fabric(bootstrap: &mut Bootstrap, request: &Request, seed: u64) -> Result<Opened> {
-    let (rank, wire) = (bootstrap.rank(), request.wire_on_host()?);
-    let fabric = {
-        let mut fabrics = FABRICS.lock();
-        fabrics.retain(|_, fabric| fabric.strong_count() > 0);
-        let fabric = fabrics.get(bootstrap.name()).and_then(Weak::upgrade);
-        let fabric = fabric.unwrap_or_else(|| {
-            Arc::new(bootstrap.places().iter().map(|_| OnceLock::new()).collect())
-        });
-        fabrics.insert(bootstrap.name().to_owned(), Arc::downgrade(&fabric));
-        fabric
-    };
-    let mailbox = |wire| Mailbox {
-        wire: Mutex::new(wire),
-        arrivals: Mutex::default(),
-        doorbell: request.doorbell.clone(),
-    };
-    fabric[rank].get_or_init(|| mailbox(Some(HostWire::new(wire.clone()))));
-    if bootstrap.all_gather(&process::id())?.iter().any(|&id| id != process::id()) {
-        return Err(Error::Link {
-            rank,
-            cause: "a simulated link joins only the threads of one process".to_owned(),
-        });
-    }
-    // If the first rank died before the others came, they made a new fabric without its mailbox.
-    for &peer in bootstrap.present() {
-        fabric[peer].get_or_init(|| mailbox(None));
-    }
-    let random = fastrand::Rng::with_seed(seed << 16 | rank as u64);
-    Ok(Opened {
-        driver: Box::new(Simulated {
-            rank,
-            wire: HostWire::new(wire.clone()),
-            fabric,
-            random,
-            delayed: BTreeMap::new(),
-        }),
-        wire,
-        cores: None,
-    })
 }
 
 impl Simulated {
-    fn mailbox(&self, rank: usize) -> &Mailbox {
-        self.fabric[rank].get().expect("all have come")
-    }
-
     fn copy(&self, put: &Put) {
-        let bytes = self.wire.read(put.from..put.from + put.bytes);
-        if let Some(wire) = &*self.mailbox(put.peer).wire.lock() {
-            wire.write(put.to..put.to + put.bytes, |to| to.copy_from_slice(bytes));
-        }
-    }
-}
-
-impl Drop for Simulated {
-    fn drop(&mut self) {
-        *self.mailbox(self.rank).wire.lock() = None;
+        self.endpoint.copy(put).expect("a copy on the host cannot fail");
     }
 }
 
@@ -139,17 +69,11 @@ impl Driver for Simulated {
             if !has_moved {
                 self.copy(&put);
             }
-            let mailbox = self.mailbox(put.peer);
-            let mut arrivals = mailbox.arrivals.lock();
-            arrivals.push(Event::Arrived { peer: self.rank, signal: put.signal });
-            let is_first = arrivals.len() == 1;
-            drop(arrivals);
-            if is_first {
-                mailbox.doorbell.ring();
-            }
+            self.endpoint.deliver(put);
             events.push(Event::Sent(put.number));
         }
-        events.append(&mut self.mailbox(self.rank).arrivals.lock());
+        let arrivals = self.endpoint.take_arrivals().into_iter();
+        events.extend(arrivals.map(|(peer, put)| Event::Arrived { peer, signal: put.signal }));
     }
 
     fn wait(&mut self, doorbell: &Doorbell, timeout: Duration) {

@@ -50,6 +50,7 @@ FERRY_STORE(store_relaxed, uint64_t)
 FERRY_STORE(store_release, uint32_t)
 FERRY_STORE(store_release, uint64_t)
 FERRY_STORE(store_release_device, uint32_t)
+FERRY_STORE(store_release_device, uint64_t)
 FERRY_STORE(store_release_shared, uint32_t)
 
 #undef FERRY_LOAD

@@ -131,7 +131,7 @@ impl Entry<'_> {
             network.memory.place(to).set(CallHeader {
                 signature: network.signature,
                 tokens,
-                reserved: 0,
+                terms: 0,
                 bytes,
             });
             if self.has_counts {

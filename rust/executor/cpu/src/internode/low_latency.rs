@@ -5,8 +5,6 @@
 //! combine copies and puts the rows of one source rank at a time, and counts the puts that it is
 //! due as it waits for them, not in the send half. Both end by waiting for their puts to complete.
 
-use std::time::Instant;
-
 use ferry_core::EvenSplit;
 use ferry_core::abi::{self, Address, ReturnRange};
 
@@ -132,7 +130,7 @@ impl Dispatcher<'_> {
         field!(relay.own(), WindowHeader.traffic.wire_rows).add(remote);
         let mut messages = relay.nodes.iter().zip(records);
         messages.try_for_each(|(node, records)| {
-            relay.send_call_header(node, self.record_offset(tokens, records))
+            relay.send_call_header(node, self.record_offset(tokens, records), 0)
         })
     }
 
@@ -198,8 +196,8 @@ pub fn combine(memory: Memory, all: &abi::InternodeLowLatencyCombineArgs) -> Out
         relay
             .nodes
             .iter()
-            .try_for_each(|node| relay.send_call_header(node, abi::CALL_HEADER_BYTES.into()))?;
-        combiner.push_rows()?;
+            .try_for_each(|node| relay.send_call_header(node, abi::CALL_HEADER_BYTES.into(), 0))?;
+        relay.with_outgoing_buffer(|offset| combiner.push_rows(offset))?;
         relay.finish_send();
     }
     if relay.runs(abi::HALF_RECEIVE) {
@@ -229,24 +227,13 @@ impl Combiner<'_> {
 
     /// Where row `index` of those that return to a rank lies in that rank's wire memory.
     fn returned_offset(&self, index: u32) -> u64 {
-        let internode = &self.all.internode;
-        internode.returns_offset
-            + self.relay.slot() as u64 * internode.returns_bytes
-            + self.bytes_of(index)
-    }
-
-    fn signal_of(&self, expert_rank: usize) -> u32 {
-        self.all.internode.return_signals
-            + (self.relay.slot() * self.relay.ranks() + expert_rank) as u32
+        self.relay.returns_offset() + self.bytes_of(index)
     }
 
     /// Returns the rows: into the windows of this node, and in one put to each other source rank.
-    fn push_rows(&self) -> Outcome {
+    fn push_rows(&self, outgoing: u64) -> Outcome {
         let (relay, args, internode) = (self.relay, &self.all.base, &self.all.internode);
-        let (memory, state) = (relay.memory, relay.state());
-        let buffer = field!(state, InternodeState.combines).add(1) % 2;
-        let until = field!(state, InternodeState.outgoing_until).at(buffer as usize);
-        relay.await_completed(until.get())?;
+        let memory = relay.memory;
         let input = Rows::new(memory, args.input, args.row_bytes);
         let return_ranges = memory.read::<ReturnRange>(self.all.plan.return_ranges, relay.ranks());
         let mut batch_begin = 0;
@@ -258,9 +245,7 @@ impl Combiner<'_> {
                 relay.await_all_completed()?;
                 batch_begin = range.begin;
             }
-            let from = internode.outgoing_offset
-                + buffer * internode.outgoing_bytes
-                + self.bytes_of(range.begin - batch_begin);
+            let from = outgoing + self.bytes_of(range.begin - batch_begin);
             for index in 0..range.rows {
                 let to = if is_put {
                     internode.wire + from + self.bytes_of(index)
@@ -279,32 +264,22 @@ impl Combiner<'_> {
                     from,
                     to,
                     bytes,
-                    signal: self.signal_of(relay.rank()),
+                    signal: relay.signal_of(relay.rank()),
                     tag: rank,
                 })?;
             }
         }
-        until.set(field!(state, InternodeState.commands).get());
         Ok(())
     }
 
     /// Waits for the put of each remote rank to which this rank dispatched a token.
     fn await_rows(&self) -> Outcome {
-        let relay = self.relay;
-        let due = field!(relay.state(), InternodeState.returns_due).at(relay.slot());
-        for expert_rank in relay.present_ranks().filter(|&expert_rank| self.is_remote(expert_rank))
-        {
-            let (experts, start) = (self.split.range(expert_rank), Instant::now());
-            if self.expert_begin[experts.end] > self.expert_begin[experts.start] {
-                relay.await_signal(
-                    expert_rank,
-                    relay.signal_place(self.signal_of(expert_rank)),
-                    due.at(expert_rank).add(1),
-                )?;
-                relay.add_wait(expert_rank, start.elapsed().as_nanos() as u64);
-            }
-        }
-        Ok(())
+        let has_rows = |&rank: &usize| {
+            let experts = self.split.range(rank);
+            self.is_remote(rank)
+                && self.expert_begin[experts.end] > self.expert_begin[experts.start]
+        };
+        self.relay.present_ranks().filter(has_rows).try_for_each(|rank| self.relay.await_put(rank))
     }
 
     /// The row that came back for an entry of `slot_source`.

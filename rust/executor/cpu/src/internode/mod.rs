@@ -11,8 +11,10 @@ mod low_latency;
 mod network;
 mod relay;
 mod rounds;
+mod summing_combine;
 
 pub use combine::combine;
 pub use dispatch::{dispatch, plan};
 pub use entry::{enter, refuse};
 pub use low_latency::{combine as low_latency_combine, dispatch as low_latency_dispatch};
+pub use summing_combine::run as summing_combine;

@@ -62,15 +62,50 @@ impl<'a> Relay<'a> {
         }
     }
 
+    /// The message in one of this rank's own source slots.
+    pub fn message_in(&self, source_slot: usize) -> Address {
+        self.source_slot_in(self.local_rank(), self.slot(), source_slot)
+    }
+
+    /// Where the rows that return in this call begin in a rank's wire memory.
+    pub fn returns_offset(&self) -> u64 {
+        self.internode.returns_offset + self.slot() as u64 * self.internode.returns_bytes
+    }
+
+    /// The signal that `sender` raises with the rows that it returns.
+    pub fn signal_of(&self, sender: usize) -> u32 {
+        self.internode.return_signals + (self.slot() * self.ranks() + sender) as u32
+    }
+
+    /// Waits until the next outgoing buffer is free, and lets `fill` put from its offset.
+    pub fn with_outgoing_buffer(&self, fill: impl FnOnce(u64) -> Outcome) -> Outcome {
+        let state = self.state();
+        let buffer = field!(state, InternodeState.combines).add(1) % 2;
+        let until = field!(state, InternodeState.outgoing_until).at(buffer as usize);
+        self.await_completed(until.get())?;
+        fill(self.internode.outgoing_offset + buffer * self.internode.outgoing_bytes)?;
+        until.set(field!(state, InternodeState.commands).get());
+        Ok(())
+    }
+
+    /// Waits for the put with which `sender` returns rows.
+    pub fn await_put(&self, sender: usize) -> Outcome {
+        let due = field!(self.state(), InternodeState.returns_due).at(self.slot()).at(sender);
+        let start = Instant::now();
+        self.await_signal(sender, self.signal_place(self.signal_of(sender)), due.add(1))?;
+        self.add_wait(sender, start.elapsed().as_nanos() as u64);
+        Ok(())
+    }
+
     /// Where the ranks of this node store the rows that a combine returns to `local_rank`.
     pub fn returned_rows(&self, local_rank: usize) -> Address {
         self.source_slot_in(local_rank, self.slot(), self.internode.source_slots as usize)
     }
 
     /// Writes the header of the message for `node`, and puts the message.
-    pub fn send_call_header(&self, node: &abi::NodeInfo, bytes: u64) -> Outcome {
+    pub fn send_call_header(&self, node: &abi::NodeInfo, bytes: u64, terms: u32) -> Outcome {
         let call_header =
-            CallHeader { signature: self.signature, tokens: self.args.tokens, reserved: 0, bytes };
+            CallHeader { signature: self.signature, tokens: self.args.tokens, terms, bytes };
         self.memory.place(self.outgoing(node)).set(call_header);
         let Some(connection) = Network::connection_to(node) else { return Ok(()) };
         let signal = abi::SIGNAL_MESSAGE + self.slot() as u32;

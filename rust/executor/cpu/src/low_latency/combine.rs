@@ -63,23 +63,32 @@ fn send(exchange: &Exchange, args: &Args) {
 /// Sums the rows of each of this rank's tokens. `row_of(token, route)` finds the row that an entry
 /// of `slot_source` stands for.
 pub fn sum_tokens(call: &Call, args: &Args, row_of: impl Fn(usize, u32) -> Address) -> Outcome {
-    let (memory, tokens, width) = (call.memory, args.call.tokens as usize, args.terms as usize);
-    let topk = args.call.topk as usize;
-    let routes: &[u32] = memory.read(args.plan.slot_source, tokens * topk);
-    let weights: &[f32] = memory.read(args.weights, tokens * width);
-    let output = Rows::new(memory, args.output, args.row_bytes);
-    let mut terms = Vec::with_capacity(width);
-    for (token, (routes, weights)) in routes.chunks(topk).zip(weights.chunks(width)).enumerate() {
+    let (memory, output) = (call.memory, Rows::new(call.memory, args.output, args.row_bytes));
+    let mut terms = Vec::new();
+    for token in 0..args.call.tokens as usize {
         terms.clear();
-        for (slot, &weight) in weights.iter().enumerate() {
-            let route = route_of(call, args, routes, token, slot)?;
-            if ![abi::NO_ROUTE, abi::ROUTE_OUT_OF_RANGE].contains(&route) {
-                terms.push((weight, memory.read(row_of(token, route), output.row_bytes)));
-            }
+        for term in terms_of(call, args, token) {
+            let term = term?.map(|(route, weight)| (weight, row_of(token, route)));
+            terms.extend(term.map(|(weight, row)| (weight, memory.read(row, output.row_bytes))));
         }
         sum(args.element_type, &terms, output.row_mut(token), Stores::Cached);
     }
     Ok(())
+}
+
+/// The route and the weight of each term of a token, or `None` for a term that is left out.
+pub fn terms_of(
+    call: &Call,
+    args: &Args,
+    token: usize,
+) -> impl Iterator<Item = Outcome<Option<(u32, f32)>>> {
+    let (topk, width) = (args.call.topk as usize, args.terms as usize);
+    let routes: &[u32] = call.memory.read(args.plan.slot_source + (4 * token * topk) as u64, topk);
+    let weights: &[f32] = call.memory.read(args.weights + (4 * token * width) as u64, width);
+    weights.iter().enumerate().map(move |(slot, &weight)| {
+        let route = route_of(call, args, routes, token, slot)?;
+        Ok((![abi::NO_ROUTE, abi::ROUTE_OUT_OF_RANGE].contains(&route)).then_some((route, weight)))
+    })
 }
 
 /// Which of a token's `routes` the caller's top-k slot asks for, as in

@@ -5,6 +5,6 @@ mod dispatch;
 mod exchange;
 pub mod packed;
 
-pub use combine::{run as combine, sum_tokens};
+pub use combine::{run as combine, sum_tokens, terms_of};
 pub use dispatch::run as dispatch;
 pub use exchange::begin_call;

@@ -1,0 +1,200 @@
+//! The twin of `cuda/internode/summing_combine.cu`.
+//!
+//! A message has its records in token order, where the kernel's are in any order. The twin reports an
+//! id that was not dispatched in the send half, and ends by waiting for its puts to complete.
+
+use ferry_core::EvenSplit;
+use ferry_core::abi::{self, Address, CallHeader, NodeTerm, ReturnRange};
+
+use super::network::{Network, Table};
+use super::relay::Relay;
+use crate::call::Outcome;
+use crate::low_latency::terms_of;
+use crate::memory::{Memory, Rows, field};
+use crate::rows::Stores;
+use crate::sum::sum;
+
+const SUMMED: Table = |state| field!(state, InternodeState.summed);
+const NO_TERM: NodeTerm = NodeTerm { index: abi::NO_ROUTE, weight: 0.0 };
+
+pub fn run(memory: Memory, all: &abi::InternodeSummingCombineArgs) -> Outcome {
+    let args = &all.base;
+    let relay = &Relay::begin(memory, &args.call, &all.internode, args.plan.header)?;
+    let combiner = Combiner { all, args, relay, memory };
+    if relay.runs(abi::HALF_SEND) {
+        combiner.send_records()?;
+        combiner.publish_rows();
+        relay.finish_send();
+    }
+    if relay.runs(abi::HALF_RECEIVE) {
+        relay.await_messages()?;
+        relay.with_outgoing_buffer(|offset| combiner.sum_for_sources(offset))?;
+        relay.signal_node(SUMMED, relay.epoch);
+        relay.await_all(relay.node_signals(SUMMED, relay.epoch), |_| false)?;
+        let forwarders = relay.forwarders().map(|connection| relay.peer_at(connection));
+        forwarders
+            .filter(|&rank| !relay.masked().has(rank))
+            .try_for_each(|it| relay.await_put(it))?;
+        combiner.add_node_sums();
+        relay.await_all_completed()?;
+    }
+    Ok(())
+}
+
+struct Combiner<'a> {
+    all: &'a abi::InternodeSummingCombineArgs,
+    args: &'a abi::LowLatencyCombineArgs,
+    relay: &'a Relay<'a>,
+    memory: Memory,
+}
+
+impl Combiner<'_> {
+    fn tables(&self, local_rank: usize) -> Address {
+        self.relay.returned_rows(local_rank)
+    }
+
+    /// In the window of `forwarder`: where the place of one row of a source is.
+    fn row_place(&self, forwarder: usize, source_slot: usize, index: u32) -> Address {
+        let routes = u64::from(self.args.call.max_tokens * self.args.call.topk);
+        self.tables(forwarder) + 8 * (source_slot as u64 * routes + u64::from(index))
+    }
+
+    fn records_of(&self, token: usize) -> Address {
+        let before = 4 * token as u64 * u64::from(self.args.terms);
+        self.tables(self.relay.local_rank()) + self.all.records_offset + before
+    }
+
+    fn own_sums(&self) -> Address {
+        self.tables(self.relay.local_rank()) + self.all.own_sums_offset
+    }
+
+    fn bytes_of(&self, rows: usize) -> u64 {
+        rows as u64 * u64::from(self.args.staged_bytes)
+    }
+
+    /// Writes and puts the message for each node.
+    fn send_records(&self) -> Outcome {
+        let (relay, args, memory) = (self.relay, self.args, self.memory);
+        let (experts, width) =
+            (args.call.experts as usize, args.terms.next_multiple_of(2) as usize);
+        let split = EvenSplit::new(experts, relay.ranks());
+        let expert_begin: &[u32] = memory.read(self.all.plan.expert_begin, experts + 1);
+        let mut messages = vec![Vec::new(); relay.nodes.len()];
+        for token in 0..args.call.tokens as usize {
+            let records: &mut [u32] = memory.write(self.records_of(token), args.terms as usize);
+            records.fill(abi::NO_ROUTE);
+            for (slot, term) in terms_of(relay, args, token).enumerate() {
+                let Some((route, weight)) = term? else { continue };
+                let expert = (route >> 16) as usize;
+                let node = relay.rank_infos[split.part_of(expert)].node;
+                let message = &mut messages[node as usize];
+                if records.iter().all(|record| record >> 16 != node) {
+                    records[slot] = node << 16 | (message.len() / width) as u32;
+                    message.resize(message.len() + width, NO_TERM);
+                }
+                let place = message.len() - width + slot;
+                message[place] =
+                    NodeTerm { index: expert_begin[expert] + (route & 0xffff), weight };
+            }
+        }
+        relay.nodes.iter().zip(messages).try_for_each(|(node, terms)| {
+            let header = u64::from(abi::CALL_HEADER_BYTES);
+            memory.write(relay.outgoing(node) + header, terms.len()).copy_from_slice(&terms);
+            relay.send_call_header(node, header + size_of_val(&terms[..]) as u64, width as u32)
+        })
+    }
+
+    /// Copies the rows into the window unless they are lent, and tells the forwarders where they are.
+    fn publish_rows(&self) {
+        let (relay, args, memory) = (self.relay, self.args, self.memory);
+        let input = Rows::new(memory, args.input, args.row_bytes);
+        let ranges: &[ReturnRange] = memory.read(self.all.plan.return_ranges, relay.ranks());
+        let order: &[u32] = memory.read(relay.internode.peer_order, relay.ranks());
+        for (range, &source) in ranges.iter().zip(order) {
+            let abi::RankInfo { forwarder, source_slot, .. } = relay.rank_infos[source as usize];
+            for number in 0..range.rows {
+                let index = (range.begin + number) as usize;
+                let row = memory.entry::<abi::Return>(args.plan.returns, index).row;
+                let mut offset = args.input_offset + u64::from(row) * u64::from(args.row_bytes);
+                if args.input_offset == 0 {
+                    offset = self.all.rows_offset + self.bytes_of(index);
+                    let to = relay.peers.windows[relay.local_rank()] + offset;
+                    relay.copy(to, input.address_of(row as usize), args.row_bytes.into());
+                }
+                let at = range.first_at_source + number;
+                let entry = self.row_place(forwarder as usize, source_slot as usize, at);
+                memory
+                    .place(entry)
+                    .set((relay.local_rank() as u64) << abi::ROW_PLACE_SHIFT | offset);
+            }
+        }
+    }
+
+    /// Sums a row for each record of each source, and puts those of the remote sources.
+    fn sum_for_sources(&self, outgoing: u64) -> Outcome {
+        let relay = self.relay;
+        let check_node = || {
+            let ranks = relay.present_local_ranks();
+            relay.check_waiting(ranks.map(|local_rank| (local_rank, relay.rank_of(local_rank))))
+        };
+        for (index, connection) in relay.sources().enumerate() {
+            let from = outgoing + index as u64 * self.all.sums_bytes;
+            let records = self.sum_records(1 + index, relay.internode.wire + from);
+            check_node()?;
+            let abi::Connection { peer, index_on_peer } = relay.connections[connection];
+            relay.put(abi::Command {
+                from,
+                to: relay.returns_offset() + u64::from(index_on_peer) * self.all.sums_bytes,
+                bytes: self.bytes_of(records),
+                signal: relay.signal_of(relay.rank()),
+                tag: peer,
+            })?;
+        }
+        self.sum_records(0, self.own_sums());
+        check_node()
+    }
+
+    /// Returns how many records the message in `source_slot` has.
+    fn sum_records(&self, source_slot: usize, sums: Address) -> usize {
+        let (relay, memory, row_bytes) = (self.relay, self.memory, self.args.row_bytes as usize);
+        let (message, header) = (relay.message_in(source_slot), u64::from(abi::CALL_HEADER_BYTES));
+        let CallHeader { terms: width, bytes, .. } = memory.place(message).get();
+        let terms: &[NodeTerm] =
+            memory.read(message + header, (bytes - header) as usize / size_of::<NodeTerm>());
+        let row_of = |term: &NodeTerm| {
+            let place: u64 =
+                memory.place(self.row_place(relay.local_rank(), source_slot, term.index)).get();
+            let window = relay.peers.windows[(place >> abi::ROW_PLACE_SHIFT) as usize];
+            (term.weight, memory.read(window + place % (1 << abi::ROW_PLACE_SHIFT), row_bytes))
+        };
+        for (record, terms) in terms.chunks(width as usize).enumerate() {
+            let rows: Vec<_> =
+                terms.iter().filter(|it| it.index != abi::NO_ROUTE).map(row_of).collect();
+            let to = memory.write(sums + self.bytes_of(record), row_bytes);
+            sum(self.args.element_type, &rows, to, Stores::Cached);
+        }
+        terms.len() / width as usize
+    }
+
+    fn add_node_sums(&self) {
+        let (relay, args, memory) = (self.relay, self.args, self.memory);
+        let output = Rows::new(memory, args.output, args.row_bytes);
+        let row_of = |&entry: &u32| {
+            let sums = match Network::connection_to(&relay.nodes[(entry >> 16) as usize]) {
+                None => self.own_sums(),
+                Some(index) => {
+                    relay.internode.wire
+                        + relay.returns_offset()
+                        + index as u64 * self.all.sums_bytes
+                }
+            };
+            (1.0, memory.read(sums + self.bytes_of((entry & 0xffff) as usize), output.row_bytes))
+        };
+        for token in 0..args.call.tokens as usize {
+            let records: &[u32] = memory.read(self.records_of(token), args.terms as usize);
+            let rows: Vec<_> =
+                records.iter().filter(|&&it| it != abi::NO_ROUTE).map(row_of).collect();
+            sum(args.element_type, &rows, output.row_mut(token), Stores::Cached);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Low-latency combines in which each node sums its rows before they return.
+
+use std::sync::Barrier;
+
+use anyhow::{Result, ensure};
+use ferry::interop::GroupExt;
+use ferry::{DType, Group, Link};
+use ferry_scenarios::step::{self, CombineIds, Payload, Scenario, Step, WAYS};
+use ferry_test_support::{Executor, Pattern, Slab, on_both_executors};
+
+/// Seven ranks make three nodes of unequal size.
+const BASE: Scenario = Scenario { ranks: 7, experts: 30, topk: 6, node_sums: true, ..step::BASE };
+
+fn across(executor: Executor, nodes: usize) -> Executor {
+    executor.across(nodes, if executor.is_gpu() { Link::Tcp } else { Link::Simulated(5) })
+}
+
+fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
+    scenarios.into_iter().try_for_each(|scenario| scenario.check(across(executor, 3)))
+}
+
+fn every_pattern(executor: Executor) -> Result<()> {
+    each(executor, Pattern::VALID.map(|pattern| Scenario { pattern, hidden: 64, ..BASE }))
+}
+
+fn rows_of_any_type_and_size(executor: Executor) -> Result<()> {
+    let base =
+        Scenario { ranks: 4, tokens: &[5, 0, 2], payload: Payload::AsIs, timed: true, ..BASE };
+    let rows = [(7168, DType::BF16, false), (1031, DType::F16, true), (3, DType::F32, false)];
+    each(
+        executor,
+        rows.map(|(hidden, combined, misaligned)| Scenario {
+            hidden,
+            combined,
+            misaligned,
+            ..base
+        }),
+    )
+}
+
+fn the_combine_may_have_other_ids(executor: Executor) -> Result<()> {
+    let redrawn = |topk| CombineIds::Redrawn { topk, fewer_tokens: 1 };
+    let ids = [CombineIds::Thinned, redrawn(1), redrawn(32)];
+    each(executor, ids.map(|combine_ids| Scenario { combine_ids, hidden: 64, ..BASE }))
+}
+
+fn a_node_may_have_one_rank(executor: Executor) -> Result<()> {
+    Scenario { ranks: 5, sms: 1, ..BASE }.check(across(executor, 5))
+}
+
+/// One buffer holds the rows of every call, so no step may overwrite what a forwarder still reads.
+fn steps_back_to_back(executor: Executor) -> Result<()> {
+    let scenario = Scenario { ranks: 4, tokens: &[7, 2], sms: 2, ..BASE };
+    let outcome = across(executor, 2).run(scenario.ranks, &scenario.options(), |group| {
+        let mut slab = Slab::new(false);
+        let steps =
+            WAYS.into_iter().cycle().take(8).map(|way| Step::new(scenario, way, group, &mut slab));
+        let mut steps = steps.collect::<Result<Vec<_>>>()?;
+        for (seed, step) in steps.iter().enumerate() {
+            step.describe(&mut slab, seed);
+        }
+        slab.upload()?;
+        steps.iter_mut().try_for_each(|step| step.queue(group))?;
+        group.synchronize()?;
+        slab.verify()
+    });
+    outcome.map(drop)
+}
+
+/// The ranks go round the nodes, so the second loss leaves a node with no rank.
+fn masked_ranks_return_nothing(executor: Executor) -> Result<()> {
+    let checked = [Barrier::new(6), Barrier::new(5)];
+    let play = |group: &mut Group| {
+        for (lost, checked) in [1, 4].into_iter().zip(&checked) {
+            if group.rank() == lost {
+                break;
+            }
+            let outcome = group.set_masked(&[lost], true).map_err(Into::into);
+            let outcome = outcome.and_then(|()| BASE.check_rank(group));
+            checked.wait();
+            outcome?;
+        }
+        Ok(())
+    };
+    across(executor, 3).run(BASE.ranks, &BASE.options().masking(true), play).map(drop)
+}
+
+fn a_split_combine_is_refused(executor: Executor) -> Result<()> {
+    let outcome = across(executor, 2).run(BASE.ranks, &BASE.options(), |group| {
+        let mut slab = Slab::new(false);
+        let mut step = Step::new(BASE, WAYS[3], group, &mut slab)?;
+        step.describe(&mut slab, 0);
+        slab.upload()?;
+        let plan = group.low_latency_dispatch(step.dispatch.request())?;
+        let refusal = group.send_combine(step.combine.request(&plan)).err();
+        ensure!(refusal.is_some_and(|error| error.to_string().contains("the group has node sums")));
+        BASE.check_rank(group)
+    });
+    outcome.map(drop)
+}
+
+on_both_executors!(
+    every_pattern,
+    rows_of_any_type_and_size,
+    the_combine_may_have_other_ids,
+    a_node_may_have_one_rank,
+    steps_back_to_back,
+    masked_ranks_return_nothing,
+    a_split_combine_is_refused,
+);
