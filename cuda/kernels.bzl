@@ -61,7 +61,7 @@ KERNELS = [
     _kernel("internode_combine", "internode/combine.cu", posts_puts = True),
     _kernel("internode_low_latency_dispatch", "internode/low_latency_dispatch.cu", overlaps = True, posts_puts = True),
     _kernel("internode_low_latency_combine", "internode/low_latency_combine.cu", overlaps = True, posts_puts = True),
-    _kernel("internode_summing_combine", "internode/summing_combine.cu", overlaps = True, posts_puts = True),
+    _kernel("internode_rail_combine", "internode/rail_combine.cu", overlaps = True, posts_puts = True),
 ]
 
 def _variable(kernel, target):

@@ -259,7 +259,6 @@ class Mover {
     __syncwarp();
   }
 
- protected:
   FERRY_DEVICE char* buffer() const { return buffer_; }
   FERRY_DEVICE uint32_t buffer_bytes() const { return buffer_bytes_; }
 

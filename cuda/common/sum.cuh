@@ -1,8 +1,9 @@
 // A weighted sum of rows by one warp, for the internode combines and the eager one. The warp reads
-// the rows with plain loads, so they may lie anywhere, wire memory included.
+// the rows with plain loads, which suit a short sum and wire memory, or through a mover's buffer.
 #ifndef CUDA_COMMON_SUM_CUH_
 #define CUDA_COMMON_SUM_CUH_
 
+#include "cuda/common/mover.cuh"
 #include "cuda/common/vector.cuh"
 
 namespace ferry {
@@ -45,7 +46,55 @@ class Sum {
     });
   }
 
+  /// Like `store`, for a whole row and at most 32 terms. The terms divide the mover's buffer, which
+  /// keeps several times as many bytes in flight as the registers can.
+  FERRY_DEVICE void store_through(Mover& mover, char* to, uint32_t bytes,
+                                  uint32_t element_type) const {
+    __syncwarp();
+    with_real_type(element_type, [&]<class Type>(Type) {
+      if ((reinterpret_cast<Address>(to) | address_bits_ | bytes) % kVectorBytes != 0) {
+        return store_unaligned<Type>(to, {0, bytes});
+      }
+      const uint32_t share = mover.buffer_bytes() / max(count_, 1u);
+      const uint32_t part = share - share % (share < kWarpBytes ? kVectorBytes : kWarpBytes);
+      const char* row = lane_index() < count_ ? terms_.rows[lane_index()] : nullptr;
+#pragma unroll 1
+      for (uint32_t first = 0; first < bytes; first += part) {
+        const uint32_t size = min(part, bytes - first);
+        mover.load_each(row ? row + first : nullptr, lane_index() * part, size, ptx::evict_first());
+        mover.await_load();
+        add_loaded<Type>(to + first, mover.buffer(), part, size);
+      }
+    });
+  }
+
  private:
+  /// Sums `bytes` of each term, which lie `stride` apart in shared memory.
+  template <class Type>
+  FERRY_DEVICE void add_loaded(char* to, const char* loaded, uint32_t stride,
+                               uint32_t bytes) const {
+    constexpr uint32_t kRuns = 3;
+#pragma unroll 1
+    for (uint32_t first = lane_index() * kVectorBytes; first < bytes; first += kRuns * kWarpBytes) {
+      Floats<Type> sums[kRuns];
+#pragma unroll 1
+      for (uint32_t term = 0; term < count_; ++term) {
+        const float weight = terms_.weights[term];
+        uint4 vectors[kRuns] = {};
+#pragma unroll
+        for (uint32_t run = 0, offset = first; run < kRuns; ++run, offset += kWarpBytes) {
+          if (offset < bytes) vectors[run] = ptx::load_shared(loaded + term * stride + offset);
+        }
+#pragma unroll
+        for (uint32_t run = 0; run < kRuns; ++run) sums[run].add(weight, vectors[run]);
+      }
+#pragma unroll
+      for (uint32_t run = 0, offset = first; run < kRuns; ++run, offset += kWarpBytes) {
+        if (offset < bytes) *reinterpret_cast<uint4*>(to + offset) = sums[run].narrow();
+      }
+    }
+  }
+
   template <class Type, uint32_t kRuns, uint32_t kTerms, bool kStreamed>
   FERRY_DEVICE void store_aligned(char* to, Range bytes) const {
 #pragma unroll 1

@@ -78,7 +78,7 @@ class NodeSums : public CombineRounds<NodeSums> {
           add_node(first + lane_index());
         }
       }
-      store(sum, row(args_.output, token));
+      sum.store<3, 2>(row(args_.output, token), {0, args_.row_bytes}, args_.element_type);
     }
   }
 
@@ -222,9 +222,16 @@ class SingleRows : public CombineRounds<SingleRows> {
 
 extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
     ferry_internode_combine(const __grid_constant__ InternodeCombineArgs args) {
-  __shared__ Sum::Terms terms[INTERNODE_WARPS];
-  if (args.token_cells == 0) return NodeSums(args, terms[warp_index()]).run();
-  SingleRows(args, terms[warp_index()]).run();
+  SharedMemory shared;
+  char* buffer = shared.take<char>(warp_count() * args.base.chunk_bytes) +
+                 warp_index() * args.base.chunk_bytes;
+  uint64_t* loaded = shared.take<uint64_t>(warp_count()) + warp_index();
+  Sum::Terms& terms = shared.take<Sum::Terms>(warp_count())[warp_index()];
+  Mover::prepare(loaded);
+  const Call call = {args.base.peers, args.base.signature, Network::epoch()};
+  Mover mover(call, buffer, args.base.chunk_bytes, loaded);
+  if (args.token_cells == 0) return NodeSums(args, terms, mover).run();
+  SingleRows(args, terms, mover).run();
 }
 
 }  // namespace ferry

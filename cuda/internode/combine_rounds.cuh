@@ -36,12 +36,13 @@ class CombineRounds : public RoundBase {
  public:
   static constexpr uint32_t kLag = REDUCE_LAG;
 
-  FERRY_DEVICE CombineRounds(const InternodeCombineArgs& args, Sum::Terms& terms)
+  FERRY_DEVICE CombineRounds(const InternodeCombineArgs& args, Sum::Terms& terms, Mover& mover)
       : RoundBase(args.base.peers, args.base.signature, args.internode, args.rounds,
                   args.base.plan),
         all_(args),
         args_(args.base),
-        terms_(terms) {}
+        terms_(terms),
+        mover_(mover) {}
 
   FERRY_DEVICE void run() const {
     if (begin()) run_rounds(*this);
@@ -125,8 +126,9 @@ class CombineRounds : public RoundBase {
     return at<char>(rows) + uint64_t{index} * all_.row_stride;
   }
 
+  /// Stores a sum of rows that are not in wire memory.
   FERRY_DEVICE void store(const Sum& sum, char* to) const {
-    sum.store<3, 2>(to, {0, args_.row_bytes}, args_.element_type);
+    sum.store_through(mover_, to, args_.row_bytes, args_.element_type);
   }
 
   /// Stores the weighted sum of this rank's rows for the received token with index `held`.
@@ -164,6 +166,7 @@ class CombineRounds : public RoundBase {
   const InternodeCombineArgs& all_;
   const CombineArgs& args_;
   Sum::Terms& terms_;
+  Mover& mover_;
 
  private:
   FERRY_DEVICE const Payload& payload() const { return static_cast<const Payload&>(*this); }
@@ -234,6 +237,7 @@ class CombineRounds : public RoundBase {
     const Tile tile = load_tile(bitmap(kBySourceSlot, round, source_slot) + task.word);
     char* message = source_slot == 0 ? own_message(round)
                                      : wire_slot(network.connection_of(source_slot), round);
+    ptx::fence_bulk_global();
     for_each_bit(tile.bits, task.part, rounds.parts[kReduce], [&](uint32_t offset, uint32_t index) {
       const auto partial_of = [&](uint32_t expert_rank) -> char* {
         if (expert_rank >= network.local_ranks() || network.call.is_local_rank_masked(expert_rank))

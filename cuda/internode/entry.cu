@@ -56,7 +56,8 @@ class Entry {
 
     // Prepare for the next kernel. All ranks run as many rounds as the largest batch needs.
     if (threadIdx.x == 0 && args_.round_tokens) {
-      network_.state().schedule = {.rounds = ceil_div(most_tokens, args_.round_tokens)};
+      network_.state().schedule = {.rounds = ceil_div(most_tokens, args_.round_tokens),
+                                   .most_tokens = most_tokens};
     }
     if (has_counts()) add_counts();
   }

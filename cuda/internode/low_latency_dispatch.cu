@@ -79,12 +79,8 @@ class Dispatcher {
   }
 
   FERRY_DEVICE void send() const {
-    // The last warp writes the routes, while the others pack the tokens.
-    if (warp_index() == Packer::kWarps) {
-      write_routes(all_, relay_, table_);
-    } else {
-      Packer(args_, relay_, records_).run();
-    }
+    RouteWriter(all_, relay_, table_).run();
+    if (warp_index() < Packer::kWarps) Packer(args_, relay_, records_).run();
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
 
     // The last block to get here knows the messages' sizes, and puts them.
@@ -169,23 +165,49 @@ class Dispatcher {
     Mover mover(network().call, buffers_ + warp * call_.chunk_bytes, call_.chunk_bytes,
                 loaded_ + warp);
     ptx::fence_bulk_global();
+    // In a large group few tokens come to this rank, so the lanes first look at an item each.
+    const uint32_t stride = gridDim.x * call_.movers;
 #pragma unroll 1
-    for (uint32_t item = warp * gridDim.x + blockIdx.x; item < end;
-         item += gridDim.x * call_.movers) {
-      const uint32_t token = item / args_.ranks, rank = peer_order_[item - token * ranks()];
-      const Source& source = sources_[rank];
-      if (token >= source.tokens || source.rows == 0) continue;
-      const uint32_t* routes = layout().routes(source.message, token);
-      const uint32_t route = lane_index() < call_.topk ? __ldcg(routes + lane_index()) : NO_ROUTE;
-      const uint32_t record = __ldcg(routes + call_.topk);
-      if (!__any_sync(kAllLanes, experts().contains(route >> 16))) continue;
-      char* staged = source.message + layout().record_offset(source.tokens, record);
-      move_token(mover, args_, staged_row(staged, args_.row_bytes), args_.scale_columns,
-                 [&] { return accept(rank, token, route); });
+    for (uint32_t first = warp * gridDim.x + blockIdx.x; first < end; first += kWarpSize * stride) {
+      const uint32_t item = first + lane_index() * stride;
+      const uint32_t record = item < end ? record_for_this_rank(item) : NO_ROUTE;
+#pragma unroll 1
+      for (uint32_t lanes = __ballot_sync(kAllLanes, record != NO_ROUTE); lanes;
+           lanes &= lanes - 1) {
+        const uint32_t lane = lowest_bit(lanes);
+        take(mover, first + lane * stride, __shfl_sync(kAllLanes, record, lane));
+      }
     }
     // The end of the kernel completes the bulk stores, but they must have read shared memory by
     // then.
     ptx::bulk_wait_read();
+  }
+
+  /// In one thread: the index of the item's record if its token names a local expert, else
+  /// `NO_ROUTE`.
+  FERRY_DEVICE uint32_t record_for_this_rank(uint32_t item) const {
+    const uint32_t token = item / args_.ranks;
+    const Source& source = sources_[peer_order_[item - token * ranks()]];
+    if (token >= source.tokens || source.rows == 0) return NO_ROUTE;
+    const uint32_t* routes = layout().routes(source.message, token);
+    const uint32_t record = __ldcg(routes + call_.topk);
+    bool is_ours = false;
+#pragma unroll 8
+    for (uint32_t slot = 0; slot < call_.topk; ++slot) {
+      is_ours |= experts().contains(__ldcg(routes + slot) >> 16);
+    }
+    return is_ours ? record : NO_ROUTE;
+  }
+
+  /// Copies an item's token to each local expert that it names.
+  FERRY_DEVICE void take(Mover& mover, uint32_t item, uint32_t record) const {
+    const uint32_t token = item / args_.ranks, rank = peer_order_[item - token * ranks()];
+    const Source& source = sources_[rank];
+    const uint32_t* routes = layout().routes(source.message, token);
+    const uint32_t route = lane_index() < call_.topk ? __ldcg(routes + lane_index()) : NO_ROUTE;
+    char* staged = source.message + layout().record_offset(source.tokens, record);
+    move_token(mover, args_, staged_row(staged, args_.row_bytes), args_.scale_columns,
+               [&] { return accept(rank, token, route); });
   }
 
   /// If this lane's top-k slot names a local expert, records its row in `source_token` and in the
@@ -213,7 +235,7 @@ class Dispatcher {
   char** records_;
   Source* sources_;
   uint32_t* peer_order_;
-  /// In the send half, the counters of `write_routes`. In the receive half, `[local
+  /// In the send half, the tables of `RouteWriter`. In the receive half, `[local
   /// experts][ranks]`.
   uint32_t* table_;
 };

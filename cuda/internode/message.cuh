@@ -45,84 +45,144 @@ class MessageLayout {
   const LowLatencyDispatchArgs& args_;
 };
 
-/// One warp of each block writes the routes and `expert_begin` into the messages for some of the
-/// nodes. Each such warp reads the whole routing, so that none waits for another. The one that has
-/// node 0 also fills the plan's tables.
+/// Writes the routes and `expert_begin` into the messages for some of the nodes. Each block that
+/// has a node reads the whole routing, so that none waits for another. The one that has node 0 also
+/// fills the plan's tables.
 ///
-/// `counters` is shared memory, with a word for each expert and one more.
-FERRY_DEVICE void write_routes(const InternodeLowLatencyDispatchArgs& all, const Relay& relay,
-                               uint32_t* counters) {
-  const LowLatencyDispatchArgs& args = all.base;
-  const LowLatencyCall& call = args.call;
-  const Network& network = relay.network;
-  const MessageLayout layout(args);
-  // The first blocks have the most tokens to pack, so the nodes are dealt from the last block down.
-  const uint32_t first_node = gridDim.x - 1 - blockIdx.x;
-  if (first_node >= network.nodes()) return;
-  const IdTable ids = {args.topk_idx, args.id_bytes};
-  const SlotReader reader(ids, call.topk, call.experts);
-  Range tokens = {0, call.tokens};
-  int64_t id = reader.id(tokens);
-  for (uint32_t i = lane_index(); i <= call.experts; i += kWarpSize) counters[i] = 0;
-  __syncwarp();
+/// The first `routers` warps each take a run of tokens. They count them by expert, and then number
+/// them, beginning where the runs before theirs end.
+class RouteWriter {
+ public:
+  /// `tables` is shared memory for `[routers + 1][experts + 1]` words.
+  FERRY_DEVICE RouteWriter(const InternodeLowLatencyDispatchArgs& all, const Relay& relay,
+                           uint32_t* tables)
+      : all_(all),
+        args_(all.base),
+        call_(all.base.call),
+        relay_(relay),
+        tables_(tables),
+        reader_({args_.topk_idx, args_.id_bytes}, call_.topk, call_.experts) {}
 
-  // Number each expert's tokens in order, and write the routes.
-  uint32_t first_unrouted = ~0u;
+  /// The whole block calls it.
+  FERRY_DEVICE void run() const {
+    if (first_node() >= relay_.network.nodes()) return;
+    const uint32_t warp = warp_index();
+    const Range tokens = Range{0, call_.tokens}.run(warp, args_.router_tokens);
+    const int64_t id = reader_.id(tokens);
 #pragma unroll 1
-  while (tokens.begin < tokens.end) {
-    const Range now = tokens;
-    tokens.begin += reader.tokens_per_warp();
-    const int64_t next = reader.id(tokens);
-    const Slot slot = reader.match(now, layout.unmasked(network.call, id), {0, call.experts});
-    id = next;
-    const uint32_t position = take_number(slot, counters + slot.expert);
-    if (!slot.exists) continue;
+    for (uint32_t i = threadIdx.x; i < (args_.routers + 1) * (call_.experts + 1); i += blockDim.x) {
+      tables_[i] = 0;
+    }
+    __syncthreads();
+    for_each(tokens, id, [&](const Slot& slot) {
+      if (slot.counts) atomicAdd(table(warp) + slot.expert, 1);
+      if (slot.out_of_range) atomicMax(&first_unrouted(), ~static_cast<uint32_t>(slot.index));
+    });
+    __syncthreads();
+#pragma unroll 1
+    for (uint32_t expert = threadIdx.x; expert < call_.experts; expert += blockDim.x) {
+      uint32_t before = 0;
+#pragma unroll 4
+      for (uint32_t router = 0; router <= args_.routers; ++router) {
+        const uint32_t count = table(router)[expert];
+        table(router)[expert] = before, before += count;
+      }
+    }
+    __syncthreads();
+    for_each(tokens, id, [&](const Slot& slot) { write_route(slot); });
+    if (warp_index() == warp_count() - 1) write_expert_begin();
+  }
+
+ private:
+  /// The first blocks have the most tokens to pack, so the nodes are dealt from the last block
+  /// down.
+  FERRY_DEVICE static uint32_t first_node() { return gridDim.x - 1 - blockIdx.x; }
+
+  /// A word for each expert. The table after those of the routers has the totals.
+  FERRY_DEVICE uint32_t* table(uint32_t router) const {
+    return tables_ + router * (call_.experts + 1);
+  }
+
+  /// The complement of the index of the first id that is out of range, or 0.
+  FERRY_DEVICE uint32_t& first_unrouted() const { return table(0)[call_.experts]; }
+
+  /// Visits the slots of `tokens`, whose first ids are loaded already, and loads one step ahead.
+  template <class Visit>
+  FERRY_DEVICE void for_each(Range tokens, int64_t id, Visit visit) const {
+#pragma unroll 1
+    while (tokens.begin < tokens.end) {
+      const Range now = tokens;
+      tokens.begin += reader_.tokens_per_warp();
+      const int64_t next = reader_.id(tokens);
+      visit(reader_.match(now, MessageLayout(args_).unmasked(relay_.network.call, id),
+                          {0, call_.experts}));
+      id = next;
+    }
+  }
+
+  FERRY_DEVICE void write_route(const Slot& slot) const {
+    const uint32_t position = take_number(slot, table(warp_index()) + slot.expert);
+    if (!slot.exists) return;
     const uint32_t route = slot.is_routed() ? slot.expert << 16 | position : NO_ROUTE;
-    if (first_node == 0) {
-      at<uint32_t>(args.plan.slot_source)[slot.index] =
+    if (first_node() == 0) {
+      at<uint32_t>(args_.plan.slot_source)[slot.index] =
           slot.out_of_range ? ROUTE_OUT_OF_RANGE : route;
     }
-    if (slot.out_of_range) first_unrouted = min(first_unrouted, uint32_t(slot.index));
 #pragma unroll 1
-    for (uint32_t node = first_node; node < network.nodes(); node += gridDim.x) {
-      layout.routes(relay.outgoing(network.node(node).connection), 0)[slot.index + slot.token] =
+    for (uint32_t node = first_node(); node < relay_.network.nodes(); node += gridDim.x) {
+      char* message = relay_.outgoing(relay_.network.node(node).connection);
+      MessageLayout(args_).routes(message, 0)[slot.index + slot.token] =
           slot.counts ? route : NO_ROUTE;
     }
   }
-  first_unrouted = __reduce_min_sync(kAllLanes, first_unrouted);
-  if (first_node == 0 && lane_index() == 0 && first_unrouted != ~0u) [[unlikely]] {
-    report_unrouted(call.peers.status, ids, first_unrouted, call.topk, call.experts);
-  }
 
-  // Turn the counts into `expert_begin` by a prefix sum, in which each lane has a run of experts.
-  const Range own = Range{0, call.experts + 1}.run(lane_index(), call.experts / kWarpSize + 1);
-  uint32_t rows = 0;
-  for (uint32_t expert = own.begin; expert < own.end; ++expert) rows += counters[expert];
-  rows = inclusive_sum(rows) - rows;
-  for (uint32_t expert = own.begin; expert < own.end; ++expert) {
-    const uint32_t count = counters[expert];
-    counters[expert] = rows;
-    if (first_node == 0) at<uint32_t>(all.plan.expert_begin)[expert] = rows;
-    rows += count;
-  }
-  __syncwarp();
+  /// A warp turns the totals into `expert_begin`, and gives each node the entries for its experts.
+  FERRY_DEVICE void write_expert_begin() const {
+    const Network& network = relay_.network;
+    const MessageLayout layout(args_);
+    if (first_node() == 0 && lane_index() == 0 && first_unrouted()) [[unlikely]] {
+      report_unrouted(call_.peers.status, {args_.topk_idx, args_.id_bytes}, ~first_unrouted(),
+                      call_.topk, call_.experts);
+    }
 
-  // Give each node the entries for its own experts.
-  const uint32_t width = layout.split().largest() + 1;
+    // In the prefix sum, each lane has a run of experts.
+    uint32_t* totals = table(args_.routers);
+    const Range own = Range{0, call_.experts + 1}.run(lane_index(), call_.experts / kWarpSize + 1);
+    uint32_t rows = 0;
+    for (uint32_t expert = own.begin; expert < own.end; ++expert) rows += totals[expert];
+    rows = inclusive_sum(rows) - rows;
+    for (uint32_t expert = own.begin; expert < own.end; ++expert) {
+      const uint32_t count = totals[expert];
+      totals[expert] = rows;
+      if (first_node() == 0) at<uint32_t>(all_.plan.expert_begin)[expert] = rows;
+      rows += count;
+    }
+    __syncwarp();
+
+    const uint32_t width = layout.split().largest() + 1;
 #pragma unroll 1
-  for (uint32_t index = first_node; index < network.nodes(); index += gridDim.x) {
-    const NodeInfo node = network.node(index);
-    uint32_t* to = layout.expert_begin(relay.outgoing(node.connection), 0);
+    for (uint32_t index = first_node(); index < network.nodes(); index += gridDim.x) {
+      const NodeInfo node = network.node(index);
+      uint32_t* to = layout.expert_begin(relay_.outgoing(node.connection), 0);
 #pragma unroll 4
-    for (uint32_t i = lane_index(); i < node.size * width; i += kWarpSize) {
-      const Range experts = layout.split().of(network.rank_by_node(node.first + i / width));
-      to[i] = counters[min(experts.begin + i % width, experts.end)];
+      for (uint32_t i = lane_index(); i < node.size * width; i += kWarpSize) {
+        const Range experts = layout.split().of(network.rank_by_node(node.first + i / width));
+        to[i] = totals[min(experts.begin + i % width, experts.end)];
+      }
     }
   }
-}
 
-/// All warps of a block but the routing one. They load each of the block's tokens once, cast it if
-/// asked, and store it into the message for each node that it goes to.
+  const InternodeLowLatencyDispatchArgs& all_;
+  const LowLatencyDispatchArgs& args_;
+  const LowLatencyCall& call_;
+  const Relay& relay_;
+  uint32_t* tables_;
+  const SlotReader reader_;
+};
+
+/// All warps of a block but the last, which may still be writing `expert_begin`. They load each of
+/// the block's tokens once, cast it if asked, and store it into the message for each node that it
+/// goes to.
 class Packer {
  public:
   static constexpr uint32_t kWarps = INTERNODE_WARPS - 1;

@@ -161,7 +161,8 @@ class Network {
     if (completed >= count) return true;
     const bool ok = await(
         rank(), [&] { return (completed = ptx::load_acquire(&proxy_queue().completed)) >= count; });
-    ptx::store_release(&state().completed, completed);
+    // A release to the whole system would take a microsecond for each block that gets here.
+    ptx::store_release_device(&state().completed, completed);
     return ok;
   }
 

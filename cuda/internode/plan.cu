@@ -14,8 +14,8 @@ namespace {
 
 class Planner : public DispatchRounds<Planner> {
  public:
-  FERRY_DEVICE explicit Planner(const InternodePlanArgs& args)
-      : DispatchRounds(args.base.peers, args.base.signature, args.internode, args.rounds,
+  FERRY_DEVICE Planner(const InternodePlanArgs& args, const Rounds& rounds)
+      : DispatchRounds(args.base.peers, args.base.signature, args.internode, rounds,
                        args.base.plan),
         args_(args.base) {}
 
@@ -102,7 +102,19 @@ class Planner : public DispatchRounds<Planner> {
 
 extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
     ferry_internode_plan(const __grid_constant__ InternodePlanArgs args) {
-  Planner(args).run();
+  // A round has room for many tokens, since their records are small. If no rank has that many, it
+  // shrinks, so that a decoding step runs no tasks for empty words.
+  __shared__ Rounds rounds;
+  if (threadIdx.x == 0) {
+    const Peers& peers = args.base.peers;
+    const Schedule& schedule =
+        at<WindowHeader>(peers.windows[peers.local_rank])->internode.schedule;
+    rounds = args.rounds;
+    while (rounds.words > 1 && rounds.tokens / 2 >= schedule.most_tokens) {
+      rounds.words /= 2, rounds.tokens /= 2;
+    }
+  }
+  Planner(args, rounds).run();
 }
 
 }  // namespace ferry

@@ -4,8 +4,8 @@
 
 mod faults;
 mod gdrcopy;
-mod node_sums;
 mod nvshmem;
+mod return_paths;
 mod scale;
 mod single_rows;
 mod topologies;

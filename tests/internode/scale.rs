@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use ferry::{Group, Link};
+use ferry::{Group, GroupOptions, Link, ReturnPath};
 use ferry_scenarios::tour::Tour;
 use ferry_scenarios::{layer, step};
 use ferry_test_support::{Executor, Job, Memory, on_both_executors};
@@ -80,9 +80,16 @@ fn over_real_sockets_256_ranks() -> Result<()> {
 /// A rank has seven sockets to the other ranks of its node. To each other node it has three: one
 /// for control and two for data.
 #[gtest]
-fn in_normal_mode_connections_grow_with_nodes() -> Result<()> {
-    let options = small(32).0.options().arena_bytes(0).link(Link::Tcp);
-    Job::of_nodes(Executor::CPU, &[8; 4], 1).check(|device, rendezvous| {
+fn on_rails_connections_grow_with_nodes() -> Result<()> {
+    let (layer, step) = small(32);
+    let options = layer.options().arena_bytes(0).link(Link::Tcp);
+    let with = |path| options.clone().low_latency(step.room().return_path(path));
+    let choices = [with(ReturnPath::Rail), with(ReturnPath::NodeSums), options.clone()];
+    Job::each(&choices, 1, |_| Job::of_nodes(Executor::CPU, &[8; 4], 1), count_sockets)
+}
+
+fn count_sockets(options: &GroupOptions, job: Job) -> Result<()> {
+    job.check(|device, rendezvous| {
         let is_socket = |entry: &fs::DirEntry| {
             fs::read_link(entry.path())
                 .is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
@@ -90,7 +97,7 @@ fn in_normal_mode_connections_grow_with_nodes() -> Result<()> {
         let sockets =
             || anyhow::Ok(fs::read_dir("/proc/self/fd")?.flatten().filter(is_socket).count());
         let before = sockets()?;
-        let mut group = Group::join(&device, rendezvous, &options)?;
+        let mut group = Group::join(&device, rendezvous, options)?;
         let sockets = sockets()? - before;
         ensure!(sockets == 7 + 3 * 3, "it has {sockets} sockets");
         Ok(group.barrier()?)

@@ -126,7 +126,7 @@ fn a_single_node_needs_no_link() -> Result<()> {
     )
 }
 
-/// The window has 3 MiB of staging for each rank, under 3 MiB of tables, and four slots. A slot has a
+/// The window has 3 MiB of staging for each rank, under 4 MiB of tables, and four slots. A slot has a
 /// message of 1.78 MiB from each node, and 14 MiB of returned rows.
 #[gtest]
 fn memory_follows_tokens_and_not_experts() -> Result<()> {
@@ -135,7 +135,7 @@ fn memory_follows_tokens_and_not_experts() -> Result<()> {
         GroupOptions::default().arena_bytes(0).low_latency(room).cluster_bytes(&vec![8; nodes])
     };
     let mebibytes = |bytes: ferry::ClusterBytes| (bytes.window >> 20, bytes.wire >> 20);
-    expect_eq!(mebibytes(bytes(2, 256)?), (121, 202));
+    expect_eq!(mebibytes(bytes(2, 256)?), (122, 202));
     expect_eq!(mebibytes(bytes(8, 256)?), (308, 418));
     expect_le!(mebibytes(bytes(8, 4096)?).1, 418 + 15);
     Ok(())

@@ -1,6 +1,7 @@
 //! Groups that share an arena, report their memory, and give it back for a while.
 
 use anyhow::{Context, Result, ensure};
+use ferry::interop::{self, Probe};
 use ferry::{DType, Error, Group, GroupOptions, Rendezvous};
 use ferry_scenarios::layer::{self, Layer};
 use ferry_scenarios::step::{self, Step};
@@ -193,10 +194,31 @@ fn the_groups_of_a_device_share_the_default_arena(executor: Executor) -> Result<
     executor.run(2, &shared, play).map(drop)
 }
 
+/// NVML must answer. A fabric handle must work, or outside an NVLink domain be refused by the device.
+fn the_driver_answers_for_fabric_memory(executor: Executor) -> Result<()> {
+    let device = executor.device(0)?;
+    let domain = interop::domain(&device)?;
+    let reach = || {
+        let (own, other) = (Probe::new(&device, 0, true)?, Probe::new(&device, 1, true)?);
+        own.reach(1, other.export()?.borrow())?;
+        other.reached_by()
+    };
+    let outcome = reach();
+    println!("the domain is {domain:?}, and a probe gives {outcome:?}");
+    match outcome {
+        Ok(peers) => ensure!(peers == [0]),
+        Err(error) => ensure!(domain.is_none() && matches!(error, Error::Device { .. }), "{error}"),
+    }
+    Ok(())
+}
+
 on_every_topology!(
     graphs_replay_harmlessly_while_suspended_and_rightly_afterwards,
     plans_and_statistics_outlast_a_suspension,
     what_lies_in_the_memory_refuses_a_suspension_on_all_ranks,
     the_report_follows_the_options_and_a_suspension,
 );
-on_both_executors!(the_groups_of_a_device_share_the_default_arena);
+on_both_executors!(
+    the_groups_of_a_device_share_the_default_arena,
+    the_driver_answers_for_fabric_memory
+);

@@ -192,7 +192,7 @@ simulated! { single_rows =>
     masked_ranks_return_nothing: Free, nodes(1);
 }
 
-simulated! { node_sums =>
+simulated! { return_paths =>
     every_pattern: InLockstep, nodes(1);
     rows_of_any_type_and_size: InLockstep, nodes(1);
     the_combine_may_have_other_ids: InLockstep, nodes(1);

@@ -32,9 +32,6 @@ mod low_latency_shapes;
 #[path = "../intranode/memory.rs"]
 mod memory;
 #[allow(dead_code)]
-#[path = "../internode/node_sums.rs"]
-mod node_sums;
-#[allow(dead_code)]
 #[path = "../intranode/eager.rs"]
 mod normal_eager;
 #[allow(dead_code)]
@@ -43,6 +40,9 @@ mod normal_faults;
 #[allow(dead_code)]
 #[path = "../intranode/shapes.rs"]
 mod normal_shapes;
+#[allow(dead_code)]
+#[path = "../internode/return_paths.rs"]
+mod return_paths;
 #[allow(dead_code, unused_imports)]
 #[path = "../internode/single_rows.rs"]
 mod single_rows;

@@ -2,6 +2,7 @@
 //! the caller's own.
 
 use anyhow::Result;
+use ferry::ReturnPath::{Direct, NodeSums, Rail};
 use ferry::{Cast, DType, Group, GroupOptions, LowLatencyOptions};
 use ferry_test_support::{Executor, Job, Pattern, check_property, on_every_topology};
 use googletest::prelude::{expect_eq, expect_le, gtest};
@@ -68,13 +69,19 @@ fn any_scenario(executor: Executor) -> Result<()> {
     ];
     check_property(
         32,
-        (shape, types, any::<[bool; 4]>(), 1..=16_usize, ids),
+        (
+            shape,
+            types,
+            (any::<[bool; 3]>(), select(&[Some(Direct), Some(Rail), Some(NodeSums)][..])),
+            1..=16_usize,
+            ids,
+        ),
         |(shape, types, flags, sms, combine_ids)| {
             let (
                 (ranks, tokens, spare, hidden, experts, topk),
                 (pattern, input, payload, combined),
             ) = (shape, types);
-            let [narrow_ids, timed, misaligned, node_sums] = flags;
+            let ([narrow_ids, timed, misaligned], return_path) = flags;
             let max_tokens = tokens.iter().max().expect("there are ranks") + spare;
             let id_type = if narrow_ids { DType::I32 } else { DType::I64 };
             Scenario {
@@ -93,7 +100,7 @@ fn any_scenario(executor: Executor) -> Result<()> {
                 timed,
                 misaligned,
                 sms,
-                node_sums,
+                return_path,
             }
             .check(executor)
         },

@@ -2,6 +2,7 @@
 //! `tools/guest`, one test at a time, and changes that guest's network.
 
 mod doctor;
+mod rails;
 #[allow(dead_code)]
 #[path = "../faults/replacement.rs"]
 mod replacement;

@@ -40,13 +40,13 @@
 // There, a route is the entry of `slot_source` (see `InternodePlanView`) for the first top-k slot
 // that names an expert, and `NO_ROUTE` for any other slot.
 //
-// With node sums, the message of a low-latency combine has a record of `CallHeader::terms` times
-// `NodeTerm` for each token with a term on the node. The sums come back in the order of the
-// records. In the window's slot, the `returns_bytes` then hold:
+// If a low-latency combine keeps to rails, its message has records of `CallHeader::terms` times
+// `NodeTerm`, and a row comes back for each, in their order. In the window's slot, the
+// `returns_bytes` then hold:
 //
 //   uint64 [source_slots][max_tokens * topk]   by `NodeTerm::index`: where the node has that row
-//   at `records_offset`: uint32 [tokens][terms]   `node << 16 | record` in a node's first term
-//   at `own_sums_offset`: [max_tokens] rows       this node's sums for the rank's own tokens
+//   at `records_offset`: uint32 [tokens][terms]   where each term's row returns, or `NO_ROUTE`
+//   at `own_sums_offset`: the rows for the rank's records on its own node
 #ifndef CUDA_COMMON_ABI_INTERNODE_H_
 #define CUDA_COMMON_ABI_INTERNODE_H_
 
@@ -188,25 +188,29 @@ typedef struct NodeTerm {
   float weight;
 } NodeTerm;
 
-enum RowPlaceShift {
+enum RailShift {
+  /// A record is known as `node << RECORD_NODE_SHIFT | its index in that node's message`.
+  RECORD_NODE_SHIFT = 22,
   /// A row's place in its node is `local rank << ROW_PLACE_SHIFT | offset in that rank's window`.
   ROW_PLACE_SHIFT = 56,
 };
 
-/// A low-latency combine in which each forwarder sums its node's rows for its sources' tokens. A
-/// node's sum is `round(0 + fma(weight, row) over its terms in order)`. A token's result is
+/// A low-latency combine whose rows return through the forwarders. With node sums, a node's sum is
+/// `round(0 + fma(weight, row) over its terms in order)`, and a token's result is
 /// `round(0 + the nodes' sums)`, in the order of their first terms.
-typedef struct InternodeSummingCombineArgs {
+typedef struct InternodeRailCombineArgs {
   LowLatencyCombineArgs base;
   Internode internode;
   InternodePlanView plan;
   /// Where each window has room for the rank's rows, unless they are lent.
   uint64_t rows_offset;
-  /// The room for the sums of one source rank's tokens.
+  /// The room for the rows that return to one source rank.
   uint64_t sums_bytes;
   /// The top of this file draws these.
   uint64_t records_offset;
   uint64_t own_sums_offset;
-} InternodeSummingCombineArgs;
+  uint32_t has_node_sums;
+  uint32_t reserved;
+} InternodeRailCombineArgs;
 
 #endif  // CUDA_COMMON_ABI_INTERNODE_H_

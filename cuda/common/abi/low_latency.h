@@ -145,7 +145,7 @@ typedef struct LowLatencyDispatchArgs {
   uint32_t staged_bytes;
   /// In the send half, a block's first `routers` warps write the routes, each for `router_tokens`
   /// of the tokens, and the other warps stage rows. A router needs `2 * (most local experts + 2)`
-  /// words of shared memory.
+  /// words of shared memory. cuda/internode/message.cuh says how that differs across nodes.
   uint32_t routers;
   uint32_t router_tokens;
   /// `experts / ranks`.

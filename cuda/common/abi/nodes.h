@@ -147,7 +147,7 @@ typedef struct CallHeader {
   CallSignature signature;
   /// How many tokens the sender has in this call.
   uint32_t tokens;
-  /// In a low-latency combine with node sums, the terms in each record of the message.
+  /// In a low-latency combine that keeps to rails, the terms in each record of the message.
   uint32_t terms;
   /// The size of the whole message. In a low-latency message it is a multiple of 16.
   uint64_t bytes;
@@ -217,7 +217,8 @@ typedef struct Schedule {
   uint32_t closed[STAGES];
   /// The rounds of the call, which are the same on all ranks.
   uint32_t rounds;
-  uint32_t reserved;
+  /// The tokens of the rank that has the most.
+  uint32_t most_tokens;
 } Schedule;
 
 /// The signals and counters of the internode kernels, in the `WindowHeader`.
@@ -272,7 +273,7 @@ typedef struct InternodeState {
   uint32_t blocks_forwarded[MAX_LOW_LATENCY_SLOTS];
   /// By node: the records that the send half has allocated in the message for it.
   uint32_t node_records[MAX_RANKS];
-  /// By index in `peer_order`, or with node sums by source slot: the chunks of rows that a combine
+  /// By index in `peer_order`, or on rails by source slot: the chunks of rows that a combine
   /// has stored for that rank.
   uint32_t stored_chunks[MAX_RANKS];
 } InternodeState;

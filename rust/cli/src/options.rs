@@ -5,8 +5,8 @@ use std::{env, fmt};
 
 use clap::builder::{PossibleValuesParser, RangedI64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use ferry::Link;
 use ferry::interop::emulation::LinkModel;
+use ferry::{Link, ReturnPath};
 use serde::Serialize;
 
 use crate::emulation::Emulation;
@@ -109,9 +109,10 @@ pub struct Options {
     #[command(flatten)]
     pub variant: VariantFlags,
 
-    /// In low-latency mode, let each node sum its rows of a token before they return
-    #[arg(long)]
-    pub node_sums: bool,
+    /// How a low-latency combine's rows cross between nodes: direct, rail or node-sums; by default
+    /// FERRY_RETURN_PATH, or direct
+    #[arg(long, value_name = "PATH")]
+    pub return_path: Option<ReturnPath>,
 
     #[command(flatten)]
     pub placement: Placement,

@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
+use ferry::interop::diagnostics::default_return_path;
 use ferry_reference::{Routing, even_split};
 
 use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_TOKENS, MAX_TOPK};
@@ -51,10 +52,11 @@ impl Outline {
         let variant = options
             .variant
             .resolve(options.mode == Mode::LowLatency, options.dtype == Precision::Fp8)?;
-        ensure!(
-            variant.is_none() || !options.node_sums,
-            "--node-sums is for low-latency mode; normal mode makes them unless --round-once is given"
-        );
+        let return_path = match options.return_path {
+            Some(_) if variant.is_some() => bail!("--return-path is for low-latency mode"),
+            None if variant.is_none() => default_return_path()?,
+            path => path.unwrap_or_default(),
+        };
         let ranks = options.placement.ranks.unwrap_or(defaults.ranks);
         let tokens = options.tokens.unwrap_or(defaults.tokens);
         let asked = |value: Option<usize>, of_model: fn(Model) -> usize| {
@@ -76,7 +78,7 @@ impl Outline {
             experts,
             topk,
             variant,
-            node_sums: options.node_sums,
+            return_path,
         };
         let recorded = |name: &str, recording: Recording, shares: Vec<Range<usize>>| {
             let hidden = recording.hidden.unwrap_or(GRANITE_1B.hidden);
@@ -153,7 +155,7 @@ impl Outline {
             Term::new("--hidden", hidden),
             Term::new("--experts", experts),
             Term::new("--topk", topk),
-            Term::switch("--node-sums", self.shape.node_sums),
+            Term::new("--return-path", self.shape.return_path),
         ];
         terms.extend(variant.unwrap_or_default().terms());
         terms

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Range;
 
 use anyhow::Result;
-use ferry::{DType, Device, GroupOptions, LowLatencyOptions, Tensor};
+use ferry::{DType, Device, GroupOptions, LowLatencyOptions, ReturnPath, Tensor};
 use ferry_reference::{Routing, SCALE_BLOCK, Token};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::options::{Mode, Precision};
 use crate::recording::Part;
@@ -31,12 +31,28 @@ pub struct Shape {
     /// `None` in low-latency mode.
     #[serde(flatten)]
     pub variant: Option<Variant>,
-    /// See [`LowLatencyOptions::node_sums`].
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub node_sums: bool,
+    #[serde(skip_serializing_if = "is_direct", serialize_with = "as_text")]
+    pub return_path: ReturnPath,
+}
+
+fn is_direct(path: &ReturnPath) -> bool {
+    *path == ReturnPath::Direct
+}
+
+fn as_text<S: Serializer>(path: &ReturnPath, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(path)
 }
 
 impl Shape {
+    /// Whether a low-latency combine's rows return through the forwarders.
+    pub fn keeps_to_rails(&self) -> bool {
+        !is_direct(&self.return_path)
+    }
+
+    pub fn has_node_sums(&self) -> bool {
+        self.return_path == ReturnPath::NodeSums
+    }
+
     /// The type of a dispatched row, and how many scales travel with it.
     pub fn dispatched(&self) -> (DType, usize) {
         match self.dtype {
@@ -68,7 +84,7 @@ impl Shape {
     pub fn low_latency_options(&self, max_tokens: usize) -> Result<(GroupOptions, usize)> {
         let Self { ranks, hidden, experts, topk, .. } = *self;
         let room =
-            LowLatencyOptions::new(max_tokens, hidden, experts, topk).node_sums(self.node_sums);
+            LowLatencyOptions::new(max_tokens, hidden, experts, topk).return_path(self.return_path);
         Ok((GroupOptions::default().low_latency(room), room.lent_bytes(ranks)?))
     }
 
@@ -90,8 +106,8 @@ impl fmt::Display for Shape {
             "shape     {ranks} ranks x {tokens} tokens, hidden {hidden}, top-{topk} of {experts}, {dtype}, {mode} mode"
         )?;
         writeln!(f, "routing   {routing}{part}")?;
-        if self.node_sums {
-            writeln!(f, "calls     sums on each node")?;
+        if self.keeps_to_rails() {
+            writeln!(f, "calls     the return path {}", self.return_path)?;
         }
         variant.unwrap_or_default().fmt(f)
     }

@@ -1,6 +1,7 @@
 //! The `ferry` command as a user runs it, on the CPU.
 
 mod command;
+mod modelled;
 mod sweep;
 mod variants;
 

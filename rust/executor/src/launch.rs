@@ -34,6 +34,12 @@ impl Budget {
         (self.shared_bytes - fixed) / (chunk_bytes + abi::BUFFER_STATE_BYTES)
     }
 
+    /// The largest size, in multiples of 512 bytes, at which that many buffers fit beside `other` bytes.
+    pub fn buffer_bytes(&self, buffers: u32, other: u32) -> u32 {
+        let fixed = abi::BLOCK_STATE_BYTES + Self::shared_bytes_for(buffers, 0, 0) + other;
+        (self.shared_bytes - fixed) / buffers / 512 * 512
+    }
+
     /// The dynamic shared memory of a block with that many buffers.
     pub fn shared_bytes_for(buffers: u32, chunk_bytes: u32, ranks: u32) -> u32 {
         buffers * (chunk_bytes + abi::BUFFER_STATE_BYTES) + ranks * abi::PEER_STATE_BYTES

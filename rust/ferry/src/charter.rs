@@ -108,7 +108,7 @@ pub fn sizes(Layouts { window, wire, slots }: &Layouts) -> Vec<Named> {
         ("the bytes of staging", window.staging.len().to_string()),
         ("the calls in flight", slots.map_or(0, |slots| slots.calls_in_flight).to_string()),
         ("the maximum tokens", slots.map_or(0, |slots| slots.max_tokens).to_string()),
-        ("node_sums", slots.is_some_and(|slots| slots.has_node_sums()).to_string()),
+        ("the return path", or_default(slots.map(|slots| slots.return_path))),
         ("the bytes of low-latency staging", window.low_latency.len().to_string()),
         ("the bytes of wire memory and of a connection's part", or_default(wire)),
     ])

@@ -46,7 +46,7 @@ pub use ferry_executor::{Device, DeviceKind, Graph, Pending, Tensor};
 pub use ferry_layout::{CombineOptions, DispatchOptions, Layout, Padding, Plan, PlanOptions};
 pub use ferry_link::Link;
 pub use ferry_low_latency::{
-    Cast, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan,
+    Cast, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions, LowLatencyPlan, ReturnPath,
 };
 pub use group::{Group, Traffic};
 pub use half::{bf16, f16};

@@ -38,6 +38,7 @@ impl Group {
 
     /// Queues only the send half of [`Group::low_latency_combine`], which waits for no peer.
     /// [`InFlight::receive`] queues the other half. If one rank splits a combine, all must.
+    /// [`ReturnPath`](crate::ReturnPath) has an exception.
     pub fn send_combine<'o>(
         &mut self,
         request: LowLatencyCombine<'_, 'o>,

@@ -8,7 +8,7 @@ use ferry_bootstrap::Setting;
 use ferry_core::{Error, Result, Topology, WindowLayout, WireLayout, abi, check_limit};
 use ferry_executor::{Device, DeviceKind};
 use ferry_link::{Link, link_choices};
-use ferry_low_latency::{LowLatencyOptions, Slots};
+use ferry_low_latency::{LowLatencyOptions, ReturnPath, Slots};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_ARENA_BYTES: usize = 1 << 30;
@@ -175,7 +175,8 @@ impl GroupOptions {
     }
 
     fn layouts(&self, topology: &Topology) -> Result<Layouts> {
-        let slots = self.low_latency.map(|options| Slots::new(&options, topology)).transpose()?;
+        let slots = |options| Slots::new(&options, topology, default_return_path()?);
+        let slots = self.low_latency.map(slots).transpose()?;
         let arena = match self.arena_bytes {
             Some(bytes) => bytes,
             None => variable("FERRY_ARENA_BYTES", "a number of bytes", Some)?
@@ -252,6 +253,11 @@ impl GroupOptions {
             _ => Ok(()),
         }
     }
+}
+
+/// The return path of a group whose options name none.
+pub fn default_return_path() -> Result<ReturnPath> {
+    Ok(variable("FERRY_RETURN_PATH", "direct, rail or node-sums", Some)?.unwrap_or_default())
 }
 
 pub(crate) fn check_sms(sms: usize) -> Result<u32> {

@@ -128,6 +128,12 @@ impl Transport for AcrossNodes {
         if base.sum_order == abi::SUM_BY_SLOT {
             base.input_offset = 0;
         }
+        // Each warp gets a buffer for all terms of a row, as far as shared memory allows.
+        let (warps, terms) = (abi::INTERNODE_WARPS, abi::INTERNODE_WARPS * abi::SUM_STATE_BYTES);
+        let share = context.budget.buffer_bytes(warps, terms);
+        base.chunk_bytes =
+            share.min((base.row_bytes.next_multiple_of(512)).saturating_mul(base.plan.topk));
+        let shared_bytes = Budget::shared_bytes_for(warps, base.chunk_bytes, 0) + terms;
         let (internode, row_stride) = (self.0, base.row_bytes);
         let args =
             abi::InternodeCombineArgs { base, internode, token_cells, row_stride, ..abi::zeroed() };
@@ -137,7 +143,7 @@ impl Transport for AcrossNodes {
             self.enter(context, base.signature, base.plan, entry_for(round_tokens))?;
             let base = slice_of(base, first, slice_bytes);
             let args = abi::InternodeCombineArgs { base, rounds, ..args };
-            context.launch(Kernel::InternodeCombine(args), grid(context))
+            context.launch(Kernel::InternodeCombine(args), Grid { shared_bytes, ..grid(context) })
         })
     }
 

@@ -10,6 +10,9 @@ use ferry_executor::LaunchContext;
 /// The largest message, unless one token needs more. A put of this size takes the fastest links 20
 /// µs. Larger ones only make the pipeline of rounds slower to fill and to drain.
 const LARGEST_MESSAGE: u64 = 1 << 20;
+/// The messages of a round may always have this many bytes together. A wire slot is free again about
+/// 70 µs after it was filled, and the other slots must keep the link busy until then.
+const ROUND_BYTES: u64 = 2 << 20;
 /// A slice of columns this wide fits the default staging with any topology and any top-k.
 const NARROW_SLICE: u32 = 1024;
 /// About how many bytes a warp should move in one task.
@@ -36,10 +39,11 @@ fn choose(
     let of_size = |tokens: u32| {
         measure(abi::Rounds { record_bytes, tokens, words: tokens.div_ceil(32), ..abi::zeroed() })
     };
+    let largest = LARGEST_MESSAGE.max(ROUND_BYTES / u64::from(internode.node_count - 1));
     let fits = |candidate: &Candidate| {
         candidate.message_bytes <= internode.wire_slot_bytes
             && candidate.staging_bytes <= available
-            && (candidate.message_bytes <= LARGEST_MESSAGE || candidate.rounds.tokens == fewest)
+            && (candidate.message_bytes <= largest || candidate.rounds.tokens == fewest)
     };
     let sizes = (fewest.ilog2()..=(32 * abi::MAX_ROUND_WORDS).ilog2())
         .rev()
@@ -140,6 +144,7 @@ fn for_slice(
         0 => (sparseness(context, &args.signature), sums),
         _ => (context.ranks() as u32, parts(&rounds, internode.node_count / 2)),
     };
-    let partials = if args.input_offset == 0 { parts(&rounds, sparseness) } else { 1 };
+    // Such a task first searches the plan for its rows, which takes as long as copying one.
+    let partials = if args.input_offset == 0 { parts(&rounds, 2 * sparseness) } else { 1 };
     Ok(abi::Rounds { parts: [partials, merges, sums], ..rounds })
 }

@@ -42,7 +42,7 @@ mod verbs;
 pub use connect::{OpenLink, connect};
 pub use doorbell::Doorbell;
 pub use driver::{Driver, Event, Put, Request};
-pub use model::LinkModel;
+pub use model::{LinkModel, Peers, PeersSwitch};
 pub use provider::{Connection, Provider, Refusal, Setup};
 pub use proxy::{Observer, ProxyHandle};
 pub use signals::GdrCopyFacts;

@@ -7,6 +7,7 @@ use ferry_core::{Error, Result, Topology, WireLayout};
 use ferry_executor::{Window, WireMemory};
 
 use crate::driver::Request;
+use crate::model::PeersSwitch;
 use crate::probe::{Demand, Facts, Inspection, Trial};
 use crate::proxy::{Observer, ProxyHandle};
 
@@ -59,10 +60,9 @@ pub trait Connection: Send + Sync {
     /// and must be restored before [`Connection::reconnect`].
     fn wire(&self) -> Option<&WireMemory>;
 
-    /// From now on plays the peers' puts, instead of exchanging any with them. Returns false unless
-    /// the link is the modelled one.
-    fn play_peers(&self) -> bool {
-        false
+    /// What the modelled link does with the peers' puts. Any other link has no such switch.
+    fn peers_switch(&self) -> Option<&PeersSwitch> {
+        None
     }
 
     /// Closes the connections to the peers at once, without waiting for the puts under way.
@@ -122,7 +122,7 @@ impl From<Error> for Refusal {
 }
 
 /// The ranks that `rank` exchanges puts with. Normal mode needs only its rail. A low-latency
-/// combine needs every rank of the other nodes, unless it sums on each node.
+/// combine needs every rank of the other nodes, if it returns rows directly.
 pub(crate) fn peers_of(rank: usize, topology: &Topology, layout: &WireLayout) -> Vec<usize> {
     let is_remote = |&peer: &usize| {
         topology.node_of(peer) != topology.node_of(rank) && !topology.is_masked(peer)

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Request};
 use crate::machine::Config;
+use crate::model::PeersSwitch;
 use crate::provider::{Connection, Refusal, Setup, peers_of};
 use crate::proxy::{Observer, Parts, Proxy, ProxyHandle};
 use crate::proxy_queue::ProxyQueue;
@@ -23,9 +24,9 @@ pub trait Connector: Send + Sync + 'static {
     /// Connects this rank to the request's peers. All ranks call it together.
     fn connect(&self, bootstrap: &mut Bootstrap, request: &Request) -> Result<Opened, Refusal>;
 
-    /// See [`Connection::play_peers`].
-    fn play_peers(&self) -> bool {
-        false
+    /// See [`Connection::peers_switch`].
+    fn peers_switch(&self) -> Option<&PeersSwitch> {
+        None
     }
 }
 
@@ -136,8 +137,8 @@ impl<C: Connector> Connection for Proxied<C> {
         Some(&self.wire)
     }
 
-    fn play_peers(&self) -> bool {
-        self.connector.play_peers()
+    fn peers_switch(&self) -> Option<&PeersSwitch> {
+        self.connector.peers_switch()
     }
 
     fn abandon(&self) {

@@ -99,13 +99,18 @@ impl Launch {
         Ok(Self { kernel, grid, receipt, provenance: context.provenance() })
     }
 
-    fn queue(&mut self, context: &LaunchContext, halves: u32) -> Result<()> {
+    fn queue(&mut self, context: &LaunchContext, mut halves: u32) -> Result<()> {
         let call = match &mut self.kernel {
             Kernel::LowLatencyDispatch(args) => &mut args.call,
             Kernel::LowLatencyCombine(args) => &mut args.call,
             Kernel::InternodeLowLatencyDispatch(args) => &mut args.base.call,
             Kernel::InternodeLowLatencyCombine(args) => &mut args.base.call,
-            Kernel::InternodeSummingCombine(args) => &mut args.base.call,
+            // A forwarder's work cannot wait for a receive half, which ranks may run in any order.
+            Kernel::InternodeRailCombine(_) if halves == HALF_RECEIVE => return Ok(()),
+            Kernel::InternodeRailCombine(args) => {
+                halves |= HALF_RECEIVE;
+                &mut args.base.call
+            }
             _ => unreachable!("only this crate makes calls"),
         };
         call.halves = halves;

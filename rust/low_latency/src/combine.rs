@@ -1,6 +1,8 @@
 //! Checks a low-latency combine, and turns it into a kernel.
 
-use ferry_core::{DType, Error, Result, abi, check_hidden, check_limit, check_topk};
+use std::sync::Once;
+
+use ferry_core::{DType, Result, abi, check_hidden, check_limit, check_topk};
 use ferry_executor::{LaunchContext, Tensor, interop};
 
 use crate::call::{Call, Common, Launch, transport_of};
@@ -12,7 +14,7 @@ use crate::slots::Slots;
 ///
 /// A token's result is the sum of `weight * row` over its routed slots, as fused multiply-adds in
 /// `f32` in slot order, rounded once to nearest even. With
-/// [`node_sums`](crate::LowLatencyOptions::node_sums), each node's slots are summed and rounded so,
+/// [`NodeSums`](crate::ReturnPath::NodeSums), each node's slots are summed and rounded so,
 /// and those sums are added in the order of their first slots.
 #[derive(Debug)]
 #[must_use]
@@ -30,7 +32,7 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
     /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
     ///
     /// If `input` is lent (zero-copy), the tokens' source ranks read it in place. That needs a
-    /// group on one node or with node sums, a call that is not split into halves, and an `input` that does not
+    /// group on one node or one that keeps to rails, a call that is not split into halves, and an `input` that does not
     /// overlap `output`.
     pub fn new(
         plan: &'o LowLatencyPlan,
@@ -68,9 +70,15 @@ pub fn combine<'o>(
 ) -> Result<Call<'o, ()>> {
     let LowLatencyCombine { plan, input, weights, output, topk_idx, wait_ns } = request;
     plan.provenance.check("the plan", context)?;
-    if split && slots.has_node_sums() {
-        let problem = "the group has node sums, whose rows cross the wire only in the receive half";
-        return Err(Error::invalid("a split combine", problem));
+    if split && slots.keeps_to_rails() && context.window.peers().rank == 0 {
+        static WARNING: Once = Once::new();
+        WARNING.call_once(|| {
+            tracing::warn!(
+                "with the return path {}, a split combine overlaps nothing, because its send half does \
+                 the whole call; only the path direct overlaps",
+                slots.return_path
+            )
+        });
     }
     let (columns, dtype) = (input.columns(), input.dtype());
     let (tokens, terms) = match topk_idx {
@@ -103,7 +111,7 @@ pub fn combine<'o>(
         vector_bytes: row_bytes,
         routers: 0,
         // A forwarder has as many rows to sum, whether or not they are lent.
-        moved_rows: if lent.is_some() && !slots.has_node_sums() {
+        moved_rows: if lent.is_some() && !slots.keeps_to_rails() {
             0
         } else {
             plan.shape.ranks * plan.shape.max_tokens * plan.shape.topk

@@ -4,9 +4,14 @@ use ferry_core::{Kernel, Result, abi};
 use ferry_executor::LaunchContext;
 
 use crate::plan::LowLatencyPlan;
-use crate::shape::{NodeSums, Shape};
+use crate::return_path::ReturnPath;
+use crate::shape::{RailRoom, Shape};
 use crate::slots::Slots;
 use crate::transport::{COMBINE, DISPATCH, Geometry, Transport};
+
+/// The warps of a block that may write the routes of a dispatch, and the shared memory for their tables.
+const MOST_ROUTERS: u32 = 16;
+const ROUTER_TABLES_BYTES: u32 = 17 << 10;
 
 impl Transport for abi::Internode {
     /// The steps of a small call are quicker in one block, and the ranks need not agree on the
@@ -21,14 +26,20 @@ impl Transport for abi::Internode {
         &self,
         slots: &Slots,
         shape: Shape,
-        _: u32,
+        tokens: u32,
         args: &mut abi::LowLatencyDispatchArgs,
     ) -> Result<u32> {
         let [routes, end] = shape.message_offsets(self.max_node_size, args.staged_bytes);
         let messages = u64::from(self.source_slots);
         slots.check_fit(DISPATCH, messages * end, messages * self.message_bytes)?;
-        (args.routes_offset, args.routers) = (routes, 1);
-        Ok(abi::INTERNODE_WARPS * 32 * 8 + 4 * (shape.ranks * shape.most_local_experts() + 1))
+        // A router reads 32 ids at a time, and has a table with a word for each expert.
+        let (per_read, table_bytes) = (32 / shape.topk, 4 * (shape.experts + 1));
+        let reads = tokens.div_ceil(per_read);
+        let routers = reads.min(MOST_ROUTERS).min(ROUTER_TABLES_BYTES / table_bytes).max(1);
+        (args.routes_offset, args.routers) = (routes, routers);
+        args.router_tokens = reads.div_ceil(routers) * per_read;
+        let counts_bytes = 4 * shape.ranks * shape.most_local_experts();
+        Ok(abi::INTERNODE_WARPS * 32 * 8 + counts_bytes.max((routers + 1) * table_bytes))
     }
 
     fn plan_words(&self, shape: Shape) -> Option<usize> {
@@ -49,7 +60,7 @@ impl Transport for abi::Internode {
     }
 
     fn reads_in_place(&self, slots: &Slots) -> bool {
-        slots.has_node_sums()
+        slots.keeps_to_rails()
     }
 
     fn combine_table_bytes(&self) -> u32 {
@@ -63,14 +74,19 @@ impl Transport for abi::Internode {
         plan: &LowLatencyPlan,
         args: abi::LowLatencyCombineArgs,
     ) -> Result<Kernel> {
-        if slots.has_node_sums() {
-            let sums =
-                NodeSums::new(plan.shape, args.row_bytes, self.node_count, self.source_slots);
+        if slots.keeps_to_rails() {
+            let sums = RailRoom::new(
+                plan.shape,
+                args.row_bytes,
+                slots.return_path,
+                self.node_count,
+                self.source_slots,
+            );
             slots.check_fit(COMBINE, sums.message_bytes, self.message_bytes)?;
             slots.check_fit(COMBINE, sums.returns_bytes, self.returns_bytes)?;
             slots.check_fit(COMBINE, sums.outgoing_bytes, self.outgoing_bytes)?;
             slots.check_fit(COMBINE, sums.rows_bytes, slots.rows_bytes)?;
-            return Ok(Kernel::InternodeSummingCombine(abi::InternodeSummingCombineArgs {
+            return Ok(Kernel::InternodeRailCombine(abi::InternodeRailCombineArgs {
                 base: args,
                 internode: *self,
                 plan: plan_view(context, plan),
@@ -78,6 +94,8 @@ impl Transport for abi::Internode {
                 sums_bytes: sums.sums_bytes,
                 records_offset: sums.records_offset,
                 own_sums_offset: sums.own_sums_offset,
+                has_node_sums: (slots.return_path == ReturnPath::NodeSums).into(),
+                reserved: 0,
             }));
         }
         let (row, per_source) = (u64::from(args.staged_bytes), plan.shape.most_rows_per_source());

@@ -5,6 +5,8 @@
 
 use ferry_core::{Result, abi, check_limit};
 
+use crate::return_path::ReturnPath;
+
 /// Each part of a slot begins on a multiple of this many bytes.
 pub const ALIGNMENT: u64 = 128;
 
@@ -64,9 +66,9 @@ impl Shape {
     }
 }
 
-/// The sizes and offsets of a combine with node sums. `abi::InternodeSummingCombineArgs` and
+/// The sizes and offsets of a combine that keeps to rails. `abi::InternodeRailCombineArgs` and
 /// `LowLatencyWire` describe them.
-pub struct NodeSums {
+pub struct RailRoom {
     pub message_bytes: u64,
     pub returns_bytes: u64,
     pub outgoing_bytes: u64,
@@ -76,16 +78,27 @@ pub struct NodeSums {
     pub own_sums_offset: u64,
 }
 
-impl NodeSums {
+impl RailRoom {
     /// A combine may have more terms for a token than its dispatch had top-k slots, so there is room
     /// for the most.
-    pub fn new(shape: Shape, row_bytes: u32, nodes: u32, source_slots: u32) -> Self {
+    pub fn new(
+        shape: Shape,
+        row_bytes: u32,
+        path: ReturnPath,
+        nodes: u32,
+        source_slots: u32,
+    ) -> Self {
         let terms = u64::from(shape.max_tokens * abi::MAX_TOPK);
-        let sums_bytes = rows(shape.max_tokens.into(), row_bytes);
+        let (records, record_terms) = match path {
+            ReturnPath::NodeSums => (shape.max_tokens.into(), abi::MAX_TOPK),
+            _ => (shape.most_routes(), 2),
+        };
+        let sums_bytes = rows(records, row_bytes);
         let records_offset = words(2 * u64::from(source_slots) * shape.most_routes());
         let own_sums_offset = records_offset + words(terms);
         Self {
-            message_bytes: u64::from(abi::CALL_HEADER_BYTES) + words(2 * terms),
+            message_bytes: u64::from(abi::CALL_HEADER_BYTES)
+                + words(2 * records * u64::from(record_terms)),
             returns_bytes: (own_sums_offset + sums_bytes).max(u64::from(nodes - 1) * sums_bytes),
             outgoing_bytes: u64::from(source_slots - 1) * sums_bytes,
             rows_bytes: rows(u64::from(shape.ranks) * shape.most_rows_per_source(), row_bytes),

@@ -5,7 +5,8 @@ use ferry_core::{
     check_limit, check_ranks, check_topk, staged_bytes,
 };
 
-use crate::shape::{ALIGNMENT, NodeSums, Shape, check_max_tokens, rows};
+use crate::return_path::ReturnPath;
+use crate::shape::{ALIGNMENT, RailRoom, Shape, check_max_tokens, rows};
 
 /// The largest low-latency call that a group is to serve, from which its slots are sized.
 /// A call of another shape works too, if it fits in the same bytes.
@@ -18,7 +19,7 @@ pub struct LowLatencyOptions {
     topk: usize,
     calls_in_flight: usize,
     element_bytes: usize,
-    node_sums: bool,
+    return_path: Option<ReturnPath>,
 }
 
 impl LowLatencyOptions {
@@ -32,7 +33,7 @@ impl LowLatencyOptions {
             topk,
             calls_in_flight: 2,
             element_bytes: 2,
-            node_sums: false,
+            return_path: None,
         }
     }
 
@@ -47,19 +48,15 @@ impl LowLatencyOptions {
         Self { element_bytes: bytes, ..self }
     }
 
-    /// Across nodes, lets each node sum its rows of a token before they return in a combine. A token
-    /// then crosses the wire once for each node, and a rank connects only to its own rail.
-    ///
-    /// Each node's sum is rounded, so results depend on which ranks share a node. A combine cannot be
-    /// split into halves. Each window gets room for all rows that its rank may receive, which is at
-    /// most [`LowLatencyOptions::lent_bytes`]. On one node the option changes nothing.
-    pub fn node_sums(self, node_sums: bool) -> Self {
-        Self { node_sums, ..self }
+    /// How a combine's rows cross between nodes. By default `FERRY_RETURN_PATH`, or
+    /// [`ReturnPath::Direct`].
+    pub fn return_path(self, path: ReturnPath) -> Self {
+        Self { return_path: Some(path), ..self }
     }
 
     /// The bytes that this mode adds to the window of each of `ranks` ranks on one node.
     pub fn staging_bytes(&self, ranks: usize) -> Result<usize> {
-        Ok(Slots::new(self, &Topology::of_sizes(&[ranks])?)?.bytes())
+        Ok(Slots::new(self, &Topology::of_sizes(&[ranks])?, ReturnPath::Direct)?.bytes())
     }
 
     /// The bytes of arena that one lent (zero-copy) tensor in the shape of a dispatch's output
@@ -98,13 +95,19 @@ pub struct Slots {
     pub max_tokens: u32,
     /// What the slots need in wire memory. It is all zeros on one node.
     pub wire: LowLatencyWire,
-    /// With node sums, the room for a combine's rows, which follows the slots. Otherwise 0.
+    /// It is [`ReturnPath::Direct`] on one node.
+    pub return_path: ReturnPath,
+    /// On rails, the room for a combine's rows, which follows the slots. Otherwise 0.
     pub rows_bytes: u64,
 }
 
 impl Slots {
     /// Checks `options`, and sizes the slots for them.
-    pub fn new(options: &LowLatencyOptions, topology: &Topology) -> Result<Self> {
+    pub fn new(
+        options: &LowLatencyOptions,
+        topology: &Topology,
+        default_path: ReturnPath,
+    ) -> Result<Self> {
         let (shape, row_bytes, staged) = options.check(topology.ranks())?;
         let calls_in_flight = check_limit(
             "the number of calls in flight",
@@ -112,14 +115,18 @@ impl Slots {
             2,
             abi::MAX_CALLS_IN_FLIGHT,
         )?;
+        let return_path = match topology.nodes() {
+            1 => ReturnPath::Direct,
+            _ => options.return_path.unwrap_or(default_path),
+        };
         let (needed, wire, rows_bytes) = if topology.nodes() == 1 {
             let needed = shape.dispatch_offsets(staged)[2].max(shape.combine_offsets(row_bytes)[1]);
             (needed, LowLatencyWire::default(), 0)
         } else {
             let dispatched = shape.message_offsets(topology.max_node_size() as u32, staged)[1];
-            let (wire, rows_bytes) = match options.node_sums {
-                true => room_for_node_sums(topology, shape, row_bytes),
-                false => (room_for_single_rows(shape, row_bytes), 0),
+            let (wire, rows_bytes) = match return_path {
+                ReturnPath::Direct => (direct_room(shape, row_bytes), 0),
+                path => rail_room(topology, shape, row_bytes, path),
             };
             let message_bytes = dispatched.max(wire.message_bytes);
             let needed = topology.source_slots() as u64 * (message_bytes + 8) + wire.returns_bytes;
@@ -130,7 +137,14 @@ impl Slots {
             )
         };
         let slot_bytes = needed.next_multiple_of(ALIGNMENT);
-        Ok(Self { calls_in_flight, slot_bytes, max_tokens: shape.max_tokens, wire, rows_bytes })
+        Ok(Self {
+            calls_in_flight,
+            slot_bytes,
+            max_tokens: shape.max_tokens,
+            wire,
+            return_path,
+            rows_bytes,
+        })
     }
 
     /// The bytes of all slots together, and of what follows them.
@@ -138,9 +152,9 @@ impl Slots {
         self.count() as usize * self.slot_bytes as usize + self.rows_bytes as usize
     }
 
-    /// Whether each node sums its rows in a combine.
-    pub fn has_node_sums(&self) -> bool {
-        self.rows_bytes > 0
+    /// Whether a combine's rows return through the forwarders.
+    pub(crate) fn keeps_to_rails(&self) -> bool {
+        self.return_path != ReturnPath::Direct
     }
 
     pub(crate) fn count(&self) -> u32 {
@@ -159,8 +173,8 @@ impl Slots {
     }
 }
 
-/// What a combine across nodes needs if each row returns by itself.
-fn room_for_single_rows(shape: Shape, row_bytes: u32) -> LowLatencyWire {
+/// What a combine across nodes needs if its rows return directly.
+fn direct_room(shape: Shape, row_bytes: u32) -> LowLatencyWire {
     let per_source = shape.most_rows_per_source();
     let usual = (2 * shape.most_routes()).min(u64::from(shape.ranks - 1) * per_source);
     LowLatencyWire {
@@ -171,11 +185,21 @@ fn room_for_single_rows(shape: Shape, row_bytes: u32) -> LowLatencyWire {
     }
 }
 
-/// What it needs if each node sums its rows. Also returns [`Slots::rows_bytes`].
-fn room_for_node_sums(topology: &Topology, shape: Shape, row_bytes: u32) -> (LowLatencyWire, u64) {
-    let sums =
-        NodeSums::new(shape, row_bytes, topology.nodes() as u32, topology.source_slots() as u32);
-    let NodeSums { message_bytes, returns_bytes, outgoing_bytes, rows_bytes, .. } = sums;
+/// What it needs on rails. Also returns [`Slots::rows_bytes`].
+fn rail_room(
+    topology: &Topology,
+    shape: Shape,
+    row_bytes: u32,
+    path: ReturnPath,
+) -> (LowLatencyWire, u64) {
+    let sums = RailRoom::new(
+        shape,
+        row_bytes,
+        path,
+        topology.nodes() as u32,
+        topology.source_slots() as u32,
+    );
+    let RailRoom { message_bytes, returns_bytes, outgoing_bytes, rows_bytes, .. } = sums;
     let wire =
         LowLatencyWire { message_bytes, returns_bytes, outgoing_bytes, ..Default::default() };
     (wire, rows_bytes)

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use bytemuck::cast_slice;
 use ferry::{
     Cast, DType, Group, GroupOptions, LowLatencyCombine, LowLatencyDispatch, LowLatencyOptions,
-    LowLatencyPlan, Tensor,
+    LowLatencyPlan, ReturnPath, Tensor,
 };
 use ferry_reference::{
     Real, Routing, ScaleFormat, Token, low_latency_combine, low_latency_node_sums, quantize,
@@ -58,7 +58,8 @@ pub struct Scenario {
     pub timed: bool,
     pub misaligned: bool,
     pub sms: usize,
-    pub node_sums: bool,
+    /// `None` leaves the choice to the variable, which must not ask for node sums.
+    pub return_path: Option<ReturnPath>,
 }
 
 /// A small step, which the tests vary.
@@ -78,7 +79,7 @@ pub const BASE: Scenario = Scenario {
     timed: false,
     misaligned: false,
     sms: 4,
-    node_sums: false,
+    return_path: None,
 };
 
 /// How a step's calls are made: whole or split into send and receive halves, and where the experts'
@@ -99,9 +100,9 @@ pub const WAYS: [Way; 4] = [
 impl Scenario {
     /// The low-latency options that make room for this step.
     pub fn room(&self) -> LowLatencyOptions {
-        LowLatencyOptions::new(self.max_tokens, self.hidden, self.experts, self.topk)
-            .element_bytes(self.input.size().max(self.combined.size()))
-            .node_sums(self.node_sums)
+        let room = LowLatencyOptions::new(self.max_tokens, self.hidden, self.experts, self.topk)
+            .element_bytes(self.input.size().max(self.combined.size()));
+        self.return_path.into_iter().fold(room, LowLatencyOptions::return_path)
     }
 
     pub fn options(&self) -> GroupOptions {
@@ -222,7 +223,8 @@ impl Step {
         Ok(Self {
             scenario: s,
             masked: group.masked(),
-            summing_nodes: (s.node_sums && group.link().is_some()).then(|| group.nodes()),
+            summing_nodes: (s.return_path == Some(ReturnPath::NodeSums) && group.link().is_some())
+                .then(|| group.nodes()),
             way,
             rank,
             dispatch: DispatchTensors {
@@ -258,7 +260,7 @@ impl Step {
             true => group.send_dispatch(self.dispatch.request())?.receive()?,
             false => group.low_latency_dispatch(self.dispatch.request())?,
         };
-        match self.way.split && self.summing_nodes.is_none() {
+        match self.way.split {
             true => group.send_combine(self.combine.request(&plan))?.receive()?,
             false => group.low_latency_combine(self.combine.request(&plan))?,
         }

@@ -76,7 +76,7 @@ fn measure_rank(
     let experts = routing.tokens(group.rank()).flat_map(|token| routing.experts_of(token));
     let returned =
         experts.filter(|&expert| nodes[routing.rank_of(expert)] != nodes[group.rank()]).count();
-    let returned = if shape.node_sums { wire_rows as usize } else { returned };
+    let returned = if shape.has_node_sums() { wire_rows as usize } else { returned };
     let token_bytes = ids.rows() * 2 * hidden;
     let dispatched = [
         token_bytes,
@@ -103,9 +103,10 @@ fn measure_rank(
         let samples = sample(rank, all_bytes, |group| combine(group, &plan, false))?;
         calls.push(measurement(Operation::Combine, samples, combined));
     }
-    // A split combine copies its input, even if that is lent. Node sums do not allow one.
+    // A split combine copies its input, even if that is lent. On rails it is not really split.
     let split = (memory == Memory::Caller).then_some(Operation::Split);
-    let is_timed = |&op: &Operation| selection.has(op, op == Operation::Step || !shape.node_sums);
+    let is_timed =
+        |&op: &Operation| selection.has(op, op == Operation::Step || !shape.keeps_to_rails());
     for op in [Operation::Step].into_iter().chain(split).filter(is_timed) {
         let split = op == Operation::Split;
         let step = |group: &mut Group| {

@@ -6,7 +6,7 @@
 
 use anyhow::{Context, Result, ensure};
 use ferry::Group;
-use ferry::interop::emulation::{REHEARSALS, play_peers};
+use ferry::interop::emulation::{REHEARSALS, begin_rehearsal, play_peers};
 
 use super::measurement::Measured;
 use super::timing::Batch;
@@ -52,7 +52,7 @@ fn calls(shape: &Shape, selection: &Selection) -> Result<Vec<(Operation, Memory)
     for (op, _) in ops.into_iter().filter(|&(op, is_usual)| selection.has(op, is_usual)) {
         // Across nodes, only a combine reads a lent tensor in place.
         let lends = [Combine, Step].contains(&op)
-            && shape.variant.map_or(shape.node_sums, |variant| !variant.is_per_expert());
+            && shape.variant.map_or(shape.keeps_to_rails(), |variant| !variant.is_per_expert());
         let memories = selection.memories();
         let differing = if lends { &memories[..] } else { &memories[memories.len() - 1..] };
         calls.extend(differing.iter().map(|&memory| (op, memory)));
@@ -66,6 +66,10 @@ pub fn sample(
     bytes: usize,
     mut call: impl FnMut(&mut Group) -> ferry::Result<()>,
 ) -> Result<Vec<f64>> {
+    rank.group.synchronize()?;
+    rank.barrier()?;
+    begin_rehearsal(&rank.group)?;
+    rank.barrier()?;
     (0..REHEARSALS).try_for_each(|_| call(&mut rank.group))?;
     rank.group.synchronize()?;
     rank.barrier()?;

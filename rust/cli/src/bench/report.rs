@@ -157,7 +157,7 @@ impl Report {
             experts,
             topk,
             variant,
-            node_sums,
+            return_path,
         } = &self.shape;
         let shape = [
             format!("{ranks} ranks"),
@@ -173,7 +173,7 @@ impl Report {
             .chain(self.emulation.facts())
             .chain(shape)
             .chain(variant.unwrap_or_default().facts())
-            .chain(node_sums.then(|| "sums on each node".to_owned()))
+            .chain(self.shape.keeps_to_rails().then(|| format!("the return path {return_path}")))
             .collect()
     }
 }

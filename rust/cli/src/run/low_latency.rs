@@ -81,7 +81,7 @@ impl<'a> Layer<'a> {
         {
             let row = |expert| rows.scaled(delivered(token), gain(expert));
             let (routing, weights) = (&step.routing, step.weights(token));
-            let expected = match step.shape.node_sums && group.link().is_some() {
+            let expected = match step.shape.has_node_sums() && group.link().is_some() {
                 true => low_latency_node_sums(routing, &nodes, token, hidden, weights, row),
                 false => low_latency_combine(routing, token, hidden, weights, row),
             };

@@ -73,7 +73,7 @@ pub unsafe fn run(kernel: &Kernel) {
         Kernel::InternodeCombine(args) => internode::combine(memory, args),
         Kernel::InternodeLowLatencyDispatch(args) => internode::low_latency_dispatch(memory, args),
         Kernel::InternodeLowLatencyCombine(args) => internode::low_latency_combine(memory, args),
-        Kernel::InternodeSummingCombine(args) => internode::summing_combine(memory, args),
+        Kernel::InternodeRailCombine(args) => internode::rail_combine(memory, args),
     };
 }
 

@@ -11,6 +11,7 @@ use ferry_link::Link;
 use crate::domains::Permission;
 use crate::nodes;
 use crate::options::GroupOptions;
+pub use crate::options::default_return_path;
 
 /// The link that a group would ask for: that of `options`, else `FERRY_LINK`, else the default.
 pub fn resolved_link(options: &GroupOptions) -> Result<Link> {

@@ -5,6 +5,7 @@
 use ferry_bootstrap::Setting;
 use ferry_core::{Error, Result};
 pub use ferry_link::LinkModel;
+use ferry_link::Peers;
 
 use crate::group::Group;
 use crate::options::GroupOptions;
@@ -28,16 +29,25 @@ pub fn for_played_peers(mut options: GroupOptions) -> GroupOptions {
     options
 }
 
-/// Lets this rank repeat the group's last calls alone, on the modelled link. Their times are then those
-/// of a rank whose peers keep exactly in step with it, and their outputs mean nothing.
+/// From now on the modelled link notes what the peers put to this rank. No call may be under way.
+pub fn begin_rehearsal(group: &Group) -> Result<()> {
+    set_peers(group, Peers::Rehearsing)
+}
+
+/// Lets this rank repeat the rehearsed calls alone. Their times are then those of a rank whose peers keep
+/// exactly in step with it, and their outputs mean nothing.
 ///
 /// All ranks must just have made those calls [`REHEARSALS`] times, and have synchronized. The others
 /// must make no further call.
 pub fn play_peers(group: &mut Group) -> Result<()> {
-    if !group.state.threads.link.as_ref().is_some_and(|link| link.connection.play_peers()) {
-        return Err(Error::invalid("played peers", "they need the modelled link"));
-    }
+    set_peers(group, Peers::Played)?;
     group.state.window.stop_waiting_for_node()
+}
+
+fn set_peers(group: &Group, peers: Peers) -> Result<()> {
+    let switch = group.state.threads.link.as_ref().and_then(|link| link.connection.peers_switch());
+    let missing = || Error::invalid("played peers", "they need the modelled link");
+    switch.map(|switch| switch.set(peers)).ok_or_else(missing)
 }
 
 /// This many calls leave a message in every buffer that later ones read, with the default number of

@@ -132,6 +132,7 @@ impl LibfabricConnector {
         let failures = prepared.connect(request).into_iter();
         self.strikes.judge(
             bootstrap,
+            request.rail,
             failures.filter_map(|(peer, cause)| Some((peer, cause?))).collect(),
         )?;
         Ok(prepared.fabric.expect("every rank has an endpoint"))

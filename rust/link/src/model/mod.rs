@@ -9,14 +9,13 @@ mod played;
 mod port;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Bootstrap;
 use ferry_executor::{Gpu, WireMemory};
 
 use self::played::{Incoming, Script};
+pub use self::played::{Peers, PeersSwitch};
 pub use self::port::LinkModel;
 use self::port::Port;
 use crate::doorbell::Doorbell;
@@ -34,7 +33,7 @@ impl Provider for ModelProvider {
         setup: &mut Setup,
     ) -> Result<Box<dyn Connection>, Refusal> {
         let script = Script::new(bootstrap.rank(), setup.topology, setup.layout);
-        let connector = ModelConnector { model: self.0, script, is_alone: Arc::default() };
+        let connector = ModelConnector { model: self.0, script, peers: PeersSwitch::default() };
         proxied::open(bootstrap, setup, connector)
     }
 }
@@ -42,7 +41,7 @@ impl Provider for ModelProvider {
 struct ModelConnector {
     model: LinkModel,
     script: Script,
-    is_alone: Arc<AtomicBool>,
+    peers: PeersSwitch,
 }
 
 impl Connector for ModelConnector {
@@ -57,7 +56,7 @@ impl Connector for ModelConnector {
             model: self.model,
             endpoint: Endpoint::join(bootstrap, request, wire.clone())?,
             script: self.script.clone(),
-            is_alone: self.is_alone.clone(),
+            peers: self.peers.clone(),
             outgoing: Port::default(),
             incoming: Port::default(),
             agenda: BTreeMap::new(),
@@ -66,9 +65,8 @@ impl Connector for ModelConnector {
         Ok(Opened { driver, wire, cores: None })
     }
 
-    fn play_peers(&self) -> bool {
-        self.is_alone.store(true, Ordering::Release);
-        true
+    fn peers_switch(&self) -> Option<&PeersSwitch> {
+        Some(&self.peers)
     }
 }
 
@@ -83,8 +81,7 @@ struct Modelled {
     model: LinkModel,
     endpoint: Endpoint,
     script: Script,
-    /// Whether the peers are played.
-    is_alone: Arc<AtomicBool>,
+    peers: PeersSwitch,
     outgoing: Port,
     incoming: Port,
     /// By time, and then in the order of entry.
@@ -108,14 +105,16 @@ impl Driver for Modelled {
     fn post(&mut self, put: Put) {
         let (now, latency) = (Instant::now(), self.model.latency());
         let end = self.outgoing.pass(self.model, now, put.bytes);
-        if self.is_alone.load(Ordering::Acquire) {
+        if self.peers.get() == Peers::Played {
             let played: Vec<Incoming> = self.script.play(&put).collect();
             played.into_iter().for_each(|incoming| self.receive(now + latency, incoming));
         } else if let Err(error) = self.endpoint.copy(&put) {
             let broken = Event::Broken { peer: put.peer, cause: error.to_string() };
             return self.schedule(now, Due::Report(broken));
         } else {
-            self.script.record_own(&put);
+            if self.peers.get() == Peers::Rehearsing {
+                self.script.record_own(&put);
+            }
             self.schedule(end - self.model.time_for(put.bytes) + latency, Due::Deliver(put));
         }
         self.schedule(end + 2 * latency, Due::Report(Event::Sent(put.number)));
@@ -124,7 +123,9 @@ impl Driver for Modelled {
     fn poll(&mut self, events: &mut Vec<Event>) {
         let now = Instant::now();
         for (peer, put) in self.endpoint.take_arrivals() {
-            self.script.record_arrival(peer, &put);
+            if self.peers.get() == Peers::Rehearsing {
+                self.script.record_arrival(peer, &put);
+            }
             self.receive(now, Incoming { peer, signal: put.signal, bytes: put.bytes });
         }
         while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= now) {
@@ -137,7 +138,7 @@ impl Driver for Modelled {
         // finds nothing would let the proxy take it for gone.
         let is_queued = |due: &Due| matches!(due, Due::Report(Event::Arrived { .. }));
         if events.is_empty()
-            && !self.is_alone.load(Ordering::Acquire)
+            && self.peers.get() != Peers::Played
             && self.agenda.values().any(is_queued)
         {
             events.push(Event::Busy);

@@ -6,10 +6,39 @@
 //! a peer, that peer makes the same kind of put to this rank, with the size that it really had.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use ferry_core::{Topology, WireLayout, abi};
+use parking_lot::Mutex;
 
 use crate::driver::Put;
+
+/// What a rank's link does with its peers' puts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Peers {
+    /// It exchanges puts with them.
+    #[default]
+    Real,
+    /// It also notes what they put.
+    Rehearsing,
+    /// It exchanges nothing, and plays what it has noted.
+    Played,
+}
+
+/// Lets a rank's thread tell its proxy what the peers are.
+#[derive(Clone, Default)]
+pub struct PeersSwitch(Arc<Mutex<Peers>>);
+
+impl PeersSwitch {
+    /// No put may be under way.
+    pub fn set(&self, peers: Peers) {
+        *self.0.lock() = peers;
+    }
+
+    pub(super) fn get(&self) -> Peers {
+        *self.0.lock()
+    }
+}
 
 /// A peer's put to this rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,6 +17,9 @@ use crate::provider::Refusal;
 /// the reports must stay small because every rank gets all of them.
 pub const MOST_FAILURES: usize = 2;
 
+const RAIL_ONLY: &str = ". Only paths between rails were seen to fail, so if the fabric joins only the ports \
+                         of one rail, set FERRY_RETURN_PATH=rail";
+
 /// Counts the attempts at set-up in which one of this rank's paths has failed, since the link last
 /// worked. It breaks the tie between the two ends of a path.
 #[derive(Default)]
@@ -27,6 +30,8 @@ struct Report {
     /// Some of the peers that the rank cannot reach, with the causes.
     failures: Vec<(usize, String)>,
     strikes: usize,
+    /// Whether a path to a rank of its own rail has failed.
+    has_lost_rail: bool,
 }
 
 impl Strikes {
@@ -35,16 +40,22 @@ impl Strikes {
     pub fn judge(
         &self,
         bootstrap: &mut Bootstrap,
+        rail: &[usize],
         mut failures: Vec<(usize, String)>,
     ) -> Result<(), Refusal> {
+        let has_lost_rail = failures.iter().any(|(peer, _)| rail.contains(peer));
         failures.truncate(MOST_FAILURES);
-        let all =
-            bootstrap.all_gather(&Report { failures, strikes: self.0.load(Ordering::Relaxed) })?;
-        let reports = bootstrap.present().iter().map(|&rank| (rank, &all[rank])).collect();
+        let all = bootstrap.all_gather(&Report {
+            failures,
+            strikes: self.0.load(Ordering::Relaxed),
+            has_lost_rail,
+        })?;
+        let reports: Reports = bootstrap.present().iter().map(|&rank| (rank, &all[rank])).collect();
         let paths = failed_paths(&reports);
         self.0.fetch_add(paths.contains_key(&bootstrap.rank()).into(), Ordering::Relaxed);
+        let cure = if reports.values().any(|report| report.has_lost_rail) { "" } else { RAIL_ONLY };
         culprit(&reports, &paths).map_or(Ok(()), |(rank, cause)| {
-            Err(Refusal::Unusable { rank, cause: cause.to_owned() })
+            Err(Refusal::Unusable { rank, cause: format!("{cause}{cure}") })
         })
     }
 
@@ -89,7 +100,7 @@ mod tests {
     fn blamed(ranks: &[(usize, &[usize], usize)]) -> Option<String> {
         let report = |&(rank, peers, strikes): &(usize, &[usize], _)| {
             let failures = peers.iter().map(|&peer| (peer, format!("{rank} to {peer}"))).collect();
-            (rank, Report { failures, strikes })
+            (rank, Report { failures, strikes, has_lost_rail: true })
         };
         let all: Vec<_> = ranks.iter().map(report).collect();
         let reports = all.iter().map(|(rank, report)| (*rank, report)).collect();

@@ -82,11 +82,15 @@ fn run(
         puts.extend([Put { from, to, bytes: STAMP_BYTES as u64, ..signal }, signal]);
     }
     let failures = send(bootstrap, port, request, puts, timeout)?;
-    strikes.judge(bootstrap, failures)?;
+    strikes.judge(bootstrap, request.rail, failures)?;
 
     let arrived = wire::load(request.device, &memory, 0, places)?;
     let failure = |peer| (peer, port.explain_lost_bytes(peer));
-    strikes.judge(bootstrap, without_stamps(&arrived, request.peers).map(failure).collect())
+    strikes.judge(
+        bootstrap,
+        request.rail,
+        without_stamps(&arrived, request.peers).map(failure).collect(),
+    )
 }
 
 /// Returns each peer that the puts do not reach, with the cause. A port may need polling to receive, so

@@ -197,7 +197,13 @@ impl Driver for Verbs {
         };
         let writes = self.sizes.divide(put, connection.remote_address, connection.remote_key);
         let numbered = writes.map(|write| (write, write.immediate.map(|_| put.number)));
-        self.queues[index].writes.extend(numbered);
+        let queued = &mut self.queues[index].writes;
+        let before = queued.len();
+        queued.extend(numbered);
+        if put.signal != TRIAL {
+            // Each work request is posted by itself, and so rings the doorbell once.
+            tracing::trace!(put.peer, put.bytes, work_requests = queued.len() - before);
+        }
         self.feed(index);
     }
 

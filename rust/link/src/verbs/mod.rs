@@ -124,7 +124,11 @@ impl VerbsConnector {
         let failures =
             request.peers.iter().filter_map(|&peer| Some((peer, connecting.connect(peer).err()??)));
         // Each failure may take seconds, so the rank stops once it has enough to report.
-        self.strikes.judge(bootstrap, failures.take(blame::MOST_FAILURES).collect())?;
+        self.strikes.judge(
+            bootstrap,
+            request.rail,
+            failures.take(blame::MOST_FAILURES).collect(),
+        )?;
         Ok(connecting.prepared.verbs.expect("every rank has queue pairs"))
     }
 }

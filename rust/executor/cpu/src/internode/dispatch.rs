@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use ferry_core::abi::{self, Address, Tile};
+use ferry_core::abi::{self, Address, Tile, WindowHeader};
 
 use super::network::Network;
 use super::rounds::{Bitmap, FILLED, FREED, Rounds};
@@ -138,10 +138,14 @@ fn forward(rounds: &Rounds, round: usize) -> Outcome {
 /// The twin of `plan.cu`.
 pub fn plan(memory: Memory, all: &abi::InternodePlanArgs) -> Outcome {
     let args = &all.base;
+    let header = memory.place::<WindowHeader>(args.peers.windows[args.peers.local_rank as usize]);
+    let most_tokens = field!(header, WindowHeader.internode.schedule.most_tokens).get();
+    let tokens = all.rounds.tokens.min(most_tokens.next_power_of_two().max(32));
+    let sizes = abi::Rounds { tokens, words: tokens.div_ceil(32), ..all.rounds };
     let rounds = Rounds::begin(
         memory,
         (&args.peers, args.signature),
-        (&all.internode, &all.rounds),
+        (&all.internode, &sizes),
         (args.tiles, args.plan.tokens),
     )?;
     let planner = Planner::new(memory, args);

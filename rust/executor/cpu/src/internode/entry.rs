@@ -70,6 +70,7 @@ pub fn enter(memory: Memory, args: &abi::InternodeEntryArgs) -> Outcome {
     }
     field!(network.state(), InternodeState.schedule.rounds)
         .set(most_tokens.div_ceil(args.round_tokens));
+    field!(network.state(), InternodeState.schedule.most_tokens).set(most_tokens);
     Ok(())
 }
 

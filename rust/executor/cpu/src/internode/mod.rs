@@ -9,12 +9,12 @@ mod dispatch;
 mod entry;
 mod low_latency;
 mod network;
+mod rail_combine;
 mod relay;
 mod rounds;
-mod summing_combine;
 
 pub use combine::combine;
 pub use dispatch::{dispatch, plan};
 pub use entry::{enter, refuse};
 pub use low_latency::{combine as low_latency_combine, dispatch as low_latency_dispatch};
-pub use summing_combine::run as summing_combine;
+pub use rail_combine::run as rail_combine;

@@ -1,22 +1,30 @@
-//! Low-latency combines in which each node sums its rows before they return.
+//! Low-latency combines whose rows return through the forwarders, singly or summed on each node.
 
 use std::sync::Barrier;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use ferry::interop::GroupExt;
-use ferry::{DType, Group, Link};
+use ferry::{DType, Group, Link, ReturnPath};
 use ferry_scenarios::step::{self, CombineIds, Payload, Scenario, Step, WAYS};
 use ferry_test_support::{Executor, Pattern, Slab, on_both_executors};
 
 /// Seven ranks make three nodes of unequal size.
-const BASE: Scenario = Scenario { ranks: 7, experts: 30, topk: 6, node_sums: true, ..step::BASE };
+const BASE: Scenario = Scenario { ranks: 7, experts: 30, topk: 6, ..step::BASE };
 
 fn across(executor: Executor, nodes: usize) -> Executor {
     executor.across(nodes, if executor.is_gpu() { Link::Tcp } else { Link::Simulated(5) })
 }
 
 fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
-    scenarios.into_iter().try_for_each(|scenario| scenario.check(across(executor, 3)))
+    scenarios
+        .into_iter()
+        .flat_map(on_rails)
+        .try_for_each(|scenario| scenario.check(across(executor, 3)))
+}
+
+fn on_rails(scenario: Scenario) -> [Scenario; 2] {
+    [ReturnPath::Rail, ReturnPath::NodeSums]
+        .map(|path| Scenario { return_path: Some(path), ..scenario })
 }
 
 fn every_pattern(executor: Executor) -> Result<()> {
@@ -45,12 +53,20 @@ fn the_combine_may_have_other_ids(executor: Executor) -> Result<()> {
 }
 
 fn a_node_may_have_one_rank(executor: Executor) -> Result<()> {
-    Scenario { ranks: 5, sms: 1, ..BASE }.check(across(executor, 5))
+    on_rails(Scenario { ranks: 5, sms: 1, ..BASE })
+        .into_iter()
+        .try_for_each(|it| it.check(across(executor, 5)))
 }
 
 /// One buffer holds the rows of every call, so no step may overwrite what a forwarder still reads.
 fn steps_back_to_back(executor: Executor) -> Result<()> {
-    let scenario = Scenario { ranks: 4, tokens: &[7, 2], sms: 2, ..BASE };
+    let scenario = Scenario {
+        ranks: 4,
+        tokens: &[7, 2],
+        sms: 2,
+        return_path: Some(ReturnPath::NodeSums),
+        ..BASE
+    };
     let outcome = across(executor, 2).run(scenario.ranks, &scenario.options(), |group| {
         let mut slab = Slab::new(false);
         let steps =
@@ -69,6 +85,10 @@ fn steps_back_to_back(executor: Executor) -> Result<()> {
 
 /// The ranks go round the nodes, so the second loss leaves a node with no rank.
 fn masked_ranks_return_nothing(executor: Executor) -> Result<()> {
+    on_rails(BASE).into_iter().try_for_each(|scenario| mask_two(executor, scenario))
+}
+
+fn mask_two(executor: Executor, scenario: Scenario) -> Result<()> {
     let checked = [Barrier::new(6), Barrier::new(5)];
     let play = |group: &mut Group| {
         for (lost, checked) in [1, 4].into_iter().zip(&checked) {
@@ -76,27 +96,13 @@ fn masked_ranks_return_nothing(executor: Executor) -> Result<()> {
                 break;
             }
             let outcome = group.set_masked(&[lost], true).map_err(Into::into);
-            let outcome = outcome.and_then(|()| BASE.check_rank(group));
+            let outcome = outcome.and_then(|()| scenario.check_rank(group));
             checked.wait();
             outcome?;
         }
         Ok(())
     };
-    across(executor, 3).run(BASE.ranks, &BASE.options().masking(true), play).map(drop)
-}
-
-fn a_split_combine_is_refused(executor: Executor) -> Result<()> {
-    let outcome = across(executor, 2).run(BASE.ranks, &BASE.options(), |group| {
-        let mut slab = Slab::new(false);
-        let mut step = Step::new(BASE, WAYS[3], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
-        let plan = group.low_latency_dispatch(step.dispatch.request())?;
-        let refusal = group.send_combine(step.combine.request(&plan)).err();
-        ensure!(refusal.is_some_and(|error| error.to_string().contains("the group has node sums")));
-        BASE.check_rank(group)
-    });
-    outcome.map(drop)
+    across(executor, 3).run(BASE.ranks, &scenario.options().masking(true), play).map(drop)
 }
 
 on_both_executors!(
@@ -106,5 +112,4 @@ on_both_executors!(
     a_node_may_have_one_rank,
     steps_back_to_back,
     masked_ranks_return_nothing,
-    a_split_combine_is_refused,
 );

@@ -1,4 +1,4 @@
-//! The twin of `cuda/internode/summing_combine.cu`.
+//! The twin of `cuda/internode/rail_combine.cu`.
 //!
 //! A message has its records in token order, where the kernel's are in any order. The twin reports an
 //! id that was not dispatched in the send half, and ends by waiting for its puts to complete.
@@ -17,32 +17,26 @@ use crate::sum::sum;
 const SUMMED: Table = |state| field!(state, InternodeState.summed);
 const NO_TERM: NodeTerm = NodeTerm { index: abi::NO_ROUTE, weight: 0.0 };
 
-pub fn run(memory: Memory, all: &abi::InternodeSummingCombineArgs) -> Outcome {
+pub fn run(memory: Memory, all: &abi::InternodeRailCombineArgs) -> Outcome {
     let args = &all.base;
     let relay = &Relay::begin(memory, &args.call, &all.internode, args.plan.header)?;
     let combiner = Combiner { all, args, relay, memory };
-    if relay.runs(abi::HALF_SEND) {
-        combiner.send_records()?;
-        combiner.publish_rows();
-        relay.finish_send();
-    }
-    if relay.runs(abi::HALF_RECEIVE) {
-        relay.await_messages()?;
-        relay.with_outgoing_buffer(|offset| combiner.sum_for_sources(offset))?;
-        relay.signal_node(SUMMED, relay.epoch);
-        relay.await_all(relay.node_signals(SUMMED, relay.epoch), |_| false)?;
-        let forwarders = relay.forwarders().map(|connection| relay.peer_at(connection));
-        forwarders
-            .filter(|&rank| !relay.masked().has(rank))
-            .try_for_each(|it| relay.await_put(it))?;
-        combiner.add_node_sums();
-        relay.await_all_completed()?;
-    }
-    Ok(())
+    combiner.send_records()?;
+    combiner.publish_rows();
+    relay.finish_send();
+
+    relay.await_messages()?;
+    relay.with_outgoing_buffer(|offset| combiner.sum_for_sources(offset))?;
+    relay.signal_node(SUMMED, relay.epoch);
+    relay.await_all(relay.node_signals(SUMMED, relay.epoch), |_| false)?;
+    let forwarders = relay.forwarders().map(|connection| relay.peer_at(connection));
+    forwarders.filter(|&rank| !relay.masked().has(rank)).try_for_each(|it| relay.await_put(it))?;
+    combiner.add_returned();
+    relay.await_all_completed()
 }
 
 struct Combiner<'a> {
-    all: &'a abi::InternodeSummingCombineArgs,
+    all: &'a abi::InternodeRailCombineArgs,
     args: &'a abi::LowLatencyCombineArgs,
     relay: &'a Relay<'a>,
     memory: Memory,
@@ -75,26 +69,35 @@ impl Combiner<'_> {
     /// Writes and puts the message for each node.
     fn send_records(&self) -> Outcome {
         let (relay, args, memory) = (self.relay, self.args, self.memory);
-        let (experts, width) =
-            (args.call.experts as usize, args.terms.next_multiple_of(2) as usize);
+        let (experts, has_node_sums) = (args.call.experts as usize, self.all.has_node_sums != 0);
+        let width = if has_node_sums { args.terms.next_multiple_of(2) as usize } else { 2 };
         let split = EvenSplit::new(experts, relay.ranks());
         let expert_begin: &[u32] = memory.read(self.all.plan.expert_begin, experts + 1);
         let mut messages = vec![Vec::new(); relay.nodes.len()];
         for token in 0..args.call.tokens as usize {
             let records: &mut [u32] = memory.write(self.records_of(token), args.terms as usize);
             records.fill(abi::NO_ROUTE);
+            // Terms share a record if they have the same node, or without node sums the same row.
+            let mut made = Vec::new();
             for (slot, term) in terms_of(relay, args, token).enumerate() {
                 let Some((route, weight)) = term? else { continue };
                 let expert = (route >> 16) as usize;
                 let node = relay.rank_infos[split.part_of(expert)].node;
-                let message = &mut messages[node as usize];
-                if records.iter().all(|record| record >> 16 != node) {
-                    records[slot] = node << 16 | (message.len() / width) as u32;
+                let (message, index) =
+                    (&mut messages[node as usize], expert_begin[expert] + (route & 0xffff));
+                let key = if has_node_sums { node } else { index };
+                let known =
+                    made.iter().find(|&&(other, _)| other == key).map(|&(_, record)| record);
+                let record = known.unwrap_or(message.len() / width);
+                if known.is_none() {
+                    made.push((key, record));
                     message.resize(message.len() + width, NO_TERM);
                 }
-                let place = message.len() - width + slot;
-                message[place] =
-                    NodeTerm { index: expert_begin[expert] + (route & 0xffff), weight };
+                if known.is_none() || !has_node_sums {
+                    records[slot] = node << abi::RECORD_NODE_SHIFT | record as u32;
+                }
+                message[record * width + if has_node_sums { slot } else { 0 }] =
+                    NodeTerm { index, weight };
             }
         }
         relay.nodes.iter().zip(messages).try_for_each(|(node, terms)| {
@@ -171,16 +174,21 @@ impl Combiner<'_> {
             let rows: Vec<_> =
                 terms.iter().filter(|it| it.index != abi::NO_ROUTE).map(row_of).collect();
             let to = memory.write(sums + self.bytes_of(record), row_bytes);
-            sum(self.args.element_type, &rows, to, Stores::Cached);
+            match self.all.has_node_sums {
+                0 => to.copy_from_slice(rows[0].1),
+                _ => sum(self.args.element_type, &rows, to, Stores::Cached),
+            }
         }
         terms.len() / width as usize
     }
 
-    fn add_node_sums(&self) {
+    fn add_returned(&self) {
         let (relay, args, memory) = (self.relay, self.args, self.memory);
         let output = Rows::new(memory, args.output, args.row_bytes);
-        let row_of = |&entry: &u32| {
-            let sums = match Network::connection_to(&relay.nodes[(entry >> 16) as usize]) {
+        let row_of = |(&entry, &weight): (&u32, &f32)| {
+            let sums = match Network::connection_to(
+                &relay.nodes[(entry >> abi::RECORD_NODE_SHIFT) as usize],
+            ) {
                 None => self.own_sums(),
                 Some(index) => {
                     relay.internode.wire
@@ -188,12 +196,18 @@ impl Combiner<'_> {
                         + index as u64 * self.all.sums_bytes
                 }
             };
-            (1.0, memory.read(sums + self.bytes_of((entry & 0xffff) as usize), output.row_bytes))
+            let row = sums + self.bytes_of(entry as usize % (1 << abi::RECORD_NODE_SHIFT));
+            (
+                if self.all.has_node_sums == 0 { weight } else { 1.0 },
+                memory.read(row, output.row_bytes),
+            )
         };
         for token in 0..args.call.tokens as usize {
             let records: &[u32] = memory.read(self.records_of(token), args.terms as usize);
-            let rows: Vec<_> =
-                records.iter().filter(|&&it| it != abi::NO_ROUTE).map(row_of).collect();
+            let weights: &[f32] =
+                memory.read(args.weights + (token * size_of_val(records)) as u64, records.len());
+            let terms = records.iter().zip(weights);
+            let rows: Vec<_> = terms.filter(|it| *it.0 != abi::NO_ROUTE).map(row_of).collect();
             sum(args.element_type, &rows, output.row_mut(token), Stores::Cached);
         }
     }

@@ -1,19 +1,21 @@
-// Low-latency combine across nodes, in which each node sums its rows before they return. A token
-// then crosses the wire once for each node, as in dispatch, and a rank needs only its own rail. The
-// price is a second rounding. cuda/common/abi/internode.h draws the tables.
+// Low-latency combine across nodes, in which rows return through the forwarders, so that a rank
+// needs only its own rail. cuda/common/abi/internode.h draws the tables.
 //
-// 1. In the send half, the source rank writes a record of terms for each token and node, and sends
-//    them as the messages of relay.cuh. Meanwhile the expert rank copies its rows into its window,
-//    unless they are lent, and tells the forwarders of its node where each row is.
-// 2. Once the messages have been forwarded, each forwarder sums a row for each record of its
+// With node sums, a token has one *record* for each node, and so crosses the wire once for each, as
+// in dispatch. The price is a second rounding. Without them it has a record for each row.
+//
+// 1. In the send half, the source rank writes the records, and sends them as the messages of
+// relay.cuh.
+//    Meanwhile the expert rank copies its rows into its window, unless they are lent, and tells the
+//    forwarders of its node where each row is.
+// 2. Once the messages have been forwarded, each forwarder makes a row for each record of its
 // sources.
-//    It puts a source's sums as soon as they are complete, and at the end raises `summed` in its
+//    It puts a source's rows as soon as they are complete, and at the end raises `summed` in its
 //    node.
-// 3. The source rank waits for its forwarders' puts, and adds up each token's sums.
+// 3. The source rank waits for its forwarders' puts, and adds up each token's rows.
 //
 // A rank's rows are read until its whole node has raised `summed`, so the kernel waits for that
-// too. One buffer for the rows therefore serves all calls, but the two halves must run back to
-// back.
+// too. One buffer for the rows therefore serves all calls, but one launch must run both halves.
 #include "cuda/internode/returns.cuh"
 
 namespace ferry {
@@ -22,9 +24,9 @@ namespace {
 /// What a warp sums of a row at a time. Short parts let the first source's put leave early.
 constexpr uint32_t kPartRuns = 4;
 
-class SummingCombiner : Returns {
+class RailCombiner : Returns {
  public:
-  FERRY_DEVICE explicit SummingCombiner(const InternodeSummingCombineArgs& args)
+  FERRY_DEVICE explicit RailCombiner(const InternodeRailCombineArgs& args)
       : Returns(args.base, args.internode, args.plan), all_(args) {
     sources_ = shared_.take<Source>(ranks());
   }
@@ -32,19 +34,19 @@ class SummingCombiner : Returns {
   FERRY_DEVICE void run() const {
     ptx::await_previous_kernel();
     if (!relay_.begin(args_.plan.header)) return;
-    if (relay_.runs(HALF_SEND)) send();
-    if (!relay_.runs(HALF_RECEIVE)) return;
+    send();
 
     // Sum this node's rows for the rank's sources, and wait for the other nodes to do the same.
     const uint32_t buffer = outgoing_buffer();
-    const bool is_free = threadIdx.x != 0 || await_free(buffer);
+    // The other blocks get their messages only through the first, and so wait for its check too.
+    const bool is_free = blockIdx.x != 0 || threadIdx.x != 0 || await_free(buffer);
     if (!__syncthreads_and(is_free) || !await_call_headers() || !sum_for_sources(buffer)) return;
     const auto forwarder = [&](uint32_t index) { return network().connection(index).peer; };
     if (!await_node() || !await_puts(network().forwarders().size(), forwarder)) return;
 
-    // Add up the nodes' sums.
+    // Add up what has returned.
     ptx::admit_next_kernel();
-    sum_tokens([&](Sum& sum, uint32_t token) { sum.add(node_sum(token)); });
+    sum_tokens([&](Sum& sum, uint32_t token) { add_returned(sum, token); });
     if (args_.topk_idx && own_runs().size() > 0) check_ids(args_, network().call, own_runs());
   }
 
@@ -75,7 +77,9 @@ class SummingCombiner : Returns {
   }
 
   /// The terms of a record. Their number is even, so that a message is a multiple of 16 bytes.
-  FERRY_DEVICE uint32_t record_terms() const { return args_.terms + args_.terms % 2; }
+  FERRY_DEVICE uint32_t record_terms() const {
+    return all_.has_node_sums ? args_.terms + args_.terms % 2 : 2;
+  }
 
   FERRY_DEVICE static NodeTerm* terms_in(char* message) {
     return reinterpret_cast<NodeTerm*>(message + CALL_HEADER_BYTES);
@@ -107,22 +111,33 @@ class SummingCombiner : Returns {
     if (is_last_block(&state.blocks_sent)) relay_.record_send();
   }
 
-  /// A warp writes the token's record into the message for each node that has one of its terms.
+  /// A warp writes the token's records into the messages. Terms share a record if they have the
+  /// same node, or without node sums the same row.
   FERRY_DEVICE void write_records(uint32_t token) const {
     const Choice choice = PendingChoice(args_, token).resolve(args_);
     const bool exists = choice.route != NO_ROUTE;
     const uint32_t index = exists ? index_of(choice.route) : NO_ROUTE;
     const uint32_t node = exists ? node_of(choice.route) : NO_ROUTE;
-    const bool leads = lowest_bit(__match_any_sync(kAllLanes, node)) == lane_index() && exists;
+    const uint32_t leader =
+        lowest_bit(__match_any_sync(kAllLanes, all_.has_node_sums ? node : index));
+    const bool leads = leader == lane_index() && exists;
     const uint32_t record = leads ? atomicAdd(&network().state().node_records[node], 1) : 0;
     NodeTerm* terms = nullptr;
-    if (leads) terms = terms_in(relay_.outgoing(network().node(node).connection));
-    if (lane_index() < args_.terms)
-      records_of(token)[lane_index()] = leads ? node << 16 | record : NO_ROUTE;
+    if (leads) {
+      terms = terms_in(relay_.outgoing(network().node(node).connection)) + record * record_terms();
+    }
+    const uint32_t entry = __shfl_sync(kAllLanes, node << RECORD_NODE_SHIFT | record, leader);
+    if (lane_index() < args_.terms) {
+      records_of(token)[lane_index()] = (all_.has_node_sums ? leads : exists) ? entry : NO_ROUTE;
+    }
+    if (!all_.has_node_sums) {
+      if (leads) terms[0] = {index, 1}, terms[1] = {NO_ROUTE, 0};
+      return;
+    }
 #pragma unroll 1
     for (uint32_t lanes = __ballot_sync(kAllLanes, leads); lanes; lanes &= lanes - 1) {
-      const bool is_there = __shfl_sync(kAllLanes, node, lowest_bit(lanes)) == node;
-      NodeTerm* to = from_lane(terms + record * record_terms(), lowest_bit(lanes));
+      const bool is_there = leader == lowest_bit(lanes);
+      NodeTerm* to = from_lane(terms, lowest_bit(lanes));
       if (lane_index() < record_terms())
         to[lane_index()] = {is_there ? index : NO_ROUTE, choice.weight};
     }
@@ -232,12 +247,15 @@ class SummingCombiner : Returns {
       const uint64_t place = __ldcg(row_places(network().local_rank(), source.slot) + term.x);
       row = network().window(place >> ROW_PLACE_SHIFT, place % (uint64_t{1} << ROW_PLACE_SHIFT));
     }
+    char* to = source.slot == 0 ? own_sums() : network().wire(sums_offset(source, buffer));
+    to += uint64_t{record} * args_.staged_bytes;
+    const Range bytes = Range{0, args_.row_bytes}.run(part, kPartRuns * kWarpBytes);
+    // A single row is copied, since even a sum of one term turns -0 into 0.
+    if (!all_.has_node_sums)
+      return copy_in(to + bytes.begin, from_lane(row, 0) + bytes.begin, bytes.size());
     Sum sum(terms_[warp_index()]);
     sum.add(row, __uint_as_float(term.y));
-    char* sums = source.slot == 0 ? own_sums() : network().wire(sums_offset(source, buffer));
-    sum.store<kPartRuns, 2>(sums + uint64_t{record} * args_.staged_bytes,
-                            Range{0, args_.row_bytes}.run(part, kPartRuns * kWarpBytes),
-                            args_.element_type);
+    sum.store<kPartRuns, 2>(to, bytes, args_.element_type);
   }
 
   /// A warp puts a source's sums, once all are stored.
@@ -259,27 +277,32 @@ class SummingCombiner : Returns {
     });
   }
 
-  /// The sum of the node whose first term for `token` is this lane's, if there is one.
-  FERRY_DEVICE const char* node_sum(uint32_t token) const {
-    const uint32_t entry =
-        lane_index() < args_.terms ? __ldcg(records_of(token) + lane_index()) : NO_ROUTE;
-    if (entry == NO_ROUTE) return nullptr;
-    const uint32_t connection = network().node(entry >> 16).connection;
-    const char* sums = connection == NO_CONNECTION
-                           ? own_sums()
-                           : network().wire(returns_offset() + connection * all_.sums_bytes);
-    return sums + uint64_t{entry & 0xffff} * args_.staged_bytes;
+  /// Adds the rows that have returned for the token's records, with a lane for each term.
+  FERRY_DEVICE void add_returned(Sum& sum, uint32_t token) const {
+    const uint32_t term = token * args_.terms + lane_index();
+    const uint32_t entry = lane_index() < args_.terms ? __ldcg(records_of(0) + term) : NO_ROUTE;
+    const char* row = nullptr;
+    float weight = 1;
+    if (entry != NO_ROUTE) {
+      if (!all_.has_node_sums) weight = __ldcg(at<float>(args_.weights) + term);
+      const uint32_t connection = network().node(entry >> RECORD_NODE_SHIFT).connection;
+      row = connection == NO_CONNECTION
+                ? own_sums()
+                : network().wire(returns_offset() + connection * all_.sums_bytes);
+      row += uint64_t{entry % (1 << RECORD_NODE_SHIFT)} * args_.staged_bytes;
+    }
+    sum.add(row, weight);
   }
 
-  const InternodeSummingCombineArgs& all_;
+  const InternodeRailCombineArgs& all_;
   Source* sources_;
 };
 
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(INTERNODE_WARPS* kWarpSize, 1)
-    ferry_internode_summing_combine(const __grid_constant__ InternodeSummingCombineArgs args) {
-  SummingCombiner(args).run();
+    ferry_internode_rail_combine(const __grid_constant__ InternodeRailCombineArgs args) {
+  RailCombiner(args).run();
 }
 
 }  // namespace ferry
