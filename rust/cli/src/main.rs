@@ -1,8 +1,10 @@
 //! The `ferry` command.
 
+mod balance;
 mod bench;
 mod bug_report;
 mod doctor;
+mod drawing;
 mod emulation;
 mod limits;
 mod machine;
@@ -78,6 +80,7 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Doctor { placement, report: None } => doctor::doctor(&placement, output::write),
         Command::Doctor { placement, report: Some(path) } => bug_report::write(&placement, &path),
+        Command::Balance(options) => balance::balance(&options),
         Command::Run(options) => {
             let (machine, report) = run::run(&options)?;
             if machine.reports() {

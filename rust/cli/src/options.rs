@@ -53,6 +53,8 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         chart: Option<PathBuf>,
     },
+    /// Place experts and spare copies so that recorded load is even, and show each rank's load
+    Balance(BalanceOptions),
     /// Show what each rank would use and why, and try every pair of nodes
     Doctor {
         #[command(flatten)]
@@ -121,7 +123,54 @@ pub struct Options {
     pub link_model: ModelFlags,
 }
 
-// The flags that all commands take. A doc comment here would show in `--help`.
+#[derive(Debug, Args)]
+#[command(allow_negative_numbers = true)]
+pub struct BalanceOptions {
+    /// Recorded routing, as --routing of run takes it
+    #[arg(value_name = "FILE")]
+    pub routing: PathBuf,
+
+    /// The file is an .npy with each expert's rows, as [experts] or [layers, experts]
+    #[arg(long, conflicts_with_all = ["array", "layer_axis"])]
+    pub counts: bool,
+
+    #[command(flatten)]
+    pub part: PartFlags,
+
+    /// Experts of all ranks together; by default the file's
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_EXPERTS))]
+    pub experts: Option<usize>,
+
+    /// The size of the group
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS), default_value_t = DEFAULT_RANKS)]
+    pub ranks: usize,
+
+    /// Nodes, to which the ranks go evenly and in order; by default one for every 8 ranks
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
+    pub nodes: Option<usize>,
+
+    /// Slots that each rank has for further copies
+    #[arg(long, value_name = "N", value_parser = count(0, 64), default_value_t = 1)]
+    pub spare: usize,
+
+    /// Show this placement file instead of making one
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["ranks", "spare", "experts"])]
+    pub placement: Option<PathBuf>,
+
+    /// Write the placement to this file
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    /// Also draw the loads as an SVG chart
+    #[arg(long, value_name = "FILE")]
+    pub chart: Option<PathBuf>,
+
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+// The flags that run, bench and doctor take. A doc comment here would show in `--help`.
 #[derive(Clone, Debug, Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Placement {

@@ -252,7 +252,7 @@ impl Recording {
     }
 
     /// Overrides the recording's metadata with the options, and checks its ids and sizes.
-    fn checked(
+    pub fn checked(
         self,
         experts: Option<usize>,
         topk: Option<usize>,

@@ -1,5 +1,6 @@
 //! The `ferry` command as a user runs it, on the CPU.
 
+mod balance;
 mod command;
 mod modelled;
 mod sweep;

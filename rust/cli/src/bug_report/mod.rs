@@ -122,6 +122,7 @@ pub fn write(placement: &Placement, path: &Path) -> Result<()> {
 fn take(command: &str, placement: &Placement, result: &mut Value) -> Result<()> {
     let mut parsed = CommandLine::try_parse_from(["ferry"].into_iter().chain(command.split(' ')))?;
     match &mut parsed.command {
+        Command::Balance(_) => unreachable!("it is no step of a report"),
         Command::Doctor { .. } => {
             let outcome = doctor::doctor(placement, |text| {
                 DOCTORS_JSON.lock().push_str(text);

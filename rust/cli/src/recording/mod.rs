@@ -4,6 +4,7 @@
 //! `layers` then takes one layer of each. `foreign` explains a file that has no reader.
 
 mod array;
+mod counts;
 mod foreign;
 mod layers;
 mod named;
@@ -22,6 +23,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use self::array::Array;
+pub use self::counts::counts;
 use self::layers::Layer;
 use crate::memory;
 use crate::options::from_shell;
@@ -29,11 +31,11 @@ use crate::options::from_shell;
 // The flags that say which part of a file to read. A doc comment here would show in `--help`.
 #[derive(Clone, Debug, Default, Args)]
 pub struct PartFlags {
-    /// The array of --routing that has the ids, by name; those of an .npy are 0, 1 and so on
+    /// The array of the routing file that has the ids, by name; those of an .npy are 0, 1 and so on
     #[arg(long, value_name = "NAME", requires = "routing")]
     array: Option<String>,
 
-    /// The layer to take, counted from 0, if --routing has three axes
+    /// The layer to take, counted from 0, if the file has several
     #[arg(long, value_name = "N", requires = "routing")]
     layer: Option<usize>,
 
