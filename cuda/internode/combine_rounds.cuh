@@ -134,6 +134,12 @@ class CombineRounds : public RoundBase {
   /// Stores the weighted sum of this rank's rows for the received token with index `held`.
   FERRY_DEVICE void sum_own_rows(char* to, uint32_t held) const {
     const int32_t index = output_index(plan, held);
+    if (!plan.slot_row && !args_.weights) {
+      // The token's only row is copied. A later sum turns -0 into 0, and makes every NaN the same.
+      const RowPlace from = {row(args_.input, held)}, place = {lane_index() == 0 ? to : nullptr};
+      return mover_.move(
+          from, [&] { return place; }, args_.row_bytes, 0, ptx::evict_first(), ptx::evict_normal());
+    }
     Sum sum(terms_);
     sum.add(index < 0 ? nullptr : row(args_.input, index),
             index >= 0 && args_.weights ? __ldg(at<float>(args_.weights) + index) : 1);
@@ -229,6 +235,7 @@ class CombineRounds : public RoundBase {
     for_each_bit(bits, task.part, rounds.parts[kPublish], [&](uint32_t offset, uint32_t index) {
       payload().stage(record(partials, index), position_in(held, offset / cells), offset % cells);
     });
+    mover_.drain();
   }
 
   /// Merges the node's partial sums for each of the task's cells.

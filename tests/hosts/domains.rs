@@ -183,9 +183,10 @@ fn an_nvl72_rack_is_one_node() -> Result<()> {
 #[gtest]
 fn a_spare_tray_of_the_domain_takes_a_place_in_its_node() -> Result<()> {
     let cases = [(Loss::Killed, [1, 2, 1]), (Loss::Absent, [2, 1, 1])];
+    // Both jobs meet at the same address, by which their invitations are named too.
     Job::each(
         &cases,
-        2,
+        1,
         |(_, sizes)| job(sizes),
         |&(loss, sizes), job| {
             let (_cluster, job) = Cluster::start(job, &sizes, Family::V4)?;

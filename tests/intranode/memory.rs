@@ -194,7 +194,7 @@ fn the_groups_of_a_device_share_the_default_arena(executor: Executor) -> Result<
     executor.run(2, &shared, play).map(drop)
 }
 
-/// NVML must answer. A fabric handle must work, or outside an NVLink domain be refused by the device.
+/// NVML must answer. A fabric handle must work, or outside an NVLink domain be refused.
 fn the_driver_answers_for_fabric_memory(executor: Executor) -> Result<()> {
     let device = executor.device(0)?;
     let domain = interop::domain(&device)?;
@@ -207,6 +207,9 @@ fn the_driver_answers_for_fabric_memory(executor: Executor) -> Result<()> {
     println!("the domain is {domain:?}, and a probe gives {outcome:?}");
     match outcome {
         Ok(peers) => ensure!(peers == [0]),
+        Err(error) if !executor.is_gpu() => {
+            ensure!(error.to_string() == "fabric memory: it needs a GPU")
+        }
         Err(error) => ensure!(domain.is_none() && matches!(error, Error::Device { .. }), "{error}"),
     }
     Ok(())

@@ -67,7 +67,16 @@ fn steps_back_to_back(executor: Executor) -> Result<()> {
 fn more_ranks_than_lanes(executor: Executor) -> Result<()> {
     let (ranks, tokens, hidden, experts) = (72, &[2, 0, 1], 16, 144);
     let memories = &[Memory::Mixed];
-    let layer = layer::Scenario { ranks, tokens, hidden, experts, topk: 24, memories, ..CRAMPED };
+    let layer = layer::Scenario {
+        ranks,
+        tokens,
+        hidden,
+        experts,
+        topk: 24,
+        memories,
+        staging_bytes: 128 << 10,
+        ..CRAMPED
+    };
     let step = step::Scenario { ranks, tokens, max_tokens: 2, hidden, experts, ..step::BASE };
     let outcome = executor.run(ranks, &layer.options().low_latency(step.room()), |group| {
         layer.check_rank(group)?;

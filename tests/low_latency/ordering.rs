@@ -264,7 +264,7 @@ fn combine_serves_its_peers_in_turn(executor: Executor) -> Result<()> {
         expected.extend(vec![rank; rows(rank)]);
         let returns = returns_of(&plan).read::<i32>()?;
         let sources: Vec<usize> =
-            returns.chunks(2).take(expected.len()).map(|entry| entry[1] as usize >> 26).collect();
+            returns.chunks(2).take(expected.len()).map(|entry| entry[1] as usize >> 24).collect();
         ensure!(sources == expected, "{sources:?} is not {expected:?}");
         Ok(())
     };

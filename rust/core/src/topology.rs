@@ -30,12 +30,32 @@ pub fn check_ranks(ranks: usize) -> Result<u32> {
 impl Topology {
     /// Groups ranks into nodes. Each rank joins the first node that has room, and with all of whose
     /// ranks it `can_share` memory. Nodes are numbered as they first appear.
+    ///
+    /// If more ranks can share memory than a node holds, they form nodes of 64, unless only the largest
+    /// size makes the nodes equal. A small last node would have to forward for all the others.
     pub fn discover(ranks: usize, can_share: impl Fn(usize, usize) -> bool) -> Result<Self> {
         check_ranks(ranks)?;
+        let most = abi::MAX_NODE_RANKS as usize;
+        let largest = Self::fill(ranks, most, &can_share);
+        let is_cut = largest.ranks_by_node.iter().filter(|node| node.len() == most).any(|full| {
+            let mut outside = (0..ranks).filter(|rank| !full.contains(rank));
+            outside.any(|rank| {
+                full.iter().all(|&other| can_share(rank, other) && can_share(other, rank))
+            })
+        });
+        if !is_cut {
+            return Ok(largest);
+        }
+        let usual = Self::fill(ranks, 64, &can_share);
+        let is_equal = |topology: &Self| ranks == topology.nodes() * topology.max_node_size();
+        Ok(if is_equal(&largest) && !is_equal(&usual) { largest } else { usual })
+    }
+
+    fn fill(ranks: usize, node_size: usize, can_share: impl Fn(usize, usize) -> bool) -> Self {
         let mut topology = Self { places: Vec::new(), ranks_by_node: Vec::new(), masked: None };
         for rank in 0..ranks {
             let admits = |node_ranks: &Vec<usize>| {
-                node_ranks.len() < abi::MAX_NODE_RANKS as usize
+                node_ranks.len() < node_size
                     && node_ranks
                         .iter()
                         .all(|&other| can_share(rank, other) && can_share(other, rank))
@@ -47,7 +67,7 @@ impl Topology {
             topology.places.push((node, topology.ranks_by_node[node].len()));
             topology.ranks_by_node[node].push(rank);
         }
-        Ok(topology)
+        topology
     }
 
     /// A topology whose nodes have these sizes, and consecutive ranks.
@@ -172,7 +192,15 @@ mod tests {
         let chain = Topology::discover(3, |one, other| one.abs_diff(other) <= 1).unwrap();
         expect_eq!((chain.ranks_in(0), chain.ranks_in(1)), (&[0, 1][..], &[2][..]));
         expect_eq!(Topology::discover(2, |one, _| one == 0).unwrap().nodes(), 2);
-        expect_eq!(Topology::discover(72, |_, _| true).unwrap().ranks_in(1).len(), 8);
+        let sizes = |ranks, can_share: fn(usize, usize) -> bool| {
+            let topology = Topology::discover(ranks, can_share).unwrap();
+            topology.ranks_by_node.iter().map(Vec::len).collect::<Vec<_>>()
+        };
+        expect_eq!(sizes(72, |_, _| true), [72]);
+        expect_eq!(sizes(73, |_, _| true), [64, 9]);
+        expect_eq!(sizes(128, |_, _| true), [64, 64]);
+        expect_eq!(sizes(144, |_, _| true), [72, 72]);
+        expect_eq!(sizes(76, |one, other| one / 72 == other / 72), [72, 4]);
     }
 
     #[gtest]
