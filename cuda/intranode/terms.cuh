@@ -40,8 +40,9 @@ struct Term {
   float weight;
 };
 
-/// A warp finds the terms of this rank's tokens. Lane `l` keeps the tiles of ranks `l` and `l +
-/// 32`.
+/// A warp finds the terms of this rank's tokens. Lane `l` keeps the tiles of ranks `l` and
+/// `l + 32`. Those of further ranks are loaded for each token, which saves all smaller nodes
+/// registers.
 class TermFinder {
  public:
   FERRY_DEVICE explicit TermFinder(const CombineArgs& args) : args_(args) {}
@@ -59,10 +60,15 @@ class TermFinder {
     const uint32_t rank = args_.sent_ids ? rank_by_slot(token) : rank_in_order(token);
     const uint32_t low = __shfl_sync(kAllLanes, position_in(low_, token), rank);
     const uint32_t high = __shfl_sync(kAllLanes, position_in(high_, token), rank);
+    if (rank >= kKeptRanks && rank != NO_ROUTE) [[unlikely]] {
+      return {rank, TileTable{args_.plan.tiles, ranks}.position(token, rank), weight};
+    }
     return {rank, rank < kWarpSize ? low : high, weight};
   }
 
  private:
+  static constexpr uint32_t kKeptRanks = 2 * kWarpSize;
+
   FERRY_DEVICE uint32_t rank_by_slot(uint32_t token) const {
     const uint32_t expert = expert_of_slot(args_, token), rank = rank_of_expert(args_, expert);
     const bool has_term = returns_singly(args_) ? is_first_slot(expert) : is_last_slot(rank);
@@ -72,11 +78,19 @@ class TermFinder {
   FERRY_DEVICE uint32_t rank_in_order(uint32_t token) const {
     const uint32_t lane = lane_index();
     if (args_.peers.ranks <= kWarpSize) return goes_there(low_, token) ? lane : NO_ROUTE;
-    const uint32_t lows = __ballot_sync(kAllLanes, goes_there(low_, token));
-    const uint32_t highs = __ballot_sync(kAllLanes, goes_there(high_, token));
-    const bool is_low = lane < __popc(lows);
-    const uint32_t bit = __fns(is_low ? lows : highs, 0, lane + 1 - (is_low ? 0 : __popc(lows)));
-    return bit < kWarpSize ? bit + (is_low ? 0 : kWarpSize) : NO_ROUTE;
+    // Lane `l` takes the `l`th of the token's ranks, which are looked at 32 at a time.
+    uint32_t rank = NO_ROUTE;
+#pragma unroll 1
+    for (uint32_t first = 0, before = 0; first < args_.peers.ranks; first += kWarpSize) {
+      Tile tile = first == 0 ? low_ : first < kKeptRanks ? high_ : Tile{};
+      if (first >= kKeptRanks && first + lane < args_.peers.ranks) {
+        tile = TileTable{args_.plan.tiles, args_.peers.ranks}.tile(token, first + lane);
+      }
+      const uint32_t bits = __ballot_sync(kAllLanes, goes_there(tile, token));
+      if (lane - before < __popc(bits)) rank = first + __fns(bits, 0, lane - before + 1);
+      before += __popc(bits);
+    }
+    return rank;
   }
 
   const CombineArgs& args_;

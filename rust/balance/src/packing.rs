@@ -51,8 +51,9 @@ impl Bin {
 }
 
 /// The bins must have a slot for each replica. An expert's copies are spread evenly over the bins. A copy
-/// is left out only if every bin with a free slot has that expert on all of its ranks.
-pub fn pack(mut replicas: Vec<Replica>, bins: &mut [Bin]) {
+/// is left out only if every bin with a free slot has that expert on all of its ranks. The search for
+/// swaps looks at about `most_pairs` pairs at most.
+pub fn pack(mut replicas: Vec<Replica>, bins: &mut [Bin], most_pairs: usize) {
     let mut copies = vec![0; bins[0].counts.len()];
     replicas.iter().for_each(|replica| copies[replica.expert] += 1);
     // An expert with several copies needs as many bins, so it must not come when few have room.
@@ -68,7 +69,9 @@ pub fn pack(mut replicas: Vec<Replica>, bins: &mut [Bin]) {
         best.into_iter().for_each(|bin| bin.add(replica));
     }
     // The first swaps gain the most, so a limit on them costs little.
-    for _ in 0..16 * bins.len() {
+    let all: usize = bins.iter().map(|bin| bin.replicas.len()).sum();
+    let pairs = all * all.div_ceil(bins.len());
+    for _ in 0..(16 * bins.len()).min(most_pairs / pairs.max(1)) {
         if !relieve_fullest(bins) {
             break;
         }

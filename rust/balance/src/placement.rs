@@ -5,6 +5,10 @@ use ferry_core::{Error, Result};
 use crate::map::{ExpertMap, check_load, ranks_by_node};
 use crate::packing::{Bin, Replica, pack};
 
+/// The pairs of copies that are tried for a swap, among the nodes and again within them. It takes under a
+/// second, and limits only groups with many thousands of slots.
+const MOST_PAIRS: usize = 1 << 28;
+
 impl ExpertMap {
     /// Places experts that get the given `load`, in rows, on ranks that each have `spare_slots` more than
     /// they need by default. `nodes` has the node of each rank.
@@ -29,13 +33,17 @@ impl ExpertMap {
             Bin::new(ranks.len(), ranks.iter().copied().map(slots_of).sum(), experts)
         };
         let mut node_bins: Vec<Bin> = by_node.iter().map(node_bin).collect();
-        pack(replicate(load, by_node.len(), ranks, ranks * spare_slots), &mut node_bins);
+        pack(
+            replicate(load, by_node.len(), ranks, ranks * spare_slots),
+            &mut node_bins,
+            MOST_PAIRS,
+        );
 
         let mut slots = vec![Vec::new(); ranks];
         for (ranks, node) in by_node.iter().zip(node_bins) {
             let mut bins: Vec<Bin> =
                 ranks.iter().map(|&rank| Bin::new(1, slots_of(rank), experts)).collect();
-            pack(node.replicas, &mut bins);
+            pack(node.replicas, &mut bins, MOST_PAIRS / by_node.len());
             for (&rank, bin) in ranks.iter().zip(bins) {
                 slots[rank] = bin.replicas.iter().map(|replica| replica.expert).collect();
             }

@@ -111,7 +111,7 @@ def test_a_shape_past_a_stated_limit_is_refused_before_it_takes_memory(arguments
         (f"bench {SMALL}", {RLIMIT_FSIZE: 0}, "`ulimit -f` limits this process's files to"),
         ("run", {RLIMIT_AS: 300 << 20}, "whose address space `ulimit -v` limits, has"),
         # Either a tensor or the command's own heap may be the first to be refused.
-        ("run", {RLIMIT_DATA: 100 << 20}, "`ulimit -d`"),
+        ("run --tokens 1024", {RLIMIT_DATA: 100 << 20}, "`ulimit -d`"),
         ("run --tokens 40000", {RLIMIT_DATA: 60 << 20}, "`ulimit -d` allows"),
         ("run --ranks 32 --tokens 1", {RLIMIT_DATA: 30 << 20}, "`ulimit -d` allows"),
         ("doctor --ranks 32", {RLIMIT_AS: 60 << 20}, "`ulimit -v`"),
