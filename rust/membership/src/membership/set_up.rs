@@ -13,14 +13,21 @@ impl Membership {
     /// Checks `blame` for a failure of the first set-up. If it is a timeout that accuses one host
     /// while another has stalled, a stalled rank is blamed instead.
     ///
-    /// A rank that has seen no stall takes the root's word for who has stalled. A fault of the root's
-    /// own host would have stalled this rank's path too. A death is believed, since the set-up's
-    /// connections do not end because of silence.
+    /// A peer that reports this rank as stalled counts as stalled itself, since the fault is at one end of
+    /// their path. Failing that, a rank that has seen no stall takes the root's word for who has stalled.
+    /// A death is believed, since the set-up's connections do not end because of silence.
     pub fn check_set_up_blame(&self, blame: Blame) -> Blame {
         let mut stalled = self.seen_stalls();
+        let reports =
+            || self.peers.iter().map(|(&peer, state)| (peer, &state.report.paths.stalled));
         if stalled.is_empty() {
-            let reported = self.peers.values().flat_map(|peer| &peer.report.paths.stalled);
-            stalled = reported.copied().collect::<Ranks>();
+            stalled = reports()
+                .filter(|(_, its)| its.contains(&self.rank))
+                .map(|(peer, _)| peer)
+                .collect();
+        }
+        if stalled.is_empty() {
+            stalled = reports().flat_map(|(_, its)| its).copied().collect::<Ranks>();
         }
         let host_of = |rank: &usize| self.hosts.0.get(*rank);
         let is_suspect = stalled.iter().any(|rank| host_of(rank) == host_of(&blame.rank));
