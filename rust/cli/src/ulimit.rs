@@ -62,11 +62,15 @@ static ALLOCATOR: Allocator = Allocator;
 fn checked(memory: *mut u8, bytes: usize) -> *mut u8 {
     let limits = [ADDRESS_SPACE, DATA];
     if memory.is_null() && limits.iter().any(|limit| getrlimit(limit.0).current.is_some()) {
+        // The line goes out in one write, because Rust's runtime may be aborting on another thread, and
+        // takes no lock for its own message.
+        let mut line = io::Cursor::new([0; 256]);
+        let _ = write!(line, "error: allocating {bytes} bytes failed");
+        write_limits(&mut line, &limits);
+        let _ = writeln!(line);
         // The lock is never released, so only one thread reports.
         let mut stderr = io::stderr().lock();
-        let _ = write!(stderr, "error: allocating {bytes} bytes failed");
-        write_limits(&mut stderr, &limits);
-        let _ = writeln!(stderr);
+        let _ = stderr.write_all(&line.get_ref()[..line.position() as usize]);
         // SAFETY: it ends the process at once, so no destructor runs under another thread.
         unsafe { libc::_exit(1) }
     }
