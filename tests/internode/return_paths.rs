@@ -5,8 +5,8 @@ use std::sync::Barrier;
 use anyhow::Result;
 use ferry::interop::GroupExt;
 use ferry::{DType, Group, Link, ReturnPath};
-use ferry_scenarios::step::{self, CombineIds, Payload, Scenario, Step, WAYS};
-use ferry_test_support::{Executor, Pattern, Slab, on_both_executors};
+use ferry_scenarios::step::{self, CombineIds, Payload, Scenario};
+use ferry_test_support::{Executor, Pattern, on_both_executors};
 
 /// Seven ranks make three nodes of unequal size.
 const BASE: Scenario = Scenario { ranks: 7, experts: 30, topk: 6, ..step::BASE };
@@ -67,19 +67,8 @@ fn steps_back_to_back(executor: Executor) -> Result<()> {
         return_path: Some(ReturnPath::NodeSums),
         ..BASE
     };
-    let outcome = across(executor, 2).run(scenario.ranks, &scenario.options(), |group| {
-        let mut slab = Slab::new(false);
-        let steps =
-            WAYS.into_iter().cycle().take(8).map(|way| Step::new(scenario, way, group, &mut slab));
-        let mut steps = steps.collect::<Result<Vec<_>>>()?;
-        for (seed, step) in steps.iter().enumerate() {
-            step.describe(&mut slab, seed);
-        }
-        slab.upload()?;
-        steps.iter_mut().try_for_each(|step| step.queue(group))?;
-        group.synchronize()?;
-        slab.verify()
-    });
+    let outcome = across(executor, 2)
+        .run(scenario.ranks, &scenario.options(), |group| scenario.check_back_to_back(group));
     outcome.map(drop)
 }
 

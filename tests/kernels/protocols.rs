@@ -6,9 +6,7 @@ use ferry::interop::GroupExt;
 use ferry::{DType, DispatchOptions, Error, Padding, PlanOptions};
 use ferry_scenarios::tour::Tour;
 use ferry_scenarios::{layer, step};
-use ferry_test_support::{
-    Executor, Memory, POISON, Pattern, Slab, on_every_topology, random_bytes,
-};
+use ferry_test_support::{Executor, Memory, POISON, Pattern, on_every_topology, random_bytes};
 
 const SMALL: layer::Scenario =
     layer::Scenario { ranks: 3, tokens: &[40, 9, 23], experts: 9, sms: 1, ..layer::BASE };
@@ -47,19 +45,8 @@ fn a_lent_output_is_complete_when_dispatch_ends(executor: Executor) -> Result<()
 /// With no wait on the host, ranks drift apart by as many calls as their slots allow.
 fn steps_back_to_back(executor: Executor) -> Result<()> {
     let scenario = step::Scenario { ranks: 4, tokens: &[7, 2], sms: 2, ..step::BASE };
-    let outcome = executor.run(scenario.ranks, &scenario.options(), |group| {
-        let mut slab = Slab::new(false);
-        let ways = step::WAYS.into_iter().cycle().take(8);
-        let steps = ways.map(|way| step::Step::new(scenario, way, group, &mut slab));
-        let mut steps = steps.collect::<Result<Vec<_>>>()?;
-        for (seed, step) in steps.iter().enumerate() {
-            step.describe(&mut slab, seed);
-        }
-        slab.upload()?;
-        steps.iter_mut().try_for_each(|step| step.queue(group))?;
-        group.synchronize()?;
-        slab.verify()
-    });
+    let outcome = executor
+        .run(scenario.ranks, &scenario.options(), |group| scenario.check_back_to_back(group));
     outcome.map(drop)
 }
 

@@ -122,6 +122,21 @@ impl Scenario {
         WAYS.into_iter().enumerate().try_for_each(|(seed, way)| self.check_way(group, way, seed))
     }
 
+    /// Queues eight steps with no wait between them, and checks them all afterwards.
+    pub fn check_back_to_back(self, group: &mut Group) -> Result<()> {
+        let mut slab = Slab::new(false);
+        let ways = WAYS.into_iter().cycle().take(8);
+        let steps = ways.map(|way| Step::new(self, way, group, &mut slab));
+        let mut steps = steps.collect::<Result<Vec<_>>>()?;
+        for (seed, step) in steps.iter().enumerate() {
+            step.describe(&mut slab, seed);
+        }
+        slab.upload()?;
+        steps.iter_mut().try_for_each(|step| step.queue(group))?;
+        group.synchronize()?;
+        slab.verify()
+    }
+
     pub fn check_way(self, group: &mut Group, way: Way, seed: usize) -> Result<()> {
         let mut slab = Slab::new(self.misaligned);
         let mut step = Step::new(self, way, group, &mut slab)?;
