@@ -97,6 +97,11 @@ pub(crate) trait Messenger: Send + Sync {
         blame
     }
 
+    /// Whether `peer` is known to have answered no ping of the set-up for a whole timeout.
+    fn is_cut(&self, _peer: usize) -> bool {
+        false
+    }
+
     /// After the set-up's last step, gives its messages a moment to arrive.
     fn linger(&self) {}
 

@@ -163,6 +163,12 @@ impl Messenger for Star {
         self.shared.state.lock().membership.check_set_up_blame(blame)
     }
 
+    fn is_cut(&self, peer: usize) -> bool {
+        let state = self.shared.state.lock();
+        // A departure has a cause of its own to give.
+        state.departure_of(peer).is_none() && state.membership.is_cut(peer)
+    }
+
     /// A ping that reached a closed socket would reset its connection. If the root's last answer had
     /// been lost on the way, it would then not be sent again.
     fn linger(&self) {

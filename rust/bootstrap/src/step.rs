@@ -165,6 +165,11 @@ impl Step<'_> {
                 received.sort_by_key(|(peer, _)| *peer);
                 return Ok(received);
             }
+            // The root's `Ack` may have been long on its way, so it extends the wait only for as long
+            // as the root answers.
+            if role == Role::NonRoot && is_root_waiting && self.messenger.is_cut(late[0]) {
+                deadline = self.deadline;
+            }
             if expired && deadline.is_over() {
                 return Err(SetupError::timed_out(self.rank, late, deadline, self.purpose));
             }

@@ -150,6 +150,9 @@ impl Rank {
                     deadline = now + TIMEOUT + GRACE * 3 / 2;
                     self.doing = Doing::Gathering { since, deadline };
                 }
+                if self.rank != ROOT && self.membership.is_cut(ROOT) {
+                    deadline = since + TIMEOUT + GRACE;
+                }
                 (missing, deadline, self.left[0].clone())
             }
             Doing::Connecting { deadline } => {

@@ -280,9 +280,7 @@ impl Membership {
     /// Whether `peer` may still take part in setting up the membership of `proposal`.
     pub fn is_with(&self, peer: usize, proposal: &Proposal) -> bool {
         let report = self.report_of(peer);
-        report.phase != Phase::Out
-            && report.proposal == *proposal
-            && !self.own.paths.cut.contains(&peer)
+        report.phase != Phase::Out && report.proposal == *proposal && !self.is_cut(peer)
     }
 
     /// The lowest [`Request::step`] of the ranks that have agreed.
