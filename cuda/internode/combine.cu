@@ -11,7 +11,7 @@
 namespace ferry {
 namespace {
 
-/// The payload in which a token is one cell.
+/// The combine in which a token is one cell.
 class NodeSums : public CombineRounds<NodeSums> {
  public:
   using CombineRounds::CombineRounds;
@@ -102,9 +102,8 @@ class NodeSums : public CombineRounds<NodeSums> {
   }
 };
 
-/// The payload in which a token has a cell for each top-k slot. A lane stands for one cell of a
-/// word. The expert rank and the source rank each work out from their own ids which cells have
-/// rows.
+/// The combine in which a token has a cell for each top-k slot. A lane stands for one cell of a
+/// word. The expert rank and the source rank each find from their own ids which cells have rows.
 class SingleRows : public CombineRounds<SingleRows> {
  public:
   using CombineRounds::CombineRounds;

@@ -22,8 +22,8 @@
 
 namespace ferry {
 
-/// The `Flow` of `run_rounds` for that protocol. `Payload` is the derived class, which knows what a
-/// cell holds. A warp calls its methods:
+/// The `Flow` of `run_rounds` for that protocol. `Derived` knows what a cell holds. A warp calls
+/// its methods:
 ///
 ///   token_cells()           the cells of a token
 ///   served_cells(held)      the cells of a word that this rank serves, given the tokens it holds
@@ -31,7 +31,7 @@ namespace ferry {
 ///   merge(to, partial_of)   stores the node's row for a cell; `partial_of(local_rank)` may be null
 ///   map_cells(round)        finds this rank's cells that each node serves, for `map_nodes`
 ///   finish(round, task)     sums the task's tokens into the output
-template <class Payload>
+template <class Derived>
 class CombineRounds : public RoundBase {
  public:
   static constexpr uint32_t kLag = REDUCE_LAG;
@@ -61,7 +61,7 @@ class CombineRounds : public RoundBase {
     if (stage == kFinish) {
       // The messages have no bitmaps, so work out from the plan which cells each has. Then wait
       // for the rows of this node and of the others.
-      payload().map_cells(round);
+      derived().map_cells(round);
       return await_closed(kReduce, round + 1) && await_wire_slots(network.forwarders(), round);
     }
 
@@ -91,7 +91,7 @@ class CombineRounds : public RoundBase {
     const Task task = split(number, indices(stage));
     if (stage == kPublish) return publish(round, task);
     if (stage == kReduce) return reduce(round, task);
-    payload().finish(round, task);
+    derived().finish(round, task);
   }
 
   FERRY_DEVICE bool close(uint32_t stage, uint32_t round) const {
@@ -119,7 +119,7 @@ class CombineRounds : public RoundBase {
   /// The tokens whose cells one word of a round stands for.
   FERRY_DEVICE Range tokens_in(uint32_t round, uint32_t word) const {
     const Range cells = tokens_of(round, word);
-    return {cells.begin / payload().token_cells(), cells.end / payload().token_cells()};
+    return {cells.begin / derived().token_cells(), cells.end / derived().token_cells()};
   }
 
   FERRY_DEVICE char* row(Address rows, uint32_t index) const {
@@ -186,7 +186,7 @@ class CombineRounds : public RoundBase {
   Mover& mover_;
 
  private:
-  FERRY_DEVICE const Payload& payload() const { return static_cast<const Payload&>(*this); }
+  FERRY_DEVICE const Derived& derived() const { return static_cast<const Derived&>(*this); }
 
   /// The values of `Task::index`: a stage has tasks for each source rank, for each source slot, or
   /// for this rank's own tokens alone.
@@ -236,7 +236,7 @@ class CombineRounds : public RoundBase {
   FERRY_DEVICE void publish(uint32_t round, const Task& task) const {
     const uint32_t source = peer_at(task.index);
     const Tile held = held_from(source, tokens_in(round, task.word));
-    const uint32_t bits = payload().served_cells(held), cells = payload().token_cells();
+    const uint32_t bits = derived().served_cells(held), cells = derived().token_cells();
     const uint64_t first = uint64_t{source} * rounds.tokens + task.word * kWarpSize;
     PartialSumList ours = {buffer_offset(round % INTERNODE_COMBINE_BUFFERS) + rounds.head_bytes +
                                first * rounds.record_bytes,
@@ -250,7 +250,7 @@ class CombineRounds : public RoundBase {
     if (args_.input_offset) return;
     char* partials = network.window(network.local_rank(), ours.offset);
     for_each_bit(bits, task.part, rounds.parts[kPublish], [&](uint32_t offset, uint32_t index) {
-      payload().stage(record(partials, index), position_in(held, offset / cells), offset % cells);
+      derived().stage(record(partials, index), position_in(held, offset / cells), offset % cells);
     });
     mover_.drain();
   }
@@ -275,7 +275,7 @@ class CombineRounds : public RoundBase {
         return network.window(expert_rank, uint64_t{words.y} << 32 | words.x) +
                uint64_t{position_in(theirs, offset)} * words.z;
       };
-      payload().merge(returned(message, tile.before + index), partial_of);
+      derived().merge(returned(message, tile.before + index), partial_of);
     });
   }
 };

@@ -19,8 +19,8 @@
 
 namespace ferry {
 
-/// The `Flow` of `run_rounds` for that protocol. `Payload` is the derived class, which knows what a
-/// record holds. A warp calls its methods:
+/// The `Flow` of `run_rounds` for that protocol. `Derived` knows what a record holds. A warp calls
+/// its methods:
 ///
 ///   tiles()                the table of which of this rank's tokens go to each rank
 ///   describe(round)        writes whatever else the heads of the round's messages have
@@ -28,7 +28,7 @@ namespace ferry {
 ///   gather(message, source, round, task)   reads this rank's tokens from a staged message
 ///   finish_task()          waits for the stores of `pack` or `gather` to complete
 ///   count(peer, records)   in one thread: accounts for a message that is put
-template <class Payload>
+template <class Derived>
 class DispatchRounds : public RoundBase {
  public:
   using RoundBase::RoundBase;
@@ -52,13 +52,13 @@ class DispatchRounds : public RoundBase {
     make_bitmaps(
         network.nodes(),
         [&](uint32_t node, uint32_t word) {
-          return sent_to_node(payload().tiles(), tokens_of(round, word), node);
+          return sent_to_node(derived().tiles(), tokens_of(round, word), node);
         },
         [&](uint32_t node, uint32_t word, Tile tile) {
           bitmap(kByNode, round, node)[word] =
               reinterpret_cast<Tile*>(outgoing(node, round))[word] = tile;
         });
-    payload().describe(round);
+    derived().describe(round);
     return true;
   }
 
@@ -71,9 +71,9 @@ class DispatchRounds : public RoundBase {
       const uint32_t source = peer_at(part.index);
       if (network.call.is_masked(source)) return;
       const RankInfo info = network.rank_info(source);
-      payload().gather(staged(info.forwarder, info.source_slot, round), source, round, part);
+      derived().gather(staged(info.forwarder, info.source_slot, round), source, round, part);
     }
-    payload().finish_task();
+    derived().finish_task();
   }
 
   FERRY_DEVICE bool close(uint32_t stage, uint32_t round) {
@@ -83,7 +83,7 @@ class DispatchRounds : public RoundBase {
         const uint32_t connection = network.node(node).connection,
                        records = records_in(bitmap(kByNode, round, node));
         if (connection == NO_CONNECTION) return Put{};
-        payload().count(network.connection(connection).peer, records);
+        derived().count(network.connection(connection).peer, records);
         return put_of(connection, round, record_offset(records));
       });
     }
@@ -108,7 +108,7 @@ class DispatchRounds : public RoundBase {
  private:
   static constexpr uint32_t kPack = 0, kForward = 1, kGather = 2;
 
-  FERRY_DEVICE Payload& payload() { return static_cast<Payload&>(*this); }
+  FERRY_DEVICE Derived& derived() { return static_cast<Derived&>(*this); }
   /// The work tasks that forward one message, if it is full.
   FERRY_DEVICE uint32_t chunks() const {
     return (rounds.buffer_bytes - 1) / FORWARD_CHUNK_BYTES + 1;
@@ -132,7 +132,7 @@ class DispatchRounds : public RoundBase {
       for_each_bit(__reduce_or_sync(kAllLanes, tile.bits), task.part, rounds.parts[kPack],
                    [&](uint32_t offset, uint32_t) {
                      char* record = message + record_offset(position_in(tile, offset));
-                     payload().pack(first + offset, goes_there(tile, offset) ? record : nullptr);
+                     derived().pack(first + offset, goes_there(tile, offset) ? record : nullptr);
                    });
     }
   }
