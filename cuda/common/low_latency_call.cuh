@@ -58,7 +58,7 @@ FERRY_DEVICE void move_token(Mover& mover, const LowLatencyDispatchArgs& args, c
 }
 
 /// Where a dispatch stores the row and the scales at `position` of a local expert.
-FERRY_DEVICE RowPlace packed_row(const LowLatencyDispatchArgs& args, uint32_t expert,
+FERRY_DEVICE RowPlace expert_row(const LowLatencyDispatchArgs& args, uint32_t expert,
                                  uint32_t position) {
   const uint64_t before = expert * args.call.peers.ranks * args.call.max_tokens;
   RowPlace place = output_row(args.output + before * args.row_bytes, args.row_bytes,

@@ -11,22 +11,22 @@
 namespace ferry {
 
 /// Refers to a bit in shared memory, which a reducer sets to tell another warp that it is done with
-/// a chunk. It is packed into one register, and refers to nothing by default.
+/// a chunk. It fits in one register, and refers to nothing by default.
 class DoneFlag {
  public:
   DoneFlag() = default;
   FERRY_DEVICE DoneFlag(uint32_t* word, uint32_t bit)
-      : packed_(ptx::shared_address(word) << 6 | 32 | bit % 32) {}
+      : code_(ptx::shared_address(word) << 6 | 32 | bit % 32) {}
 
-  FERRY_DEVICE explicit operator bool() const { return packed_; }
+  FERRY_DEVICE explicit operator bool() const { return code_; }
 
   FERRY_DEVICE void set() const {
-    auto* word = static_cast<uint32_t*>(__cvta_shared_to_generic(packed_ >> 6));
-    ptx::or_release_shared(word, 1u << packed_ % 32);
+    auto* word = static_cast<uint32_t*>(__cvta_shared_to_generic(code_ >> 6));
+    ptx::or_release_shared(word, 1u << code_ % 32);
   }
 
  private:
-  uint32_t packed_ = 0;
+  uint32_t code_ = 0;
 };
 
 /// One term of a sum.

@@ -32,7 +32,7 @@ class Dispatcher : public DispatchRounds<Dispatcher> {
   FERRY_DEVICE Address tiles() const { return plan.tiles; }
   FERRY_DEVICE void describe(uint32_t) const {}
 
-  FERRY_DEVICE void pack(uint32_t token, char* record) {
+  FERRY_DEVICE void write(uint32_t token, char* record) {
     const RowPlace to = record ? staged_row(record, args_.row_bytes) : RowPlace{};
     send_token(mover_, args_, token, [&] { return to; }, ptx::evict_normal());
     if (record) stage_payload(args_.payload, token, record);

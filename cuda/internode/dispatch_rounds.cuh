@@ -1,7 +1,7 @@
 // The protocol that carries a record for each token from its source rank to its expert ranks.
 // dispatch.cu sends rows with it, and plan.cu the routing. rounds.cuh schedules its three stages:
 //
-// 1. Pack. The source rank writes one message for each node, with a bitmap of the round's tokens
+// 1. Send. The source rank writes one message for each node, with a bitmap of the round's tokens
 //    that go there and a record for each. It writes those for other nodes into wire slots, and puts
 //    them to its forwarders with `SIGNAL_ROUND`. The one for its own node goes into source slot 0
 //    of its staging.
@@ -24,9 +24,9 @@ namespace ferry {
 ///
 ///   tiles()                the table of which of this rank's tokens go to each rank
 ///   describe(round)        writes whatever else the heads of the round's messages have
-///   pack(token, record)    stores the token to each lane's `record`, unless that is null
+///   write(token, record)   stores the token to each lane's `record`, unless that is null
 ///   gather(message, source, round, task)   reads this rank's tokens from a staged message
-///   finish_task()          waits for the stores of `pack` or `gather` to complete
+///   finish_task()          waits for the stores of `write` or `gather` to complete
 ///   count(peer, records)   in one thread: accounts for a message that is put
 template <class Derived>
 class DispatchRounds : public RoundBase {
@@ -36,14 +36,14 @@ class DispatchRounds : public RoundBase {
 
   FERRY_DEVICE uint32_t tasks(uint32_t stage) const {
     if (stage == kForward) return network.source_count() * chunks();
-    return (stage == kPack ? 1 : network.ranks()) * rounds.words * rounds.parts[stage];
+    return (stage == kSend ? 1 : network.ranks()) * rounds.words * rounds.parts[stage];
   }
 
   FERRY_DEVICE bool open(uint32_t stage, uint32_t round) {
     if (stage == kGather) return await_local_ranks(&InternodeState::filled, round + 1);
     if (stage == kForward) return open_forward(round);
 
-    // Pack: wait for the staging buffer and the wire slots, and write the heads of the messages.
+    // Send: wait for the staging buffer and the wire slots, and write the heads of the messages.
     if (round >= INTERNODE_DISPATCH_BUFFERS &&
         !await_local_ranks(&InternodeState::freed, round + 1 - INTERNODE_DISPATCH_BUFFERS)) {
       return false;
@@ -64,8 +64,8 @@ class DispatchRounds : public RoundBase {
 
   FERRY_DEVICE void work(uint32_t stage, uint32_t round, uint32_t task) {
     if (stage == kForward) return forward(round, task);
-    if (stage == kPack) {
-      pack(round, split(task, 1));
+    if (stage == kSend) {
+      write_records(round, split(task, 1));
     } else {
       const Task part = split(task, network.ranks());
       const uint32_t source = peer_at(part.index);
@@ -78,7 +78,7 @@ class DispatchRounds : public RoundBase {
 
   FERRY_DEVICE bool close(uint32_t stage, uint32_t round) {
     // Put the messages to the forwarders.
-    if (stage == kPack) {
+    if (stage == kSend) {
       return network.put_each({0, network.nodes()}, [&](uint32_t node) {
         const uint32_t connection = network.node(node).connection,
                        records = records_in(bitmap(kByNode, round, node));
@@ -106,7 +106,7 @@ class DispatchRounds : public RoundBase {
   }
 
  private:
-  static constexpr uint32_t kPack = 0, kForward = 1, kGather = 2;
+  static constexpr uint32_t kSend = 0, kForward = 1, kGather = 2;
 
   FERRY_DEVICE Derived& derived() { return static_cast<Derived&>(*this); }
   /// The work tasks that forward one message, if it is full.
@@ -123,26 +123,26 @@ class DispatchRounds : public RoundBase {
   }
 
   /// Stores each of the task's tokens into the messages that have it, with a lane for each node.
-  FERRY_DEVICE void pack(uint32_t round, const Task& task) {
+  FERRY_DEVICE void write_records(uint32_t round, const Task& task) {
     const uint32_t first = tokens_of(round, task.word).begin;
     for (uint32_t node = lane_index(); node - lane_index() < network.nodes(); node += kWarpSize) {
       const bool exists = node < network.nodes();
       const Tile tile = exists ? load_tile(bitmap(kByNode, round, node) + task.word) : Tile{};
       char* message = exists ? outgoing(node, round) : nullptr;
-      for_each_bit(__reduce_or_sync(kAllLanes, tile.bits), task.part, rounds.parts[kPack],
+      for_each_bit(__reduce_or_sync(kAllLanes, tile.bits), task.part, rounds.parts[kSend],
                    [&](uint32_t offset, uint32_t) {
                      char* record = message + record_offset(position_in(tile, offset));
-                     derived().pack(first + offset, goes_there(tile, offset) ? record : nullptr);
+                     derived().write(first + offset, goes_there(tile, offset) ? record : nullptr);
                    });
     }
   }
 
   /// Waits for the sources' messages, and keeps the last tile of each, which gives its size.
   ///
-  /// It also waits for this rank's own packing of the round. That has made sure that the staging
-  /// buffer is free, and has filled source slot 0, which `filled` announces with the others.
+  /// It also waits for this rank's own first stage of the round. That has made sure that the
+  /// staging buffer is free, and has filled source slot 0, which `filled` announces with the others.
   FERRY_DEVICE bool open_forward(uint32_t round) const {
-    if (!await_closed(kPack, round + 1) || !await_wire_slots(network.sources(), round))
+    if (!await_closed(kSend, round + 1) || !await_wire_slots(network.sources(), round))
       return false;
     return all_of({1, 1 + network.source_count()}, [&](uint32_t source_slot) {
       const auto* tiles =

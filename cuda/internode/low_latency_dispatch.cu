@@ -35,7 +35,7 @@ class Dispatcher {
     SharedMemory shared;
     buffers_ = shared.take<char>(call_.movers * call_.chunk_bytes);
     loaded_ = shared.take<uint64_t>(call_.movers);
-    records_ = shared.take<char*>(Packer::kWarps * kWarpSize);
+    records_ = shared.take<char*>(RecordWriter::kWarps * kWarpSize);
     sources_ = shared.take<Source>(ranks());
     peer_order_ = shared.take<uint32_t>(ranks());
     table_ = shared.take<uint32_t>(0);
@@ -80,7 +80,7 @@ class Dispatcher {
 
   FERRY_DEVICE void send() const {
     RouteWriter(all_, relay_, table_).run();
-    if (warp_index() < Packer::kWarps) Packer(args_, relay_, records_).run();
+    if (warp_index() < RecordWriter::kWarps) RecordWriter(args_, relay_, records_).run();
     if (!relay_.runs(HALF_RECEIVE)) ptx::admit_next_kernel();
 
     // The last block to get here knows the messages' sizes, and puts them.
@@ -229,7 +229,7 @@ class Dispatcher {
     describe_row(args_, row, token, staged);
     const uint32_t index = __ldcg(expert_begin(source) + expert) - source.first_at_source + number;
     at<Return>(args_.plan.returns)[source.returns_begin + index] = {row, source.order};
-    return packed_row(args_, expert, position);
+    return expert_row(args_, expert, position);
   }
 
   const InternodeLowLatencyDispatchArgs& all_;

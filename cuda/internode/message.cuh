@@ -94,8 +94,7 @@ class RouteWriter {
   }
 
  private:
-  /// The first blocks have the most tokens to pack, so the nodes are dealt from the last block
-  /// down.
+  /// The first blocks have the most records to write, so the last blocks take the first nodes.
   FERRY_DEVICE static uint32_t first_node() { return gridDim.x - 1 - blockIdx.x; }
 
   /// A word for each expert. The table after those of the routers has the totals.
@@ -183,19 +182,19 @@ class RouteWriter {
 /// All warps of a block but the last, which may still be writing `expert_begin`. They load each of
 /// the block's tokens once, cast it if asked, and store it into the message for each node that it
 /// goes to.
-class Packer {
+class RecordWriter {
  public:
   static constexpr uint32_t kWarps = INTERNODE_WARPS - 1;
 
   /// `records` is shared memory for `[kWarps][kWarpSize]` pointers to the tokens' records.
-  FERRY_DEVICE Packer(const LowLatencyDispatchArgs& args, const Relay& relay, char** records)
+  FERRY_DEVICE RecordWriter(const LowLatencyDispatchArgs& args, const Relay& relay, char** records)
       : args_(args),
         call_(args.call),
         relay_(relay),
         records_(records),
         global_scale_(global_scale_of(args.cast)) {}
 
-  /// Packs `kWarps` tokens at a time. First a warp for each token allocates its records. Then all
+  /// Takes `kWarps` tokens at a time. First a warp for each token allocates its records. Then all
   /// warps divide the *items*, each `kWarpBytes` of one row, and load one item ahead.
   FERRY_DEVICE void run() const {
     const Range own = Range{0, call_.tokens}.run(blockIdx.x, ceil_div(call_.tokens, gridDim.x));
@@ -205,7 +204,7 @@ class Packer {
       const uint32_t tokens = min(kWarps, own.end - first), items = tokens * runs;
       uint4 next = load(first, warp_index(), items);
       if (first != own.begin) ptx::sync_first_warps(kWarps);
-      if (warp_index() < tokens) place(first + warp_index());
+      if (warp_index() < tokens) allocate(first + warp_index());
       ptx::sync_first_warps(kWarps);
 #pragma unroll 1
       for (uint32_t item = warp_index(); item < items; item += kWarps) {
@@ -235,7 +234,7 @@ class Packer {
 
   /// Allocates a record in the message for each node that `token` goes to. A lane stands for a
   /// top-k slot, and the first lane that names a node keeps that node's record in `records_`.
-  FERRY_DEVICE void place(uint32_t token) const {
+  FERRY_DEVICE void allocate(uint32_t token) const {
     const Network& network = relay_.network;
     const MessageLayout layout(args_);
     const IdTable ids = {args_.topk_idx, args_.id_bytes};

@@ -49,7 +49,7 @@ class Planner : public DispatchRounds<Planner> {
   }
 
   /// Stores the token's weights and ids to each record, with a lane for each top-k slot.
-  FERRY_DEVICE void pack(uint32_t token, char* record) const {
+  FERRY_DEVICE void write(uint32_t token, char* record) const {
     const uint32_t slot = lane_index(), index = token * plan.topk + slot;
     const bool exists = slot < plan.topk;
     const float weight = exists && args_.weights ? __ldg(at<float>(args_.weights) + index) : 0;

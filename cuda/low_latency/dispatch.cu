@@ -229,7 +229,7 @@ class Dispatcher {
     describe_row(args_, row, item.token, staged(item).row);
     at<Return>(args_.plan.returns)[index] = {
         row, source << ORIGIN_RANK_SHIFT | (item.token * call_.topk + lane_index())};
-    return packed_row(args_, expert, position);
+    return expert_row(args_, expert, position);
   }
 
   FERRY_DEVICE uint32_t capacity() const { return ranks() * call_.max_tokens; }
@@ -257,7 +257,7 @@ class Dispatcher {
           if (row >= end) source = peer + 1, position = row - end;
         }
         if (source == ranks()) break;
-        copy_scales(packed_row(args_, expert, row).scales,
+        copy_scales(expert_row(args_, expert, row).scales,
                     slot(source).staged(own.list(expert, source)[position]).scales, column);
       }
       __syncwarp();

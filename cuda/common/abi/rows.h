@@ -8,8 +8,8 @@
 
 #include "cuda/common/abi/signature.h"
 
-/// The values and scales of a row. Scales of one byte are packed four to a word from the low end,
-/// and spare bytes are 0. So every format's scales travel as words.
+/// The values and scales of a row. Scales of one byte go four to a word from the low end, and
+/// spare bytes are 0. So every format's scales travel as words.
 enum RowFormat {
   /// Rows and their scales, if any, travel as they are.
   FORMAT_PLAIN = 0,

@@ -7,7 +7,7 @@
 /// An address in the executor's memory.
 typedef uint64_t Address;
 
-/// The largest sizes that the tables in a window and the packed words have room for.
+/// The largest sizes that the tables in a window and the bit fields of words have room for.
 enum Limit {
   /// The GPUs of an NVL72 rack.
   MAX_NODE_RANKS = 72,

@@ -62,7 +62,7 @@ typedef struct Unrouted {
   int64_t value;
 } Unrouted;
 
-/// The packing of `Status::waiting`. From the top it has 32 bits of the call's epoch, 16 bits of
+/// The fields of `Status::waiting`. From the top it has 32 bits of the call's epoch, 16 bits of
 /// the number of calls that the rank has begun in the other mode, 4 bits of `Operation`, and 12
 /// bits of the rank that it waits for.
 enum WaitReport {
