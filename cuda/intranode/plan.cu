@@ -7,11 +7,11 @@
 //    not have to wait for the counts.
 // 3. The descriptors publish all of that, and each block waits for all blocks of all ranks.
 // 4. Each block adds up the counts, and writes the tables for the tokens of its channel
-//    (`placement.cuh`).
+//    (`tables.cuh`).
 //
 // If a channel has more tokens than a message holds, it counts all of them first. The later rounds
 // of routes then go between two steps: one that frees the message, and one that publishes the next.
-#include "cuda/intranode/placement.cuh"
+#include "cuda/intranode/tables.cuh"
 
 namespace ferry {
 namespace {
@@ -23,7 +23,7 @@ class Planner {
         channel_(args.peers, args.signature),
         sources_(sources),
         router_(args, channel_, shared_),
-        placement_(args, channel_, sources, shared_) {}
+        tables_(args, channel_, sources, shared_) {}
 
   FERRY_DEVICE void run() const {
     const bool counts_only = is(args_.signature, OP_COUNT), plans = makes_plan(args_.signature);
@@ -63,15 +63,15 @@ class Planner {
     uint32_t rounds = 1;
     if (!exchange(rounds)) return;
     if (rounds == 1) ptx::admit_next_kernel();
-    if (!is(args_.signature, OP_DISPATCH_WEIGHTS)) placement_.record_counts();
+    if (!is(args_.signature, OP_DISPATCH_WEIGHTS)) tables_.record_counts();
     if (counts_only) return;
-    const bool holds = warp_index() < Placement::holding_warps();
+    const bool holds = warp_index() < TableWriter::holding_warps();
     if (holds) {
-      if (plans && args_.topk_idx) placement_.report_first_unrouted();
-      placement_.hold_round(0);
+      if (plans && args_.topk_idx) tables_.report_first_unrouted();
+      tables_.hold_round(0);
     } else {
-      placement_.fill_padding();
-      if (plans) placement_.complete_tiles();
+      tables_.fill_padding();
+      if (plans) tables_.complete_tiles();
     }
 
     // Exchange the later rounds.
@@ -81,9 +81,9 @@ class Planner {
       router_.route(now, router_.load(now), false, true);
       router_.end_round();
       if (!channel_.take_step(2 * round)) return;
-      placement_.begin_round();
+      tables_.begin_round();
       __syncthreads();
-      if (holds) placement_.hold_round(round);
+      if (holds) tables_.hold_round(round);
     }
   }
 
@@ -106,7 +106,7 @@ class Planner {
     if (tiles > args_.round_tiles && !is(args_.signature, OP_COUNT)) {
       rounds = ceil_div(tiles, args_.round_tiles);
     }
-    return placement_.add_counts();
+    return tables_.add_counts();
   }
 
   const PlanArgs& args_;
@@ -114,7 +114,7 @@ class Planner {
   Source* sources_;
   SharedMemory shared_;
   const Router router_;
-  const Placement placement_;
+  const TableWriter tables_;
 };
 
 }  // namespace

@@ -4,8 +4,8 @@
 // A token's row is the rows of all earlier sources, plus those of its source's earlier channels,
 // plus its number in its own channel. Every block adds up the counts of all channels for itself, so
 // the blocks need no barrier between them.
-#ifndef CUDA_INTRANODE_PLACEMENT_CUH_
-#define CUDA_INTRANODE_PLACEMENT_CUH_
+#ifndef CUDA_INTRANODE_TABLES_CUH_
+#define CUDA_INTRANODE_TABLES_CUH_
 
 #include "cuda/intranode/routes.cuh"
 
@@ -23,11 +23,12 @@ struct Source {
   uint32_t sent_before;
 };
 
-/// Its tables have a column for the held tokens, and then one for each local expert.
-class Placement {
+/// A block writes the plan's tables for the tokens of its channel. Its counts in shared memory have
+/// a column for the held tokens, and then one for each local expert.
+class TableWriter {
  public:
-  FERRY_DEVICE Placement(const PlanArgs& args, const Channel& channel, Source* sources,
-                         SharedMemory& shared)
+  FERRY_DEVICE TableWriter(const PlanArgs& args, const Channel& channel, Source* sources,
+                           SharedMemory& shared)
       : args_(args),
         plan_(args.plan),
         channel_(channel),
@@ -285,4 +286,4 @@ class Placement {
 
 }  // namespace ferry
 
-#endif  // CUDA_INTRANODE_PLACEMENT_CUH_
+#endif  // CUDA_INTRANODE_TABLES_CUH_
