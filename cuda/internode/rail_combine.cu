@@ -20,7 +20,7 @@
 namespace ferry {
 namespace {
 
-/// What a warp sums of a row at a time. Short parts let the first source's put leave early.
+/// The runs of a row that a warp makes at a time. Short parts let the first source's put leave early.
 constexpr uint32_t kPartRuns = 4;
 
 class RailCombiner : Returns {
@@ -41,11 +41,11 @@ class RailCombiner : Returns {
     }
     send();
 
-    // Sum this node's rows for the rank's sources, and wait for the other nodes to do the same.
+    // Return this node's rows to the rank's sources, and wait for the other nodes to do the same.
     const uint32_t buffer = outgoing_buffer();
     // The other blocks get their messages only through the first, and so wait for its check too.
     const bool is_free = blockIdx.x != 0 || threadIdx.x != 0 || await_free(buffer);
-    if (!__syncthreads_and(is_free) || !await_call_headers() || !sum_for_sources(buffer)) return;
+    if (!__syncthreads_and(is_free) || !await_call_headers() || !serve_sources(buffer)) return;
     const auto forwarder = [&](uint32_t index) { return network().connection(index).peer; };
     if (!await_node() || !await_puts(network().forwarders().size(), forwarder)) return;
 
@@ -77,7 +77,8 @@ class RailCombiner : Returns {
     return reinterpret_cast<uint32_t*>(table) + token * args_.terms;
   }
 
-  FERRY_DEVICE char* own_sums() const {
+  /// The rows for the rank's records on its own node, which need no put.
+  FERRY_DEVICE char* own_rows() const {
     return relay_.returned_rows(network().local_rank()) + all_.own_sums_offset;
   }
 
@@ -198,9 +199,9 @@ class RailCombiner : Returns {
     return remote + 1;
   }
 
-  /// The grid sums a row for each record of the sources, and puts each source's rows. An item is
+  /// The grid makes a row for each record of the sources, and puts each source's rows. An item is
   /// one part of one row.
-  FERRY_DEVICE bool sum_for_sources(uint32_t buffer) const {
+  FERRY_DEVICE bool serve_sources(uint32_t buffer) const {
     const uint32_t count = list_sources(), parts = ceil_div(call_.runs_per_row.value, kPartRuns);
     const uint32_t warps = gridDim.x * warp_count();
     bool ok = true;
@@ -214,7 +215,7 @@ class RailCombiner : Returns {
     for (uint32_t item = grid_warp(); ok && item < items; item += warps) {
       const uint32_t number = item / parts;
       while (number >= source->before + source->records) ++source;
-      sum_part(*source, number - source->before, item - number * parts, buffer);
+      make_part(*source, number - source->before, item - number * parts, buffer);
       __syncwarp();
       const uint32_t last = source->records * parts - 1;
       bool is_last = false;
@@ -233,12 +234,14 @@ class RailCombiner : Returns {
     return true;
   }
 
-  FERRY_DEVICE uint64_t sums_offset(const Source& source, uint32_t buffer) const {
+  /// Where the rows for `source` begin in wire memory.
+  FERRY_DEVICE uint64_t outgoing_for(const Source& source, uint32_t buffer) const {
     return outgoing_offset(buffer) + (source.slot - 1) * all_.sums_bytes;
   }
 
-  FERRY_DEVICE void sum_part(const Source& source, uint32_t record, uint32_t part,
-                             uint32_t buffer) const {
+  /// A warp stores one part of a record's row: the sum of its terms, or a copy of its only one.
+  FERRY_DEVICE void make_part(const Source& source, uint32_t record, uint32_t part,
+                              uint32_t buffer) const {
     uint2 term = {NO_ROUTE, 0};
     if (lane_index() < source.terms) {
       const NodeTerm* terms = terms_in(relay_.message_in(source.slot)) + record * source.terms;
@@ -249,7 +252,7 @@ class RailCombiner : Returns {
       const uint64_t place = __ldcg(row_places(network().local_rank(), source.slot) + term.x);
       row = network().window(place >> ROW_PLACE_SHIFT, place % (uint64_t{1} << ROW_PLACE_SHIFT));
     }
-    char* to = source.slot == 0 ? own_sums() : network().wire(sums_offset(source, buffer));
+    char* to = source.slot == 0 ? own_rows() : network().wire(outgoing_for(source, buffer));
     to += uint64_t{record} * args_.returned_bytes;
     const Range bytes = Range{0, args_.row_bytes}.run(part, kPartRuns * kWarpBytes);
     // A single row is copied, since even a sum of one term turns -0 into 0.
@@ -261,13 +264,13 @@ class RailCombiner : Returns {
     sum.store<kPartRuns, 2>(to, bytes, args_.element_type);
   }
 
-  /// A warp puts a source's sums, once all are stored.
+  /// A warp puts a source's rows, once all are stored.
   FERRY_DEVICE bool finish_source(const Source& source, uint32_t buffer) const {
     if (!network().node_is_waiting()) return false;
     if (source.slot == 0) return true;
     return network().put_each({0, 1}, [&](uint32_t) {
       const Connection to = network().connection(network().connection_of(source.slot));
-      return Put{to.peer, sums_offset(source, buffer),
+      return Put{to.peer, outgoing_for(source, buffer),
                  returns_offset() + to.index_on_peer * all_.sums_bytes,
                  uint64_t{source.records} * args_.returned_bytes, signal_of(network().rank())};
     });
@@ -290,7 +293,7 @@ class RailCombiner : Returns {
       if (!all_.has_node_sums) weight = __ldcg(at<float>(args_.weights) + term);
       const uint32_t connection = network().node(entry >> RECORD_NODE_SHIFT).connection;
       row = connection == NO_CONNECTION
-                ? own_sums()
+                ? own_rows()
                 : network().wire(returns_offset() + connection * all_.sums_bytes);
       row += uint64_t{entry % (1 << RECORD_NODE_SHIFT)} * args_.returned_bytes;
     }

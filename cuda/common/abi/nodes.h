@@ -235,7 +235,8 @@ typedef struct InternodeState {
   uint64_t sent[MAX_NODE_RANKS];
   /// The last low-latency call whose messages the rank has forwarded.
   uint64_t forwarded[MAX_NODE_RANKS];
-  /// The last low-latency combine for which the rank has made all its sums of the node's rows.
+  /// The last low-latency combine on rails in which the rank has summed or copied all that it
+  /// returns, and so no longer reads the node's rows.
   uint64_t summed[MAX_NODE_RANKS];
 
   // No peer touches the rest.
@@ -267,7 +268,8 @@ typedef struct InternodeState {
 
   // Counters that a low-latency call leaves at zero.
 
-  /// The blocks that have finished the send half, a batch, and forwarding.
+  /// The blocks that have finished the send half, a batch, and forwarding. A combine on rails has
+  /// no batches, and uses the second for writing its records, and again for making its rows.
   uint32_t blocks_sent;
   uint32_t blocks_batched;
   uint32_t blocks_forwarded[MAX_LOW_LATENCY_SLOTS];
