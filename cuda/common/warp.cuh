@@ -17,6 +17,10 @@ FERRY_DEVICE uint32_t warp_index() { return __shfl_sync(kAllLanes, threadIdx.x /
 
 FERRY_DEVICE uint32_t warp_count() { return blockDim.x / kWarpSize; }
 
+/// This warp's index in the grid, numbered so that consecutive indices lie in different blocks. A
+/// small amount of work then still spreads over all SMs.
+FERRY_DEVICE uint32_t spread_warp_index() { return warp_index() * gridDim.x + blockIdx.x; }
+
 FERRY_DEVICE uint32_t lowest_bit(uint32_t mask) { return __ffs(mask) - 1; }
 
 /// The bits below `bit`, which is at most 31.

@@ -95,7 +95,7 @@ class RailCombiner : Returns {
     InternodeState& state = network().state();
     // The messages go first, so that they travel while the rows are copied.
 #pragma unroll 1
-    for (uint32_t token = grid_warp(); token < call_.tokens; token += gridDim.x * warp_count()) {
+    for (uint32_t token = spread_warp_index(); token < call_.tokens; token += gridDim.x * warp_count()) {
       write_records(token);
     }
     if (is_last_block(&state.blocks_batched)) {
@@ -167,7 +167,7 @@ class RailCombiner : Returns {
     char* staged = network().window(network().local_rank(), all_.rows_offset);
     Mover mover = make_mover();
 #pragma unroll 1
-    for (uint32_t item = grid_warp(); item < rows * chunks.value;
+    for (uint32_t item = spread_warp_index(); item < rows * chunks.value;
          item += gridDim.x * call_.movers) {
       const uint32_t index = item / chunks,
                      offset = (item - index * chunks.value) * call_.chunk_bytes;
@@ -206,13 +206,13 @@ class RailCombiner : Returns {
     const uint32_t warps = gridDim.x * warp_count();
     bool ok = true;
 #pragma unroll 1
-    for (uint32_t order = warps - 1 - grid_warp(); order < count; order += warps) {
+    for (uint32_t order = warps - 1 - spread_warp_index(); order < count; order += warps) {
       if (sources_[order].records == 0) ok &= finish_source(sources_[order], buffer);
     }
     const Source* source = sources_;
     const uint32_t items = (sources_[count - 1].before + sources_[count - 1].records) * parts;
 #pragma unroll 1
-    for (uint32_t item = grid_warp(); ok && item < items; item += warps) {
+    for (uint32_t item = spread_warp_index(); ok && item < items; item += warps) {
       const uint32_t number = item / parts;
       while (number >= source->before + source->records) ++source;
       make_part(*source, number - source->before, item - number * parts, buffer);

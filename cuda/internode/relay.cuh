@@ -261,7 +261,7 @@ class Relay {
     // Copy them. Each message gets an equal team of the grid's warps, and at least one.
     const uint32_t warps = gridDim.x * warp_count(), team = max(1u, warps / max(1u, sources));
 #pragma unroll 1
-    for (uint32_t i = warp_index() * gridDim.x + blockIdx.x; i < sources * team; i += warps) {
+    for (uint32_t i = spread_warp_index(); i < sources * team; i += warps) {
       copy(source_slot_in(network.local_rank(), slot, 1 + i % sources),
            network.wire(network.sources().begin + i % sources, wire_offset(slot)), i / sources,
            team);

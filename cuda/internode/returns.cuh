@@ -28,9 +28,6 @@ class Returns {
   FERRY_DEVICE uint32_t ranks() const { return call_.peers.ranks; }
   FERRY_DEVICE ExpertSplit split() const { return {call_.experts, ranks()}; }
 
-  /// The warp's index in the grid. Consecutive ones lie in different blocks.
-  FERRY_DEVICE static uint32_t grid_warp() { return warp_index() * gridDim.x + blockIdx.x; }
-
   FERRY_DEVICE ReturnRange return_range(uint32_t order) const {
     const uint32_t* words =
         reinterpret_cast<uint32_t*>(at<ReturnRange>(plan_.return_ranges) + order);
@@ -129,7 +126,7 @@ class Returns {
 
   /// This warp's consecutive runs of `kWarpBytes` of the output.
   FERRY_DEVICE Range own_runs() const {
-    return Range{0, call_.tokens * call_.runs_per_row.value}.run(grid_warp(), call_.runs_per_warp);
+    return Range{0, call_.tokens * call_.runs_per_row.value}.run(spread_warp_index(), call_.runs_per_warp);
   }
 
   /// Sums the warp's runs. `add_terms(sum, token)` adds a token's rows, which it seldom has to look

@@ -18,8 +18,7 @@ FERRY_DEVICE char* eager_tokens(const Peers& peers, uint32_t rank, uint32_t epoc
   return eager_buffer(peers, rank, epoch) + peers.eager_bytes / 2;
 }
 
-/// This warp's index among the warps of the first `blocks` blocks. Consecutive indices lie in
-/// different blocks, so that a little work spreads over all SMs.
+/// Like `spread_warp_index`, among the warps of the first `blocks` blocks.
 FERRY_DEVICE uint32_t warp_among(uint32_t blocks) { return warp_index() * blocks + blockIdx.x; }
 
 /// A warp copies bytes through its registers to memory that is aligned to 16. That has less latency

@@ -231,10 +231,6 @@ class Exchange {
   bool ok_ = true;
 };
 
-/// This warp's index in the grid, numbered so that consecutive indices lie in different blocks. A
-/// small amount of work then still spreads over all SMs.
-FERRY_DEVICE uint32_t spread_warp_index() { return warp_index() * gridDim.x + blockIdx.x; }
-
 }  // namespace ferry
 
 #endif  // CUDA_LOW_LATENCY_EXCHANGE_CUH_
