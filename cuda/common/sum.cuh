@@ -1,5 +1,6 @@
-// A weighted sum of rows by one warp, for the internode combines and the eager one. The warp reads
-// the rows with plain loads, which suit a short sum and wire memory, or through a mover's buffer.
+// A weighted sum of rows by one warp, for the internode combines, the eager one, and a low-latency
+// one with packed rows. The warp reads the rows with plain loads, which suit a short sum and wire
+// memory, or through a mover's buffer.
 #ifndef CUDA_COMMON_SUM_CUH_
 #define CUDA_COMMON_SUM_CUH_
 
@@ -68,7 +69,7 @@ class Sum {
         Floats<Type> sums[kRuns];
         add_rows<Type, kRuns, 1, false>(sums, {first, bytes.end}, plain);
         add_packed<Type, kRuns, kTerms>(sums, {first, bytes.end}, plain);
-        put<Type, kRuns, false>(to, {first, bytes.end}, sums);
+        store_runs<Type, kRuns, false>(to, {first, bytes.end}, sums);
       }
     });
   }
@@ -92,7 +93,7 @@ class Sum {
         const uint32_t size = min(part, bytes - first);
         mover.load_each(row ? row + first : nullptr, lane_index() * part, size, ptx::evict_first());
         mover.await_load();
-        add_loaded<Type>(to + returned_bytes(packs, first), mover.buffer(), part, size, packs);
+        store_loaded<Type>(to + returned_bytes(packs, first), mover.buffer(), part, size, packs);
       }
     });
   }
@@ -105,7 +106,7 @@ class Sum {
 
   /// Stores the first `kRuns` runs of `bytes` into the row at `to`.
   template <class Type, uint32_t kRuns, bool kPacks>
-  FERRY_DEVICE static void put(char* to, Range bytes, const Floats<Type>* sums) {
+  FERRY_DEVICE static void store_runs(char* to, Range bytes, const Floats<Type>* sums) {
 #pragma unroll
     for (uint32_t run = 0; run < kRuns; ++run) {
       const uint32_t offset = offset_in(bytes, run), begin = bytes.begin + run * kWarpBytes;
@@ -118,10 +119,11 @@ class Sum {
     }
   }
 
-  /// Sums `bytes` of each term, which lie `stride` apart in shared memory.
+  /// Like `store_aligned`, for `bytes` of terms that lie `stride` apart in shared memory. Those are
+  /// quick to load, so unlike `add_rows` it keeps only one term in flight.
   template <class Type>
-  FERRY_DEVICE void add_loaded(char* to, const char* loaded, uint32_t stride, uint32_t bytes,
-                               bool packs) const {
+  FERRY_DEVICE void store_loaded(char* to, const char* loaded, uint32_t stride, uint32_t bytes,
+                                 bool packs) const {
     constexpr uint32_t kRuns = 3;
 #pragma unroll 1
     for (Range rest = {0, bytes}; rest.begin < bytes; rest.begin += kRuns * kWarpBytes) {
@@ -139,9 +141,9 @@ class Sum {
         for (uint32_t run = 0; run < kRuns; ++run) sums[run].add(weight, vectors[run]);
       }
       if (Type::kPerWord == 2 && packs) {
-        put<Type, kRuns, true>(to, rest, sums);
+        store_runs<Type, kRuns, true>(to, rest, sums);
       } else {
-        put<Type, kRuns, false>(to, rest, sums);
+        store_runs<Type, kRuns, false>(to, rest, sums);
       }
     }
   }
@@ -209,7 +211,7 @@ class Sum {
     for (; bytes.begin < bytes.end; bytes.begin += kRuns * kWarpBytes) {
       Floats<Type> sums[kRuns];
       add_rows<Type, kRuns, kTerms, kStreamed>(sums, bytes, count_);
-      put<Type, kRuns, kPacks>(to, bytes, sums);
+      store_runs<Type, kRuns, kPacks>(to, bytes, sums);
     }
   }
 
