@@ -5,9 +5,10 @@
 // block then works with the same block of each rank of its node, on one chunk of every row in a
 // round:
 //
-//   fetch    the expert's rank writes into the staging of the copy's;  step;  that rank copies it
-//   out reduce   the copy's rank writes into its own staging;              step;  the expert's rank
-//   adds it
+// - To fetch, the expert's rank writes the chunk into the staging of the copy's rank. After a step,
+//   that rank copies it out.
+// - To reduce, the copy's rank writes the chunk into its own staging. After a step, the expert's
+//   rank adds it.
 //
 // Rounds alternate between two buffers. A rank takes the step of round `r + 1` only after it has
 // read round `r`, so round `r + 2` may overwrite that. A last step frees the staging for the next
@@ -24,7 +25,7 @@ constexpr uint32_t kInFlight = 4;
 struct SpareSlots {
   /// By local rank and spare slot: the local rank and the index there of the slot's expert, or
   /// `NO_ROUTE` for both if the slot is empty or either rank is masked.
-  uint32_t owner[uint32_t{MAX_NODE_RANKS} * MAX_SPARE_SLOTS];
+  uint32_t expert_rank[uint32_t{MAX_NODE_RANKS} * MAX_SPARE_SLOTS];
   uint32_t expert[uint32_t{MAX_NODE_RANKS} * MAX_SPARE_SLOTS];
 };
 
@@ -69,16 +70,16 @@ class Copier {
     bool ok = true;
 #pragma unroll 1
     for (uint32_t slot = threadIdx.x; slot < slot_count(); slot += blockDim.x) {
-      const uint32_t holder = rank_of(slot / args_.spare), index = slot % args_.spare;
-      const int32_t expert = at<int32_t>(args_.mapping)[holder * args_.spare + index];
-      slots_.owner[slot] = slots_.expert[slot] = NO_ROUTE;
-      if (expert < 0 || call_.is_masked(holder)) continue;
-      uint32_t owner = 0;
-      while (owner < peers_.local_ranks && !split.of(rank_of(owner)).contains(expert)) ++owner;
-      if (owner == peers_.local_ranks) {
-        ok = call_.fail(FAULT_FOREIGN_EXPERT, holder, index, expert);
-      } else if (!call_.is_local_rank_masked(owner)) {
-        slots_.owner[slot] = owner, slots_.expert[slot] = expert - split.of(rank_of(owner)).begin;
+      const uint32_t copy_rank = rank_of(slot / args_.spare), index = slot % args_.spare;
+      const int32_t expert = at<int32_t>(args_.mapping)[copy_rank * args_.spare + index];
+      slots_.expert_rank[slot] = slots_.expert[slot] = NO_ROUTE;
+      if (expert < 0 || call_.is_masked(copy_rank)) continue;
+      uint32_t expert_rank = 0;
+      while (expert_rank < peers_.local_ranks && !split.of(rank_of(expert_rank)).contains(expert)) ++expert_rank;
+      if (expert_rank == peers_.local_ranks) {
+        ok = call_.fail(FAULT_FOREIGN_EXPERT, copy_rank, index, expert);
+      } else if (!call_.is_local_rank_masked(expert_rank)) {
+        slots_.expert_rank[slot] = expert_rank, slots_.expert[slot] = expert - split.of(rank_of(expert_rank)).begin;
       }
     }
     return __syncthreads_and(ok);
@@ -129,7 +130,7 @@ class Copier {
     for (uint32_t order = 0; order < slot_count(); ++order) {
       // Blocks begin with different ranks, so that they do not all use one link.
       const uint32_t slot = (order + blockIdx.x * args_.spare) % slot_count();
-      if (slots_.owner[slot] != peers_.local_rank) continue;
+      if (slots_.expert_rank[slot] != peers_.local_rank) continue;
       copy(staged(slot, chunk), row(args_.experts, slots_.expert[slot], chunk), chunk.vectors);
     }
   }
@@ -139,20 +140,20 @@ class Copier {
 #pragma unroll 1
     for (uint32_t index = 0; index < args_.spare; ++index) {
       const uint32_t slot = peers_.local_rank * args_.spare + index;
-      if (slots_.owner[slot] == NO_ROUTE) continue;
+      if (slots_.expert_rank[slot] == NO_ROUTE) continue;
       uint4 *own = row(args_.copies, index, chunk), *in_staging = staged(slot, chunk);
       copy(is_from_staging ? own : in_staging, is_from_staging ? in_staging : own, chunk.vectors);
     }
   }
 
   FERRY_DEVICE bool is_copy_of(uint32_t slot, uint32_t expert) const {
-    return slots_.owner[slot] == peers_.local_rank && slots_.expert[slot] == expert;
+    return slots_.expert_rank[slot] == peers_.local_rank && slots_.expert[slot] == expert;
   }
 
   FERRY_DEVICE void add_copies(const Chunk& chunk) const {
 #pragma unroll 1
     for (uint32_t slot = 0; slot < slot_count(); ++slot) {
-      if (slots_.owner[slot] != peers_.local_rank) continue;
+      if (slots_.expert_rank[slot] != peers_.local_rank) continue;
       // An expert is summed once, at its first copy.
       uint32_t first = 0;
       while (!is_copy_of(first, slots_.expert[slot])) ++first;
