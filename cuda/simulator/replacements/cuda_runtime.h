@@ -1,5 +1,5 @@
 // The keywords, types and built-in functions that NVCC gives every kernel, for the host compiler.
-// It has only those that Ferry's kernels use, and their close relatives.
+// It has only those that Ferry's kernels use.
 #ifndef CUDA_SIMULATOR_REPLACEMENTS_CUDA_RUNTIME_H_
 #define CUDA_SIMULATOR_REPLACEMENTS_CUDA_RUNTIME_H_
 
@@ -15,7 +15,6 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline __attribute__((always_inline))
-#define __noinline__ __attribute__((noinline))
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -56,11 +55,7 @@ constexpr auto max(A a, B b) {
 }
 
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
-inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
-inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
-inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
-inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 
 inline uint32_t __vmaxu2(uint32_t one, uint32_t other) {
@@ -109,7 +104,6 @@ inline float __fmaf_rn(float a, float b, float c) {
 
 #define fabsf __builtin_fabsf
 #define fmaxf __builtin_fmaxf
-#define fminf __builtin_fminf
 
 // Loads and stores with hints for the caches, which the simulator does not have.
 
@@ -141,10 +135,6 @@ void __stcs(T* to, std::type_identity_t<T> value) {
   *to = value;
 }
 
-inline uint64_t __cvta_generic_to_shared(const void* pointer) {
-  return simulator::shared_offset(pointer);
-}
-
 inline void* __cvta_shared_to_generic(uint64_t offset) { return simulator::shared_pointer(offset); }
 
 /// The scheduler delays warps of its own accord, and puts those that poll to sleep.
@@ -171,10 +161,8 @@ __forceinline__ T atomically(T* word, Change change) {
   }
 
 FERRY_ATOMIC(atomicAdd, old + operand)
-FERRY_ATOMIC(atomicSub, old - operand)
 FERRY_ATOMIC(atomicAnd, (old & operand))
 FERRY_ATOMIC(atomicOr, old | operand)
-FERRY_ATOMIC(atomicMin, min(old, operand))
 FERRY_ATOMIC(atomicMax, max(old, operand))
 FERRY_ATOMIC(atomicExch, operand)
 FERRY_ATOMIC(atomicInc, old >= operand ? 0 : old + 1)
@@ -220,12 +208,6 @@ __forceinline__ auto __shfl_up_sync(uint32_t mask, T value, uint32_t distance) {
 }
 
 template <class T>
-__forceinline__ auto __shfl_down_sync(uint32_t mask, T value, uint32_t distance) {
-  const uint32_t lane = threadIdx.x % simulator::kLanes;
-  return __shfl_sync(mask, value, lane + distance < simulator::kLanes ? lane + distance : lane);
-}
-
-template <class T>
 __forceinline__ auto __shfl_xor_sync(uint32_t mask, T value, uint32_t bits) {
   return __shfl_sync(mask, value, threadIdx.x ^ bits);
 }
@@ -252,7 +234,6 @@ __forceinline__ uint32_t __match_any_sync(uint32_t mask, uint64_t value) {
   }
 
 FERRY_REDUCE(__reduce_add_sync, result + other)
-FERRY_REDUCE(__reduce_and_sync, (result & other))
 FERRY_REDUCE(__reduce_or_sync, result | other)
 FERRY_REDUCE(__reduce_min_sync, min(result, other))
 FERRY_REDUCE(__reduce_max_sync, max(result, other))
