@@ -92,7 +92,7 @@ FERRY_DEVICE RowPlace row_of(Address rows, uint32_t row_bytes, const Scales& sca
           scales.column_stride};
 }
 
-/// The same for an output, whose scales may be tiled.
+/// The same for an output, which may have scale tiles.
 FERRY_DEVICE RowPlace output_row(Address rows, uint32_t row_bytes, const Scales& scales,
                                  uint32_t index) {
   RowPlace place = row_of(rows, row_bytes, scales, index);

@@ -35,7 +35,7 @@ enum RowGeometry {
   NVFP4_BLOCK = 16,
   /// In every format, the scales of this many elements fill whole words.
   CAST_UNIT = 512,
-  /// The rows in a tile of scales. See `Scales::is_tiled`.
+  /// The rows in a scale tile. See `Scales::is_tiled`.
   SCALE_TILE_ROWS = 128,
   MAX_PAYLOAD_WORDS = 16,
   /// `FIELD_SCALES` has the words of the payload from this bit up.
@@ -50,10 +50,10 @@ typedef struct Scales {
   Address data;
   uint32_t row_stride;
   uint32_t column_stride;
-  /// Only for an output: whether it has the swizzled tiles of Blackwell's GEMMs. A tile is one word
-  /// of each of `SCALE_TILE_ROWS` rows, with that of row `r` at `r % 32 * 4 + r / 32`. A row's
-  /// tiles are consecutive, so `column_stride` is `SCALE_TILE_ROWS`, and `row_stride` the words of
-  /// a row.
+  /// Only for an output: whether it has the swizzled *scale tiles* of Blackwell's GEMMs. Each is
+  /// one word of each of `SCALE_TILE_ROWS` rows, with that of row `r` at `r % 32 * 4 + r / 32`. A
+  /// row's scale tiles are consecutive, so `column_stride` is `SCALE_TILE_ROWS`, and `row_stride`
+  /// the words of a row.
   uint32_t is_tiled;
   uint32_t reserved;
 } Scales;
