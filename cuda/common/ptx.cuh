@@ -19,6 +19,17 @@ FERRY_DEVICE uint64_t nanoseconds() {
   return time;
 }
 
+/// A volatile load, so that the compiler issues several back to back instead of moving each down to
+/// its use.
+FERRY_DEVICE uint4 load_shared(const void* pointer) {
+  uint4 vector;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+               : "r"(shared_address(pointer))
+               : "memory");
+  return vector;
+}
+
 /// Atomics on a statistic, which no thread waits for.
 FERRY_DEVICE uint64_t swap_statistic(uint64_t* word, uint64_t value) {
   return atomicExch(reinterpret_cast<unsigned long long*>(word), value);
@@ -108,17 +119,6 @@ FERRY_DEVICE void store_release_device(uint64_t* word, uint64_t value) {
 
 FERRY_DEVICE void add_release_device(uint64_t* word, uint64_t value) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
-
-/// A volatile load, so that the compiler issues several back to back instead of moving each down to
-/// its use.
-FERRY_DEVICE uint4 load_shared(const void* pointer) {
-  uint4 vector;
-  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
-               : "r"(shared_address(pointer))
-               : "memory");
-  return vector;
 }
 
 // Signals between the warps of a block.

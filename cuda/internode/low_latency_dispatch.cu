@@ -241,8 +241,8 @@ class Dispatcher {
   char** records_;
   Source* sources_;
   uint32_t* peer_order_;
-  /// In the send half, the tables of `RouteWriter`. In the receive half, `[local
-  /// experts][ranks]`.
+  /// In the send half, the tables of `RouteWriter`. In the receive half, a count or a first row for
+  /// each of `[local experts][ranks]`.
   uint32_t* table_;
 };
 

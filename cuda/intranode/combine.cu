@@ -308,8 +308,8 @@ class Combiner {
     }
   }
 
-  /// The main loop of a pusher. It starts to load its next chunks, if it can claim any, before it
-  /// waits for the store of the last ones.
+  /// The main loop of a pusher that only copies. It starts to load its next chunks, if it can claim
+  /// any, before it waits for the store of the last ones.
   FERRY_DEVICE bool push_rows(uint32_t pusher) const {
     const uint32_t most = args_.claimed_chunks;
     uint64_t* loaded = &stages_[reducer_stages() + pusher].full;

@@ -11,7 +11,7 @@
 //
 // What it cannot see:
 // - A missing acquire, release or fence between ordinary accesses, which are sequentially
-// consistent.
+//   consistent.
 // - A missing proxy fence between an ordinary access and a later bulk copy.
 // - A missing `__syncwarp` where a shuffle or a vote makes the lanes meet anyway.
 // - A race that needs a thread to be preempted between two ordinary accesses.

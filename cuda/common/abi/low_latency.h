@@ -158,7 +158,7 @@ typedef struct LowLatencyDispatchArgs {
 /// Counters that the kernel which computes a combine's input raises, while the send half runs
 /// beside it. A row is sent once the counter of its block has reached `threshold`.
 typedef struct ReadyCounters {
-  /// `[local experts][blocks]` uint32, optional.
+  /// `[local experts][blocks]` uint32, optional. Here a block is `block_rows` of an expert's rows.
   Address counters;
   /// The rows of an expert, `ranks * max_tokens`, and those of a block.
   Divisor capacity;

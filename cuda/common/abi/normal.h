@@ -153,7 +153,8 @@ typedef struct CombineArgs {
   uint32_t resident_blocks;
   /// Whether every term that the source rank adds, but for the biases, is packed on its way (see
   /// `PACKED_RUN_BYTES`). It is then added as `fma(weight * scale, value)`. All rows are aligned to
-  /// 16 bytes and have whole `MX_BLOCK`s, and on one node chunks are multiples of 512 bytes.
+  /// 16 bytes and have whole `MX_BLOCK`s. They have at least one whole run, so that a packed row
+  /// fits the room of a plain one. On one node, chunks are whole runs.
   uint32_t packs;
 } CombineArgs;
 

@@ -155,13 +155,14 @@ typedef struct Peers {
   Address status;
   /// How long a kernel waits for a peer before it records `FAULT_TIMEOUT`.
   uint64_t timeout_ns;
-  /// Where normal-mode staging lies in each window. It is free whenever a call begins.
+  /// The size of normal mode's staging, which is free whenever a call begins.
   uint64_t staging_bytes;
   /// On one node, where the two eager buffers lie in each window, and the size of each. A call uses
   /// the one of its epoch's parity, and may write to it before it has heard from any peer.
   /// `cuda/intranode/channel.cuh` says why that is safe.
   uint64_t eager_offset;
   uint64_t eager_bytes;
+  /// Where the staging lies in each window.
   uint32_t staging_offset;
   /// Whether the group may mask ranks. If not, kernels ignore `WindowHeader::membership`.
   uint32_t is_masking;
