@@ -75,11 +75,13 @@ class Copier {
       slots_.expert_rank[slot] = slots_.expert[slot] = NO_ROUTE;
       if (expert < 0 || call_.is_masked(copy_rank)) continue;
       uint32_t expert_rank = 0;
-      while (expert_rank < peers_.local_ranks && !split.of(rank_of(expert_rank)).contains(expert)) ++expert_rank;
+      while (expert_rank < peers_.local_ranks && !split.of(rank_of(expert_rank)).contains(expert))
+        ++expert_rank;
       if (expert_rank == peers_.local_ranks) {
         ok = call_.fail(FAULT_FOREIGN_EXPERT, copy_rank, index, expert);
       } else if (!call_.is_local_rank_masked(expert_rank)) {
-        slots_.expert_rank[slot] = expert_rank, slots_.expert[slot] = expert - split.of(rank_of(expert_rank)).begin;
+        slots_.expert_rank[slot] = expert_rank;
+        slots_.expert[slot] = expert - split.of(rank_of(expert_rank)).begin;
       }
     }
     return __syncthreads_and(ok);

@@ -140,7 +140,7 @@ class DispatchRounds : public RoundBase {
   /// Waits for the sources' messages, and keeps the last tile of each, which gives its size.
   ///
   /// It also waits for this rank's own first stage of the round. That has made sure that the
-  /// staging buffer is free, and has filled source slot 0, which `filled` announces with the others.
+  /// staging buffer is free, and has filled source slot 0, which `filled` also announces.
   FERRY_DEVICE bool open_forward(uint32_t round) const {
     if (!await_closed(kSend, round + 1) || !await_wire_slots(network.sources(), round))
       return false;

@@ -146,13 +146,15 @@ class Combiner : Returns {
     const uint32_t movers = gridDim.x * call_.movers;
     bool ok = true;
     if (args_.ready.counters) {
-      ok = for_each_ready_row(args_, network().call, {batch.begin + spread_warp_index(), batch.end}, movers,
+      ok = for_each_ready_row(args_, network().call,
+                              {batch.begin + spread_warp_index(), batch.end}, movers,
                               [&](uint32_t index, Return entry) {
                                 push_chunks(mover, index, entry, {0, chunks.value}, batch, buffer);
                               });
     } else {
 #pragma unroll 1
-      for (uint32_t item = spread_warp_index(); item < batch.size() * chunks.value; item += movers) {
+      for (uint32_t item = spread_warp_index(); item < batch.size() * chunks.value;
+           item += movers) {
         const uint32_t place = item / chunks, index = batch.begin + place;
         const uint32_t chunk = item - place * chunks.value;
         const uint2 entry = __ldcg(at<uint2>(args_.plan.returns) + index);

@@ -20,7 +20,7 @@
 namespace ferry {
 namespace {
 
-/// The runs of a row that a warp makes at a time. Short parts let the first source's put leave early.
+/// The runs that a warp makes at a time. Short parts let the first source's put leave early.
 constexpr uint32_t kPartRuns = 4;
 
 class RailCombiner : Returns {
@@ -95,7 +95,8 @@ class RailCombiner : Returns {
     InternodeState& state = network().state();
     // The messages go first, so that they travel while the rows are copied.
 #pragma unroll 1
-    for (uint32_t token = spread_warp_index(); token < call_.tokens; token += gridDim.x * warp_count()) {
+    for (uint32_t token = spread_warp_index(); token < call_.tokens;
+         token += gridDim.x * warp_count()) {
       write_records(token);
     }
     if (is_last_block(&state.blocks_batched)) {

@@ -126,7 +126,8 @@ class Returns {
 
   /// This warp's consecutive runs of `kWarpBytes` of the output.
   FERRY_DEVICE Range own_runs() const {
-    return Range{0, call_.tokens * call_.runs_per_row.value}.run(spread_warp_index(), call_.runs_per_warp);
+    return Range{0, call_.tokens * call_.runs_per_row.value}.run(spread_warp_index(),
+                                                                 call_.runs_per_warp);
   }
 
   /// Sums the warp's runs. `add_terms(sum, token)` adds a token's rows, which it seldom has to look
