@@ -3,9 +3,7 @@
 
 use ferry_core::{DType, Error, Kernel, Result, abi, check_limit};
 use ferry_executor::{Grid, LaunchContext, Tensor};
-use ferry_layout::{
-    DispatchOptions, NodeMap, PlanOptions, PlanRequest, Routing, Transport, check_dispatch,
-};
+use ferry_layout::{DispatchOptions, NodeMap, PlanOptions, PlanRequest, Routing, Transport};
 
 use crate::place::check_expert_slots;
 
@@ -52,19 +50,12 @@ pub fn balance(
 
     let options = PlanOptions::default().max_rows(ranks);
     let routing = Routing::Ids(&count_ids, ranks);
-    let request = PlanRequest::new(context, transport, nodes, routing, &options)?;
-    let size = request.given_size().expect("it has max_rows");
-    let pending = request.allocate(context, size)?;
-    let mut dispatch = check_dispatch(
-        context,
-        pending.plan(),
-        &counts,
-        &mut all_counts,
-        DispatchOptions::default(),
-    )?;
-    // Ranks with different numbers of spare slots would make different plans.
-    dispatch.signature.values[abi::FIELD_SCALES as usize] = spare;
-    let plan = pending.queue(context, Some(dispatch))?;
+    // Ranks that differ in either number would make different plans.
+    let fields = [(abi::FIELD_EXPERTS, ids.experts), (abi::FIELD_MAX_TOKENS, spare)];
+    let request =
+        PlanRequest::new(context, transport, nodes, routing, &options)?.comparing(&fields);
+    let plain = DispatchOptions::default();
+    let plan = request.plan_and_dispatch(context, None, &counts, &mut all_counts, plain)?;
 
     let args = abi::BalanceArgs {
         count,
@@ -90,11 +81,11 @@ fn size_tables(context: &LaunchContext, ids: &abi::RoutedIds, spare: u32) -> Res
     let routers = (1..=abi::BALANCE_WARPS).rfind(|&routers| bytes(routers) <= available);
     routers.map(|routers| (routers, bytes(routers))).ok_or_else(|| {
         let problem = format!(
-            "planning {spare} for each of {} ranks needs {} bytes of shared memory, and the device has \
-             {available}",
+            "planning {spare} spare slots on each of {} ranks needs {} bytes of shared memory, \
+             and the device has {available}",
             ids.ranks,
             bytes(1)
         );
-        Error::invalid("the spare slots", problem)
+        Error::invalid("the mapping", problem)
     })
 }

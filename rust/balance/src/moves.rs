@@ -3,9 +3,7 @@
 
 use ferry_core::{Error, Result, abi};
 use ferry_executor::{LaunchContext, Tensor, interop};
-use ferry_layout::{
-    DispatchOptions, NodeMap, PlanOptions, PlanRequest, Routing, Transport, check_dispatch,
-};
+use ferry_layout::{DispatchOptions, NodeMap, PlanOptions, PlanRequest, Routing, Transport};
 
 use crate::map::ExpertMap;
 use crate::place::check_ranks;
@@ -69,16 +67,8 @@ pub fn move_experts(
         let options = PlanOptions::default().max_rows(tokens);
         let request =
             PlanRequest::new(context, transport, node_map, Routing::Ids(&ids, ranks), &options)?;
-        let size = request.given_size().expect("it has max_rows");
-        let pending = request.allocate(context, size)?;
-        let dispatch = check_dispatch(
-            context,
-            pending.plan(),
-            &input,
-            &mut output,
-            DispatchOptions::default(),
-        )?;
-        pending.queue(context, Some(dispatch))?;
+        let plain = DispatchOptions::default();
+        request.plan_and_dispatch(context, None, &input, &mut output, plain)?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Turns the record that a kernel leaves in the status block into an error.
 
+use crate::arguments::is_low_latency;
 use crate::blame::{Blame, Cause};
 use crate::error::Error;
 use crate::format::format_name;
@@ -48,7 +49,9 @@ fn field_name(field: u32, operation: u32) -> &'static str {
         abi::FIELD_SCALES => "the scales per row",
         abi::FIELD_ALIGNMENT => "the arrangement of rows",
         abi::FIELD_WEIGHTED => "weights",
-        abi::FIELD_MAX_TOKENS => "the maximum tokens",
+        abi::FIELD_MAX_TOKENS if is_low_latency(operation) => "the maximum tokens",
+        // In normal mode only the plan that `balance` makes has this field.
+        abi::FIELD_MAX_TOKENS => "the spare slots",
         abi::FIELD_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => "splitting the halves",
         abi::FIELD_VARIANT if operation == abi::OP_COMBINE => "the order of the sum",
         abi::FIELD_VARIANT => "the cast",
@@ -188,5 +191,13 @@ mod tests {
             blame_for(&fault, 1).unwrap().to_error(scene, &[]).to_string(),
             "ranks disagree on the dtype in combine (call 7): rank 1 has bf16, rank 3 has f32"
         );
+    }
+
+    #[gtest]
+    fn a_field_that_the_modes_share_is_named_for_its_use_in_each() {
+        let name = |operation| field_name(abi::FIELD_MAX_TOKENS, operation);
+        expect_eq!(name(abi::OP_LOW_LATENCY_DISPATCH), "the maximum tokens");
+        expect_eq!(name(abi::OP_PLAN), "the spare slots");
+        expect_eq!(name(abi::OP_PLAN_DISPATCH), "the spare slots");
     }
 }

@@ -13,7 +13,7 @@ use crate::options::{GroupOptions, Layouts};
 use crate::switches::window_options;
 
 /// Rises with every change to `cuda/common/abi.h` or to what the ranks tell each other.
-const PROTOCOL: u32 = 12;
+const PROTOCOL: u32 = 13;
 
 /// What a setting is called in an error, and its value.
 pub type Named = (String, String);

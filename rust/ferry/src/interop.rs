@@ -141,13 +141,16 @@ impl GroupExt for Group {
 
     fn plan_and_dispatch_from(
         &mut self,
-        plan: (Routing, &PlanOptions),
+        (routing, plan_options): (Routing, &PlanOptions),
         size: Option<PlanSize>,
         input: &Tensor,
         output: &mut Tensor,
         options: DispatchOptions,
     ) -> Result<Plan> {
-        self.plan_and_dispatch_with(plan, size, input, output, options)
+        self.call(|context| {
+            let request = self.request_plan(context, routing, plan_options)?;
+            request.plan_and_dispatch(context, size, input, output, options)
+        })
     }
 
     fn set_eager(&mut self, is_eager: bool) {

@@ -8,6 +8,7 @@ use ferry_layout::{
 };
 
 use crate::group::Group;
+use crate::interop::GroupExt;
 use crate::options::INVARIANT;
 
 impl Group {
@@ -37,7 +38,7 @@ impl Group {
         self.call(|context| {
             let request = self.request_plan(context, Routing::Layout(layout), options)?;
             let size = request.given_size().map_or_else(|| self.count(context, &request), Ok)?;
-            request.allocate(context, size)?.queue(context, None)
+            request.plan(context, size)
         })
     }
 
@@ -56,33 +57,8 @@ impl Group {
         options: DispatchOptions,
     ) -> Result<Plan> {
         let plan_options = ferry_layout::interop::or_max_rows(*plan_options, output.rows());
-        self.plan_and_dispatch_with(
-            (Routing::Ids(topk_idx, experts), &plan_options),
-            None,
-            input,
-            output,
-            options,
-        )
-    }
-
-    /// `size` is the result of a count. Without it the plan's options must have `max_rows`.
-    pub(crate) fn plan_and_dispatch_with(
-        &self,
-        (routing, plan_options): (Routing, &PlanOptions),
-        size: Option<PlanSize>,
-        input: &Tensor,
-        output: &mut Tensor,
-        options: DispatchOptions,
-    ) -> Result<Plan> {
-        self.call(|context| {
-            let request = self.request_plan(context, routing, plan_options)?;
-            let missing =
-                || Error::invalid("max_rows", "it is needed unless the rows were counted");
-            let size = size.or_else(|| request.given_size()).ok_or_else(missing)?;
-            let pending = request.allocate(context, size)?;
-            let dispatch = check_dispatch(context, pending.plan(), input, output, options)?;
-            pending.queue(context, Some(dispatch))
-        })
+        let plan = (Routing::Ids(topk_idx, experts), &plan_options);
+        self.plan_and_dispatch_from(plan, None, input, output, options)
     }
 
     pub(crate) fn request_plan<'a>(

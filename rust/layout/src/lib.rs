@@ -29,6 +29,6 @@ pub use dispatch::{DispatchOptions, Padding, check_dispatch};
 pub use layout::{CallerTables, Layout, NodeMap, layout};
 pub use plan::Plan;
 pub use plan_options::PlanOptions;
-pub use planning::{PendingPlan, PlanRequest, PlanSize, Routing};
+pub use planning::{PlanRequest, PlanSize, Routing};
 pub use transport::Transport;
 pub use weights::{combine_weights, dispatch_weights};

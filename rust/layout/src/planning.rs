@@ -2,9 +2,8 @@
 //!
 //! 1. [`PlanRequest::new`] checks the options against the routing.
 //! 2. The plan's size is known from `max_rows`, or else is counted with the peers.
-//! 3. [`PlanRequest::allocate`] makes room for the tables. The [`PendingPlan`] can already be used to
-//!    check a dispatch.
-//! 4. [`PendingPlan::queue`] queues the kernels that fill the tables, and that dispatch.
+//! 3. [`PlanRequest::plan`] allocates the tables, and queues the kernels that fill them.
+//!    [`PlanRequest::plan_and_dispatch`] also queues a dispatch along the plan.
 //!
 //! No step waits for the device. After a count, that wait is the caller's.
 
@@ -13,6 +12,7 @@ use std::sync::Arc;
 use ferry_core::{DType, Error, EvenSplit, Result, abi, check_limit};
 use ferry_executor::{LaunchContext, Tensor, interop};
 
+use crate::dispatch::{DispatchOptions, check_dispatch};
 use crate::expand::Expansion;
 use crate::layout::{self, CallerTables, Layout, NodeMap};
 use crate::plan::{self, MAX_ALIGNMENT, NEEDS_IDS, Plan};
@@ -57,7 +57,7 @@ pub struct PlanSize {
 }
 
 /// A plan whose tables are allocated, but not filled yet.
-pub struct PendingPlan<'a> {
+struct PendingPlan<'a> {
     request: PlanRequest<'a>,
     plan: Plan,
     args: abi::PlanArgs,
@@ -121,6 +121,15 @@ impl<'a> PlanRequest<'a> {
         Ok(Self { transport, options: *options, topk_idx, own_layout, sent_ids, id_type, count })
     }
 
+    /// Sets fields of the plan's call signature, so that the ranks fail unless they agree on them.
+    #[must_use]
+    pub fn comparing(mut self, fields: &[(abi::SignatureField, u32)]) -> Self {
+        for &(field, value) in fields {
+            self.count.signature.values[field as usize] = value;
+        }
+        self
+    }
+
     /// The size that `max_rows` gives. Without it the rows must be counted.
     pub fn given_size(&self) -> Option<PlanSize> {
         let rows = self.options.max_rows?;
@@ -147,8 +156,30 @@ impl<'a> PlanRequest<'a> {
         }
     }
 
+    /// Queues the kernels that make the plan.
+    pub fn plan(self, context: &LaunchContext, size: PlanSize) -> Result<Plan> {
+        self.allocate(context, size)?.queue(context, None)
+    }
+
+    /// Checks a dispatch against the plan, and then queues both. `size` is the result of a count.
+    /// Without it the plan's options must have `max_rows`.
+    pub fn plan_and_dispatch(
+        self,
+        context: &LaunchContext,
+        size: Option<PlanSize>,
+        input: &Tensor,
+        output: &mut Tensor,
+        options: DispatchOptions,
+    ) -> Result<Plan> {
+        let missing = || Error::invalid("max_rows", "it is needed unless the rows were counted");
+        let size = size.or_else(|| self.given_size()).ok_or_else(missing)?;
+        let pending = self.allocate(context, size)?;
+        let dispatch = check_dispatch(context, &pending.plan, input, output, options)?;
+        pending.queue(context, Some(dispatch))
+    }
+
     /// Allocates all that the plan needs, so that no later step can run out of memory.
-    pub fn allocate(self, context: &LaunchContext, size: PlanSize) -> Result<PendingPlan<'a>> {
+    fn allocate(self, context: &LaunchContext, size: PlanSize) -> Result<PendingPlan<'a>> {
         let (options, per_expert) = (&self.options, self.options.alignment.is_some());
         let shape = abi::PlanView {
             output_rows: check_limit("the number of rows", size.rows, 0, MAX_ROWS)?,
@@ -194,9 +225,7 @@ impl<'a> PlanRequest<'a> {
             .then(|| Expansion::allocate(context, &plan))
             .transpose()?;
         let token_copies = options.copies.of_tokens(context, &plan, self.topk_idx)?;
-        let weighted = [(abi::FIELD_WEIGHTED, weights.is_some().into())];
         let mut args = abi::PlanArgs {
-            signature: plan.signature(abi::OP_PLAN, &weighted),
             plan: plan.view(context)?,
             kept_ids: plan::optional(
                 context,
@@ -207,6 +236,7 @@ impl<'a> PlanRequest<'a> {
             token_copies: if is_one_kernel { token_copies } else { abi::zeroed() },
             ..self.count
         };
+        args.signature.values[abi::FIELD_OPERATION as usize] = abi::OP_PLAN;
         if let Some(weights) = &weights {
             weights.describe(context, &mut args);
         }
@@ -235,17 +265,8 @@ fn follow_layout(
 }
 
 impl PendingPlan<'_> {
-    /// The plan, to check a dispatch against. No other kernel may read its tables before they are filled.
-    pub fn plan(&self) -> &Plan {
-        &self.plan
-    }
-
     /// Queues the kernels that fill the tables, and with them a dispatch along the plan.
-    pub fn queue(
-        self,
-        context: &LaunchContext,
-        dispatch: Option<abi::DispatchArgs>,
-    ) -> Result<Plan> {
+    fn queue(self, context: &LaunchContext, dispatch: Option<abi::DispatchArgs>) -> Result<Plan> {
         let Self { request, mut plan, args, expansion, weights } = self;
         let PlanRequest { transport, options, topk_idx, own_layout, sent_ids, .. } = request;
         let is_one_kernel = transport.plans_in_one_kernel();
