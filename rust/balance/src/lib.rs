@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod balanced;
 mod batch;
 mod copies;
 mod file;
@@ -16,7 +17,6 @@ mod map;
 mod moves;
 mod packing;
 mod place;
-mod placement;
 
 pub use batch::balance;
 pub use copies::{CopiedRows, Direction, move_copies};

@@ -1,6 +1,6 @@
 //! Which ranks hold each expert, and what load that gives them.
 
-use ferry_core::{Error, EvenSplit, Result, abi, check_limit, check_ranks};
+use ferry_core::{Error, EvenSplit, Result, check_experts, check_ranks};
 
 /// Which experts each rank holds. An expert has at least one copy, and at most one on a rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ impl ExpertMap {
 }
 
 fn check_sizes(experts: usize, ranks: usize) -> Result<()> {
-    check_limit("the number of experts", experts, 1, abi::MAX_EXPERTS)?;
+    check_experts(experts)?;
     check_ranks(ranks).map(drop)
 }
 

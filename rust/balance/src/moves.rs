@@ -6,7 +6,7 @@ use ferry_executor::{LaunchContext, Tensor, interop};
 use ferry_layout::{DispatchOptions, NodeMap, PlanOptions, PlanRequest, Routing, Transport};
 
 use crate::map::ExpertMap;
-use crate::place::check_ranks;
+use crate::place::check_fits_group;
 
 /// The most bytes of an expert that make one token.
 const LARGEST_TOKEN: usize = 14 << 10;
@@ -80,8 +80,8 @@ fn check_tensors(
     weights: &Tensor,
     moved: &Tensor,
 ) -> Result<usize> {
-    check_ranks(context, old)?;
-    check_ranks(context, new)?;
+    check_fits_group(context, old)?;
+    check_fits_group(context, new)?;
     if old.experts() != new.experts() {
         let problem =
             format!("it has {} experts, and the old one {}", new.experts(), old.experts());

@@ -11,7 +11,6 @@ use crate::map::ExpertMap;
 #[derive(Debug)]
 pub struct Placement {
     map: ExpertMap,
-    slots_per_rank: usize,
     /// `abi::PlaceArgs::copies`.
     copies: Tensor,
 }
@@ -24,7 +23,7 @@ impl Placement {
 
     /// The expert slots of the whole group, which a dispatch takes as its number of experts.
     pub fn expert_slots(&self) -> usize {
-        self.map.slots().len() * self.slots_per_rank
+        self.map.slots().len() * self.map.slots_per_rank()
     }
 
     /// Waits for the device, and replaces the map by one with as many experts, ranks and slots for each
@@ -60,7 +59,7 @@ fn copies_table(map: &ExpertMap) -> Vec<i32> {
     table
 }
 
-pub(crate) fn check_ranks(context: &LaunchContext, map: &ExpertMap) -> Result<()> {
+pub(crate) fn check_fits_group(context: &LaunchContext, map: &ExpertMap) -> Result<()> {
     let (its, ranks) = (map.slots().len(), context.ranks());
     if its == ranks {
         return Ok(());
@@ -77,11 +76,11 @@ pub(crate) fn check_expert_slots(ranks: usize, each: usize) -> Result<u32> {
 
 /// Copies `map` to the device.
 pub fn new_placement(context: &LaunchContext, map: &ExpertMap) -> Result<Placement> {
-    check_ranks(context, map)?;
+    check_fits_group(context, map)?;
     check_expert_slots(context.ranks(), map.slots_per_rank())?;
     let table = copies_table(map);
     let copies = context.device().upload(&table, table.len(), 1)?;
-    Ok(Placement { map: map.clone(), slots_per_rank: map.slots_per_rank(), copies })
+    Ok(Placement { map: map.clone(), copies })
 }
 
 /// Queues the kernel that turns `topk_idx` into `slot_idx`.
@@ -92,11 +91,11 @@ pub fn place(
     topk_idx: &Tensor,
     slot_idx: &mut Tensor,
 ) -> Result<()> {
-    check_ranks(context, &placement.map)?;
+    check_fits_group(context, &placement.map)?;
     let args = abi::PlaceArgs {
         ids: nodes.routed_ids(context, topk_idx, placement.map.experts(), slot_idx)?,
         copies: context.operand("the placement", &placement.copies).address()?,
-        slots: abi::Divisor::new(placement.slots_per_rank as u32),
+        slots: abi::Divisor::new(placement.map.slots_per_rank() as u32),
     };
     let warps = (args.ids.tokens * args.ids.topk).div_ceil(32).max(1);
     let blocks = warps.div_ceil(abi::BALANCE_WARPS).min(context.budget.sms);

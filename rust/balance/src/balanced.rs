@@ -1,4 +1,4 @@
-//! A placement from recorded load.
+//! Makes an [`ExpertMap`] from recorded load.
 
 use ferry_core::{Error, Result};
 
