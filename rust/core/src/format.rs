@@ -28,36 +28,42 @@ pub enum RowFormat {
     Mxfp4 = abi::FORMAT_MXFP4,
 }
 
-/// A format, its name, the bits of a value, the elements of a block, and the bits of a scale.
-struct Row(RowFormat, &'static str, usize, u32, usize);
-
-const FORMATS: [Row; 6] = [
-    Row(RowFormat::Fp8, "fp8", 8, abi::SCALE_BLOCK, 32),
-    Row(RowFormat::Fp8PowerOfTwo, "fp8 with power-of-two scales", 8, abi::SCALE_BLOCK, 32),
-    Row(RowFormat::Fp8Ue8m0, "fp8 with ue8m0", 8, abi::SCALE_BLOCK, 8),
-    Row(RowFormat::Mxfp8, "mxfp8", 8, abi::MX_BLOCK, 8),
-    Row(RowFormat::Nvfp4, "nvfp4", 4, abi::NVFP4_BLOCK, 8),
-    Row(RowFormat::Mxfp4, "mxfp4", 4, abi::MX_BLOCK, 8),
-];
+struct Description {
+    name: &'static str,
+    value_bits: usize,
+    block_elements: u32,
+    scale_bits: usize,
+}
 
 impl RowFormat {
-    fn row(self) -> &'static Row {
-        FORMATS.iter().find(|row| row.0 == self).expect("each format has a row")
+    const ALL: [Self; 6] =
+        [Self::Fp8, Self::Fp8PowerOfTwo, Self::Fp8Ue8m0, Self::Mxfp8, Self::Nvfp4, Self::Mxfp4];
+
+    fn describe(self) -> Description {
+        let (name, value_bits, block_elements, scale_bits) = match self {
+            Self::Fp8 => ("fp8", 8, abi::SCALE_BLOCK, 32),
+            Self::Fp8PowerOfTwo => ("fp8 with power-of-two scales", 8, abi::SCALE_BLOCK, 32),
+            Self::Fp8Ue8m0 => ("fp8 with ue8m0", 8, abi::SCALE_BLOCK, 8),
+            Self::Mxfp8 => ("mxfp8", 8, abi::MX_BLOCK, 8),
+            Self::Nvfp4 => ("nvfp4", 4, abi::NVFP4_BLOCK, 8),
+            Self::Mxfp4 => ("mxfp4", 4, abi::MX_BLOCK, 8),
+        };
+        Description { name, value_bits, block_elements, scale_bits }
     }
 
     /// The type of the tensor that holds the values.
     pub fn dtype(self) -> DType {
-        if self.row().2 == 8 { DType::F8E4M3 } else { DType::U8 }
+        if self.describe().value_bits == 8 { DType::F8E4M3 } else { DType::U8 }
     }
 
     /// That tensor's columns, for rows of `hidden` elements.
     pub fn columns(self, hidden: usize) -> usize {
-        hidden.div_ceil(8 / self.row().2)
+        hidden.div_ceil(8 / self.describe().value_bits)
     }
 
     /// The type of the tensor that holds the scales.
     pub fn scale_dtype(self) -> DType {
-        if self.row().4 == 32 { DType::F32 } else { DType::I32 }
+        if self.describe().scale_bits == 32 { DType::F32 } else { DType::I32 }
     }
 
     /// That tensor's columns, for rows of `hidden` elements.
@@ -68,20 +74,22 @@ impl RowFormat {
 
 impl fmt::Display for RowFormat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.row().1)
+        f.pad(self.describe().name)
     }
 }
 
 /// The elements whose scales fill one word.
 pub fn word_elements(format: RowFormat) -> usize {
-    let &Row(_, _, _, block, scale_bits) = format.row();
-    block as usize * 32 / scale_bits
+    let Description { block_elements, scale_bits, .. } = format.describe();
+    block_elements as usize * 32 / scale_bits
 }
 
 /// The name of an `abi::RowFormat`.
 pub(crate) fn format_name(format: u32) -> Option<&'static str> {
-    let row = FORMATS.iter().find(|row| row.0 as u32 == format);
-    row.map(|row| row.1).or((format == abi::FORMAT_PLAIN).then_some("none"))
+    if format == abi::FORMAT_PLAIN {
+        return Some("none");
+    }
+    RowFormat::ALL.into_iter().find(|&it| it as u32 == format).map(|it| it.describe().name)
 }
 
 /// The size of the first `bytes` of a row that a combine returns, if it `packs` its rows or not.
