@@ -36,15 +36,17 @@ impl Budget {
 
     /// [`Budget::buffers`], or an error if not even one fits.
     pub fn some_buffers(&self, chunk_bytes: u32, ranks: u32, other: u32) -> Result<u32> {
-        Some(self.buffers(chunk_bytes, ranks, other)).filter(|&buffers| buffers > 0).ok_or_else(|| {
-            let needed = abi::BLOCK_STATE_BYTES + Self::shared_bytes_for(1, chunk_bytes, ranks) + other;
-            let problem = format!(
-                "with {ranks} ranks and their experts it needs {needed} bytes of shared memory, and the \
-                 device has {}",
-                self.shared_bytes
-            );
-            Error::invalid("the call", problem)
-        })
+        let buffers = self.buffers(chunk_bytes, ranks, other);
+        if buffers > 0 {
+            return Ok(buffers);
+        }
+        let needed = abi::BLOCK_STATE_BYTES + Self::shared_bytes_for(1, chunk_bytes, ranks) + other;
+        let problem = format!(
+            "with {ranks} ranks and their experts it needs {needed} bytes of shared memory, and \
+             the device has {}",
+            self.shared_bytes
+        );
+        Err(Error::invalid("the call", problem))
     }
 
     /// The largest size, in multiples of 512 bytes, at which that many buffers fit beside `other` bytes.
