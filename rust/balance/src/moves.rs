@@ -92,8 +92,7 @@ fn check_tensors(
             .shape(map.slots_per_rank(), weights.columns(), "[expert slots of a rank, elements]")?
             .address()?;
     }
-    let (from, to) = (interop::extent(weights), interop::extent(moved));
-    if from.start < to.end && to.start < from.end {
+    if interop::overlap(weights, moved) {
         return Err(Error::invalid("the moved weights", "they overlap the weights"));
     }
     let bytes = weights.columns() * weights.dtype().size();

@@ -31,6 +31,29 @@ impl abi::Divisor {
     }
 }
 
+impl abi::DispatchArgs {
+    /// What an eager call needs in order to stage this dispatch's tokens.
+    pub fn eager_rows(&self) -> abi::EagerRows {
+        abi::EagerRows {
+            input: self.input,
+            input_scales: self.input_scales,
+            cast: self.cast,
+            payload: self.payload,
+            row_bytes: self.row_bytes,
+            scale_columns: self.scale_columns,
+            staged_bytes: self.staged_bytes,
+            token_limit: self.token_limit,
+        }
+    }
+}
+
+impl abi::CombineArgs {
+    /// Whether a rank returns each of a token's rows by itself, rather than one for all of them.
+    pub fn returns_singly(&self) -> bool {
+        self.plan.slot_row != 0 && self.sum_order == abi::SUM_ONCE
+    }
+}
+
 /// Checks the number of experts against its limit.
 pub fn check_experts(experts: usize) -> Result<u32> {
     check_limit("the number of experts", experts, 1, abi::MAX_EXPERTS)

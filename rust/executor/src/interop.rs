@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ferry_core::abi::Address;
 use ferry_core::{Result, interrupt};
 
 use crate::backend::Capabilities;
@@ -33,9 +32,10 @@ pub fn cpu_on_fabric(fabric: Arc<dyn FabricDouble>) -> Device {
     Device::new(Box::new(cpu::Cpu::on_fabric(fabric)), cpu::capabilities(), 0)
 }
 
-/// The addresses from the first element of `tensor` to the end of its last.
-pub fn extent(tensor: &Tensor) -> Range<Address> {
-    tensor.extent()
+/// Whether the address ranges of two tensors overlap.
+pub fn overlap(first: &Tensor, second: &Tensor) -> bool {
+    let (first, second) = (first.extent(), second.extent());
+    first.start < second.end && second.start < first.end
 }
 
 /// A second tensor over the same memory, which keeps that memory allocated as the first does.

@@ -124,7 +124,7 @@ pub fn dispatch(budget: &Budget, args: &mut abi::DispatchArgs) -> Result<Grid> {
 }
 
 pub fn combine(budget: &Budget, args: &mut abi::CombineArgs) -> Result<Grid> {
-    let is_by_slot = roles::returns_singly(args);
+    let is_by_slot = args.returns_singly();
     let blocks =
         if is_by_slot { shared_ring(budget, args)? } else { ring_for_each_rank(budget, args)? };
     args.chunks_per_row = abi::Divisor::new(args.row_bytes.div_ceil(args.chunk_bytes));

@@ -76,16 +76,7 @@ impl Transport for OneNode {
         for field in [abi::FIELD_TYPE, abi::FIELD_HIDDEN, abi::FIELD_SCALES, abi::FIELD_VARIANT] {
             plan.signature.values[field as usize] = args.signature.values[field as usize];
         }
-        plan.rows = abi::EagerRows {
-            input: args.input,
-            input_scales: args.input_scales,
-            cast: args.cast,
-            payload: args.payload,
-            row_bytes: args.row_bytes,
-            scale_columns: args.scale_columns,
-            staged_bytes: args.staged_bytes,
-            token_limit: args.token_limit,
-        };
+        plan.rows = args.eager_rows();
         self.plan(context, plan)?;
         dispatch.queue(context)
     }

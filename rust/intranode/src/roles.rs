@@ -20,12 +20,7 @@ const SIGNALLING_WARPS: u32 = 2;
 
 /// Whether this rank must weigh, add or pack a token's rows before it returns them as one.
 pub fn has_partial_sums(args: &abi::CombineArgs) -> bool {
-    (args.plan.slot_row != 0 || args.weights != 0 || args.packs != 0) && !returns_singly(args)
-}
-
-/// Whether a rank returns each of a token's rows by itself, rather than one for all of them.
-pub fn returns_singly(args: &abi::CombineArgs) -> bool {
-    args.plan.slot_row != 0 && args.sum_order == abi::SUM_ONCE
+    (args.plan.slot_row != 0 || args.weights != 0 || args.packs != 0) && !args.returns_singly()
 }
 
 /// Whether this rank's rows go through the rings, rather than being read in place.
@@ -52,7 +47,7 @@ pub fn assign(budget: &Budget, args: &mut abi::CombineArgs) -> u32 {
         let tokens = if args.plan.slot_row == 0 { 32 } else { 32 / args.plan.topk };
         let chunks = (tokens - 1) * args.row_bytes.div_ceil(chunk) + 1;
         args.claimed_chunks = (args.ring_depth.value / 4).clamp(1, chunks.min(4));
-    } else if returns_singly(args) {
+    } else if args.returns_singly() {
         args.pushers = MOST_SHORT_PUSHERS.min(budget.buffers(chunk, ranks, 0) / 2);
     } else if pushes_rows(args) {
         let buffers = budget.buffers(chunk, ranks, 0) / 2;
@@ -88,7 +83,7 @@ fn suits_single_warp_reducers(args: &abi::CombineArgs) -> bool {
     let parts = args.chunk_bytes.div_ceil(SINGLE_WARP_BYTES);
     let depth_for_parts = if parts > 1 { 8 } else { 1 };
     let (most_parts, least_depth) = match args.plan.topk {
-        _ if has_partial_sums(args) || returns_singly(args) => (2, depth_for_parts),
+        _ if has_partial_sums(args) || args.returns_singly() => (2, depth_for_parts),
         2 if pushes_rows(args) => (3, depth_for_parts),
         3.. if pushes_rows(args) => (2, 24),
         _ => (2, 1),

@@ -108,7 +108,8 @@ pub fn combine<'o>(
     let LowLatencyCombine { plan, input, weights, output, topk_idx, wait_ns, is_fp8, ready } =
         request;
     plan.provenance.check("the plan", context)?;
-    if (split || ready.is_some()) && slots.keeps_to_rails() && context.window.peers().rank == 0 {
+    let is_sent_apart = split || ready.is_some();
+    if is_sent_apart && slots.keeps_to_rails() && context.window.peers().rank == 0 {
         static WARNING: Once = Once::new();
         WARNING.call_once(|| {
             tracing::warn!(
@@ -133,13 +134,12 @@ pub fn combine<'o>(
     let transport = transport_of(context);
     // The receive half may read the input only if that cannot have changed since the send half. The
     // caller may reuse the input of a split call, and an output that overlaps it overwrites it.
-    let is_sent_apart = split || ready.is_some();
-    // On rails the forwarder packs the rows, and elsewhere the expert's rank.
+    // Nor can rows be read in place if this rank must pack them, which on rails the forwarder does.
     let is_packed_here = is_fp8 && !slots.keeps_to_rails();
     let may_lend = !is_sent_apart
         && !is_packed_here
         && transport.reads_in_place(slots)
-        && !overlap(input, output);
+        && !interop::overlap(input, output);
     let (ready, send_sms) = ready.map(|ready| ready.check(context, plan)).transpose()?.unzip();
     let lent = context.window.offset_of(input).filter(|offset| may_lend && offset % 16 == 0);
     let common = Common {
@@ -215,9 +215,4 @@ pub fn combine<'o>(
         result: (),
         keep_result: |(), _| {},
     })
-}
-
-fn overlap(first: &Tensor, second: &Tensor) -> bool {
-    let (first, second) = (interop::extent(first), interop::extent(second));
-    first.start < second.end && second.start < first.end
 }

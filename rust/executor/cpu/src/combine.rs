@@ -18,9 +18,7 @@ use crate::memory::{Memory, Place, Rows, field};
 use crate::returned::Returned;
 use crate::routing::{Tiles, rows_of};
 use crate::rows::Stores;
-use crate::terms::{
-    TermFinder, biases, return_single_row, returns_rows_as_they_are, returns_singly, single_rows,
-};
+use crate::terms::{TermFinder, biases, return_single_row, returns_rows_as_they_are, single_rows};
 
 /// The state of the two rings with one peer: one in each direction. Counts are in chunks.
 struct PeerRings {
@@ -105,7 +103,7 @@ fn peer_rings(channel: &Channel, args: &abi::CombineArgs, peer: usize, chunks: u
     let input = if own_rows { args.input } else { args.peers.windows[peer] + theirs.rows_offset };
     let input = Rows::new(channel.memory, input, args.row_bytes);
     let read = if reads { rows_in * input.row_bytes } else { 0 };
-    if !returns_singly(args) {
+    if !args.returns_singly() {
         channel.count_traffic(peer, rows_out * Returned::from(args).bytes(input.row_bytes), read);
     }
     PeerRings {
@@ -165,7 +163,7 @@ impl<'a> Combiner<'a> {
     fn push(&mut self, source: usize) {
         let (args, channel, rings) = (self.args, self.channel, &self.peers[source]);
         let (memory, input) = (channel.memory, self.matrix(args.input));
-        let ahead = if returns_singly(args) { 0 } else { args.ring_depth.value as usize };
+        let ahead = if args.returns_singly() { 0 } else { args.ring_depth.value as usize };
         let chunks = rings.sent..rings.to_send.min(rings.freed + ahead);
         if chunks.is_empty() {
             return;
@@ -174,7 +172,7 @@ impl<'a> Combiner<'a> {
             let held = channel.ours[source].held_begin as usize + chunk / self.chunks;
             let bytes = self.bytes_of(chunk);
             let size = Returned::from(args).bytes(bytes.len());
-            if returns_singly(args) {
+            if args.returns_singly() {
                 let token: u32 = memory.entry(args.plan.source_token, held);
                 let unit = token as usize * self.chunks + chunk % self.chunks;
                 for (topk_slot, row) in single_rows(memory, args, held) {
@@ -221,7 +219,7 @@ impl<'a> Combiner<'a> {
             let (returned, biases) = (Returned::from(args), self.terms.len());
             for term in &found {
                 let chunk = term.position * self.chunks + unit % self.chunks;
-                let slot = match returns_singly(args) {
+                let slot = match args.returns_singly() {
                     true => self.single_slot(rank, unit, term.index),
                     false => self.slot(rank, term.expert_rank, chunk),
                 };
@@ -247,7 +245,7 @@ impl<'a> Combiner<'a> {
         let end = units.end.min(units.start + self.args.ring_depth.value as usize);
         let (token, chunk) = (end / self.chunks, end % self.chunks);
         for (expert_rank, rings) in self.peers.iter_mut().enumerate() {
-            let freed = if returns_singly(self.args) {
+            let freed = if self.args.returns_singly() {
                 let begun = self.tiles.position(token, expert_rank).map_or(0, |_| chunk);
                 self.tiles.before(token, expert_rank) * self.chunks + begun
             } else {

@@ -72,17 +72,7 @@ fn run_eagerly(mut channel: Channel, args: &abi::DispatchArgs) -> Outcome {
     let header: abi::PlanHeader = memory.place(plan.header).get();
     let epoch = if args.is_staged == 0 { channel.epoch } else { header.id.into() };
     if args.is_staged == 0 {
-        let rows = abi::EagerRows {
-            input: args.input,
-            input_scales: args.input_scales,
-            cast: args.cast,
-            payload: args.payload,
-            row_bytes: args.row_bytes,
-            scale_columns: args.scale_columns,
-            staged_bytes: args.staged_bytes,
-            token_limit: args.token_limit,
-        };
-        stage_tokens(&channel, &rows, plan.tokens);
+        stage_tokens(&channel, &args.eager_rows(), plan.tokens);
         channel.exchange(|_| Descriptor::default())?;
     }
 

@@ -10,9 +10,7 @@ use crate::memory::Rows;
 use crate::returned::Returned;
 use crate::routing::held_rows;
 use crate::rows::Stores;
-use crate::terms::{
-    TermFinder, biases, return_single_row, returns_rows_as_they_are, returns_singly, single_rows,
-};
+use crate::terms::{TermFinder, biases, return_single_row, returns_rows_as_they_are, single_rows};
 
 pub fn run(mut channel: Channel, args: &abi::CombineArgs) -> Outcome {
     let descriptor = Descriptor { rows_offset: args.input_offset, ..Descriptor::default() };
@@ -43,7 +41,7 @@ fn cell(
     token: usize,
     index: usize,
 ) -> Address {
-    let terms = if returns_singly(args) { args.plan.topk as usize } else { channel.ranks() };
+    let terms = if args.returns_singly() { args.plan.topk as usize } else { channel.ranks() };
     eager_buffer(&args.peers, source, channel.epoch)
         + (token * terms + index) as u64 * u64::from(args.row_bytes.next_multiple_of(128))
 }
@@ -67,7 +65,7 @@ fn return_rows(channel: &Channel, args: &abi::CombineArgs) -> Vec<usize> {
                     returned.bytes(input.row_bytes),
                 )
             };
-            if returns_singly(args) {
+            if args.returns_singly() {
                 single_rows(memory, args, held)
                     .for_each(|(slot, row)| return_single_row(args, take_cell(slot), row));
             } else if returns_rows_as_they_are(args) {

@@ -8,11 +8,6 @@ use crate::returned::Returned;
 use crate::routing::{Ids, Tiles};
 use crate::rows::Stores;
 
-/// Whether a rank returns each of a token's rows by itself, rather than one for all of them.
-pub fn returns_singly(args: &abi::CombineArgs) -> bool {
-    args.plan.slot_row != 0 && args.sum_order == abi::SUM_ONCE
-}
-
 /// Whether a rank has one row for each token that it holds, and returns it as it is.
 pub fn returns_rows_as_they_are(args: &abi::CombineArgs) -> bool {
     args.plan.slot_row == 0 && args.weights == 0 && args.packs == 0
@@ -95,7 +90,7 @@ impl<'a> TermFinder<'a> {
                 0 => 1.0,
                 weights => self.memory.entry(weights, token * topk + slot),
             };
-            if !returns_singly(args) {
+            if !args.returns_singly() {
                 terms.retain(|earlier| earlier.expert_rank != expert_rank);
                 terms.extend(term(expert_rank, expert_rank, weight));
             } else if !ids[..slot].contains(&id) {

@@ -7,11 +7,6 @@ use super::rounds::set_bits;
 use crate::memory::Memory;
 use crate::routing::Ids;
 
-/// Whether each expert returns a row for a token, rather than each expert rank.
-pub fn is_by_expert(args: &abi::CombineArgs) -> bool {
-    args.plan.slot_row != 0 && args.sum_order == abi::SUM_ONCE
-}
-
 /// The slots for which this rank returns a row of a held token, with a bit for each.
 pub fn served_slots(memory: Memory, args: &abi::CombineArgs, held: usize) -> u32 {
     let ids = Ids { memory, address: args.held_ids, id_bytes: args.id_bytes };
@@ -39,7 +34,7 @@ fn slots_with_rows(
     expert: impl Fn(usize) -> Option<usize>,
     rank_of: impl Fn(usize) -> usize,
 ) -> u32 {
-    let (topk, by_expert) = (args.plan.topk as usize, is_by_expert(args));
+    let (topk, by_expert) = (args.plan.topk as usize, args.returns_singly());
     let mut keys = [None; abi::MAX_TOPK as usize];
     for (slot, key) in keys[..topk].iter_mut().enumerate() {
         *key = if by_expert { expert(slot) } else { expert(slot).map(&rank_of) };

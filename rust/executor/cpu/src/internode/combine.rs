@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use ferry_core::abi::{self, Address, PartialSumList};
 
-use super::cells::{is_by_expert, served_slots, serving_ranks};
+use super::cells::{served_slots, serving_ranks};
 use super::network::Network;
 use super::rounds::{Bitmap, FILLED, FREED, Rounds, WIRE_SLOTS, set_bits};
 use crate::call::Outcome;
@@ -184,7 +184,7 @@ impl<'a> Combiner<'a> {
             return values
                 .for_each(|(to, slot)| *to = slot_value(&args.plan, args.input, ids, slot));
         }
-        if is_by_expert(args) {
+        if args.returns_singly() {
             return match usize::try_from(
                 memory.entry::<i32>(args.plan.slot_row, held * topk + cell),
             ) {
