@@ -69,7 +69,8 @@ pub fn join(
         Error::Masked { .. } => refused("the members have gone on without it".to_owned()),
         other => other,
     })?;
-    let link = match set_up(&mut recovery, &mut window, &whole, kind.zip(layouts.wire), &health) {
+    let link = kind.zip(layouts.wire);
+    let link = match set_up(&mut recovery, &mut window, &whole, &charter, link, &health) {
         Ok(link) => link,
         Err(error) => {
             recovery.bootstrap.fail_with(&error);
@@ -87,12 +88,13 @@ fn set_up(
     recovery: &mut Recovery,
     window: &mut Window,
     whole: &Topology,
+    charter: &Charter,
     link: Option<(Link, WireLayout)>,
     health: &Arc<Health>,
 ) -> Result<Option<OpenLink>> {
     let (bootstrap, topology) = (&mut recovery.bootstrap, &whole.masking(recovery.masked.clone()));
     window.write_state(topology, &abi::zeroed())?;
-    map_new_memory(bootstrap, window, topology, true, true)?;
+    map_new_memory(bootstrap, window, topology, &charter.is_on_fabric, true, true)?;
     let connect = |(kind, layout)| {
         let setup = Setup { window, topology, layout: &layout, observer: health.clone() };
         ferry_link::connect(bootstrap, setup, kind)

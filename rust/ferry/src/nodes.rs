@@ -79,7 +79,7 @@ fn out_of_reach(
     let (is_off, known) =
         (is_peer_access_off(bootstrap.settings()), &interop::capabilities(device).unreachable);
     let mut reached = Vec::new();
-    share(bootstrap, colocated, &probe.export()?, |peer, theirs| {
+    share(bootstrap, colocated, &probe.export()?, false, |peer, theirs| {
         if apart.get(&peer).is_some_and(|gpu| !is_off && !known.contains(gpu)) {
             match probe.reach(peer, theirs) {
                 Ok(()) => reached.push(peer),
@@ -103,13 +103,19 @@ pub fn is_peer_access_off(settings: &Settings) -> bool {
         || settings.shared("P2P_LEVEL", None).is_some_and(is_local)
 }
 
-/// Maps the present memory of this node's ranks that are not masked. All ranks call it together.
-pub fn map_windows(bootstrap: &mut Bootstrap, window: &Window, topology: &Topology) -> Result<()> {
-    let rank = bootstrap.rank();
+/// Maps the present memory of this node's ranks that are not masked. All ranks call it together,
+/// with the same [`Discovery::is_on_fabric`].
+pub fn map_windows(
+    bootstrap: &mut Bootstrap,
+    window: &Window,
+    topology: &Topology,
+    is_on_fabric: &[bool],
+) -> Result<()> {
+    let (rank, is_any_on_fabric) = (bootstrap.rank(), is_on_fabric.contains(&true));
     let mut present = topology.ranks_in(topology.node_of(rank)).to_vec();
     present.retain(|&peer| !topology.is_masked(peer));
     for part in [Part::Base, Part::Arena] {
-        share(bootstrap, &present, &window.export(part)?, |peer, theirs| {
+        share(bootstrap, &present, &window.export(part)?, is_any_on_fabric, |peer, theirs| {
             (window.map_peer(topology.local_rank_of(peer), part, theirs))
                 .map_err(|error| cannot_map(rank, peer, &error))
         })?;
@@ -118,14 +124,17 @@ pub fn map_windows(bootstrap: &mut Bootstrap, window: &Window, topology: &Topolo
 }
 
 /// Calls `take` with the handle of each other rank of `subgroup`, whose handles are all of one kind.
-/// All ranks call it together.
+/// All ranks call it together. If any of them has a fabric handle, all must gather those.
 fn share(
     bootstrap: &mut Bootstrap,
     subgroup: &[usize],
     own: &Shareable,
+    is_any_on_fabric: bool,
     mut take: impl FnMut(usize, Shareable<BorrowedFd<'_>>) -> Result<()>,
 ) -> Result<()> {
-    let (rank, handles) = (bootstrap.rank(), domains::gather_handles(bootstrap, Some(own))?);
+    let rank = bootstrap.rank();
+    let handles =
+        if is_any_on_fabric { domains::gather_handles(bootstrap, Some(own))? } else { Vec::new() };
     if let Shareable::Descriptor(fd) = own {
         return bootstrap
             .exchange_fds(subgroup, fd.as_fd(), |peer, fd| take(peer, Shareable::Descriptor(fd)));

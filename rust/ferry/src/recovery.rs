@@ -187,7 +187,9 @@ impl RankState {
         let has_new_memory = window.is_replaced()
             || window.has_been_suspended()
             || self.has_seen_admission.load(Ordering::Relaxed);
-        let all = map_new_memory(bootstrap, window, &topology, has_new_memory, is_unmasking)?;
+        let fabric = &self.charter.is_on_fabric;
+        let all =
+            map_new_memory(bootstrap, window, &topology, fabric, has_new_memory, is_unmasking)?;
         self.reconnect(bootstrap, &topology).map(|()| all)
     }
 
@@ -207,12 +209,13 @@ pub fn map_new_memory(
     bootstrap: &mut Bootstrap,
     window: &Window,
     topology: &Topology,
+    is_on_fabric: &[bool],
     has_new_memory: bool,
     is_unmasking: bool,
 ) -> Result<bool> {
     let all = bootstrap.all_gather(&(has_new_memory, is_unmasking))?;
     if all.iter().any(|rank| rank.0) {
-        nodes::map_windows(bootstrap, window, topology)?;
+        nodes::map_windows(bootstrap, window, topology, is_on_fabric)?;
     }
     Ok(all.iter().all(|rank| rank.1))
 }

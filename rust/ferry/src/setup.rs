@@ -67,7 +67,7 @@ fn form(
     let nodes = NodeMap::new(device, &whole)?;
     let identities = attach_node(bootstrap, &mut window, &topology, &hardware)?;
     warn_of_slow_paths(bootstrap, &topology, &hardware, &identities, warning);
-    nodes::map_windows(bootstrap, &window, &topology)?;
+    nodes::map_windows(bootstrap, &window, &topology, &is_on_fabric)?;
     let health = Arc::new(Health::new(rank, timeout, bootstrap.hosts(), window.status().clone()));
     let connect = |layout| {
         let setup =

@@ -57,7 +57,8 @@ impl Group {
             bootstrap.barrier("call resume")?;
             let objection = first_of(bootstrap, restored.as_ref().err().map(Error::to_string))?;
             if objection.is_none() {
-                nodes::map_windows(bootstrap, &state.window, &topology)?;
+                let is_on_fabric = &state.charter.is_on_fabric;
+                nodes::map_windows(bootstrap, &state.window, &topology, is_on_fabric)?;
                 state.reconnect(bootstrap, &topology)?;
             }
             Ok(objection)
