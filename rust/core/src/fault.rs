@@ -30,6 +30,7 @@ fn is_combine(operation: u32) -> bool {
     [abi::OP_COMBINE, abi::OP_LOW_LATENCY_COMBINE].contains(&operation)
 }
 
+/// Whether the call moves rows between experts and their copies in spare slots.
 fn is_of_copies(operation: u32) -> bool {
     [abi::OP_FETCH_WEIGHTS, abi::OP_REDUCE_GRADIENTS].contains(&operation)
 }

@@ -97,9 +97,10 @@ impl GroupOptions {
     }
 
     /// The size of the buffer through which normal mode copies rows that are not lent. It is at
-    /// least 64 KiB, and by default 32 MiB or 1.5 MiB for each rank, whichever is more. It must hold three rows. A larger batch passes through it in
-    /// rounds, so it serves any number of tokens. On one node, a rank also has two eager buffers
-    /// for planning and for small batches, each normally a quarter of this size.
+    /// least 64 KiB, and by default 32 MiB or 1.5 MiB for each rank, whichever is more. It must
+    /// hold three rows. A larger batch passes through it in rounds, so it serves any number of
+    /// tokens. On one node, a rank also has two eager buffers for planning and for small batches,
+    /// each normally a quarter of this size.
     ///
     /// Across nodes it must hold three rows for each rank, and wire memory takes as much again. The
     /// default is then 3 MiB for each rank, from 32 to 384 MiB.

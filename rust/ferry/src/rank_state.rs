@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferry_bootstrap::Control;
-use ferry_core::{DType, Result, Topology};
+use ferry_core::{DType, Result, Topology, abi};
 use ferry_executor::{Budget, LaunchContext, Tensor, Window, interop};
 use ferry_internode::AcrossNodes;
 use ferry_intranode::OneNode;
@@ -52,13 +52,6 @@ pub struct RankState {
 }
 
 impl RankState {
-    pub fn queue_barrier(&self, context: &LaunchContext) -> Result<()> {
-        self.transport.barrier(
-            context,
-            ferry_core::abi::CallSignature::new(ferry_core::abi::OP_BARRIER, 0, &[]),
-        )
-    }
-
     /// Puts together a rank that has set up with its peers.
     pub fn new(
         threads: ServiceThreads,
@@ -105,6 +98,10 @@ impl RankState {
 
     pub fn context(&self, sms: u32) -> LaunchContext<'_> {
         LaunchContext { window: &self.window, budget: Budget { sms, ..self.charter.budget } }
+    }
+
+    pub fn queue_barrier(&self, context: &LaunchContext) -> Result<()> {
+        self.transport.barrier(context, abi::CallSignature::new(abi::OP_BARRIER, 0, &[]))
     }
 
     /// A tensor in the arena, or `None` if the arena is full or the rank has failed.

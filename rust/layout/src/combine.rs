@@ -15,7 +15,6 @@ pub struct CombineOptions<'a> {
     weights: Option<&'a Tensor>,
     biases: Vec<&'a Tensor>,
     is_fp8: bool,
-    /// Set by [`interop::in_slot_order`](crate::interop::in_slot_order).
     /// An `abi::SumOrder`.
     pub(crate) order: u32,
     /// Stands in for the plan's `slot_row`.

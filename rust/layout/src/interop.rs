@@ -1,5 +1,6 @@
-//! Options and tables of normal mode that only `deep_ep` needs, to match DeepEP's results. These
-//! are functions rather than methods so that they stay out of the public API.
+//! Options and tables of normal mode that Ferry's own crates and Python packages need, mostly to
+//! match DeepEP's results. These are functions rather than methods so that they stay out of the
+//! public API.
 
 use ferry_core::abi;
 use ferry_executor::Tensor;

@@ -38,9 +38,9 @@ impl<'i, 'o> LowLatencyCombine<'i, 'o> {
     /// `input` is BF16, FP16 or FP32 in the layout that dispatch gave, of any hidden size.
     /// `weights` is `[tokens, topk]` of `f32`, and `output` is `[tokens, hidden]`.
     ///
-    /// If `input` is lent (zero-copy), the tokens' source ranks read it in place. That needs a
-    /// group on one node or one that keeps to rails, a call that is not split into halves, and an `input` that does not
-    /// overlap `output`.
+    /// If `input` is lent (zero-copy), other ranks read it in place. That needs a call that is not
+    /// split into halves and follows no counters, and an `input` that does not overlap `output`. It
+    /// also needs a group that keeps to rails, or else one node and rows that do not return as FP8.
     pub fn new(
         plan: &'o LowLatencyPlan,
         input: &'i Tensor,

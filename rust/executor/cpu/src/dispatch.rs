@@ -3,8 +3,8 @@
 //! It writes rows straight into outputs that are lent (in a window, so zero-copy), and stages them
 //! for the other ranks. One thread does the work of the movers and of the signalling warp, and
 //! copies whole rows from memory to memory, so it reads a token once for each destination. It finds
-//! where a round ends in `source_token`, and does not use `Mailbox::round_end`. It stores scales at any strides, so it needs no
-//! `DispatchArgs::held_scales` to transpose them from.
+//! where a round ends in `source_token`, and does not use `Mailbox::round_end`. It stores scales at
+//! any strides, so it needs no `DispatchArgs::held_scales` to transpose them from.
 
 use std::ops::Range;
 

@@ -281,7 +281,7 @@ impl Combiner<'_> {
         Ok(())
     }
 
-    /// Waits for the put of each remote rank to which this rank dispatched a token.
+    /// Waits for the puts of each remote rank to which this rank dispatched a token.
     fn await_rows(&self) -> Outcome {
         let has_rows = |&rank: &usize| {
             let experts = self.split.range(rank);

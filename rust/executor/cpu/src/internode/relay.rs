@@ -88,7 +88,7 @@ impl<'a> Relay<'a> {
         Ok(())
     }
 
-    /// Waits for the put with which `sender` returns rows.
+    /// Waits for the `puts` with which `sender` returns rows.
     pub fn await_puts(&self, sender: usize, puts: u32) -> Outcome {
         let due = field!(self.state(), InternodeState.returns_due).at(self.slot()).at(sender);
         let start = Instant::now();
