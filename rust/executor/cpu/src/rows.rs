@@ -213,13 +213,15 @@ mod tests {
 
     #[gtest]
     fn a_streamed_copy_is_exact_at_every_alignment() {
-        let from: Vec<u8> = (1..=100).collect();
-        for (offset, length) in (0..17).flat_map(|offset| [0, 5, 16, 83].map(|n| (offset, n))) {
-            let mut to = vec![0; 120];
+        let from: Vec<u8> = (1..=200).collect();
+        // Only whole cache lines are streamed, and the longest copy has one at any offset.
+        let lengths = [0, 5, 16, 83, 190];
+        for (offset, length) in (0..64).flat_map(|offset| lengths.map(|n| (offset, n))) {
+            let mut to = vec![0; 256];
             Stores::Streamed.copy(&mut to[offset..offset + length], &from[3..3 + length]);
             Stores::Streamed.finish();
             let expected =
-                [&vec![0; offset], &from[3..3 + length], &vec![0; 120 - offset - length]];
+                [&vec![0; offset], &from[3..3 + length], &vec![0; 256 - offset - length]];
             expect_eq!(to, expected.concat());
         }
     }
