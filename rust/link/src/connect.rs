@@ -4,7 +4,7 @@ use ferry_bootstrap::Bootstrap;
 use ferry_core::Result;
 
 use crate::libfabric;
-use crate::provider::{Connection, Refusal, Setup};
+use crate::provider::{Connection, Refusal, Setup, warn_once};
 use crate::table::Link;
 
 /// What a rank keeps of its group's link.
@@ -25,14 +25,13 @@ pub fn connect(bootstrap: &mut Bootstrap, mut setup: Setup, choice: Link) -> Res
         match (kind.provider().open(bootstrap, &mut setup), candidates.next()) {
             (Ok(connection), _) => return Ok(OpenLink { kind, connection }),
             (Err(Refusal::Unusable { rank, cause }), Some(next)) => {
-                if bootstrap.rank() == bootstrap.present()[0] {
-                    tracing::warn!(
-                        "using {} between nodes, as {} on rank {rank}: {cause}; \
-                         FERRY_LINK={next} chooses that without this warning",
-                        next.row().title,
-                        kind.row().does_not_work
-                    );
-                }
+                let warning = format!(
+                    "using {} between nodes, as {} on rank {rank}: {cause}; \
+                     FERRY_LINK={next} chooses that without this warning",
+                    next.row().title,
+                    kind.row().does_not_work
+                );
+                warn_once(bootstrap, &warning);
                 kind = next;
             }
             (Err(refusal), _) => return Err(refusal.into_error()),

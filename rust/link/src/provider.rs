@@ -132,3 +132,10 @@ pub(crate) fn peers_of(rank: usize, topology: &Topology, layout: &WireLayout) ->
         false => (0..topology.ranks()).filter(is_remote).collect(),
     }
 }
+
+/// Logs a warning on the first rank, for a cause that all ranks know.
+pub(crate) fn warn_once(bootstrap: &Bootstrap, warning: &str) {
+    if bootstrap.rank() == bootstrap.present()[0] {
+        tracing::warn!("{warning}");
+    }
+}

@@ -33,7 +33,7 @@ use self::library::Offer;
 use crate::affinity;
 use crate::driver::Request;
 use crate::probe::{Demand, Facts, Failures, Trial};
-use crate::provider::{Connection, Provider, Refusal, Setup};
+use crate::provider::{Connection, Provider, Refusal, Setup, warn_once};
 use crate::proxied::{self, Connector, Opened};
 use crate::rdma::blame::Strikes;
 use crate::rdma::sysfs::Sysfs;
@@ -99,7 +99,7 @@ impl Connector for LibfabricConnector {
         self.strikes.clear();
         let is_staged = request.device.kind() == DeviceKind::Cuda && opened.wire.is_on_host();
         if request.wire.is_none() && is_staged {
-            rdma::warn_once(
+            warn_once(
                 bootstrap,
                 "staging RDMA through host memory, which is slower, as libfabric does not take the GPU's \
                  memory or its device is far from the GPU; `ferry doctor` says which",

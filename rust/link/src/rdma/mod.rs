@@ -19,7 +19,7 @@ use self::striped::Striped;
 pub use self::striped::TAGGED_SIGNAL_BITS;
 use crate::doorbell::Doorbell;
 use crate::driver::{Driver, Request};
-use crate::provider::Refusal;
+use crate::provider::{Refusal, warn_once};
 use crate::proxied::Opened;
 
 /// The driver of one port. One thread can sleep on several of them, with [`wait`].
@@ -87,11 +87,4 @@ pub fn connect_ports<P: PortDriver>(
         _ => Box::new(Striped::new(ports)),
     };
     Ok(Opened { driver, wire, cores })
-}
-
-/// Logs a warning on the first rank, for a cause that all ranks know.
-pub fn warn_once(bootstrap: &Bootstrap, warning: &str) {
-    if bootstrap.rank() == bootstrap.present()[0] {
-        tracing::warn!("{warning}");
-    }
 }

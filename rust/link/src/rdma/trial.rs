@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use ferry_bootstrap::Bootstrap;
 
+use super::PortDriver;
 use super::blame::Strikes;
-use super::{PortDriver, warn_once};
 use crate::driver::{Event, Put, Request};
-use crate::provider::Refusal;
+use crate::provider::{Refusal, warn_once};
 use crate::wire;
 
 /// The signal of the trial's puts, which a driver does not report.

@@ -15,6 +15,7 @@ const LONGEST_TRIAL: Duration = Duration::from_secs(40);
 
 /// How NCCL spells the default of some numbers.
 const UNSET: i64 = -2;
+
 /// Whether the adapter may reorder its writes on PCIe. A signal never overtakes its bytes either
 /// way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
