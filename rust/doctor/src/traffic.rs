@@ -56,8 +56,7 @@ pub fn try_out(link: &mut TrialLink, peers: &[usize]) -> Failures {
             link.driver.post(put);
         }
     }
-    // A socket reports a put as sent once the kernel has it, so only its arrival proves the path.
-    let expected = if link.driver.reports_ends() { link.paths } else { 0 };
+    let expected = if link.awaits_arrivals { link.paths } else { 0 };
     let mut awaited: BTreeMap<usize, usize> = peers.iter().map(|&peer| (peer, expected)).collect();
     let (start, mut failures) = (Instant::now(), Failures::new());
     while !awaited.is_empty() && start.elapsed() < link.timeout {

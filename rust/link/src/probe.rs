@@ -193,6 +193,10 @@ pub struct TrialLink {
     pub doorbell: Doorbell,
     /// The number of consecutive puts that it takes to use every path to a peer.
     pub paths: usize,
+    /// Whether a rank must also wait for its peers' first puts, of which each sends `paths`. A
+    /// socket reports a put as sent once the kernel has it, so only its arrival proves the path.
+    /// A libfabric provider may need polling to receive, so a rank must not stop early.
+    pub awaits_arrivals: bool,
     /// How long the first puts to a peer may take.
     pub timeout: Duration,
     /// Explains why the puts to a peer have neither completed nor failed in the given time.

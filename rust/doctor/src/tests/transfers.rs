@@ -13,6 +13,7 @@ use ferry_link::{Doorbell, Driver, Event, HostWire, Link, Put};
 use googletest::prelude::*;
 
 use crate::plan::{self, Ranks};
+use crate::traffic;
 use crate::transfers::{Totals, Transfers, try_out};
 use crate::update::Pair;
 
@@ -92,6 +93,7 @@ fn run_transfers(sizes: &[usize], faults: &[(Ranks, Fault)]) -> (Totals, Vec<Pai
             device: Device::cpu(),
             doorbell: inboxes[rank].1.clone(),
             paths: 2,
+            awaits_arrivals: false,
             timeout: Duration::from_secs(2),
             explain_silence: Box::new(|_, waited| format!("nothing in {waited:?}")),
         };
@@ -153,4 +155,40 @@ fn a_fabric_whose_rails_are_not_joined_is_told_from_a_broken_one() {
         run_transfers(&[2, 2], &[([0, 3], Fault::Breaks), ([2, 1], Fault::Breaks)]);
     expect_eq!((totals.failed, totals.on_rails), (2, 0));
     expect_eq!(failed(&pairs), [([0, 3], "it broke"), ([1, 2], "it broke")]);
+}
+
+/// Reports each put as sent, and never an arrival.
+struct OneWay(Vec<Event>);
+
+impl Driver for OneWay {
+    fn post(&mut self, put: Put) {
+        self.0.push(Event::Sent(put.number));
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        events.append(&mut self.0);
+    }
+
+    fn wait(&mut self, doorbell: &Doorbell, timeout: Duration) {
+        doorbell.wait([], timeout);
+    }
+}
+
+#[gtest]
+fn a_trial_waits_for_the_puts_of_the_peer_if_the_link_asks_for_that() {
+    let failures = |awaits_arrivals| {
+        let mut link = TrialLink {
+            driver: Box::new(OneWay(Vec::new())),
+            wire: WireMemory::on_host(&Device::cpu(), TRIAL_WIRE_BYTES).unwrap(),
+            device: Device::cpu(),
+            doorbell: Doorbell::new().unwrap(),
+            paths: 2,
+            awaits_arrivals,
+            timeout: Duration::from_secs(1),
+            explain_silence: Box::new(|_, _| "nothing came".to_owned()),
+        };
+        traffic::try_out(&mut link, &[1])
+    };
+    expect_eq!(failures(false), Failures::new());
+    expect_eq!(failures(true), Failures::from([(1, Some("nothing came".to_owned()))]));
 }

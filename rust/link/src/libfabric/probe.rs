@@ -82,6 +82,7 @@ impl Trial for LibfabricTrial {
             device: request.device.clone(),
             doorbell: request.doorbell.clone(),
             paths: 1,
+            awaits_arrivals: true,
             timeout: trial_timeout(request),
             explain_silence: Box::new(|peer, waited| {
                 format!("a write to rank {peer} did not complete in {waited:.1?}; {SILENCE}")

@@ -84,6 +84,7 @@ impl Trial for TcpTrial {
                     device,
                     doorbell,
                     paths: 1,
+                    awaits_arrivals: true,
                     timeout,
                     explain_silence,
                 }),

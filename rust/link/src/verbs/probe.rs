@@ -214,6 +214,7 @@ impl Trial for VerbsTrial {
             device: request.device.clone(),
             doorbell: request.doorbell.clone(),
             paths,
+            awaits_arrivals: false,
             timeout: options.trial_timeout(request.timeout),
             explain_silence: Box::new(move |peer, waited| {
                 explain::silence(&ends[&peer], waited, &sysfs.state(&ends[&peer][0].port))
