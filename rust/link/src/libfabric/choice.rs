@@ -12,12 +12,19 @@ use crate::rdma::ports::{fair_share, neighbours, spread, wanted_ports};
 use crate::rdma::sysfs::{Port, Sysfs};
 
 /// A rank's domains.
-pub struct Choice {
+pub struct Domains {
     /// One for each port, or why there is none. All ranks have as many.
     pub offers: Result<Vec<Offer>, String>,
     pub count: usize,
     /// Whether they are near enough to the rank's GPU for GPUDirect RDMA.
     pub is_near: bool,
+}
+
+impl Domains {
+    /// The domain of the port with this index, or why the rank has none.
+    pub fn offer(&self, index: usize) -> Result<&Offer, String> {
+        self.offers.as_ref().map(|offers| &offers[index]).map_err(Clone::clone)
+    }
 }
 
 /// The EFA devices that are nearest to the GPU with this PCI address, and their distance from it.
@@ -46,7 +53,7 @@ pub fn adapter_of(domain: &str) -> &str {
 }
 
 /// All ranks call it together.
-pub fn choose(bootstrap: &mut Bootstrap, device: &Device) -> Result<Choice> {
+pub fn choose(bootstrap: &mut Bootstrap, device: &Device) -> Result<Domains> {
     let (sysfs, settings) = (Sysfs::of_host(), bootstrap.settings());
     let within = pcie::GpuDirectLevel::read(settings)?.within(&sysfs);
     let (wanted, address) = (wanted_ports(settings)?, bootstrap.address()?.0);
@@ -67,7 +74,7 @@ pub fn choose(bootstrap: &mut Bootstrap, device: &Device) -> Result<Choice> {
         let offer_of = |port: &&Port| offers.iter().find(|offer| offer.domain == port.adapter);
         taken.iter().filter_map(offer_of).cycle().take(count).cloned().collect()
     });
-    Ok(Choice { offers, count, is_near })
+    Ok(Domains { offers, count, is_near })
 }
 
 /// One offer for each domain of one provider, and at least one. On a host with EFA that provider is

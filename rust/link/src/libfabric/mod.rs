@@ -76,26 +76,23 @@ struct LibfabricConnector {
 
 impl Connector for LibfabricConnector {
     fn connect(&self, bootstrap: &mut Bootstrap, request: &Request) -> Result<Opened, Refusal> {
-        let choice = choice::choose(bootstrap, request.device)?;
-        let offer = |index: usize| {
-            choice.offers.as_ref().map(|offers| &offers[index]).map_err(Clone::clone)
-        };
-        let adapter =
-            offer(0).map(|offer| Sysfs::of_host().adapter(choice::adapter_of(&offer.domain)));
-        let cores = adapter.ok().and_then(|adapter| affinity::cores_near(&adapter));
+        let domains = choice::choose(bootstrap, request.device)?;
+        let first = domains.offer(0).ok().map(|offer| &offer.domain);
+        let adapter = first.map(|domain| Sysfs::of_host().adapter(choice::adapter_of(domain)));
+        let cores = adapter.and_then(|adapter| affinity::cores_near(&adapter));
         let connect = |bootstrap: &mut Bootstrap, request: &Request, index| {
             let limits = (&self.strikes, trial_timeout(request));
             trial::connect_and_try(
                 bootstrap,
                 request,
                 limits,
-                choice.is_near,
+                domains.is_near,
                 |bootstrap, gpu_direct| {
-                    self.connect_port(bootstrap, request, offer(index), gpu_direct)
+                    self.connect_port(bootstrap, request, domains.offer(index), gpu_direct)
                 },
             )
         };
-        let opened = rdma::connect_ports(bootstrap, request, choice.count, cores, connect)?;
+        let opened = rdma::connect_ports(bootstrap, request, domains.count, cores, connect)?;
         self.strikes.clear();
         let is_staged = request.device.kind() == DeviceKind::Cuda && opened.wire.is_on_host();
         if request.wire.is_none() && is_staged {
@@ -107,8 +104,8 @@ impl Connector for LibfabricConnector {
         }
         tracing::info!(
             rank = bootstrap.rank(),
-            domain = offer(0).ok().map(|offer| &offer.domain),
-            ports = choice.count,
+            domain = first,
+            ports = domains.count,
             gpu_direct = !opened.wire.is_on_host(),
             "the link is libfabric"
         );
@@ -129,7 +126,7 @@ impl LibfabricConnector {
         if let Some((rank, cause)) = bootstrap.present().iter().find_map(failed) {
             return Err(Refusal::Unusable { rank, cause });
         }
-        let failures = prepared.connect(request).into_iter();
+        let failures = prepared.connect(bootstrap.rank(), request).into_iter();
         self.strikes.judge(
             bootstrap,
             request.rail,
@@ -173,12 +170,14 @@ impl Prepared {
     }
 
     /// Returns the peers that this rank cannot address.
-    fn connect(&mut self, request: &Request) -> Failures {
+    fn connect(&mut self, rank: usize, request: &Request) -> Failures {
         let failure = |&peer: &usize| match (&mut self.fabric, &self.ranks[peer]) {
             (Ok(fabric), Ok(theirs)) => {
                 fabric.connect(peer, theirs).err().map(|cause| (peer, Some(cause)))
             }
-            (Err(cause), _) => Some((peer, Some(format!("libfabric does not work here: {cause}")))),
+            (Err(cause), _) => {
+                Some((peer, Some(format!("libfabric does not work on rank {rank}: {cause}"))))
+            }
             (_, Err(_)) => Some((peer, None)),
         };
         request.peers.iter().filter_map(failure).collect()

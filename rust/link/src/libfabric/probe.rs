@@ -1,14 +1,16 @@
-//! The libfabric link for `ferry doctor`, which tries each rank's first port.
+//! The libfabric link for `ferry doctor`, which tries and times all of a rank's ports together.
+
+use std::mem;
 
 use ferry_bootstrap::Bootstrap;
 use ferry_core::Result;
 
-use super::driver::SILENCE;
-use super::library::Offer;
-use super::{Prepared, choice, has_any_rank_efa, trial_timeout};
+use super::choice::{self, Domains};
+use super::driver::{Fabric, SILENCE};
+use super::{Prepared, has_any_rank_efa, trial_timeout};
 use crate::driver::Request;
 use crate::probe::{Choice, Demand, Facts, Failures, Finding, Status, Trial, TrialLink};
-use crate::rdma::PortDriver;
+use crate::rdma::{self, PortDriver};
 
 /// See [`Provider::probe`](crate::Provider::probe). It says nothing on a cluster that has no use for
 /// the link.
@@ -26,62 +28,85 @@ pub fn probe(
     if !is_wanted {
         return Ok(None);
     }
-    let choice = choice::choose(bootstrap, request.device)?;
-    let offer = choice.offers.map(|mut offers| offers.swap_remove(0));
-    let prepared =
-        Prepared::new(bootstrap, request, offer.as_ref().map_err(Clone::clone), choice.is_near)?;
+    let domains = choice::choose(bootstrap, request.device)?;
+    let ports = prepare(bootstrap, request, &domains, domains.is_near)?;
 
     // Verbs are of no use beside this link, so their lack is no finding.
     facts.findings.retain(|finding| finding.topic != "verbs");
     facts.inventory.gid = Choice::none("libfabric has its own addresses");
-    facts.inventory.port = offer.as_ref().map_or_else(Choice::none, |offer| {
+    facts.inventory.port = domains.offer(0).map_or_else(Choice::none, |offer| {
         let why = format!(
             "the nearest of libfabric's `{}` provider; a group uses {}",
-            offer.provider, choice.count
+            offer.provider, domains.count
         );
         Choice::new(&offer.domain, why)
     });
-    facts.inventory.wire_memory = match (prepared.is_on_gpu(), choice.is_near) {
+    facts.inventory.wire_memory = match (ports[0].is_on_gpu(), domains.is_near) {
         (true, _) => Choice::new("gpu", "libfabric takes the GPU's memory"),
         (false, true) => Choice::new("host", "libfabric does not take the GPU's memory"),
         (false, false) => {
             Choice::new("host", "the rank has no GPU that NET_GDR_LEVEL admits for the device")
         }
     };
-    facts.findings.push(match &prepared.fabric {
-        Ok(_) => Finding::new(Status::Ok, "libfabric", "an endpoint opens, and takes wire memory"),
-        Err(cause) => {
+    facts.findings.push(match ports.iter().find_map(|port| port.fabric.as_ref().err()) {
+        None => Finding::new(Status::Ok, "libfabric", "an endpoint opens, and takes wire memory"),
+        Some(cause) => {
             let status = if request.peers.is_empty() { Status::Warning } else { Status::Failed };
             Finding::new(status, "libfabric", format!("not usable: {cause}")).advise(
                 "`fi_info -t FI_EP_RDM` shows what libfabric offers; FERRY_LINK=tcp does without",
             )
         }
     });
-    let trial = LibfabricTrial { offer, prepared: Some(prepared) };
+    let trial = LibfabricTrial { domains, ports };
     Ok((!request.peers.is_empty()).then(|| Box::new(trial) as Box<dyn Trial>))
 }
 
+/// Opens an endpoint for each port, all on the wire memory of the first. All ranks call it
+/// together.
+fn prepare(
+    bootstrap: &mut Bootstrap,
+    request: &Request,
+    domains: &Domains,
+    gpu_direct: bool,
+) -> Result<Vec<Prepared>> {
+    let mut ports = vec![Prepared::new(bootstrap, request, domains.offer(0), gpu_direct)?];
+    let wire = ports[0].fabric.as_ref().ok().map(|fabric| fabric.wire().clone());
+    let request = Request { wire: wire.as_ref(), ..*request };
+    for index in 1..domains.count {
+        ports.push(Prepared::new(bootstrap, &request, domains.offer(index), false)?);
+    }
+    Ok(ports)
+}
+
 struct LibfabricTrial {
-    offer: Result<Offer, String>,
-    /// The endpoint for the next `connect`, which takes it.
-    prepared: Option<Prepared>,
+    domains: Domains,
+    /// The endpoints for the next `connect`, which takes them.
+    ports: Vec<Prepared>,
 }
 
 impl Trial for LibfabricTrial {
+    /// A pair fails if any of its ports does.
     fn connect(
         &mut self,
-        _: &mut Bootstrap,
+        bootstrap: &mut Bootstrap,
         request: &Request,
         _: &dyn Fn(),
     ) -> Result<(Option<TrialLink>, Failures)> {
-        let mut prepared = self.prepared.take().expect("each attempt has been prepared");
-        let failures = prepared.connect(request);
-        let link = prepared.fabric.ok().map(|fabric| TrialLink {
-            wire: fabric.wire().clone(),
-            driver: Box::new(fabric),
+        let (mut ports, mut failures) = (mem::take(&mut self.ports), Failures::new());
+        for port in &mut ports {
+            for (peer, cause) in port.connect(bootstrap.rank(), request) {
+                let known = failures.entry(peer).or_default();
+                *known = known.take().or(cause);
+            }
+        }
+        let fabrics: Option<Vec<Fabric>> = ports.into_iter().map(|port| port.fabric.ok()).collect();
+        let link = fabrics.map(|fabrics| TrialLink {
+            wire: fabrics[0].wire().clone(),
+            // Small puts take the ports in turn.
+            paths: fabrics.len(),
+            driver: rdma::join_ports(fabrics),
             device: request.device.clone(),
             doorbell: request.doorbell.clone(),
-            paths: 1,
             awaits_arrivals: true,
             timeout: trial_timeout(request),
             explain_silence: Box::new(|peer, waited| {
@@ -92,8 +117,7 @@ impl Trial for LibfabricTrial {
     }
 
     fn move_to_host(&mut self, bootstrap: &mut Bootstrap, request: &Request) -> Result<()> {
-        let offer = self.offer.as_ref().map_err(Clone::clone);
-        self.prepared = Some(Prepared::new(bootstrap, request, offer, false)?);
+        self.ports = prepare(bootstrap, request, &self.domains, false)?;
         Ok(())
     }
 }

@@ -82,9 +82,13 @@ pub fn connect_ports<P: PortDriver>(
             Err(fatal) => return Err(fatal),
         }
     }
-    let driver: Box<dyn Driver> = match ports.len() {
+    Ok(Opened { driver: join_ports(ports), wire, cores })
+}
+
+/// One driver for all of `ports`, which must have the same wire memory.
+pub fn join_ports<P: PortDriver>(mut ports: Vec<P>) -> Box<dyn Driver> {
+    match ports.len() {
         1 => Box::new(ports.remove(0)),
         _ => Box::new(Striped::new(ports)),
-    };
-    Ok(Opened { driver, wire, cores })
+    }
 }
