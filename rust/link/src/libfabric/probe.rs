@@ -9,8 +9,13 @@ use super::choice::{self, Domains};
 use super::driver::{Fabric, SILENCE};
 use super::{Prepared, has_any_rank_efa, trial_timeout};
 use crate::driver::Request;
-use crate::probe::{Choice, Demand, Facts, Failures, Finding, Status, Trial, TrialLink};
+use crate::probe::{Choice, Demand, Facts, Failures, Finding, NicFacts, Status, Trial, TrialLink};
+use crate::rdma::sysfs::Sysfs;
 use crate::rdma::{self, PortDriver};
+
+/// Why wire memory is on the host.
+const REFUSED: &str = "libfabric does not take the GPU's memory";
+const FAR: &str = "the rank has no GPU that NET_GDR_LEVEL admits for the device";
 
 /// See [`Provider::probe`](crate::Provider::probe). It says nothing on a cluster that has no use for
 /// the link.
@@ -43,11 +48,13 @@ pub fn probe(
     });
     facts.inventory.wire_memory = match (ports[0].is_on_gpu(), domains.is_near) {
         (true, _) => Choice::new("gpu", "libfabric takes the GPU's memory"),
-        (false, true) => Choice::new("host", "libfabric does not take the GPU's memory"),
-        (false, false) => {
-            Choice::new("host", "the rank has no GPU that NET_GDR_LEVEL admits for the device")
-        }
+        (false, true) => Choice::new("host", REFUSED),
+        (false, false) => Choice::new("host", FAR),
     };
+    if let Ok(offer) = domains.offer(0) {
+        let is_on_gpu = ports[0].fabric.is_ok().then_some(ports[0].is_on_gpu());
+        facts.nic = nic_facts(&offer.domain, domains.is_near, is_on_gpu);
+    }
     facts.findings.push(match ports.iter().find_map(|port| port.fabric.as_ref().err()) {
         None => Finding::new(Status::Ok, "libfabric", "an endpoint opens, and takes wire memory"),
         Some(cause) => {
@@ -59,6 +66,21 @@ pub fn probe(
     });
     let trial = LibfabricTrial { domains, ports };
     Ok((!request.peers.is_empty()).then(|| Box::new(trial) as Box<dyn Trial>))
+}
+
+/// The facts about the device of `domain`. `is_on_gpu` says where its endpoint has wire memory, if
+/// one has opened.
+fn nic_facts(domain: &str, is_near: bool, is_on_gpu: Option<bool>) -> NicFacts {
+    let adapter = choice::adapter_of(domain);
+    let registered = |is_on_gpu: bool| if is_on_gpu { Ok(()) } else { Err(REFUSED.to_owned()) };
+    NicFacts {
+        adapter: Some((adapter.to_owned(), Sysfs::of_host().driver(adapter))),
+        nearness: match is_near {
+            true => Ok("NET_GDR_LEVEL admits the device".to_owned()),
+            false => Err(FAR.to_owned()),
+        },
+        registered: is_on_gpu.filter(|_| is_near).map(registered),
+    }
 }
 
 /// Opens an endpoint for each port, all on the wire memory of the first. All ranks call it
@@ -119,5 +141,27 @@ impl Trial for LibfabricTrial {
     fn move_to_host(&mut self, bootstrap: &mut Bootstrap, request: &Request) -> Result<()> {
         self.ports = prepare(bootstrap, request, &self.domains, false)?;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use googletest::prelude::{expect_eq, gtest};
+
+    use super::{REFUSED, nic_facts};
+
+    #[gtest]
+    fn gpu_direct_is_judged_only_by_an_endpoint_that_has_tried_it() {
+        for (is_near, is_on_gpu, registered) in [
+            (true, Some(true), Some(Ok(()))),
+            (true, Some(false), Some(Err(REFUSED.to_owned()))),
+            (true, None, None),
+            (false, Some(false), None),
+        ] {
+            let facts = nic_facts("rdmap79s0-rdm", is_near, is_on_gpu);
+            expect_eq!(facts.nearness.is_ok(), is_near);
+            expect_eq!(facts.registered, registered);
+            expect_eq!(facts.adapter.as_ref().map(|it| it.0.as_str()), Some("rdmap79s0"));
+        }
     }
 }
