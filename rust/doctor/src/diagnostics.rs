@@ -74,6 +74,10 @@ impl<'a> Diagnostics<'a> {
             let trial = provider.probe(bootstrap, &diagnostics.request(), demand, &mut facts)?;
             diagnostics.trials.extend(trial.map(|trial| (link, trial)));
         }
+        // A group never tries verbs on hosts with EFA, even if those also have an InfiniBand port.
+        if diagnostics.trials.iter().any(|(link, _)| *link == Link::Libfabric) {
+            diagnostics.trials.retain(|(link, _)| *link != Link::Verbs);
+        }
         let (inventory, findings) = check_host(&job, bootstrap.settings(), facts);
         Ok((diagnostics, inventory, findings))
     }
