@@ -7,10 +7,10 @@ use ferry_link::probe::TRIAL_WIRE_BYTES;
 
 use crate::machine::{Machine, count_gpus, open_device};
 use crate::memory;
-use crate::options::{DeviceChoice, Placement};
+use crate::options::{CommonFlags, DeviceChoice};
 
-pub fn doctor(placement: &Placement, print: fn(&str) -> Result<()>) -> Result<()> {
-    let &Placement { ranks, nodes, link, device, json } = placement;
+pub fn doctor(common: &CommonFlags, print: fn(&str) -> Result<()>) -> Result<()> {
+    let &CommonFlags { ranks, nodes, link, device, json } = common;
     ensure!(!matches!(link, Some(Link::Model(_))), "--link model is for run and bench");
     let options =
         Options { link, is_cpu_only: device == DeviceChoice::Cpu, nodes, json, open_device, print };
@@ -19,7 +19,7 @@ pub fn doctor(placement: &Placement, print: fn(&str) -> Result<()>) -> Result<()
         Ok(launched) => launched,
         Err(error) => return doctor.examine_without_rank(&error.into()),
     };
-    let machine = Machine::without_gpus(placement, launched)?;
+    let machine = Machine::without_gpus(common, launched)?;
     let ranks = ranks.unwrap_or(machine.default_ranks(doctor.gpus().max(1)));
     if !machine.is_launched() && nodes.is_some_and(|nodes| nodes > 1) {
         memory::check_host("the test traffic", (ranks * TRIAL_WIRE_BYTES) as f64)?;

@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 
 use crate::limits::MAX_THREADS_ON_A_GPU;
 use crate::modelled::{Modelled, NODE_RANKS};
-use crate::options::{DeviceChoice, Mode, Options, Placement};
+use crate::options::{CommonFlags, DeviceChoice, Mode, Options};
 use crate::preflight::Term;
 
 /// This process's devices, and how its ranks are placed on them.
@@ -149,13 +149,13 @@ impl fmt::Display for Hardware {
 
 impl Machine {
     pub fn new(options: &Options) -> Result<Self> {
-        let gpus = count_gpus(options.placement.device)?;
-        let machine = Self::without_gpus(&options.placement, Rendezvous::from_env()?)?;
+        let gpus = count_gpus(options.common.device)?;
+        let machine = Self::without_gpus(&options.common, Rendezvous::from_env()?)?;
         let link = options.link_model.apply(machine.link)?;
         let mut machine = Self { gpus, link, sms: options.sms, mode: options.mode, ..machine };
         if machine.is_modelled() {
             ensure!(!machine.is_launched(), "--link model runs in one process, without a launcher");
-            let by_ranks = options.placement.ranks.map_or(2, |ranks| (ranks / NODE_RANKS).max(2));
+            let by_ranks = options.common.ranks.map_or(2, |ranks| (ranks / NODE_RANKS).max(2));
             let nodes = *machine.nodes.get_or_insert(by_ranks);
             ensure!(nodes > 1, "--link model needs at least 2 nodes");
             machine.gpus = gpus.min(1);
@@ -175,15 +175,15 @@ impl Machine {
 
     /// Places the ranks without calling the GPU's driver, which the doctor does not trust to
     /// return.
-    pub fn without_gpus(placement: &Placement, launched: Option<Rendezvous>) -> Result<Self> {
-        if let (Some(rendezvous), Some(ranks)) = (&launched, placement.ranks) {
+    pub fn without_gpus(common: &CommonFlags, launched: Option<Rendezvous>) -> Result<Self> {
+        if let (Some(rendezvous), Some(ranks)) = (&launched, common.ranks) {
             ensure!(
                 ranks == rendezvous.ranks(),
                 "--ranks is {ranks}, but the launcher has started {}",
                 rendezvous.ranks()
             );
         }
-        let (nodes, link) = (placement.nodes, placement.link);
+        let (nodes, link) = (common.nodes, common.link);
         Ok(Self {
             gpus: 0,
             launched,

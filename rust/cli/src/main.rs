@@ -79,13 +79,13 @@ fn execute(command: Command) -> Result<()> {
         Command::Bench { options, selection, sweep, chart, .. } => {
             bench::bench(&options, &selection, &sweep, chart.as_deref())
         }
-        Command::Doctor { placement, report: None } => doctor::doctor(&placement, output::write),
-        Command::Doctor { placement, report: Some(path) } => bug_report::write(&placement, &path),
+        Command::Doctor { common, report: None } => doctor::doctor(&common, output::write),
+        Command::Doctor { common, report: Some(path) } => bug_report::write(&common, &path),
         Command::Balance(options) => balance::balance(&options),
         Command::Run(options) => {
             let (machine, report) = run::run(&options)?;
             if machine.reports() {
-                print(&report, options.placement.json)?;
+                print(&report, options.common.json)?;
             }
             report.mismatch.map_or(Ok(()), |mismatch| bail!("{mismatch}"))
         }

@@ -60,7 +60,7 @@ pub enum Command {
     /// Show what each rank would use and why, and try every pair of nodes
     Doctor {
         #[command(flatten)]
-        placement: Placement,
+        common: CommonFlags,
 
         /// Also verify and time both modes, and write one file to attach to a bug report
         #[arg(long, value_name = "FILE")]
@@ -127,7 +127,7 @@ pub struct Options {
     pub return_path: Option<ReturnPath>,
 
     #[command(flatten)]
-    pub placement: Placement,
+    pub common: CommonFlags,
 
     #[command(flatten)]
     pub link_model: ModelFlags,
@@ -183,7 +183,7 @@ pub struct BalanceOptions {
 // The flags that run, bench and doctor take. A doc comment here would show in `--help`.
 #[derive(Clone, Debug, Args)]
 #[command(allow_negative_numbers = true)]
-pub struct Placement {
+pub struct CommonFlags {
     /// Ranks, each a thread; under torchrun, srun or mpirun, each process is one
     #[arg(long, value_name = "N", value_parser = count(1, MAX_RANKS))]
     pub ranks: Option<usize>,

@@ -57,7 +57,7 @@ impl Outline {
             None if variant.is_none() => default_return_path()?,
             path => path.unwrap_or_default(),
         };
-        let ranks = options.placement.ranks.unwrap_or(defaults.ranks);
+        let ranks = options.common.ranks.unwrap_or(defaults.ranks);
         let tokens = options.tokens.unwrap_or(defaults.tokens);
         let asked = |value: Option<usize>, of_model: fn(Model) -> usize| {
             value.or(options.model.map(of_model))

@@ -26,10 +26,10 @@ pub fn spawn(command: &options::Command) -> Option<Result<ExitCode>> {
     let (options::Command::Run(options) | options::Command::Bench { options, .. }) = command else {
         return None;
     };
-    let placement = &options.placement;
-    let link = placement.link.or_else(|| env::var("FERRY_LINK").ok()?.trim().parse().ok())?;
-    let nodes = placement.nodes.filter(|&nodes| nodes > 1 && link == Link::Nvshmem)?;
-    let ranks = placement.ranks.unwrap_or(DEFAULT_RANKS.max(nodes));
+    let common = &options.common;
+    let link = common.link.or_else(|| env::var("FERRY_LINK").ok()?.trim().parse().ok())?;
+    let nodes = common.nodes.filter(|&nodes| nodes > 1 && link == Link::Nvshmem)?;
+    let ranks = common.ranks.unwrap_or(DEFAULT_RANKS.max(nodes));
     Rendezvous::from_env().ok()?.is_none().then(|| check(command).and_then(|()| launch(ranks)))
 }
 

@@ -100,8 +100,8 @@ fn measure_points(
             })?;
         progress.inc(1);
         let Some(report) = report else { continue };
-        progress.suspend(|| match sweeps.is_empty() || options.placement.json {
-            true => print(&report, options.placement.json),
+        progress.suspend(|| match sweeps.is_empty() || options.common.json {
+            true => print(&report, options.common.json),
             false => write(&point.table(&report, reports.last().map(|(_, last)| last))),
         })?;
         reports.push((point.name(""), report));

@@ -15,7 +15,7 @@ fn apply(setting: Setting, options: &mut Options) -> bool {
     let flags = &mut options.variant;
     match setting {
         Setting::Tokens(tokens) => options.tokens.replace(tokens).is_some(),
-        Setting::Ranks(ranks) => options.placement.ranks.replace(ranks).is_some(),
+        Setting::Ranks(ranks) => options.common.ranks.replace(ranks).is_some(),
         Setting::Sms(sms) => options.sms.replace(sms).is_some(),
         Setting::Model(model) => options.model.replace(model).is_some(),
         Setting::Layout(layout) => flags.layout.replace(layout).is_some(),

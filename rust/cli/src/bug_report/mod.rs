@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use self::rates::Rate;
 use self::system::System;
-use crate::options::{Command, CommandLine, Placement, from_shell};
+use crate::options::{Command, CommandLine, CommonFlags, from_shell};
 use crate::{bench, doctor, output, run};
 
 const FORMAT: u32 = 1;
@@ -69,7 +69,7 @@ struct Step {
 }
 
 /// Takes the steps until one fails. Under a launcher every process calls it, and rank 0 writes.
-pub fn write(placement: &Placement, path: &Path) -> Result<()> {
+pub fn write(common: &CommonFlags, path: &Path) -> Result<()> {
     // If the launcher's variables are refused, the doctor says so.
     let launched = Rendezvous::from_env().ok().flatten().map(|rendezvous| rendezvous.rank());
     let is_writer = launched.is_none_or(|rank| rank == 0);
@@ -79,7 +79,7 @@ pub fn write(placement: &Placement, path: &Path) -> Result<()> {
         written.with_context(|| format!("cannot write the report to {}", path.display()))
     };
     let mut file = File { format: FORMAT, system: System::here(), steps: Vec::new() };
-    let (mut quiet, mut outcome) = (Placement { json: true, ..placement.clone() }, Ok(()));
+    let (mut quiet, mut outcome) = (CommonFlags { json: true, ..common.clone() }, Ok(()));
     for command in STEPS {
         file.steps.push(Step { command, ..Step::default() });
         // A rank that gave up now would leave its peers waiting. The last write fails again.
@@ -100,7 +100,7 @@ pub fn write(placement: &Placement, path: &Path) -> Result<()> {
             rates: rates::judge(&result, &file.steps[0].result),
             result,
         };
-        if is_writer && !placement.json {
+        if is_writer && !common.json {
             output::write(&step.summary())?;
         }
         *file.steps.last_mut().expect("it was pushed") = step;
@@ -109,7 +109,7 @@ pub fn write(placement: &Placement, path: &Path) -> Result<()> {
         }
     }
     save(&file)?;
-    match (is_writer, placement.json) {
+    match (is_writer, common.json) {
         (true, true) => output::write(&(serde_json::to_string(&file)? + "\n"))?,
         (true, false) => output::write(&format!("The report is in {}.\n", path.display()))?,
         (false, _) if outcome.is_err() => thread::sleep(TIME_TO_WRITE),
@@ -118,13 +118,13 @@ pub fn write(placement: &Placement, path: &Path) -> Result<()> {
     outcome
 }
 
-/// Executes `command` at `placement`. A step that fails may have a `result` too.
-fn take(command: &str, placement: &Placement, result: &mut Value) -> Result<()> {
+/// Executes `command` with the `common` flags. A step that fails may have a `result` too.
+fn take(command: &str, common: &CommonFlags, result: &mut Value) -> Result<()> {
     let mut parsed = CommandLine::try_parse_from(["ferry"].into_iter().chain(command.split(' ')))?;
     match &mut parsed.command {
         Command::Balance(_) => unreachable!("it is no step of a report"),
         Command::Doctor { .. } => {
-            let outcome = doctor::doctor(placement, |text| {
+            let outcome = doctor::doctor(common, |text| {
                 DOCTORS_JSON.lock().push_str(text);
                 Ok(())
             });
@@ -132,13 +132,13 @@ fn take(command: &str, placement: &Placement, result: &mut Value) -> Result<()> 
             outcome
         }
         Command::Run(options) => {
-            options.placement = placement.clone();
+            options.common = common.clone();
             let report = run::run(options)?.1;
             *result = serde_json::to_value(&report)?;
             report.mismatch.map_or(Ok(()), |mismatch| bail!("{mismatch}"))
         }
         Command::Bench { options, selection, .. } => {
-            options.placement = placement.clone();
+            options.common = common.clone();
             *result = serde_json::to_value(bench::measure_once(options, selection)?)?;
             Ok(())
         }

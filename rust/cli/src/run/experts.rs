@@ -7,15 +7,15 @@ use super::rows::{Rows, gain};
 use crate::variant::Variant;
 use crate::workload::{Shape, Workload};
 
-/// What becomes of one dispatched row.
-pub struct Term {
+/// What one dispatched row is multiplied by on its way to the sum.
+pub struct Multipliers {
     /// The experts multiply the row by this.
     pub factor: f32,
     /// Combine then multiplies it by this.
     pub weight: f32,
 }
 
-impl Term {
+impl Multipliers {
     /// For a row with one expert. If combine does not apply the router's weight, the expert does.
     pub fn of_expert(variant: Variant, weight: f32, expert: usize) -> Self {
         match variant.weights {
@@ -27,8 +27,8 @@ impl Term {
     /// For a row that serves all of a rank's slots, each with its weight and its expert. A weighted
     /// combine takes the weight of the last.
     pub fn of_rank(variant: Variant, slots: impl Iterator<Item = (f32, usize)>) -> Self {
-        slots.fold(Self { factor: 0.0, weight: 1.0 }, |term, (weight, expert)| Self {
-            factor: term.factor + weight * gain(expert),
+        slots.fold(Self { factor: 0.0, weight: 1.0 }, |sum, (weight, expert)| Self {
+            factor: sum.factor + weight * gain(expert),
             weight: if variant.weights { weight } else { 1.0 },
         })
     }
@@ -48,14 +48,14 @@ pub fn expected(
         routing.routed_slots(token).filter(move |&(_, expert)| routing.rank_of(expert) == rank)
     };
     let of_expert =
-        |expert| Term::of_expert(variant, routing.row_weight(token, expert, weights), expert);
+        |expert| Multipliers::of_expert(variant, routing.row_weight(token, expert, weights), expert);
     let of_rank =
-        |rank| Term::of_rank(variant, slots_on(rank).map(|(slot, expert)| (weights[slot], expert)));
-    let rows_of = |terms: Vec<Term>| {
-        let row = |term: Term| (term.weight, rows.scaled(rows.delivered(token), term.factor));
-        terms.into_iter().map(row).collect::<Vec<_>>()
+        |rank| Multipliers::of_rank(variant, slots_on(rank).map(|(slot, expert)| (weights[slot], expert)));
+    let rows_of = |multipliers: Vec<Multipliers>| {
+        let row = |by: Multipliers| (by.weight, rows.scaled(rows.delivered(token), by.factor));
+        multipliers.into_iter().map(row).collect::<Vec<_>>()
     };
-    let sum = |terms| partial_sum(hidden, rows_of(terms));
+    let sum = |multipliers| partial_sum(hidden, rows_of(multipliers));
     let unweighted = |sums: Vec<Vec<bf16>>| sums.into_iter().map(|sum| (1.0, sum)).collect();
     let mut ranks = routing.expert_ranks(token);
     if !variant.is_per_expert() && !variant.round_once {

@@ -7,7 +7,7 @@ use bytemuck::cast_slice;
 use ferry::{DType, Group, Plan, PlanOptions, Tensor, bf16};
 use ferry_reference::Token;
 
-use super::experts::{Term, expected};
+use super::experts::{Multipliers, expected};
 use super::layer::{Cost, Outcome, POISON, timed, with_arena};
 use super::rows::{Delivered, Rows, read_words, same_bits};
 use crate::machine::{Hardware, Machine};
@@ -169,17 +169,17 @@ impl Layer<'_> {
                 let is_right =
                     expected.rows.get(row).is_some_and(|&token| rows.delivered(token) == arrived);
                 self.outcome.check(is_right, || format!("dispatched row {row}"));
-                let term = if let Some(by_expert) = &by_expert {
+                let multipliers = if let Some(by_expert) = &by_expert {
                     let expert = by_expert.rows.get(row).copied().flatten().map(|row| row.expert);
-                    Term::of_expert(self.variant, weights[row], expert.unwrap_or(0))
+                    Multipliers::of_expert(self.variant, weights[row], expert.unwrap_or(0))
                 } else {
                     let local = (row * topk..(row + 1) * topk).filter(|&slot| ids[slot] >= 0);
                     let slots =
                         local.map(|slot| (weights[slot], first_expert + ids[slot] as usize));
-                    Term::of_rank(self.variant, slots)
+                    Multipliers::of_rank(self.variant, slots)
                 };
-                outputs.extend(rows.scaled(arrived, term.factor));
-                row_weights.push(term.weight);
+                outputs.extend(rows.scaled(arrived, multipliers.factor));
+                row_weights.push(multipliers.weight);
             }
             results.write_rows(chunk, &outputs)?;
         }
