@@ -10,7 +10,7 @@ use fastrand::Rng;
 use ferry::interop::diagnostics::default_return_path;
 use ferry_reference::{Routing, even_split};
 
-use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_TOKENS, MAX_TOPK};
+use crate::limits::{MAX_ROWS, MAX_TOKENS};
 use crate::models::{DEEPSEEK_V3, GRANITE_1B, Model};
 use crate::options::{Mode, Options, Precision};
 use crate::preflight::Term;
@@ -241,52 +241,4 @@ impl Outline {
 /// At most the first `count` of `tokens`.
 fn first(tokens: Range<usize>, count: usize) -> Range<usize> {
     tokens.start..tokens.end.min(tokens.start + count)
-}
-
-impl Recording {
-    fn uniform(tokens: usize, experts: usize, topk: usize) -> Self {
-        let (mut random, mut deck) = (Rng::with_seed(1), (0..experts as i64).collect::<Vec<_>>());
-        let draw = |index: usize| {
-            deck.swap(index % topk, random.usize(index % topk..experts));
-            deck[index % topk]
-        };
-        let ids = (0..tokens * topk).map(draw).collect();
-        let weights = (0..tokens * topk).map(|_| 2.0 * random.f32() / topk as f32).collect();
-        Self { topk, ids, weights: Some(weights), ..Self::default() }
-    }
-
-    /// Overrides the recording's metadata with the options, and checks its ids and sizes.
-    pub fn checked(
-        self,
-        experts: Option<usize>,
-        topk: Option<usize>,
-        hidden: Option<usize>,
-    ) -> Result<Self> {
-        let within = |what: &str, value: usize, most: usize| {
-            ensure!((1..=most).contains(&value), "{what} is {value}, but must be from 1 to {most}");
-            Ok(value)
-        };
-        within("its top-k", self.topk, MAX_TOPK)?;
-        let asked = topk.unwrap_or(self.topk);
-        ensure!(asked == self.topk, "its top-k is {}, and the options ask for {asked}", self.topk);
-        let named =
-            self.ids.iter().max().map_or(1, |&id| id.clamp(0, MAX_EXPERTS as i64 - 1) as usize + 1);
-        let experts = within(
-            "its number of experts",
-            experts.or(self.experts).unwrap_or(named),
-            MAX_EXPERTS,
-        )?;
-        for (index, id) in self.ids.iter().enumerate() {
-            let (token, slot) = (index / self.topk, index % self.topk);
-            ensure!(
-                (-1..experts as i64).contains(id),
-                "token {token}, slot {slot} names expert {id}, but there are {experts}"
-            );
-        }
-        let hidden = hidden
-            .or(self.hidden)
-            .map(|hidden| within("its hidden size", hidden, MAX_HIDDEN))
-            .transpose()?;
-        Ok(Self { experts: Some(experts), hidden, ..self })
-    }
 }

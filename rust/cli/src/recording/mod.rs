@@ -15,9 +15,10 @@ mod tensors;
 use std::path::Path;
 use std::{fmt, fs};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
 use clap::Args;
+use fastrand::Rng;
 use safetensors::SafeTensors;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -25,6 +26,7 @@ use sha2::{Digest, Sha256};
 use self::array::Array;
 pub use self::counts::counts;
 use self::layers::Layer;
+use crate::limits::{MAX_EXPERTS, MAX_HIDDEN, MAX_TOPK};
 use crate::memory;
 use crate::options::from_shell;
 
@@ -106,6 +108,53 @@ impl Recording {
         let file = from_shell(path);
         memory::check_host("reading it", fs::metadata(&file)?.len() as f64)?;
         Self::parse(&fs::read(file)?, path, flags)
+    }
+
+    /// Each token chooses `topk` different experts at random. Every call gives the same ids.
+    pub fn uniform(tokens: usize, experts: usize, topk: usize) -> Self {
+        let (mut random, mut deck) = (Rng::with_seed(1), (0..experts as i64).collect::<Vec<_>>());
+        let draw = |index: usize| {
+            deck.swap(index % topk, random.usize(index % topk..experts));
+            deck[index % topk]
+        };
+        let ids = (0..tokens * topk).map(draw).collect();
+        let weights = (0..tokens * topk).map(|_| 2.0 * random.f32() / topk as f32).collect();
+        Self { topk, ids, weights: Some(weights), ..Self::default() }
+    }
+
+    /// Overrides the recording's metadata with the options, and checks its ids and sizes.
+    pub fn checked(
+        self,
+        experts: Option<usize>,
+        topk: Option<usize>,
+        hidden: Option<usize>,
+    ) -> Result<Self> {
+        let within = |what: &str, value: usize, most: usize| {
+            ensure!((1..=most).contains(&value), "{what} is {value}, but must be from 1 to {most}");
+            Ok(value)
+        };
+        within("its top-k", self.topk, MAX_TOPK)?;
+        let asked = topk.unwrap_or(self.topk);
+        ensure!(asked == self.topk, "its top-k is {}, and the options ask for {asked}", self.topk);
+        let named =
+            self.ids.iter().max().map_or(1, |&id| id.clamp(0, MAX_EXPERTS as i64 - 1) as usize + 1);
+        let experts = within(
+            "its number of experts",
+            experts.or(self.experts).unwrap_or(named),
+            MAX_EXPERTS,
+        )?;
+        for (index, id) in self.ids.iter().enumerate() {
+            let (token, slot) = (index / self.topk, index % self.topk);
+            ensure!(
+                (-1..experts as i64).contains(id),
+                "token {token}, slot {slot} names expert {id}, but there are {experts}"
+            );
+        }
+        let hidden = hidden
+            .or(self.hidden)
+            .map(|hidden| within("its hidden size", hidden, MAX_HIDDEN))
+            .transpose()?;
+        Ok(Self { experts: Some(experts), hidden, ..self })
     }
 
     /// The format is told by the contents, not by the name.
