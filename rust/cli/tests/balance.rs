@@ -12,9 +12,7 @@ use crate::command::{ferry, refusal, report};
 
 /// An `.npy` file of little-endian `i64`.
 fn npy(shape: &str, values: &[i64]) -> Vec<u8> {
-    let header = format!("{{'descr': '<i8', 'fortran_order': False, 'shape': ({shape},), }}");
-    [b"\x93NUMPY\x01\x00\x76\x00", format!("{header:117}\n").as_bytes(), cast_slice(values)]
-        .concat()
+    crate::npy("<i8", false, &format!("({shape},)"), cast_slice(values))
 }
 
 fn folder() -> Result<TempDir> {

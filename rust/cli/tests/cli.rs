@@ -19,7 +19,7 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::command::{ferry, refusal, report};
+use crate::command::{ferry, lines, refusal, report};
 
 /// Five tokens, top-2 of 4 experts. Two ranks get three and two of them.
 const IDS: [i64; 10] = [0, 3, 1, 0, 2, -1, 3, 3, -1, -1];
@@ -246,13 +246,11 @@ fn bench_reports_every_call_in_both_kinds_of_memory() -> Result<()> {
             Path::new(""),
             &format!("bench --tokens 16 --hidden 256 --experts 8 --dtype fp8 --mode {mode}"),
         )?;
-        let results =
-            || ["results", "steps"].iter().filter_map(|key| report[key].as_array()).flatten();
-        let names: Vec<String> = results()
+        let names: Vec<String> = lines(&report)
             .map(|line| format!("{} {}", line["op"], line["memory"]).replace('"', ""))
             .collect();
         expect_eq!(names, expected);
-        for field in results().flat_map(|line| [&line["us"], &line["roofline"]]) {
+        for field in lines(&report).flat_map(|line| [&line["us"], &line["roofline"]]) {
             expect_that!(field.as_f64().unwrap_or(0.0), gt(0.0));
         }
     }

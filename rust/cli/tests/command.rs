@@ -25,6 +25,11 @@ pub fn report(folder: &Path, arguments: &str) -> Result<Value> {
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
+/// Every call that a report of `ferry bench` has timed.
+pub fn lines(report: &Value) -> impl Iterator<Item = &Value> {
+    ["results", "steps"].into_iter().filter_map(|key| report[key].as_array()).flatten()
+}
+
 pub fn refusal(folder: &Path, variables: &[(&str, &str)], arguments: &str) -> Result<String> {
     let output = ferry(folder, variables, arguments)?;
     ensure!(matches!(output.status.code(), Some(1 | 2)) && output.stdout.is_empty(), "{output:?}");

@@ -7,14 +7,10 @@ use anyhow::{Context, Result};
 use googletest::prelude::{contains_substring, expect_eq, expect_ge, expect_that, gtest};
 use serde_json::{Value, json};
 
-use crate::command::{ferry, refusal, report};
+use crate::command::{ferry, lines, refusal, report};
 
 fn bench(arguments: &str) -> Result<Value> {
     report(Path::new(""), &format!("bench --link model --ranks 4 --experts 16 {arguments}"))
-}
-
-fn lines(report: &Value) -> impl Iterator<Item = &Value> {
-    ["results", "steps"].into_iter().filter_map(|key| report[key].as_array()).flatten()
 }
 
 fn first_us(report: &Value) -> Result<f64> {

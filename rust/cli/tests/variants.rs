@@ -8,14 +8,10 @@ use googletest::prelude::{contains_substring, expect_eq, expect_that, gt, gtest,
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::command::{ferry, refusal, report};
+use crate::command::{ferry, lines, refusal, report};
 
 /// Every token chooses every expert, so a rank gets 2 x 5 tokens, and three rows for each.
 const DENSE: &str = "--ranks 2 --tokens 5 --experts 6 --topk 6 --hidden 256";
-
-fn lines(report: &Value) -> impl Iterator<Item = &Value> {
-    ["results", "steps"].into_iter().filter_map(|field| report[field].as_array()).flatten()
-}
 
 fn calls(report: &Value) -> String {
     let name = |line: &Value| format!("{} {}", line["op"], line["memory"]).replace('"', "");
