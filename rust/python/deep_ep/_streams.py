@@ -1,6 +1,5 @@
 """Which stream a call runs on, and what keeps its tensors valid there."""
 
-import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from deep_ep.utils.event import EventHandle, EventOverlap
-from ferry_ep._torch import current_stream, record
+from ferry_ep._torch import current_stream, follow, high_priority_stream
 from ferry_ep._untraced import may_be_compiled
 from ferry_ep.errors import ArgumentError
 
@@ -87,11 +86,6 @@ class Beside(InOrder):
         return EventOverlap(event)
 
 
-def follow(stream: torch.cuda.Stream, other: torch.cuda.Stream) -> None:
-    """Makes `stream` wait for what is on `other` now."""
-    record(other).wait(stream)
-
-
 class Streams:
     """Chooses the stream of each call.
 
@@ -110,9 +104,7 @@ class Streams:
         # wait is gone. Otherwise it waits for each call at once, so it has no overlap to lose.
         if self._overlap == "auto" and "torchtitan.distributed.deepep.deepep" in sys.modules:
             self._overlap = "off"
-        # The driver clamps a priority to its range.
-        urgent: Any = functools.partial(torch.cuda.Stream, priority=-100)
-        self.communication: Any = torch.cpu.Stream() if gpu is None else urgent(gpu)
+        self.communication: Any = torch.cpu.Stream() if gpu is None else high_priority_stream(gpu)
 
     def may_overlap(self) -> bool:
         """Whether the caller can be trusted to wait for the event of an asynchronous call.

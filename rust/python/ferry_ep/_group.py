@@ -16,7 +16,7 @@ from ferry_ep._formats import Form, Format, Layout
 from ferry_ep._operator import is_count
 from ferry_ep._rank import Options, Rank
 from ferry_ep._results import Dispatched, LowLatency, Pending, Plan
-from ferry_ep._torch import current_stream, record
+from ferry_ep._torch import current_stream, follow, high_priority_stream, record
 from ferry_ep.errors import ArgumentError
 
 T = TypeVar("T")
@@ -260,7 +260,7 @@ class Group(Decoding, Balancing):
         if self._rank.gpu is None or torch.compiler.is_compiling():
             return Pending(call(*arguments, **keywords))
         stream, caller = self._stream, current_stream(self._rank.gpu)
-        record(caller).wait(stream)
+        follow(stream, caller)
         with torch.cuda.stream(stream):
             outputs = call(*arguments, **keywords)
         for tensor in _gpu_tensors((*arguments, *keywords.values())):
@@ -271,8 +271,7 @@ class Group(Decoding, Balancing):
 
     @functools.cached_property
     def _stream(self) -> Any:
-        # The driver clamps a priority to its range.
-        return torch.cuda.Stream(self.device, priority=-100)  # type: ignore[no-untyped-call]
+        return high_priority_stream(self.device.index)
 
     def lend(self, rows: int, hidden: int, dtype: torch.dtype) -> Tensor:
         """Returns an uninitialised zero-copy ("lent") tensor for the experts' output.

@@ -161,6 +161,17 @@ def record(stream: torch.cuda.Stream) -> Any:
     return event
 
 
+def follow(stream: torch.cuda.Stream, other: torch.cuda.Stream) -> None:
+    """Makes `stream` wait for what is on `other` now."""
+    record(other).wait(stream)
+
+
+def high_priority_stream(gpu: int) -> Any:
+    """A stream for communication, whose kernels get free SMs before those of other streams."""
+    # The driver clamps a priority to its range.
+    return torch.cuda.Stream(gpu, priority=-100)  # type: ignore[no-untyped-call]
+
+
 def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     """Asks for huge pages, since faulting in small ones takes longer than filling the tensor."""
     if tensor.nbytes >= _HUGE_BYTES:

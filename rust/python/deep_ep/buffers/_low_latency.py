@@ -10,7 +10,6 @@ from torch import Tensor
 
 from deep_ep._checks import Rows, UsageError, refuse_extensions
 from deep_ep._sizes import low_latency_hint
-from deep_ep._streams import follow
 from deep_ep.buffers import _forks
 from deep_ep.buffers._base import Base
 from deep_ep.buffers._tuples import LowLatencyHandle as Handle
@@ -20,7 +19,7 @@ from ferry_ep import _native
 from ferry_ep._formats import Cargo, Form
 from ferry_ep._native import Cast, ScaleLayout
 from ferry_ep._rank import collective, matrix
-from ferry_ep._torch import current_stream, dense, dense_rows
+from ferry_ep._torch import current_stream, dense, dense_rows, follow
 
 _COLUMNS = ScaleLayout.COLUMNS
 Hook = Callable[[], None] | None
