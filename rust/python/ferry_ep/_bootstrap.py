@@ -83,6 +83,12 @@ class Peers:
         )
 
 
+def world() -> Any:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ArgumentError("the group: none is given, and torch.distributed is not initialised")
+    return dist.group.WORLD
+
+
 def _pairs(absent: Mapping[int, int]) -> tuple[tuple[int, int], ...]:
     def is_rank(rank: object) -> bool:
         return isinstance(rank, int) and 0 <= rank < 1 << 32

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ferry_ep import _balancing, _ops
 from ferry_ep._balancing import MOST_SPARE_SLOTS, Balancing
-from ferry_ep._bootstrap import Peers
+from ferry_ep._bootstrap import Peers, world
 from ferry_ep._decoding import Decoding
 from ferry_ep._formats import Form, Format, Layout
 from ferry_ep._operator import is_count
@@ -384,9 +383,3 @@ def _wait(event: Any, gpu: int) -> None:
 
 def _is_step(step: object) -> bool:
     return isinstance(step, int) and 0 <= step < 1 << 64
-
-
-def world() -> Any:
-    if not (dist.is_available() and dist.is_initialized()):
-        raise ArgumentError("the group: none is given, and torch.distributed is not initialised")
-    return dist.group.WORLD

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ferry_ep import _reference_casts as casts
 from ferry_ep._balancing import Placement, as_rows
+from ferry_ep._bootstrap import world
 from ferry_ep._formats import Form
-from ferry_ep._group import world
 from ferry_ep._native import ExpertMap
 from ferry_ep._results import Dispatched, LowLatency, LowLatencyPlan, Packed, Pending, Plan, Ready
 from ferry_ep.errors import ArgumentError, CapacityError
