@@ -110,6 +110,13 @@ def test_bad_invitations_and_absent_ranks_are_refused(site):
         ferry_ep.Group(masking=True, absent={2: site.rank})
 
 
+@on_ranks("cpu_pair")
+def test_a_process_that_cannot_join_is_named_by_its_rank_after_an_absent_one(site):
+    words = ["rank 2 could not join its group: sms: -1", "sms: -1"][site.rank]
+    with pytest.raises(errors.FerryError, match=words):
+        ferry_ep.Group(masking=True, absent={0: 1}, sms=[None, -1][site.rank])
+
+
 @on_ranks(*PAIRS)
 def test_one_call_names_the_straggler(site):
     group = ferry_ep.Group()

@@ -36,6 +36,7 @@ class Peers:
         if isinstance(group, str):
             # The process has no peers yet, so it gathers only its own values.
             (self.rank, self.size), self._index, self._processes = _native.invited_rank(group), 0, 1
+            self._present = [self.rank]
             return
         if hasattr(group, "Get_rank"):
             self._index, self._processes = group.Get_rank(), group.Get_size()
@@ -44,7 +45,8 @@ class Peers:
         else:
             raise ArgumentError(f"the group: {group!r} is no process group or MPI communicator")
         self.size = self._processes + len(self._absent)
-        self.rank = [rank for rank in range(self.size) if rank not in (absent or ())][self._index]
+        self._present = [rank for rank in range(self.size) if rank not in (absent or ())]
+        self.rank = self._present[self._index]
 
     def gather(self, make: Callable[[], T]) -> list[T]:
         """All-gathers the results of `make`. If it raises on one rank, this raises on all."""
@@ -60,9 +62,9 @@ class Peers:
             dist.all_gather_object(outcomes, own, self._group)
         if failure:
             raise failure
-        for rank, (_, cause) in enumerate(outcomes):
+        for index, (_, cause) in enumerate(outcomes):
             if cause is not None:
-                raise SetupError(f"rank {rank} could not join its group: {cause}")
+                raise SetupError(f"rank {self._present[index]} could not join its group: {cause}")
         return [value for value, _ in outcomes]
 
     def rendezvous(self, check: Callable[[], object]) -> RendezvousArgs:
