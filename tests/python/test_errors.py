@@ -164,6 +164,7 @@ def test_a_rank_with_bad_options_fails_the_set_up_of_all(site):
         (dict(device="meta"), "meta is neither"),
         (dict(sms=-1), "sms: -1"),
         (dict(timeout=0), "timeout: it is 0"),
+        (dict(timeout=float("nan")), "timeout: it is 0"),
     ]:
         with pytest.raises(errors.ArgumentError if site.rank else errors.SetupError, match=words):
             ferry_ep.Group(**(options if site.rank else {}))

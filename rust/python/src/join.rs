@@ -66,8 +66,10 @@ impl Options {
             false => interop::without_mnnvl(options, "allow_mnnvl=True"),
         };
         let options = interop::lent_by_framework(options);
-        // A negative timeout becomes 0, which the group refuses in a way that reaches its peers.
-        let time = |seconds: f64| Duration::try_from_secs_f64(seconds.min(1e9)).unwrap_or_default();
+        // A negative timeout or NaN becomes 0, which the group refuses in a way that reaches its
+        // peers.
+        let time =
+            |seconds: f64| Duration::try_from_secs_f64(seconds.clamp(0.0, 1e9)).unwrap_or_default();
         let options = self.timeout.map(time).into_iter().fold(options, GroupOptions::timeout);
         let room = |[tokens, hidden, experts, topk]: [usize; 4]| {
             LowLatencyOptions::new(tokens, hidden, experts, topk).element_bytes(self.element_bytes)
