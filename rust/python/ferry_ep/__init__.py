@@ -12,10 +12,10 @@ from ferry_ep._results import Dispatched, LowLatency, LowLatencyPlan, Packed, Pe
 _TRACED = (
     *("dispatch", "dispatch_along", "combine", "low_latency_dispatch", "low_latency_combine"),
     *("place", "fetch_copies", "start", "lend", "local_experts"),
-    *("_refuse", "_count_local", "_check_dispatch", "_check_combine"),
+    *("_refuse", "_check_dispatch", "_check_combine"),
 )
 _untraced.untraced(Group, but=_TRACED)
-_untraced.untraced(_rank.Rank, but=("local_experts",))
+_untraced.untraced(_rank.Rank, but=("local_experts", "count_local"))
 
 __all__ = [
     "Dispatched",

@@ -170,7 +170,7 @@ class Decoding(Caller):
         tokens = self._check_dispatch(x, topk_idx, num_experts, max_tokens, form)
         if arrived is not None:
             return self._dispatch_now(x, topk_idx, num_experts, tokens, form, arrived, False).wait()
-        shape = (self._count_local(num_experts), self.ranks * tokens)
+        shape = (self._rank.count_local(num_experts), self.ranks * tokens)
         rows, counts, its_scales, its_payload, handle = _dispatch_operator(
             x,
             topk_idx,

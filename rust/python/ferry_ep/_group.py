@@ -169,7 +169,7 @@ class Group(Decoding, Balancing):
             if problem is not None:
                 self._refuse(problem)
 
-        slots, own, copies, load = num_experts, self._count_local(num_experts), None, None
+        slots, copies, load = num_experts, None, None
         if spare_slots:
             topk_idx, copies, load = _balancing.balance(
                 topk_idx, num_experts, spare_slots, self.ranks, self._number
@@ -180,7 +180,7 @@ class Group(Decoding, Balancing):
             topk_idx,
             topk_weights.float(),
             slots,
-            self._count_local(slots),
+            self._rank.count_local(slots),
             alignment if per_expert else 0,
             -1 if max_rows is None else max_rows,
             -1 if max_tokens is None else max_tokens,
@@ -198,10 +198,12 @@ class Group(Decoding, Balancing):
         if form is not None:
             plan._scales = beside[0] if is_quantised else None
             plan._payload = None if payload is None else beside[1]
-        if spare_slots and own + spare_slots < slots // self.ranks:
+        if spare_slots:
+            own = self._rank.count_local(num_experts)
             # A rank with fewer experts than others has an empty slot before its spare ones.
-            counts = torch.cat([counts[:own], counts[own + 1 :]])
-            ids = ids - (ids > own).to(ids.dtype)
+            if own + spare_slots < slots // self.ranks:
+                counts = torch.cat([counts[:own], counts[own + 1 :]])
+                ids = ids - (ids > own).to(ids.dtype)
         return Dispatched(rows, weights, counts, None if per_expert else ids, plan)
 
     def dispatch_along(self, x: Tensor, plan: Plan) -> Tensor:

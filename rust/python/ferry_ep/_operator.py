@@ -53,9 +53,6 @@ class Caller(Member):
         refuse(self._rank, error)
         raise error
 
-    def _count_local(self, experts: int) -> int:
-        return (experts + self.ranks - 1 - self.rank) // self.ranks
-
 
 @dataclass
 class Held(Owner):

@@ -123,6 +123,10 @@ class Rank:
         first = self.rank * each + min(self.rank, more)
         return range(first, first + each + (self.rank < more))
 
+    def count_local(self, experts: int) -> int:
+        """The length of `local_experts`, in arithmetic that a compiler can keep symbolic."""
+        return (experts + self.ranks - 1 - self.rank) // self.ranks
+
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
         return self.allocate((rows, columns), (columns, 1), dtype)
 
