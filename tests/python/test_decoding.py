@@ -137,6 +137,16 @@ def test_an_invariant_group_gives_the_same_bits_in_both_modes(site):
 
 
 @on_ranks("cpu_pair")
+def test_sizes_may_be_numpy_integers(site):
+    group, ((x, ids, weights), _) = ferry_ep.Group(low_latency=ROOM), batch(site, 0)
+    count, most, spare = torch.tensor([EXPERTS, 12, 1]).numpy()
+    packed = group.low_latency_dispatch(x, ids, count, max_tokens=most)
+    assert packed.rows.shape == (7, 24, HIDDEN)
+    assert_same(group.dispatch(x, ids, weights, count).rows_per_expert, packed.rows_per_expert)
+    assert len(group.dispatch(x, ids, weights, count, spare_slots=spare).rows_per_expert) == 8
+
+
+@on_ranks("cpu_pair")
 def test_what_does_not_fit_is_refused(site):
     (x, ids, _), _ = batch(site, 0)
     for room, arguments, cause in [

@@ -3,6 +3,7 @@
 import itertools
 import math
 import weakref
+from operator import index
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ def _balance(
 ) -> tuple[Tensor, Tensor, Tensor]:
     rank = RANKS[group]
     ids = rank.empty(len(topk_idx), matrix("topk_idx", topk_idx), topk_idx.dtype)
-    outputs = ids, rank.empty(ranks, spare, torch.int32), rank.vector(ranks)
+    outputs = ids, rank.empty(ranks, index(spare), torch.int32), rank.vector(ranks)
     _native.balance(rank.native, (rank.stream(), 0), topk_idx.contiguous(), experts, outputs)
     return outputs
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import index
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def _queue_dispatch(
     is_split: bool = False,
 ) -> tuple[Packed, _native.InFlight | None]:
     matrix("x", x)
-    local, capacity = len(rank.local_experts(experts)), rank.ranks * max_tokens
+    local, capacity = index(rank.count_local(experts)), index(rank.ranks * max_tokens)
     rows, scales, payload = form.allocate(rank.allocate, x, (local, capacity))
     counts = rank.vector(local)
     plan, in_flight = _native.low_latency_dispatch(

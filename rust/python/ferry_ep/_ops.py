@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import index
 from typing import Any
 
 import torch
@@ -109,7 +110,7 @@ def _plan_and_dispatch(
         matrix("x", x)
         output, scales, payload = form.allocate(rank.allocate, x, (rows,))
         moved, cargo = (dense_rows(x), output, None), form.cargo(scales, payload)
-    counts, dropped = rank.vector(local_experts), rank.vector(int(drops_overflow))
+    counts, dropped = rank.vector(index(local_experts)), rank.vector(int(drops_overflow))
     ids = rank.empty(0 if alignment else rows, topk, topk_idx.dtype)
     weights = (
         rank.vector(rows, torch.float32) if alignment else rank.empty(rows, topk, torch.float32)

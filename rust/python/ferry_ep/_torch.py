@@ -195,7 +195,10 @@ def allocator(device: torch.device) -> Allocate:
 
 
 def plain_allocator(device: torch.device) -> Allocate:
-    """`torch.empty_strided` on `device`. It uses the fast form that compiled graphs call."""
+    """`torch.empty_strided` on `device`. It uses the fast form that compiled graphs call.
+
+    That takes only Python's own `int`, so pass a caller's sizes through `operator.index`.
+    """
 
     def public(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
