@@ -225,16 +225,20 @@ class Decoding(Caller):
         num_experts: int,
         *,
         max_tokens: int | None = None,
+        cast: Format | None = None,
+        scales: Tensor | None = None,
+        global_scale: Tensor | None = None,
+        scale_layout: Layout = "rows",
+        payload: Tensor | None = None,
         arrived: Tensor | None = None,
-        **form: Any,
     ) -> Pending[Packed]:
         """The send half of `low_latency_dispatch`, with all its arguments. `wait` queues the rest.
 
         Between the halves the rows travel without any SM. Two calls may be between their halves.
         """
-        how = Form(**form)
-        tokens = self._check_dispatch(x, topk_idx, num_experts, max_tokens, how)
-        return self._dispatch_now(x, topk_idx, num_experts, tokens, how, arrived, True)
+        form = Form(cast, scales, global_scale, scale_layout, payload)
+        tokens = self._check_dispatch(x, topk_idx, num_experts, max_tokens, form)
+        return self._dispatch_now(x, topk_idx, num_experts, tokens, form, arrived, True)
 
     def send_combine(
         self,
