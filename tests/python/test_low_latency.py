@@ -8,7 +8,7 @@ import torch
 
 import deep_ep
 from ferry_ep import _native
-from ferry_ep._formats import Cargo
+from ferry_ep._formats import ScalesAndPayload
 from ferry_ep.errors import FerryError
 from oracle import Routing, assert_same, pick
 from ranks import EVERYWHERE, PAIRS, on_ranks
@@ -334,13 +334,13 @@ def test_the_binding_refuses_a_cast_that_it_does_not_know(site):
     group, tensor = new_buffer(site)._rank.native, torch.empty(0)
     tables = dict.fromkeys(("output", "rows_per_expert", "source_token", "source_range"), tensor)
     others = dict(max_tokens=MOST, experts=EXPERTS, expert_load=None, wait_ns=None, is_split=False)
-    with pytest.raises(TypeError, match="Cargo.cast"):
+    with pytest.raises(TypeError, match="ScalesAndPayloadArgs.cast"):
         _native.low_latency_dispatch(
             group,
             (0, 0),
             tensor,
             tensor,
-            cargo=Cargo(3, tensor, _native.ScaleLayout.ROWS),
+            extras=ScalesAndPayload(3, tensor, _native.ScaleLayout.ROWS),
             **tables,
             **others,
         )

@@ -158,8 +158,8 @@ def test_routing_follows_the_callers_own_layout(site):
         site.put(x[site.rank]), topk_idx=ids, topk_weights=weights, **layout
     )
     assert_same(rows, pick(x, held))
-    cargo = pick(other.ids, held) - routing.local[0]
-    assert_same(ids, torch.where((cargo >= 0) & (cargo < 4), cargo, -1))
+    sent = pick(other.ids, held) - routing.local[0]
+    assert_same(ids, torch.where((sent >= 0) & (sent < 4), sent, -1))
 
 
 @on_ranks(*EVERYWHERE)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ferry_ep import _native
-from ferry_ep._formats import Form, Format, Layout
+from ferry_ep._formats import Format, FormatOptions, Layout
 from ferry_ep._operator import (
     RANKS,
     Caller,
@@ -41,13 +41,13 @@ def _queue_dispatch(
     topk_idx: Tensor,
     experts: int,
     max_tokens: int,
-    form: Form,
+    formats: FormatOptions,
     arrived: Tensor | None = None,
     is_split: bool = False,
 ) -> tuple[Packed, _native.InFlight | None]:
     matrix("x", x)
     local, capacity = index(rank.count_local(experts)), index(rank.ranks * max_tokens)
-    rows, scales, payload = form.allocate(rank.allocate, x, (local, capacity))
+    rows, scales, payload = formats.allocate(rank.allocate, x, (local, capacity))
     counts = rank.vector(local)
     plan, in_flight = _native.low_latency_dispatch(
         rank.native,
@@ -57,7 +57,7 @@ def _queue_dispatch(
         max_tokens=max_tokens,
         experts=experts,
         output=rows,
-        cargo=form.cargo(scales, payload),
+        extras=formats.with_outputs(scales, payload),
         rows_per_expert=counts,
         source_token=rank.empty(local, capacity, torch.int32),
         source_range=rank.empty(local, rank.ranks, torch.int64),
@@ -85,16 +85,16 @@ def _dispatch(
     group: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`local_experts` and `capacity` are for a compiler, which needs shapes without the group."""
-    form = Form(cast, scales, global_scale, scale_layout, payload)
+    formats = FormatOptions(cast, scales, global_scale, scale_layout, payload)
     (rows, counts, scales, payload, plan), _ = _queue_dispatch(
-        RANKS[group], x, topk_idx, experts, max_tokens, form
+        RANKS[group], x, topk_idx, experts, max_tokens, formats
     )
     return rows, counts, or_empty(scales, x), or_empty(payload, x), plan._handle
 
 
 def _fake_dispatch(x: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     outer = inputs[3:5]
-    rows, scales, payload = Form(*inputs[5:-1]).allocate(fake_allocator(x), x, outer)
+    rows, scales, payload = FormatOptions(*inputs[5:-1]).allocate(fake_allocator(x), x, outer)
     counts = x.new_empty(outer[0], dtype=torch.int32)
     return rows, counts, or_empty(scales, x), or_empty(payload, x), fake_handle()
 
@@ -167,10 +167,10 @@ class Decoding(Caller):
                 reaches `capacity + 1` once its rows and their count can be read after an acquire.
                 A call that fails may never raise it, so a wait for it needs a deadline.
         """
-        form = Form(cast, scales, global_scale, scale_layout, payload)
-        tokens = self._check_dispatch(x, topk_idx, num_experts, max_tokens, form)
+        formats = FormatOptions(cast, scales, global_scale, scale_layout, payload)
+        tokens = self._check_dispatch(x, topk_idx, num_experts, max_tokens, formats)
         if arrived is not None:
-            return self._dispatch_now(x, topk_idx, num_experts, tokens, form, arrived, False).wait()
+            return self._dispatch_now(x, topk_idx, num_experts, tokens, formats, arrived, False).wait()
         shape = (self._rank.count_local(num_experts), self.ranks * tokens)
         rows, counts, its_scales, its_payload, handle = _dispatch_operator(
             x,
@@ -236,9 +236,9 @@ class Decoding(Caller):
 
         Between the halves the rows travel without any SM. Two calls may be between their halves.
         """
-        form = Form(cast, scales, global_scale, scale_layout, payload)
-        tokens = self._check_dispatch(x, topk_idx, num_experts, max_tokens, form)
-        return self._dispatch_now(x, topk_idx, num_experts, tokens, form, arrived, True)
+        formats = FormatOptions(cast, scales, global_scale, scale_layout, payload)
+        tokens = self._check_dispatch(x, topk_idx, num_experts, max_tokens, formats)
+        return self._dispatch_now(x, topk_idx, num_experts, tokens, formats, arrived, True)
 
     def send_combine(
         self,
@@ -254,7 +254,7 @@ class Decoding(Caller):
         return self._combine_now(x, plan, weights, fp8, ready, True)
 
     def _check_dispatch(
-        self, x: Tensor, topk_idx: Tensor, experts: int, max_tokens: int | None, form: Form
+        self, x: Tensor, topk_idx: Tensor, experts: int, max_tokens: int | None, formats: FormatOptions
     ) -> int:
         """Returns the most tokens of a rank."""
         if self._room is None:
@@ -268,10 +268,10 @@ class Decoding(Caller):
             self._refuse(
                 f"max_tokens: {tokens!r} is not a number from 1 to {self._room.max_tokens}"
             )
-        problem = form.problem(x)
+        problem = formats.problem(x)
         if problem is not None:
             self._refuse(problem)
-        if _needs_gradient(x, form.scales, form.global_scale, form.payload):
+        if _needs_gradient(x, formats.scales, formats.global_scale, formats.payload):
             self._refuse(_NO_GRADIENT)
         return tokens
 

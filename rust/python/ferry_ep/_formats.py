@@ -40,8 +40,8 @@ _CASTS = dict(
 _LAYOUTS = {"rows": ScaleLayout.ROWS, "columns": ScaleLayout.COLUMNS, "tiles": ScaleLayout.TILES}
 
 
-class Cargo(NamedTuple):
-    """What a dispatch makes or moves beside its rows. `scales` and `payload` are outputs."""
+class ScalesAndPayload(NamedTuple):
+    """The cast and the tensors beside a dispatch's rows. `scales` and `payload` are outputs."""
 
     cast: Cast | None
     scales: Tensor | None
@@ -52,7 +52,7 @@ class Cargo(NamedTuple):
     payload: Tensor | None = None
 
 
-class Form(NamedTuple):
+class FormatOptions(NamedTuple):
     """The arguments of `Group.dispatch` with these names. An operator takes them in this order."""
 
     cast: str | None = None
@@ -110,10 +110,10 @@ class Form(NamedTuple):
             payload = by_rows(outer, self.payload.shape[1], self.payload.dtype)
         return by_rows(outer, columns, dtype), scales, payload
 
-    def cargo(self, scales: Tensor | None, payload: Tensor | None) -> Cargo:
-        """For the outputs that `allocate` has made."""
+    def with_outputs(self, scales: Tensor | None, payload: Tensor | None) -> ScalesAndPayload:
+        """What the extension takes, given the outputs that `allocate` has made."""
         factor = self.global_scale
-        return Cargo(
+        return ScalesAndPayload(
             None if self.cast is None else _CASTS[self.cast],
             scales,
             _LAYOUTS[self.scale_layout],

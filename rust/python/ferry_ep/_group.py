@@ -11,7 +11,7 @@ from ferry_ep import _balancing, _ops
 from ferry_ep._balancing import MOST_SPARE_SLOTS, Balancing
 from ferry_ep._bootstrap import Peers, world
 from ferry_ep._decoding import Decoding
-from ferry_ep._formats import Form, Format, Layout
+from ferry_ep._formats import Format, FormatOptions, Layout
 from ferry_ep._operator import is_count
 from ferry_ep._rank import Options, Rank
 from ferry_ep._results import Dispatched, LowLatency, Pending, Plan
@@ -157,15 +157,15 @@ class Group(Decoding, Balancing):
             and isinstance(topk_weights, Tensor)
         ):
             self._refuse("x, topk_idx and topk_weights must be tensors")
-        is_quantised, form = cast is not None or scales is not None, None
+        is_quantised, formats = cast is not None or scales is not None, None
         if (
             is_quantised
             or payload is not None
             or global_scale is not None
             or scale_layout != "rows"
         ):
-            form = Form(cast, scales, global_scale, scale_layout, payload)
-            problem = form.problem(x)
+            formats = FormatOptions(cast, scales, global_scale, scale_layout, payload)
+            problem = formats.problem(x)
             if problem is not None:
                 self._refuse(problem)
 
@@ -189,13 +189,13 @@ class Group(Decoding, Balancing):
         )
         rows, weights, counts, ids, handle, dropped, *beside = (
             _ops.dispatch(*inputs, self._number)
-            if form is None
-            else _ops.dispatch_with(*inputs, *form, self._number)
+            if formats is None
+            else _ops.dispatch_with(*inputs, *formats, self._number)
         )
         plan = Plan(handle, x.shape[0], dropped if drop_overflow else None, bool(zero_tail))
         plan.copies, plan.load_per_rank = copies, load
         plan._rows, plan._experts = rows.shape[0], num_experts
-        if form is not None:
+        if formats is not None:
             plan._scales = beside[0] if is_quantised else None
             plan._payload = None if payload is None else beside[1]
         if spare_slots:

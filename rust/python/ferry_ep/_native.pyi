@@ -3,7 +3,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
-from ferry_ep._formats import Cargo
+from ferry_ep._formats import ScalesAndPayload
 from ferry_ep._rank import PlanRequest
 from ferry_ep._results import Ready
 
@@ -107,7 +107,7 @@ class Plan:
         expert_end: tuple[Tensor, int] | None = None,
         expert_load: Tensor | None = None,
         sent_idx: Tensor | None = None,
-        cargo: Cargo | None = None,
+        extras: ScalesAndPayload | None = None,
     ) -> None: ...
     @staticmethod
     def count(
@@ -182,7 +182,7 @@ def low_latency_dispatch(
     max_tokens: int,
     experts: int,
     output: Tensor,
-    cargo: Cargo | None,
+    extras: ScalesAndPayload | None,
     rows_per_expert: Tensor,
     source_token: Tensor,
     source_range: Tensor,

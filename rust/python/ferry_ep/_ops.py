@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ferry_ep import _native
-from ferry_ep._formats import Form
+from ferry_ep._formats import FormatOptions
 from ferry_ep._operator import (
     RANKS,
     Held,
@@ -75,10 +75,10 @@ def _dispatch_with(
     payload: Tensor | None,
     group: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """`_dispatch` with the fields of a `Form`. It also returns the scales and the payload."""
+    """`_dispatch` with the fields of a `FormatOptions`. It also returns the scales and the payload."""
     sizes = (experts, local_experts, alignment, max_rows, max_tokens, drops_overflow, zeroes_tail)
-    form = Form(cast, scales, global_scale, scale_layout, payload)
-    results = _plan_and_dispatch(x, topk_idx, weights, sizes, form, group)
+    formats = FormatOptions(cast, scales, global_scale, scale_layout, payload)
+    results = _plan_and_dispatch(x, topk_idx, weights, sizes, formats, group)
     return *results[:6], or_empty(results[6], x), or_empty(results[7], x)
 
 
@@ -87,11 +87,11 @@ def _plan_and_dispatch(
     topk_idx: Tensor,
     weights: Tensor,
     sizes: tuple[int, int, int, int, int, bool, bool],
-    form: Form | None,
+    formats: FormatOptions | None,
     group: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     experts, local_experts, alignment, max_rows, max_tokens, drops_overflow, zeroes_tail = sizes
-    rank, scales, payload, cargo = RANKS[group], None, None, None
+    rank, scales, payload, extras = RANKS[group], None, None, None
     launch = (rank.stream(), 0)
     request = PlanRequest(
         topk_idx.contiguous(),
@@ -104,12 +104,12 @@ def _plan_and_dispatch(
     )
     topk, padding = matrix("topk_idx", topk_idx), ZERO_ALL if zeroes_tail else ZERO_GAPS
     rows, counted = rank.count(launch, request)
-    if form is None:
+    if formats is None:
         moved = rank.with_outputs(rows, dense_rows(x), None, not alignment)
     else:
         matrix("x", x)
-        output, scales, payload = form.allocate(rank.allocate, x, (rows,))
-        moved, cargo = (dense_rows(x), output, None), form.cargo(scales, payload)
+        output, scales, payload = formats.allocate(rank.allocate, x, (rows,))
+        moved, extras = (dense_rows(x), output, None), formats.with_outputs(scales, payload)
     counts, dropped = rank.vector(index(local_experts)), rank.vector(int(drops_overflow))
     ids = rank.empty(0 if alignment else rows, topk, topk_idx.dtype)
     weights = (
@@ -125,7 +125,7 @@ def _plan_and_dispatch(
         topk_idx=None if alignment else ids,
         rows_per_expert=counts,
         weights=weights,
-        cargo=cargo,
+        extras=extras,
     )
     if drops_overflow:
         plan.copy(launch, [("dropped_rows", dropped)])
@@ -138,8 +138,8 @@ def _fake_dispatch(*inputs: Any) -> tuple[Tensor, ...]:
     """Empty tensors in the shapes of `_dispatch`'s results, for a compiler to trace."""
     x, topk_idx, weights, _, local_experts, alignment, max_rows, _, drops_overflow = inputs[:9]
     rows: Any = torch.library.get_ctx().new_dynamic_size() if max_rows < 0 else max_rows
-    topk, form = topk_idx.shape[1], inputs[10:-1]
-    output, scales, payload = Form(*form).allocate(fake_allocator(x), x, (rows,))
+    topk, formats = topk_idx.shape[1], inputs[10:-1]
+    output, scales, payload = FormatOptions(*formats).allocate(fake_allocator(x), x, (rows,))
     return (
         output,
         weights.new_empty((rows,) if alignment else (rows, topk)),
@@ -147,7 +147,7 @@ def _fake_dispatch(*inputs: Any) -> tuple[Tensor, ...]:
         topk_idx.new_empty(0 if alignment else rows, topk),
         fake_handle(),
         x.new_empty(int(drops_overflow), dtype=torch.int32),
-        *((or_empty(scales, x), or_empty(payload, x)) if form else ()),
+        *((or_empty(scales, x), or_empty(payload, x)) if formats else ()),
     )
 
 
@@ -156,8 +156,8 @@ def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.handle, ctx.tokens, ctx.slots = output[4], inputs[0].shape[0], inputs[2].shape
     ctx.dtype, ctx.group, ctx.inputs = inputs[0].dtype, inputs[-1], len(inputs)
     if len(output) > 6:
-        form = Form(*inputs[10:-1])
-        is_quantised = form.cast is not None or form.scales is not None
+        formats = FormatOptions(*inputs[10:-1])
+        is_quantised = formats.cast is not None or formats.scales is not None
         ctx.dtype = torch.uint8 if is_quantised else ctx.dtype
         ctx.mark_non_differentiable(*output[6:], *output[: int(is_quantised)])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ferry_ep import _reference_casts as casts
 from ferry_ep._balancing import Placement, as_rows
 from ferry_ep._bootstrap import world
-from ferry_ep._formats import Form
+from ferry_ep._formats import FormatOptions
 from ferry_ep._native import ExpertMap
 from ferry_ep._results import Dispatched, LowLatency, LowLatencyPlan, Packed, Pending, Plan, Ready
 from ferry_ep.errors import ArgumentError, CapacityError
@@ -82,15 +82,15 @@ class ReferenceGroup:
         drop_overflow: bool = False,
         zero_tail: bool = True,
         spare_slots: int = 0,
-        **form: Any,
+        **options: Any,
     ) -> Dispatched:
         """As `Group.dispatch`. The tail is zeros whatever `zero_tail` says, which that allows."""
         if max_tokens is not None and (max_rows is None or not per_expert):
             raise ArgumentError("max_tokens: it needs max_rows and a row per expert")
         if drop_overflow and max_tokens is None:
             raise ArgumentError("drop_overflow: it needs max_rows, max_tokens and a row per expert")
-        cast, scales, global_scale, scale_layout, payload = how = Form(**form)
-        if problem := how.problem(x):
+        cast, scales, global_scale, scale_layout, payload = formats = FormatOptions(**options)
+        if problem := formats.problem(x):
             raise ArgumentError(problem)
         if cast is not None:
             x, scales = casts.cast(x, cast, global_scale)
@@ -194,13 +194,13 @@ class ReferenceGroup:
         max_tokens: int | None = None,
         scale_layout: str = "rows",
         arrived: Tensor | None = None,
-        **form: Any,
+        **options: Any,
     ) -> Packed:
         """As `Group.low_latency_dispatch`. Rows that hold no token are zeros."""
         if self._room is None:
             raise ArgumentError("the group: it was made without low_latency")
         capacity = self.ranks * (max_tokens or self._room.max_tokens)
-        flat = self.dispatch(x, topk_idx, torch.ones_like(topk_idx), num_experts, **form)
+        flat = self.dispatch(x, topk_idx, torch.ones_like(topk_idx), num_experts, **options)
         counts = flat.rows_per_expert
         is_used = torch.arange(capacity, device=x.device) < counts[:, None]
 

@@ -7,11 +7,11 @@
 
 mod arena;
 mod balance;
-mod cargo;
 mod dense;
 mod description;
 mod dlpack;
 mod errors;
+mod formats;
 mod group;
 mod join;
 mod low_latency;
@@ -50,8 +50,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<normal::Padding>()?;
     module.add_class::<normal::SumOrder>()?;
     module.add_class::<request::Counted>()?;
-    module.add_class::<cargo::Cast>()?;
-    module.add_class::<cargo::ScaleLayout>()?;
+    module.add_class::<formats::Cast>()?;
+    module.add_class::<formats::ScaleLayout>()?;
     module.add_class::<balance::ExpertMap>()?;
     module.add_class::<balance::Placement>()?;
     module.add_class::<low_latency::LowLatencyPlan>()?;

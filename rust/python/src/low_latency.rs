@@ -11,8 +11,8 @@ use ferry::{Error, Group, LowLatencyCombine, LowLatencyDispatch, Ready};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::cargo::Cargo;
 use crate::errors::invalid;
+use crate::formats::ScalesAndPayloadArgs;
 use crate::group::{LaunchConfig, NativeGroup};
 use crate::signals;
 use crate::tensors::Object;
@@ -34,7 +34,7 @@ pub struct LowLatencyPlan {
 /// `source_range` receive the tables of [`ferry::LowLatencyPlan`] with those names.
 #[pyfunction]
 #[pyo3(signature = (
-    group, launch, input, topk_idx, *, max_tokens, experts, output, cargo, rows_per_expert,
+    group, launch, input, topk_idx, *, max_tokens, experts, output, extras, rows_per_expert,
     source_token, source_range, expert_load, wait_ns, is_split, arrived=None
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
@@ -46,7 +46,7 @@ pub fn low_latency_dispatch<'py>(
     max_tokens: usize,
     experts: usize,
     output: &Object<'py>,
-    cargo: Option<Cargo<'py>>,
+    extras: Option<ScalesAndPayloadArgs<'py>>,
     rows_per_expert: &Object<'py>,
     source_token: &Object<'py>,
     source_range: &Object<'py>,
@@ -64,14 +64,14 @@ pub fn low_latency_dispatch<'py>(
         reader.read("a table", source_range)?,
     ];
     let mut rows = reader.read("the output", output)?;
-    let mut loaded = cargo.as_ref().map(|cargo| cargo.read(reader, true)).transpose()?;
+    let mut beside_rows = extras.as_ref().map(|it| it.read(reader, true)).transpose()?;
     let mut counters = reader.optional("arrived", arrived)?;
     let mut loads = reader.optional("cumulative_local_expert_recv_stats", expert_load)?;
     let mut waits = reader.optional("dispatch_wait_recv_cost_stats", wait_ns)?;
 
     let mut request = LowLatencyDispatch::new(&x, &ids, experts, &mut rows).max_tokens(max_tokens);
-    if let Some(loaded) = &mut loaded {
-        request = loaded.add_to_low_latency(request);
+    if let Some(beside_rows) = &mut beside_rows {
+        request = beside_rows.add_to_low_latency(request);
     }
     if let Some(counters) = &mut counters {
         request = request.arrived(counters);
@@ -92,7 +92,7 @@ pub fn low_latency_dispatch<'py>(
     let plan = new_plan(OnceLock::new())?;
     let call = native.call(py, launch, |group| group.send_dispatch_owned(request))?;
     let used = [output, rows_per_expert, source_token, source_range];
-    let used = used.into_iter().chain(cargo.iter().flat_map(Cargo::outputs));
+    let used = used.into_iter().chain(extras.iter().flat_map(ScalesAndPayloadArgs::outputs));
     let used = used.chain(expert_load).chain(wait_ns).chain(arrived);
     let in_flight = InFlight::new(plan.clone_ref(py), Sent::Dispatch(call), used);
     Ok((plan, Some(in_flight)))

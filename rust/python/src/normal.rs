@@ -4,8 +4,8 @@ use ferry::interop::{self, GroupExt, PlanCopies};
 use ferry::{CombineOptions, DispatchOptions, Group, Tensor};
 use pyo3::prelude::*;
 
-use crate::cargo::{Cargo, Loaded};
 use crate::errors::invalid;
+use crate::formats::{ScalesAndPayload, ScalesAndPayloadArgs};
 use crate::group::{LaunchConfig, NativeGroup};
 use crate::request::{Counted, Request};
 use crate::tensors::{Object, Reader};
@@ -83,22 +83,24 @@ impl Rows<'_> {
 
 fn dispatch_options<'a>(
     scales: &'a mut Scales,
-    loaded: Option<&'a mut Loaded>,
+    extras: Option<&'a mut ScalesAndPayload>,
     padding: Padding,
 ) -> DispatchOptions<'a> {
     let options = DispatchOptions::default().padding(padding.into());
-    let options = loaded.into_iter().fold(options, |options, loaded| loaded.add_to(options));
+    let options = extras.into_iter().fold(options, |options, extras| extras.add_to(options));
     scales.iter_mut().fold(options, |options, (input, output)| options.scales(input, output))
 }
 
 #[pymethods]
 impl Plan {
     /// Makes a plan and dispatches along it. `counted` is the count of the same request, and is
-    /// `None` if the request has `max_rows`. The keywords but `cargo` are the fields of [`PlanCopies`].
+    /// `None` if the request has `max_rows`. The keywords but `extras` are the fields of
+    /// [`PlanCopies`].
     #[new]
     #[pyo3(signature = (
         native, launch, request, counted, rows, padding, *, source_end=None, topk_idx=None,
-        rows_per_expert=None, weights=None, expert_end=None, expert_load=None, sent_idx=None, cargo=None
+        rows_per_expert=None, weights=None, expert_end=None, expert_load=None, sent_idx=None,
+        extras=None
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -115,7 +117,7 @@ impl Plan {
         expert_end: Option<(Object, usize)>,
         expert_load: Option<&Object>,
         sent_idx: Option<&Object>,
-        cargo: Option<Cargo>,
+        extras: Option<ScalesAndPayloadArgs>,
     ) -> PyResult<Self> {
         let reader = &native.get().reader;
         let request = Request::read(reader, request)?;
@@ -138,8 +140,8 @@ impl Plan {
             sent_idx: sent_idx.as_ref(),
         };
         let plan_options = interop::copy_tables(request.options(), copies);
-        let mut loaded = cargo.map(|cargo| cargo.read(reader, false)).transpose()?;
-        let options = dispatch_options(&mut scales, loaded.as_mut(), padding);
+        let mut extras = extras.map(|extras| extras.read(reader, false)).transpose()?;
+        let options = dispatch_options(&mut scales, extras.as_mut(), padding);
         let plan = native.get().call(native.py(), launch, |group| {
             let own_layout = if counted.is_none() { request.layout(group)? } else { None };
             let layout = counted.map_or(&own_layout, |counted| &counted.layout);

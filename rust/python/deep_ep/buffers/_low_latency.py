@@ -16,7 +16,7 @@ from deep_ep.buffers._tuples import LowLatencyHandle as Handle
 from deep_ep.buffers._tuples import low_latency_plan_of, new_low_latency_handle
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry_ep import _native
-from ferry_ep._formats import Cargo, Form
+from ferry_ep._formats import FormatOptions, ScalesAndPayload
 from ferry_ep._native import Cast, ScaleLayout
 from ferry_ep._rank import collective, matrix
 from ferry_ep._torch import current_stream, dense, dense_rows, follow
@@ -111,23 +111,21 @@ class LowLatency(Base):
             refuse_extensions("low_latency_dispatch", extensions)
         sizes, hidden = (num_max_dispatch_tokens_per_rank, num_experts), matrix("x", x)
         experts, rows = outer = self._packed_shape(*sizes)
-        allocate, cargo = self._rank.allocate, None
+        allocate, extras = self._rank.allocate, None
         received: Rows
         if use_nvfp4:
             if use_fp8:
                 raise UsageError("use_nvfp4 needs use_fp8=False")
             refuse_extensions("low_latency_dispatch", {"use_ue8m0_for_sf": use_ue8m0_for_sf})
-            form = Form("nvfp4", None, _forks.one_global_scale(x_global_scale), "tiles")
-            output, tiles, _ = form.allocate(allocate, x, outer)
+            formats = FormatOptions("nvfp4", None, _forks.one_global_scale(x_global_scale), "tiles")
+            output, tiles, _ = formats.allocate(allocate, x, outer)
             assert tiles is not None
-            cargo, received = (
-                form.cargo(tiles, None),
-                (output.permute(1, 2, 0), _forks.swizzled(tiles)),
-            )
+            extras = formats.with_outputs(tiles, None)
+            received = output.permute(1, 2, 0), _forks.swizzled(tiles)
         elif use_fp8:
             if use_ue8m0 and not round_scale:
                 raise UsageError("use_ue8m0 needs round_scale")
-            # This is `Form.allocate` written out, since every decoding step spends host time here.
+            # This is `FormatOptions.allocate` written out, since every decoding step spends host time here.
             if use_ue8m0:
                 kind, columns, scale_type = Cast.FP8_UE8M0, -(-hidden // 512), torch.int32
             else:
@@ -137,14 +135,14 @@ class LowLatency(Base):
             output = allocate(
                 (experts, rows, hidden), (rows * hidden, hidden, 1), torch.float8_e4m3fn
             )
-            cargo, received = Cargo(kind, scales, _COLUMNS), (output, scales)
+            extras, received = ScalesAndPayload(kind, scales, _COLUMNS), (output, scales)
         else:
             received = output = allocate(
                 (experts, rows, hidden), (rows * hidden, hidden, 1), x.dtype
             )
         statistics = (cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
         return received, *self._dispatch_packed(
-            x, topk_idx, (*sizes, hidden), output, cargo, statistics, async_finish, return_recv_hook
+            x, topk_idx, (*sizes, hidden), output, extras, statistics, async_finish, return_recv_hook
         )
 
     @collective
@@ -168,27 +166,23 @@ class LowLatency(Base):
         `tokens`, but with `swizzle_scales` the scales arrive as they do with `use_nvfp4`.
         """
         sizes, hidden = (num_max_dispatch_tokens_per_rank, num_experts), 2 * matrix("x", x)
-        form = Form(
+        formats = FormatOptions(
             scales=_forks.scale_words(x, x_scales),
             scale_layout="tiles" if swizzle_scales else "rows",
             payload=None if per_token_scale is None else per_token_scale.reshape(len(x), 1),
         )
-        output, scales, payload = form.allocate(self._rank.allocate, x, self._packed_shape(*sizes))
+        outer = self._packed_shape(*sizes)
+        output, scales, payload = formats.allocate(self._rank.allocate, x, outer)
         assert scales is not None
-        received = (
-            output,
-            _forks.swizzled(scales) if swizzle_scales else scales.view(x_scales.dtype),
-        )
-        cargo = form.cargo(scales, payload)
-        return received if payload is None else (
-            *received,
-            payload[..., 0],
-        ), *self._dispatch_packed(
+        arrived = _forks.swizzled(scales) if swizzle_scales else scales.view(x_scales.dtype)
+        received = (output, arrived) if payload is None else (output, arrived, payload[..., 0])
+        extras = formats.with_outputs(scales, payload)
+        return received, *self._dispatch_packed(
             x,
             topk_idx,
             (*sizes, hidden),
             output,
-            cargo,
+            extras,
             (None, None),
             async_finish,
             return_recv_hook,
@@ -210,7 +204,7 @@ class LowLatency(Base):
         topk_idx: Tensor,
         sizes: tuple[int, int, int],
         output: Tensor,
-        cargo: Cargo | None,
+        extras: ScalesAndPayload | None,
         statistics: tuple[Tensor | None, Tensor | None],
         async_finish: bool,
         return_recv_hook: bool,
@@ -237,7 +231,7 @@ class LowLatency(Base):
             max_tokens=tokens,
             experts=num_experts,
             output=output,
-            cargo=cargo,
+            extras=extras,
             rows_per_expert=counts,
             source_token=sources,
             source_range=ranges,
@@ -249,7 +243,7 @@ class LowLatency(Base):
         if strided is not None:
             self._follow_with(strided, async_finish, return_recv_hook)
         event = (
-            self._event((x, topk_idx, output, cargo, counts, handle, load, waits, strided))
+            self._event((x, topk_idx, output, extras, counts, handle, load, waits, strided))
             if async_finish
             else EventOverlap()
         )

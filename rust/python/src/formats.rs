@@ -45,9 +45,9 @@ pub enum ScaleLayout {
     Tiles,
 }
 
-/// `ferry_ep._formats.Cargo`, with torch's tensors.
+/// `ferry_ep._formats.ScalesAndPayload`, with torch's tensors.
 #[derive(FromPyObject)]
-pub struct Cargo<'py> {
+pub struct ScalesAndPayloadArgs<'py> {
     cast: Option<Cast>,
     global_scale: Option<Object<'py>>,
     sent_scales: Option<Object<'py>>,
@@ -57,8 +57,8 @@ pub struct Cargo<'py> {
     payload: Option<Object<'py>>,
 }
 
-/// The same with Ferry's tensors.
-pub struct Loaded {
+/// [`ScalesAndPayloadArgs`] with its tensors read.
+pub struct ScalesAndPayload {
     cast: Option<RowFormat>,
     global_scale: Option<Tensor>,
     sent_scales: Option<Tensor>,
@@ -67,16 +67,16 @@ pub struct Loaded {
     payload: Option<(Tensor, Tensor)>,
 }
 
-impl<'py> Cargo<'py> {
+impl<'py> ScalesAndPayloadArgs<'py> {
     /// `is_packed` says that the outputs have a dimension for the experts, as in low-latency mode.
-    pub fn read(&self, reader: &Reader, is_packed: bool) -> PyResult<Loaded> {
+    pub fn read(&self, reader: &Reader, is_packed: bool) -> PyResult<ScalesAndPayload> {
         let read_scales = match is_packed && self.layout == ScaleLayout::Columns {
             true => Reader::packed_scales,
             false => Reader::read,
         };
         let scales = self.scales.as_ref().map(|it| read_scales(reader, "the output's scales", it));
         let sent_payload = reader.optional("payload", self.sent_payload.as_ref())?;
-        Ok(Loaded {
+        Ok(ScalesAndPayload {
             cast: self.cast.map(RowFormat::from),
             global_scale: reader.optional("the global scale", self.global_scale.as_ref())?,
             sent_scales: reader.optional("the scales", self.sent_scales.as_ref())?,
@@ -92,7 +92,7 @@ impl<'py> Cargo<'py> {
     }
 }
 
-impl Loaded {
+impl ScalesAndPayload {
     pub fn add_to<'a>(&'a mut self, options: DispatchOptions<'a>) -> DispatchOptions<'a> {
         let options = match (&mut self.scales, self.cast, &self.sent_scales) {
             (Some(scales), Some(format), _) => options.cast(format, scales),
