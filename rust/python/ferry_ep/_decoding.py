@@ -14,13 +14,13 @@ from ferry_ep._formats import Format, FormatOptions, Layout
 from ferry_ep._operator import (
     RANKS,
     Caller,
-    Held,
+    PlanOwner,
     fake_allocator,
     fake_handle,
-    held_by,
     is_count,
     new_operator,
     or_empty,
+    owner_in_group,
 )
 from ferry_ep._rank import Rank, collective, matrix
 from ferry_ep._results import LowLatency, LowLatencyPlan, Packed, Pending, Ready
@@ -31,7 +31,7 @@ _NO_GRADIENT = "low-latency calls have no gradient, so detach the inputs or use 
 
 
 @dataclass
-class _Step(Held):
+class _Step(PlanOwner):
     plan: _native.LowLatencyPlan
 
 
@@ -123,7 +123,7 @@ def _queue_combine(
 
 
 def _combine(x: Tensor, weights: Tensor, handle: Tensor, is_fp8: bool, group: int) -> Tensor:
-    return _queue_combine(held_by(handle, _Step, group), x, weights, is_fp8)[0]
+    return _queue_combine(owner_in_group(handle, _Step, group), x, weights, is_fp8)[0]
 
 
 _dispatch_operator = new_operator("_low_latency_dispatch", _dispatch, _fake_dispatch)
@@ -305,7 +305,7 @@ class Decoding(Caller):
         ready: Ready | None,
         is_split: bool,
     ) -> Pending[Tensor]:
-        step = held_by(plan._handle, _Step, self._number)
+        step = owner_in_group(plan._handle, _Step, self._number)
         output, in_flight = _queue_combine(step, x, weights, bool(fp8), ready, is_split)
         return Pending(output, self._receiver(in_flight))
 

@@ -23,7 +23,7 @@ from ferry_ep._untraced import untraced
 from ferry_ep.errors import ArgumentError
 
 Run = TypeVar("Run", bound=Callable[..., Any])
-Kind = TypeVar("Kind", bound="Held")
+Kind = TypeVar("Kind", bound="PlanOwner")
 
 _numbers = itertools.count()
 RANKS: "weakref.WeakValueDictionary[int, Rank]" = weakref.WeakValueDictionary()
@@ -55,13 +55,13 @@ class Caller(Member):
 
 
 @dataclass
-class Held(Owner):
-    """The base of what a handle stands for."""
+class PlanOwner(Owner):
+    """What a handle stands for: a plan, which a subclass adds, and the rank that made it."""
 
     rank: Rank
 
 
-def held_by(handle: Tensor, kind: type[Kind], group: int) -> Kind:
+def owner_in_group(handle: Tensor, kind: type[Kind], group: int) -> Kind:
     owner = owner_of(handle, kind)
     if owner is None:
         raise ArgumentError("the plan: it is a copy of one that has been dropped")

@@ -12,12 +12,12 @@ from ferry_ep import _native
 from ferry_ep._formats import FormatOptions
 from ferry_ep._operator import (
     RANKS,
-    Held,
+    PlanOwner,
     fake_allocator,
     fake_handle,
-    held_by,
     new_operator,
     or_empty,
+    owner_in_group,
 )
 from ferry_ep._rank import BY_RANK, ONCE, ZERO_ALL, ZERO_GAPS, PlanRequest, matrix
 from ferry_ep._tickets import new_ticket
@@ -25,7 +25,7 @@ from ferry_ep._torch import dense_rows
 
 
 @dataclass
-class _Route(Held):
+class _Route(PlanOwner):
     """What a handle stands for."""
 
     plan: _native.Plan
@@ -191,7 +191,7 @@ def _combine_operator(name: str, is_fp8: bool) -> Callable[..., Tensor]:
         group: int,
     ) -> Tensor:
         """`zeroes_tail` repeats the dispatch's, since a compiler cannot look into a handle."""
-        route = held_by(handle, _Route, group)
+        route = owner_in_group(handle, _Route, group)
         output = route.rank.empty(tokens, matrix("x", x), x.dtype)
         weights = None if weights is None else weights.contiguous()
         launch, order = (route.rank.stream(), 0), ONCE if rounds_once else BY_RANK
@@ -231,7 +231,7 @@ def _combine_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 def _used_rows(weights: Tensor, handle: Tensor, group: int) -> Tensor:
     """Whether each row comes before the tail, in the shape of `weights`."""
-    route = held_by(handle, _Route, group)
+    route = owner_in_group(handle, _Route, group)
     rank, table = route.rank, "expert_begin" if route.per_expert else "source_end"
     ends = rank.vector(route.local_experts + 1 if route.per_expert else rank.ranks)
     route.plan.copy((rank.stream(), 0), [(table, ends)])
@@ -239,7 +239,7 @@ def _used_rows(weights: Tensor, handle: Tensor, group: int) -> Tensor:
 
 
 def _dispatch_again(x: Tensor, handle: Tensor, rows: int, group: int) -> Tensor:
-    route = held_by(handle, _Route, group)
+    route = owner_in_group(handle, _Route, group)
     moved = route.rank.with_outputs(route.plan.rows, dense_rows(x), None, not route.per_expert)
     route.plan.dispatch((route.rank.stream(), 0), moved, route.padding)
     return moved[1]
@@ -248,7 +248,7 @@ def _dispatch_again(x: Tensor, handle: Tensor, rows: int, group: int) -> Tensor:
 def _move_weights(
     weights: Tensor, handle: Tensor, shape: Sequence[int], is_back: bool, group: int
 ) -> Tensor:
-    route, weights = held_by(handle, _Route, group), weights.contiguous()
+    route, weights = owner_in_group(handle, _Route, group), weights.contiguous()
     launch = (route.rank.stream(), 0)
     if is_back and not route.per_expert:
         weights = route.rank.local_weights(route.plan, launch, weights, route.id_type)
