@@ -1,5 +1,7 @@
 """DeepEP's configurations and size hints, and what Ferry allocates for them."""
 
+from numbers import Real
+
 from deep_ep._checks import require
 
 MAX_TOPK = 32
@@ -59,6 +61,11 @@ def default_config(sms: int, ranks: int, is_combine: bool) -> Config:
     """DeepEP's default. A number of ranks that its table lacks gets the next larger row."""
     row = min((row for row in _CHUNKS if row >= ranks), default=max(_CHUNKS))
     return Config(sms, *_CHUNKS[row][is_combine])
+
+
+def expected_bytes(size: object) -> int | None:
+    """A buffer's `num_bytes` or `num_nvl_bytes` as `Options.expected_bytes`, if it gives a size."""
+    return int(float(size)) if isinstance(size, Real) and 0 < float(size) < 1 << 62 else None
 
 
 def low_latency_hint(tokens: int, hidden: int, ranks: int, experts: int) -> int:

@@ -1,5 +1,6 @@
 """The low-latency methods of `Buffer`."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -59,6 +60,7 @@ def _is_dense(tensor: object) -> bool:
 
 class LowLatency(Base):
     low_latency_mode: bool
+    # The tensor that the next combine with `zero_copy` reads.
     _combine_buffer: Tensor | None = None
 
     @staticmethod
@@ -343,6 +345,17 @@ class LowLatency(Base):
             tensor = self._rank.empty(experts * rows, hidden, torch.bfloat16)
         self._combine_buffer = tensor.view(experts, rows, hidden)
         return self._combine_buffer
+
+    def suspend(self) -> None:
+        # The buffer's own reference to a zero-copy tensor must not be what refuses the call.
+        last = self._combine_buffer
+        if last is None or not self._rank.arena.holds(last.data_ptr()):
+            return super().suspend()
+        kept, last, self._combine_buffer = weakref.ref(last), None, None
+        try:
+            super().suspend()
+        finally:
+            self._combine_buffer = kept()
 
     def _receive(
         self, in_flight: _native.InFlight, launch: "_native.LaunchConfig", strided: _Strided | None

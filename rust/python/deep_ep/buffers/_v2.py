@@ -85,7 +85,8 @@ class V2(Base):
 
         def options() -> Options:
             self.num_bytes = num_bytes or _sizes.elastic_hint(peers.size, *shape)
-            return Options(timeout=_timeout(num_cpu_timeout_secs, num_gpu_timeout_secs))
+            timeout = _timeout(num_cpu_timeout_secs, num_gpu_timeout_secs)
+            return Options(timeout=timeout, expected_bytes=_sizes.expected_bytes(self.num_bytes))
 
         self._join(peers, options, explicitly_destroy)
         self._streams.holds_inputs = os.environ.get("EP_AVOID_RECORD_STREAM", "") not in ("", "0")
@@ -115,7 +116,7 @@ class V2(Base):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """The default of `num_bytes`. The memory that Ferry allocates does not depend on it."""
+        """The default of `num_bytes`. It limits no call, but a small one saves staging memory."""
         return _sizes.elastic_hint(
             Peers(group).size, num_max_tokens_per_rank, hidden, num_topk, use_fp8_dispatch
         )

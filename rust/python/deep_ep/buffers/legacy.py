@@ -38,9 +38,10 @@ _GROUP = 8
 class Buffer(LowLatency, Masks):
     """One rank's handle to a group, for normal and low-latency calls of any shape.
 
-    Only a low-latency buffer's `num_rdma_bytes` sizes anything. The arguments about queue pairs,
-    NVLink and fabrics are accepted, and change nothing. `absent`, and an invitation as the `group`,
-    are as for `ferry_ep.Group`.
+    `num_rdma_bytes` sizes the room for low-latency calls. `num_nvl_bytes` limits no call, but a
+    small one saves staging memory. With `allow_mnnvl` or `use_fabric`, a node may span hosts.
+    `num_qps_per_rank` and `allow_nvlink_for_low_latency_mode` change nothing. `absent`, and an
+    invitation as the `group`, are as for `ferry_ep.Group`.
     """
 
     num_sms = 20
@@ -72,13 +73,16 @@ class Buffer(LowLatency, Masks):
 
         def options() -> Options:
             common = Options(
-                masking=bool(enable_shrink), allows_mnnvl=bool(allow_mnnvl or use_fabric)
+                masking=bool(enable_shrink),
+                expected_bytes=_sizes.expected_bytes(num_nvl_bytes),
+                allows_mnnvl=bool(allow_mnnvl or use_fabric),
             )
             if not low_latency_mode:
                 return common
             require(num_rdma_bytes > 0, "low_latency_mode needs num_rdma_bytes")
             room = _sizes.low_latency_room(num_rdma_bytes, set().union(*hinted))
-            return common._replace(low_latency=room)
+            # Without `num_nvl_bytes`, such a buffer is not meant for normal-mode calls.
+            return common._replace(low_latency=room, expected_bytes=common.expected_bytes or 0)
 
         self._join(peers, options, explicitly_destroy)
         self._workspaces: tuple[Workspace, ...] = (
@@ -139,7 +143,7 @@ class Buffer(LowLatency, Masks):
     def destroy(self) -> None:
         """Waits for this rank's calls, leaves the group, and gives its memory back."""
         if self.explicitly_destroy:
-            self._workspaces = ()
+            self._workspaces, self._combine_buffer = (), None
         super().destroy()
 
     @collective
