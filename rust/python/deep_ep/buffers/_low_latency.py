@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from deep_ep._checks import Rows, UsageError, refuse_extensions
 from deep_ep._sizes import low_latency_hint
 from deep_ep.buffers import _forks
 from deep_ep.buffers._base import Base
+from deep_ep.buffers._strided import StridedOutputs, is_dense
 from deep_ep.buffers._tuples import LowLatencyHandle as Handle
 from deep_ep.buffers._tuples import low_latency_plan_of, new_low_latency_handle
 from deep_ep.utils.event import EventHandle, EventOverlap
@@ -24,38 +24,6 @@ from ferry_ep._torch import current_stream, dense, dense_rows, follow
 
 _COLUMNS = ScaleLayout.COLUMNS
 Hook = Callable[[], None] | None
-
-
-class _Strided:
-    """The outputs of a call that are views with gaps, which kernels cannot write.
-
-    Kernels write a contiguous stand-in for each, and `write_back` follows them on their stream.
-    """
-
-    def __init__(self) -> None:
-        self.writes: list[tuple[Callable[[Tensor], object], Tensor]] = []
-        self.stream: torch.cuda.Stream | None = None
-
-    def stand_in(self, name: str, tensor: Any, is_added_to: bool) -> Any:
-        if _is_dense(tensor):
-            return tensor
-        if any(
-            size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        ):
-            raise UsageError(f"{name}: its strides are {tensor.stride()}, so its elements overlap")
-        stand_in = tensor.new_zeros(tensor.shape)
-        self.writes.append((tensor.add_ if is_added_to else tensor.copy_, stand_in))
-        return stand_in
-
-    def write_back(self) -> None:
-        on_stream = nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
-        with on_stream:
-            for write, stand_in in self.writes:
-                write(stand_in)
-
-
-def _is_dense(tensor: object) -> bool:
-    return not isinstance(tensor, Tensor) or tensor.is_contiguous()
 
 
 class LowLatency(Base):
@@ -219,8 +187,8 @@ class LowLatency(Base):
         ranges = allocate((experts, ranks), (ranks, 1), torch.int64)
         load, waits = statistics
         x, topk_idx, strided = dense_rows(x), dense(topk_idx), None
-        if not ((load is None or _is_dense(load)) and (waits is None or _is_dense(waits))):
-            strided = _Strided()
+        if not ((load is None or is_dense(load)) and (waits is None or is_dense(waits))):
+            strided = StridedOutputs()
             load = strided.stand_in("cumulative_local_expert_recv_stats", load, True)
             waits = strided.stand_in("dispatch_wait_recv_cost_stats", waits, True)
 
@@ -299,15 +267,15 @@ class LowLatency(Base):
             x = self._combine_buffer
         ready = None
         if overlap:
-            if not _is_dense(x):
+            if not is_dense(x):
                 raise UsageError("x: with overlap it must be contiguous, as it is not yet complete")
             ready = _forks.ready_counters(
                 comp_signal, block_m, threshold, num_sms, src_signals, src_signal_expect_value
             )
         x, topk_idx, topk_weights = dense(x), dense(topk_idx), dense(topk_weights)
         sums, waits, strided = out, combine_wait_recv_cost_stats, None
-        if not ((out is None or _is_dense(out)) and (waits is None or _is_dense(waits))):
-            strided = _Strided()
+        if not ((out is None or is_dense(out)) and (waits is None or is_dense(waits))):
+            strided = StridedOutputs()
             sums = strided.stand_in("out", out, False)
             waits = strided.stand_in("combine_wait_recv_cost_stats", waits, True)
         if out is None or sums is None:
@@ -358,14 +326,17 @@ class LowLatency(Base):
             self._combine_buffer = kept()
 
     def _receive(
-        self, in_flight: _native.InFlight, launch: "_native.LaunchConfig", strided: _Strided | None
+        self,
+        in_flight: _native.InFlight,
+        launch: "_native.LaunchConfig",
+        strided: StridedOutputs | None,
     ) -> None:
         """The hook. It is a method so that a hook keeps its buffer open."""
         in_flight.receive(launch)
         if strided is not None:
             strided.write_back()
 
-    def _follow_with(self, strided: _Strided, is_async: bool, is_split: bool) -> None:
+    def _follow_with(self, strided: StridedOutputs, is_async: bool, is_split: bool) -> None:
         """Queues the writes to strided outputs behind the call, or leaves them to its hook."""
         gpu = self._rank.gpu
         if gpu is not None:
