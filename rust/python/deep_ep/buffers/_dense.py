@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 
 from deep_ep._checks import UsageError, require, version
+from deep_ep._sizes import MAX_TOPK
 from ferry_ep import _native
 from ferry_ep._rank import Rank, matrix
 from ferry_ep._torch import dense
 from ferry_ep._untraced import untraced
-
-# The most experts that a token can have.
-_MAX_TOPK = 32
 
 
 @untraced
@@ -112,5 +110,5 @@ def _slots_for(routing_map: Tensor) -> int:
     unless the map is still as `indices_to_map` made it.
     """
     topk, made_at = getattr(routing_map, "_topk", (None, None))
-    most = min(routing_map.shape[1], _MAX_TOPK)
+    most = min(routing_map.shape[1], MAX_TOPK)
     return min(topk, most) if topk and made_at == version(routing_map) else most
