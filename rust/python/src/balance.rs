@@ -28,8 +28,8 @@ impl ExpertMap {
         ferry::ExpertMap::in_order(num_experts, ranks).map(Self).map_err(raise)
     }
 
-    /// Evens out the nodes and then the ranks, for experts that get `load` rows each. `nodes` has the node
-    /// of each rank, and each rank has `spare_slots` for further copies.
+    /// Evens out the nodes and then the ranks, for experts that get `load` rows each. `nodes` has the
+    /// node of each rank, and each rank has `spare_slots` for further copies.
     #[staticmethod]
     fn balanced(load: Vec<f64>, nodes: Vec<usize>, spare_slots: usize) -> PyResult<Self> {
         ferry::ExpertMap::balanced(&load, &nodes, spare_slots).map(Self).map_err(raise)
@@ -71,7 +71,8 @@ impl ExpertMap {
     }
 }
 
-/// A [`ferry::Placement`]. It is locked only inside a call of its group, which runs without the GIL.
+/// A [`ferry::Placement`]. It is locked only inside a call of its group, which runs without the
+/// GIL.
 #[pyclass(frozen, module = "ferry_ep._native")]
 pub struct Placement {
     placement: Mutex<ferry::Placement>,
@@ -136,7 +137,8 @@ pub fn balance(
     })
 }
 
-/// Fetches the weights of `originals` into `copies`, or with `is_back` adds `copies` to `originals`.
+/// Fetches the weights of `originals` into `copies`, or with `is_back` adds `copies` to
+/// `originals`.
 #[pyfunction]
 pub fn move_copies(
     native: &NativeGroup,

@@ -208,7 +208,8 @@ impl NativeGroup {
         self.queue(py, launch, |group| group.set_masked(&ranks, to))
     }
 
-    /// Queues [`GroupExt::query_mask`]. It leaves a fault of the group's for the next call to raise.
+    /// Queues [`GroupExt::query_mask`]. It leaves a fault of the group's for the next call to
+    /// raise.
     fn query_mask(&self, py: Python<'_>, launch: LaunchConfig, mask: &Object) -> PyResult<()> {
         let mut mask = self.reader.read("mask_status", mask)?;
         let queue = || {

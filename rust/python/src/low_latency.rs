@@ -30,8 +30,8 @@ pub struct LowLatencyPlan {
 /// Queues a dispatch, or with `is_split` only its send half, which is then returned beside the
 /// plan.
 ///
-/// `rows_per_expert`, `source_token` and
-/// `source_range` receive the tables of [`ferry::LowLatencyPlan`] with those names.
+/// `rows_per_expert`, `source_token` and `source_range` receive the tables of
+/// [`ferry::LowLatencyPlan`] with those names.
 #[pyfunction]
 #[pyo3(signature = (
     group, launch, input, topk_idx, *, max_tokens, experts, output, extras, rows_per_expert,
@@ -110,7 +110,9 @@ pub struct ReadyArgs<'py> {
 #[pymethods]
 impl LowLatencyPlan {
     /// Queues a combine, or with `is_split` only its send half, which is then returned.
-    #[pyo3(signature = (launch, input, topk_idx, weights, *, output, wait_ns, is_split, is_fp8=false, ready=None))]
+    #[pyo3(signature = (
+        launch, input, topk_idx, weights, *, output, wait_ns, is_split, is_fp8=false, ready=None
+    ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn combine<'py>(
         this: &Bound<'py, Self>,

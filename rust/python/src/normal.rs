@@ -228,7 +228,9 @@ impl Plan {
     }
 
     /// `slot_rows` is the table of [`interop::with_slot_rows`], which the caller must have checked.
-    #[pyo3(signature = (launch, input, output, weights, biases, order, slot_rows=None, is_fp8=false))]
+    #[pyo3(signature = (
+        launch, input, output, weights, biases, order, slot_rows=None, is_fp8=false
+    ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's arguments")]
     fn combine(
         &self,
