@@ -170,7 +170,8 @@ class Decoding(Caller):
         formats = FormatOptions(cast, scales, global_scale, scale_layout, payload)
         tokens = self._check_dispatch(x, topk_idx, num_experts, max_tokens, formats)
         if arrived is not None:
-            return self._dispatch_now(x, topk_idx, num_experts, tokens, formats, arrived, False).wait()
+            pending = self._dispatch_now(x, topk_idx, num_experts, tokens, formats, arrived, False)
+            return pending.wait()
         shape = (self._rank.count_local(num_experts), self.ranks * tokens)
         rows, counts, its_scales, its_payload, handle = _dispatch_operator(
             x,
@@ -254,7 +255,12 @@ class Decoding(Caller):
         return self._combine_now(x, plan, weights, fp8, ready, True)
 
     def _check_dispatch(
-        self, x: Tensor, topk_idx: Tensor, experts: int, max_tokens: int | None, formats: FormatOptions
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        experts: int,
+        max_tokens: int | None,
+        formats: FormatOptions,
     ) -> int:
         """Returns the most tokens of a rank."""
         if self._room is None:

@@ -75,7 +75,7 @@ def _dispatch_with(
     payload: Tensor | None,
     group: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """`_dispatch` with the fields of a `FormatOptions`. It also returns the scales and the payload."""
+    """`_dispatch` with the fields of `FormatOptions`. It also returns the scales and payload."""
     sizes = (experts, local_experts, alignment, max_rows, max_tokens, drops_overflow, zeroes_tail)
     formats = FormatOptions(cast, scales, global_scale, scale_layout, payload)
     results = _plan_and_dispatch(x, topk_idx, weights, sizes, formats, group)

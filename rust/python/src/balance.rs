@@ -28,8 +28,8 @@ impl ExpertMap {
         ferry::ExpertMap::in_order(num_experts, ranks).map(Self).map_err(raise)
     }
 
-    /// Evens out the nodes and then the ranks, for experts that get `load` rows each. `nodes` has the
-    /// node of each rank, and each rank has `spare_slots` for further copies.
+    /// Evens out the nodes and then the ranks, for experts that get `load` rows each. `nodes` has
+    /// the node of each rank, and each rank has `spare_slots` for further copies.
     #[staticmethod]
     fn balanced(load: Vec<f64>, nodes: Vec<usize>, spare_slots: usize) -> PyResult<Self> {
         ferry::ExpertMap::balanced(&load, &nodes, spare_slots).map(Self).map_err(raise)

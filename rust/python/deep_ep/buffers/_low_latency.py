@@ -95,7 +95,7 @@ class LowLatency(Base):
         elif use_fp8:
             if use_ue8m0 and not round_scale:
                 raise UsageError("use_ue8m0 needs round_scale")
-            # This is `FormatOptions.allocate` written out, since every decoding step spends host time here.
+            # This is `FormatOptions.allocate` written out, to save host time in each decoding step.
             if use_ue8m0:
                 kind, columns, scale_type = Cast.FP8_UE8M0, -(-hidden // 512), torch.int32
             else:
@@ -112,7 +112,14 @@ class LowLatency(Base):
             )
         statistics = (cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
         return received, *self._dispatch_packed(
-            x, topk_idx, (*sizes, hidden), output, extras, statistics, async_finish, return_recv_hook
+            x,
+            topk_idx,
+            (*sizes, hidden),
+            output,
+            extras,
+            statistics,
+            async_finish,
+            return_recv_hook,
         )
 
     @collective
