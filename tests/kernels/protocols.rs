@@ -20,7 +20,8 @@ fn both_ways(executor: Executor, scenario: layer::Scenario) -> Result<()> {
         .check(executor)
 }
 
-/// Peers store to a lent output. In a whole layer, the next call's own waits would hide a late store.
+/// Unless a dispatch is eager, peers store straight to a lent output. In a whole layer, the next
+/// call's own waits would hide a late store.
 fn a_lent_output_is_complete_when_dispatch_ends(executor: Executor) -> Result<()> {
     let outcome = executor.run(SMALL.ranks, &SMALL.options().sms(2), |group| {
         let (device, rank, routing) = (group.device().clone(), group.rank(), SMALL.routing(0));
@@ -32,7 +33,8 @@ fn a_lent_output_is_complete_when_dispatch_ends(executor: Executor) -> Result<()
         let input = device.upload(&rows, tokens, 64)?;
         let expected: Vec<u8> = routing.rank_plan(rank).rows.into_iter().flat_map(row_of).collect();
         let mut output = group.lend(plan.rows(), 64, DType::U8)?;
-        for _ in 0..4 {
+        for is_eager in [[false; 4], [true; 4]].concat() {
+            group.set_eager(is_eager);
             output.fill(POISON)?;
             group.dispatch(&plan, &input, &mut output, DispatchOptions::default())?;
             ensure!(output.read::<u8>()? == expected, "the dispatched rows are wrong");
