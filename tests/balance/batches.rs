@@ -38,6 +38,9 @@ fn plan(on: Executor, routing: &Routing, spare: usize, masked: &[usize]) -> Resu
     let all = on.run(ranks, &options, play)?;
     let Planned { mapping, load, nodes, .. } = all.iter().flatten().next().unwrap();
 
+    let has_copy = |&rank: &usize| mapping[rank * spare..][..spare].iter().any(|&id| id != -1);
+    ensure!(!masked.iter().any(has_copy), "a masked rank has a copy in {mapping:?}");
+
     let own = routing.experts().div_ceil(ranks);
     let mut rows = vec![0; ranks];
     for (source, planned) in

@@ -127,9 +127,8 @@ fn the_doctor_times_every_pair() -> Result<()> {
     expect_eq!(report["link"]["value"], json!("libfabric"));
     expect_eq!(report["ranks"][0]["port"]["value"], json!("lo"));
     let pairs = report["pairs"].as_array().context("there are no pairs")?;
-    let timed = pairs
-        .iter()
-        .filter(|pair| pair["link"] == "libfabric" && pair["gbps"][0].as_f64() > Some(0.0));
-    ensure!(timed.count() > 0, "{pairs:?}");
+    let over_link: Vec<&Value> = pairs.iter().filter(|pair| pair["link"] == "libfabric").collect();
+    let are_timed = over_link.iter().all(|pair| pair["gbps"][0].as_f64() > Some(0.0));
+    ensure!(!over_link.is_empty() && are_timed, "{pairs:?}");
     Ok(())
 }
