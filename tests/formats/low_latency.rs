@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ferry::{DType, Group, ReturnPath, RowFormat, ScaleLayout};
 use ferry_scenarios::step::{self, CombineIds, Form, READY, Scenario, Step, WAYS};
-use ferry_test_support::{Executor, Pattern, Slab, failure, on_every_topology};
+use ferry_test_support::{Executor, Pattern, Slab, failed_in, failure, on_every_topology};
 
 use super::FORMATS;
 
@@ -29,7 +29,7 @@ fn each(on: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<(
             (0..2).try_for_each(|way| scenario.check_way(group, WAYS[way], way))
         };
         let outcome = on.run(scenario.ranks, &scenario.options(), play);
-        outcome.map(drop).map_err(|error| anyhow::anyhow!("{error:#}\nin {scenario:?}"))
+        outcome.map(drop).map_err(failed_in(scenario))
     })
 }
 

@@ -7,8 +7,8 @@ use ferry::interop::dense::{self, Choices, PlanSummary, Probs};
 use ferry::{DType, Group, Plan, PlanOptions, Tensor};
 use ferry_reference::{ExpertPlan, Routing, Token};
 use ferry_test_support::{
-    Executor, Pattern, Slab, failure, finish_calls, id_bytes, on_both_executors, on_every_topology,
-    options, random_weights,
+    Executor, Pattern, Slab, failed_in, failure, finish_calls, id_bytes, on_both_executors,
+    on_every_topology, options, random_weights,
 };
 use googletest::prelude::{contains_substring, expect_eq, expect_that};
 
@@ -77,7 +77,7 @@ impl Scenario {
             let (ids, weights) = self.check_gathering(group, &routing)?;
             self.check_plan(group, &routing, &ids, &weights)
         });
-        outcome.map(drop).with_context(|| format!("{self:?}"))
+        outcome.map(drop).map_err(failed_in(self))
     }
 
     /// The probability with which `token` goes to `expert`.

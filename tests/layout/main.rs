@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use ferry::{DType, Error, Group};
 use ferry_reference::Routing;
 use ferry_test_support::{
-    Executor, Pattern, Slab, check_property, id_bytes, on_both_executors, options,
+    Executor, Pattern, Slab, check_property, failed_in, id_bytes, on_both_executors, options,
 };
 use proptest::sample::select;
 
@@ -43,8 +43,8 @@ impl Scenario {
                     )
                 })
             })
-            .with_context(|| format!("{self:?}"))?;
-        Ok(())
+            .map(drop)
+            .map_err(failed_in(self))
     }
 }
 

@@ -3,10 +3,10 @@
 mod calls;
 mod expected;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use ferry::{DType, Group, GroupOptions, Padding, RowFormat};
 use ferry_reference::Routing;
-use ferry_test_support::{Executor, Memory, Pattern, Slab, capture, options};
+use ferry_test_support::{Executor, Memory, Pattern, Slab, capture, failed_in, options};
 
 pub use calls::Layer;
 
@@ -132,8 +132,7 @@ impl Scenario {
     pub fn check(self, executor: Executor) -> Result<()> {
         let options = if executor.nodes.is_some() { self.options_across() } else { self.options() };
         let outcome = executor.run(self.ranks, &options, |group| self.check_rank(group));
-        // The harness shows only an error's outermost context, so the causes go into that.
-        outcome.map(drop).map_err(|error| anyhow!("{error:#}\nin {self:?}"))
+        outcome.map(drop).map_err(failed_in(self))
     }
 
     /// Runs this rank's part of the layer in an existing group.

@@ -10,7 +10,7 @@ use ferry_reference::{
     tiled_index,
 };
 use ferry_test_support::{
-    Executor, Memory, Pattern, Slab, finish_calls, id_bytes, options, random_bytes, random_reals,
+    Executor, Memory, Pattern, Slab, failed_in, finish_calls, id_bytes, options, random_bytes, random_reals,
     random_weights, rng, with_real,
 };
 
@@ -128,10 +128,8 @@ impl Scenario {
 
     /// Runs the step in a new group of threads.
     pub fn check(self, executor: Executor) -> Result<()> {
-        executor
-            .run(self.ranks, &self.options(), |group| self.check_rank(group))
-            .map(drop)
-            .with_context(|| format!("{self:?}"))
+        let outcome = executor.run(self.ranks, &self.options(), |group| self.check_rank(group));
+        outcome.map(drop).map_err(failed_in(self))
     }
 
     /// Runs this rank's part of the step in an existing group, in each of the [`WAYS`].

@@ -11,7 +11,7 @@ mod slab;
 pub use data::{
     Pattern, check_property, id_bytes, random_bytes, random_reals, random_weights, rng,
 };
-pub use outcomes::{failure, finish_calls, host};
+pub use outcomes::{failed_in, failure, finish_calls, host};
 pub use processes::{Job, Process, free_address, in_parallel};
 pub use ranks::{Executor, ExecutorKind, capture, options};
 pub use simulator::{Hosts, for_each_seed, simulation, simulation_options};

@@ -1,6 +1,8 @@
 //! Finding out how calls ended. On a GPU a call's error shows only at a later synchronisation.
 
-use anyhow::{Context, Result, ensure};
+use std::fmt::Debug;
+
+use anyhow::{Context, Result, anyhow, ensure};
 use ferry::{Error, Group};
 
 /// The name that errors give this machine.
@@ -17,6 +19,12 @@ pub fn failure<T>(
     let error =
         call(group).and_then(|_| group.synchronize()).err().context("the call succeeded")?;
     Ok(error.to_string().replace(&format!(" on {}", host()), ""))
+}
+
+/// Adds a test's `case` to its error. The harness prints only an error's outermost context, so
+/// `Context::context` would hide the cause.
+pub fn failed_in(case: impl Debug) -> impl FnOnce(anyhow::Error) -> anyhow::Error {
+    move |error| anyhow!("{error:#}\nin {case:?}")
 }
 
 /// Waits for the group's calls, and checks that they report an expert id out of range if and only
