@@ -13,6 +13,9 @@ use rustix::process::{Pid, Signal, getpid, kill_process};
 use crate::harm::{ALLOWANCE, TIMEOUT};
 use crate::replacement::{Loss, Story, collect, post};
 
+/// How long members keep trying to admit a newcomer, so that one that has failed hangs no test.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(120);
+
 const fn story(nodes: &'static [usize], lost: &'static [usize], loss: Loss) -> Story {
     Story { nodes, lost, loss, link: Link::Tcp }
 }
@@ -121,7 +124,7 @@ fn one_stopped_newcomer_and_one_living_predecessor_hold_up_no_other() -> Result<
         group.barrier().and_then(|()| group.remove(&[3]))?;
         kill_process(stopped, Signal::STOP)?;
         let start = Instant::now();
-        while group.masked().contains(&1) {
+        while group.masked().contains(&1) && start.elapsed() < 4 * TIMEOUT {
             group.set_masked(&[1, 2], false)?;
         }
         kill_process(stopped, Signal::KILL)?;
@@ -145,7 +148,9 @@ fn one_stopped_newcomer_and_one_living_predecessor_hold_up_no_other() -> Result<
             }
             _ => {}
         }
+        let start = Instant::now();
         while group.masked() != [2] {
+            ensure!(start.elapsed() < GIVE_UP_AFTER, "{:?} are still masked", group.masked());
             group.set_masked(&[3], false)?;
         }
         let found = group.straggler()?;
@@ -212,7 +217,9 @@ fn a_group_of_64_admits_a_whole_node() -> Result<()> {
         if let Some(absent) = story.lost.get(rank) {
             post(&format!("invitation {absent}"), &group.invite(*absent)?)?;
         }
+        let joined = Instant::now();
         while !group.masked().is_empty() {
+            ensure!(joined.elapsed() < GIVE_UP_AFTER, "{:?} are still masked", group.masked());
             thread::sleep(Duration::from_millis(500));
             let start = Instant::now();
             let admitted = group.admit(1)?;
