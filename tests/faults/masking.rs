@@ -93,11 +93,7 @@ fn graphs_outlive_every_loss(executor: Executor) -> Result<()> {
             for (graph, layer, slab) in &mut layers {
                 layer.check(group, slab, losses, |_, _| graph.replay())?;
             }
-            slab.poison();
-            step.describe(&mut slab, losses);
-            slab.upload()?;
-            step_graph.replay().and_then(|()| group.synchronize())?;
-            slab.verify()?;
+            step.check_replay(group, &mut slab, &step_graph, losses)?;
             if order.get(losses).is_none_or(|&rank| rank == group.rank()) {
                 break;
             }
@@ -149,9 +145,7 @@ fn a_replay_along_a_plan_from_before_the_loss_fails(executor: Executor) -> Resul
     let work = Work::new(4);
     let play = |group: &mut Group| {
         let mut slab = Slab::new(false);
-        let mut step = Step::new(work.step, WAYS[3], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
+        let mut step = Step::prepared(work.step, WAYS[3], group, &mut slab)?;
         let decoding = group.low_latency_dispatch(step.dispatch.request())?;
         // No row goes to the rank that will be lost.
         let layout = group.layout(&group.device().upload(&[0_i32], 1, 1)?, 4)?;

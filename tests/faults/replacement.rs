@@ -141,11 +141,7 @@ impl Story {
         self.serve(group, group.first_step())?;
 
         step.masked.clear();
-        slab.poison();
-        step.describe(&mut slab, 1);
-        slab.upload()?;
-        graph.replay().and_then(|()| group.synchronize())?;
-        slab.verify()
+        step.check_replay(group, &mut slab, &graph, 1)
     }
 
     /// Checks how the job's processes have ended.

@@ -64,9 +64,7 @@ impl Case {
         work.check(group, 0)?;
 
         let mut slab = Slab::new(false);
-        let mut step = Step::new(work.step, WAYS[1], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
+        let mut step = Step::prepared(work.step, WAYS[1], group, &mut slab)?;
         at(Point::BeforeDispatch);
         let sent = group.send_dispatch(step.dispatch.request())?;
         at(Point::BetweenHalves);

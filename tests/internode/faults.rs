@@ -28,9 +28,7 @@ pub fn refuse(group: &mut Group) -> Result<()> {
 /// between that call's halves.
 pub fn refuse_between_calls(group: &mut Group) -> Result<()> {
     let mut slab = Slab::new(false);
-    let mut step = step::Step::new(step::BASE, step::WAYS[1], group, &mut slab)?;
-    step.describe(&mut slab, 0);
-    slab.upload()?;
+    let mut step = step::Step::prepared(step::BASE, step::WAYS[1], group, &mut slab)?;
     for _ in 0..100 {
         group.barrier()?;
         refuse(group)?;
@@ -117,9 +115,7 @@ fn a_repeated_receive_is_an_error(executor: Executor) -> Result<()> {
         let done = Barrier::new(4);
         let outcomes = executor.run(4, &step::BASE.options(), |group| {
             let mut slab = Slab::new(false);
-            let mut step = step::Step::new(step::BASE, step::WAYS[1], group, &mut slab)?;
-            step.describe(&mut slab, 0);
-            slab.upload()?;
+            let mut step = step::Step::prepared(step::BASE, step::WAYS[1], group, &mut slab)?;
             let call = group.send_dispatch_owned(step.dispatch.request())?;
             if is_overtaken {
                 group.low_latency_dispatch(step.dispatch.request())?;

@@ -61,11 +61,7 @@ fn graphs_replay_harmlessly_while_suspended_and_rightly_afterwards(on: Executor)
                 layer.check(group, slab, round, |_, _| graph.replay())?;
             }
             for (graph, step, slab) in &mut steps {
-                slab.poison();
-                step.describe(slab, round);
-                slab.upload()?;
-                graph.replay().and_then(|()| group.synchronize())?;
-                slab.verify()?;
+                step.check_replay(group, slab, graph, round)?;
             }
             group.suspend()?;
             for graph in layers.iter().map(|it| &it.0).chain(steps.iter().map(|it| &it.0)) {
@@ -115,9 +111,7 @@ fn what_lies_in_the_memory_refuses_a_suspension_on_all_ranks(executor: Executor)
         RoundTrip::check(group, 0)?;
 
         let (way, mut slab) = (step::Way { split: true, memory: Memory::Caller }, Slab::new(false));
-        let mut step = Step::new(STEP, way, group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
+        let mut step = Step::prepared(STEP, way, group, &mut slab)?;
         let call = group.send_dispatch(step.dispatch.request())?;
         let error = failure(group, Group::suspend)?;
         ensure!(

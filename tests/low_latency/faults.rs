@@ -116,9 +116,7 @@ fn ranks_that_disagree_are_told_both_values(executor: Executor) -> Result<()> {
     );
     let errors = executor.run(2, &PAIR.options(), |group| {
         let mut slab = Slab::new(false);
-        let mut step = Step::new(PAIR, WAYS[group.rank()], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
+        let mut step = Step::prepared(PAIR, WAYS[group.rank()], group, &mut slab)?;
         failure(group, |group| step.queue(group))
     })?;
     expect_that!(
@@ -204,9 +202,7 @@ fn a_late_rank_does_not_trust_the_rows_of_a_lender_that_gave_up(executor: Execut
     let barrier = Barrier::new(2);
     let errors = executor.run(2, &PAIR.options().timeout(Duration::from_secs(2)), |group| {
         let mut slab = Slab::new(false);
-        let mut step = Step::new(PAIR, WAYS[2], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
+        let mut step = Step::prepared(PAIR, WAYS[2], group, &mut slab)?;
         let plan = group.low_latency_dispatch(step.dispatch.request())?;
         (group.rank() == 1).then(|| barrier.wait());
         let error = failure(group, |group| group.low_latency_combine(step.combine.request(&plan)));
@@ -224,9 +220,7 @@ fn a_replay_beyond_the_calls_in_flight_is_an_error(executor: Executor) -> Result
     executor
         .run(1, &alone.options(), |group| {
             let mut slab = Slab::new(false);
-            let mut step = Step::new(alone, WAYS[1], group, &mut slab)?;
-            step.describe(&mut slab, 0);
-            slab.upload()?;
+            let mut step = Step::prepared(alone, WAYS[1], group, &mut slab)?;
             let (graph, _) = group.device().clone().capture(|| dispatch(group, 1, 1, 8))?;
             let _unreceived = group.send_dispatch(step.dispatch.request())?;
             graph.replay()?;

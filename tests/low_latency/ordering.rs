@@ -200,9 +200,7 @@ fn waiting_time_is_charged_to_the_late_peer(executor: Executor) -> Result<()> {
     let (scenario, early) = (Scenario { ranks: 3, ..BASE }, Barrier::new(3));
     let waits = executor.run(3, &scenario.options(), |group| {
         let mut slab = Slab::new(false);
-        let mut step = Step::new(scenario, WAYS[1], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
+        let mut step = Step::prepared(scenario, WAYS[1], group, &mut slab)?;
         let mut wait_ns = group.device().upload(&[START; 3], 3, 1)?;
         if group.rank() == 1 {
             early.wait();
@@ -250,9 +248,7 @@ fn combine_serves_its_peers_in_turn(executor: Executor) -> Result<()> {
     let scenario = Scenario { ranks: 6, tokens: &[2, 16, 0, 9, 9, 1], ..BASE };
     let play = |group: &mut Group| {
         let (rank, routing, mut slab) = (group.rank(), scenario.routing(0), Slab::new(false));
-        let mut step = Step::new(scenario, WAYS[3], group, &mut slab)?;
-        step.describe(&mut slab, 0);
-        slab.upload()?;
+        let mut step = Step::prepared(scenario, WAYS[3], group, &mut slab)?;
         let plan = group.low_latency_dispatch(step.dispatch.request())?;
         let rows = |source| -> usize {
             routing.tokens(source).map(|token| routing.experts_on(token, rank).len()).sum()

@@ -90,13 +90,9 @@ impl Tour {
             [Pattern::Uniform, Pattern::OneRank, Pattern::Padded].into_iter().enumerate()
         {
             step.scenario.pattern = pattern;
-            slab.poison();
-            step.describe(&mut slab, seed);
-            slab.upload()?;
             let before = group.traffic()?.wire_rows;
-            graph.replay()?;
-            group.synchronize()?;
-            slab.verify().with_context(|| format!("a replayed step, {pattern:?}"))?;
+            step.check_replay(group, &mut slab, &graph, seed)
+                .with_context(|| format!("a replayed step, {pattern:?}"))?;
             let sent = group.traffic()?.wire_rows - before;
             let expected = wire_rows(
                 &step.scenario.routing(seed).without(&step.masked),

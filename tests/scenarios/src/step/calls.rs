@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use ferry::{
-    Cast, DType, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Ready, ReturnPath,
-    ScaleLayout, Tensor,
+    Cast, DType, Graph, Group, LowLatencyCombine, LowLatencyDispatch, LowLatencyPlan, Ready,
+    ReturnPath, ScaleLayout, Tensor,
 };
 use ferry_test_support::Slab;
 
@@ -155,6 +155,31 @@ impl Step {
                 place("source_range", experts, s.ranks, DType::I64)?,
             ],
         })
+    }
+
+    /// [`Step::new`], with the inputs for the seed 0 on the device.
+    pub fn prepared(s: Scenario, way: Way, group: &Group, slab: &mut Slab) -> Result<Self> {
+        let step = Self::new(s, way, group, slab)?;
+        step.describe(slab, 0);
+        slab.upload()?;
+        Ok(step)
+    }
+
+    /// Replays `graph`, which has captured this step, on the inputs for `seed`, and checks the
+    /// outputs.
+    pub fn check_replay(
+        &self,
+        group: &Group,
+        slab: &mut Slab,
+        graph: &Graph,
+        seed: usize,
+    ) -> Result<()> {
+        slab.poison();
+        self.describe(slab, seed);
+        slab.upload()?;
+        graph.replay()?;
+        group.synchronize()?;
+        slab.verify()
     }
 
     pub fn queue(&mut self, group: &mut Group) -> ferry::Result<()> {
