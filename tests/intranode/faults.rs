@@ -10,12 +10,11 @@ use ferry::{
     CombineOptions, DType, Device, DispatchOptions, Error, Group, Plan, PlanOptions, Rendezvous,
     Tensor,
 };
+use ferry_scenarios::round_trip::RoundTrip;
 use ferry_test_support::{
     Executor, Job, capture, failure, host, on_both_executors, on_every_topology, options,
 };
 use googletest::prelude::{contains_substring, each, eq, expect_eq, expect_that};
-
-use crate::lifetimes::RoundTrip;
 
 /// Every rank sends two tokens to every rank.
 fn plan_for(group: &mut Group, options: &PlanOptions) -> ferry::Result<Plan> {

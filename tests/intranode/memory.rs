@@ -4,12 +4,11 @@ use anyhow::{Context, Result, ensure};
 use ferry::interop::{self, Probe};
 use ferry::{DType, Error, Group, GroupOptions, Rendezvous};
 use ferry_scenarios::layer::{self, Layer};
+use ferry_scenarios::round_trip::RoundTrip;
 use ferry_scenarios::step::{self, Step};
 use ferry_test_support::{
     Executor, Memory, Slab, capture, failure, on_both_executors, on_every_topology, options,
 };
-
-use crate::lifetimes::RoundTrip;
 
 const RANKS: usize = 4;
 const MIB: usize = 1 << 20;
