@@ -167,21 +167,15 @@ fn a_copy_of_no_expert_of_the_node_is_named(on: Executor) -> Result<()> {
         let mapping = device.upload(&[-1, 7, -1], 3, 1)?;
         let (weights, mut copies) =
             (device.empty(2, 4, DType::F32)?, device.empty(1, 4, DType::F32)?);
-        let fetch = |group: &mut Group| group.fetch_weights(&mapping, 6, &weights, &mut copies);
-        let outcome = failure(group, |group| fetch_then_barrier(group, fetch))?;
+        // The ranks of other nodes learn of the fault only in their next call.
+        let outcome = failure(group, |group| {
+            group.fetch_weights(&mapping, 6, &weights, &mut copies).and_then(|()| group.barrier())
+        })?;
         let cause = "spare slot 0 of rank 1 names expert 7, which is not in that rank's node";
         ensure!(outcome.contains(cause), "{outcome}");
         Ok(())
     };
     on.run(3, &options(), play).map(drop)
-}
-
-/// The ranks of other nodes learn of a fault in their next call.
-fn fetch_then_barrier(
-    group: &mut Group,
-    fetch: impl FnOnce(&mut Group) -> ferry::Result<()>,
-) -> ferry::Result<()> {
-    fetch(group).and_then(|()| group.barrier())
 }
 
 on_every_topology! {

@@ -232,8 +232,7 @@ fn a_late_rank_is_masked_and_may_be_taken_back(executor: Executor) -> Result<()>
 fn the_survivors_and_a_replacement_form_a_new_group(executor: Executor) -> Result<()> {
     let (work, all_rendezvous) = (Work::new(3), Rendezvous::threads(3));
     let all_rendezvous = Mutex::new(all_rendezvous.into_iter().map(Some).collect::<Vec<_>>());
-    let options =
-        executor.nodes.iter().fold(work.options(), |options, nodes| options.link(nodes.1));
+    let options = executor.with_link(work.options());
     let play = |mut device, rendezvous: Rendezvous| {
         let rank = rendezvous.rank();
         let mut old = Group::join(&device, rendezvous, &options)?;

@@ -67,7 +67,7 @@ fn a_counter_that_stays_low_is_named(on: Executor) -> Result<()> {
     let options =
         |rank| scenario.options().timeout(Duration::from_secs(if rank == 1 { 1 } else { 60 }));
     let outcome = on.run_threads(3, |device, rendezvous| {
-        let options = on.nodes.into_iter().fold(options(rendezvous.rank()), |it, (_, link)| it.link(link));
+        let options = on.with_link(options(rendezvous.rank()));
         let group = &mut Group::join(&device, rendezvous, &options)?;
         let mut slab = Slab::new(false);
         let mut step = Step::new(scenario, WAYS[0], group, &mut slab)?;

@@ -1,7 +1,7 @@
 //! The formats in normal mode.
 
 use anyhow::{Result, ensure};
-use ferry::{CombineOptions, DType, DispatchOptions, Group, Link, Padding, PlanOptions, RowFormat};
+use ferry::{CombineOptions, DType, DispatchOptions, Group, Padding, PlanOptions, RowFormat};
 use ferry_scenarios::layer::{self, Order, Room, Scenario};
 use ferry_test_support::{
     Executor, Memory, Pattern, failure, on_both_executors, on_every_topology, options,
@@ -82,8 +82,7 @@ fn the_bytes_of_a_token_on_the_link(on: Executor) -> Result<()> {
         ensure!(sizes == [7392, 7392, 7224, 7392, 4032, 3808, 14336, 7616], "{sizes:?}");
         Ok(())
     };
-    let link = if on.is_gpu() { Link::Tcp } else { Link::Simulated(1) };
-    [on, on.across(2, link)].into_iter().try_for_each(|on| on.run(2, &options(), play).map(drop))
+    [on, on.spread(2, 1)].into_iter().try_for_each(|on| on.run(2, &options(), play).map(drop))
 }
 
 fn bad_options_are_refused_with_their_cause(on: Executor) -> Result<()> {

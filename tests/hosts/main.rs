@@ -28,20 +28,21 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 const SIZES: [usize; 3] = [2, 1, 2];
 const HOST_OF: [usize; 5] = [0, 0, 1, 2, 2];
 
-/// Joins once all processes have started, which a short timeout must not count.
+/// Waits until all processes have started, which a short timeout must not count.
+fn await_all(device: &Device, rendezvous: &Rendezvous, family: Family) -> Result<()> {
+    let (rank, ranks) = (rendezvous.rank(), rendezvous.ranks());
+    let first = Rendezvous::hosts(&family.rendezvous(29499), "secret", rank, ranks);
+    Group::join(device, first, &ferry_test_support::options().link(Link::Tcp))?;
+    Ok(())
+}
+
 fn join(
     device: &Device,
     rendezvous: Rendezvous,
     family: Family,
     options: GroupOptions,
 ) -> Result<Group> {
-    let first = Rendezvous::hosts(
-        &family.rendezvous(29499),
-        "secret",
-        rendezvous.rank(),
-        rendezvous.ranks(),
-    );
-    Group::join(device, first, &ferry_test_support::options().link(Link::Tcp))?;
+    await_all(device, &rendezvous, family)?;
     Ok(Group::join(device, rendezvous, &options.link(Link::Tcp))?)
 }
 
@@ -200,8 +201,7 @@ fn a_host_that_goes_deaf_during_the_set_up_is_named() -> Result<()> {
             let (_cluster, job) = Cluster::start(job, &SIZES, Family::V4)?;
             job.check(|device, rendezvous| {
                 let rank = rendezvous.rank();
-                let first = Rendezvous::hosts(&Family::V4.rendezvous(29499), "secret", rank, 5);
-                Group::join(&device, first, &ferry_test_support::options().link(Link::Tcp))?;
+                await_all(&device, &rendezvous, Family::V4)?;
                 // The bootstrap's first line in the log says that it listens for the link.
                 let strike = move || {
                     static STRUCK: Once = Once::new();

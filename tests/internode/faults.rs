@@ -14,7 +14,7 @@ use googletest::prelude::{contains_substring, each, expect_eq, expect_that, gtes
 
 /// Puts the even ranks on one node and the odd ranks on another.
 fn two_nodes(executor: Executor) -> Executor {
-    executor.across(2, if executor.is_gpu() { Link::Tcp } else { Link::Simulated(7) })
+    executor.spread(2, 7)
 }
 
 /// Makes a call with a bad argument, which must be refused.

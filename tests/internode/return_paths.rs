@@ -4,7 +4,7 @@ use std::sync::Barrier;
 
 use anyhow::Result;
 use ferry::interop::GroupExt;
-use ferry::{DType, Group, Link, ReturnPath};
+use ferry::{DType, Group, ReturnPath};
 use ferry_scenarios::step::{self, CombineIds, Form, Scenario};
 use ferry_test_support::{Executor, Pattern, on_both_executors};
 
@@ -12,7 +12,7 @@ use ferry_test_support::{Executor, Pattern, on_both_executors};
 const BASE: Scenario = Scenario { ranks: 7, experts: 30, topk: 6, ..step::BASE };
 
 fn across(executor: Executor, nodes: usize) -> Executor {
-    executor.across(nodes, if executor.is_gpu() { Link::Tcp } else { Link::Simulated(5) })
+    executor.spread(nodes, 5)
 }
 
 fn each(executor: Executor, scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::Barrier;
 
 use anyhow::{Context, Result, ensure};
 use ferry::interop::{self, GroupExt};
-use ferry::{CombineOptions, DType, Group, GroupOptions, Link, PlanOptions};
+use ferry::{CombineOptions, DType, Group, GroupOptions, PlanOptions};
 use ferry_reference::{Real, Routing, Token, partial_sum};
 use ferry_scenarios::layer::{self, Scenario};
 use ferry_test_support::{
@@ -103,11 +103,6 @@ impl Case {
                 |expert| (routing.rank_of(expert), term(routing.rank_of(expert), Some(expert)));
             return routing.experts_of(token).into_iter().map(of_expert).collect();
         }
-        let mut ranks = Vec::new();
-        for (_, expert) in routing.routed_slots(token) {
-            ranks.retain(|&rank| rank != routing.rank_of(expert));
-            ranks.push(routing.rank_of(expert));
-        }
         let of_rank = |rank| match self.shape.per_expert {
             Some(_) => {
                 let experts = routing.experts_on(token, rank).into_iter();
@@ -118,7 +113,7 @@ impl Case {
             }
             None => term(rank, None),
         };
-        ranks.into_iter().map(|rank| (rank, of_rank(rank))).collect()
+        routing.expert_ranks_by_slot(token).into_iter().map(|rank| (rank, of_rank(rank))).collect()
     }
 
     /// Returns the bytes that this rank put on the wire, and those that its tokens need from there.
@@ -189,7 +184,7 @@ impl Case {
 }
 
 fn across(executor: Executor, nodes: usize) -> Executor {
-    executor.across(nodes, if executor.is_gpu() { Link::Tcp } else { Link::Simulated(17) })
+    executor.spread(nodes, 17)
 }
 
 /// Checks the sums of all `cases` in one group, and that exactly their rows crossed the wire.

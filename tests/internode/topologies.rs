@@ -81,8 +81,7 @@ pub const HOT_RANK: step::Scenario = step::Scenario {
 };
 
 fn a_hot_rank_returns_its_rows_in_batches(executor: Executor) -> Result<()> {
-    let link = if executor.is_gpu() { Link::Tcp } else { Link::Simulated(1) };
-    HOT_RANK.check(executor.across(4, link))
+    HOT_RANK.check(executor.spread(4, 1))
 }
 
 on_both_executors! {

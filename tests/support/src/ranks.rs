@@ -89,6 +89,19 @@ impl Executor {
         Self { nodes: Some((nodes, link)), ..self }
     }
 
+    /// [`Executor::across`] over TCP on a GPU, and otherwise over the simulated link with `seed`.
+    pub const fn spread(self, nodes: usize, seed: u64) -> Self {
+        self.across(nodes, if self.is_gpu() { Link::Tcp } else { Link::Simulated(seed) })
+    }
+
+    /// `options` with the link between this executor's nodes, if it has several.
+    pub fn with_link(self, options: GroupOptions) -> GroupOptions {
+        match self.nodes {
+            Some((_, link)) => options.link(link),
+            None => options,
+        }
+    }
+
     /// Puts the rank of `rendezvous` on its node.
     pub fn place(self, rendezvous: Rendezvous) -> Rendezvous {
         match self.nodes {
@@ -147,8 +160,7 @@ impl Executor {
         options: &GroupOptions,
         work: impl Fn(&mut Group) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let options =
-            &self.nodes.iter().fold(options.clone(), |options, &(_, link)| options.link(link));
+        let options = &self.with_link(options.clone());
         self.run_threads_on(simulation, ranks, |device, rendezvous| {
             let rank = rendezvous.rank();
             // A rank that fails to join enters lockstep too, since the others wait for it there.
