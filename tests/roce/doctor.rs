@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use googletest::prelude::{contains_substring, expect_eq, expect_that, gtest, le, some};
 use serde_json::{Value, json};
 
-use crate::{Change, with_a_narrow_hop, without_ipv4};
+use crate::fabric::{Change, with_a_narrow_hop, without_ipv4};
 
 /// The command, with NCCL's retries and timeout set for Soft-RoCE, as `job` explains.
 fn doctor(arguments: &str) -> Command {

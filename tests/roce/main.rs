@@ -2,6 +2,7 @@
 //! `tools/guest`, one test at a time, and changes that guest's network.
 
 mod doctor;
+mod fabric;
 mod rails;
 #[allow(dead_code)]
 #[path = "../faults/replacement.rs"]
@@ -12,7 +13,7 @@ mod work;
 
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use ferry::{DType, Error, Group, GroupOptions, Link};
@@ -22,67 +23,11 @@ use ferry_test_support::{Executor, Job, Memory, Pattern, failure};
 use googletest::prelude::{expect_eq, gtest};
 use serde_json::{Value, json};
 
+use crate::fabric::{
+    Change, counters, for_each_adapter, with_a_narrow_hop, with_known_addresses, without_arp,
+    without_ipv4,
+};
 use crate::replacement::{Loss, Story};
-
-/// Runs a script, with `$n` as each of the four adapters' numbers.
-fn for_each_adapter(script: &str) -> Result<()> {
-    ensure!(
-        env::current_dir()?.as_os_str() == "/test" && fs::exists("/sys/class/net/switch")?,
-        "this is not the guest"
-    );
-    // BusyBox's shell would otherwise run its own, more limited `ip` and `tc`.
-    let tools = r#"ip() { /bin/ip "$@"; }; tc() { /bin/tc "$@"; }"#;
-    let status = Command::new("sh")
-        .args(["-ec", &format!("{tools}; for n in 1 2 3 4; do {script}; done")])
-        .status()?;
-    ensure!(status.success(), "{script}: {status}");
-    Ok(())
-}
-
-/// A change to the fabric, which the test's own process undoes at its end.
-struct Change(&'static str);
-
-impl Change {
-    fn new(make: &str, undo: &'static str) -> Result<Self> {
-        if Job::is_parent() {
-            Self::apply(make)?;
-        }
-        Ok(Self(undo))
-    }
-
-    fn apply(script: &str) -> Result<()> {
-        for_each_adapter(script)?;
-        // The kernel updates the ports and their GID tables in the background.
-        if script.contains(" address ") || script.contains(" link ") {
-            thread::sleep(Duration::from_secs(1));
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Change {
-    fn drop(&mut self) {
-        Self::apply(self.0).expect("the fabric can be restored");
-    }
-}
-
-/// Puts a cable with an MTU of 1500 between adapter 2 and the switch. Narrowing its own cable would not
-/// do: Soft-RoCE is told of those drops, and resends at once until the guest's kernel locks up.
-fn with_a_narrow_hop() -> Result<Change> {
-    Change::new(
-        "[ $n = 2 ] || continue; ip link add hop up type bridge mcast_snooping 0; \
-         ip link add q2 mtu 1500 type veth peer name r2 mtu 1500; ip link set p2 master hop; \
-         ip link set q2 master hop up; ip link set r2 master switch up",
-        "[ $n = 2 ] || continue; ip link del q2; ip link set p2 master switch; ip link del hop",
-    )
-}
-
-fn without_ipv4() -> Result<Change> {
-    Change::new(
-        "ip -4 address del 192.0.2.$n/24 dev e$n",
-        "ip -4 address add 192.0.2.$n/24 dev e$n; ip -4 route add 192.0.2.0/24 dev e$n table 10$n",
-    )
-}
 
 /// A job whose adapters retry 6 times, because Soft-RoCE takes 7 to mean for ever. `timeout` is
 /// `NCCL_IB_TIMEOUT`, which must be long under emulation.
@@ -116,13 +61,6 @@ fn refused(job: Job, causes: &[&str]) -> Result<()> {
         );
         Ok(())
     })
-}
-
-/// The sum of one hardware counter over all adapters.
-fn counter(name: &str) -> Result<u64> {
-    let read =
-        |n| fs::read_to_string(format!("/sys/class/infiniband/rxe{n}/ports/1/hw_counters/{name}"));
-    (1..=4).map(|n| Ok(read(n)?.trim().parse::<u64>()?)).sum()
 }
 
 #[gtest]
@@ -272,15 +210,6 @@ fn a_group_resumes_with_its_wire_memory_registered_anew() -> Result<()> {
     })
 }
 
-/// Gives every adapter the others' MAC addresses until it is dropped. No ARP is then needed, so a
-/// path that drops everything fails only once it carries data.
-fn with_known_addresses() -> Result<Change> {
-    Change::new(
-        "for m in 1 2 3 4; do ip neighbour replace 192.0.2.$m lladdr 02:00:00:00:00:0$m dev e$n; done",
-        "ip neighbour flush dev e$n nud permanent",
-    )
-}
-
 /// Rank 3's port drops everything. With low-latency mode, rank 3 is connected to both ranks of the
 /// other node, and alone is masked. Without it, rank 3 is connected to rank 1, which is masked
 /// too. Rank 0 then takes over, and alone sees the new connection fail, because it has to look up
@@ -343,18 +272,11 @@ fn packets_may_be_lost_and_reordered() -> Result<()> {
         "tc qdisc add dev p$n root netem loss 2% delay 1ms reorder 25%",
         "tc qdisc del dev p$n root",
     )?;
-    let before = counter("completer_retry_err")?;
+    let retries = || counters("completer_retry_err").map(|each| each.iter().sum::<u64>());
+    let before = retries()?;
     tour(job(&[2, 1], 15), 3, Link::Verbs, Link::Verbs)?;
-    ensure!(counter("completer_retry_err")? > before, "nothing was sent again");
+    ensure!(retries()? > before, "nothing was sent again");
     Ok(())
-}
-
-/// Until it is dropped, no adapter answers ARP.
-fn without_arp() -> Result<Change> {
-    Change::new(
-        "sysctl -qw net.ipv4.conf.e$n.arp_ignore=8; ip -4 neighbour flush dev e$n",
-        "sysctl -qw net.ipv4.conf.e$n.arp_ignore=0",
-    )
 }
 
 #[gtest]
@@ -493,15 +415,7 @@ fn a_new_process_takes_the_place_of_a_killed_rank_0() -> Result<()> {
 fn two_ranks_stripe_their_puts_over_two_adapters_each() -> Result<()> {
     let memories = &[Memory::Caller];
     let layer = layer::Scenario { ranks: 2, tokens: &[100], hidden: 2048, memories, ..layer::BASE };
-    let sent = || -> Result<Vec<u64>> {
-        let read = |n| {
-            fs::read_to_string(format!(
-                "/sys/class/infiniband/rxe{n}/ports/1/hw_counters/sent_pkts"
-            ))
-        };
-        (1..=4).map(|n| Ok(read(n)?.trim().parse()?)).collect()
-    };
-    let before = sent()?;
+    let before = counters("sent_pkts")?;
     job(&[1, 1], 18).variable("FERRY_PORTS_PER_RANK", |_| "2".to_owned()).check(
         |device, rendezvous| {
             layer.check_rank(&mut Group::join(
@@ -511,7 +425,8 @@ fn two_ranks_stripe_their_puts_over_two_adapters_each() -> Result<()> {
             )?)
         },
     )?;
-    let packets: Vec<u64> = sent()?.iter().zip(before).map(|(now, then)| now - then).collect();
+    let after = counters("sent_pkts")?;
+    let packets: Vec<u64> = after.iter().zip(before).map(|(now, then)| now - then).collect();
     let mean = packets.iter().sum::<u64>() / 4;
     // A row is one packet. A rank sends nearly 100 in each of two calls, so a port has half of 200.
     ensure!(

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use ferry::Link;
 use googletest::prelude::{expect_eq, gtest};
 
-use crate::{Change, job, refused, tour};
+use crate::fabric::Change;
+use crate::{job, refused, tour};
 
 /// Ranks 0 and 2 keep the switch, and ranks 1 and 3 get another.
 fn rail_only() -> Result<Change> {
