@@ -5,6 +5,7 @@
 mod faults;
 mod gdrcopy;
 mod nvshmem;
+mod nvshmem_start;
 mod return_paths;
 mod scale;
 mod single_rows;
