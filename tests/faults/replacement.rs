@@ -1,5 +1,5 @@
 //! A group that loses some ranks and admits new processes in their places, while it serves steps.
-//! The suites for faults, for separate hosts and for verbs share it.
+//! The suites for faults, for separate hosts, for verbs and for libfabric share it.
 
 use std::os::unix::process::parent_id;
 use std::path::PathBuf;
@@ -21,10 +21,12 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 pub enum Loss {
     Killed,
     Removed,
+    /// The group forms without the ranks.
     Absent,
 }
 
-/// The job has a process for each rank, and then one for each newcomer.
+/// Which ranks a group loses, and how. Its job has a process for each rank, and then one for each
+/// newcomer.
 #[derive(Clone, Copy, Debug)]
 pub struct Story {
     /// The node of each rank.
@@ -40,12 +42,14 @@ fn letter(name: &str) -> Result<PathBuf> {
     Ok(folder.join(format!("{} {} {name}", parent_id(), Job::place()?)))
 }
 
+/// Leaves `text` for another process of this job, which gets it from [`collect`].
 pub fn post(name: &str, text: &str) -> Result<()> {
     let draft = letter(&format!("{name} draft"))?;
     fs::write(&draft, text)?;
     Ok(fs::rename(draft, letter(name)?)?)
 }
 
+/// Waits for the text that another process posts under `name`, and takes it.
 pub fn collect(name: &str) -> Result<String> {
     let (path, start) = (letter(name)?, Instant::now());
     while !path.exists() {

@@ -184,7 +184,7 @@ on_every_topology! {
     },
     the_headline_shape => |on| {
         let tokens: &[usize] = if on.is_gpu() { &[150] } else { &[6] };
-        let lean = Scenario { tokens, cast: Some(RowFormat::Nvfp4), returns_fp8: true, ..HEADLINE };
-        each(on, [lean, Scenario { per_expert: Some(128), tiled_scales: true, experts: 32, ..lean }])
+        let narrow = Scenario { tokens, cast: Some(RowFormat::Nvfp4), returns_fp8: true, ..HEADLINE };
+        each(on, [narrow, Scenario { per_expert: Some(128), tiled_scales: true, experts: 32, ..narrow }])
     },
 }

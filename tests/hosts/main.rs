@@ -227,7 +227,7 @@ fn a_host_that_goes_deaf_during_the_set_up_is_named() -> Result<()> {
     )
 }
 
-/// The last host has the newcomers. Rank 0's host, which had the rendezvous, is the one that is lost.
+/// The last host has the newcomers. The first case loses rank 0's host, which had the rendezvous.
 #[gtest]
 fn a_whole_node_is_replaced_on_a_new_host() -> Result<()> {
     const SIZES: [usize; 4] = [2, 1, 2, 2];
