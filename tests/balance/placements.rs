@@ -98,6 +98,29 @@ fn move_weights(on: Executor, ranks: usize, bytes: usize) -> Result<()> {
     on.run(ranks, &options().sms(2).arena_bytes(0), play).map(drop)
 }
 
+/// Both sizes of an expert are cut into the same tokens, and both maps need the same dispatches.
+fn ranks_that_move_different_experts_are_told(on: Executor) -> Result<()> {
+    let sizes = "an expert's size in bytes in move of experts";
+    for (seeds, bytes, expected) in [
+        ([2, 3], [28_672; 2], &["the placements in move of experts"][..]),
+        ([2, 2], [28_672, 43_008], &[sizes, "has 28672", "has 43008"]),
+    ] {
+        let play = |group: &mut Group| {
+            let is_odd = usize::from(group.rank() == 1);
+            let old = random_map(1, RANKS, EXPERTS, SLOTS)?;
+            let new = random_map(seeds[is_odd], RANKS, EXPERTS, SLOTS)?;
+            let weights = poisoned(group.device(), SLOTS, bytes[is_odd], DType::U8)?;
+            let mut moved = poisoned(group.device(), SLOTS, bytes[is_odd], DType::U8)?;
+            let message =
+                failure(group, |group| group.move_experts(&old, &new, &weights, &mut moved))?;
+            ensure!(expected.iter().all(|part| message.contains(part)), "{message}");
+            Ok(())
+        };
+        on.run(RANKS, &options().sms(2).arena_bytes(0), play)?;
+    }
+    Ok(())
+}
+
 fn a_map_of_another_size_is_refused(on: Executor) -> Result<()> {
     let play = |group: &mut Group| {
         let message = failure(group, |group| group.placement(&ExpertMap::in_order(8, 3)?))?;
@@ -117,6 +140,7 @@ on_both_executors! {
 on_every_topology! {
     a_graph_follows_each_new_map => |on| follow_maps(on, Pattern::OutOfRange, &[]),
     surviving_copies_take_the_tokens_of_masked_ranks => |on| follow_maps(on, Pattern::Messy, &[1, 3]),
+    different_moves_are_refused => ranks_that_move_different_experts_are_told,
     weights_move_to_a_new_placement => |on| [60_000, 1001].into_iter().try_for_each(|bytes| move_weights(on, RANKS, bytes)),
 }
 

@@ -88,6 +88,7 @@ enum Operation {
   OP_PLAN_DISPATCH,
   OP_FETCH_WEIGHTS,
   OP_REDUCE_GRADIENTS,
+  OP_MOVE_EXPERTS,
 };
 
 /// A bit for each operation of low-latency mode. The others belong to normal mode. Each mode has
@@ -120,8 +121,10 @@ enum SignatureField {
   FIELD_ALIGNMENT = 8,
   /// Whether there are weights, or in a low-latency combine `ReadyCounters`.
   FIELD_WEIGHTED = 9,
+  /// In low-latency mode, the maximum tokens. In the plan that `balance` makes, the spare slots.
   FIELD_MAX_TOKENS = 10,
-  /// A dispatch's `RowFormat`, whether a low-latency combine is split, or a combine's `SumOrder`.
+  /// A dispatch's `RowFormat`, whether a low-latency combine is split, a combine's `SumOrder`, or
+  /// in a move of experts a hash of both placements.
   FIELD_VARIANT = 11,
   /// `PlanHeader::id`. The kernel fills it in.
   FIELD_PLAN = 12,

@@ -1,6 +1,8 @@
 //! Moves the experts' weights from one placement to another. The weights travel as the tokens of
 //! ordinary dispatches, so they reach any rank over any link.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use ferry_core::{Error, Result, abi};
 use ferry_executor::{LaunchContext, Tensor, interop};
 use ferry_layout::{DispatchOptions, NodeMap, PlanOptions, PlanRequest, Routing, Transport};
@@ -60,6 +62,7 @@ pub fn move_experts(
             dispatches.push((slot, ids));
         }
     }
+    transport.barrier(context, signature([old, new], tokens * token_bytes))?;
     for (slot, ids) in dispatches {
         let by_token: Vec<i32> = ids.iter().flat_map(|row| row.repeat(tokens)).collect();
         let ids = context.device().upload(&by_token, input.rows(), ids[0].len())?;
@@ -71,6 +74,16 @@ pub fn move_experts(
         request.plan_and_dispatch(context, None, &input, &mut output, plain)?;
     }
     Ok(())
+}
+
+/// What the ranks must agree on. The dispatches would not notice a difference, and would leave wrong
+/// weights.
+fn signature(maps: [&ExpertMap; 2], expert_bytes: usize) -> abi::CallSignature {
+    let mut hasher = DefaultHasher::new();
+    (maps.map(ExpertMap::slots), expert_bytes).hash(&mut hasher);
+    let bytes = u32::try_from(expert_bytes).unwrap_or(u32::MAX);
+    let fields = [(abi::FIELD_HIDDEN, bytes), (abi::FIELD_VARIANT, hasher.finish() as u32)];
+    abi::CallSignature::new(abi::OP_MOVE_EXPERTS, 0, &fields)
 }
 
 /// Returns the size of a token: the largest that divides an expert.

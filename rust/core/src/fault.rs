@@ -22,6 +22,7 @@ pub fn operation_name(operation: u32) -> &'static str {
         abi::OP_LOW_LATENCY_COMBINE => "low-latency combine",
         abi::OP_FETCH_WEIGHTS => "fetch of weights",
         abi::OP_REDUCE_GRADIENTS => "reduction of gradients",
+        abi::OP_MOVE_EXPERTS => "move of experts",
         _ => "an unknown operation",
     }
 }
@@ -42,6 +43,8 @@ fn field_name(field: u32, operation: u32) -> &'static str {
         abi::FIELD_EXPERTS => "the number of experts",
         abi::FIELD_TOPK if is_of_copies(operation) => "the spare slots",
         abi::FIELD_HIDDEN if is_of_copies(operation) => "an expert's size in units of 16 bytes",
+        abi::FIELD_HIDDEN if operation == abi::OP_MOVE_EXPERTS => "an expert's size in bytes",
+        abi::FIELD_VARIANT if operation == abi::OP_MOVE_EXPERTS => "the placements",
         abi::FIELD_SCALES if is_combine(operation) => "the format of the returning rows",
         abi::FIELD_WEIGHTED if operation == abi::OP_LOW_LATENCY_COMBINE => "ready counters",
         abi::FIELD_TOPK => "top-k",
@@ -93,6 +96,9 @@ fn field_value(field: u32, operation: u32, value: u64) -> String {
         abi::FIELD_VARIANT if operation == abi::OP_LOW_LATENCY_COMBINE => flag("unsplit", "split"),
         abi::FIELD_VARIANT if operation == abi::OP_COMBINE => {
             u32::try_from(value).ok().and_then(sum_order_name)
+        }
+        abi::FIELD_VARIANT if operation == abi::OP_MOVE_EXPERTS => {
+            return format!("those with the hash {value:08x}");
         }
         abi::FIELD_VARIANT => u32::try_from(value).ok().and_then(format_name),
         abi::FIELD_PLAN => return format!("the one from call {value}"),
