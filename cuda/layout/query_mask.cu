@@ -27,7 +27,10 @@ extern "C" __global__ void __launch_bounds__(kWarpSize)
   const WindowHeader& window = *at<WindowHeader>(args.window);
   // A peer may fence this rank at any time, so one lane reads the word for all.
   const uint32_t failed = __shfl_sync(kAllLanes, ptx::load_relaxed(&window.failed), 0);
-  if (failed == SUSPENDED) return;
+  if (failed == SUSPENDED) {
+    ptx::store_relaxed(&at<Status>(args.status)->ran_suspended, 1u);
+    return;
+  }
   uint32_t lost = failed == FENCED ? args.rank : args.ranks;
   if (failed && failed != FENCED && lane_index() == 0) {
     lost = rank_at_fault(*at<Status>(args.status));

@@ -55,6 +55,8 @@ fn graphs_replay_harmlessly_while_suspended_and_rightly_afterwards(on: Executor)
             let mut step = Step::new(STEP, way, group, &mut slab)?;
             steps.push((capture(group, |group| step.queue(group))?.0, step, slab));
         }
+        let mut mask = group.device().upload(&vec![-1; group.ranks()], group.ranks(), 1)?;
+        let query = capture(group, |group| Ok(group.query_mask(&mut mask)?))?.0;
         for round in 0..2 {
             for (graph, layer, slab) in &mut layers {
                 layer.check(group, slab, round, |_, _| graph.replay())?;
@@ -66,6 +68,7 @@ fn graphs_replay_harmlessly_while_suspended_and_rightly_afterwards(on: Executor)
             for graph in layers.iter().map(|it| &it.0).chain(steps.iter().map(|it| &it.0)) {
                 ensure!(failure(group, |_| graph.replay())? == REPLAYED);
             }
+            ensure!(failure(group, |_| query.replay())? == REPLAYED);
             // A replay that nobody has asked about is reported by `resume`, on that rank alone.
             let replays = group.rank() == round;
             replays.then(|| steps[0].0.replay()).transpose()?;

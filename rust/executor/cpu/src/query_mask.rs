@@ -1,6 +1,6 @@
 //! The twin of `cuda/layout/query_mask.cu`.
 
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,11 +13,12 @@ const ROOT_CAUSE: Duration = Duration::from_secs(3);
 
 pub fn run(memory: Memory, args: &abi::QueryMaskArgs) {
     let (window, ranks) = (memory.place(args.window), args.ranks as usize);
+    let status = memory.place(args.status);
     let lost = match field!(window, WindowHeader.failed).atomic().load(Acquire) {
-        abi::SUSPENDED => return,
+        abi::SUSPENDED => return field!(status, Status.ran_suspended).atomic().store(1, Release),
         0 => None,
         abi::FENCED => Some(args.rank),
-        _ => Some(rank_at_fault(memory.place(args.status))),
+        _ => Some(rank_at_fault(status)),
     };
     let masked = field!(window, WindowHeader.membership.masked);
     for (rank, flag) in memory.write::<i32>(args.mask, ranks).iter_mut().enumerate() {
