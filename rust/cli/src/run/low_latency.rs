@@ -137,7 +137,7 @@ impl<'a> Layer<'a> {
             }
             self.results.write_rows(first..first + count, &outputs)?;
             self.outcome.dispatch.bytes += count * step.shape.dispatched_bytes();
-            self.outcome.combine.bytes += count * step.shape.returned_bytes();
+            self.outcome.combine.bytes += count * 2 * step.shape.hidden;
         }
         self.outcome.tokens += tokens.len();
         Ok(())

@@ -120,7 +120,7 @@ impl Layer<'_> {
         self.check_output(group, &output)?;
         self.outcome.tokens = plan.source_end().read::<i32>()?[shape.ranks - 1] as usize;
         self.outcome.dispatch.bytes = received_rows * shape.dispatched_bytes();
-        self.outcome.combine.bytes = received_rows * shape.returned_bytes();
+        self.outcome.combine.bytes = received_rows * 2 * shape.hidden;
         Ok(self.outcome)
     }
 
