@@ -26,8 +26,10 @@ pub fn read<'a>(bytes: &'a [u8], path: &Path, name: Option<&str>) -> Result<Cont
     let members =
         archive.file_names().map(|name| Ok(name?.into_owned())).collect::<Result<Vec<_>>>()?;
     if let Some(index) = members.iter().position(|member| member.ends_with("/data.pkl")) {
-        let mut pickle = Vec::new();
-        archive.clone().by_index(index)?.read_to_end(&mut pickle)?;
+        let (mut archive, mut pickle) = (archive.clone(), Vec::new());
+        let mut member = archive.by_index(index)?;
+        memory::check_host("reading it", member.size() as f64)?;
+        member.read_to_end(&mut pickle)?;
         return Err(foreign::explain_torch(&pickle, path));
     }
     let (mut arrays, mut unreadable) = (Vec::new(), Vec::new());
