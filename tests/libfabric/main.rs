@@ -119,9 +119,13 @@ fn a_rank_without_a_provider_is_named_on_all() -> Result<()> {
 
 #[gtest]
 fn the_doctor_times_every_pair() -> Result<()> {
+    [1, 2].into_iter().try_for_each(check_doctor)
+}
+
+fn check_doctor(ports: usize) -> Result<()> {
     let mut doctor = Command::new(env::var("FERRY_PROGRAM")?);
     doctor.args("doctor --device cpu --nodes 2 --link libfabric --json".split(' '));
-    let output = doctor.envs(variables("tcp", 1)?).output()?;
+    let output = doctor.envs(variables("tcp", ports)?).output()?;
     ensure!(output.status.success(), "{output:?}");
     let report: Value = serde_json::from_slice(&output.stdout)?;
     expect_eq!(report["link"]["value"], json!("libfabric"));

@@ -22,7 +22,7 @@ pub trait Provider {
     /// doctor is to send traffic over this link; all ranks return one, or none does.
     ///
     /// Unlike [`Provider::open`], it goes on when the link is unusable on a rank, and fails only
-    /// if the bootstrap does.
+    /// if the bootstrap does, or perhaps for a variable that cannot be read.
     fn probe(
         &self,
         _bootstrap: &mut Bootstrap,
