@@ -146,9 +146,8 @@ class Combiner : Returns {
     const uint32_t movers = gridDim.x * call_.movers;
     bool ok = true;
     if (args_.ready.counters) {
-      ok = for_each_ready_row(args_, network().call,
-                              {batch.begin + spread_warp_index(), batch.end}, movers,
-                              [&](uint32_t index, Return entry) {
+      ok = for_each_ready_row(args_, network().call, {batch.begin + spread_warp_index(), batch.end},
+                              movers, [&](uint32_t index, Return entry) {
                                 push_chunks(mover, index, entry, {0, chunks.value}, batch, buffer);
                               });
     } else {

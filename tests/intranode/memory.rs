@@ -1,7 +1,7 @@
 //! Groups that share an arena, report their memory, and give it back for a while.
 
 use anyhow::{Context, Result, ensure};
-use ferry::interop::{self, Probe};
+use ferry::interop::{self, GroupExt, Probe};
 use ferry::{DType, Error, Group, GroupOptions, Rendezvous};
 use ferry_scenarios::layer::{self, Layer};
 use ferry_scenarios::round_trip::RoundTrip;

@@ -177,3 +177,14 @@ def test_the_overlapped_example_layer(site):
     assert (y - expected).norm() <= 0.06 * expected.norm()
     for parts in (4, 2, 1):
         assert_same(layer.overlapped(x, ids, weights, parts), y)
+
+
+@on_ranks("cpu_pair")
+def test_the_reference_refuses_what_a_group_does(site):
+    group = ferry_ep.ReferenceGroup(low_latency=ROOM, invariant=True)
+    (x, ids, weights), _ = batch(site, 0)
+    flat = group.dispatch(x, ids, weights, EXPERTS)
+    with pytest.raises(FerryError, match="cannot return FP8"):
+        group.combine(flat.rows, flat.plan, fp8=True)
+    with pytest.raises(FerryError, match="scale_layout"):
+        group.low_latency_dispatch(x, ids, EXPERTS, cast="fp8", scale_layout="column")

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import tempfile
-from multiprocessing.queues import SimpleQueue
+from multiprocessing.queues import Queue
 
 import torch
 import torch.distributed as dist
@@ -35,7 +35,7 @@ def serve_step(group: ferry_ep.Group, step: int) -> None:
     torch.testing.assert_close(y, x * (weights * (ids + 1) * ~is_lost).sum(1, keepdim=True))
 
 
-def serve(group: ferry_ep.Group, invitations: "SimpleQueue[str]") -> None:
+def serve(group: ferry_ep.Group, invitations: "Queue[str]") -> None:
     """Serves until the group has been whole again for a while."""
     step = group.first_step
     last = step + STEPS_AFTERWARDS if step else sys.maxsize
@@ -58,7 +58,7 @@ def serve(group: ferry_ep.Group, invitations: "SimpleQueue[str]") -> None:
     group.close()
 
 
-def run(rank: int, rendezvous: str, is_new: bool, invitations: "SimpleQueue[str]") -> None:
+def run(rank: int, rendezvous: str, is_new: bool, invitations: "Queue[str]") -> None:
     """`rendezvous` is an invitation for a new process, and otherwise torch's `init_method`."""
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -69,7 +69,7 @@ def run(rank: int, rendezvous: str, is_new: bool, invitations: "SimpleQueue[str]
 
 def main() -> None:
     context = multiprocessing.get_context("spawn")
-    invitations: SimpleQueue[str] = context.SimpleQueue()
+    invitations: Queue[str] = context.Queue()
 
     def start(rank: int, rendezvous: str, is_new: bool) -> multiprocessing.process.BaseProcess:
         process = context.Process(target=run, args=(rank, rendezvous, is_new, invitations))
@@ -81,7 +81,7 @@ def main() -> None:
         processes[VICTIM].join()
         if processes[VICTIM].exitcode != -signal.SIGKILL:
             sys.exit(f"rank {VICTIM} has ended before its time")
-        processes[VICTIM] = start(VICTIM, invitations.get(), True)
+        processes[VICTIM] = start(VICTIM, invitations.get(timeout=60), True)
         for process in processes:
             process.join()
     sys.exit(any(process.exitcode for process in processes))

@@ -167,6 +167,8 @@ class ReferenceGroup:
     ) -> Tensor:
         """As `Group.combine`."""
         route: _Route = plan._handle
+        if fp8 and self._is_invariant:
+            raise ArgumentError("a group with invariant results: its combines cannot return FP8")
         round_once = round_once or self._is_invariant
 
         def sum_into(rows: int, index: Tensor, terms: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ferry_ep._formats import KINDS, TILE_ROWS
+from ferry_ep.errors import ArgumentError
 
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 # Halfway between each two magnitudes of E2M1.
@@ -44,8 +45,12 @@ def through_mxfp8(rows: Tensor) -> Tensor:
 
 def laid_out(scales: Tensor, layout: str) -> Tensor:
     """Row-major scales, `[..., rows, n]`, in the chosen layout."""
+    if layout == "rows":
+        return scales
+    if layout == "columns":
+        return scales.mT.contiguous().mT
     if layout != "tiles":
-        return scales if layout == "rows" else scales.mT.contiguous().mT
+        raise ArgumentError(f"scale_layout: {layout!r} is none of rows, columns and tiles")
     padded = pad(scales, (0, 0, 0, -scales.shape[-2] % TILE_ROWS))
     tiles = padded.reshape(padded.shape[:-1].numel() // TILE_ROWS, 4, 32, padded.shape[-1])
     return tiles.permute(0, 3, 2, 1).reshape(padded.shape)

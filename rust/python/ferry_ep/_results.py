@@ -57,7 +57,10 @@ class Pending(Generic[T]):
         self.outputs, self._finish = outputs, finish
 
     def wait(self) -> T:
-        """Returns the result, for work on the current stream. The host does not wait."""
+        """Returns the result, for work on the current stream. The host does not wait.
+
+        Only the first call orders a stream. Later ones just return the result.
+        """
         finish, self._finish = self._finish, None
         if finish is not None:
             finish()

@@ -188,7 +188,12 @@ impl Job {
                 errors: String::from_utf8_lossy(&output.stderr).into_owned(),
             })
         };
-        children.into_iter().map(wait).collect()
+        // A child whose pipe nobody reads would stop once that is full.
+        thread::scope(|scope| {
+            let waits: Vec<_> =
+                children.into_iter().map(|child| scope.spawn(move || wait(child))).collect();
+            waits.into_iter().map(|wait| wait.join().expect("it does not panic")).collect()
+        })
     }
 
     /// Lets a test have a job for each of `cases`, of which `at_once` run at a time. In one of their

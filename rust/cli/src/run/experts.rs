@@ -47,10 +47,12 @@ pub fn expected(
     let slots_on = |rank: usize| {
         routing.routed_slots(token).filter(move |&(_, expert)| routing.rank_of(expert) == rank)
     };
-    let of_expert =
-        |expert| Multipliers::of_expert(variant, routing.row_weight(token, expert, weights), expert);
-    let of_rank =
-        |rank| Multipliers::of_rank(variant, slots_on(rank).map(|(slot, expert)| (weights[slot], expert)));
+    let of_expert = |expert| {
+        Multipliers::of_expert(variant, routing.row_weight(token, expert, weights), expert)
+    };
+    let of_rank = |rank| {
+        Multipliers::of_rank(variant, slots_on(rank).map(|(slot, expert)| (weights[slot], expert)))
+    };
     let rows_of = |multipliers: Vec<Multipliers>| {
         let row = |by: Multipliers| (by.weight, rows.scaled(rows.delivered(token), by.factor));
         multipliers.into_iter().map(row).collect::<Vec<_>>()

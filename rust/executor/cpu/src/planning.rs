@@ -1,4 +1,4 @@
-//! The twin of `cuda/intranode/plan.cu` and `placement.cuh`, with the same rounds and steps.
+//! The twin of `cuda/intranode/plan.cu` and `tables.cuh`, with the same rounds and steps.
 
 use ferry_core::EvenSplit;
 use ferry_core::abi::{self, Address, Descriptor};
@@ -44,14 +44,14 @@ pub fn run(memory: Memory, args: &abi::PlanArgs) -> Outcome {
     if counts_only {
         return Ok(());
     }
-    let mut placement = Placement::new(&channel, args);
+    let mut tables = TableWriter::new(&channel, args);
     for round in 0..channel.most_tokens() as usize / round_tokens + 1 {
         if round > 0 {
             channel.take_step(2 * round - 1)?;
             router.send_routes(&channel, round_of(plan.tokens, round, round_tokens));
             channel.take_step(2 * round)?;
         }
-        channel.present_ranks().for_each(|source| placement.hold_round(source));
+        channel.present_ranks().for_each(|source| tables.hold_round(source));
     }
     copy_tables(memory, args);
     Ok(())
@@ -94,7 +94,7 @@ fn copy_tables(memory: Memory, args: &abi::PlanArgs) {
 }
 
 /// Turns the routes that arrive into the plan's tables.
-struct Placement<'a> {
+struct TableWriter<'a> {
     channel: &'a Channel<'a>,
     args: &'a abi::PlanArgs,
     planner: Planner<'a>,
@@ -104,7 +104,7 @@ struct Placement<'a> {
     next_row: Vec<Vec<u32>>,
 }
 
-impl<'a> Placement<'a> {
+impl<'a> TableWriter<'a> {
     /// Marks every entry that no token may get as empty. The plan's totals must be recorded.
     fn new(channel: &'a Channel<'a>, args: &'a abi::PlanArgs) -> Self {
         let (memory, plan) = (channel.memory, &args.plan);

@@ -1,6 +1,6 @@
 //! The twins of `cuda/internode/dispatch_rounds.cuh`, `plan.cu` and `dispatch.cu`.
 //!
-//! The kernels load a token once and store it to all of its messages. Here the messages are packed
+//! The kernels load a token once and store it to all of its messages. Here the messages are written
 //! one after another, and each is put as soon as it is complete. And where the kernels search the
 //! plan for a round's rows, the twins keep a cursor for each source rank.
 
@@ -52,11 +52,11 @@ impl<'a> Message<'a> {
 }
 
 /// What a record holds: a token's routing in a plan, and its row in a dispatch.
-trait Payload {
+trait Records {
     /// Writes whatever else the head of the message for `node` has.
     fn describe(&self, _message: Message, _node: &abi::NodeInfo, _round: usize) {}
     /// Writes the record of one of this rank's tokens.
-    fn pack(&self, token: usize, record: Address);
+    fn write(&self, token: usize, record: Address);
     /// Accounts for a message that is put.
     fn count(&self, _peer: usize, _records: usize) {}
     /// Reads this rank's tokens from a staged message.
@@ -75,16 +75,16 @@ fn staged<'a>(
     Message { rounds, address: staging + index * rounds.sizes.buffer_bytes }
 }
 
-/// Runs the three stages: pack, forward and gather.
-fn run(rounds: &Rounds, payload: &mut impl Payload) -> Outcome {
+/// Runs the three stages: send, forward and gather.
+fn run(rounds: &Rounds, records: &mut impl Records) -> Outcome {
     rounds.run(abi::FORWARD_LAG, |stage, round| match stage {
-        0 => pack(rounds, payload, round),
+        0 => send(rounds, records, round),
         1 => forward(rounds, round),
         _ => {
             rounds.await_local_ranks(FILLED, round + 1)?;
             for source in rounds.present_ranks() {
                 let abi::RankInfo { forwarder, source_slot, .. } = rounds.rank_infos[source];
-                payload.gather(
+                records.gather(
                     staged(rounds, forwarder as usize, source_slot as usize, round),
                     source,
                     round,
@@ -96,11 +96,11 @@ fn run(rounds: &Rounds, payload: &mut impl Payload) -> Outcome {
     })
 }
 
-fn pack(rounds: &Rounds, payload: &impl Payload, round: usize) -> Outcome {
+fn send(rounds: &Rounds, records: &impl Records, round: usize) -> Outcome {
     rounds.await_local_ranks(FREED, (round + 1).saturating_sub(BUFFERS))?;
     rounds.await_free_wire_slots(rounds.forwarders(), round)?;
     let bitmaps = rounds.sent_to_nodes(round);
-    // This rank's own node comes last, so that it is packed while the other messages travel.
+    // This rank's own node comes last, so that it is written while the other messages travel.
     let nodes = rounds.nodes.iter().zip(&bitmaps).cycle().skip(rounds.internode.node as usize + 1);
     for (node, bitmap) in nodes.take(bitmaps.len()) {
         let connection = Network::connection_to(node);
@@ -109,12 +109,12 @@ fn pack(rounds: &Rounds, payload: &impl Payload, round: usize) -> Outcome {
             None => staged(rounds, rounds.local_rank(), 0, round),
         };
         rounds.memory.write(message.tiles(0), rounds.words()).copy_from_slice(&bitmap.0);
-        payload.describe(message, node, round);
+        records.describe(message, node, round);
         for (index, offset) in bitmap.offsets().enumerate() {
-            payload.pack(round * rounds.round_tokens() + offset, message.record(index));
+            records.write(round * rounds.round_tokens() + offset, message.record(index));
         }
         if let Some(connection) = connection {
-            payload.count(rounds.peer_at(connection), bitmap.len());
+            records.count(rounds.peer_at(connection), bitmap.len());
             rounds.put_wire_slot(connection, round, message.bytes())?;
         }
     }
@@ -154,7 +154,7 @@ pub fn plan(memory: Memory, all: &abi::InternodePlanArgs) -> Outcome {
     run(&rounds, &mut Routing { rounds: &rounds, args, planner, held })
 }
 
-/// The payload of a plan: each token's weights and expert ids.
+/// The records of a plan: each token's weights and expert ids.
 struct Routing<'a> {
     rounds: &'a Rounds<'a>,
     args: &'a abi::PlanArgs,
@@ -163,7 +163,7 @@ struct Routing<'a> {
     held: Vec<Range<usize>>,
 }
 
-impl Payload for Routing<'_> {
+impl Records for Routing<'_> {
     fn describe(&self, message: Message, node: &abi::NodeInfo, round: usize) {
         let rounds = self.rounds;
         for (table, rank) in (1..).zip(rounds.ranks_of(node)) {
@@ -172,7 +172,7 @@ impl Payload for Routing<'_> {
         }
     }
 
-    fn pack(&self, token: usize, record: Address) {
+    fn write(&self, token: usize, record: Address) {
         let topk = u64::from(self.args.plan.topk);
         for (from, to, size) in
             [(self.args.weights, record, 4), (self.args.ids, record + 4 * topk, 2)]
@@ -215,7 +215,7 @@ pub fn dispatch(memory: Memory, all: &abi::InternodeDispatchArgs) -> Outcome {
     )
 }
 
-/// The payload of a dispatch: a staged token for each record.
+/// The records of a dispatch: a staged token for each record.
 struct Tokens<'a> {
     rounds: &'a Rounds<'a>,
     args: &'a abi::DispatchArgs,
@@ -226,8 +226,8 @@ struct Tokens<'a> {
     held: Vec<Range<usize>>,
 }
 
-impl Payload for Tokens<'_> {
-    fn pack(&self, token: usize, record: Address) {
+impl Records for Tokens<'_> {
+    fn write(&self, token: usize, record: Address) {
         let from = self.input.token(token);
         self.shape.copy(self.shape.staged(record), from, Stores::Cached);
     }
