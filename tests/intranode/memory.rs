@@ -56,7 +56,7 @@ fn graphs_replay_harmlessly_while_suspended_and_rightly_afterwards(on: Executor)
             steps.push((capture(group, |group| step.queue(group))?.0, step, slab));
         }
         let mut mask = group.device().upload(&vec![-1; group.ranks()], group.ranks(), 1)?;
-        let query = capture(group, |group| Ok(group.query_mask(&mut mask)?))?.0;
+        let query = capture(group, |group| group.query_mask(&mut mask))?.0;
         for round in 0..2 {
             for (graph, layer, slab) in &mut layers {
                 layer.check(group, slab, round, |_, _| graph.replay())?;

@@ -103,7 +103,7 @@ impl<'a> Host<'a> {
         let is_refused = self.nic.registered.is_some() && !self.has_peer_memory();
         let advice = [
             (!self.has_gpu || self.nic.adapter.is_none(), "it needs a GPU and an RDMA adapter"),
-            (is_far, "set FERRY_NET_GDR_LEVEL=SYS, or for verbs a nearer adapter in FERRY_IB_HCA"),
+            (is_far, "pick a nearer adapter (verbs: FERRY_IB_HCA), or set FERRY_NET_GDR_LEVEL=SYS"),
             (is_refused || !self.can_register(), GET_PEER_MEMORY),
             (self.nic.registered.is_some(), "the kernel's log may say more"),
         ];
