@@ -158,34 +158,35 @@ impl Step<'_> {
     ) -> Result<Vec<(usize, Message)>, SetupError> {
         let (mut deadline, mut reminder) = (self.deadline, Reminder::new(self.deadline.timeout()));
         let mut received = Vec::with_capacity(awaited.len());
-        let (mut expired, mut is_root_waiting) = (false, false);
+        // The later deadline that the root's `Ack` has set.
+        let mut extension: Option<Deadline> = None;
+        let (mut was_over, mut has_sent_ack) = (false, false);
         loop {
             let late = if awaited.is_empty() { &self.messenger.sending_to() } else { &awaited };
             if late.is_empty() {
                 received.sort_by_key(|(peer, _)| *peer);
                 return Ok(received);
             }
-            // The root's `Ack` may have been long on its way, so it extends the wait only for as long
-            // as the root answers.
-            if role == Role::NonRoot && is_root_waiting && self.messenger.is_cut(late[0]) {
-                deadline = self.deadline;
-            }
-            if expired && deadline.is_over() {
+            // The root's `Ack` may have been long on its way, so it extends the wait only while the
+            // root answers. Both deadlines are asked in every pass, as `is_over` requires.
+            let extended = extension.as_mut().and_then(|it| (!it.is_over()).then_some(*it));
+            let extended = extended.filter(|_| !self.messenger.is_cut(late[0]));
+            let is_over = deadline.is_over() && extended.is_none();
+            // Read once more, so that what arrived in time counts even if this thread runs late.
+            if mem::replace(&mut was_over, is_over) && is_over {
                 return Err(SetupError::timed_out(self.rank, late, deadline, self.purpose));
             }
             SetupError::check_interrupt(self.rank, deadline)?;
-            if role == Role::Root || role == Role::NonRoot && !is_root_waiting {
+            if role == Role::Root || role == Role::NonRoot && extension.is_none() {
                 deadline.remind(&mut reminder, self.rank, late, self.purpose);
             }
-            // Read first, so that what arrived in time counts even if this thread runs late.
-            expired = deadline.is_over();
-            let messages =
-                self.messenger.receive(&awaited, deadline.remaining().min(WATCH_INTERVAL))?;
+            let remaining = extended.unwrap_or(deadline).remaining();
+            let messages = self.messenger.receive(&awaited, remaining.min(WATCH_INTERVAL))?;
             if role == Role::Root && messages.is_empty() && !awaited.is_empty() {
                 if let Some((peer, departure)) = self.messenger.departure()? {
                     return Err(SetupError::left(peer, departure));
                 }
-                if !mem::replace(&mut is_root_waiting, true) {
+                if !mem::replace(&mut has_sent_ack, true) {
                     let mut others = self.present[1..].iter();
                     others.try_for_each(|&peer| self.messenger.send(peer, &Message::Ack))?;
                 }
@@ -195,8 +196,7 @@ impl Step<'_> {
                     return Err(SetupError::left(peer, departure));
                 }
                 if role == Role::NonRoot && matches!(message, Message::Ack) {
-                    deadline = Deadline::after(deadline.timeout()).extended(GRACE * 3 / 2);
-                    (expired, is_root_waiting) = (false, true);
+                    extension = Some(Deadline::after(deadline.timeout()).extended(GRACE * 3 / 2));
                     continue;
                 }
                 if mem::discriminant(&message) != mem::discriminant(expected) {
@@ -234,4 +234,72 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<Arc<[u8]>, SetupError> {
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, SetupError> {
     serde_json::from_slice(bytes)
         .map_err(|error| SetupError::Here(format!("cannot decode the peers' values: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::time::Instant;
+    use std::{io, thread};
+
+    use googletest::prelude::{expect_eq, gtest};
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::messenger::Departure;
+
+    /// Rank 1's connection to a root whose messages arrive at set times.
+    struct ScriptedRoot {
+        script: Mutex<VecDeque<(Instant, Message)>>,
+        is_cut: bool,
+    }
+
+    impl Messenger for ScriptedRoot {
+        fn send(&self, _: usize, _: &Message) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn sending_to(&self) -> Vec<usize> {
+            Vec::new()
+        }
+
+        fn receive(&self, _: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
+            thread::sleep(timeout);
+            let next = self.script.lock().pop_front_if(|next| next.0 <= Instant::now());
+            Ok(Vec::from_iter(next.map(|(_, message)| (0, message))))
+        }
+
+        fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
+            Ok(None)
+        }
+
+        fn interrupt(&self) {}
+
+        fn send_departure(&self, _: &[usize], _: &Departure) {}
+
+        fn is_cut(&self, _: usize) -> bool {
+            self.is_cut
+        }
+    }
+
+    /// The step's own deadline passes after 2 s, and the one that the `Ack` sets after 4 s.
+    #[gtest]
+    fn an_ack_extends_the_wait_only_while_the_root_answers_pings() {
+        for (is_cut, expected) in [(false, Ok(vec![0, 1])), (true, Err(0))] {
+            let after = |milliseconds| Instant::now() + Duration::from_millis(milliseconds);
+            let answer = Message::Value(Arc::from(&b"[0,1]"[..]));
+            let script = VecDeque::from([(after(1500), Message::Ack), (after(3500), answer)]);
+            let root = ScriptedRoot { script: Mutex::new(script), is_cut };
+            let step = Step {
+                rank: 1,
+                ranks: 2,
+                present: &[0, 1],
+                messenger: &root,
+                deadline: Deadline::after(Duration::from_secs(1)),
+                purpose: "answer",
+            };
+            let outcome = step.all_gather(&1_usize).map_err(|error| error.blame(1).rank);
+            expect_eq!(outcome, expected);
+        }
+    }
 }
