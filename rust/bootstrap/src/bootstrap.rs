@@ -1,7 +1,7 @@
 //! The set-up phase: collective steps that every rank takes in the same order.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, TcpStream};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -440,11 +440,8 @@ impl Bootstrap {
     /// It ends with a barrier, for which `purpose` continues the sentence "ranks 1, 2 did not".
     fn call(&self, peers: &[usize], purpose: &'static str) -> Result<Connections, SetupError> {
         let (rank, step) = (self.rank(), self.step("connect"));
-        let own = SocketAddr::new(self.address().map_err(SetupError::Caller)?.0, 0);
-        let listener = address::listen(&own.into(), step.deadline).map_err(|error| {
-            SetupError::Here(format!("it cannot listen at {}: {error}", own.ip()))
-        })?;
-        let own = address::local_address(&listener).unwrap_or(own);
+        let (ip, _) = self.address().map_err(SetupError::Caller)?;
+        let (listener, own) = address::listen_at(ip, step.deadline)?;
         tracing::debug!(rank, address = %own, peers = peers.len(), "listening");
         let addresses = step.all_gather(&own)?;
         let request = ConnectRequest {

@@ -1,6 +1,5 @@
 //! A new process's side of an admission.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -138,13 +137,12 @@ impl Applicant {
         )
         .map_err(SetupError::Caller)?;
         let local_name = format!("{:x?}", new_nonce()?);
-        let listen = |at| {
-            address::listen(&at, deadline)
-                .map_err(|error| SetupError::Here(format!("it cannot listen at {at:?}: {error}")))
-        };
-        let over_tcp = listen(SocketAddr::new(own, 0).into())?;
-        let address = address::local_address(&over_tcp).expect("it is a TCP socket");
-        let listeners = vec![over_tcp, listen(address::on_this_host(&local_name, rank)?)?];
+        let (over_tcp, address) = address::listen_at(own, deadline)?;
+        let local = address::on_this_host(&local_name, rank)?;
+        let over_unix = address::listen(&local, deadline).map_err(|error| {
+            SetupError::Here(format!("it cannot listen on a Unix socket: {error}"))
+        })?;
+        let listeners = vec![over_tcp, over_unix];
         let application = Application { rank, place: self.place.clone(), address, local_name };
         self.door.send(&Message::Value(encode(&application)?))?;
 

@@ -58,10 +58,8 @@ pub(crate) struct Door {
 impl Door {
     /// Opens a door with the credentials of `group`. Each visitor is sent `greeting`.
     pub(super) fn open(group: Bootstrap, greeting: Arc<[u8]>) -> Result<Self, SetupError> {
-        let own = SocketAddr::new(group.address().map_err(SetupError::Caller)?.0, 0);
-        let listener = address::listen(&own.into(), Deadline::after(Duration::ZERO))
-            .map_err(|error| SetupError::Here(format!("it cannot listen at {own}: {error}")))?;
-        let address = address::local_address(&listener).unwrap_or(own);
+        let (ip, _) = group.address().map_err(SetupError::Caller)?;
+        let (listener, address) = address::listen_at(ip, Deadline::after(Duration::ZERO))?;
         let (shared, greeting) = (Arc::<Shared>::default(), Message::Value(greeting));
         let served = shared.clone();
         let serve = move || {

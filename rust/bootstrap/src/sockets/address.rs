@@ -1,6 +1,6 @@
 //! The addresses at which ranks listen, and the options of their sockets.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 use std::{io, thread};
@@ -63,6 +63,18 @@ pub(crate) fn listen(address: &SocketAddrAny, deadline: Deadline) -> Result<Owne
     }
 }
 
+/// Listens at `ip`, on a port that the kernel chooses. Returns the socket and its address.
+pub(crate) fn listen_at(
+    ip: IpAddr,
+    deadline: Deadline,
+) -> Result<(OwnedFd, SocketAddr), SetupError> {
+    let any_port = SocketAddr::new(ip, 0);
+    let listener = listen(&any_port.into(), deadline)
+        .map_err(|error| SetupError::Here(format!("it cannot listen at {ip}: {error}")))?;
+    let address = local_address(&listener).unwrap_or(any_port);
+    Ok((listener, address))
+}
+
 /// The host and the port of a rendezvous.
 fn split(address: &str) -> Result<(&str, u16), SetupError> {
     let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
@@ -99,7 +111,7 @@ pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAdd
 pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<OwnedFd, SetupError> {
     let (host, port) = split(address)?;
     let candidates =
-        if host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()) {
+        if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
             resolve(address, deadline)?
         } else {
             vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
