@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::admission::{Arrivals, Door};
 use crate::bootstrap::Bootstrap;
-use crate::host::Place;
+use crate::host::{Place, number_hosts};
 use crate::meeting::{Meetings, Parcel};
 use crate::messenger::{Departure, Message, Messenger, peers_of};
 
@@ -169,12 +169,6 @@ impl Bootstrap {
         let (rank, hosts, timeout) = (self.rank(), number_hosts(self.places()), self.timeout());
         Config { rank, hosts, peers: watched_by(rank, topology), timeout, needs_majority }
     }
-}
-
-/// For each rank, the first rank that has the same place.
-pub(crate) fn number_hosts(places: &[Place]) -> Vec<usize> {
-    let first_at = |place| places.iter().position(|other| other == place).expect("it is there");
-    places.iter().map(first_at).collect()
 }
 
 impl Control {

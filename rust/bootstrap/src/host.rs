@@ -36,6 +36,12 @@ impl Place {
     }
 }
 
+/// For each rank, the first rank that has the same place.
+pub(crate) fn number_hosts(places: &[Place]) -> Vec<usize> {
+    let first_at = |place| places.iter().position(|other| other == place).expect("it is there");
+    places.iter().map(first_at).collect()
+}
+
 /// Raises the process's soft limit of open files to the hard one, if it has no room for `count` more.
 pub(crate) fn allow_descriptors(count: usize) {
     let limit = getrlimit(Resource::Nofile);

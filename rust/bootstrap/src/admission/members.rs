@@ -8,10 +8,10 @@ use serde::Serialize;
 
 use super::{Application, CONNECT_TIMEOUT, Door, Invitation, Summons};
 use crate::bootstrap::{Bootstrap, Connections};
-use crate::control::{Channel, Control, Peer, State, number_hosts};
+use crate::control::{Channel, Control, Peer, State};
 use crate::deadline::Deadline;
 use crate::error::SetupError;
-use crate::host::Place;
+use crate::host::{Place, number_hosts};
 use crate::messenger::Departure;
 use crate::sockets::acceptor::ConnectRequest;
 use crate::sockets::address;
