@@ -1,4 +1,4 @@
-//! Where a rank runs.
+//! Where a rank runs, and how many files its process may open.
 
 use std::fs;
 

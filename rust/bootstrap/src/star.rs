@@ -169,7 +169,7 @@ impl Messenger for Star {
         state.departure_of(peer).is_none() && state.membership.is_cut(peer)
     }
 
-    /// A ping that reached a closed socket would reset its connection. If the root's last answer had
+    /// The root waits for the others to hang up first. A ping that reached a closed socket would reset its connection. If the root's last answer had
     /// been lost on the way, it would then not be sent again.
     fn linger(&self) {
         let waits = |state: &mut State| self.is_root && !state.connected().is_empty();

@@ -202,7 +202,8 @@ impl Rank {
 /// Plays the faults of `schedule`, and checks every guarantee that applies to a set-up. Returns whether
 /// the set-up has failed on some rank.
 pub fn check(schedule: &Schedule, protocol: Protocol) -> Result<bool> {
-    // The set-up's connections have no keepalive, so they outlast its timeout.
+    // The set-up's connections outlast its timeout: they have no `TCP_USER_TIMEOUT`, and TCP sends
+    // no keepalive while a ping is unacknowledged.
     let schedule = &Schedule { give_up: 100 * TIMEOUT, ..schedule.clone() };
     let (random, start) = (&mut Rng::with_seed(!schedule.seed), Instant::now());
     let (hosts, healthy) = (&schedule.hosts, schedule.healthy_majority());

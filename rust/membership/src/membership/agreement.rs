@@ -53,14 +53,14 @@ impl Membership {
     fn is_current(&self, rank: usize, report: &Report) -> bool {
         !self.own.masked.contains(&rank)
             && (!self.is_unmasking()
-                || report.has_joined(self.next_round) && !self.own.paths.cut.contains(&rank))
+                || report.has_joined(self.next_round) && !self.is_cut(rank))
     }
 
     /// The peers that have masked this rank. While it asks to be taken back, it gives them a timeout
     /// to change their minds.
     fn masked_by(&self) -> Ranks {
         let has_masked_this = |&(&rank, Peer { report, .. }): &(&usize, &Peer)| {
-            let is_present = report.phase != Phase::Out && !self.own.paths.cut.contains(&rank);
+            let is_present = report.phase != Phase::Out && !self.is_cut(rank);
             report.masked.contains(&self.rank)
                 && !self.own.masked.contains(&rank)
                 && (!self.is_unmasking() || is_present && self.timers.has_vote_timed_out)

@@ -277,6 +277,12 @@ impl Membership {
         &self.peers[&peer].report
     }
 
+    /// Whether `peer` has left, or has owed an answer for a whole timeout. It is false for a peer
+    /// that this rank has masked.
+    pub fn is_cut(&self, peer: usize) -> bool {
+        self.own.paths.cut.contains(&peer)
+    }
+
     /// Whether `peer` may still take part in setting up the membership of `proposal`.
     pub fn is_with(&self, peer: usize, proposal: &Proposal) -> bool {
         let report = self.report_of(peer);

@@ -38,10 +38,4 @@ impl Membership {
             _ => blame,
         }
     }
-
-    /// Whether `peer` has left, or has owed an answer for a whole timeout. If the root has, its word
-    /// that it is still waiting for other ranks may be very old.
-    pub fn is_cut(&self, peer: usize) -> bool {
-        self.own.paths.cut.contains(&peer)
-    }
 }
