@@ -42,12 +42,12 @@ pub trait Watcher: Send + Sync {
     /// Takes a message from the [`StallProbe`](ferry_membership::StallProbe) of `peer`.
     fn hear(&self, peer: usize, message: ProbeMessage);
 
-    /// The messages that this rank's stall probe wants sent, each with its destination. It is polled as
-    /// often as `failure`.
+    /// The messages that this rank's stall probe wants sent, each with its destination. It is
+    /// polled as often as `failure`.
     fn probe_messages(&self) -> Vec<(usize, ProbeMessage)>;
 
-    /// Called when the others go on without this rank. A rank that is in a recovery learns that from
-    /// its vote instead.
+    /// Called when the others go on without this rank. A rank that is in a recovery learns that
+    /// from its vote instead.
     fn masked(&self);
 
     /// Whether a call is held up, so that the paths to the peers should be pinged.

@@ -42,7 +42,8 @@ pub(crate) fn number_hosts(places: &[Place]) -> Vec<usize> {
     places.iter().map(first_at).collect()
 }
 
-/// Raises the process's soft limit of open files to the hard one, if it has no room for `count` more.
+/// Raises the process's soft limit of open files to the hard one, if it has no room for `count`
+/// more.
 pub(crate) fn allow_descriptors(count: usize) {
     let limit = getrlimit(Resource::Nofile);
     // At the limit, even the listing fails.

@@ -133,7 +133,8 @@ mod tests {
         expect_that!(
             chosen(&[("NCCL_SOCKET_IFNAME", "=eth")], "192.0.2.1", false),
             starts_with(
-                "NCCL_SOCKET_IFNAME: no interface fits NCCL_SOCKET_IFNAME==eth; this host has lo 127.0.0.1,"
+                "NCCL_SOCKET_IFNAME: no interface fits NCCL_SOCKET_IFNAME==eth; \
+                 this host has lo 127.0.0.1,"
             )
         );
     }

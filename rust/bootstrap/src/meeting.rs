@@ -79,8 +79,8 @@ impl Meetings {
 impl Control {
     /// Begins a meeting of the ranks that are not masked, all of which must call this.
     ///
-    /// The meeting ends with [`Bootstrap::finish`]. If a step fails instead, the watcher must report
-    /// a failure, because only its announcement tells the peers.
+    /// The meeting ends with [`Bootstrap::finish`]. If a step fails instead, the watcher must
+    /// report a failure, because only its announcement tells the peers.
     pub fn meet(&self) -> Bootstrap {
         let (channel, mut state) = (&self.channel, self.channel.state());
         let round =

@@ -30,8 +30,8 @@ pub struct Recovery<'a> {
 }
 
 impl Control {
-    /// Votes with the other ranks on who goes on. The watcher is told of no departure from this call
-    /// until [`Recovery::finish`].
+    /// Votes with the other ranks on who goes on. The watcher is told of no departure from this
+    /// call until [`Recovery::finish`].
     pub fn begin_recovery(&self, request: Request) -> Result<Recovery<'_>> {
         let channel = &*self.channel;
         let (own, step) = channel.vote(request)?;
@@ -153,8 +153,8 @@ impl Relay {
         next.or_else(|| peer.inbox.pop_front_if(|_| is_latest))
     }
 
-    /// Why the peer will send nothing more for this bootstrap: it has left, is cut off, or has made a
-    /// new proposal.
+    /// Why the peer will send nothing more for this bootstrap: it has left, is cut off, or has made
+    /// a new proposal.
     fn end_of(&self, state: &State, rank: usize) -> Option<Departure> {
         let moved_on = Departure::Failed(Blame { rank, cause: Cause::Recovering });
         let is_with = state.membership.is_with(rank, &self.own);

@@ -93,8 +93,8 @@ impl Rendezvous {
     }
 
     /// Lets a group with masking start without `rank`, which is masked until a process is admitted
-    /// in its place. It will be on the node of the rank `beside`. For the first rank of a node that is
-    /// absent as a whole, `beside` is that rank itself.
+    /// in its place. It will be on the node of the rank `beside`. For the first rank of a node that
+    /// is absent as a whole, `beside` is that rank itself.
     ///
     /// All present ranks must declare the same. The lowest of them takes the part of rank 0 in the
     /// rendezvous.

@@ -1,8 +1,8 @@
 //! The messenger of a set-up over TCP, in which every rank is connected to the root alone.
 //!
-//! A rank whose host is cut off sees its healthy peers time out, and accuses them. So a thread pings
-//! the paths for as long as the set-up lasts, and a [`Membership`] checks each accusation against
-//! what it has found. The thread answers even while the rank is busy between two steps.
+//! A rank whose host is cut off sees its healthy peers time out, and accuses them. So a thread
+//! pings the paths for as long as the set-up lasts, and a [`Membership`] checks each accusation
+//! against what it has found. The thread answers even while the rank is busy between two steps.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -169,8 +169,9 @@ impl Messenger for Star {
         state.departure_of(peer).is_none() && state.membership.is_cut(peer)
     }
 
-    /// The root waits for the others to hang up first. A ping that reached a closed socket would reset its connection. If the root's last answer had
-    /// been lost on the way, it would then not be sent again.
+    /// The root waits for the others to hang up first. A ping that reached a closed socket would
+    /// reset its connection. If the root's last answer had been lost on the way, it would then not
+    /// be sent again.
     fn linger(&self) {
         let waits = |state: &mut State| self.is_root && !state.connected().is_empty();
         self.shared.changed.wait_while_for(&mut self.shared.state.lock(), waits, LINGER);

@@ -201,7 +201,8 @@ impl Step<'_> {
                 }
                 if mem::discriminant(&message) != mem::discriminant(expected) {
                     return Err(SetupError::Here(format!(
-                        "the ranks are at different steps: rank {} expected {}, and rank {peer} sent {}",
+                        "the ranks are at different steps: rank {} expected {}, \
+                         and rank {peer} sent {}",
                         self.rank,
                         expected.describe(),
                         message.describe()

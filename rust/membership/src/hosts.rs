@@ -20,9 +20,9 @@ impl Hosts {
         ranks.into_iter().map(|rank| self.0[rank]).collect::<BTreeSet<_>>().len()
     }
 
-    /// Whether `is_in` picks the larger side of `whole`. That is the side on more hosts, or else the
-    /// one with more ranks, or else the one with the lowest rank. So two sides that have no rank in
-    /// common are never both the larger.
+    /// Whether `is_in` picks the larger side of `whole`. That is the side on more hosts, or else
+    /// the one with more ranks, or else the one with the lowest rank. So two sides that have no
+    /// rank in common are never both the larger.
     pub(crate) fn is_larger_side(
         &self,
         whole: impl Iterator<Item = usize>,

@@ -24,7 +24,8 @@ pub enum Phase {
 /// A membership, as a rank proposes it or has agreed on it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposal {
-    /// Numbers the group's memberships. The first is 0, and each attempt to recover has a later one.
+    /// Numbers the group's memberships. The first is 0, and each attempt to recover has a later
+    /// one.
     pub round: u64,
     /// The ranks that are not members.
     pub masked: Ranks,

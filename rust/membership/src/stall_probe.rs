@@ -276,7 +276,8 @@ mod tests {
         Some(Wait { peer, operation: abi::OP_BARRIER, call: 3, other_calls: Some(7) })
     }
 
-    /// Plays `seconds`, in which each rank has its wait or none, and the `stopped` one does nothing.
+    /// Plays `seconds`, in which each rank has its wait or none, and the `stopped` one does
+    /// nothing.
     fn play(
         waits: &[Option<Wait>],
         stopped: Option<usize>,

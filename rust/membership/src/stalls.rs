@@ -20,8 +20,9 @@ pub struct Stalls {
     suspects: Ranks,
     /// The one to name in place of a rank that is no suspect. Without it, any rank may be named.
     first: Option<usize>,
-    /// If only peers have seen stalls, and those do not show which of several hosts is at fault: the
-    /// peers on those hosts that have seen one, each with the ranks on the hosts that have stalled for it.
+    /// If only peers have seen stalls, and those do not show which of several hosts is at fault:
+    /// the peers on those hosts that have seen one, each with the ranks on the hosts that have
+    /// stalled for it.
     witnesses: Option<BTreeMap<usize, Ranks>>,
 }
 
@@ -74,8 +75,8 @@ impl Stalls {
         }
     }
 
-    /// If `blame` accuses a rank that has answered while another has stalled, blames that other rank
-    /// instead. The caller must not pass a death that it has seen itself.
+    /// If `blame` accuses a rank that has answered while another has stalled, blames that other
+    /// rank instead. The caller must not pass a death that it has seen itself.
     pub fn correct(&self, blame: Blame) -> Blame {
         let is_accusation =
             matches!(blame.cause, Cause::Absent { .. } | Cause::Unreachable(_) | Cause::Died);

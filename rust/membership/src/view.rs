@@ -19,8 +19,8 @@ pub(crate) struct View<'a> {
 
 impl View<'_> {
     /// Whether this rank accepts that `peer` goes on without it. It does if a caller has asked for
-    /// that. Otherwise it refuses if the ranks that were left out with it, and that could still go on
-    /// with it, are on more hosts than the peer's group.
+    /// that. Otherwise it refuses if the ranks that were left out with it, and that could still go
+    /// on with it, are on more hosts than the peer's group.
     pub(crate) fn yields_to(&self, peer: usize) -> bool {
         let (own, Report { masked: theirs, requested, .. }) =
             (self.reports[&self.rank], self.reports[&peer]);
@@ -32,8 +32,8 @@ impl View<'_> {
                 && !own.paths.cut.contains(rank)
         };
         let left_out = theirs.iter().copied().filter(could_go_on);
-        // If the two sides of an even split have given up on each other, neither yields. Otherwise both
-        // could lose ranks when it heals.
+        // If the two sides of an even split have given up on each other, neither yields. Otherwise
+        // both could lose ranks when it heals.
         let has_given_up = own.phase == Phase::Voting
             && own.proposal.masked.contains(&peer)
             && own.paths.stalled.contains(&peer)
@@ -43,7 +43,8 @@ impl View<'_> {
     }
 
     /// The ranks that this one proposes to go on. That may leave out this rank itself, which then
-    /// waits to hear what the others agree on. `masked_by` has the peers that have masked this rank.
+    /// waits to hear what the others agree on. `masked_by` has the peers that have masked this
+    /// rank.
     pub(crate) fn members(&self, round: u64, masked_by: &Ranks) -> Ranks {
         let cut = &self.reports[&self.rank].paths.cut;
         let mut candidates: Ranks = self.reports.keys().copied().collect();
@@ -74,10 +75,10 @@ impl View<'_> {
 
     /// Ranks whose path is cut cannot go on together, so one of each such pair loses.
     ///
-    /// The ranks are kept in the order of their trouble, least first. A faulty host has trouble with
-    /// every healthy one, and a healthy host only with the faulty ones, so a healthy majority is
-    /// kept whole. Ties go by host, so that the same end loses however many connections between two
-    /// hosts have failed. Newcomers come last, so none displaces a member.
+    /// The ranks are kept in the order of their trouble, least first. A faulty host has trouble
+    /// with every healthy one, and a healthy host only with the faulty ones, so a healthy majority
+    /// is kept whole. Ties go by host, so that the same end loses however many connections between
+    /// two hosts have failed. Newcomers come last, so none displaces a member.
     fn losers(&self, candidates: &Ranks) -> Ranks {
         let mut conflicts = BTreeMap::<usize, Vec<usize>>::new();
         for &rank in candidates {

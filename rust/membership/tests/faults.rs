@@ -137,10 +137,11 @@ impl Schedule {
     /// Whether `rank` is dead or stopped, and whether its caller is busy.
     pub fn condition(&self, rank: usize, now: u64) -> (bool, bool) {
         let active = || self.faults.iter().filter(|it| it.is_active(now)).map(|it| &it.kind);
-        (
-            active().any(|kind| matches!(kind, Kind::Death(ranks) | Kind::Stop(ranks) if ranks.contains(&rank))),
-            active().any(|kind| matches!(kind, Kind::Busy(ranks) if ranks.contains(&rank))),
-        )
+        let is_halted = active().any(|kind| match kind {
+            Kind::Death(ranks) | Kind::Stop(ranks) => ranks.contains(&rank),
+            _ => false,
+        });
+        (is_halted, active().any(|kind| matches!(kind, Kind::Busy(ranks) if ranks.contains(&rank))))
     }
 
     /// The ranks that die in this tick.
@@ -179,7 +180,8 @@ impl Schedule {
         }
     }
 
-    /// When the last fault has begun, or has ended if it ever does. A delay ends as its queue drains.
+    /// When the last fault has begun, or has ended if it ever does. A delay ends as its queue
+    /// drains.
     pub fn last_change(&self) -> u64 {
         let last = |fault: &Fault| match (&fault.kind, fault.end) {
             (_, NEVER) => fault.start,

@@ -121,8 +121,9 @@ fn a_set_up_ends_in_time_and_names_no_healthy_rank() -> Result<()> {
     Ok(())
 }
 
-/// In the first, the root's acknowledgement arrives long after the root has given up. In the second, a
-/// short outage of the root makes it report healthy ranks as stalled, beside a host that is cut off.
+/// In the first, the root's acknowledgement arrives long after the root has given up. In the
+/// second, a short outage of the root makes it report healthy ranks as stalled, beside a host that
+/// is cut off.
 #[gtest]
 fn a_set_up_is_not_misled_by_a_root_that_was_cut_off() -> Result<()> {
     [473_919, 536_980]

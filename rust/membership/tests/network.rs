@@ -26,8 +26,8 @@ pub struct Network<'a, Packet> {
     schedule: &'a Schedule,
     /// What arrives in each tick, with its source and its target.
     arrivals: BTreeMap<u64, Vec<(usize, usize, Packet)>>,
-    /// For each source and target: when the last packet of each of their two connections arrives, and
-    /// in which round that connection was made.
+    /// For each source and target: when the last packet of each of their two connections arrives,
+    /// and in which round that connection was made.
     last: Vec<[(u64, u64); 2]>,
     /// For each source and target: when the target's connection ends.
     ends: Vec<u64>,

@@ -78,8 +78,8 @@ fn play(seed: u64) -> Result<()> {
                 });
             }
         }
-        // A set-up fails if a rank that it needs has gone. A newcomer then exits, and a member drops
-        // the newcomers.
+        // A set-up fails if a rank that it needs has gone. A newcomer then exits, and a member
+        // drops the newcomers.
         for (rank, membership) in all.iter_mut().enumerate() {
             let own = membership.own();
             let mut needed =

@@ -214,7 +214,8 @@ impl Rank {
         stopped.or(cause.map(|cause| Blame { rank: peer, cause }))
     }
 
-    /// A call needs every member's data. Unlike a real rank, this one suspects whichever is missing.
+    /// A call needs every member's data. Unlike a real rank, this one suspects whichever is
+    /// missing.
     fn call(&mut self, now: u64, since: u64, random: &mut Rng) {
         let (round, waited) = (self.agreed.round, now - since);
         let is_missing = |peer: &usize| self.peers[*peer].progress < (round, self.step);

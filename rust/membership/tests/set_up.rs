@@ -199,8 +199,8 @@ impl Rank {
     }
 }
 
-/// Plays the faults of `schedule`, and checks every guarantee that applies to a set-up. Returns whether
-/// the set-up has failed on some rank.
+/// Plays the faults of `schedule`, and checks every guarantee that applies to a set-up. Returns
+/// whether the set-up has failed on some rank.
 pub fn check(schedule: &Schedule, protocol: Protocol) -> Result<bool> {
     // The set-up's connections outlast its timeout: they have no `TCP_USER_TIMEOUT`, and TCP sends
     // no keepalive while a ping is unacknowledged.

@@ -35,7 +35,8 @@ pub use self::members::Arrivals;
 use crate::host::Place;
 use crate::sockets::address;
 
-/// How long the members and the newcomers have to connect to each other. The group pauses meanwhile.
+/// How long the members and the newcomers have to connect to each other. The group pauses
+/// meanwhile.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Says that a process is ready to be admitted, and where it listens.
@@ -49,7 +50,8 @@ struct Application {
 }
 
 impl Application {
-    /// The address for a rank at `place`. Ranks with the same place must be able to pass descriptors.
+    /// The address for a rank at `place`. Ranks with the same place must be able to pass
+    /// descriptors.
     fn address_from(&self, place: &Place) -> io::Result<SocketAddrAny> {
         match self.place == *place {
             true => address::on_this_host(&self.local_name, self.rank),

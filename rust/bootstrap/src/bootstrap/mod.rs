@@ -92,7 +92,8 @@ impl Bootstrap {
         &self.absent
     }
 
-    /// Records that the absent rank `rank` may come on any host, although its node has present ranks.
+    /// Records that the absent rank `rank` may come on any host, although its node has present
+    /// ranks.
     pub fn forget_place_of(&mut self, rank: usize) {
         self.places[rank] = Place::unknown(rank);
     }
@@ -298,8 +299,8 @@ impl Bootstrap {
             purpose: format!("connect with its address, {own}"),
         };
         let connections = self.connect_all(request, Deadline::after(self.timeout))?;
-        // A rank that returns may write to its streams at once. Without this barrier, a peer that is
-        // still connecting could read those bytes as a departure message.
+        // A rank that returns may write to its streams at once. Without this barrier, a peer that
+        // is still connecting could read those bytes as a departure message.
         if let Err(error) = self.step(purpose).all_gather(&()) {
             // Such a peer would take a connection that just ended for this rank's death.
             let departure = Departure::Failed(error.blame(rank));

@@ -180,8 +180,9 @@ impl<'a> Acceptor<'a> {
             {
                 let rank = self.credentials.identity.rank;
                 return Err(SetupError::Here(format!(
-                    "rank {rank} cannot reach rank {callee}{}; FERRY_SOCKET_IFNAME or NCCL_SOCKET_IFNAME \
-                     chooses the interface, and a firewall must let any of its ports through",
+                    "rank {rank} cannot reach rank {callee}{}; FERRY_SOCKET_IFNAME or \
+                     NCCL_SOCKET_IFNAME chooses the interface, and a firewall must let any of its \
+                     ports through",
                     self.failed_call(callee).unwrap_or_default()
                 )));
             }
@@ -355,7 +356,8 @@ impl<'a> Acceptor<'a> {
         {
             true => "",
             false => {
-                "; that rank has not begun, or has given up already, and then its own error has the cause"
+                "; that rank has not begun, or has given up already, and then its own error \
+                 has the cause"
             }
         };
         let what = format!(

@@ -39,7 +39,8 @@ pub(super) fn new_socket(address: &SocketAddrAny) -> Result<OwnedFd, Errno> {
     if address.address_family() != AddressFamily::UNIX {
         // A port is free again as soon as its listener has closed.
         sockopt::set_socket_reuseaddr(&socket, true)?;
-        // Accepted connections inherit the rest. A host that stays silent counts as dead after 30 s.
+        // Accepted connections inherit the rest. A host that stays silent counts as dead after
+        // 30 s.
         sockopt::set_tcp_nodelay(&socket, true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, Duration::from_secs(10))?;
@@ -125,7 +126,8 @@ pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<Owned
     }
     outcome.map_err(|error| {
         SetupError::Here(format!(
-            "it cannot listen at the rendezvous {address}: {error}; FERRY_RENDEZVOUS names another port"
+            "it cannot listen at the rendezvous {address}: {error}; \
+             FERRY_RENDEZVOUS names another port"
         ))
     })
 }

@@ -48,16 +48,17 @@ impl Membership {
         self.vote.as_ref().is_some_and(|vote| vote.is_unmasking)
     }
 
-    /// Whether the masks in a peer's report count. In a vote to unmask, they count only once the peer
-    /// has joined, and never if it is gone, since they may be the very masks that are to be lifted.
+    /// Whether the masks in a peer's report count. In a vote to unmask, they count only once the
+    /// peer has joined, and never if it is gone, since they may be the very masks that are to be
+    /// lifted.
     fn is_current(&self, rank: usize, report: &Report) -> bool {
         !self.own.masked.contains(&rank)
             && (!self.is_unmasking()
                 || report.has_joined(self.next_round) && !self.is_cut(rank))
     }
 
-    /// The peers that have masked this rank. While it asks to be taken back, it gives them a timeout
-    /// to change their minds.
+    /// The peers that have masked this rank. While it asks to be taken back, it gives them a
+    /// timeout to change their minds.
     fn masked_by(&self) -> Ranks {
         let has_masked_this = |&(&rank, Peer { report, .. }): &(&usize, &Peer)| {
             let is_present = report.phase != Phase::Out && !self.is_cut(rank);
@@ -83,8 +84,8 @@ impl Membership {
         }
     }
 
-    /// Whether `peer` proposes the same as this rank. The report of a stalled peer does not count, since
-    /// that peer could not set up with the others.
+    /// Whether `peer` proposes the same as this rank. The report of a stalled peer does not count,
+    /// since that peer could not set up with the others.
     pub(super) fn agrees(&self, peer: usize) -> bool {
         let report = self.report_of(peer);
         !self.timers.still_stalled.contains(&peer)

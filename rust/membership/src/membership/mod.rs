@@ -104,8 +104,8 @@ struct Timers {
 /// One rank's part in deciding who is in its group.
 ///
 /// A recovery takes it from [`Phase::Running`] through [`Membership::join_vote`] to
-/// [`Phase::Agreed`] or [`Phase::Out`]. The ranks that have agreed set up again, which must end with
-/// a barrier, and then [`Membership::commit`]. If that set-up fails, they vote again.
+/// [`Phase::Agreed`] or [`Phase::Out`]. The ranks that have agreed set up again, which must end
+/// with a barrier, and then [`Membership::commit`]. If that set-up fails, they vote again.
 #[derive(Debug)]
 pub struct Membership {
     rank: usize,
@@ -120,8 +120,9 @@ pub struct Membership {
     vote: Option<Vote>,
     /// The first round that this rank has not agreed on.
     next_round: u64,
-    /// The masks of the last membership that this rank has committed, and of each that it has agreed
-    /// on since. Other ranks may have committed any of those, so a majority must be one of each.
+    /// The masks of the last membership that this rank has committed, and of each that it has
+    /// agreed on since. Other ranks may have committed any of those, so a majority must be one of
+    /// each.
     ///
     /// Newcomers that fail must not outnumber the members. So an agreed mask counts them as masked,
     /// and a rank that commits keeps that mask too, until it knows that all have committed.
@@ -228,8 +229,8 @@ impl Membership {
         self.own.masked.insert(self.rank);
     }
 
-    /// Acts on what has happened, and calls `send` with each message and its destination. It must be
-    /// called after the other methods, and at least ten times a second.
+    /// Acts on what has happened, and calls `send` with each message and its destination. It must
+    /// be called after the other methods, and at least ten times a second.
     pub fn poll(&mut self, now: Instant, mut send: impl FnMut(usize, &Message)) {
         let last = mem::replace(&mut self.polled, now);
         self.clock += now.saturating_duration_since(last).min(LONGEST_STEP);

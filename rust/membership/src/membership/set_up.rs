@@ -1,7 +1,7 @@
 //! Who is at fault when a group fails to form.
 //!
-//! Until the group has formed, each rank has a path only to the root of the set-up, which has one to
-//! every rank. Nobody is masked then, so the pings serve only to check accusations.
+//! Until the group has formed, each rank has a path only to the root of the set-up, which has one
+//! to every rank. Nobody is masked then, so the pings serve only to check accusations.
 
 use ferry_core::{Blame, Cause};
 
@@ -18,8 +18,8 @@ impl Membership {
     /// 1. The stalls that it has seen.
     /// 2. The peers that report this rank as stalled, since the fault is at one end of their path.
     /// 3. The stalled ranks that the root reports as cut.
-    /// 4. The root's other stalls. A short outage of the root itself can cause those, on some of its
-    ///    paths and not on others.
+    /// 4. The root's other stalls. A short outage of the root itself can cause those, on some of
+    ///    its paths and not on others.
     ///
     /// A death is believed, since the set-up's connections do not end because of silence.
     pub fn check_set_up_blame(&self, blame: Blame) -> Blame {
