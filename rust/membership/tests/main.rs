@@ -132,10 +132,11 @@ fn a_set_up_is_not_misled_by_a_root_that_was_cut_off() -> Result<()> {
 }
 
 #[gtest]
-fn the_schedules_notice_a_missing_farewell_and_an_accusation_that_is_believed() {
+fn the_schedules_notice_each_part_of_the_set_up_that_is_missing() {
     for (protocol, cause) in [
         (Protocol { says_farewell: false, ..WHOLE }, "cause: Died"),
         (Protocol { checks_blame: false, ..WHOLE }, "cause: Absent"),
+        (Protocol { passes_accusation_on: false, ..WHOLE }, "cause: Unreachable"),
     ] {
         let outcome = check_seeds(3000, (2, 16), |schedule| set_up::check(schedule, protocol));
         expect_that!(

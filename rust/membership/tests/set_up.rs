@@ -28,9 +28,12 @@ pub struct Protocol {
     /// Whether a rank that gives up says why on the link's sockets before it closes them.
     pub says_farewell: bool,
     pub checks_blame: bool,
+    /// Whether a farewell has the accusation as it was made, and not as its sender has corrected it.
+    pub passes_accusation_on: bool,
 }
 
-pub const WHOLE: Protocol = Protocol { says_farewell: true, checks_blame: true };
+pub const WHOLE: Protocol =
+    Protocol { says_farewell: true, checks_blame: true, passes_accusation_on: true };
 
 #[derive(Clone)]
 enum Packet {
@@ -77,6 +80,7 @@ struct Rank {
     /// By peer: how many values have come, and whether its handshake has.
     values: Vec<u32>,
     hellos: Ranks,
+    /// Whether the root has sent this step's `Ack`, or whether another rank has one that it has not read.
     has_ack: bool,
     /// The first departure on the connections to the root, and on the link's.
     left: [Option<Blame>; 2],
@@ -130,10 +134,11 @@ impl Rank {
     }
 
     fn gather(&mut self, now: u64) {
-        if self.rank != ROOT {
+        if self.rank == ROOT {
+            self.has_ack = false;
+        } else {
             self.tell([ROOT], Packet::Value);
         }
-        self.has_ack = false;
         self.doing = Doing::Gathering { since: now, deadline: now + TIMEOUT + GRACE };
     }
 
@@ -169,11 +174,16 @@ impl Rank {
         let Some(blame) = left.or((now >= deadline).then_some(Blame { rank, cause })) else {
             return;
         };
-        self.hang_up(Some(blame.clone()));
-        self.doing = Doing::Failed(match self.protocol.checks_blame {
-            true => self.membership.check_set_up_blame(blame),
-            false => blame,
-        });
+        let checked = match self.protocol.checks_blame {
+            true => self.membership.check_set_up_blame(blame.clone()),
+            false => blame.clone(),
+        };
+        self.hang_up(Some(if self.protocol.passes_accusation_on {
+            blame
+        } else {
+            checked.clone()
+        }));
+        self.doing = Doing::Failed(checked);
     }
 
     fn advance(&mut self, now: u64, random: &mut Rng) {

@@ -343,15 +343,18 @@ impl Bootstrap {
         work(self).map_err(|error| self.give_up(error))
     }
 
+    /// The peers get the accusation as it was made, and each checks it against its own evidence. A rank
+    /// that is cut off would correct it wrongly, and name a healthy root.
     fn give_up(&mut self, error: SetupError) -> Error {
+        let accusation = error.blame(self.rank());
         let error = match (error, &self.messenger) {
             (SetupError::Elsewhere(blame), Some(messenger)) => {
                 SetupError::Elsewhere(messenger.check_blame(blame))
             }
             (error, _) => error,
         };
-        let blame = self.blame.insert(error.blame(self.rank())).clone();
-        self.leave(Departure::Failed(blame));
+        self.blame = Some(error.blame(self.rank()));
+        self.leave(Departure::Failed(accusation));
         error.into_error(self.rank(), &self.hosts())
     }
 
@@ -383,5 +386,57 @@ impl Drop for Bootstrap {
             "it abandoned the set-up"
         };
         self.leave(Departure::failed(self.rank(), cause));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use googletest::prelude::{contains_substring, expect_eq, expect_that, gtest};
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::messenger::Message;
+
+    /// The connection of a rank that has seen only the root stall. It keeps the farewell.
+    #[derive(Default)]
+    struct CutOff(Mutex<Option<Departure>>);
+
+    impl Messenger for CutOff {
+        fn send(&self, _: usize, _: &Message) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn sending_to(&self) -> Vec<usize> {
+            Vec::new()
+        }
+
+        fn receive(&self, _: &[usize], _: Duration) -> io::Result<Vec<(usize, Message)>> {
+            Ok(Vec::new())
+        }
+
+        fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
+            Ok(None)
+        }
+
+        fn interrupt(&self) {}
+
+        fn send_departure(&self, _: &[usize], departure: &Departure) {
+            *self.0.lock() = Some(departure.clone());
+        }
+
+        fn check_blame(&self, _: Blame) -> Blame {
+            Blame::failed(0, "it has been silent")
+        }
+    }
+
+    #[gtest]
+    fn a_rank_corrects_an_accusation_for_itself_alone() {
+        let (messenger, timeout) = (Arc::new(CutOff::default()), Duration::from_secs(1));
+        let mut bootstrap = Bootstrap::unconnected(1, 3, timeout, String::new(), String::new());
+        bootstrap.messenger = Some(messenger.clone());
+        let accusation = SetupError::timed_out(1, &[2], Deadline::after(timeout), "connect");
+        let error = bootstrap.give_up(accusation).to_string();
+        expect_that!(error, contains_substring("it has been silent"));
+        expect_eq!(messenger.0.lock().take().map(|farewell| farewell.blame(1).rank), Some(2));
     }
 }

@@ -111,12 +111,12 @@ pub(crate) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAdd
 /// there.
 pub(crate) fn host_rendezvous(address: &str, deadline: Deadline) -> Result<OwnedFd, SetupError> {
     let (host, port) = split(address)?;
-    let candidates =
-        if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
-            resolve(address, deadline)?
-        } else {
-            vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
-        };
+    let candidates = if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    {
+        resolve(address, deadline)?
+    } else {
+        vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
+    };
     let mut outcome = Err(Errno::ADDRNOTAVAIL);
     for candidate in candidates {
         outcome = listen(&candidate.into(), deadline);

@@ -53,8 +53,7 @@ impl Membership {
     /// lifted.
     fn is_current(&self, rank: usize, report: &Report) -> bool {
         !self.own.masked.contains(&rank)
-            && (!self.is_unmasking()
-                || report.has_joined(self.next_round) && !self.is_cut(rank))
+            && (!self.is_unmasking() || report.has_joined(self.next_round) && !self.is_cut(rank))
     }
 
     /// The peers that have masked this rank. While it asks to be taken back, it gives them a
