@@ -31,6 +31,8 @@ mod interface;
 mod launcher;
 mod meeting;
 mod messenger;
+#[cfg(test)]
+mod mock_messenger;
 mod offer;
 mod recovery;
 mod rendezvous;

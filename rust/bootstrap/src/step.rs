@@ -241,47 +241,12 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, SetupError>
 mod tests {
     use std::collections::VecDeque;
     use std::time::Instant;
-    use std::{io, thread};
 
     use googletest::prelude::{expect_eq, gtest};
     use parking_lot::Mutex;
 
     use super::*;
-    use crate::messenger::Departure;
-
-    /// Rank 1's connection to a root whose messages arrive at set times.
-    struct ScriptedRoot {
-        script: Mutex<VecDeque<(Instant, Message)>>,
-        is_cut: bool,
-    }
-
-    impl Messenger for ScriptedRoot {
-        fn send(&self, _: usize, _: &Message) -> io::Result<()> {
-            Ok(())
-        }
-
-        fn sending_to(&self) -> Vec<usize> {
-            Vec::new()
-        }
-
-        fn receive(&self, _: &[usize], timeout: Duration) -> io::Result<Vec<(usize, Message)>> {
-            thread::sleep(timeout);
-            let next = self.script.lock().pop_front_if(|next| next.0 <= Instant::now());
-            Ok(Vec::from_iter(next.map(|(_, message)| (0, message))))
-        }
-
-        fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
-            Ok(None)
-        }
-
-        fn interrupt(&self) {}
-
-        fn send_departure(&self, _: &[usize], _: &Departure) {}
-
-        fn is_cut(&self, _: usize) -> bool {
-            self.is_cut
-        }
-    }
+    use crate::mock_messenger::MockMessenger;
 
     /// The step's own deadline passes after 2 s, and the one that the `Ack` sets after 4 s.
     #[gtest]
@@ -290,7 +255,7 @@ mod tests {
             let after = |milliseconds| Instant::now() + Duration::from_millis(milliseconds);
             let answer = Message::Value(Arc::from(&b"[0,1]"[..]));
             let script = VecDeque::from([(after(1500), Message::Ack), (after(3500), answer)]);
-            let root = ScriptedRoot { script: Mutex::new(script), is_cut };
+            let root = MockMessenger { arrivals: Mutex::new(script), is_cut, ..Default::default() };
             let step = Step {
                 rank: 1,
                 ranks: 2,

@@ -343,8 +343,9 @@ impl Bootstrap {
         work(self).map_err(|error| self.give_up(error))
     }
 
-    /// The peers get the accusation as it was made, and each checks it against its own evidence. A rank
-    /// that is cut off would correct it wrongly, and name a healthy root.
+    /// Ends the set-up, and returns this rank's error, in which it has checked who is accused. The
+    /// peers get the unchecked accusation, and check it themselves. That is because a rank that is cut
+    /// off sees only the root stall, so its own check names a healthy root.
     fn give_up(&mut self, error: SetupError) -> Error {
         let accusation = error.blame(self.rank());
         let error = match (error, &self.messenger) {
@@ -392,51 +393,24 @@ impl Drop for Bootstrap {
 #[cfg(test)]
 mod tests {
     use googletest::prelude::{contains_substring, expect_eq, expect_that, gtest};
-    use parking_lot::Mutex;
 
     use super::*;
-    use crate::messenger::Message;
+    use crate::mock_messenger::MockMessenger;
 
-    /// The connection of a rank that has seen only the root stall. It keeps the farewell.
-    #[derive(Default)]
-    struct CutOff(Mutex<Option<Departure>>);
-
-    impl Messenger for CutOff {
-        fn send(&self, _: usize, _: &Message) -> io::Result<()> {
-            Ok(())
-        }
-
-        fn sending_to(&self) -> Vec<usize> {
-            Vec::new()
-        }
-
-        fn receive(&self, _: &[usize], _: Duration) -> io::Result<Vec<(usize, Message)>> {
-            Ok(Vec::new())
-        }
-
-        fn departure(&self) -> io::Result<Option<(usize, Departure)>> {
-            Ok(None)
-        }
-
-        fn interrupt(&self) {}
-
-        fn send_departure(&self, _: &[usize], departure: &Departure) {
-            *self.0.lock() = Some(departure.clone());
-        }
-
-        fn check_blame(&self, _: Blame) -> Blame {
-            Blame::failed(0, "it has been silent")
-        }
-    }
-
+    /// Rank 1 has timed out on rank 2, but has seen only rank 0 stall.
     #[gtest]
     fn a_rank_corrects_an_accusation_for_itself_alone() {
-        let (messenger, timeout) = (Arc::new(CutOff::default()), Duration::from_secs(1));
+        let correction = Some(Blame::failed(0, "it has been silent"));
+        let messenger = Arc::new(MockMessenger { correction, ..Default::default() });
+        let timeout = Duration::from_secs(1);
         let mut bootstrap = Bootstrap::unconnected(1, 3, timeout, String::new(), String::new());
         bootstrap.messenger = Some(messenger.clone());
         let accusation = SetupError::timed_out(1, &[2], Deadline::after(timeout), "connect");
         let error = bootstrap.give_up(accusation).to_string();
         expect_that!(error, contains_substring("it has been silent"));
-        expect_eq!(messenger.0.lock().take().map(|farewell| farewell.blame(1).rank), Some(2));
+        expect_eq!(
+            messenger.sent_departure.lock().take().map(|farewell| farewell.blame(1).rank),
+            Some(2)
+        );
     }
 }
